@@ -68,7 +68,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     device = "cuda" if torch.cuda.is_available() else "cpu"
     with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch)) as running:
-        served = llama("hub").to(device)
+        served = llama("shaped like the hub's").to(device)
         for length in (1, 128):
             costs(running, served, prompt(length).to(device))
         sealing(running, scratch)

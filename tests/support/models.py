@@ -31,9 +31,10 @@ def llama(kind="built-in", dtype=torch.float32, attention="sdpa"):
 
     if kind == "hub":
         return LlamaForCausalLM.from_pretrained(HUB_MODEL, dtype=dtype, attn_implementation=attention).eval()
-    sizes = {"hidden_size": 96, "intermediate_size": 192, "num_attention_heads": 6, "num_key_value_heads": 3}
+    names = "vocab_size num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+    sizes = (49152, 30, 576, 1536, 9, 3) if kind == "shaped like the hub's" else (256, 4, 96, 192, 6, 3)
     torch.manual_seed(0)
-    config = LlamaConfig(vocab_size=256, num_hidden_layers=4, attn_implementation=attention, **sizes)
+    config = LlamaConfig(attn_implementation=attention, **dict(zip(names.split(), sizes, strict=True)))
     return LlamaForCausalLM(config).to(dtype).eval()
 
 
