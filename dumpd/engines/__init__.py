@@ -1,0 +1,1 @@
+"""Attaches dumpd to programs that do not know of it."""
