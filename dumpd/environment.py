@@ -1,4 +1,4 @@
-"""The DUMPD_* variables, read in this one place."""
+"""The DUMPD_* variables, read in this one place. DUMPD_ATTACH alone is read in engines/startup.py, for speed."""
 
 import re
 from pathlib import Path
@@ -32,12 +32,14 @@ def parse_size(text: str) -> int:
 
 
 class Environment(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="DUMPD_", env_ignore_empty=True, frozen=True)
+    model_config = SettingsConfigDict(env_prefix="DUMPD_", env_ignore_empty=True, frozen=True, protected_namespaces=())
 
     controller: str = f"tcp://127.0.0.1:{AGENT_PORT}"
     job: str = "default"
     replica: str | None = None
     dir: Path = Path("dumps")
+    model_class: str | None = None
+    patches: Path | None = None
     spool: bool = False
     queue_bytes: PositiveSize = ByteSize(256 * 2**20)
     max_bytes: PositiveSize | None = None

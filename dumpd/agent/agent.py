@@ -14,15 +14,16 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from dumpd.agent import topology
+from dumpd.agent import adapters, topology
 from dumpd.agent.complaints import Complaints
 from dumpd.agent.courier import Courier
+from dumpd.agent.graph_calls import GraphCalls
 from dumpd.agent.link import Link
 from dumpd.agent.orders import Orders
 from dumpd.agent.sites import check_model
 from dumpd.agent.tracker import Tracker
 from dumpd.environment import Environment, read_environment
-from dumpd.errors import DumpdError, InvalidValueError
+from dumpd.errors import DumpdError
 from dumpd.protocol.messages import (
     HEARTBEAT_SECONDS,
     REDIAL_SECONDS,
@@ -33,7 +34,7 @@ from dumpd.protocol.messages import (
     Usage,
     decode,
 )
-from dumpd.protocol.names import check_name, without_token
+from dumpd.protocol.names import check_agent_address, check_name
 
 _BUSY_TICK_SECONDS = 0.02
 _FLUSH_SECONDS = 10.0
@@ -50,39 +51,58 @@ def attach(
     controller: str | None = None,
     parallel: Mapping[str, tuple[int, int]] | None = None,
     auto_step: bool = True,
+    compiled: bool = False,
 ) -> "Agent":
     """Let the controller capture `model`. Call it on every rank, at the same point of the program.
 
     It checks its arguments and returns at once. It raises nothing later, with or without a controller.
     Attaching a model to the same job again returns the agent that it has.
+    `compiled=True`, before the model is compiled, leaves operators in its graph that capture from inside it.
     """
     environment = read_environment()
     job = check_name(job or environment.job, "job")
-    address = controller or environment.controller
-    if not address.startswith(("tcp://", "ipc://")):
-        raise InvalidValueError(
-            f"{without_token(address)!r} is not a controller's agent address. "
-            "Give one like tcp://127.0.0.1:7461, not its HTTP URL."
-        )
+    address = check_agent_address(controller or environment.controller)
     environment = environment.model_copy(update={"job": job, "controller": address, "dir": environment.dir.absolute()})
+    _detach([agent for agent in _agents if agent._was_found])
     for agent in _agents:
         if agent._model() is model and agent._environment == environment:
             return agent
-    return Agent(check_model(model), environment, topology.check_parallel(parallel), auto_step)
+    return Agent(check_model(model), environment, topology.check_parallel(parallel), auto_step, compiled)
+
+
+def attach_found(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
+    """For a model that dumpd came upon by itself. It takes the place of the last, and yields to the program's own."""
+    if not all(agent._was_found for agent in _agents):
+        return False
+    for agent in _agents:
+        _attaches_per_job[agent._environment.job] -= 1
+    agent = attach(model)
+    agent._was_found, agent._tracker.only_engine_steps = True, only_engine_steps
+    return True
 
 
 class Agent:
     """One model's connection to the controller."""
 
     def __init__(
-        self, model: nn.Module, environment: Environment, parallel: topology.Parallel | None, auto_step: bool
+        self,
+        model: nn.Module,
+        environment: Environment,
+        parallel: topology.Parallel | None,
+        auto_step: bool,
+        compiled: bool,
     ) -> None:
         self._model = weakref.ref(model)
         self._environment = environment
         self._parallel = parallel
+        self._was_found = False
         self._ordinal = _attaches_per_job[environment.job]
         _attaches_per_job[environment.job] += 1
         self._tracker = Tracker(model, auto_step=auto_step, offline=False, queue_bytes=environment.queue_bytes)
+        self._tracker.is_tapped = compiled
+        # The taps keep it alive, and it must not keep the model alive.
+        self._taps = weakref.ref(GraphCalls(model, self._tracker)) if compiled else lambda: None
+        adapters.active()
         self._reset()
         self._start()
         _agents.append(self)
@@ -142,7 +162,7 @@ class Agent:
         sent, sent_at = None, 0.0
         while not self._leaving.is_set() and self._model() is not None:
             # Asked before the report is made, so that a writer which finishes in between is not slept through.
-            is_busy = self._orders.is_writing
+            is_busy = self._orders.is_busy
             status = self._status(self._identify())
             news = (status.identity, status.serial, status.windows)
             is_due = news != sent or time.monotonic() - sent_at >= HEARTBEAT_SECONDS
@@ -190,7 +210,7 @@ class Agent:
         if self._identity is None or now > self._identified_when:
             named = self._environment.replica
             identity = topology.identify(self._model(), self._environment.job, self._parallel, named)
-            replica = named or topology.derive_replica(identity, self._ordinal)
+            replica = topology.derive_replica(identity, self._ordinal, named)
             self._identity, self._identified_when = identity.model_copy(update={"replica": replica}), now
         return self._identity
 
@@ -209,6 +229,8 @@ def _detach(agents: list[Agent]) -> None:
     for agent in agents:
         agent._leaving.set()
         agent._tracker.close("detached")
+        if (taps := agent._taps()) is not None:
+            taps.remove()
         agent._wake()
     deadline = time.monotonic() + _FLUSH_SECONDS + HEARTBEAT_SECONDS
     for agent in agents:

@@ -4,15 +4,44 @@ import contextlib
 import ctypes
 import functools
 import threading
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 _CAPTURE_MODE_RELAXED = 2
 
+_watch_lock = threading.Lock()
+_watchers: list[Callable[[], None]] = []
+_plain_replay: list[Any] = []
+
 
 def is_capturing_graph() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+
+
+def watch_replays(on_replay: Callable[[], None]) -> None:
+    """A replayed graph runs no Python, so this is the only sign of it. `unwatch_replays` undoes it."""
+    with _watch_lock:
+        if not _watchers:
+            _plain_replay[:] = [plain := torch.cuda.CUDAGraph.replay]
+
+            def replay(graph: torch.cuda.CUDAGraph) -> None:
+                for watcher in list(_watchers):
+                    watcher()
+                plain(graph)
+
+            torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign,assignment]
+        _watchers.append(on_replay)
+
+
+def unwatch_replays(on_replay: Callable[[], None]) -> None:
+    with _watch_lock:
+        if on_replay in _watchers:
+            _watchers.remove(on_replay)
+            if not _watchers:
+                torch.cuda.CUDAGraph.replay = _plain_replay[0]  # type: ignore[method-assign]
 
 
 def pinned_size(nbytes: int) -> int:

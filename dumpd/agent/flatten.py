@@ -27,7 +27,7 @@ class Lost:
 
 def flatten(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted name: a tensor, an array, plain data, `Opaque` or `Lost`."""
-    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and not value.is_nested):
+    if isinstance(value, np.ndarray | Opaque | Lost) or (isinstance(value, Tensor) and not value.is_nested):
         yield name, value
     elif (data := plain_data(value)) is not NOT_PLAIN:
         yield name, data

@@ -17,7 +17,7 @@ from dumpd.protocol.messages import Identity
 from dumpd.protocol.settings import Settings
 from dumpd.store.records import FORMAT_VERSION, Manifest
 
-_LIBRARIES = ("transformers", "vllm", "sglang", "triton", "flash_attn")
+_LIBRARIES = ("transformers", "vllm", "sglang", "megatron.core", "triton", "flash_attn")
 
 
 def build_manifest(identity: Identity, settings: Settings, sites: list[Site]) -> Manifest:
@@ -25,7 +25,7 @@ def build_manifest(identity: Identity, settings: Settings, sites: list[Site]) ->
         format=FORMAT_VERSION,
         created=time.time(),
         settings=settings.model_dump(exclude={"enable"}),
-        setup=_setup(sites[0].module if sites else None),
+        setup=_setup(sites[0].module if sites else None) | ({"forced_eager": True} if settings.eager else {}),
         modules=[site.info for site in sites],
         **identity.model_dump(),
     )

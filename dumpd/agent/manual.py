@@ -5,13 +5,18 @@ from typing import Any
 
 from torch.compiler import is_dynamo_compiling
 
+from dumpd.agent import graphs
 from dumpd.agent.observer import is_lazy
 from dumpd.agent.tracker import trackers
 
 
 def dump(name: str, value: Any, /, *, dims: str | None = None, **tags: Any) -> None:
     """Capture `value` under `name`, with `tags`. A callable is called only if the filter selects it."""
-    if is_dynamo_compiling() or not trackers:
+    if is_dynamo_compiling():
+        if graphs.on_dump:
+            graphs.emit_dump(name, value() if is_lazy(value) else value, dims, tags)
+        return
+    if not trackers:
         return
     # With several models attached, a dump inside one's forward pass belongs to that one.
     targets = [tracker for tracker in trackers if tracker.is_running_here or not tracker.has_model]

@@ -7,8 +7,7 @@ from typing import Any
 import msgspec
 from torch import Tensor, nn
 
-from dumpd.agent.flatten import Lost, flatten
-from dumpd.agent.interception import Call
+from dumpd.agent.flatten import Lost, Opaque, flatten
 from dumpd.agent.plain_data import plain_tags, plain_text
 from dumpd.agent.selection import Selection, role_of
 from dumpd.agent.sites import Site
@@ -16,6 +15,9 @@ from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_tags
 from dumpd.agent.window import Window
 from dumpd.store.records import Entry
+
+OpenCall = tuple[Site, str | None, int]
+"""A module's call that has begun: its site, its parent's path and its number."""
 
 
 def is_lazy(value: object) -> bool:
@@ -40,7 +42,7 @@ class Observer:
     def is_inside_a_call(self) -> bool:
         return bool(self._callers.paths)
 
-    def call(self, step: Step, site: Site, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def enter(self, step: Step, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall:
         callers, parent = self._callers.paths, site.info.parent
         # The caller on the stack is the true parent, unless the filter left the module's own parent unhooked.
         if callers and parent in self._hooked_paths:
@@ -50,16 +52,17 @@ class Observer:
         self.called.add(path)
         self._capture(step, site, "input", parent, index, (*enumerate(args), *kwargs.items()))
         callers.append(path)
-        try:
-            result = call(*args, **kwargs)
-        except BaseException as error:
-            if site.info.parent is None:
-                step.note_problem(f"the forward pass raised {type(error).__name__}.")
-            raise
-        finally:
-            callers.pop()
+        return site, parent, index
+
+    def leave(self, step: Step, call: OpenCall, result: Any) -> None:
+        site, parent, index = call
+        self._callers.paths.pop()
         self._capture(step, site, "output", parent, index, ((None, result),))
-        return result
+
+    def abandon(self, step: Step, call: OpenCall, error_name: str) -> None:
+        self._callers.paths.pop()
+        if call[0].info.parent is None:
+            step.note_problem(f"the forward pass raised {error_name}.")
 
     def weights(self, step: Step, sites: list[Site]) -> None:
         try:
@@ -90,6 +93,8 @@ class Observer:
             for key, value in values:
                 stem = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
                 keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
+                if step.rows and value is not None and (keyword or key) in step.rows.bookkeeping:
+                    value = Opaque(type(value).__name__)
                 is_leaf = type(value) is Tensor and not value.is_nested
                 for name, leaf in ((stem, value),) if is_leaf else flatten(stem, value):
                     decision = self._selection.decide(site, kind, name)
@@ -103,6 +108,7 @@ class Observer:
                     if is_root_input:
                         is_first = name == stem and (key == 0 or site.parameters[:1] == (key,))
                         entry.role = role_of(entry.alias or name, leaf, is_first_input=is_first)
+                        step.roles.update(filter(None, [entry.role]))
                     entry.selected = self._selects(entry, step) if decision is None else decision
                     if entry.selected or entry.role:
                         step.add(entry, leaf)

@@ -2,15 +2,18 @@
 
 import functools
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from torch import nn
 
+from dumpd.agent import adapters, topology
 from dumpd.agent.courier import Courier
 from dumpd.agent.destination import Destination, find_destination
 from dumpd.agent.manifest import build_manifest
-from dumpd.agent.recorder import Plan, Recorder
-from dumpd.agent.sites import find_sites
+from dumpd.agent.plan import Plan
+from dumpd.agent.recorder import Recorder
+from dumpd.agent.sites import HOW_TO_SEE_COMPILED, find_sites
 from dumpd.agent.spool import Parcel
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
@@ -77,8 +80,8 @@ class Orders:
         self._tracker.tick()
 
     @property
-    def is_writing(self) -> bool:
-        return not all(attempt.is_written() for attempt in self._attempts.values())
+    def is_busy(self) -> bool:
+        return bool(self._tracker.eager.captures) or not all(each.is_written() for each in self._attempts.values())
 
     def wait_for_files(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
@@ -110,15 +113,33 @@ class Orders:
     def _arm(self, order: Order, model: nn.Module, identity: Identity) -> _Attempt:
         attempt = _Attempt(order, seal_deadline=time.monotonic() + order.seal_within)
         try:
-            settings, sites = self._capped(order.read_settings()), find_sites(model)
+            settings = self._capped(order.read_settings())
+            sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
             destination = find_destination(order, self._environment, timeout=order.seal_within / 4)
-            plan = Plan(settings, sites, identity.rank, self._environment.min_free_bytes)
-            attempt.warnings = plan.selection.warnings(sites, list(tags_in_use))
+            is_shared = settings.eager and identity.size > 1 and topology.in_process_group()
+            key = f"dumpd/{order.token}/{identity.replica}" if is_shared else None
+            plan = Plan(settings, sites, identity, self._environment.min_free_bytes, key)
+            attempt.warnings = [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
             manifest = build_manifest(identity, settings, sites)
             attempt.recorder = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
         except Exception as error:
             attempt.failure = str(error) if isinstance(error, DumpdError) else f"arming failed with {describe(error)}."
         return attempt
+
+    def _doubts(self, plan: Plan) -> Iterator[str]:
+        """Why this capture may come out empty."""
+        if self._tracker.may_be_inside_a_graph and not plan.problems:
+            unseen = "The model has not been seen to run, and may be called from compiled code."
+            if not plan.settings.eager:
+                yield f"{unseen} {HOW_TO_SEE_COMPILED}."
+            elif plan.agreement_key:
+                yield f'{unseen} On several ranks "eager" needs dumpd attached to what torch.compile returned.'
+        knows_requests = "request_id" in tags_in_use or adapters.ask(lambda engine: engine.names_requests or None)
+        if plan.settings.request_id is not None and not knows_requests:
+            yield (
+                "Nothing here has named a request yet, so request_id may match no step. Serve with an engine that "
+                "dumpd has an adapter for, or wrap each request in dumpd.context(request_id=...)."
+            )
 
     def _capped(self, settings: Settings) -> Settings:
         """Whoever sized this rank's volume has the last word, and not whoever sends a command."""

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from dumpd.agent.manifest import build_manifest
-from dumpd.agent.recorder import Plan
+from dumpd.agent.plan import Plan
 from dumpd.agent.sites import check_model, find_sites
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.topology import check_parallel, identify
@@ -42,14 +42,14 @@ def record(
     """
     chosen = validated(Settings, {"enable": True, **settings})
     environment = read_environment()
-    sites = [] if model is None else find_sites(check_model(model))
+    sites = [] if model is None else find_sites(check_model(model), sees_compiled=chosen.eager)
     identity = identify(model, check_name(environment.job, "job"), check_parallel(parallel), environment.replica)
     if not (chosen.enable and chosen.selects_rank(identity.rank)):
         yield
         return
     if Path(path, CHARTER_FILE).exists():
         raise ConflictError(f"{path} holds a capture that a controller made. Choose another path.")
-    plan = Plan(chosen, sites, identity.rank)
+    plan = Plan(chosen, sites, identity)
     folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites))
     tracker = Tracker(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
     recorder = tracker.arm(plan, lambda: folder)

@@ -6,12 +6,17 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import nn
 
-from dumpd.agent import torch_private
+from dumpd.agent import adapters, torch_private
 from dumpd.agent.plain_data import plain_text
 from dumpd.errors import InvalidValueError
 from dumpd.store.records import ModuleInfo
+
+HOW_TO_SEE_COMPILED = (
+    'Set "eager": true to run the captured steps eagerly, or attach with compiled=True before compiling'
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,36 +51,44 @@ def check_model(model: object) -> nn.Module:
     return model
 
 
-def find_sites(root: nn.Module) -> list[Site]:
+def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
     """Every module that can be called, the root first. A shared module appears once, under its first path."""
     sites: list[Site] = []
     seen: set[int] = set()
+    engines = adapters.active()
+
+    def hides_children(module: nn.Module) -> str | None:
+        if isinstance(module, torch.jit.ScriptModule):
+            return "they run inside TorchScript. Serve the model unscripted to capture them"
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            return "nn.DataParallel runs copies of them. Use one process per device to capture them"
+        if sees_compiled:
+            return None
+        is_compiled = torch_private.is_compiled(module) or adapters.ask(lambda it: it.is_compiled(module), engines)
+        return f"they run inside compiled code. {HOW_TO_SEE_COMPILED}" if is_compiled else None
+
+    def global_name(name: str, layer: nn.Module) -> str:
+        number = adapters.ask(lambda engine: engine.layer_number(layer), engines) if name.isdecimal() else None
+        return name if number is None else str(number)
 
     def visit(module: nn.Module, path: str, parent: str | None, layer_id: int | None, obstacle: str | None) -> None:
         seen.add(id(module))
-        inner, obstacle_within = module, obstacle or _obstacle(module)
+        inner, obstacle_within = module, obstacle or hides_children(module)
         while (wrapped := torch_private.wrapped_module(inner)) is not None:
-            inner, obstacle_within = wrapped, obstacle_within or _obstacle(wrapped)
+            inner, obstacle_within = wrapped, obstacle_within or hides_children(wrapped)
         forward = inspect.getattr_static(type(inner), "forward")
         if parent is None or forward is not nn.Module.forward or "forward" in vars(inner):
             info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
             sites.append(Site(module, info, *_parameter_names(forward), obstacle))
             parent = path
-        for name, child in torch_private.children(inner):
+        for own_name, child in torch_private.children(inner):
             if id(child) not in seen:
+                name = global_name(own_name, child) if layer_id is None else own_name
                 index = int(name) if layer_id is None and name.isdecimal() else layer_id
                 visit(child, plain_text(f"{path}.{name}" if path else name), parent, index, obstacle_within)
 
     visit(root, "", None, None, None)
     return sites
-
-
-def _obstacle(module: nn.Module) -> str | None:
-    if torch_private.is_compiled(module):
-        return "they run inside compiled code. Serve the model uncompiled to capture them"
-    if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
-        return "nn.DataParallel runs copies of them. Use one process per device to capture them"
-    return None
 
 
 @functools.lru_cache(maxsize=1024)

@@ -16,8 +16,9 @@ from dumpd.agent import collectives, snapshot, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.flatten import Lost, Opaque
 from dumpd.agent.plain_data import plain_text
+from dumpd.agent.rows import MIXED_ROWS, Rows
 from dumpd.agent.snapshot import Snapshot, UncapturableError
-from dumpd.store.records import Entry
+from dumpd.store.records import Entry, Role
 
 QUEUE_FULL = "the queue was full. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
 
@@ -50,6 +51,10 @@ class Step:
         self.last_active = time.monotonic()
         self.ended = False
         self.closed = False
+        self.rows: Rows | None = None
+        self.roles: set[Role] = set()
+        """Those that the root's arguments have."""
+        self.replayed_a_graph = False
         self.awaited: list[collectives.Awaited] = []
         self._budget = budget
         self._batch_bytes = min(_BATCH_BYTES, budget.limit // 4)
@@ -67,11 +72,20 @@ class Step:
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
                 self._add_tensor(entry, torch.from_numpy(np.array(value, order="C")), may_block)
+            elif isinstance(value, list) and value and self.rows and self.rows.is_private:
+                raise UncapturableError(MIXED_ROWS)
             else:
                 self._add_plain(entry, value, may_block)
         except Exception as error:
             reason = str(error) if isinstance(error, UncapturableError) else f"copying failed with {describe(error)}"
             self._add_plain(entry, Lost(reason), may_block)
+
+    def add_guides(self) -> None:
+        """What the engine knows of the step's tokens, and the root's arguments did not say."""
+        for name, role, value in self.rows.guides() if self.rows else ():
+            if role not in self.roles:
+                entry = Entry(name, "manual", next(self.order), role=role, selected=False)
+                (self._add_plain if isinstance(value, list) else self.add)(entry, value, may_block=True)
 
     def note_problem(self, problem: str) -> None:
         with self._lock:
@@ -107,6 +121,9 @@ class Step:
         self._append(entry, size, lambda: None, may_block)
 
     def _add_tensor(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
+        if self.rows is not None and not torch_private.has_own_dispatch(tensor):
+            with torch_private.unobserved():
+                tensor = self.rows.cut(entry, tensor)
         if (memory := snapshot.host_memory(tensor)) is not None:
             entry.dtype, entry.shape = snapshot.dtype_name(tensor.dtype), tuple(tensor.shape)
             self._add_host_memory(entry, tensor.data_ptr(), memory, may_block)

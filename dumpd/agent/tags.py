@@ -17,6 +17,15 @@ _stack: ContextVar[tuple[dict[str, Any], ...]] = ContextVar("dumpd_tags", defaul
 tags_in_use: set[str] = set()
 
 
+served_request: ContextVar[str | None] = ContextVar("dumpd_request", default=None)
+"""Set by an adapter whose engine serves one request at a time. Unlike a tag it is not stored."""
+
+
+def current_request() -> str | None:
+    request = served_request.get() or (current_tags() or {}).get("request_id")
+    return None if request is None else str(request)
+
+
 def current_tags() -> dict[str, Any] | None:
     stack = _stack.get()
     return stack[-1] if stack else None

@@ -21,6 +21,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "DataParallel": "module",
     "DistributedDataParallel": "module",
+    "Float16Module": "module",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "OptimizedModule": "_orig_mod",
 }
@@ -45,11 +46,8 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 def is_compiled(module: nn.Module) -> bool:
     """Whether the module's children run inside a graph, where no Python of ours does."""
     entries = (inspect.getattr_static(type(module), "forward"), *map(vars(module).get, ("forward", CALL_ATTRIBUTE)))
-    return (
-        isinstance(module, torch.jit.ScriptModule)
-        or any(base.__name__ == "OptimizedModule" for base in type(module).__mro__)
-        or any(_is_compiled_function(function) for function in entries)
-    )
+    is_wrapper = any(base.__name__ == "OptimizedModule" for base in type(module).__mro__)
+    return is_wrapper or any(_is_compiled_function(function) for function in entries)
 
 
 def _is_compiled_function(function: object) -> bool:
@@ -57,7 +55,44 @@ def _is_compiled_function(function: object) -> bool:
 
 
 def has_compiled_anything() -> bool:
-    return bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+    """Also where `torch.compile` has been called, and its result has not run yet."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
+    return any(backends.values()) or bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
+
+
+def force_eager() -> Callable[[], None] | None:
+    """Makes compiled functions run as written, until the result is called. None if nothing can have been compiled.
+
+    The stance "force_eager" does the same, but a function with fullgraph=True raises if it ends while that is running.
+    """
+    frames: Any = sys.modules.get("torch._dynamo.eval_frame")
+    if (choose := getattr(frames, "_callback_from_stance", None)) is None:
+        return None
+    count = getattr(frames, "set_fullgraph_compiled_frame_count", None)
+
+    def choose_none(callback: object) -> None:
+        if callback and count is not None and count(-1) >= 0:
+            count(1)  # Or it would raise that it found nothing to compile.
+
+    frames._callback_from_stance = choose_none
+    return lambda: setattr(frames, "_callback_from_stance", choose)
+
+
+def is_in_compiled_region() -> bool:
+    """Between two graphs of a compiled function, where Dynamo would go on to compile whatever is called."""
+    return bool(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
+
+
+def define_ordered_operator(namespace: str, schema: str, run: Callable[..., None]) -> torch.library.Library:
+    """An operator with no result, which a compiler would remove or move were it not declared to have an effect."""
+    from torch._higher_order_ops import effects
+
+    library, name = torch.library.Library(namespace, "FRAGMENT"), schema.partition("(")[0]
+    library.define(schema, tags=[tag] if (tag := getattr(torch.Tag, "cudagraph_unsafe", None)) else [])
+    library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"{namespace}::{name}", lambda *_: None, lib=library)
+    effects._register_effectful_op(getattr(getattr(torch.ops, namespace), name).default, effects._EffectType.ORDERED)
+    return library
 
 
 @contextmanager
@@ -113,7 +148,13 @@ def wait_for_collective(buffer: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(buffer)
 
 
-def first_proposal(key: str, proposal: str) -> str:
-    """What the first rank to get here proposed, through the process group's store and with no collective."""
-    agreed: bytes = torch.distributed.distributed_c10d._get_default_store().compare_set(key, "", proposal)
+def first_proposal(key: str, proposal: str | None) -> str:
+    """What the first rank to get here proposed, through the process group's store and with no collective.
+
+    With no proposal of its own it only looks, and gives "" until a rank has made one.
+    """
+    store = torch.distributed.distributed_c10d._get_default_store()
+    if proposal is None:
+        return store.get(key).decode() if store.check([key]) else ""
+    agreed: bytes = store.compare_set(key, "", proposal)
     return agreed.decode()

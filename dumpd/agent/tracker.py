@@ -6,23 +6,33 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import nn
 
 from dumpd.agent import torch_private
 from dumpd.agent.budget import Budget
+from dumpd.agent.eager import AgreedEagerSteps, EagerSteps, EagerSwitch
 from dumpd.agent.interception import Call, ForwardInterception
 from dumpd.agent.meter import Meter
-from dumpd.agent.recorder import CUT_OFF, Plan, Recorder
+from dumpd.agent.packing import EngineStep
+from dumpd.agent.plan import Plan
+from dumpd.agent.recorder import CUT_OFF, Recorder
 from dumpd.agent.step import Step
+from dumpd.agent.tags import current_request
 from dumpd.protocol.messages import SETTLE_SECONDS
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import StopReason
 
 QUIET_SECONDS = 0.5
 """How long after its last activity a step closes on a server that has gone idle."""
+
+_PACE_SECONDS = 0.25
+_BACKWARD_SECONDS = 60.0
+"""The longest that a backward pass is taken to follow its forward pass."""
+_PLAIN_STEP = EngineStep()
 
 Captured = tuple[Recorder, Step]
 
@@ -32,6 +42,7 @@ trackers: list["Tracker"] = []
 
 class _ThreadState(threading.local):
     running = False
+    is_warming_up = False
     captured: Captured | None = None
     left_at = -math.inf
 
@@ -43,6 +54,13 @@ class Tracker:
         self.counter = 0
         """How many steps have begun."""
         self.on_next_step: Callable[[], None] | None = None
+        self.only_engine_steps = False
+        """Whether a call of the root that no adapter has announced is a warm-up."""
+        self.is_tapped = False
+        """Whether its modules report by themselves, and need no hooks."""
+        self.eager = EagerSwitch()
+        self.model = weakref.ref(model) if model is not None else lambda: None
+        self._awaits_backward = False
         self._auto_step = auto_step
         self._offline = offline
         # With `record` or with manual steps, any activity begins a step. Otherwise only the root does.
@@ -78,22 +96,44 @@ class Tracker:
         return self._root is not None
 
     @property
+    def is_capturing(self) -> bool:
+        return bool(self._recorders)
+
+    @property
     def is_running_here(self) -> bool:
         return self._thread.running
 
+    @property
+    def may_be_inside_a_graph(self) -> bool:
+        """A root that has never been seen to run may be called from compiled code, which hooks would invalidate."""
+        is_seen = self.eager.root_is_visible or self.only_engine_steps or self.is_tapped
+        return not is_seen and torch_private.has_compiled_anything()
+
+    def safe_step(self) -> int:
+        """A step that is far enough ahead to tell the other ranks of it in time. It takes a moment to find out."""
+        before = self.counter
+        if self._is_at_rest:
+            return before
+        time.sleep(_PACE_SECONDS)
+        passed = self.counter - before
+        return self.counter + (3 * passed + 2 if passed or self._running else 0)
+
     def arm(self, plan: Plan, open_folder: Callable[[], RankWriter]) -> Recorder:
+        earliest = self.safe_step() if plan.agreement_key else 0
         with self._lock:
             # Where steps call neither the root nor `dump`, one may be under way unseen, with no hooks in place.
             unseen = not self._seen_activity and self.counter > 1 and not self._is_at_rest
-            first = self.counter + (unseen and self._between_steps)
+            first = max(earliest, self.counter + (unseen and self._between_steps))
             recorder = Recorder(plan, first, self.budget, self.meter, open_folder, self, waits_for_disk=self._offline)
             self._recorders.append(recorder)
             if self._offline:
                 recorder.seal(first)
-            # A root that has never been seen to run may be inside a compiled graph, which new hooks would invalidate.
-            may_be_compiled = not self.counter and torch_private.has_compiled_anything()
-            if self._offline or not (self._running or may_be_compiled):
-                recorder.install_hooks()
+            if plan.settings.eager:
+                steps, key = (recorder.window, plan.awaited_request), plan.agreement_key
+                self.eager.captures.append(AgreedEagerSteps(*steps, key) if key else EagerSteps(*steps))
+                self._switch_between_steps()
+            if self._offline or not (self._running or self.may_be_inside_a_graph):
+                self._update_hooks()
         return recorder
 
     def seal(self, recorder: Recorder, start: int) -> None:
@@ -110,6 +150,8 @@ class Tracker:
 
     def tick(self) -> None:
         """Close the steps of a server that has gone idle, and apply time limits."""
+        for steps in list(self.eager.captures):
+            steps.follow(self.safe_step)
         with self._lock:
             now = time.monotonic()
             for recorder in self._recorders:
@@ -121,6 +163,7 @@ class Tracker:
                                 step.note_problem(CUT_OFF)
                             recorder.close_step(step)
             self._retire_recorders()
+            self._switch_between_steps()
 
     def close(self, reason: StopReason) -> None:
         with self._lock:
@@ -130,6 +173,7 @@ class Tracker:
                     recorder.close_step(step)
                 recorder.finish()
             self._recorders, self._latest = [], None
+            self.eager.close()
             if self._root is not None and (root := self._root()) is not None:
                 root.remove()
         with contextlib.suppress(ValueError):
@@ -138,6 +182,8 @@ class Tracker:
     def current(self) -> Captured | None:
         """The step that this thread's activity belongs to. A thread that runs no steps joins the latest."""
         thread = self._thread
+        if thread.is_warming_up:
+            return None
         if not (thread.running or self._begins_on_activity) and self._recorders and (ahead := self._step_ahead()):
             return ahead
         if self._auto_step and (thread.running or time.monotonic() - thread.left_at < QUIET_SECONDS):
@@ -193,60 +239,98 @@ class Tracker:
             self._last_ran, self._thread.left_at = time.monotonic(), -math.inf
             self._update_hooks()
 
-    def _around_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @contextlib.contextmanager
+    def warm_up(self) -> Iterator[None]:
+        """Nothing that this thread runs inside the block is a step."""
         thread = self._thread
-        is_outermost = not thread.running
-        captured = self._enter(thread) if is_outermost else self.current()
+        before, thread.is_warming_up = thread.is_warming_up, True
+        try:
+            yield
+        finally:
+            thread.is_warming_up = before
+
+    def enter_step(self, described: EngineStep | None = None) -> bool:
+        """As a forward pass begins. Returns whether it is the outermost one, which `leave_step` must follow."""
+        thread = self._thread
+        if thread.running or thread.is_warming_up:
+            return False
+        with self._lock:
+            if self._between_steps or (self._auto_step and self._root_ran):
+                self._close(thread.captured)
+                self._begin_step(described)
+            self._root_ran = self._seen_activity = thread.running = True
+            self._running += 1
+            thread.captured = self._latest
+            if self._latest is not None:
+                self.hold(self._latest[1])
+        return True
+
+    def leave_step(self) -> None:
+        thread = self._thread
+        with self._lock:
+            thread.running = False
+            self._running -= 1
+            self._last_ran = thread.left_at = time.monotonic()
+            if (captured := thread.captured) is not None:
+                captured[0].note_silence(captured[1])
+                self.release(*captured)
+                captured[1].flush()
+            if self.eager.is_on:
+                self._awaits_backward = torch.is_grad_enabled() and getattr(self.model(), "training", False)
+                self._switch_between_steps()
+
+    def _around_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.only_engine_steps and not self._thread.running:
+            with self.warm_up():
+                return call(*args, **kwargs)
+        if not self.eager.is_on:
+            self.eager.root_is_visible = True
+        is_outermost = self.enter_step()
+        captured = self._thread.captured if is_outermost else self.current()
         try:
             if captured is None or (root := captured[0].root) is None:
                 return call(*args, **kwargs)
             return captured[0].observe(captured[1], root, call, args, kwargs)
         finally:
             if is_outermost:
-                self._leave(thread, captured)
+                self.leave_step()
 
-    def _enter(self, thread: _ThreadState) -> Captured | None:
-        with self._lock:
-            if self._between_steps or (self._auto_step and self._root_ran):
-                self._close(thread.captured)
-                self._begin_step()
-            self._root_ran = self._seen_activity = thread.running = True
-            self._running += 1
-            thread.captured = self._latest
-            if self._latest is not None:
-                self.hold(self._latest[1])
-            return self._latest
-
-    def _leave(self, thread: _ThreadState, captured: Captured | None) -> None:
-        with self._lock:
-            thread.running = False
-            self._running -= 1
-            self._last_ran = thread.left_at = time.monotonic()
-            if captured is not None:
-                self.release(*captured)
-                captured[1].flush()
-
-    def _begin_step(self) -> None:
+    def _begin_step(self, described: EngineStep | None = None) -> None:
         if self.on_next_step is not None:
             callback, self.on_next_step = self.on_next_step, None
             callback()
         self._latest = None
-        if self._recorders:
+        if self._recorders or self.eager.captures or self.eager.is_on:
+            request = current_request()
+            described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
+            self.eager.begin_step(self.counter, described)
             self._update_hooks()
             for recorder in self._recorders:
-                if (step := recorder.begin_step(self.counter)) is not None:
+                if (step := recorder.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)) is not None:
                     self._latest = recorder, step
         self.counter += 1
         self._between_steps = self._root_ran = False
+
+    def _switch_between_steps(self) -> None:
+        is_backward_due = self._awaits_backward and self.quiet_seconds < _BACKWARD_SECONDS
+        is_in_step = self._running or not (self._auto_step or self._between_steps)
+        if (self.eager.captures or self.eager.is_on) and not (
+            is_in_step or (is_backward_due and self.eager.is_on and self.eager.root_is_visible)
+        ):
+            if self.eager.is_on:  # Before compiled code can meet them.
+                self._update_hooks(runs_eagerly=False)
+            self.eager.between_steps(self.counter)
+            if self.eager.is_on:
+                self._update_hooks()
 
     def _close(self, captured: Captured | None) -> None:
         if captured is not None:
             captured[0].close_step(captured[1])
 
-    def _update_hooks(self) -> None:
+    def _update_hooks(self, *, runs_eagerly: bool = True) -> None:
         self._retire_recorders()
-        for recorder in self._recorders:
-            recorder.install_hooks()
+        for recorder in () if self.is_tapped else self._recorders:
+            recorder.update_hooks(runs_eagerly=runs_eagerly and self.eager.is_on)
 
     def _retire_recorders(self) -> None:
         for recorder in list(self._recorders):
@@ -262,9 +346,14 @@ class Tracker:
         """After a fork: the writers did not come along, and any lock may have been held."""
         for recorder in self._recorders:
             recorder.remove_hooks()
+        self.eager.close()
         thread, running = self._thread, int(self._thread.running)
         self._start_afresh(self.budget.limit)
         thread.captured, self._thread, self._running = None, thread, running
+
+
+def trackers_of(model: nn.Module | None) -> list[Tracker]:
+    return [tracker for tracker in trackers if tracker.has_model and tracker.model() is model]
 
 
 def _after_fork() -> None:

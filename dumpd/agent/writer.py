@@ -135,7 +135,7 @@ class Writer:
         batch.problems += rest.problems
 
     def _write(self, folder: RankWriter, batch: Batch) -> None:
-        step = batch.step.counter - (self._window.start or 0)
+        step = self._window.index(batch.step.counter) or 0
         items: list[tuple[Entry, Payload | None]] = []
         counted: set[int] = set()
         size, next_step = self._bytes, batch.step.counter + 1

@@ -7,6 +7,7 @@ import typer
 from dumpd.cli.output import Job, Json, Url, print_table
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import printable
+from dumpd.protocol.settings import Settings
 from dumpd_client import DumpClient, JobState, State
 
 Capture = Annotated[str, typer.Argument(help="job/name, or a job for its newest capture.")]
@@ -14,6 +15,10 @@ Filter = Annotated[str | None, typer.Option(help='Which tensors to keep, such as
 Name = Annotated[str | None, typer.Option(help="The capture's name. Default: c1, c2 and so on.")]
 Ranks = Annotated[str | None, typer.Option(help='The ranks that capture, such as 0,1, or "all".')]
 Params = Annotated[bool | None, typer.Option("--params/--no-params", help="Also keep the weights, in each step.")]
+RequestId = Annotated[str | None, typer.Option(help='Keep only this request\'s rows and steps. "" keeps all.')]
+Eager = Annotated[
+    bool | None, typer.Option("--eager/--no-eager", help="Run a compiled model's captured steps eagerly.")
+]
 MaxBytes = Annotated[int | None, typer.Option(help="Stop when a rank has stored this many bytes.")]
 MaxSeconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
 
@@ -34,15 +39,15 @@ def enable(
     steps: Annotated[int | None, typer.Option(help="Stop after this many steps.")] = None,
     ranks: Ranks = None,
     params: Params = None,
+    request_id: RequestId = None,
+    eager: Eager = None,
     max_bytes: MaxBytes = None,
     max_seconds: MaxSeconds = None,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Start capturing. A setting left out keeps its value."""
-    settings = _given(
-        ranks, filter=filter, name=name, steps=steps, params=params, max_bytes=max_bytes, max_seconds=max_seconds
-    )
+    settings = _given(locals())
     with DumpClient(url) as client:
         _show(client.enable(job=job, **settings), job, as_json)
 
@@ -55,13 +60,15 @@ def step(
     name: Name = None,
     ranks: Ranks = None,
     params: Params = None,
+    request_id: RequestId = None,
+    eager: Eager = None,
     max_bytes: MaxBytes = None,
     max_seconds: MaxSeconds = None,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
     """Capture the next steps, then stop. It never pauses the model."""
-    settings = _given(ranks, filter=filter, name=name, params=params, max_bytes=max_bytes, max_seconds=max_seconds)
+    settings = _given({**locals(), "steps": None})
     with DumpClient(url) as client:
         _show(client.step(count if steps is None else steps, job=job, **settings), job, as_json)
 
@@ -90,9 +97,12 @@ def unpin(capture: Capture, url: Url = None) -> None:
         print(printable(f"{client.unpin(capture).id} is not pinned."))
 
 
-def _given(ranks: str | None, **settings: Any) -> dict[str, Any]:
-    given = {key: value for key, value in settings.items() if value is not None}
-    if ranks is not None:
+def _given(flags: dict[str, Any]) -> dict[str, Any]:
+    """The capture settings among a command's flags."""
+    given = {key: value for key, value in flags.items() if key in Settings.model_fields and value is not None}
+    if given.get("request_id") == "":
+        given["request_id"] = None
+    if (ranks := given.get("ranks")) is not None:
         try:
             given["ranks"] = None if ranks == "all" else [int(rank) for rank in ranks.replace(",", " ").split()]
         except ValueError:
@@ -106,7 +116,7 @@ def _show(state: State, job: str | None, as_json: bool, *, with_ranks: bool = Fa
         print(state.model_dump_json())
         return
     if not state.jobs:
-        print("No job has attached. Call dumpd.attach(model) on each rank.")
+        print("No job has attached. Start the model with `dumpd run`, or call dumpd.attach(model) on each rank.")
     for warning in state.warnings:
         print(f"warning: {printable(warning)}")
     for each in state.jobs:

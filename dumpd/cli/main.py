@@ -1,13 +1,15 @@
 """Gathers the commands, and turns errors into a message and exit code 2."""
 
 import logging
+import os
 import sys
 from typing import Annotated
 
 import typer
 
-from dumpd.cli import browse, compare, control, replay, run, transfer
+from dumpd.cli import browse, compare, control, launch, replay, run, transfer
 from dumpd.cli.compare_flags import TakesLists
+from dumpd.engines.startup import ATTACH_VARIABLE
 from dumpd.errors import DumpdError
 from dumpd.protocol.names import without_token
 from dumpd_client import DumpClientError, __version__
@@ -31,6 +33,7 @@ for command in (
     transfer.push,
 ):
     app.command()(command)
+app.command(context_settings={"allow_interspersed_args": False})(launch.run)
 app.command(cls=TakesLists)(compare.compare)
 app.command(cls=TakesLists)(replay.replay)
 
@@ -49,6 +52,7 @@ def dumpd(
 
 
 def main() -> None:
+    os.environ.pop(ATTACH_VARIABLE, None)  # In a pod that sets it, a replay's reference must not join the job.
     try:
         app(prog_name="dumpd")
     except (DumpdError, DumpClientError, OSError) as error:

@@ -64,3 +64,12 @@ def numbered(noun: str, items: Iterable[object]) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 step`, or `3 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def check_agent_address(address: str) -> str:
+    if not address.startswith(("tcp://", "ipc://")):
+        raise InvalidValueError(
+            f"{without_token(address)!r} is not a controller's agent address. "
+            "Give one like tcp://127.0.0.1:7461, not its HTTP URL."
+        )
+    return address

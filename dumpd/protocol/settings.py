@@ -2,8 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
+from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.names import check_name
 from dumpd.protocol.validation import UserInput
@@ -25,6 +26,12 @@ class Settings(UserInput):
         default=None, description="The ranks that capture. Null means all."
     )
     params: bool = Field(default=False, description="Also keep the weights, in each step.")
+    request_id: Annotated[str, Field(min_length=1, max_length=256)] | None = Field(
+        default=None, description="Keep only this request's rows, and count only the steps that hold it."
+    )
+    eager: bool = Field(
+        default=False, description="Run a compiled model's captured steps eagerly. They round differently."
+    )
     max_bytes: Count | None = Field(default=None, description="Stop when a rank has stored this many bytes.")
     max_seconds: Annotated[float, Field(gt=0)] | None = Field(default=None, description="Stop after this long.")
 
@@ -47,6 +54,15 @@ class Settings(UserInput):
     @classmethod
     def _ranks_are_any_sequence(cls, value: Any) -> Any:
         return list(value) if isinstance(value, tuple | set | range) else value
+
+    @model_validator(mode="after")
+    def _go_together(self) -> "Settings":
+        if self.eager and self.ranks is not None:
+            raise InvalidValueError(
+                '"eager" cannot go with "ranks", since all ranks must leave their compiled code together. '
+                'Set "ranks" to null, and choose ranks with the filter, as in `rank == 0`.'
+            )
+        return self
 
     def selects_rank(self, rank: int) -> bool:
         return self.ranks is None or rank in self.ranks

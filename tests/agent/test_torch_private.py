@@ -22,8 +22,8 @@ def test_wrappers_and_compiled_modules_are_recognised():
     in_place.compile(backend="eager")
     compiled = torch.compile(inner, backend="eager")
     assert torch_private.wrapped_module(compiled) is torch_private.wrapped_module(nn.DataParallel(inner)) is inner
-    modules = (inner, compiled, in_place, torch.jit.script(inner))
-    assert [torch_private.is_compiled(module) for module in modules] == [False, True, True, True]
+    modules = (inner, compiled, in_place)
+    assert [torch_private.is_compiled(module) for module in modules] == [False, True, True]
 
 
 def test_a_compilation_is_noticed():

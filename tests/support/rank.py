@@ -36,6 +36,28 @@ class Rank:
 
         self.model = Function(reduce)
 
+    def build_compiled_counter(self):
+        self.build_counter()
+        part, reduce, self.eager = (
+            torch.compile(Function(lambda x: x + torch.compiler.is_compiling()), backend="eager"),
+            self.model,
+            [],
+        )
+
+        def run(numbers):
+            self.was_eager = not part(torch.zeros(()))
+            self.eager += [int(numbers[0])] * self.was_eager
+            return reduce(numbers)
+
+        self.model = Function(run, part=part, reduce=reduce)
+        self.model(torch.zeros(2))
+
+    def runs_eagerly(self):
+        return self.was_eager
+
+    def eager_steps(self):
+        return self.eager
+
     def attach(self, **options):
         self.agent = dumpd.attach(self.model, **options)
 

@@ -1,0 +1,68 @@
+"""Finds the adapters of the engines that this process has imported, and asks them about a model."""
+
+import functools
+import logging
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable
+from importlib import metadata
+from typing import TYPE_CHECKING, TypeVar
+
+from dumpd.agent import BUILT_IN_ADAPTERS
+
+if TYPE_CHECKING:
+    from dumpd.engines.adapter import Adapter
+
+ENTRY_POINT_GROUP = "dumpd.engines"
+
+Answer = TypeVar("Answer")
+
+logger = logging.getLogger("dumpd")
+notices: list[str] = []
+"""What the user should know of how this process was attached to. They go to the log and to /state."""
+
+_lock = threading.RLock()
+_loaded: dict[str, "Adapter | None"] = {}
+
+
+def notify(notice: str) -> None:
+    if notice not in notices and len(notices) < 16:
+        notices.append(notice)
+        logger.warning("dumpd: %s", notice)
+
+
+@functools.cache
+def known() -> dict[str, str]:
+    """Each adapter's class by its engine's package. Others' come first, and replace a built-in one of their name."""
+    added = {entry.name: entry.value for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
+    return added | {package: path for package, path in BUILT_IN_ADAPTERS.items() if package not in added}
+
+
+def load(package: str) -> "Adapter | None":
+    with _lock:
+        if package not in _loaded:
+            _loaded[package] = None
+            try:
+                adapter = pkgutil.resolve_name(known()[package])(package)
+            except Exception as error:
+                notify(f"The adapter {known()[package]} cannot be loaded ({error!r}), so capture is plain. Mend it.")
+            else:
+                _loaded[package] = adapter
+                with adapter.guarded():
+                    adapter.install()
+        return _loaded[package]
+
+
+def active() -> list["Adapter"]:
+    adapters = [load(package) for package in known() if package in sys.modules]
+    return [adapter for adapter in adapters if adapter is not None and adapter.fits]
+
+
+def ask(question: Callable[["Adapter"], Answer | None], among: list["Adapter"] | None = None) -> Answer | None:
+    """The first answer that is not None."""
+    for adapter in active() if among is None else among:
+        with adapter.guarded():
+            if (answer := question(adapter)) is not None:
+                return answer
+    return None

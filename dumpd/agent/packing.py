@@ -1,0 +1,35 @@
+"""What an engine says of a step: which requests it holds, and where their tokens lie."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Packing:
+    """A step's tokens: one request's after the other's, and then any padding."""
+
+    requests: Sequence[str]
+    lengths: Sequence[int]
+    token_ids: "Tensor"
+    """As the model is given them, with the padding. Activations begin with this shape: [tokens] or [1, tokens]."""
+    positions: "Tensor | None" = None
+    logit_owners: Sequence[int] | None = None
+    """For each row of the logits, the index of its request, or -1. By default each request has one."""
+
+
+@dataclass(frozen=True)
+class EngineStep:
+    requests: Collection[str] = ()
+    packing: Callable[[], Packing] | None = None
+    """Called as the root starts, and only in a captured step."""
+    bookkeeping: Collection[str] = ()
+    """Arguments that describe the batch and hold none of the model's values. Only their class is stored."""
+    names_of: Callable[[str], Collection[str]] = lambda request: (request,)
+    """The names by which a user may ask for a request."""
+
+    def holds(self, wanted: str) -> bool:
+        return any(wanted in self.names_of(request) for request in self.requests)

@@ -1,0 +1,149 @@
+"""The interface behind which each engine's particulars lie. It imports torch only when a model is at hand."""
+
+import contextlib
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Generator, Iterator, Mapping
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from dumpd.agent import adapters
+from dumpd.agent.packing import EngineStep
+from dumpd.engines.imports import when_imported
+from dumpd.engines.startup import is_asked_for
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from dumpd.agent.tracker import Tracker
+
+Hook = Generator[Mapping[str, Any] | None, Any, Any]
+"""Runs up to its `yield` before the call, and may yield keyword arguments to set. It is then sent the result, and may
+return another."""
+
+
+class Adapter:
+    """Override the first group of methods, and call the second. No error of an adapter reaches its engine."""
+
+    names_requests = False
+    attaches_itself = False
+    """Whether it says which model to attach to, so that coming upon one by chance shows that it does not fit."""
+
+    def __init__(self, package: str) -> None:
+        self.package = package
+        self.fits = True
+
+    def install(self) -> None:
+        """Called once, when the engine's package has been imported. Its submodules may not have been."""
+
+    def parallel(self, model: "nn.Module | None") -> Mapping[str, tuple[int, int]] | None:
+        """This rank's index and the size along each axis, if the engine has set them up."""
+        return None
+
+    def part_of_world(self) -> str | None:
+        """A name for this rank's replica, where one process group holds several that step apart."""
+        return None
+
+    def layer_number(self, layer: "nn.Module") -> int | None:
+        """From 0 and across pipeline stages, where each stage numbers its own."""
+        return None
+
+    def is_compiled(self, module: "nn.Module") -> bool | None:
+        """True where the engine has its own way to compile a module."""
+        return None
+
+    def after_import(self, module_name: str, prepare: Callable[[ModuleType], None]) -> None:
+        def guarded_prepare(module: ModuleType) -> None:
+            with self.guarded():
+                prepare(module)
+
+        when_imported(module_name, guarded_prepare)
+
+    def wrap(self, owner: Any, name: str, hook: Callable[..., Hook]) -> None:
+        """Runs `hook`, a generator that takes the call's arguments, around each call of `owner`'s function."""
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            running = None
+            with self.guarded():
+                if self.fits and (changes := next(running := hook(*args, **kwargs), None)):
+                    inspect.signature(original).bind(*args, **kwargs | dict(changes))
+                    kwargs.update(changes)
+            if running is None:
+                return original(*args, **kwargs)
+            try:
+                result = original(*args, **kwargs)
+                with self.guarded():
+                    try:
+                        running.send(result)
+                    except StopIteration as stop:
+                        return result if stop.value is None else stop.value
+                return result
+            finally:
+                with self.guarded():
+                    running.close()
+
+        setattr(owner, name, wrapper)
+
+    def expect_model(self) -> None:
+        """Ends the search for a model in this process, since `attach` will name it."""
+        if is_asked_for():
+            from dumpd.engines import discovery
+
+            discovery.stand_down()
+
+    def attach(self, model: "nn.Module") -> None:
+        """If dumpd is asked for. From then on only `step` begins a step, and other calls are warm-ups."""
+        if is_asked_for():
+            from dumpd.engines import discovery
+
+            discovery.stand_down()
+            discovery.attach(model, only_engine_steps=True)
+
+    @contextlib.contextmanager
+    def step(self, model: "nn.Module", described: EngineStep) -> Iterator[bool]:
+        """Around one forward pass. Gives whether the engine must run it without compiled code or graphs."""
+        entered = [tracker for tracker in _trackers_of(model) if tracker.enter_step(described)]
+        try:
+            yield any(tracker.eager.is_on for tracker in entered)
+        finally:
+            for tracker in entered:
+                tracker.leave_step()
+
+    @contextlib.contextmanager
+    def warm_up(self, model: "nn.Module") -> Iterator[None]:
+        """Around forward passes that are no steps."""
+        with contextlib.ExitStack() as muted:
+            for tracker in _trackers_of(model):
+                muted.enter_context(tracker.warm_up())
+            yield
+
+    @contextlib.contextmanager
+    def guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.give_up(f"{type(error).__name__}: {error}"[:200])
+
+    def give_up(self, reason: str) -> None:
+        if not self.fits:
+            return
+        self.fits = False
+        version = getattr(sys.modules.get(self.package), "__version__", "")
+        adapters.notify(
+            f"dumpd's adapter does not fit {f'{self.package} {version}'.strip()} ({reason}). Capture is plain: it "
+            "knows no requests, and takes warm-ups and padding for real. The docs list the versions that fit."
+        )
+        if (trackers := sys.modules.get("dumpd.agent.tracker")) is not None:
+            for tracker in trackers.trackers:
+                tracker.only_engine_steps = False
+        if (discovery := sys.modules.get("dumpd.engines.discovery")) is not None and self.attaches_itself:
+            discovery.resume()
+
+
+def _trackers_of(model: "nn.Module") -> list["Tracker"]:
+    from dumpd.agent.tracker import trackers_of
+
+    return trackers_of(model)

@@ -1,0 +1,31 @@
+"""Megatron-Core. Its steps are plain calls of the model, whose arguments hold the ids and the packed bounds."""
+
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+from dumpd.engines.adapter import Adapter
+
+_AXES = {
+    "tp": "tensor_model_parallel",
+    "pp": "pipeline_model_parallel",
+    "dp": "data_parallel",
+    "cp": "context_parallel",
+    "ep": "expert_model_parallel",
+}
+
+
+class MegatronAdapter(Adapter):
+    def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
+        state = sys.modules.get("megatron.core.parallel_state")
+        if state is None or not state.model_parallel_is_initialized():
+            return None
+        return {
+            axis: (getattr(state, f"get_{name}_rank")(), getattr(state, f"get_{name}_world_size")())
+            for axis, name in _AXES.items()
+        }
+
+    def layer_number(self, layer: Any) -> int | None:
+        is_megatrons = any(base.__module__.startswith("megatron.") for base in type(layer).__mro__)
+        number = vars(layer).get("layer_number") if is_megatrons else None
+        return number - 1 if isinstance(number, int) else None

@@ -1,0 +1,76 @@
+"""SGLang's model runner."""
+
+import contextlib
+import sys
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from dumpd.agent.packing import EngineStep, Packing
+from dumpd.engines.adapter import Adapter, Hook
+
+_AXES = ("tp", "pp", "attn_dp", "attn_cp", "moe_ep")
+_GRAPH_RUNNERS = ("decode_cuda_graph_runner", "prefill_cuda_graph_runner")
+_HEALTH_CHECK = "HEALTH_CHECK"
+
+
+class SglangAdapter(Adapter):
+    names_requests = attaches_itself = True
+
+    def __init__(self, package: str) -> None:
+        super().__init__(package)
+        self._axes: dict[str, tuple[int, int]] | None = None
+
+    def install(self) -> None:
+        self.after_import("sglang.srt.model_executor.model_runner", self._prepare)
+
+    def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
+        return self._axes
+
+    def _prepare(self, module: ModuleType) -> None:
+        self.wrap(module.ModelRunner, "load_model", self._load_model)
+        self.wrap(module.ModelRunner, "forward", self._forward)
+
+    def _load_model(self, runner: Any, *_: Any, **__: Any) -> Hook:
+        if runner.is_draft_worker:
+            return
+        self.expect_model()
+        yield None
+        # Read here, since SGLang overrides them for a while around a draft model's work.
+        context = sys.modules["sglang.srt.runtime_context"].get_parallel()
+        self._axes = {axis: (getattr(context, f"{axis}_rank"), getattr(context, f"{axis}_size")) for axis in _AXES}
+        self.attach(runner.model)
+
+    def _forward(self, runner: Any, forward_batch: Any, *_: Any, **__: Any) -> Hook:
+        requests = list(forward_batch.rids or ())
+        # With data-parallel attention, other ranks run this step whatever it holds here.
+        is_alone = not self._axes or self._axes["attn_dp"][1] == 1
+        if runner.is_draft_worker or (is_alone and requests and all(rid.startswith(_HEALTH_CHECK) for rid in requests)):
+            return
+        lengths = _lengths(forward_batch, len(requests))  # Before the runner pads the batch.
+
+        def packing() -> Packing:
+            return Packing(requests, lengths, forward_batch.input_ids, forward_batch.positions)
+
+        with (
+            self.step(runner.model, EngineStep(requests, packing, ("forward_batch", "logits_metadata"))) as is_eager,
+            _without_graphs(runner) if is_eager else contextlib.nullcontext(),
+        ):
+            yield None
+
+
+def _lengths(batch: Any, requests: int) -> list[int]:
+    mode = batch.forward_mode
+    if mode.is_extend() and not mode.is_target_verify():
+        return list(batch.extend_seq_lens_cpu[:requests])
+    return [len(batch.input_ids) // max(1, requests)] * requests
+
+
+@contextlib.contextmanager
+def _without_graphs(runner: Any) -> Iterator[None]:
+    graphs = {name: getattr(runner, name) for name in _GRAPH_RUNNERS}
+    vars(runner).update(dict.fromkeys(graphs))
+    try:
+        yield
+    finally:
+        vars(runner).update(graphs)

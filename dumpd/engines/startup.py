@@ -1,0 +1,48 @@
+"""The way in for `dumpd run`, a pod's environment and the engines' plugins.
+
+It waits for torch or an engine to be imported, so that other Python processes pay nothing.
+"""
+
+import os
+from types import ModuleType
+
+from dumpd.agent import BUILT_IN_ADAPTERS
+from dumpd.engines.imports import when_imported
+
+ATTACH_VARIABLE = "DUMPD_ATTACH"
+
+_done: set[str] = set()
+
+
+def is_asked_for() -> bool:
+    return os.environ.get(ATTACH_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def start_if_asked() -> None:
+    if is_asked_for() and _is_first_time("waiting"):
+        for package in ("torch", *BUILT_IN_ADAPTERS):
+            when_imported(package, _prepare)
+
+
+def _is_first_time(deed: str) -> bool:
+    is_first = deed not in _done
+    _done.add(deed)
+    return is_first
+
+
+def _prepare(module: ModuleType) -> None:
+    from dumpd.agent import adapters
+
+    def load_adapter(package: ModuleType) -> None:
+        adapters.load(package.__name__)
+
+    try:
+        if is_asked_for() and _is_first_time("adapters"):
+            for package in adapters.known():
+                when_imported(package, load_adapter)
+        if is_asked_for() and module.__name__ == "torch":
+            from dumpd.engines import discovery
+
+            discovery.watch()
+    except Exception as error:  # It would fail the program's import.
+        adapters.notify(f"dumpd cannot attach to this process: {error!r}.")

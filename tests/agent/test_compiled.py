@@ -1,0 +1,232 @@
+"""The `eager` setting, `compiled=True`, and modules that stay silent."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+
+import dumpd
+from tests.support.captures import compared, during, recorded
+from tests.support.models import Function, llama, mlp, prompt
+from tests.support.processes import Ranks, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+X = torch.arange(8.0).reshape(2, 4)
+
+
+@pytest.fixture(autouse=True)
+def _nothing_compiled_before_or_after():
+    yield
+    torch._dynamo.reset()
+
+
+class Backend:
+    """Counts compilations and runs of compiled code."""
+
+    def __init__(self):
+        self.compiled = self.runs = 0
+
+    def __call__(self, graph, inputs):
+        def run(*args):
+            self.runs += 1
+            return graph(*args)
+
+        self.compiled += 1
+        return run
+
+
+def compile_whole(model, backend):
+    compiled = torch.compile(model, backend=backend, fullgraph=True)
+    return compiled, compiled
+
+
+def compile_around_what_is_attached(model, backend):
+    return model, torch.compile(model, backend=backend, fullgraph=True)
+
+
+def compile_in_place(model, backend):
+    model.compile(backend=backend)
+    return model, model
+
+
+def compile_a_function(model, backend):
+    return model, torch.compile(lambda x: model(x), backend=backend, fullgraph=True)
+
+
+def compile_one_part(model, backend):
+    model[0] = torch.compile(nn.Sequential(model[0]), backend=backend)
+    return model, model
+
+
+STYLES = [compile_whole, compile_around_what_is_attached, compile_in_place, compile_a_function, compile_one_part]
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_eager_steps_are_captured_and_compiled_code_returns_as_it_was(controller, style):
+    attached, serve = style(nn.Sequential(Function(lambda x: x * 2), *mlp()), backend := Backend())
+    job = controller.attach(attached)
+    expected = serve(X)
+    compiled, runs = backend.compiled, backend.runs
+
+    controller.client.step(2, job=job, eager=True)
+    outputs = [serve(X) for _ in range(2)]
+    assert backend.runs == runs
+    outputs.append(serve(X))
+    capture = controller.finished(job)
+    outputs.append(serve(X))
+
+    assert (backend.compiled, backend.runs) == (compiled, 3 * runs)
+    assert all(torch.equal(output, expected) for output in outputs)
+    assert (capture.problems, capture.steps) == ([], 2)
+    assert torch.equal(capture.tensor("3.output", step=1), expected)
+    assert capture.replicas[0].ranks[0].manifest.settings["eager"] is True
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("has_run", [False, True])
+def test_arming_without_eager_names_it_and_changes_nothing(controller, style, has_run):
+    attached, serve = style(nn.Sequential(Function(lambda x: x * 2), *mlp()), backend := Backend())
+    job = controller.attach(attached)
+    if has_run:
+        serve(X)
+    with controller.client.capture(job=job):
+        warnings = controller.job(job).warnings
+        serve(X)
+    serve(X)
+
+    assert '"eager": true' in warnings[0]
+    assert (backend.compiled, backend.runs) == (1, 2 + has_run)
+    assert '"eager": true' in controller.finished(job).problems[0]
+
+
+def test_eager_cannot_be_asked_of_some_ranks_only(controller):
+    job = controller.attach(mlp())
+    answer = controller.http.post("/configure", json={"job": job, "enable": True, "eager": True, "ranks": [0]})
+    assert (answer.status_code, "rank == 0" in answer.json()["detail"]) == (400, True)
+
+
+def test_record_takes_eager_too(tmp_path):
+    compiled = torch.compile(mlp(), backend=(backend := Backend()))
+    compiled(X)
+    capture = recorded(tmp_path, compiled, X, settings={"eager": True})
+    assert compared(recorded(tmp_path, mlp(), X), capture).verdict == "match"
+    assert backend.runs == 1
+
+
+def test_a_checkpointed_pass_is_recomputed_as_eagerly_as_it_ran(controller):
+    part = torch.compile(mlp(), backend="aot_eager")
+    model = Function(lambda x: torch.utils.checkpoint.checkpoint(part, x, use_reentrant=False), part=part)
+    job = controller.attach(model)
+
+    def gradient():
+        return torch.autograd.grad(model(X).sum(), next(part.parameters()))[0]
+
+    expected = gradient()
+    controller.client.step(1, job=job, eager=True)
+    assert [torch.equal(gradient(), expected) for _ in range(2)] == [True, True]
+
+
+@pytest.mark.faults
+def test_busy_ranks_leave_and_rejoin_compiled_code_on_the_same_steps(controller, tmp_path):
+    with Ranks(2, tmp_path) as ranks:
+        ranks.call("build_compiled_counter")
+        job = ranks.attach(controller)
+        ranks.call("spin")
+        for _ in range(3):
+            capture = controller.client.enable(job=job, eager=True).jobs
+            wait_until(lambda: controller.client.get_capture(job).steps > 2)
+            controller.client.disable(job=job)
+            assert controller.finished(job).problems == [], capture
+            wait_until(lambda: not any(ranks.call("runs_eagerly")))
+        ranks.call("stop_spinning")
+        first, second = ranks.call("eager_steps")
+    assert first == second
+    assert len(first) > 6
+
+
+@pytest.mark.parametrize("wrapped_first", [False, True])
+def test_compiled_true_captures_inside_one_full_graph_with_no_recompile(controller, tmp_path, wrapped_first):
+    model, backend = llama(), CompileCounterWithBackend("aot_eager")
+    baseline = recorded(tmp_path, model, prompt())
+    serve = torch.compile(model, backend=backend, fullgraph=True)
+    job = controller.attach(serve if wrapped_first else model, compiled=True)
+    with torch.no_grad():
+        before = serve(prompt())["logits"]
+        with controller.client.capture(job=job):
+            assert controller.job(job).warnings == []
+            captured = serve(prompt())["logits"]
+        after = serve(prompt())["logits"]
+
+    capture = controller.finished(job)
+    assert (backend.frame_count, capture.steps, capture.names()) == (1, 1, baseline.names())
+    assert torch.equal(before, captured) and torch.equal(before, after)  # noqa: PT018
+    assert compared(baseline, capture).verdict == "match"
+
+
+def test_a_bug_that_only_compiled_code_has_is_located(controller, tmp_path):
+    def faulty(graph, inputs):
+        next(node for node in graph.graph.nodes if "relu" in str(node.target)).target = lambda x, **_: x.tanh()
+        graph.recompile()
+        return graph
+
+    model = mlp()
+    job = controller.attach(model, compiled=True)
+    with controller.client.capture(job=job):
+        torch.compile(model, backend=faulty, fullgraph=True)(X)
+    assert compared(recorded(tmp_path, mlp(), X), controller.finished(job)).cause.module == "1"
+
+
+def test_layers_compiled_one_by_one_share_their_code_and_keep_their_names(controller):
+    class Layer(nn.Linear):
+        def forward(self, x, *, scale):
+            dumpd.dump("inner", y := super().forward(x), phase="mid")
+            return y * scale
+
+    layers = nn.ModuleList(Layer(4, 4) for _ in range(12))
+    backend = CompileCounterWithBackend("aot_eager")
+
+    def run(x):
+        for layer in layers:
+            x = layer(x, scale=0.5)
+        return x
+
+    model = Function(run, layers=layers)
+    job = controller.attach(model, compiled=True)
+    for layer in layers:
+        layer.compile(backend=backend, fullgraph=True)
+    with torch.no_grad(), controller.client.capture(job=job):
+        output = model(X)
+
+    capture = controller.finished(job)
+    assert backend.frame_count == 1
+    assert torch.equal(capture.tensor("layers.11.output"), output)
+    assert torch.equal(capture.tensor("inner", call=11, phase="mid") * capture.tensor("layers.11.input.scale"), output)
+
+
+@pytest.mark.models
+def test_compiled_true_survives_inductor_varying_lengths_and_backward(controller, tmp_path):
+    model = llama("transformers")
+    model.config.use_cache = False
+    baseline = recorded(tmp_path, model, prompt(7))
+    job = controller.attach(model, compiled=True)
+    serve = torch.compile(model, fullgraph=True, dynamic=True)
+    serve(prompt(5)).logits.sum().backward()
+    with torch.compiler.set_stance("fail_on_recompile"), controller.client.capture(job=job):
+        serve(prompt(7))
+    assert compared(baseline, controller.finished(job)).verdict == "match"
+
+
+def test_selected_modules_that_all_stay_silent_make_the_capture_incomplete(tmp_path):
+    inner = mlp()
+    traced = torch.jit.trace(inner, X)
+    capture = during(tmp_path, Function(lambda x: traced(x), inner=inner), lambda model: model(X))
+    (problem,) = capture.problems
+    assert "(inner, inner.0, inner.1" in problem
+    assert '"eager": true' in problem
+
+
+def test_modules_in_torchscript_are_not_said_to_need_eager(tmp_path):
+    scripted = torch.jit.script(mlp())
+    capture = during(tmp_path, Function(scripted, inner=scripted), lambda model: model(X), eager=True)
+    assert "Serve the model unscripted" in capture.problems[0]
