@@ -1,0 +1,46 @@
+"""A capture whose steps and module tree are translated as they are read."""
+
+import copy
+from typing import Protocol
+
+import msgspec
+
+from dumpd.errors import UnreadableError
+from dumpd.store.capture import Capture
+from dumpd.store.completeness import Replica
+from dumpd.store.rank_reader import RankReader, Stored
+from dumpd.store.records import ModuleInfo
+
+
+class Translation(Protocol):
+    def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]: ...
+
+    def step(self, stored: list[Stored]) -> list[Stored]: ...
+
+
+class _TranslatedRank(RankReader):
+    def __init__(self, rank: RankReader, translation: Translation) -> None:
+        vars(self).update(vars(rank))
+        self._rank, self._translation = rank, translation
+        self.manifest = msgspec.structs.replace(rank.manifest, modules=translation.modules(rank.manifest.modules))
+        if rank.end is not None:
+            paths = {module.path for module in self.manifest.modules}
+            self.end = msgspec.structs.replace(rank.end, never_ran=[p for p in rank.end.never_ran if p in paths])
+
+    def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
+        stored, errors = self._rank.read_step(step)
+        return self._translation.step(stored), errors
+
+    def read_guides(self, step: int) -> list[Stored]:
+        return self._rank.read_guides(step)
+
+
+class TranslatedCapture(Capture):
+    def __init__(self, capture: Capture, translation: Translation, note: str | None = None) -> None:
+        """`note` tells the reader of a report."""
+        vars(self).update(vars(capture), problems=capture.problems)
+        self.note = note
+        self.replicas = [
+            Replica(replica.name, [_TranslatedRank(rank, translation) for rank in replica.ranks])
+            for replica in capture.replicas
+        ]

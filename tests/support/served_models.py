@@ -1,0 +1,71 @@
+"""Small models in the form that engines load, and traffic for their OpenAI-style servers."""
+
+import contextlib
+import threading
+
+import httpx
+import torch
+
+from tests.support.processes import wait_until
+
+
+def save_model(folder, family):
+    """Its tokenizer reads the word `t5` as token 5."""
+    import transformers
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    shared = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": 255, "initializer_range": 0.08}
+    if family == "llama":
+        sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+        config = transformers.LlamaConfig(num_hidden_layers=3, max_position_embeddings=256, **sizes, **shared)
+    else:
+        config = transformers.GPT2Config(n_layer=3, n_embd=256, n_head=4, n_positions=256, **shared)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    words = Tokenizer(models.WordLevel({f"t{number}": number for number in range(256)}, unk_token="t0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t255").save_pretrained(folder)
+    return folder
+
+
+def load_model(folder):
+    import transformers
+
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+def complete(url, model, tokens, count, request_id=None):
+    """The tokens that greedy decoding adds."""
+    body = {"model": str(model), "prompt": " ".join(f"t{each}" for each in tokens), "max_tokens": count}
+    headers = {"X-Request-Id": request_id} if request_id else {}
+    answer = httpx.post(
+        f"{url}/v1/completions", json={**body, "temperature": 0}, headers=headers, timeout=300, trust_env=False
+    )
+    assert answer.is_success, answer.text
+    return [int(number) for number in answer.json()["choices"][0]["text"].replace("t", " ").split()]
+
+
+@contextlib.contextmanager
+def other_users(url, model):
+    """Gives the answers that they have had so far."""
+    stopping, answers = threading.Event(), []
+
+    def keep_asking(first):
+        while not stopping.is_set():
+            answers.append(complete(url, model, range(first, first + 9), 24))
+
+    threads = [threading.Thread(target=keep_asking, args=(first,)) for first in (200, 220)]
+    for thread in threads:
+        thread.start()
+    try:
+        wait_until(lambda: answers, timeout=300)
+        yield answers
+    finally:
+        stopping.set()
+        for thread in threads:
+            thread.join()
+
+
+def tokens_of(capture):
+    name = next(name for name in ("input.input_ids", "input.0") if name in capture.names())
+    return [token for step in range(capture.steps) for token in capture.tensor(name, step=step, rank=0).flatten().tolist()]
