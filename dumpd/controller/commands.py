@@ -5,7 +5,7 @@ import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from dumpd.controller.disk import DiskQueue
 from dumpd.controller.hub import Hub
@@ -25,6 +25,15 @@ _REQUESTS_KEPT = 64
 class _Change:
     settings: Settings
     forget: bool = False
+    free_name: Callable[[], Awaitable[None]] | None = None
+
+
+class Replacing(Protocol):
+    """How a command may take the name of an earlier capture."""
+
+    async def check(self, job: str, name: str) -> None: ...
+
+    async def delete(self, job: str, name: str) -> None: ...
 
 
 _Plan = Callable[[Job], Awaitable[_Change | None]]
@@ -49,11 +58,29 @@ class Commands:
         plan = functools.partial(self._change, changes=changes, restart=restart)
         return await self._apply(job, plan, retry, only_stops=dict(changes) == {"enable": False})
 
+    async def configure_each(
+        self,
+        job: str | None,
+        changes_for: Callable[[Job], Mapping[str, Any]],
+        retry: Retry | None,
+        replacing: Replacing | None,
+    ) -> State:
+        """For changes that depend on what a job's settings are once it is this command's turn."""
+
+        async def plan(job: Job) -> _Change | None:
+            return await self._change(job, changes_for(job), restart=False, replacing=replacing)
+
+        return await self._apply(job, plan, retry, only_stops=False)
+
     async def reset(self, job: str | None, retry: Retry | None) -> State:
         async def plan(job: Job) -> _Change:
             return _Change(Settings(), forget=True)
 
         return await self._apply(job, plan, retry, only_stops=True)
+
+    def live_jobs(self, name: str | None) -> list[Job]:
+        """Raises where there is none, as a command does."""
+        return self._targets(name, only_stops=False)
 
     def _targets(self, name: str | None, only_stops: bool) -> list[Job]:
         known = self._jobs.by_name
@@ -77,7 +104,9 @@ class Commands:
         advice = f"Call dumpd.attach(model) on each rank, with DUMPD_CONTROLLER={address}."
         return " ".join([*absences[:4], *(self._hub.complaints or [advice])])
 
-    async def _change(self, job: Job, changes: Mapping[str, Any], restart: bool) -> _Change | None:
+    async def _change(
+        self, job: Job, changes: Mapping[str, Any], restart: bool, replacing: Replacing | None = None
+    ) -> _Change | None:
         current = job.settings
         # Enabling during a counted capture asks for one that goes on.
         restart |= bool(changes.get("enable") and current.steps and "steps" not in changes)
@@ -88,22 +117,26 @@ class Commands:
         # The next steps are still the very steps that the capture waits for.
         if current.enable and settings == current and self._jobs.has_not_begun(job):
             return None
+        free_name = None
         if (
             settings.name
             and (settings.enable or "name" in changes)
             and await self._jobs.is_used(job.name, settings.name)
         ):
-            raise ConflictError(
-                f"The name {settings.name!r} is already used: {job.name}/{settings.name} exists, and dumpd never "
-                "overwrites a capture. Choose another name, or delete that capture."
-            )
+            if replacing is None:
+                raise ConflictError(
+                    f"The name {settings.name!r} is already used: {job.name}/{settings.name} exists, and dumpd never "
+                    "overwrites a capture. Choose another name, or delete that capture."
+                )
+            await replacing.check(job.name, settings.name)
+            free_name = functools.partial(replacing.delete, job.name, settings.name)
         size = max((rank.identity.size for rank in self._roster.live(job.name)), default=0)
         if (settings.enable or "ranks" in changes) and (absent := [r for r in settings.ranks or () if r >= size]):
             raise InvalidValueError(
                 f"The job {job.name!r} has {counted(size, 'rank')} and so no {numbered('rank', absent)}. "
                 'Change "ranks", or set it to null for all.'
             )
-        return _Change(settings)
+        return _Change(settings, free_name=free_name)
 
     async def _apply(self, name: str | None, plan: _Plan, retry: Retry | None, *, only_stops: bool) -> State:
         def still_due(jobs: list[Job]) -> list[Job]:
@@ -145,6 +178,8 @@ class Commands:
                 job.requests = latest({**job.requests, retry.key: retry.digest}, _REQUESTS_KEPT)
 
         try:
+            if change is not None and change.free_name is not None:
+                await change.free_name()
             if change is not None and change.settings.enable:
                 await self._jobs.start(job, change.settings, remember)
                 return None

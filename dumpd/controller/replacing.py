@@ -1,0 +1,45 @@
+"""Frees a capture's name for a new one, where all that would go is this controller's own work."""
+
+import asyncio
+import re
+from pathlib import Path
+
+from dumpd.controller.controller import Controller
+from dumpd.errors import ConflictError
+from dumpd.protocol.names import listing
+from dumpd.store.folders import rank_folders
+from dumpd.store.records import CHARTER_FILE, JOURNAL_FILE, MANIFEST_FILE
+
+_STEP_OR_PARTIAL_FILE = re.compile(r"step\d+\.\d+\.safetensors|\..+\.partial")
+
+
+class Replacer:
+    def __init__(self, controller: Controller) -> None:
+        self._controller = controller
+        self._catalog = controller.catalog
+
+    async def check(self, job: str, name: str) -> None:
+        capture = f"{job}/{name}"
+        await self._controller.until_written(capture, self._controller.hub.roster.patience)
+        if self._controller.jobs.is_recording(capture):
+            raise ConflictError(f"{capture} is still recording. Disable it first, or choose another name.")
+        await asyncio.to_thread(self._check_files, job, name, self._controller.housekeeping.token_of(capture))
+
+    async def delete(self, job: str, name: str) -> None:
+        await asyncio.to_thread(lambda: self._catalog.delete(self._catalog.place(job, name)))
+        self._controller.housekeeping.forget(f"{job}/{name}")
+
+    def _check_files(self, job: str, name: str, token: str | None) -> None:
+        folder, remedy = self._catalog.place(job, name), "Move that away, or choose another name."
+        if token is None or not self._catalog.charter(job, name, token):
+            raise ConflictError(f"This controller did not make {folder}, and so does not delete it. {remedy}")
+        with self._catalog.claim(folder):
+            if foreign := _foreign_files(folder):
+                raise ConflictError(f"{folder} is not deleted, as dumpd did not make its {listing(foreign)}. {remedy}")
+
+
+def _foreign_files(capture: Path) -> list[str]:
+    ranks = rank_folders(capture)
+    own = {capture / CHARTER_FILE, *ranks, *(rank / name for rank in ranks for name in (MANIFEST_FILE, JOURNAL_FILE))}
+    others = (path for folder in (capture, *ranks) for path in folder.iterdir() if path not in own)
+    return sorted(str(path.relative_to(capture)) for path in others if not _STEP_OR_PARTIAL_FILE.fullmatch(path.name))
