@@ -1,0 +1,44 @@
+"""Tells which layer a dump call is made in. SGLang tags each dump with it, and its users' filters rely on that."""
+
+import inspect
+import weakref
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from dumpd.agent.recorder import Recorder
+from dumpd.agent.sites import find_sites
+from dumpd.agent.tags import current_tags
+from dumpd.agent.tracker import trackers
+
+_layers: "weakref.WeakKeyDictionary[Recorder, dict[int, int]]" = weakref.WeakKeyDictionary()
+
+
+def capturing_recorders() -> list[Recorder]:
+    if is_dynamo_compiling():
+        return []
+    return [captured[0] for tracker in list(trackers) if (captured := tracker.current()) is not None]
+
+
+def layer_tag() -> dict[str, int]:
+    """Read from the call stack, since the filter may have left the layer itself unintercepted."""
+    if not (recorders := capturing_recorders()) or "layer_id" in (current_tags() or {}):
+        return {}
+    known = [_layers_of(recorder) for recorder in recorders]
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code is nn.Module.__call__.__code__:
+            module = id(frame.f_locals.get("self"))
+            for layers in known:
+                if module in layers:
+                    return {"layer_id": layers[module]}
+        frame = frame.f_back
+    return {}
+
+
+def _layers_of(recorder: Recorder) -> dict[int, int]:
+    """Each module's `layer_id`, by the module's `id`."""
+    if recorder not in _layers:
+        sites = find_sites(root.module) if (root := recorder.root) else []
+        _layers[recorder] = {id(site.module): site.info.layer_id for site in sites if site.info.layer_id is not None}
+    return _layers[recorder]

@@ -1,0 +1,83 @@
+"""Applies edits to the lines of a function. Lines are matched whole, at any indentation."""
+
+import difflib
+from dataclasses import dataclass
+
+from dumpd.engines.patches.patch_file import Edit
+from dumpd.errors import InvalidValueError
+from dumpd.protocol.names import shortened
+
+_LINES_AROUND = 2
+_PLACES_SHOWN = 4
+
+
+@dataclass(frozen=True)
+class Line:
+    text: str
+    number: int | None = None
+    """In the function's file. None for a line that a patch adds."""
+
+    @property
+    def indent(self) -> str:
+        return self.text[: len(self.text) - len(self.text.lstrip())]
+
+
+def edited(lines: list[Line], edit: Edit) -> list[Line]:
+    start, end = _only_match(lines, [text.strip() for text in edit.match.strip().split("\n")])
+    before, matched, after = lines[:start], lines[start:end], lines[end:]
+    if edit.prepend.strip():
+        return [*before, *_indented(edit.prepend, matched[0].indent), *matched, *after]
+    if edit.append.strip():
+        return [*before, *matched, *_indented(edit.append, _indent_after(matched, after)), *after]
+    # A line that the replacement repeats is still the file's own.
+    own = {line.text: line for line in matched}
+    return [*before, *(own.pop(new.text, new) for new in _indented(edit.replacement or "", matched[0].indent)), *after]
+
+
+def _only_match(lines: list[Line], wanted: list[str]) -> tuple[int, int]:
+    texts, size = [line.text.strip() for line in lines], len(wanted)
+    starts = [start for start in range(len(texts)) if texts[start : start + size] == wanted]
+    if len(starts) == 1:
+        return starts[0], starts[0] + size
+    whole = "\n".join(wanted)
+    if starts:
+        fault = f"occurs {len(starts)} times. Add a line from before or after it, so that it occurs once:"
+    else:
+        fault = "does not occur. Give whole lines, with their comments. The nearest are:"
+
+        def likeness(start: int) -> float:
+            return difflib.SequenceMatcher(None, whole, "\n".join(texts[start : start + size])).ratio()
+
+        starts = [max(range(len(texts)), key=likeness)]
+    places = "\n    ...\n".join(_excerpt(lines, start, start + size) for start in starts[:_PLACES_SHOWN])
+    raise InvalidValueError(f"The match {shortened(whole, 200)} {fault}\n{places}")
+
+
+def _excerpt(lines: list[Line], start: int, end: int) -> str:
+    shown = range(max(0, start - _LINES_AROUND), min(len(lines), end + _LINES_AROUND))
+    return "\n".join(
+        f"{'>' if start <= index < end else ' '} {lines[index].number or '+':>5} {lines[index].text}".rstrip()
+        for index in shown
+    )
+
+
+def _indent_after(matched: list[Line], after: list[Line]) -> str:
+    """Level with the outermost matched line, unless the match ends with the opening of a block."""
+    following = next((line for line in after if line.text.strip()[:1] not in ("", "#")), None)
+    opens_block = matched[-1].text.partition(" #")[0].rstrip().endswith(":")
+    if opens_block and following and len(following.indent) > len(matched[-1].indent):
+        return following.indent
+    return min((line.indent for line in matched if line.text.strip()), key=len)
+
+
+def _indented(code: str, indent: str) -> list[Line]:
+    """The first line goes to `indent`, and the others keep their places relative to it."""
+    lines = [Line(text) for text in code.rstrip().split("\n")]
+    while lines and not lines[0].text.strip():
+        del lines[0]
+    placed = []
+    for line in lines:
+        shift = len(line.indent) - len(lines[0].indent)
+        margin = indent + line.indent[len(lines[0].indent) :] if shift >= 0 else indent[:shift]
+        placed.append(Line(margin + line.text.lstrip()))
+    return placed
