@@ -31,6 +31,14 @@ def current_tags() -> dict[str, Any] | None:
     return stack[-1] if stack else None
 
 
+def set_tags(tags: dict[str, Any]) -> None:
+    """Changes this thread's tags until the `context` block around it ends, if there is one. None removes a tag."""
+    tags_in_use.update(tags)
+    merged = {**(current_tags() or {}), **plain_tags(tags)}
+    outer, kept = _stack.get()[:-1], {tag: value for tag, value in merged.items() if value is not None}
+    _stack.set((*outer, kept) if outer or kept else ())
+
+
 class context:
     """Adds tags to everything that this thread captures inside the block. Also a decorator."""
 

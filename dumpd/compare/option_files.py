@@ -28,7 +28,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def read_options(path: Path) -> dict[str, Any]:
+def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
     """The file's keys and values, not yet validated. A key may be spelled with dashes, as its flag is."""
     try:
         with path.open("rb") as file:
@@ -42,11 +42,11 @@ def read_options(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
         raise InvalidValueError(
-            f"{path} is not valid YAML{place}: {error.problem}. Indent with spaces, and put a regex in single quotes."
+            f"{path} is not valid YAML{place}: {error.problem}. Indent with spaces, and single-quote a regex or code."
         ) from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = first_line(error)
         raise InvalidValueError(f"{path} is not valid YAML: {reason}. Save it as plain text in UTF-8.") from None
     if not isinstance(values, dict | None):
-        raise InvalidValueError(f"{path} holds {shortened(values)}. Write keys and values, such as `overrides:`.")
+        raise InvalidValueError(f"{path} holds {shortened(values)}. Write keys and values, such as `{example_key}:`.")
     return {str(key).replace("-", "_"): value for key, value in (values or {}).items()}

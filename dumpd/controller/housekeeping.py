@@ -65,6 +65,10 @@ class Housekeeping:
         self._made[run.id] = made = _Made.model_validate(run, from_attributes=True)
         self._database.save("captures", run.id, made)
 
+    def token_of(self, capture: str) -> str | None:
+        """None unless this controller made it."""
+        return made.token if (made := self._made.get(capture)) else None
+
     def forget(self, capture: str) -> None:
         if self._made.pop(capture, None):
             self._database.delete("captures", capture)

@@ -10,12 +10,11 @@ from typing import Any
 import msgspec
 
 from dumpd.errors import UnreadableError
+from dumpd.protocol.sglang_filters import HOOK_PREFIX
 from dumpd.store.rank_reader import RankReader, Stored
 from dumpd.store.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 from dumpd.store.roles import role_by_name
 from dumpd.store.sglang_files import DumpFile
-
-HOOK_PREFIX = "non_intrusive__"
 
 _REPLICA = "sglang"
 _HOOK = re.compile(rf"{HOOK_PREFIX}(?:(.+?)\.)??(inputs(?=\.)|output)(\..+)?", re.DOTALL)

@@ -55,6 +55,8 @@ def test_both_clients_have_the_same_methods():
 def test_every_route_has_a_method(controller):
     source = inspect.getsource(_operations)
     for path, methods in controller.http.get("/openapi.json").json()["paths"].items():
+        if path.startswith("/dumper/"):  # SGLang's spelling of routes that the client has.
+            continue
         ending = path.rpartition("}")[2]
         for method in methods:
             assert re.search(rf'(Request\("{method.upper()}", |_command\().*{ending}', source), (method, path)
