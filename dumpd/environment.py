@@ -1,4 +1,4 @@
-"""The DUMPD_* variables, read in this one place. DUMPD_ATTACH alone is read in engines/startup.py, for speed."""
+"""The DUMPD_* variables, read in this one place. engines/startup.py reads two more, before pydantic loads."""
 
 import re
 from pathlib import Path
@@ -39,7 +39,6 @@ class Environment(BaseSettings):
     replica: str | None = None
     dir: Path = Path("dumps")
     model_class: str | None = None
-    patches: Path | None = None
     spool: bool = False
     queue_bytes: PositiveSize = ByteSize(256 * 2**20)
     max_bytes: PositiveSize | None = None

@@ -21,15 +21,24 @@ Answer = TypeVar("Answer")
 logger = logging.getLogger("dumpd")
 notices: list[str] = []
 """What the user should know of how this process was attached to. They go to the log and to /state."""
+waiting_patches: Callable[[], list[str]] = list
 
 _lock = threading.RLock()
 _loaded: dict[str, "Adapter | None"] = {}
 
 
 def notify(notice: str) -> None:
-    if notice not in notices and len(notices) < 16:
-        notices.append(notice)
+    if notice[:4000] not in notices and len(notices) < 16:
+        notices.append(notice[:4000])
         logger.warning("dumpd: %s", notice)
+
+
+def warnings(*, has_run: bool) -> list[str]:
+    waiting = waiting_patches()[:8] if has_run else []
+    unapplied = (
+        f"The patch of {target} waits for a module that was not imported. Check its path." for target in waiting
+    )
+    return [*notices, *unapplied]
 
 
 @functools.cache

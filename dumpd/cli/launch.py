@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dumpd import engines
-from dumpd.engines.startup import ATTACH_VARIABLE
+from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import check_agent_address, check_name, printable
@@ -23,6 +23,7 @@ def run(
     job: Annotated[str | None, typer.Option(help="The job's name. Default: DUMPD_JOB, or `default`.")] = None,
     controller: Annotated[str | None, typer.Option(help="Where agents connect. Default: DUMPD_CONTROLLER.")] = None,
     model_class: Annotated[str | None, typer.Option(help="The model's class, where a process runs several.")] = None,
+    patches: Annotated[Path | None, typer.Option(help="A YAML file of source patches, which add dump calls.")] = None,
     print_env: Annotated[bool, typer.Option("--print-env", help="Print the variables to set, for a pod.")] = False,
 ) -> None:
     """Run a command, such as `vllm serve ...`, and attach in each of its processes that runs a model."""
@@ -31,6 +32,10 @@ def run(
     check_agent_address(controller or environment.controller)
     if model_class is not None and not all(part.isidentifier() for part in model_class.split(".")):
         raise InvalidValueError(f"--model-class cannot be {model_class!r}. Give a class's name, such as GPTModel.")
+    if patches := patches or (Path(given) if (given := os.environ.get(PATCHES_VARIABLE)) else None):
+        from dumpd.engines.patches import read_patches
+
+        read_patches(patches)
     bootstrap = str(Path(engines.__file__).with_name("bootstrap"))
     others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != bootstrap]
     chosen = {
@@ -39,6 +44,7 @@ def run(
         "DUMPD_JOB": job,
         "DUMPD_CONTROLLER": controller,
         "DUMPD_MODEL_CLASS": model_class,
+        PATCHES_VARIABLE: str(patches.absolute()) if patches else None,
     }
     variables = {name: value for name, value in chosen.items() if value is not None}
     if print_env:

@@ -10,6 +10,7 @@ from dumpd.agent import BUILT_IN_ADAPTERS
 from dumpd.engines.imports import when_imported
 
 ATTACH_VARIABLE = "DUMPD_ATTACH"
+PATCHES_VARIABLE = "DUMPD_PATCHES"
 
 _done: set[str] = set()
 
@@ -22,6 +23,23 @@ def start_if_asked() -> None:
     if is_asked_for() and _is_first_time("waiting"):
         for package in ("torch", *BUILT_IN_ADAPTERS):
             when_imported(package, _prepare)
+        if patches := os.environ.get(PATCHES_VARIABLE):
+            _patch(patches)
+
+
+def _patch(path: str) -> None:
+    """Not put off until torch is imported, since a target's module is by then half way through its own import."""
+    from pathlib import Path
+
+    from dumpd.agent import adapters
+    from dumpd.engines.patches import apply_when_imported, read_patches
+
+    try:
+        patcher = apply_when_imported(read_patches(Path(path)), adapters.notify)
+    except Exception as error:
+        adapters.notify(f"No patch is applied. {error}")
+    else:
+        adapters.waiting_patches = patcher.waiting
 
 
 def _is_first_time(deed: str) -> bool:

@@ -150,6 +150,21 @@ def test_the_printed_variables_are_enough(controller, tmp_path):
     assert process.returncode == 0
 
 
+@pytest.mark.engines
+def test_patches_apply_as_their_module_is_imported_and_refusals_reach_the_state(controller, tmp_path):
+    (tmp_path / "nets.py").write_text(SERVER)
+    edit = {"match": "return self.body(x)", "prepend": "dumper.dump('doubled', x * 2)"}
+    targets = {"nets.Net.forward": edit, "nets.serve": edit, "nest.Net.forward": edit}
+    patches = [{"target": target, "edits": [edit]} for target, edit in targets.items()]
+    (file := tmp_path / "patches.yaml").write_text(json.dumps({"patches": patches}))
+    (main := tmp_path / "main.py").write_text("import nets; nets.serve(nets.Net().eval())")
+    with Program([sys.executable, main], controller, job := new_job(), "--patches", file) as program:
+        program.expect("ready")
+        assert captured_step(controller, job, program).tensor("doubled").tolist() == [[2, 2]]
+        refused, waiting = wait_until(lambda: len(found := controller.job(job).warnings) == 2 and found)
+    assert ("nets.serve is refused" in refused, "nest.Net.forward waits" in waiting) == (True, True)
+
+
 def test_other_processes_load_nothing_heavy_and_keep_their_own_sitecustomize(tmp_path):
     (tmp_path / "sitecustomize.py").write_text("mark = 'own'")
     code = "import sys, sitecustomize, json; print(json.dumps([sitecustomize.mark, list(sys.modules), sys.path]))"
@@ -172,6 +187,7 @@ def test_the_exit_code_signals_and_arguments_are_the_commands_own():
     ("arguments", "code", "said"),
     [
         (["no-such-command"], 127, "Check its name and PATH"),
+        (["--patches", "no-such.yaml", "true"], 2, "no-such.yaml"),
         ([], 2, "Give it after --"),
         (["--job", "a/b", "true"], 2, "'a/b'"),
         (["--controller", "http://x", "true"], 2, "not its HTTP URL"),

@@ -68,4 +68,6 @@ def other_users(url, model):
 
 def tokens_of(capture):
     name = next(name for name in ("input.input_ids", "input.0") if name in capture.names())
-    return [token for step in range(capture.steps) for token in capture.tensor(name, step=step, rank=0).flatten().tolist()]
+    return [
+        token for step in range(capture.steps) for token in capture.tensor(name, step=step, rank=0).flatten().tolist()
+    ]

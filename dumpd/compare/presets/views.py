@@ -1,6 +1,5 @@
 """A capture whose steps and module tree are translated as they are read."""
 
-import copy
 from typing import Protocol
 
 import msgspec

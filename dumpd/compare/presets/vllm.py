@@ -17,7 +17,7 @@ from dumpd.store.roles import last_word
 
 NOTE = (
     "vLLM's tensors are compared under transformers' names: fused projections are split, and deferred residuals added. "
-    "Rotary tables, attention's own inputs and weights, and the activation before its product have no counterpart, "
+    "Rotary tables, attention's own inputs and weights, and activation functions have no counterpart, "
     "and are checked through what they feed."
 )
 
@@ -25,8 +25,8 @@ _HEAD = "logits_processor"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _LAYER = re.compile(r".*\.(layers|h)\.\d+")
 _DEFERS = re.compile(r"Llama|Mistral|Mixtral|Qwen|Phi3|Gemma")
-_VLLMS_OWN = re.compile(r".*\.((self_)?attn\.(attn|rotary_emb)|act_fn)(\..*)?")
-_TRANSFORMERS_OWN = re.compile(r".*\.(rotary_emb|act_fn|drop|\w*dropout)")
+_VLLMS_OWN = re.compile(r".*\.((self_)?attn\.(attn|rotary_emb)|act_fn|act)(\..*)?")
+_TRANSFORMERS_OWN = re.compile(r".*\.(rotary_emb|act_fn|act|drop|\w*dropout)")
 _UNMATCHED_VALUE = re.compile(r".*\.(input\.position_embeddings\.\d|(self_)?attn\.output\.1)")
 _QUERY_SIZED = ("attn.input.0", "attn.output", "o_proj.input.0")
 _STORED_TRANSPOSED = re.compile(r".*\.h\.\d+\.\w+\.c_\w+\.weight")
