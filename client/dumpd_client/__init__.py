@@ -10,6 +10,7 @@ from dumpd_client._errors import (
     TimedOutError,
     UnreachableError,
 )
+from dumpd_client._inspection import Collectives, Diagnosis, Preview, Stacks
 from dumpd_client._models import (
     CaptureInfo,
     Cause,
@@ -28,16 +29,20 @@ __all__ = [
     "AsyncDumpClient",
     "CaptureInfo",
     "Cause",
+    "Collectives",
     "ConflictError",
     "ControllerError",
+    "Diagnosis",
     "DumpClient",
     "DumpClientError",
     "InvalidRequestError",
     "JobState",
     "NotFoundError",
     "PendingComparison",
+    "Preview",
     "RankState",
     "RecordPage",
+    "Stacks",
     "State",
     "Summary",
     "TensorInfo",

@@ -89,6 +89,10 @@ class DumpClient:
     get_comparison = _blocking(operations.get_comparison)
     records = _blocking(operations.records)
     delete_comparison = _blocking(operations.delete_comparison)
+    preview = _blocking(operations.preview)
+    collectives = _blocking(operations.collectives)
+    stacks = _blocking(operations.stacks)
+    diagnose = _blocking(operations.diagnose)
 
     @contextlib.contextmanager
     def capture(self, *, job: str | None = None, wait: float = 60.0, **settings: Any) -> Iterator[CaptureInfo]:
@@ -173,6 +177,10 @@ class AsyncDumpClient:
     get_comparison = _awaitable(operations.get_comparison)
     records = _awaitable(operations.records)
     delete_comparison = _awaitable(operations.delete_comparison)
+    preview = _awaitable(operations.preview)
+    collectives = _awaitable(operations.collectives)
+    stacks = _awaitable(operations.stacks)
+    diagnose = _awaitable(operations.diagnose)
 
     @contextlib.asynccontextmanager
     async def capture(

@@ -1,14 +1,16 @@
 """What each method does, written once: a generator that yields requests and is sent their JSON answers."""
 
 import io
+import math
 import time
 import uuid
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass, field
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from dumpd_client._errors import ConflictError, InvalidRequestError, NotFoundError, TimedOutError
+from dumpd_client._inspection import Collectives, Diagnosis, Preview, Stacks
 from dumpd_client._models import CaptureInfo, CaptureList, PendingComparison, RecordPage, State, Summary, TensorPage
 
 Result = TypeVar("Result")
@@ -168,6 +170,37 @@ def records(comparison: str, *, status: str | None = None, offset: int = 0, limi
 def delete_comparison(comparison: str) -> Operation[None]:
     """Cancel a comparison, or remove its result."""
     yield Request("DELETE", f"/compare/{_segment(comparison)}")
+
+
+def preview(filter: str = "", *, job: str | None = None, offset: int = 0, limit: int = 1000) -> Operation[Preview]:
+    """The modules that a filter matches, and the warnings that arming would give. It changes nothing."""
+    query = {"filter": filter, "job": job, "offset": offset, "limit": limit}
+    return Preview.model_validate((yield Request("GET", "/preview", query=query)))
+
+
+def collectives(*, job: str | None = None, limit: int = 20) -> Operation[Collectives]:
+    """Each rank's process groups, with their unfinished collectives and the last `limit` finished ones."""
+    return Collectives.model_validate((yield Request("GET", "/collectives", query={"job": job, "limit": limit})))
+
+
+def stacks(*, job: str | None = None) -> Operation[Stacks]:
+    """The Python stack of every thread of every rank."""
+    return Stacks.model_validate((yield Request("GET", "/stacks", query={"job": job})))
+
+
+def diagnose(
+    *, job: str | None = None, stuck_after: float | None = None, late_after: float | Mapping[str, float] | None = None
+) -> Operation[Diagnosis]:
+    """One verdict for each job: whether its ranks hang or lag, and which are to blame.
+
+    A wait counts as a hang after `stuck_after` seconds. A rank is late for a collective after `late_after` seconds,
+    which may be given by process group: `{"tp": 0.02, "*": 0.5}`.
+    """
+    by_group = [f"{group}={value}" for group, value in late_after.items()] if isinstance(late_after, Mapping) else None
+    query = {"job": job, "stuck_after": stuck_after, "late_after": late_after if by_group is None else by_group}
+    # The controller watches a wait until it ends or counts as a hang, and then those that began meanwhile.
+    held = 2 * stuck_after if isinstance(stuck_after, int | float) and 0 < stuck_after < math.inf else 0
+    return Diagnosis.model_validate((yield Request("GET", "/diagnose", query=query, wait=held)))
 
 
 def begin_capture(job: str | None, settings: dict[str, Any]) -> Operation[CaptureInfo]:

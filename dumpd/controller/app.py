@@ -13,6 +13,7 @@ from dumpd.controller.routes.archives import archive_routes
 from dumpd.controller.routes.captures import capture_routes
 from dumpd.controller.routes.compare import compare_routes
 from dumpd.controller.routes.control import control_routes
+from dumpd.controller.routes.inspection import inspection_routes
 from dumpd.controller.routes.operations import operation_routes
 from dumpd.controller.routes.sglang import sglang_routes
 from dumpd.protocol.names import shortened
@@ -36,7 +37,15 @@ def create_app(controller: Controller, token: str | None) -> ASGIApp:
         "A controller that has a token needs it as `Authorization: Bearer TOKEN`.",
         redoc_url=None,
     )
-    for routes in (control_routes, capture_routes, archive_routes, compare_routes, operation_routes, sglang_routes):
+    for routes in (
+        control_routes,
+        capture_routes,
+        archive_routes,
+        compare_routes,
+        inspection_routes,
+        operation_routes,
+        sglang_routes,
+    ):
         app.include_router(routes(controller))
     app.add_exception_handler(errors.DumpdError, _explain_error)
     app.add_exception_handler(RequestValidationError, _explain_parameter)

@@ -8,22 +8,28 @@ from collections.abc import Awaitable, Callable, Iterable
 
 import zmq
 import zmq.asyncio
+from fastapi.concurrency import run_in_threadpool
 from zmq.auth.asyncio import AsyncioAuthenticator
 
+from dumpd.controller.questions import Questions, Reply
 from dumpd.controller.roster import Rank, Roster
 from dumpd.errors import DumpdError
 from dumpd.protocol.curve import keys_from
 from dumpd.protocol.messages import (
     HEARTBEAT_SECONDS,
     MAX_MESSAGE_BYTES,
+    Answer,
     Chunk,
     Desired,
     ProtocolError,
     Receipt,
+    Result,
     Status,
     VersionError,
     decode,
+    decode_header,
 )
+from dumpd.protocol.topics import Arguments, Topic
 
 logger = logging.getLogger("dumpd")
 
@@ -45,6 +51,7 @@ class Hub:
         # Counted from the clock, so that an agent's answer to an earlier controller is never taken for a new one.
         self._serial = time.time_ns() // 1000
         self._changed = asyncio.Event()
+        self._questions = Questions()
         self._chunks: set[asyncio.Task[None]] = set()
         self._context = zmq.asyncio.Context()
         self._socket = self._context.socket(zmq.ROUTER)
@@ -91,6 +98,16 @@ class Hub:
         )
         return [rank for rank in ranks if rank.status.serial < serial]
 
+    async def ask(
+        self, ranks: list[Rank], topic: Topic[Arguments, Result], arguments: Arguments
+    ) -> list[Reply[Result]]:
+        """One reply for each rank, in their order. That of a rank which gave no answer says why."""
+        with self._questions.posed(ranks, topic, arguments) as inquiry:
+            await self.publish([rank for rank in ranks if rank.alive])
+            await self.until(inquiry.is_over, self.roster.patience)
+        # Not in asyncio's own threads, which a hung disk can use up.
+        return await run_in_threadpool(inquiry.replies)
+
     async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while not condition():
@@ -102,7 +119,10 @@ class Hub:
 
     async def publish(self, ranks: Iterable[Rank]) -> None:
         for rank in ranks:
-            rank.connected &= await self._send(bytes.fromhex(rank.boot), self.desired_for(rank, self._serial))
+            desired = self.desired_for(rank, self._serial)
+            if questions := self._questions.open_for(rank):
+                desired = desired.model_copy(update={"questions": questions})
+            rank.connected &= await self._send(bytes.fromhex(rank.boot), desired)
 
     async def _send(self, peer: bytes, message: Desired | Receipt) -> bool:
         """False if the peer's connection has closed. A full queue loses nothing, since all is said again."""
@@ -122,8 +142,11 @@ class Hub:
             try:
                 if not data:
                     self._notify(self.roster.hear(sender.bytes.hex(), decode(Status, message.bytes), time.monotonic()))
+                elif isinstance(header := decode_header(message.bytes), Answer):
+                    self._questions.hear(sender.bytes.hex(), header, data[0].bytes)
+                    self._wake_waiters()
                 elif len(self._chunks) < _MAX_CHUNKS_IN_MEMORY:
-                    task = asyncio.create_task(answer(sender.bytes, decode(Chunk, message.bytes), data[0].bytes))
+                    task = asyncio.create_task(answer(sender.bytes, header, data[0].bytes))
                     self._chunks.add(task)
                     task.add_done_callback(self._chunks.discard)
             except ProtocolError as error:
@@ -162,6 +185,9 @@ class Hub:
             self.on_change(rank)
         except Exception:
             logger.exception("Could not apply a rank's status")
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
 

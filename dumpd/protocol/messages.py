@@ -1,12 +1,13 @@
 """The wire protocol. A message is one JSON frame, and those that steer a rank carry their sender's whole state."""
 
 import json
+import zlib
 from importlib import metadata
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from dumpd.errors import DumpdError, InvalidValueError
+from dumpd.errors import DumpdError, InvalidValueError, TooLargeError
 from dumpd.protocol.names import check_name, listing, shortened
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
@@ -18,6 +19,8 @@ REDIAL_SECONDS = 5.0
 SETTLE_SECONDS = 0.1
 """Before a capture's first step, work that starts this long after the last forward pass belongs to the next one."""
 MAX_MESSAGE_BYTES = 2**20
+MAX_ANSWER_BYTES = 64 * 2**20
+"""Of an answer's JSON, which travels compressed in one message."""
 MAX_RANKS = 2**20
 SAME_RELEASE = "Install the same release of dumpd for the agents and the controller."
 
@@ -125,6 +128,14 @@ class Order(_Part):
         return validated(Settings, self.settings)
 
 
+class Question(_Part):
+    """Something that the controller wants to know of a rank. Answering changes nothing there."""
+
+    id: str
+    topic: str
+    arguments: dict[str, Any] = {}
+
+
 class Desired(_Message):
     """Controller to agent. No order means that the rank must not capture."""
 
@@ -132,6 +143,18 @@ class Desired(_Message):
     order: Order | None = None
     called_off: list[str] = []
     """The latest captures that were ended on purpose. One whose order just vanishes was cut short by a fault."""
+    questions: list[Question] = []
+    """Those that this rank has not answered yet."""
+
+
+class Answer(_Message):
+    """Agent to controller. A second frame holds the topic's result, as `pack` makes it."""
+
+    question: str
+    failure: str | None = None
+    heard_at: float
+    sent_at: float
+    """This and `heard_at` are by the rank's wall clock, which lets the controller set it against its own."""
 
 
 class Ticket(_Part):
@@ -165,12 +188,42 @@ class Receipt(_Message):
     """The refusal will stand, because the capture no longer exists."""
 
 
-Message = TypeVar("Message", Status, Desired, Chunk, Receipt)
+Message = TypeVar("Message", Status, Desired, Answer, Chunk, Receipt)
+Result = TypeVar("Result", bound=BaseModel)
 
 
 def decode(kind: type[Message], frame: bytes) -> Message:
+    _read_fields(frame)
     try:
-        fields = json.loads(frame)
+        return kind.model_validate_json(frame)
+    except ValidationError as error:
+        raise _malformed(kind, error) from None
+
+
+def decode_header(frame: bytes) -> Answer | Chunk:
+    """The first of an agent's two frames."""
+    return decode(Answer, frame) if "question" in _read_fields(frame) else decode(Chunk, frame)
+
+
+def pack(result: BaseModel) -> bytes:
+    text = result.model_dump_json(exclude_defaults=True).encode()
+    if len(text) > MAX_ANSWER_BYTES or len(packed := zlib.compress(text)) > MAX_MESSAGE_BYTES:
+        raise TooLargeError(f"Its answer of {len(text):,} bytes does not fit into a message. Ask for less.")
+    return packed
+
+
+def unpack(kind: type[Result], packed: bytes) -> Result:
+    try:
+        return kind.model_validate_json(zlib.decompressobj().decompress(packed, MAX_ANSWER_BYTES))
+    except zlib.error:
+        raise ProtocolError("It sent an answer that cannot be unpacked.") from None
+    except ValidationError as error:
+        raise _malformed(kind, error) from None
+
+
+def _read_fields(frame: bytes) -> dict[str, Any]:
+    try:
+        fields: dict[str, Any] = json.loads(frame)
         version = fields["protocol"]
     except (ValueError, TypeError, KeyError, RecursionError):
         raise ProtocolError("It sent something that is not a dumpd message.") from None
@@ -180,10 +233,9 @@ def decode(kind: type[Message], frame: bytes) -> Message:
             f"{shortened(version, 20)}, and this process runs dumpd {RELEASE!r}, which speaks {PROTOCOL_VERSION}. "
             f"{SAME_RELEASE}"
         )
-    try:
-        return kind.model_validate_json(frame)
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise ProtocolError(
-            f"It sent a malformed {kind.__name__}: {shortened(fault['loc'])}: {fault['msg']}."
-        ) from None
+    return fields
+
+
+def _malformed(kind: type[BaseModel], error: ValidationError) -> ProtocolError:
+    fault = error.errors()[0]
+    return ProtocolError(f"It sent a malformed {kind.__name__}: {shortened(fault['loc'])}: {fault['msg']}.")

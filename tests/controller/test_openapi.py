@@ -23,6 +23,7 @@ def test_no_request_gets_a_server_error(tmp_path, names):
         comparison = controller.client.compare("job", "job").id
         controller.client.pin("job/kept")
         real = {"path.job": "job", "path.name": "kept", "path.id": comparison, "query.wait": 0}
+        real |= {"query.job": "job"}
         real |= {"body.baseline": "job/kept", "body.target": "job/kept"}
         # A capture that the fuzzer has started would hold an answer for as long as `wait` says.
         fixed = real if names == "real" else {"query.wait": 0}

@@ -1,10 +1,25 @@
 import json
+import random
+import zlib
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dumpd.protocol.messages import Chunk, Desired, ProtocolError, Receipt, Status, decode
+from dumpd.errors import TooLargeError
+from dumpd.protocol.messages import (
+    Answer,
+    Chunk,
+    Desired,
+    ProtocolError,
+    Receipt,
+    Status,
+    decode,
+    decode_header,
+    pack,
+    unpack,
+)
+from dumpd.protocol.topics import FilterText, Look
 
 # Frames of protocol 1, which every later release must keep reading.
 STATUS = (
@@ -13,14 +28,16 @@ STATUS = (
 )
 DESIRED = (
     b'{"protocol":1,"serial":4,"order":{"token":"t","name":"c1","folder":"dumps/canary/c1",'
-    b'"settings":{"enable":true,"filter":"layer_id < 2"},"seal_within":20.0,"start":813}}'
+    b'"settings":{"enable":true,"filter":"layer_id < 2"},"seal_within":20.0,"start":813},'
+    b'"questions":[{"id":"q","topic":"look","arguments":{"limit":20}}]}'
 )
 CHUNK = (
     b'{"protocol":1,"ticket":{"job":"canary","name":"c1","token":"t","replica":"a","rank":1},'
     b'"file":"journal.jsonl","size":90,"checksum":"00ff","offset":45}'
 )
 RECEIPT = b'{"protocol":1,"have":45,"refusal":"No room.","is_final":false}'
-FRAMES = st.sampled_from([(Status, STATUS), (Desired, DESIRED), (Chunk, CHUNK), (Receipt, RECEIPT)])
+ANSWER = b'{"protocol":1,"question":"q","heard_at":1798218024.5,"sent_at":1798218024.6}'
+FRAMES = st.sampled_from([(Status, STATUS), (Desired, DESIRED), (Answer, ANSWER), (Chunk, CHUNK), (Receipt, RECEIPT)])
 ANY_JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters()) | st.just("\ud800"),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
@@ -34,6 +51,23 @@ def test_version_1_frames_are_read():
     assert (desired.order.start, desired.order.read_settings().filter) == (813, "layer_id < 2")
     assert decode(Status, status.encode()) == status
     assert decode(Desired, desired.encode()) == desired
+
+
+def test_the_first_of_two_frames_says_what_the_second_is():
+    assert (decode_header(ANSWER).question, decode_header(CHUNK).file) == ("q", "journal.jsonl")
+
+
+def test_an_answer_may_exceed_a_message_only_before_it_is_packed():
+    repetitive = FilterText(filter="all_reduce " * 300_000)
+    assert unpack(FilterText, pack(repetitive)) == repetitive
+    with pytest.raises(TooLargeError, match="Ask for less"):
+        pack(FilterText(filter=random.Random(0).randbytes(1_100_000).hex()))
+
+
+@pytest.mark.parametrize("packed", [b"", b"plain", zlib.compress(b"[]"), zlib.compress(b'{"at": NaN}')])
+def test_a_damaged_answer_is_refused(packed):
+    with pytest.raises(ProtocolError):
+        unpack(Look, packed)
 
 
 def test_a_field_from_a_later_release_is_ignored():

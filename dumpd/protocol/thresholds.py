@@ -1,0 +1,25 @@
+"""The straggler's thresholds, as the route and the command take them."""
+
+import math
+
+from dumpd.errors import InvalidValueError
+from dumpd.protocol.names import shortened
+
+EVERY_GROUP = "*"
+
+
+def read_thresholds(words: list[str]) -> dict[str, float]:
+    """From words such as `0.5` and `tp=0.02`."""
+    thresholds = {}
+    for word in words:
+        group, _, number = word.rpartition("=")
+        try:
+            seconds = float(number)
+        except ValueError:
+            seconds = math.nan
+        if not 0 < seconds < math.inf:
+            raise InvalidValueError(
+                f"'late_after' cannot be {shortened(word)}. Give seconds above 0, as 0.5, or tp=0.02 for one group."
+            )
+        thresholds[group or EVERY_GROUP] = seconds
+    return thresholds

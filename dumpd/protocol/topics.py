@@ -1,0 +1,122 @@
+"""What the controller can ask a rank: for each topic, its arguments and its result."""
+# ruff: noqa: RUF012  # pydantic copies a default, and ruff cannot see that these are its models.
+
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+from pydantic import BaseModel
+
+from dumpd.protocol.messages import Result, Whole, _Part
+
+Arguments = TypeVar("Arguments", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Topic(Generic[Arguments, Result]):
+    name: str
+    arguments: type[Arguments]
+    result: type[Result]
+
+
+class Nothing(_Part):
+    pass
+
+
+class Frame(_Part):
+    file: str
+    line: int
+    function: str
+
+
+class Call(_Part):
+    """The torch.distributed function that a thread stands in. `wait` is that of a send or recv begun earlier."""
+
+    op: str
+    group: str | None = None
+    peer: int | None = None
+    """The world rank at the other end of a send or recv, or the root of a collective."""
+    tag: int = 0
+    dtype: str | None = None
+
+
+class Thread(_Part):
+    id: int
+    name: str
+    frames: list[Frame]
+    call: Call | None = None
+
+
+class Threads(_Part):
+    threads: list[Thread]
+
+
+class Entry(_Part):
+    """One operation in torch's flight recorder."""
+
+    order: int
+    """Counts all that the rank has issued through this back end."""
+    seq: int
+    op: str
+    is_p2p: bool = False
+    peer: int | None = None
+    input_sizes: list[list[int]] = []
+    output_sizes: list[list[int]] = []
+    dtype: str | None = None
+    state: Literal["unfinished", "finished", "failed"] = "finished"
+    issued_at: float
+    duration: float | None = None
+    thread: int | None = None
+
+
+class Group(_Part):
+    """One back end of one process group."""
+
+    name: str
+    description: str
+    backend: str
+    members: list[int]
+    reached: int | None = None
+    """The rank has issued no collective with a higher `seq`."""
+    counter: int | None = None
+    """The back end's own count of operations. gloo's includes sends and recvs, which leave no other trace."""
+    entries: list[Entry] = []
+
+
+class Depth(_Part):
+    limit: Whole
+    """How many finished operations to give for each group."""
+
+
+class Look(_Part):
+    """What one rank is doing at one moment."""
+
+    at: float
+    step: Whole
+    in_model: bool
+    world_rank: int | None = None
+    world_size: int | None = None
+    groups: list[Group] = []
+    threads: list[Thread] = []
+    blind_spots: list[str] = []
+    """Why some collectives leave no record, with the remedy."""
+
+
+class FilterText(_Part):
+    filter: str
+
+
+class Module(_Part):
+    path: str
+    module_class: str
+    layer_id: int | None = None
+    matches: bool = False
+
+
+class Matches(_Part):
+    modules: list[Module]
+    warnings: list[str]
+
+
+STACKS = Topic("stacks", Nothing, Threads)
+LOOK = Topic("look", Depth, Look)
+PREVIEW = Topic("preview", FilterText, Matches)
