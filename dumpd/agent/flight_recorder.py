@@ -1,5 +1,6 @@
 """Reads torch's flight recorder, and evens out how gloo and NCCL fill it."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -72,9 +73,15 @@ def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limi
     for raw in _entries_of(backend, dump or {}):
         by_name.setdefault(raw["process_group"][0], []).append(raw)
     groups = [_group(each, by_name.pop(each.name, []), has_lost_entries, limit) for each in registered]
-    for name, raws in by_name.items():  # Destroyed, or made without torch.distributed.new_group.
-        stranger = _group(Registered(name, raws[-1]["process_group"][1], backend, [], None), raws, True, limit)
-        groups += [stranger] if any(entry.state == "unfinished" for entry in stranger.entries) else []
+    strangers: dict[int, list[Raw]] = {}
+    for raw in itertools.chain(*by_name.values()):
+        strangers.setdefault(raw["pg_id"], []).append(raw)
+    for raws in strangers.values():
+        name, description = raws[-1]["process_group"]
+        stranger = _group(Registered(name, description, backend, [], None), raws, has_lost_entries, limit)
+        # One with a name has been destroyed. One without was made, or wrapped, behind torch.distributed's back.
+        if not name or any(entry.state == "unfinished" for entry in stranger.entries):
+            groups.append(stranger)
     return groups
 
 

@@ -51,6 +51,7 @@ def finding(controller, job):
         (hangs.no_tokens, {"then": "asks on another group", "empty": 0}, "never_joined", [0], "after step 4"),
         (hangs.no_tokens, {"then": "serves on"}, "never_joined", [1], "all_reduce #4"),
         (hangs.stalls_behind_another, {}, "never_joined", [2], "(pair12) for rank 2. Rank 2 is inside step 1"),
+        (hangs.misses_a_monitored_barrier, {}, "never_joined", [1], "in monitored_barrier of group 0"),
         (hangs.misses_a_broadcast, {}, "never_joined", [2], "broadcast #1"),
         (hangs.differs, {"aspect": "operation"}, "mismatch", [1], "rank 1 issued broadcast of float32 [4]"),
         (hangs.differs, {"aspect": "dtype"}, "mismatch", [1], "rank 1 issued all_reduce of int32 [4]"),
@@ -75,7 +76,6 @@ def test_a_hang_is_traced_to_its_ranks(controller, replica, program, arguments, 
     job.start(program, **arguments)
     finding(controller, job.job)
     found = diagnosis(controller, job.job)  # By now every rank has come to its place.
-    print(found.evidence)
     assert (found.verdict, found.ranks) == (verdict, ranks)
     assert evidence in found.evidence
     assert {each.verdict for each in found.findings} == {verdict}
@@ -116,6 +116,13 @@ def test_a_recorder_that_has_wrapped_around(controller, replica):
     found = finding(controller, job.job)
     assert (found.verdict, found.ranks) == ("never_joined", [2])
     assert "#51" in found.evidence
+
+
+def test_groups_that_torch_wraps_for_debugging(controller, replica):
+    job = replica(TORCH_DISTRIBUTED_DEBUG="DETAIL")
+    job.start(hangs.no_tokens)
+    found = finding(controller, job.job)
+    assert (found.verdict, found.ranks) == ("never_joined", [1])
 
 
 def test_a_straggler_and_not_the_rank_that_it_holds_up(controller, replica):

@@ -19,6 +19,7 @@ def _serve(pipe, rendezvous, rank, size, environment, options):
     """Runs each program that it is sent. A program takes the rank, and a model that calls what it is given."""
     threading.Thread(target=lambda: (multiprocessing.parent_process().join(), os._exit(0)), daemon=True).start()
     os.environ.update(environment)
+    dist.set_debug_level_from_env()
     dist.init_process_group("gloo", f"file://{rendezvous}", world_size=size, rank=rank)
     dumpd.attach(model := Function(lambda work: work()), **options)
     while True:

@@ -145,6 +145,10 @@ def finishes_early(rank, model):
     dist.barrier()
 
 
+def misses_a_monitored_barrier(rank, model):
+    dist.monitored_barrier() if rank != 1 else None
+
+
 def misses_a_broadcast(rank, model):
     next_request() if rank != 2 else None
 

@@ -8,6 +8,7 @@ from dumpd.analysis.hangs.findings import GroupKey, World, key_of, title_of, vie
 from dumpd.protocol.topics import Call, Entry, Group, Look, Thread
 
 _P2P_CALLS = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv", "wait": "wait"}
+_COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
 _OPPOSITE = {"send": "recv", "recv": "send"}
 
 
@@ -37,7 +38,7 @@ class Wait:
     @property
     def title(self) -> str:
         if self.kind == "collective":
-            return f"{self.op} #{self.seq} of {title_of(self.group)}"
+            return f"{self.op}{f' #{self.seq}' if self.entry else ''} of {title_of(self.group)}"
         if self.kind == "unrecorded":
             return f"torch.distributed's {self.op}"
         if self.op == "wait":
@@ -59,8 +60,9 @@ def find_waits(world: World) -> list[Wait]:
             wait = replace(wait, absent=absences[key])
         elif wait.kind == "p2p":
             wait = _with_peers(wait, own)
-        elif wait.group.backend != "gloo" and (behind := _absent_from(wait, views.get(key_of(wait.group), {}), own)):
-            wait = replace(wait, kind="collective", absent=behind)  # NCCL counts a collective before it connects.
+        elif wait.op.startswith(_COLLECTIVE_CALLS) and not world[wait.rank].blind_spots:
+            absent = _absent_from_call(wait, views.get(key_of(wait.group), {}), own)
+            wait = replace(wait, kind="collective", absent=absent) if absent else wait
         waits.append(wait)
     return [*waits, *(wait for each in views.values() for wait in _ended_alone(each))]
 
@@ -104,7 +106,7 @@ def _group_of(call: Call, look: Look) -> Group | None:
 def _from_call(rank: int, thread: Thread, call: Call, group: Group) -> Wait:
     # The counter tells one call from the next of a loop.
     if call.op not in _P2P_CALLS:
-        return Wait(rank, "unrecorded", group, call.op, group.counter, thread.id)
+        return Wait(rank, "unrecorded", group, call.op, group.counter, thread.id, peer=call.peer)
     return Wait(
         rank, "p2p", group, _P2P_CALLS[call.op], group.counter, thread.id, None, call.peer, call.tag, call.dtype
     )
@@ -120,6 +122,15 @@ def _absent_from(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]
         return is_queued and not any(each.group is view and each.kind == "collective" for each in own[member])
 
     return frozenset(filter(is_absent, wait.group.members))
+
+
+def _absent_from_call(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]) -> frozenset[int]:
+    """For a collective that has no entry yet."""
+    if wait.group.backend != "gloo":  # NCCL counts it before it connects.
+        return _absent_from(wait, views, own)
+    # This is a monitored barrier, as also precedes each collective with TORCH_DISTRIBUTED_DEBUG=DETAIL. No rank can
+    # join one and go on.
+    return frozenset(rank for rank, view in views.items() if all(each.group is not view for each in own[rank]))
 
 
 def counterpart(wait: Wait, candidates: list[Wait]) -> Wait | None:
