@@ -10,15 +10,24 @@ from torch import nn
 from dumpd.agent import torch_distributed
 from dumpd.agent.flight_recorder import read_groups
 from dumpd.agent.link import Link
-from dumpd.agent.selection import Selection
-from dumpd.agent.sites import check_model, find_sites
+from dumpd.agent.orders import Orders
+from dumpd.agent.sites import check_model
 from dumpd.agent.stacks import read_threads
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.tracker import Tracker
 from dumpd.errors import DumpdError
 from dumpd.protocol import topics
-from dumpd.protocol.messages import HEARTBEAT_SECONDS, RELEASE, SAME_RELEASE, Answer, Identity, Question, pack
+from dumpd.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    RELEASE,
+    SAME_RELEASE,
+    Answer,
+    Identity,
+    Question,
+    pack,
+    read_settings,
+)
 from dumpd.protocol.names import shortened
 
 
@@ -35,9 +44,12 @@ class _Task:
 class Answers:
     """The control thread only hands over and sends, so a topic that blocks holds up neither it nor the others."""
 
-    def __init__(self, model: Callable[[], nn.Module | None], tracker: Tracker, wake: Callable[[], None]) -> None:
+    def __init__(
+        self, model: Callable[[], nn.Module | None], tracker: Tracker, orders: Orders, wake: Callable[[], None]
+    ) -> None:
         self._model = model
         self._tracker = tracker
+        self._orders = orders
         self._wake = wake
         self._tasks: dict[str, _Task] = {}
         self._latest: dict[str, _Task] = {}
@@ -101,11 +113,12 @@ class Answers:
             blind_spots=blind_spots,
         )
 
-    def _preview(self, text: topics.FilterText, identity: Identity) -> topics.Matches:
-        sites, selection = find_sites(check_model(self._model())), Selection(text.filter, identity.rank)
-        matching = set(selection.matching(sites, tags := list(tags_in_use)))
+    def _preview(self, draft: topics.Draft, identity: Identity) -> topics.Matches:
+        settings, model = read_settings(draft.settings), check_model(self._model())
+        plan, sites, warnings = self._orders.draw_up(settings, model, identity, "preview")
+        matching = set(plan.selection.matching(sites, list(tags_in_use)))
         modules = [
             topics.Module(path=info.path, module_class=info.module_class, layer_id=info.layer_id, matches=matches)
             for info, matches in ((site.info, site in matching) for site in sites)
         ]
-        return topics.Matches(modules=modules, warnings=selection.warnings(sites, tags))
+        return topics.Matches(modules=modules, warnings=warnings)

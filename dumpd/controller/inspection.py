@@ -8,7 +8,7 @@ from dumpd.controller.questions import Reply
 from dumpd.controller.roster import Rank, by_replica
 from dumpd.errors import ConflictError, NotFoundError
 from dumpd.protocol.names import listing, numbered, shortened, suggestion
-from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, Depth, FilterText, Group, Nothing
+from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, Depth, Draft, Group, Nothing
 from dumpd_client import _inspection as answers
 
 NOT_CONNECTED = "It is not connected: it has exited, is cut off, or has not called dumpd.attach."
@@ -55,7 +55,8 @@ class Inspection:
         """Every rank that would capture is asked, since pipeline stages differ and a filter can name ranks."""
         settings = self._jobs.by_name[job].settings
         chosen = [rank for rank in self.ranks(job) if settings.selects_rank(rank.identity.rank)]
-        replies = await self._hub.ask(chosen, PREVIEW, FilterText(filter=text))
+        draft = Draft(settings={**settings.model_dump(mode="json", exclude_defaults=True), "filter": text})
+        replies = await self._hub.ask(chosen, PREVIEW, draft)
         modules: dict[tuple[str, str, int | None], set[int]] = {}
         for reply in replies:
             for module in reply.result.modules if reply.result else ():

@@ -122,10 +122,14 @@ class Order(_Part):
     start: Whole | None = None
 
     def read_settings(self) -> Settings:
-        """Ignoring a setting would make a capture that is not the one asked for."""
-        if unknown := sorted(self.settings.keys() - Settings.model_fields.keys()):
-            raise InvalidValueError(f"it runs dumpd {RELEASE}, which has no setting {listing(unknown)}. {SAME_RELEASE}")
-        return validated(Settings, self.settings)
+        return read_settings(self.settings)
+
+
+def read_settings(given: dict[str, Any]) -> Settings:
+    """Ignoring a setting would make a capture that is not the one asked for."""
+    if unknown := sorted(given.keys() - Settings.model_fields.keys()):
+        raise InvalidValueError(f"it runs dumpd {RELEASE}, which has no setting {listing(unknown)}. {SAME_RELEASE}")
+    return validated(Settings, given)
 
 
 class Question(_Part):

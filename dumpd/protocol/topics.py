@@ -2,7 +2,7 @@
 # ruff: noqa: RUF012  # pydantic copies a default, and ruff cannot see that these are its models.
 
 from dataclasses import dataclass
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
@@ -101,8 +101,9 @@ class Look(_Part):
     """Why some collectives leave no record, with the remedy."""
 
 
-class FilterText(_Part):
-    filter: str
+class Draft(_Part):
+    settings: dict[str, Any]
+    """As in an order."""
 
 
 class Module(_Part):
@@ -119,4 +120,4 @@ class Matches(_Part):
 
 STACKS = Topic("stacks", Nothing, Threads)
 LOOK = Topic("look", Depth, Look)
-PREVIEW = Topic("preview", FilterText, Matches)
+PREVIEW = Topic("preview", Draft, Matches)

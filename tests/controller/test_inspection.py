@@ -47,6 +47,14 @@ def test_a_preview_agrees_with_arming_and_with_the_capture(controller, text):
     assert captured == {each.path for each in preview.modules}
 
 
+def test_a_preview_takes_the_other_settings_from_the_job(controller):
+    job = controller.attach(mlp())
+    controller.client.configure(job=job, request_id="abc")
+    [preview] = controller.client.preview(job=job).jobs
+    controller.client.enable(job=job)
+    assert preview.warnings == controller.job(job).warnings
+
+
 def test_a_stuck_model_shows_its_stack_and_keeps_nothing_alive(controller):
     entered, release, tensors = threading.Event(), threading.Event(), []
 

@@ -19,7 +19,7 @@ from dumpd.protocol.messages import (
     pack,
     unpack,
 )
-from dumpd.protocol.topics import FilterText, Look
+from dumpd.protocol.topics import Look, Matches
 
 # Frames of protocol 1, which every later release must keep reading.
 STATUS = (
@@ -58,10 +58,10 @@ def test_the_first_of_two_frames_says_what_the_second_is():
 
 
 def test_an_answer_may_exceed_a_message_only_before_it_is_packed():
-    repetitive = FilterText(filter="all_reduce " * 300_000)
-    assert unpack(FilterText, pack(repetitive)) == repetitive
+    repetitive = Matches(modules=[], warnings=["all_reduce"] * 300_000)
+    assert unpack(Matches, pack(repetitive)) == repetitive
     with pytest.raises(TooLargeError, match="Ask for less"):
-        pack(FilterText(filter=random.Random(0).randbytes(1_100_000).hex()))
+        pack(Matches(modules=[], warnings=[random.Random(0).randbytes(1_100_000).hex()]))
 
 
 @pytest.mark.parametrize("packed", [b"", b"plain", zlib.compress(b"[]"), zlib.compress(b'{"at": NaN}')])
