@@ -52,12 +52,12 @@ class Recorder:
             self.issue(op, counts=not index)
         return self.issue("coalesced", state=state, sizes=(), counts=False)
 
-    def witness(self, at, keep=2000, ahead=0.0, error=0.0):
+    def witness(self, at, keep=2000, ahead=0.0, error=0.0, in_model=True):
         registered = [Registered(name, "", self.backend, GROUPS[name], count[0]) for name, count in self.counts.items()]
         look = Look(
             at=at + ahead,
             step=1,
-            in_model=True,
+            in_model=in_model,
             world_rank=self.rank,
             world_size=3,
             groups=groups_in(self.backend, {"entries": self.entries[-keep:]}, registered, 2000),
@@ -128,6 +128,19 @@ def test_the_parts_of_a_batch_never_retire_and_take_its_state():
     ranks[0].batch("send 0->1", "recv 0<-2", state="open")
     ranks[1].batch("recv 1<-0", state="done")
     assert verdicts(ranks) == [("deadlock", [0])]
+
+
+def test_the_time_that_a_server_was_idle_does_not_count_once_it_wakes():
+    ranks = recorders("gloo")
+    for rank in ranks[1:]:
+        rank.issue("broadcast")
+
+    def look(at, is_awake):
+        return [rank.witness(at, in_model=is_awake and rank.rank == 0) for rank in ranks]
+
+    rounds = [look(3600, False), look(3610, True), look(3611, True)]
+    assert diagnose(rounds, Limits()).findings == []
+    assert [each.ranks for each in diagnose([*rounds, look(3616, True)], Limits()).findings] == [[0]]
 
 
 def test_a_mismatch_long_past_yields_to_a_hang():

@@ -14,6 +14,9 @@ World = dict[int, Look]
 GroupKey = tuple[str, str, tuple[int, ...]]
 Kind = Literal["rank_unresponsive", "never_joined", "mismatch", "deadlock", "straggler", "unknown"]
 
+FROM_A_SOURCE = ("broadcast", "scatter")
+"""A request can arrive by these. Their source then comes last, and the recorder does not say which rank it is."""
+
 _FRAMES_SHOWN = 3
 _MACHINERY = re.compile(r"/torch/|/dumpd/agent/")
 _STANDARD_LIBRARY = re.compile(r"/python3\.\d+/(?!(site|dist)-packages/)")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from dumpd.analysis.hangs.findings import GroupKey, World, key_of
+from dumpd.analysis.hangs.findings import FROM_A_SOURCE, GroupKey, World, key_of
 from dumpd.analysis.hangs.waits import Wait, find_waits
 from dumpd.protocol.topics import Look
 
@@ -26,17 +26,16 @@ def follow(worlds: Sequence[World], stuck_after: float) -> Standstill:
     first_seen: dict[object, int] = {}
     for index, world in enumerate(worlds):
         marks = {wait: _mark(wait, world[wait.rank]) for wait in find_waits(world)}
-        first_seen = {mark: first_seen.get(mark, index) for mark in marks.values()}
-    idle = _idle_among(list(marks), world)
+        idle = _idle_among(list(marks), world)
+        first_seen = {mark: first_seen.get(mark, index) for wait, mark in marks.items() if wait not in idle}
     stuck: dict[Wait, float] = {}
     others: dict[Wait, int] = {}
     for wait in (wait for wait in marks if wait not in idle):
         now, since = world[wait.rank].at, first_seen[marks[wait]]
         seconds = now - worlds[since][wait.rank].at
-        # Ranks are not looked at in the same instant, so one look proves nothing. And on a device, an old entry
-        # that all have issued may only have stood in a long queue.
-        if since < index and wait.entry is not None and (wait.group.backend == "gloo" or _is_unissued(wait, world)):
+        if wait.entry is not None and _age_counts(wait, world):
             seconds = max(seconds, now - wait.entry.issued_at)
+        # Ranks are not looked at in the same instant, so one look proves nothing.
         if since < index and seconds >= stuck_after:
             stuck[wait] = seconds
         else:
@@ -46,7 +45,7 @@ def follow(worlds: Sequence[World], stuck_after: float) -> Standstill:
     is_open = any(since == 0 or wait.rank in awaited for wait, since in others.items())
     at_work = {
         rank
-        for key, absent in {(key_of(wait.group), wait.absent) for wait in stuck}
+        for key, absent in {(key_of(wait.group), wait.absent) for wait in stuck if not wait.has_ended}
         for rank in absent & worlds[-2].keys()
         if _traffic(worlds[-2][rank], key) != _traffic(world[rank], key)
     }
@@ -68,7 +67,12 @@ def _mark(wait: Wait, look: Look) -> object:
     return wait.rank, key_of(wait.group), wait.op, wait.seq, wait.peer, wait.thread, look.step, tuple(newest)
 
 
-def _is_unissued(wait: Wait, world: World) -> bool:
+def _age_counts(wait: Wait, world: World) -> bool:
+    if wait.op in FROM_A_SOURCE and not world[wait.rank].in_model:  # The server may have been idle until just now.
+        return False
+    if wait.group.backend == "gloo":
+        return True
+    # On a device, an old entry that all have issued may only have stood in a long queue.
     views = (group for rank in wait.absent for group in world[rank].groups if key_of(group) == key_of(wait.group))
     return wait.kind == "collective" and any((view.reached or 0) < (wait.seq or 0) for view in views)
 
@@ -88,7 +92,7 @@ def _request_sources(wait: Wait, world: World) -> set[int]:
     """The ranks outside the model that it would get a request from, if it is the kind of wait that brings one."""
     own = world[wait.rank]
     at_rest = {rank for rank in wait.absent if not (own.in_model or world[rank].in_model)}
-    if wait.op in ("broadcast", "scatter"):
+    if wait.op in FROM_A_SOURCE:
         if wait.peer is not None:
             return at_rest & {wait.peer}
         return at_rest if len(wait.absent) == 1 else set()

@@ -6,15 +6,13 @@ import statistics
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
-from dumpd.analysis.hangs.findings import Fault, World, by_seq, title_of, views_by_group
+from dumpd.analysis.hangs.findings import FROM_A_SOURCE, Fault, World, by_seq, title_of, views_by_group
 from dumpd.protocol.topics import Group
 
 _RECENT_SECONDS = 60.0
 _MIN_TIMES = 5
 _MIN_SHARE_OF_TIME = 0.1
 _TIMES_MORE_THAN_OTHERS = 3
-_FROM_A_SOURCE = ("broadcast", "scatter")
-"""Their source comes last whenever it has waited for a request, and the recorder does not say which rank it is."""
 
 Arrivals = dict[int, float]
 
@@ -35,7 +33,7 @@ def find_stragglers(world: World, clocks: Clocks, late_after: Callable[[Group], 
         delays: dict[int, list[tuple[float, float]]] = {rank: [] for rank in group.members}
         for (_, before), (op, arrivals) in itertools.pairwise([("", {}), *rows]):
             usual = sorted(arrivals, key=arrivals.__getitem__)[(len(arrivals) - 1) // 2]
-            for rank, at in arrivals.items() if op not in _FROM_A_SOURCE else ():
+            for rank, at in arrivals.items() if op not in FROM_A_SOURCE else ():
                 if (delay := at - arrivals[usual]) > threshold + clocks.error:
                     delay -= waited.apart_from(usual, rank, before.get(rank, 0.0), at)
                     delays[rank] += [(at, delay)] if delay > threshold + clocks.error else []
