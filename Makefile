@@ -27,6 +27,7 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.capture_cost
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.collection
+	$(BIN)/python -m tests.benchmarks.diagnosis
 
 bench-faults: .venv/installed
 	$(BIN)/python -m tests.benchmarks.faults $(FLAGS)

@@ -31,9 +31,9 @@ def test_the_public_surface():
     """Each name here is a promise to every later release."""
     assert " ".join(dumpd.__all__) == "AsyncDumpClient DumpClient DumpdError attach context dump load record step"
     assert " ".join(dumpd_client.__all__) == (
-        "AsyncDumpClient CaptureInfo Cause ConflictError ControllerError DumpClient DumpClientError "
-        "InvalidRequestError JobState NotFoundError PendingComparison RankState RecordPage State Summary "
-        "TensorInfo TensorPage TimedOutError UnreachableError"
+        "AsyncDumpClient CaptureInfo Cause Collectives ConflictError ControllerError Diagnosis DumpClient "
+        "DumpClientError InvalidRequestError JobState NotFoundError PendingComparison Preview RankState RecordPage "
+        "Stacks State Summary TensorInfo TensorPage TimedOutError UnreachableError"
     )
     assert all(callable(getattr(package, name)) for package in (dumpd, dumpd_client) for name in package.__all__)
 

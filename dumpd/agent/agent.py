@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from torch import nn
 
 from dumpd.agent import adapters, topology
+from dumpd.agent.answers import Answers
 from dumpd.agent.complaints import Complaints
 from dumpd.agent.courier import Courier
 from dumpd.agent.graph_calls import GraphCalls
@@ -115,6 +116,7 @@ class Agent:
         self._leaving = threading.Event()
         self._courier = Courier(self._environment, self._wake)
         self._orders = Orders(self._tracker, self._environment, self._courier)
+        self._answers = Answers(self._model, self._tracker, self._orders, self._wake)
         self._link: Link | None = None
         self._thread: threading.Thread | None = None
         self._identity: Identity | None = None
@@ -176,6 +178,7 @@ class Agent:
                 link.hang_up()
             if link.was_refused:
                 self._complain(f"is refused by {self._environment.controller}. Give it the controller's DUMPD_TOKEN.")
+            self._answers.work(link)
             self._orders.tick()
 
     def _obey(self, frame: bytes) -> None:
@@ -186,6 +189,7 @@ class Agent:
             return
         if (model := self._model()) is not None and not self._leaving.is_set():
             self._orders.apply(desired, model, self._identify())
+            self._answers.take(desired.questions, self._identify())
             self._serial = desired.serial
 
     def _status(self, identity: Identity) -> Status:

@@ -13,7 +13,7 @@ from dumpd.agent.destination import Destination, find_destination
 from dumpd.agent.manifest import build_manifest
 from dumpd.agent.plan import Plan
 from dumpd.agent.recorder import Recorder
-from dumpd.agent.sites import HOW_TO_SEE_COMPILED, find_sites
+from dumpd.agent.sites import HOW_TO_SEE_COMPILED, Site, find_sites
 from dumpd.agent.spool import Parcel
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
@@ -113,18 +113,23 @@ class Orders:
     def _arm(self, order: Order, model: nn.Module, identity: Identity) -> _Attempt:
         attempt = _Attempt(order, seal_deadline=time.monotonic() + order.seal_within)
         try:
-            settings = self._capped(order.read_settings())
-            sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
+            plan, sites, attempt.warnings = self.draw_up(order.read_settings(), model, identity, order.token)
             destination = find_destination(order, self._environment, timeout=order.seal_within / 4)
-            is_shared = settings.eager and identity.size > 1 and topology.in_process_group()
-            key = f"dumpd/{order.token}/{identity.replica}" if is_shared else None
-            plan = Plan(settings, sites, identity, self._environment.min_free_bytes, key)
-            attempt.warnings = [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
-            manifest = build_manifest(identity, settings, sites)
+            manifest = build_manifest(identity, plan.settings, sites)
             attempt.recorder = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
         except Exception as error:
             attempt.failure = str(error) if isinstance(error, DumpdError) else f"arming failed with {describe(error)}."
         return attempt
+
+    def draw_up(
+        self, settings: Settings, model: nn.Module, identity: Identity, token: str
+    ) -> tuple[Plan, list[Site], list[str]]:
+        """A capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
+        sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
+        is_shared = settings.eager and identity.size > 1 and topology.in_process_group()
+        key = f"dumpd/{token}/{identity.replica}" if is_shared else None
+        plan = Plan(self._capped(settings), sites, identity, self._environment.min_free_bytes, key)
+        return plan, sites, [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
 
     def _doubts(self, plan: Plan) -> Iterator[str]:
         """Why this capture may come out empty."""

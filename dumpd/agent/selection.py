@@ -53,10 +53,13 @@ class Selection:
         """A step is None until the window is sealed. It is then taken to match, and the writer asks again."""
         return self._filter.evaluate(entry.filter_tags(UNKNOWN if step is None else step, self._rank)) is not False
 
-    def warnings(self, sites: list[Site], tags_in_use: Iterable[str]) -> list[str]:
+    def matching(self, sites: list[Site], tags_in_use: Iterable[str]) -> Iterator[Site]:
+        tags = {**self._open_tags, **dict.fromkeys(self._user_tags.difference(tags_in_use))}
+        return (site for site in sites if self._matches_usual_names(site, tags))
+
+    def warnings(self, sites: list[Site], tags_in_use: list[str]) -> list[str]:
         unset = self._user_tags.difference(tags_in_use)
-        tags = {**self._open_tags, **dict.fromkeys(unset)}
-        if any(self._matches_usual_names(site, tags) for site in sites):
+        if any(self.matching(sites, tags_in_use)):
             return list(self.blind_spots(sites))
         warning = (
             f"The filter {self._filter.text!r} matches nothing among the model's {counted(len(sites), 'module')}, "

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli import browse, compare, control, launch, replay, run, transfer
+from dumpd.cli import browse, compare, control, diagnose, launch, replay, run, transfer
 from dumpd.cli.compare_flags import TakesLists
 from dumpd.engines.startup import ATTACH_VARIABLE
 from dumpd.errors import DumpdError
@@ -25,6 +25,7 @@ for command in (
     control.disable,
     control.step,
     control.reset,
+    diagnose.diagnose,
     browse.ls,
     browse.show,
     control.pin,
