@@ -52,6 +52,7 @@ def compare(
     """Find where TARGET departs from BASELINE. Exits 0 for match, 1 for diverged, 2 for incomplete or an error."""
     options = flags.options_from(dict(locals()), config)
     from dumpd.compare import comparison
+    from dumpd.compare.measuring.pool import Pool
     from dumpd.compare.tokenizer import load_decoder
     from dumpd.store.capture import load
 
@@ -68,8 +69,11 @@ def compare(
     with contextlib.ExitStack() as leases:
         folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]
         left, right, clean = load(folders[0]), load(folders[1]), load(folders[2]) if noise else None
+        executor = leases.enter_context(contextlib.closing(Pool()))
         report_and_exit(
-            lambda progress: comparison.compare(left, right, options, progress, noise=clean, decode=decode),
+            lambda progress: comparison.compare(
+                left, right, options, progress, noise=clean, decode=decode, executor=executor
+            ),
             output_format,
             options.verbosity,
             report_path,

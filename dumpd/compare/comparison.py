@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dumpd.compare.bundles import Side
 from dumpd.compare.inventory import Decode, inventory
 from dumpd.compare.judging.calibration import Calibration, is_no_noise
+from dumpd.compare.measured import Progress, measured_rounds
+from dumpd.compare.measuring.executors import Executor
 from dumpd.compare.merging import Merger
 from dumpd.compare.options import Options
 from dumpd.compare.records import Comparison, Config, Record, Status
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule, plan_rounds
-from dumpd.compare.verdict import Progress, Tally
+from dumpd.compare.verdict import Tally
 from dumpd.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
@@ -25,11 +27,16 @@ def compare(
     noise: Capture | Calibration | None = None,
     decode: Decode | None = None,
     is_replay: bool = False,
+    executor: Executor | None = None,
 ) -> Iterator[Record]:
-    """The config, each side's ranks and tokens, a record for each tensor or value, and the summary."""
-    progress = progress or (lambda fraction: None)
+    """The config, each side's ranks and tokens, a record for each tensor or value, and the summary.
+
+    They are the same whichever executor measures the tensors. Without one, this process does.
+    """
+    progress, executor = progress or (lambda fraction: None), executor or Executor()
     if isinstance(noise, Capture):
-        noise, progress = calibrate(baseline, noise, options, part_of(progress, 0, 0.5)), part_of(progress, 0.5, 1)
+        noise = calibrate(baseline, noise, options, part_of(progress, 0, 0.5), executor=executor)
+        progress = part_of(progress, 0.5, 1)
     paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
     yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
     sides = Side("baseline", baseline, options), Side("target", target, options)
@@ -42,8 +49,10 @@ def compare(
         counts[record.status] += 1
         return record
 
-    for round, advance in _with_progress(schedule, options, progress):
-        for record in tally.records_of(round, advance):
+    for measured in measured_rounds(
+        sides, _wanted(schedule, options), options, executor, progress, is_replay=is_replay
+    ):
+        for record in tally.records_of(measured):
             if "step" in options.skip_keys:
                 merger.add(record)
             else:
@@ -53,7 +62,13 @@ def compare(
 
 
 def calibrate(
-    baseline: Capture, clean: Capture, options: Options, progress: Progress, *, is_replay: bool = False
+    baseline: Capture,
+    clean: Capture,
+    options: Options,
+    progress: Progress,
+    *,
+    is_replay: bool = False,
+    executor: Executor | None = None,
 ) -> Calibration:
     """Learns each tensor's noise from a second run that is known to be right."""
     # The clean run may be named and sharded as either side is.
@@ -62,8 +77,9 @@ def calibrate(
     )
     sides = Side("baseline", baseline, options), Side("target", clean, options)
     tally, calibration = Tally(sides, options, None, is_replay=is_replay), Calibration()
-    for round, advance in _with_progress(plan_rounds(*sides, options), options, progress):
-        calibration.add(results := tally.as_noise(round, advance))
+    rounds = _wanted(plan_rounds(*sides, options), options)
+    for measured in measured_rounds(sides, rounds, options, executor or Executor(), progress, is_replay=is_replay):
+        calibration.add(results := tally.as_noise(measured))
         if not is_replay and (wrong := next(filter(is_no_noise, results), None)):
             raise InvalidValueError(
                 f"{clean.path} is not a clean run: at {wrong.record.name} it is further from the baseline than any "
@@ -81,8 +97,6 @@ def part_of(progress: Progress, start: float, end: float) -> Progress:
     return lambda fraction: progress(start + fraction * (end - start))
 
 
-def _with_progress(schedule: Schedule, options: Options, progress: Progress) -> Iterator[tuple[Round, Progress]]:
+def _wanted(schedule: Schedule, options: Options) -> list[Round]:
     rounds = [each for each in schedule.rounds if options.covers(each.place.step)]
-    rounds = [each for each in rounds if (each.baseline and each.target) or not options.common_tokens]
-    for done, each in enumerate(rounds):
-        yield each, part_of(progress, done / len(rounds), (done + 1) / len(rounds))
+    return [each for each in rounds if (each.baseline and each.target) or not options.common_tokens]

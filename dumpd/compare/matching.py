@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 
 from dumpd.compare.bundles import Bundle, encoded, merge_orders
 from dumpd.store.records import Entry
@@ -11,22 +10,14 @@ from dumpd.store.roles import last_word, role_by_name
 _MAX_CHOICES = 64
 
 
-@dataclass(frozen=True, eq=False)
 class Pair:
-    baseline: Bundle | None
-    target: Bundle | None
+    __slots__ = ("all_tensors", "baseline", "bundles", "entry", "target")
 
-    @property
-    def bundles(self) -> list[Bundle]:
-        return [bundle for bundle in (self.target, self.baseline) if bundle is not None]
-
-    @property
-    def entry(self) -> Entry:
-        return (self.target or self.bundles[0]).entry
-
-    @property
-    def all_tensors(self) -> bool:
-        return all(shard.entry.key is not None for bundle in self.bundles for shard in bundle.shards)
+    def __init__(self, baseline: Bundle | None, target: Bundle | None) -> None:
+        self.baseline, self.target = baseline, target
+        self.bundles = [bundle for bundle in (target, baseline) if bundle is not None]
+        self.entry: Entry = self.bundles[0].entry
+        self.all_tensors = all(shard.entry.key is not None for bundle in self.bundles for shard in bundle.shards)
 
     @property
     def was_dropped(self) -> bool:
@@ -71,6 +62,8 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
 
 def _fit(left: Bundle, right: Bundle) -> bool:
     """A tag that only one of them has does not keep them apart."""
+    if not (left.tags and right.tags):
+        return True
     fewer, more = sorted((left.tags, right.tags), key=len)
     return all(tag in more and more[tag] == value for tag, value in fewer.items())
 

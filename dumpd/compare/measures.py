@@ -3,17 +3,17 @@
 import math
 from dataclasses import dataclass, field
 
-import ml_dtypes
 import numpy as np
 
+from dumpd.compare.measuring.bands import MASKED_BELOW
+from dumpd.compare.measuring.sums import Sums, sums_of
+from dumpd.compare.measuring.sums import widened as widened
 from dumpd.compare.records import Stats
 from dumpd.store.dtypes import Array, is_exact
 
-_CHUNK_ELEMENTS = 2**16
 _MIN_CENTRED_WIDTH = 16
 _OFFSET_SHARE = 1 / 8
-_MASKED_BELOW = -9000.0
-"""Additive masks are -1e4 or lower. Such entries are measured apart, or their size would drown the others."""
+_NO_TOKENS, _NO_FIGURES = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
 
 @dataclass
@@ -30,6 +30,8 @@ class Measure:
     worst_index: int = 0
     worst_values: tuple[float, float] = (0.0, 0.0)
     worst_row: float = 0.0
+    worst_token: float = 0.0
+    """The largest of `token_errors`, or the worst row's where no tokens are known."""
     typical: float = 0.0
     """The relative L2 error of the median token, or row."""
     rows: int = 0
@@ -40,10 +42,10 @@ class Measure:
     nans: list[int] = field(default_factory=lambda: [0, 0])
     infs: list[int] = field(default_factory=lambda: [0, 0])
     stats: list[Stats | None] = field(default_factory=lambda: [None, None])
-    tokens: Array = field(default_factory=lambda: np.zeros(0, np.int32))
-    token_errors: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    tokens: Array = field(default_factory=lambda: _NO_TOKENS)
+    token_errors: Array = field(default_factory=lambda: _NO_FIGURES)
     """The relative L2 error of each of `tokens`, infinite where it has a mismatch."""
-    token_sizes: Array = field(default_factory=lambda: np.zeros(0, np.float32))
+    token_sizes: Array = field(default_factory=lambda: _NO_FIGURES)
     """The norms that those are relative to."""
 
     @property
@@ -51,29 +53,11 @@ class Measure:
         return max(self.rel_l2, self.centred_l2)
 
 
-class _Moments:
-    """Of one side's finite elements."""
-
-    def __init__(self) -> None:
-        self._count, self._low, self._high = 0, math.inf, -math.inf
-        self._sums = np.zeros(2)
-
-    def add(self, values: Array, sizes: Array) -> None:
-        if values.size:
-            self._count += values.size
-            self._low, self._high = min(self._low, values.min()), max(self._high, values.max())
-            self._sums += values.sum(), sizes.sum()
-
-    def stats(self, squares: float, scale: float) -> Stats | None:
-        if not self._count:
-            return None
-        mean, abs_mean = self._sums / self._count
-        std = math.sqrt(max(0.0, squares / self._count - mean * mean))
-        return Stats(*(float(each * scale) for each in (mean, abs_mean, std, self._low, self._high)))
-
-
 def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Measure:
-    """`tokens` broadcasts against the arrays, and numbers the token of each element."""
+    """`tokens` broadcasts against the arrays, and numbers the token of each element.
+
+    For two that are equal bit for bit, pass one array twice: then no difference is taken.
+    """
     baseline, target = _as_same_kind_of_mask(baseline, target), _as_same_kind_of_mask(target, baseline)
     result = Measure(exact=is_exact(baseline) and is_exact(target))
     if not target.size:
@@ -81,134 +65,109 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
     last = max((dim for dim, size in enumerate(target.shape) if size > 1), default=None)
     width = 1 if last is None else target.shape[last]
     with np.errstate(all="ignore"):
-        sizes, gaps = _accumulate(baseline.reshape(-1, width), target.reshape(-1, width), result)
-        errors = _relative(sizes, gaps, is_image=target.ndim >= 4)
-        result.worst_row = float(errors.max(initial=0.0, where=np.isfinite(errors)))
-        result.size = math.sqrt(_median(sizes) / width)
+        sides = _as_rows(baseline, target, width)
+        sums = sums_of(*sides)
+        _set_whole_figures(result, sums, *sides)
+        rows = tokenwise = _Errors(*_sizes_and_gaps(sums), is_image=target.ndim >= 4)
+        result.worst_row = result.worst_token = rows.worst()
+        result.size = math.sqrt(rows.median_size / width)
         if tokens is not None:
+            sizes, gaps = rows.sizes, rows.gaps
             if last is not None and tokens.shape[last] > 1:
-                sizes, gaps = _accumulate(baseline.reshape(-1, 1), target.reshape(-1, 1), Measure(result.exact))
-                width = 1
-            of_row = np.broadcast_to(tokens, target.shape).flat[::width]
-            result.tokens, index = np.unique(of_row.astype(np.int32), return_inverse=True)
-            sizes, gaps = (np.bincount(index, each) for each in (sizes, gaps))
-            errors = _relative(sizes, gaps)
-            result.token_errors = errors.astype(np.float32)
-            result.token_sizes = np.sqrt(np.maximum(sizes, _median(sizes))).astype(np.float32)
-        counted = errors[(sizes > 0) & np.isfinite(errors)]
-        result.typical, result.rows = _median(counted), len(counted)
+                (sizes, gaps), width = _sizes_and_gaps(sums_of(*_as_rows(baseline, target, 1))), 1
+            has_one_each = tokens.size == len(sizes)
+            of_row = tokens.reshape(-1) if has_one_each else np.broadcast_to(tokens, target.shape).flat[::width]
+            result.tokens = of_row.astype(np.int32)
+            if not (has_one_each and np.logical_and.reduce(of_row[1:] > of_row[:-1])):
+                result.tokens, index = np.unique(result.tokens, return_inverse=True)
+                sizes, gaps = (np.bincount(index, each) for each in (sizes, gaps))
+            if sizes is not rows.sizes or target.ndim >= 4:
+                tokenwise = _Errors(sizes, gaps)
+            result.token_errors = tokenwise.errors.astype(np.float32)
+            result.worst_token = float(np.float32(tokenwise.largest))
+            result.token_sizes = np.sqrt(np.maximum(sizes, tokenwise.median_size)).astype(np.float32)
+        counted = tokenwise.counted()
+        result.typical, result.rows = median(counted), len(counted)
     return result
 
 
-def widened(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
-
-
-def _median(values: Array) -> float:
-    """Several times quicker than numpy's on a short array."""
-    ordered, count = np.sort(values), len(values)
+def median(values: Array | float) -> float:
+    """Many times quicker than numpy's on a short array. It is 0 for an empty one."""
+    if not isinstance(values, np.ndarray):
+        return float(values)
+    ordered, count = values.flatten(), values.size
+    ordered.sort()
     return float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2 if count else 0.0
 
 
-def _relative(sizes: Array, gaps: Array, *, is_image: bool = False) -> Array:
-    # A row near zero is judged against a typical one, since its own size says nothing about its noise.
-    # Among tokens the median serves, as a few are huge. Among an image's channels, most can be nearly dead.
-    typical = (np.mean if is_image else _median)(sizes[sizes > 0]) if sizes.any() else 1.0
-    return np.asarray(np.sqrt(gaps / np.maximum(sizes, typical)))
+class _Errors:
+    """The relative L2 error of each row or token, from its squared size and its squared difference."""
+
+    def __init__(self, sizes: Array, gaps: Array, *, is_image: bool = False) -> None:
+        self.sizes, self.gaps, self.median_size = sizes, gaps, median(sizes)
+        # A row near zero is judged against a typical one, since its own size says nothing about its noise.
+        # Among tokens the median serves, as a few are huge. Among an image's channels, most can be nearly dead.
+        self._has_zeros = np.count_nonzero(sizes) < len(sizes)
+        alive = sizes[sizes > 0] if self._has_zeros else sizes
+        typical = self.median_size
+        if is_image or self._has_zeros:
+            typical = float(np.mean(alive) if is_image else median(alive)) if len(alive) else 1.0
+        self.errors: Array = np.sqrt(gaps / np.maximum(sizes, typical))
+        self.largest = float(np.maximum.reduce(self.errors))
+
+    def worst(self) -> float:
+        if math.isfinite(self.largest):
+            return self.largest
+        return float(self.errors.max(initial=0.0, where=np.isfinite(self.errors)))
+
+    def counted(self) -> Array:
+        if math.isfinite(self.largest) and not self._has_zeros:
+            return self.errors
+        return np.asarray(self.errors[(self.sizes > 0) & np.isfinite(self.errors)])
 
 
-def _accumulate(baseline: Array, target: Array, result: Measure) -> tuple[Array, Array]:
-    """Fills in `result`, and returns each row's squared size and squared difference."""
-    (rows, width), moments = target.shape, (_Moments(), _Moments())
-    step, scale = max(1, _CHUNK_ELEMENTS // width), _scale(baseline, target)
-    # Squared norms of the baseline, the target and their difference: for each row, and for all masked entries.
-    squares, masked_squares, offsets = np.zeros((3, rows)), np.zeros(3), np.zeros(3)
-    mismatched_rows = np.zeros(rows, bool)
-    for start in range(0, rows, step):
-        chunk = slice(start, start + step)
-        x, y, masked, special, mismatched = _comparable(baseline[chunk], target[chunk], result)
-        if mismatched is not None:
-            result.mismatches += int(mismatched.sum())
-            mismatched_rows[chunk] = mismatched.any(axis=1)
-        if scale != 1.0:
-            x, y = x / scale, y / scale
-        gap = np.abs(x - y)
-        if result.exact and mismatched is not None:
-            gap = np.maximum(gap, mismatched)  # Above 2^53 a float cannot tell neighbours apart.
-        result.mean_abs += float(gap.sum()) / target.size * scale
-        if (largest := float(gap.flat[worst := int(gap.argmax())]) * scale) > result.max_abs:
-            result.max_abs, result.worst_index = largest, start * width + worst
-        for index, part in enumerate((x, y, gap)):
-            sizes = gap if part is gap else np.abs(part)
-            if part is not gap:
-                values = sizes if part.dtype.kind == "c" else part
-                moments[index].add(*(each if special is None else each[~special] for each in (values, sizes)))
-            if masked is not None:
-                masked_squares[index] += np.square(sizes[masked]).sum()
-                sizes = np.where(masked, 0.0, sizes)
-            squares[index, chunk] = np.einsum("ij,ij->i", sizes, sizes)
-        if masked is None and width >= _MIN_CENTRED_WIDTH:
-            sums = x.sum(axis=1), y.sum(axis=1)
-            offsets += [np.square(np.abs(each)).sum() / width for each in (*sums, sums[0] - sums[1])]
-    groups = (squares.sum(axis=1), masked_squares)
+def _as_rows(baseline: Array, target: Array, width: int) -> tuple[Array, Array]:
+    rows = target.reshape(-1, width)
+    return rows if baseline is target else baseline.reshape(-1, width), rows
+
+
+def _sizes_and_gaps(sums: Sums) -> tuple[Array, Array]:
+    xs, ys, gaps = sums.row_squares
+    return np.maximum(xs, ys), gaps if sums.mismatched_rows is None else np.where(sums.mismatched_rows, np.inf, gaps)
+
+
+def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Array) -> None:
+    groups = sums.squares, sums.masked_squares
     result.rel_l2 = max(math.sqrt(_ratio(gaps, max(xs, ys))) for xs, ys, gaps in groups)
     result.rel_diff = max(_ratio(gaps, xs + ys) for xs, ys, gaps in groups)
-    xs, ys, gaps = groups[0]
+    xs, ys, gaps = sums.squares
     result.cosine = min(1.0, _ratio(xs + ys - gaps, 2 * math.sqrt(xs) * math.sqrt(ys))) if gaps else 1.0
-    xs, ys, gaps = np.maximum(groups[0] - offsets, 0)
+    if target.shape[1] >= _MIN_CENTRED_WIDTH:
+        xs, ys, gaps = (max(whole - offset, 0) for whole, offset in zip(sums.squares, sums.offsets, strict=True))
     # Rounding goes with the values' whole size, so the offset still counts for a part of it.
-    result.centred_l2 = math.sqrt(_ratio(gaps, max(xs, ys, groups[0].max() * _OFFSET_SHARE**2)))
-    result.stats = [each.stats(groups[0][side] + groups[1][side], scale) for side, each in enumerate(moments)]
-    left, right = (
-        float(widened(side.flat[result.worst_index : result.worst_index + 1])[0].real) for side in (baseline, target)
+    result.centred_l2 = math.sqrt(_ratio(gaps, max(xs, ys, max(sums.squares) * _OFFSET_SHARE**2)))
+    result.mean_abs, result.max_abs = sums.sizes[2] / target.size * sums.scale, sums.largest_gap * sums.scale
+    result.mismatches, result.nans, result.infs = sums.mismatches, sums.nans, sums.infs
+    result.stats = [_stats(sums, side) for side in (0, 1)]
+    result.worst_index = at = sums.largest_gap_at
+    result.worst_values = float(baseline.item(at).real), float(target.item(at).real)
+
+
+def _stats(sums: Sums, side: int) -> Stats | None:
+    if not (count := sums.counts[side]):
+        return None
+    mean, scale = sums.values[side] / count, sums.scale
+    std = math.sqrt(max(0.0, (sums.squares[side] + sums.masked_squares[side]) / count - mean * mean))
+    return Stats(
+        mean * scale, sums.sizes[side] / count * scale, std * scale, sums.lows[side] * scale, sums.highs[side] * scale
     )
-    result.worst_values = left, right
-    return squares[:2].max(axis=0), np.where(mismatched_rows, np.inf, squares[2])
-
-
-def _comparable(
-    baseline: Array, target: Array, result: Measure
-) -> tuple[Array, Array, Array | None, Array | None, Array | None]:
-    """Both as finite wide floats. Then which entries are masked, were not finite, and differ beyond any tolerance."""
-    x, y = widened(baseline), widened(target)
-    if result.exact:
-        return x, y, None, None, baseline != target
-    is_real = x.dtype.kind == y.dtype.kind == "f"
-    if is_real and x.min() > _MASKED_BELOW and y.min() > _MASKED_BELOW and x.max() < np.inf and y.max() < np.inf:
-        return x, y, None, None, None
-    for side, values in enumerate((x, y)):
-        result.nans[side] += int(np.isnan(values).sum())
-        result.infs[side] += int(np.isinf(values).sum())
-    special = ~(np.isfinite(x) & np.isfinite(y))
-    agreeing = (x == y) | (np.isnan(x) & np.isnan(y))
-    if is_real:
-        # Each dtype's lowest value stands for minus infinity.
-        lowest = (x <= _lowest(baseline)) & (y <= _lowest(target))
-        special, agreeing = special | lowest, agreeing | lowest
-    x[special] = y[special] = 0
-    return x, y, (x < _MASKED_BELOW) & (y < _MASKED_BELOW) if is_real else None, special, special & ~agreeing
-
-
-def _lowest(array: Array) -> float:
-    return -math.inf if is_exact(array) else min(_MASKED_BELOW, float(ml_dtypes.finfo(array.dtype).min) * 0.99)
-
-
-def _scale(*sides: Array) -> float:
-    """A power of two that keeps the squares of 64-bit floats within range."""
-    largest = 0.0
-    for side in sides:
-        if side.dtype in (np.float64, np.complex128):
-            sizes = np.abs(side)
-            counted = np.isfinite(sizes) & (side.real > _lowest(side.real))
-            largest = max(largest, float(sizes.max(initial=0.0, where=counted)))
-    return 1.0 if 1e-100 < largest < 1e100 or not largest else math.ldexp(1.0, math.frexp(largest)[1] - 1)
 
 
 def _as_same_kind_of_mask(array: Array, other: Array) -> Array:
     """One attention back end is passed a mask of bools where another is passed one to add to its scores."""
     if other.dtype.kind == "b" and array.dtype.kind not in "biuc":
         values = widened(array)
-        if ((values == 0) | (values < _MASKED_BELOW)).all() and ((values < 0).any() or other.all()):
+        if ((values == 0) | (values < MASKED_BELOW)).all() and ((values < 0).any() or other.all()):
             return np.asarray(values == 0)
     return array
 

@@ -29,6 +29,7 @@ def kind_of(module_class: str | None, attribute: str) -> Kind:
     return kinds[0] if kinds and (is_named_by_path or re.search(_KINDS[kinds[0]], name)) else "other"
 
 
+@functools.lru_cache(maxsize=2**14)
 def is_router(path: str | None, module_class: str | None) -> bool:
     return any(_ROUTER.search(word or "") for word in ((path or "").rpartition(".")[2], module_class))
 
@@ -38,6 +39,7 @@ def is_one_expert(name: str) -> bool:
     return _ONE_EXPERT.search(name) is not None
 
 
+@functools.lru_cache(maxsize=2**14)
 def in_any_layer(name: str) -> str:
     """The same for a module's or a tensor's counterparts in other layers."""
     return _LAYER_NUMBER.sub("#", name, count=1)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
@@ -9,13 +10,14 @@ from typing import Any
 
 from dumpd.compare.bundles import Bundle
 from dumpd.compare.judging.precision import Precision
-from dumpd.compare.judging.tolerance import without_inputs
+from dumpd.compare.judging.tolerance import rounding, without_inputs
 from dumpd.compare.layouts.alignment import Alignment, ShapeError, alignments, no_layout
 from dumpd.compare.layouts.meshes import UnalignedError
 from dumpd.compare.layouts.padding import is_blank
 from dumpd.compare.layouts.plans import Plan, shape_of
 from dumpd.compare.matching import Pair
-from dumpd.compare.operators import in_any_layer
+from dumpd.compare.measuring.jobs import Job
+from dumpd.compare.operators import in_any_layer, kind_of
 from dumpd.compare.options import Threshold
 from dumpd.compare.patterns import SlowRegexError, is_whole_of
 from dumpd.compare.records import Error, Held, Location, Skip, TensorComparison, ValueComparison
@@ -23,12 +25,14 @@ from dumpd.compare.results import Result
 from dumpd.compare.scope import opaque_result
 from dumpd.compare.tensors import Finding, best_of
 from dumpd.compare.thresholds import Predicate
-from dumpd.compare.tokens.locating import Tokens, locate, picked_rows
+from dumpd.compare.tokens.locating import locate, picked_rows
+from dumpd.compare.tokens.numbering import Tokens
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.rows import NoCommonRowsError, row_alignments
 from dumpd.compare.values import differing_values, value_of
 from dumpd.errors import DumpdError, InvalidValueError
 from dumpd.store.rank_reader import Stored
+from dumpd.store.roles import last_word
 
 _NO_TOKEN_DIM = (
     "it has no dimension that runs over the tokens, and the runs batched them differently. "
@@ -37,10 +41,20 @@ _NO_TOKEN_DIM = (
 _MAYBE_PADDING = "If the surplus is padding, say so with override_dims, as in h[tp:padded]"
 
 
+class Searches(dict[str, tuple[int, int]]):
+    """For each name in any layer that did not take its first layout: how many were tried, and which was kept."""
+
+
 class PairComparer:
-    def __init__(self, round: Round, precision: Precision, thresholds: list[Threshold] | None) -> None:
+    def __init__(
+        self, round: Round, precision: Precision, thresholds: list[Threshold] | None, searches: Searches | None = None
+    ) -> None:
         self._round = round
-        self._hints = round.hints
+        self._searches = Searches() if searches is None else searches
+        self._jobs: dict[Hashable, Job] = {}
+        self._job_of: dict[Pair, Job] = {}
+        self._candidates_of: dict[Pair, Iterator[Finding]] = {}
+        self._hints, self._token_count = round.hints, round.token_count
         self._precision = precision
         self._rules = [(rule.match, Predicate(rule.predicate)) for rule in thresholds or ()]
         self._plans: dict[str, set[str]] = defaultdict(set)
@@ -48,6 +62,32 @@ class PairComparer:
         self._findings: dict[Hashable, Finding] = {}
         batches = (*round.baseline_batches, *round.target_batches)
         self._unpadded_lengths = {(length, False) for batch in batches for length in (batch.size, batch.grid[1])}
+
+    def job_for(self, pair: Pair) -> Job | None:
+        """What `compare` will likely measure, from metadata alone. Its result never depends on the job being run."""
+        baseline, target = pair.baseline, pair.target
+        if baseline is None or target is None or not pair.all_tensors:
+            return None
+        # Whatever goes wrong here does so again in `compare`, which reports it.
+        with contextlib.suppress(Exception):
+            if (files := (_files_of(baseline), _files_of(target))) in self._jobs:
+                self._job_of[pair] = self._jobs[files]
+                return None
+            tried, kept = self._searches.get(in_any_layer(pair.entry.name), (1, 0))
+            rest = self._candidates(pair, baseline, target)
+            first = list(itertools.islice(rest, tried))
+            expected = first[min(kept, len(first) - 1)]
+            others = [trial for each in first if each is not expected for trial in each.trials]
+            job = Job(
+                baseline.shards + target.shards,
+                expected.trials,
+                expected.replica_trials + others,
+                _may_lean(pair, expected),
+            )
+            self._jobs[files] = self._job_of[pair] = job
+            self._candidates_of[pair] = itertools.chain(first, rest)
+            return job
+        return None
 
     def compare(self, pair: Pair) -> Result | None:
         """None where the two sides hold it for different tokens of this round."""
@@ -75,7 +115,8 @@ class PairComparer:
 
     def _compare(self, pair: Pair, head: dict[str, Any]) -> Result:
         baseline, target = pair.baseline, pair.target
-        for bundle in pair.bundles:
+        job = self._job_of.pop(pair, None)
+        for bundle in () if job and job.is_done else pair.bundles:
             for shard in bundle.shards if bundle.is_foreign or (baseline and target) else ():
                 shard.file.verify(shard.entry)
         if dropped := [shard.entry.dropped for side in pair.bundles for shard in side.shards if shard.entry.dropped]:
@@ -96,35 +137,42 @@ class PairComparer:
 
     def find(self, pair: Pair, baseline: Bundle, target: Bundle) -> Finding:
         """Raises `UnalignedError`, `NoCommonRowsError` or a `DumpdError`."""
-        loose = without_inputs(self._precision.of(pair), self._round.token_count)
-        tolerance = replace(loose, predicate=self._predicate_for(pair.entry.name))
-        plans = self._plans[in_any_layer(pair.entry.name)]
-        key = _files_of(baseline), _files_of(target), tolerance.predicate
+        name, predicate = in_any_layer(pair.entry.name), self._predicate_for(pair.entry.name)
+        plans, candidates = self._plans[name], self._candidates_of.pop(pair, None)
+        key = _files_of(baseline), _files_of(target), predicate
         if (finding := self._findings.get(key)) is None:
-            fitting = filter(self._cuts_only_padding, self._alignments(baseline, target))
-            locate = functools.partial(self._tokens_of, target)
-            findings = (Finding(each, tolerance, loose, locate) for each in fitting)
-            if (finding := best_of(findings, plans)) is None:
+            tried: list[Finding] = []
+
+            def fits(candidate: Finding) -> bool:
+                tried.append(candidate)
+                return self._cuts_only_padding(candidate.alignment)
+
+            candidates = candidates or self._candidates(pair, baseline, target)
+            if (finding := best_of(filter(fits, candidates), plans)) is None:
                 if self._round.blocks:
                     raise UnalignedError(_NO_TOKEN_DIM)
                 raise ShapeError(f"{no_layout(baseline, target)}. {_MAYBE_PADDING}")
             self._findings[key] = finding
+            if len(tried) > 1 or name in self._searches:
+                self._searches[name] = len(tried), tried.index(finding)
         if finding.passed:
             self._unpadded_lengths.update(each.kept for layout in finding.layouts.values() for each in layout.padding)
             plans.add(finding.plan)
         return finding
+
+    def _candidates(self, pair: Pair, baseline: Bundle, target: Bundle) -> Iterator[Finding]:
+        """One for each possible layout, likeliest first. None has been measured."""
+        loose = without_inputs(self._precision.of(pair), self._token_count)
+        predicate = self._predicate_for(pair.entry.name)
+        tolerance = replace(loose, predicate=predicate) if predicate else loose
+        locate = functools.partial(_tokens_of, self._round, target)
+        return (Finding(each, tolerance, loose, locate) for each in self._alignments(baseline, target))
 
     def _predicate_for(self, name: str) -> Predicate | None:
         found = next((predicate for pattern, predicate in self._rules if is_whole_of(pattern, name)), None)
         if self._rules and found is None:
             raise InvalidValueError("No regex of diff_threshold matches its whole name. Add a rule for '.*'.")
         return found
-
-    def _tokens_of(self, target: Bundle, alignment: Alignment, plan: Plan) -> Tokens | None:
-        if alignment.tokens is not None:
-            return picked_rows(alignment.tokens, shape_of(plan))
-        rank = plan.rank if alignment.rank_by_rank and isinstance(plan, Stored) else None
-        return None if self._round.blocks else locate(self._round, shape_of(plan), target, rank)
 
     def _alignments(self, baseline: Bundle, target: Bundle) -> Iterator[Alignment]:
         if not self._round.blocks:
@@ -166,9 +214,25 @@ def _values(pair: Pair, baseline: Bundle, target: Bundle, head: dict[str, Any]) 
     return Result(pair, record)
 
 
+def _tokens_of(round: Round, target: Bundle, alignment: Alignment, plan: Plan) -> Tokens | None:
+    if alignment.tokens is not None:
+        return picked_rows(alignment.tokens, shape_of(plan))
+    rank = plan.rank if alignment.rank_by_rank and isinstance(plan, Stored) else None
+    return None if round.blocks else locate(round, shape_of(plan), target, rank)
+
+
+def _may_lean(pair: Pair, finding: Finding) -> tuple[float, float] | None:
+    """The judge asks that of a plain operator's result, if it differs by rounding and no more."""
+    entry, tolerance = pair.entry, finding.tolerance
+    if entry.kind != "output" or tolerance.predicate or tolerance.dtype is None:
+        return None
+    is_plain = kind_of(entry.module_class, last_word(entry.module or "")) in ("simple", "norm")
+    return (rounding(tolerance.dtype) / 8, 4 * tolerance.typical) if is_plain else None
+
+
 def _as_stored(bundle: Bundle) -> Held:
     return Held(bundle.entry.shape, bundle.entry.dtype or "", bundle.ranks, "as the first rank stored it", "whole")
 
 
 def _files_of(bundle: Bundle) -> Hashable:
-    return bundle.dims, *((shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards)
+    return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]

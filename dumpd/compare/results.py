@@ -24,7 +24,7 @@ class Result:
     inherited: float = 0.0
     """The error that it would have if its own module were right."""
     token_excess: float = 0.0
-    """How many times the error that its inputs explain its worst token has."""
+    """How many times the error that its inputs explain its worst token has. Set only for a calibration."""
     is_router: bool = False
     """It holds the scores by which a mixture chooses its experts."""
     is_swamped: bool = False

@@ -4,8 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-import numpy as np
-
+from dumpd.compare.measures import median
 from dumpd.compare.records import DetectionLimit, NearTie
 from dumpd.compare.results import Result
 from dumpd.compare.tokens.locating import place_of
@@ -34,7 +33,7 @@ class Sensitivity:
         tolerance, entry = finding.tolerance, result.pair.entry
         if tolerance.typical and not (tolerance.predicate or entry.kind == "param"):
             self._typical[_bin(tolerance.typical)] += 1
-            self._token[_bin(min(1.0, float(np.median(tolerance.token))))] += 1
+            self._token[_bin(min(1.0, median(tolerance.token)))] += 1
 
     @property
     def limit(self) -> DetectionLimit | None:

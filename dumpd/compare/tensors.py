@@ -1,33 +1,23 @@
 """Compares one tensor: tries its possible layouts, and keeps the first that agrees or else the nearest."""
 
 from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from dumpd.compare.judging.tolerance import Tolerance
 from dumpd.compare.layouts.alignment import Alignment, Layout
-from dumpd.compare.layouts.plans import SHARED, Plan, addends, assemble, content_of, owners, shape_of, shards_of
-from dumpd.compare.leaning import Leaning, leanings
+from dumpd.compare.layouts.plans import SHARED, Plan, Shape, addends, content_of, owners, shape_of, shards_of
+from dumpd.compare.leaning import Leaning
 from dumpd.compare.measures import Measure, measure, widened
+from dumpd.compare.measuring.trials import Trial, worst_trial
 from dumpd.compare.records import Diff, Held, ReplicatedCheck
-from dumpd.compare.tokens.locating import Tokens
-from dumpd.store.dtypes import Array, is_exact
+from dumpd.compare.tokens.numbering import Tokens
+from dumpd.store.dtypes import Array
 
 _NEAR = 0.5
 """Shards in a wrong arrangement are further apart than this."""
-
-
-@dataclass(frozen=True, eq=False)
-class Trial:
-    baseline: Plan
-    target: Plan
-    tokens: Tokens | None
-    measure: Measure
-
-    def arrays(self) -> tuple[Array, Array]:
-        return _read(self.baseline, self.target, self.tokens)
 
 
 @dataclass(eq=False)
@@ -43,6 +33,7 @@ class Finding:
     """Set where it is within its tolerance, and leans one way as rounding does not."""
     is_tie: bool = False
     """A top-k choice that differs only where the scores lie within noise of each other."""
+    _accepted: dict[tuple[Tolerance, Trial], bool] = field(default_factory=dict, init=False)
 
     @cached_property
     def trials(self) -> list[Trial]:
@@ -50,14 +41,20 @@ class Finding:
 
     @cached_property
     def worst(self) -> Trial:
-        return max(self.trials, key=lambda each: (each.measure.mismatches, each.measure.worst_row, each.measure.rel_l2))
+        return worst_trial(self.trials)
 
-    @cached_property
+    @property
     def leanings(self) -> tuple[Leaning, Leaning]:
-        return leanings(*self.worst.arrays())
+        return self.worst.leanings
 
     def accepts(self, trial: Trial) -> bool:
-        return self.is_tie or (self.tolerance.accepts(trial.measure) and not (self.leaning and trial is self.worst))
+        return self.is_tie or (self._is_within(self.tolerance, trial) and not (self.leaning and trial is self.worst))
+
+    def _is_within(self, tolerance: Tolerance, trial: Trial) -> bool:
+        """It is asked many times over."""
+        if (accepted := self._accepted.get((tolerance, trial))) is None:
+            accepted = self._accepted[tolerance, trial] = tolerance.accepts(trial.measure)
+        return accepted
 
     @property
     def agrees(self) -> bool:
@@ -66,13 +63,13 @@ class Finding:
 
     @property
     def passed(self) -> bool:
-        return self.agrees and all(check.passed for check in self.replicated_checks)
+        return self.agrees and (not self._replicas or all(check.passed for check in self.replicated_checks))
 
-    @property
+    @cached_property
     def layouts(self) -> dict[str, Layout]:
         return {"baseline": self.alignment.baseline, "target": self.alignment.target}
 
-    @property
+    @cached_property
     def plan(self) -> str:
         return " | ".join(layout.description for layout in self.layouts.values())
 
@@ -84,11 +81,11 @@ class Finding:
     def spread(self, side: str) -> list[Measure]:
         """How far a side's copies, or the parts of its sum, are from the first of them. Equal ones are left out."""
         first, *rest = self._per_rank(side)
-        return [measure(*_read(first, other, self.worst.tokens)) for other in rest]
+        return [measure(*Trial(first, other, self.worst.tokens).arrays()) for other in rest]
 
     def difference_between_ranks(self, side: str) -> Array:
         first, second = self._per_rank(side)[:2]
-        left, right = _read(first, second, self.worst.tokens)
+        left, right = Trial(first, second, self.worst.tokens).arrays()
         return widened(left) - widened(right)
 
     def _per_rank(self, side: str) -> Sequence[Plan]:
@@ -105,17 +102,20 @@ class Finding:
             is_excused = self.is_tie or (
                 self.tolerance.predicate and self.agrees and not self.layouts[side].declares_replicas
             )
-            checks.append(
-                ReplicatedCheck(side, ranks, bool(is_excused) or all(map(self.replica_tolerance.accepts, apart)))
-            )
+            agree = all(self._is_within(self.replica_tolerance, each) for each in apart)
+            checks.append(ReplicatedCheck(side, ranks, bool(is_excused) or agree))
         return checks
 
+    @property
+    def replica_trials(self) -> list[Trial]:
+        return [trial for _, apart in self._replicas.values() for trial in apart]
+
     @cached_property
-    def _replicas(self) -> dict[str, tuple[list[int], list[Measure]]]:
+    def _replicas(self) -> dict[str, tuple[list[int], list[Trial]]]:
         found = {}
         for side in filter(self.is_replicated, self.layouts):
             first, *rest = _distinct(layout := self.layouts[side])
-            found[side] = _ranks(layout.copies), [self._try(first, copy).measure for copy in rest]
+            found[side] = _ranks(layout.copies), [self._try(first, copy) for copy in rest]
         return found
 
     @property
@@ -129,7 +129,7 @@ class Finding:
 
     def diff(self) -> Diff:
         found, shape, predicate = self.worst.measure, shape_of(self.worst.target), self.tolerance.predicate
-        coordinate = tuple(map(int, np.unravel_index(found.worst_index, shape))) if all(shape) else ()
+        coordinate = _coordinate(found.worst_index, shape) if all(shape) else ()
         limit = None if found.exact or predicate else self.tolerance.typical
         figures = (
             found.rel_diff,
@@ -146,7 +146,8 @@ class Finding:
     def held(self) -> tuple[Held, Held]:
         def of(side: int, layout: Layout, plan: Plan) -> Held:
             dtype = next(shards_of(plan)).entry.dtype or ""
-            nans, infs = (max(getattr(t.measure, count)[side] for t in self.trials) for count in ("nans", "infs"))
+            nans = max([trial.measure.nans[side] for trial in self.trials])
+            infs = max([trial.measure.infs[side] for trial in self.trials])
             how = layout.description, layout.source
             return Held(shape_of(plan), dtype, _ranks(layout.copies), *how, nans, infs, self.worst.measure.stats[side])
 
@@ -179,10 +180,7 @@ class Finding:
         return unequal or [rank for rank, part in parts.items() if part.rel_l2 >= limit]
 
     def _try(self, baseline: Plan, target: Plan) -> Trial:
-        tokens = self.locate(self.alignment, target)
-        return Trial(
-            baseline, target, tokens, measure(*_read(baseline, target, tokens), tokens.numbers if tokens else None)
-        )
+        return Trial(baseline, target, self.locate(self.alignment, target))
 
 
 def best_of(findings: Iterable[Finding], earlier: Container[str]) -> Finding | None:
@@ -199,11 +197,12 @@ def best_of(findings: Iterable[Finding], earlier: Container[str]) -> Finding | N
     return best
 
 
-def _read(baseline: Plan, target: Plan, tokens: Tokens | None) -> tuple[Array, Array]:
-    left, right = assemble(baseline), assemble(target)
-    if tokens is None or is_exact(left) != is_exact(right):  # In two kinds of mask, a zero means the opposite.
-        return left, right
-    return tokens.without_padding(left), tokens.without_padding(right)
+def _coordinate(index: int, shape: Shape) -> tuple[int, ...]:
+    places = []
+    for size in reversed(shape):
+        index, place = divmod(index, size)
+        places.append(place)
+    return tuple(reversed(places))
 
 
 def _plans_to_try(alignment: Alignment) -> list[tuple[Plan, Plan]]:
@@ -214,6 +213,8 @@ def _plans_to_try(alignment: Alignment) -> list[tuple[Plan, Plan]]:
 
 
 def _distinct(layout: Layout) -> Sequence[Plan]:
+    if len(layout.copies) == 1:
+        return layout.copies
     first_of_each: dict[object, Plan] = {}
     for copy in layout.copies:
         first_of_each.setdefault(content_of(copy), copy)

@@ -1,7 +1,7 @@
-"""Takes each round through measuring and judging, and gathers what the summary needs."""
+"""Has each measured round judged, and gathers what the summary needs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.gaps import Gaps
@@ -13,23 +13,18 @@ from dumpd.compare.judging.judge import Judge
 from dumpd.compare.judging.local_values import settle_local_values
 from dumpd.compare.judging.partial_sums import settle_partial_sums
 from dumpd.compare.judging.presence import settle_presence
-from dumpd.compare.matching import pair_bundles
+from dumpd.compare.measured import MeasuredRound
+from dumpd.compare.measured import Progress as Progress
 from dumpd.compare.options import Options
-from dumpd.compare.pairs import PairComparer
 from dumpd.compare.patterns import is_whole_of
 from dumpd.compare.records import Comparison, Error, Location, Status, Summary, TensorComparison
 from dumpd.compare.remarks import Notes, SetupDifferences
 from dumpd.compare.results import Result
-from dumpd.compare.scope import Scope
 from dumpd.compare.sensitivity import Sensitivity
 from dumpd.compare.tokens.coverage import coverage_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule
-from dumpd.errors import UnreadableError
 from dumpd.protocol.names import counted, listing
-
-Progress = Callable[[float], None]
-"""Given the fraction done."""
 
 
 class Tally:
@@ -46,34 +41,21 @@ class Tally:
         self._gaps, self._sensitivity = Gaps(), Sensitivity()
         self._setup, self._notes = SetupDifferences(*sides, is_replay=is_replay), Notes(*sides, options)
 
-    def as_noise(self, round: Round, progress: Progress) -> list[Result]:
-        return self._decide(self._measure(round, progress)[0], round)
+    def as_noise(self, measured: MeasuredRound) -> list[Result]:
+        return self._decide(measured.results, measured.round, is_noise=True)
 
-    def _measure(self, round: Round, progress: Progress) -> tuple[list[Result], Scope, list[UnreadableError]]:
-        (left, left_errors), (right, right_errors) = map(Side.bundles, self._sides, (round.baseline, round.target))
-        has_foreign_side = any(side.is_foreign for side in self._sides)
-        # A reference computes more than was captured, and is not itself in question.
-        pairs = [pair for pair in pair_bundles(left, right) if pair.target or not self._is_replay]
-        scope = Scope(pairs, round, self._options, has_foreign_side=has_foreign_side)
-        comparer = PairComparer(round, self._judge.precision, self._options.diff_threshold)
-        results: list[Result] = []
-        for done, pair in enumerate(scope.compared, 1):
-            if result := comparer.compare(pair):
-                results.append(result)
-            else:
-                self._notes.remark("In some steps the runs have rows for different tokens only, of", pair.entry.name)
-            self._has_common_rows[pair.entry.name] = bool(result or self._has_common_rows.get(pair.entry.name))
-            progress(done / len(scope.compared))
-        return results, scope, left_errors + right_errors
-
-    def records_of(self, round: Round, progress: Progress) -> Iterator[Comparison]:
-        measured, scope, errors = self._measure(round, progress)
-        for message in map(str, errors):
+    def records_of(self, measured: MeasuredRound) -> Iterator[Comparison]:
+        round, scope = measured.round, measured.scope
+        for name in measured.apart:
+            self._notes.remark("In some steps the runs have rows for different tokens only, of", name)
+            self._has_common_rows.setdefault(name, False)
+        self._has_common_rows.update((result.pair.entry.name, True) for result in measured.results)
+        for message in map(str, measured.errors):
             where = Location(round.place.step, round.place.replica.name)
             self._gaps.add(error := Error(name="", location=where, reason=message, errors=[message]))
             yield error
-        results = self._decide(measured, round)
-        setup = scope.setup + [result.pair for result in measured if result.is_setup]
+        results = self._decide(measured.results, round)
+        setup = scope.setup + [result.pair for result in measured.results if result.is_setup]
         self._causes.add(results, setup, round)
         for pair in setup:
             self._setup.add(pair)
@@ -95,12 +77,12 @@ class Tally:
                 record.diff.per_token_l2 = [float(f"{error:.3g}") for error in errors_by_token] or None
             yield record
 
-    def _decide(self, measured: list[Result], round: Round) -> list[Result]:
+    def _decide(self, measured: list[Result], round: Round, *, is_noise: bool = False) -> list[Result]:
         mark_settings(measured, round)
         mark_routers(measured)
         gathered = gathered_tensors(measured, round)
         judged = [result for result in measured if not (result.is_setup or result in gathered)]
-        self._judge.judge(judged, round)
+        self._judge.judge(judged, round, is_noise=is_noise)
         settle_presence(judged, round)
         settle_batching(judged, round)
         judged = [result for result in judged if not result.is_setup]
@@ -152,6 +134,8 @@ class Tally:
         )
 
     def _is_allowed(self, record: Comparison) -> bool:
+        if record.status == "passed":
+            return False
         patterns = {"failed": self._options.allow_failed_pattern, "skipped": self._options.allow_skipped_pattern}
         # SGLang calls two shapes that do not fit a failure.
         is_misshapen = record.status == "skipped" and isinstance(record, TensorComparison) and record.diff is None

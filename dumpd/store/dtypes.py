@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -40,10 +39,9 @@ def to_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Ar
     """A read-only array over `data`. A dtype whose elements have no numeric meaning comes as integers."""
     if dtype == "complex32":
         return np.frombuffer(data, np.float16).astype(np.float32).view(np.complex64).reshape(shape)
-    if dtype in _SAFETENSORS_CODES or dtype.startswith(("complex", "float8")):
-        element = getattr(ml_dtypes, dtype, None) or getattr(np, "bool_" if dtype == "bool" else dtype, None)
-        if element is not None:
-            return np.frombuffer(data, element).reshape(shape)
+    is_numeric = dtype in _SAFETENSORS_CODES or dtype.startswith(("complex", "float8"))
+    if is_numeric and (element := element_type(dtype)) is not None:
+        return np.frombuffer(data, element).reshape(shape)
     return np.frombuffer(data, f"u{len(data) // max(1, math.prod(shape)) or 1}").reshape(shape)
 
 
@@ -57,5 +55,26 @@ def epsilon(dtype: str) -> float | None:
     name = "float16" if dtype == "complex32" else dtype
     if not name.startswith(("float", "bfloat", "complex")) or name.endswith("_x2"):
         return None
-    element = getattr(ml_dtypes, name, None) or getattr(np, name, None)
-    return None if element is None else float(ml_dtypes.finfo(element).eps)
+    return None if (element := element_type(name)) is None else float(_limits(np.dtype(element)).eps)
+
+
+def lowest(dtype: np.dtype[Any]) -> float:
+    return float(_limits(dtype).min)
+
+
+@functools.cache
+def element_type(dtype: str) -> Any:
+    """None if there is none. ml_dtypes takes most of a second to import, so it waits for a dtype that numpy lacks."""
+    if own := getattr(np, "bool_" if dtype == "bool" else dtype, None):
+        return own
+    import ml_dtypes
+
+    return getattr(ml_dtypes, dtype, None)
+
+
+def _limits(dtype: np.dtype[Any]) -> Any:
+    if issubclass(dtype.type, np.inexact):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)

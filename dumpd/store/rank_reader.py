@@ -1,10 +1,12 @@
 """Reads one rank's folder of a capture."""
 
+import copy
+import functools
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import msgspec
 
@@ -47,6 +49,47 @@ class Stored:
         return self.file.array(self.entry)
 
 
+class _Segment(SegmentFile):
+    """It travels to a worker as its path, and is opened again there."""
+
+    def __init__(self, path: Path, header_checksum: str | None) -> None:
+        super().__init__(path, header_checksum)
+        self._header_checksum = header_checksum
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Reopened, (str(self.path.absolute()), self._header_checksum)
+
+
+class _Reopened:
+    """On first use, so that a file which a worker cannot read fails only its own tensors."""
+
+    def __init__(self, path: str, header_checksum: str | None) -> None:
+        self._identity = path, header_checksum
+
+    def verify(self, entry: Entry) -> None:
+        self._file.verify(entry)
+
+    def payload(self, entry: Entry) -> Payload:
+        return self._file.payload(entry)
+
+    def array(self, entry: Entry) -> Array:
+        return self._file.array(entry)
+
+    @functools.cached_property
+    def _file(self) -> SegmentFile:
+        # A worker outlives a comparison. It keeps headers, and never that bytes were once sound.
+        file = copy.copy(_header_of(*self._identity))
+        file._verified = set()
+        return file
+
+
+@functools.lru_cache(maxsize=64)
+def _header_of(path: str, header_checksum: str | None) -> SegmentFile:
+    file = SegmentFile(Path(path), header_checksum)
+    file.entries = []
+    return file
+
+
 class RankReader:
     is_foreign = False
     """Whether another tool wrote it, which numbers steps from anywhere and may leave some out."""
@@ -70,7 +113,7 @@ class RankReader:
             if segment.file is None:
                 continue
             try:
-                file = SegmentFile(self.path_of(segment.file), segment.checksum)
+                file = _Segment(self.path_of(segment.file), segment.checksum)
             except UnreadableError as error:
                 errors.append(error)
             else:

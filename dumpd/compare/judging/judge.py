@@ -11,7 +11,7 @@ from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.leaning import suspect_leaning
 from dumpd.compare.judging.limits import Given, tolerance_for
 from dumpd.compare.judging.lineage import Origin, Tree, maker_of, origins_of
-from dumpd.compare.judging.noise import Noise, after_cancelling, noise_of, of_some_tokens, worst_of
+from dumpd.compare.judging.noise import NONE, Noise, after_cancelling, noise_of, of_some_tokens, worst_of
 from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.ties import Choice, choices_in, hidden_ties
 from dumpd.compare.judging.tolerance import Tolerance, rounding, without_inputs
@@ -46,19 +46,21 @@ class Judge:
         self.cached: dict[str | None, Noise] = {}
         """What each attention module has kept of earlier steps."""
 
-    def judge(self, results: Sequence[Result], round: Round) -> None:
-        _RoundJudge(self, results, round).run()
+    def judge(self, results: Sequence[Result], round: Round, *, is_noise: bool = False) -> None:
+        """`is_noise` says that the target is known to be clean, and that a calibration will learn from the results."""
+        _RoundJudge(self, results, round, is_noise).run()
 
 
 class _RoundJudge:
-    def __init__(self, judge: Judge, results: Sequence[Result], round: Round) -> None:
-        self._judge, self._results, self._round = judge, results, round
+    def __init__(self, judge: Judge, results: Sequence[Result], round: Round, is_noise: bool) -> None:
+        self._judge, self._results, self._round, self._is_noise = judge, results, round, is_noise
+        self._token_count = round.token_count
         self._count = round.target_batches[0].tokens_in_step if round.target_batches else 0
         self._continues = any(each.position[each.is_real].all() for each in round.target_batches)
         self._noise: dict[Result, Noise] = {}
         self._choices: dict[Result, Choice] = {}
         self._ties: dict[str | None, Noise] = {}
-        self._passed, self._passed_whole = Noise(), 0.0
+        self._passed, self._passed_whole = NONE, 0.0
         """The worst among the tensors that agree."""
         self._has_failures = self._is_swamped = False
         self._activations: str | None = None
@@ -68,9 +70,9 @@ class _RoundJudge:
         for result, choice in choices_in(self._results):
             self._choices[result], maker = choice, maker_of(result.pair.entry)
             if not choice.scores.has_failed:
-                self._ties[maker] = worst_of((self._ties.get(maker, Noise()), self._anything_for(choice.ties)))
+                self._ties[maker] = worst_of((self._ties.get(maker, NONE), self._anything_for(choice.ties)))
         for result in self._results:
-            result.origin, self._noise[result] = origins[result], Noise()
+            result.origin, self._noise[result] = origins[result], NONE
             if (finding := result.finding) is None:
                 continue
             if (first := first_places.setdefault(finding, result)) is result:
@@ -115,7 +117,8 @@ class _RoundJudge:
             given = self._given(result, finding, origin, dtype)
             finding.tolerance = self._tolerance(finding, given)
         result.inherited = math.hypot(given.inherited.typical, given.rounding)
-        result.token_excess = float(tolerance_for(given, found).token_excess(found).max())
+        if self._is_noise:
+            result.token_excess = float(tolerance_for(given, found).token_excess(found).max())
         explained = finding.tolerance if finding.agrees else tolerance_for(given, found, has_ceiling=False)
         may_swamp = self._is_swamped or (
             origin.kind == "attention" and given.rounding > _COARSE and not self._has_failures
@@ -142,9 +145,9 @@ class _RoundJudge:
         # Replicas compute the same from the same, so they may differ only if what they were given did.
         tensors = [each.finding for each in origin.sources if each.pair.entry.is_tensor]
         were_equal = origin.is_leaf and all(each and not each.has_unequal_replicas for each in tensors)
-        is_strict = were_equal and origin.is_known
+        is_strict = finding.has_unequal_replicas and were_equal and origin.is_known
         finding.replica_tolerance = (
-            self._tolerance(finding, replace(given, inherited=Noise())) if is_strict else finding.tolerance
+            self._tolerance(finding, replace(given, inherited=NONE)) if is_strict else finding.tolerance
         )
 
     def _given(self, result: Result, finding: Finding, origin: Origin, dtype: str) -> Given:
@@ -172,7 +175,7 @@ class _RoundJudge:
     def _inherited(self, result: Result, origin: Origin) -> Noise:
         maker = maker_of(result.pair.entry)
         noises = [self._judge.precision.from_positions(origin, self._round)]
-        noises += [self._ties.get(maker, Noise())] if origin.is_known else self._ties.values()
+        noises += [self._ties.get(maker, NONE)] if origin.is_known else self._ties.values()
         if self._judge.is_replay:
             return worst_of(noises)
         noises += (
@@ -180,7 +183,7 @@ class _RoundJudge:
         )
         inherited = worst_of(noises)
         if origin.kind in ("attention", "mixing") and not origin.passed_on:
-            earlier = self._judge.cached.get(maker, Noise())
+            earlier = self._judge.cached.get(maker, NONE)
             self._judge.cached[maker] = worst_of((earlier, inherited.forgetting_tokens()))
             return worst_of((inherited, earlier)) if self._continues else inherited
         return inherited
@@ -201,12 +204,13 @@ class _RoundJudge:
     def _tolerance(self, finding: Finding, given: Given) -> Tolerance:
         found, origin, shape = finding.worst.measure, given.origin, shape_of(finding.worst.target)
         is_image, width = len(shape) > 3 and not found.tokens.size, shape[-1] if shape else 1
-        followed, is_known = tolerance_for(given, found), origin.is_known or given.is_calibrated
+        is_known = origin.is_known or given.is_calibrated
         if origin.passed_on or (is_known and width >= _MIN_WIDTH and not is_image):
-            return followed
-        blind = without_inputs(given.dtype, self._round.token_count, (self._passed_whole, self._passed.worst))
+            return tolerance_for(given, found)
+        blind = without_inputs(given.dtype, self._token_count, (self._passed_whole, self._passed.worst))
         if not (is_known or self._ties):
             return blind
+        followed = tolerance_for(given, found)
         # One such row is erratic, but the median of many is not, nor is an operator that was given equal inputs.
         is_steady = found.rows >= _MIN_ROWS and ((width >= _MIN_SCORES and not is_image) or not given.inherited.worst)
         typical = followed.typical * _NARROW_GAIN if is_known and is_steady else max(followed.typical, blind.typical)
@@ -222,4 +226,4 @@ class _RoundJudge:
         return next((ties for each in routers if (ties := hidden_ties(each, wrong)) is not None), None)
 
     def _anything_for(self, tokens: Array) -> Noise:
-        return of_some_tokens(tokens, max(self._count, int(tokens.max()) + 1)) if len(tokens) else Noise()
+        return of_some_tokens(tokens, max(self._count, int(tokens.max()) + 1)) if len(tokens) else NONE

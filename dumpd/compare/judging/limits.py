@@ -9,7 +9,7 @@ from dumpd.compare.judging.calibration import Seen
 from dumpd.compare.judging.lineage import Origin
 from dumpd.compare.judging.noise import Noise
 from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance
-from dumpd.compare.measures import Measure
+from dumpd.compare.measures import Measure, median
 
 # How many times the error of its inputs and its own rounding the median token may have.
 _SIMPLE_GAIN = 3.5
@@ -54,7 +54,7 @@ def tolerance_for(given: Given, found: Measure, *, has_ceiling: bool = True) -> 
     gain, token_gain = _gain(given), _MIXING_TOKEN_GAIN if mixes else _TOKEN_GAIN
     given_tokens = np.asarray(inherited.worst if mixes else inherited.of_tokens(given.token_count))
     # After a tie in routing a token may be anything, and where tokens meet it moves the others.
-    own_tokens = float(np.median(given_tokens[found.tokens])) if given_tokens.ndim and found.tokens.size else 0.0
+    own_tokens = median(given_tokens[found.tokens]) if given_tokens.ndim and found.tokens.size else 0.0
     typical = math.hypot(max(inherited.typical, own_tokens, inherited.spread * mixes / 2), given.rounding)
     by_token = np.hypot(given_tokens, given.rounding)
     limit, token_limits = gain * typical, gain * token_gain * by_token
@@ -72,7 +72,7 @@ def tolerance_for(given: Given, found: Measure, *, has_ceiling: bool = True) -> 
         token_limits = np.maximum(token_limits, _TOKEN_GAIN * limit)
     token_limits = np.maximum(token_limits, limit)
     # The median of a few tokens is nearly as noisy as one of them.
-    limit *= (float(np.median(token_limits)) / limit) ** (1 / max(1, found.rows))
+    limit *= (median(token_limits) / limit) ** (1 / max(1, found.rows))
     return Tolerance(given.dtype, limit, token_limits if token_limits.ndim else float(token_limits))
 
 

@@ -1,12 +1,13 @@
 """The errors that tensors carry into the modules that use them."""
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from dumpd.compare.measures import Measure
+from dumpd.compare.measures import Measure, median
 from dumpd.store.dtypes import Array
 
 
@@ -32,7 +33,7 @@ class Noise:
         return Noise(self.typical, self.worst, self.spread)
 
 
-TOTAL = Noise(1.0, 1.0, 1.0)
+NONE, TOTAL = Noise(), Noise(1.0, 1.0, 1.0)
 
 
 def noise_of(measures: list[Measure], count: int) -> Noise:
@@ -43,10 +44,13 @@ def noise_of(measures: list[Measure], count: int) -> Noise:
     if not all(each.tokens.size for each in measures):
         return Noise(typical, max(each.worst_row for each in measures), max(each.rel_l2 for each in measures))
     by_token = np.zeros(max(count, *(int(each.tokens[-1]) + 1 for each in measures)), np.float32)
+    worst = spread = 0.0
     for each in measures:
-        by_token[each.tokens] = np.maximum(by_token[each.tokens], np.minimum(each.token_errors, 1))
-    spread = max(float(np.sqrt(np.square(np.minimum(each.token_errors, 1)).mean())) for each in measures)
-    return Noise(min(typical, 1.0), float(by_token.max()), spread, by_token)
+        errors = each.token_errors if each.worst_token <= 1 else np.minimum(each.token_errors, 1)
+        by_token[each.tokens] = np.maximum(by_token[each.tokens], errors) if worst else errors
+        worst = max(worst, min(each.worst_token, 1.0))
+        spread = max(spread, math.sqrt(float(np.add.reduce(errors * errors)) / len(errors)))
+    return Noise(min(typical, 1.0), worst, spread, by_token)
 
 
 def after_cancelling(noise: Noise, source: Measure, made: Measure) -> Noise:
@@ -55,7 +59,7 @@ def after_cancelling(noise: Noise, source: Measure, made: Measure) -> Noise:
         return noise
     by_token, factors = noise.by_token.copy(), np.nan_to_num(source.token_sizes / made.token_sizes, nan=1, posinf=1)
     by_token[made.tokens] *= np.maximum(factors, 1)
-    return Noise(noise.typical * max(1.0, float(np.median(factors))), float(by_token.max()), noise.spread, by_token)
+    return Noise(noise.typical * max(1.0, median(factors)), float(by_token.max()), noise.spread, by_token)
 
 
 def of_some_tokens(tokens: Array, count: int) -> Noise:
@@ -66,17 +70,19 @@ def of_some_tokens(tokens: Array, count: int) -> Noise:
 
 
 def worst_of(noises: Iterable[Noise]) -> Noise:
-    def both(left: Noise, right: Noise) -> Noise:
-        if not (left.worst and right.worst):
-            return left if left.worst else right
-        a, b = left.by_token, right.by_token
-        by_token: Array | None
-        if a is not None and b is not None and len(a) == len(b):
-            by_token = np.maximum(a, b)
-        else:
-            known, other = (a, right) if a is not None and (b is None or len(a) > len(b)) else (b, left)
-            by_token = None if known is None else np.maximum(known, other.worst)
-        figures = (max(getattr(left, name), getattr(right, name)) for name in ("typical", "worst", "spread"))
-        return Noise(next(figures), next(figures), next(figures), by_token)
+    return functools.reduce(_worse, noises, NONE)
 
-    return functools.reduce(both, noises, Noise())
+
+def _worse(left: Noise, right: Noise) -> Noise:
+    if not (left.worst and right.worst):
+        return left if left.worst else right
+    a, b = left.by_token, right.by_token
+    by_token: Array | None
+    if a is not None and b is not None and len(a) == len(b):
+        by_token = np.maximum(a, b)
+    else:
+        known, other = (a, right) if a is not None and (b is None or len(a) > len(b)) else (b, left)
+        by_token = None if known is None else np.maximum(known, other.worst)
+    return Noise(
+        max(left.typical, right.typical), max(left.worst, right.worst), max(left.spread, right.spread), by_token
+    )

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 
-import ml_dtypes
 import numpy as np
 
 from dumpd.compare.layouts.plans import SHARED, Sum, assemble, owners
@@ -10,7 +9,7 @@ from dumpd.compare.measures import widened
 from dumpd.compare.records import CauseKind
 from dumpd.compare.tensors import Finding
 from dumpd.protocol.names import counted, listing
-from dumpd.store.dtypes import Array, epsilon
+from dumpd.store.dtypes import Array, element_type, epsilon
 
 Pattern = tuple[CauseKind, str]
 
@@ -18,7 +17,7 @@ _EXPLAINED = 0.35
 """A pattern must leave less than this much of the difference, or no more than noise."""
 _MAX_ELEMENTS = 2**24
 _MAX_ROWS_SOUGHT = 64
-_COARSE_FORMATS = (ml_dtypes.float8_e5m2, ml_dtypes.float8_e4m3fn, ml_dtypes.bfloat16, np.float16, np.float32)
+_COARSE_FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float32")
 
 
 class _Sides:
@@ -111,10 +110,12 @@ def _moved_tokens(sides: _Sides) -> Iterator[Pattern]:
 
 def _lost_precision(sides: _Sides) -> Iterator[Pattern]:
     own = epsilon(sides.finding.tolerance.dtype or "") or 0.0
-    for coarse in _COARSE_FORMATS if sides.y.size >= 16 else ():
-        spacing, name = float(ml_dtypes.finfo(coarse).eps), np.dtype(coarse).name
-        fits = [bool((each.astype(coarse).astype(np.float64) == each).all()) for each in (sides.x, sides.y)]
-        if spacing > own and fits == [False, True] and sides.finding.worst.measure.typical < 2 * spacing:
+    for name in _COARSE_FORMATS if sides.y.size >= 16 else ():
+        spacing = epsilon(name) or 0.0
+        if not (spacing > own and sides.finding.worst.measure.typical < 2 * spacing):
+            continue
+        fits = [bool((each.astype(element_type(name)).astype(np.float64) == each).all()) for each in (sides.x, sides.y)]
+        if fits == [False, True]:
             yield "lost_precision", f"Every value of the target's fits in {name}, so it was rounded to that on the way."
 
 

@@ -2,7 +2,7 @@
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.judging.lineage import Origin
-from dumpd.compare.judging.noise import Noise
+from dumpd.compare.judging.noise import NONE, Noise
 from dumpd.compare.judging.tolerance import coarsest
 from dumpd.compare.matching import Pair
 from dumpd.compare.tokens.rounds import Round
@@ -42,7 +42,7 @@ class Precision:
         """`model.to(dtype)` also rounds rotary frequencies, and a position multiplies their error."""
         names = (each.pair.entry.alias or each.pair.entry.name for each in origin.sources)
         if not (self._buffer_spacing and origin.is_leaf and "positions" in map(role_by_name, names)):
-            return Noise()
+            return NONE
         last = max((int(batch.position.max(initial=0)) for batch in round.target_batches), default=0)
         error = self._buffer_spacing * last / 64
         return Noise(error, error, error)

@@ -1,5 +1,6 @@
 """How much rounding noise one tensor may have. docs/causes.md has the reasons and the measurements."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -46,7 +47,8 @@ class Tolerance:
             return 0.0
         if not self.typical:
             return math.inf
-        return max(found.typical / self.typical, found.error / self.whole, float(self.token_excess(found).max()))
+        worst = self.token_excess(found).max() if isinstance(self.token, np.ndarray) else found.worst_token / self.token
+        return max(found.typical / self.typical, found.error / self.whole, float(worst))
 
     def token_excess(self, found: Measure) -> Array:
         """For each of its tokens, or for its worst row where it has none."""
@@ -65,6 +67,7 @@ def rounding(dtype: str | None, terms: int = 0) -> float:
     return spacing / 2 if spacing > 1e-5 else spacing * max(12, math.sqrt(terms) / 2)
 
 
+@functools.lru_cache(maxsize=64)
 def without_inputs(dtype: str | None, tokens: int | None, earlier: tuple[float, float] = (0.0, 0.0)) -> Tolerance:
     """For a tensor of which it is not known what it was made from. `earlier` are the worst errors that have passed."""
     spacing = epsilon(dtype or "") or 0.0
@@ -80,5 +83,10 @@ def without_inputs(dtype: str | None, tokens: int | None, earlier: tuple[float, 
 
 
 def coarsest(dtypes: Iterable[str | None]) -> str | None:
+    return _coarsest(tuple(dtypes))
+
+
+@functools.lru_cache(maxsize=256)
+def _coarsest(dtypes: tuple[str | None, ...]) -> str | None:
     spacings = {dtype: spacing for dtype in dtypes if dtype and (spacing := epsilon(dtype))}
     return max(spacings, key=spacings.__getitem__, default=None)

@@ -87,6 +87,18 @@ def content_of(plan: Plan) -> Hashable:
     return content_of(plan.part)
 
 
+def are_identical(left: Plan, right: Plan) -> bool:
+    """Whether they do the same with shards of the same checksums, and so give the same bits."""
+    if isinstance(left, Stored) and isinstance(right, Stored):
+        return left.entry.checksum is not None and content_of(left) == content_of(right)
+    if isinstance(left, Arrange) and isinstance(right, Arrange):
+        return (left.shape, left.order) == (right.shape, right.order) and are_identical(left.part, right.part)
+    if isinstance(left, Join) and isinstance(right, Join):
+        is_same_form = (left.dim, left.slices, len(left.parts)) == (right.dim, right.slices, len(right.parts))
+        return is_same_form and all(map(are_identical, left.parts, right.parts))
+    return False
+
+
 def addends(plan: Plan) -> list[Plan]:
     """The plan once for each part of its sum, with that part alone."""
     if isinstance(plan, Stored | Sum):
@@ -99,7 +111,7 @@ def addends(plan: Plan) -> list[Plan]:
 
 
 def assemble(plan: Plan) -> Array:
-    return _run(plan, Stored.array, _add_wide)
+    return plan.array() if isinstance(plan, Stored) else _run(plan, Stored.array, _add_wide)
 
 
 def owners(plan: Plan) -> Array:

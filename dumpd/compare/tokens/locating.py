@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,24 +9,10 @@ from dumpd.compare.bundles import Bundle
 from dumpd.compare.dims import Dims
 from dumpd.compare.layouts.plans import Shape
 from dumpd.compare.tokens.batches import Batch
+from dumpd.compare.tokens.numbering import Tokens
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.views import View, views_of
 from dumpd.store.dtypes import Array, epsilon
-
-
-@dataclass(frozen=True, eq=False)
-class Tokens:
-    """Both arrays broadcast against the tensor."""
-
-    numbers: Array
-    """Indices among the target step's tokens."""
-    padding: Array | None = None
-    """A kernel may leave anything there."""
-    columns: int | None = None
-    """Where the capture has no batches and the tensor's shape was taken at its word: its tokens per sequence."""
-
-    def without_padding(self, array: Array) -> Array:
-        return array if self.padding is None else np.where(self.padding, np.zeros((), array.dtype), array)
 
 
 def picked_rows(numbers: Array, shape: Shape) -> Tokens:

@@ -1,0 +1,64 @@
+"""What a worker is asked to do for one pair of tensors, and what it answers."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dumpd.compare.layouts.plans import shape_of
+from dumpd.compare.leaning import Leaning
+from dumpd.compare.measures import Measure
+from dumpd.compare.measuring.trials import Trial, worst_trial
+from dumpd.store.rank_reader import Stored
+
+_SECONDS_A_TRIAL, _SECONDS_AN_ELEMENT = 1e-4, 3e-9
+
+Figures = tuple[list[Measure], tuple[Leaning, Leaning] | None]
+
+
+@dataclass(eq=False)
+class Job:
+    """A guess at the figures that will be asked for. Those that it misses are worked out when they are."""
+
+    shards: list[Stored]
+    """All are verified, also copies that no trial reads."""
+    trials: list[Trial]
+    """Of the layout that is expected to fit."""
+    other_trials: list[Trial]
+    may_lean: tuple[float, float] | None
+    """The errors between which the judge will ask how the worst of `trials` leans."""
+    is_done: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """Roughly."""
+        sizes = (math.prod(shape_of(each.target)) for each in self.trials + self.other_trials)
+        return sum(_SECONDS_A_TRIAL + size * _SECONDS_AN_ELEMENT for size in sizes)
+
+    def run(self) -> Figures | None:
+        """None if it fails. The pair is then compared without it, which meets the same error and reports it."""
+        try:
+            measures = [each.measure for each in self.trials + self.other_trials]
+            for shard in self.shards:
+                shard.file.verify(shard.entry)
+            if (
+                self.may_lean
+                and self.may_lean[0] < (worst := worst_trial(self.trials)).measure.rel_l2 < self.may_lean[1]
+            ):
+                return measures, worst.leanings
+        except Exception:
+            return None
+        return measures, None
+
+    def fill_in(self, figures: Figures | None) -> None:
+        if figures is None:
+            return
+        measures, leanings = figures
+        for trial, measure in zip(self.trials + self.other_trials, measures, strict=True):
+            trial.measure = measure
+        if leanings:
+            worst_trial(self.trials).leanings = leanings
+        self.is_done = True
+
+
+def run_jobs(jobs: Sequence[Job]) -> list[Figures | None]:
+    return [job.run() for job in jobs]

@@ -1,0 +1,48 @@
+"""A trial is two plans to be measured against each other. It is plain data, so any process can do that."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dumpd.compare.layouts.plans import Plan, are_identical, assemble, shards_of
+from dumpd.compare.leaning import Leaning, leanings
+from dumpd.compare.measures import Measure, measure
+from dumpd.compare.tokens.numbering import Tokens
+from dumpd.store.dtypes import Array, is_exact
+
+
+@dataclass(eq=False)
+class Trial:
+    """Its figures are worked out on first use, unless a worker's have been filled in."""
+
+    baseline: Plan
+    target: Plan
+    tokens: Tokens | None
+
+    @cached_property
+    def measure(self) -> Measure:
+        return measure(*self.arrays(), self.tokens.numbers if self.tokens else None)
+
+    @cached_property
+    def leanings(self) -> tuple[Leaning, Leaning]:
+        return leanings(*self.arrays())
+
+    def arrays(self) -> tuple[Array, Array]:
+        """One array twice, where the checksums say so and the bytes bear them out."""
+        if are_identical(self.baseline, self.target):
+            for shard in shards_of(self.baseline):
+                shard.file.verify(shard.entry)
+            whole = assemble(self.target)
+            whole = self.tokens.without_padding(whole) if self.tokens else whole
+            return whole, whole
+        left, right = assemble(self.baseline), assemble(self.target)
+        # In two kinds of mask, a zero means the opposite.
+        if self.tokens is None or is_exact(left) != is_exact(right):
+            return left, right
+        return self.tokens.without_padding(left), self.tokens.without_padding(right)
+
+
+def worst_trial(trials: Sequence[Trial]) -> Trial:
+    if len(trials) == 1:
+        return trials[0]
+    return max(trials, key=lambda each: (each.measure.mismatches, each.measure.worst_row, each.measure.rel_l2))
