@@ -1,6 +1,7 @@
 """`dumpd compare`, which reads folders and needs no controller."""
 
 import contextlib
+import gc
 from typing import Annotated
 
 import typer
@@ -65,6 +66,7 @@ def compare(
         )
     if viz_bundle_details or visualize_per_token:
         remark("dumpd draws no pictures. --verbosity verbose --output-format json gives each token's error.")
+    gc.set_threshold(comparison.YOUNG_OBJECTS)
     decode = load_decoder(tokenizer) if tokenizer else None
     with contextlib.ExitStack() as leases:
         folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]

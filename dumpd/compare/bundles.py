@@ -3,7 +3,7 @@
 import functools
 from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import msgspec
@@ -29,7 +29,7 @@ class Place:
     step: int
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Bundle:
     """One tensor or value, as each rank of a replica held it."""
 
@@ -42,14 +42,16 @@ class Bundle:
     lacks_ranks: bool
     """Some of the replica's ranks left no full account of this step, so they may hold more of it."""
     is_handoff: bool = False
+    entry: Entry = field(init=False)
+    """The first shard's."""
 
-    @property
-    def entry(self) -> Entry:
-        return self.shards[0].entry
+    def __post_init__(self) -> None:
+        if self.shards:
+            self.entry = self.shards[0].entry
 
     @property
     def ranks(self) -> list[int]:
-        return list(dict.fromkeys(shard.rank for shard in self.shards))
+        return list({shard.rank: None for shard in self.shards})
 
     @property
     def is_foreign(self) -> bool:
@@ -63,7 +65,7 @@ class Bundle:
 
     @property
     def topology(self) -> Hashable:
-        return topology_of(self.replica)
+        return self.side.topologies[self.replica]
 
     @functools.cached_property
     def by_step(self) -> dict[int, list[Stored]]:
@@ -95,6 +97,7 @@ class Side:
         self.capture = capture
         self.replicas = [replica for replica in capture.replicas if replica.steps]
         self.stages = {replica: Stages(replica) for replica in self.replicas}
+        self.topologies = {replica: topology_of(replica) for replica in capture.replicas}
         self.places = [Place(replica, step) for replica in self.replicas for step in replica.step_numbers]
         self.splits = [stages.split for stages in self.stages.values()][:1]
         self.is_foreign = any(replica.ranks[0].is_foreign for replica in self.replicas)
@@ -127,15 +130,17 @@ class Side:
                     orders[-1].append(key := (series, repeats[variant]))
                     shards.setdefault(key, []).append(item)
                     tags_of[key] = tags, entry.call
-        return [self._bundle(shards[key], *tags_of[key]) for key in merge_orders(orders)], errors
+        whole_ranks = min((step.whole_ranks for step in self._recent.values()), default=0)
+        handoffs = set[Stored]().union(*(step.handoffs for step in self._recent.values()))
 
-    def _bundle(self, shards: list[Stored], tags: dict[str, Any], call: int) -> Bundle:
-        # A rank that was passed None holds no part of what the others were passed.
-        held = [shard for shard in shards if not shard.entry.is_placeholder] or shards
-        replica, steps = next(iter(self._recent)).replica, self._recent.values()
-        lacks_ranks = max(min(step.whole_ranks for step in steps), len(held) // len(steps)) < replica.size
-        is_handoff = any(held[0] in step.handoffs for step in steps)
-        return Bundle(held, self, replica, tags, call, lacks_ranks and not self.is_rank_by_rank, is_handoff)
+        def bundle(key: Hashable) -> Bundle:
+            # A rank that was passed None holds no part of what the others were passed.
+            held = [shard for shard in shards[key] if not shard.entry.is_placeholder] or shards[key]
+            replica = places[0].replica
+            lacks_ranks = max(whole_ranks, len(held) // len(places)) < replica.size and not self.is_rank_by_rank
+            return Bundle(held, self, replica, *tags_of[key], lacks_ranks, held[0] in handoffs)
+
+        return list(map(bundle, merge_orders(orders))), errors
 
     def _read(self, place: Place, errors: list[UnreadableError]) -> _Step:
         stages, ranks, whole_ranks = self.stages[place.replica], [], 0

@@ -17,6 +17,9 @@ from dumpd.compare.verdict import Tally
 from dumpd.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
+YOUNG_OBJECTS = 10_000
+"""The collector's threshold for a process that compares. The default scans a round's metadata too often."""
+
 
 def compare(
     baseline: Capture,

@@ -33,30 +33,35 @@ def leanings(baseline: Array, target: Array) -> tuple[Leaning, Leaning]:
     stride = max(1, min(target.size // _MAX_ELEMENTS, target.size // width // (4 * _MIN_ROWS)))
     x, y = (side.reshape(-1, width)[::stride].astype(np.float32) for side in (baseline, target))
     with np.errstate(all="ignore"):
-        squares, products = x * x, (y - x) * x
+        y -= x
+        products, squares = np.multiply(y, x, out=y), np.square(x, out=x)
         sizes = squares.sum(axis=1)
         is_usable = (sizes > 0) & np.isfinite(sizes) & np.isfinite(products.sum(axis=1))
         if is_usable.sum() < _MIN_ROWS:
             return Leaning(), Leaning()
         # Every token counts alike, so that a huge one does not decide.
-        squares, products = (each[is_usable] / sizes[is_usable, None] for each in (squares, products))
+        if not is_usable.all():
+            squares, products, sizes = squares[is_usable], products[is_usable], sizes[is_usable]
+        squares /= sizes[:, None]
+        products /= sizes[:, None]
         by_row, column_sizes, column_products = products.sum(axis=1), squares.sum(axis=0), products.sum(axis=0)
         scale = float(by_row.mean())
         # A rounded weight leans one column, and a rounded statistic one row. It has to show across both.
         over_rows = max(abs(scale) * len(by_row) ** 0.5 / by_row.std(), abs(np.sign(by_row).sum()) / len(by_row) ** 0.5)
         over_columns = abs(column_products.sum()) / np.linalg.norm(column_products - scale * column_sizes)
         whole = Leaning(scale, float(np.nan_to_num(min(over_rows, over_columns))))
-        return whole, _stretch(products, squares)
+        return whole, _stretch(products, squares, np.nan_to_num(column_products / column_sizes))
 
 
-def _stretch(products: Array, squares: Array) -> Leaning:
-    best, scales = Leaning(), np.nan_to_num(products.sum(axis=0) / squares.sum(axis=0))
+def _stretch(products: Array, squares: Array, scales: Array) -> Leaning:
+    """`scales` are each column's."""
+    best = Leaning()
     for size in (size for size in _STRETCHES if len(scales) % size == 0 and 1 < len(scales) // size <= _MAX_STRETCHES):
         groups = scales.reshape(-1, size)
-        medians = np.median(groups, axis=1)
-        usual = np.median(medians) if len(medians) > 2 else min(medians, key=abs)
-        deviations = np.median(np.abs(groups - medians[:, None]), axis=1)
-        errors = np.maximum(deviations, np.median(deviations) / 2) * _MEDIAN_ERROR / size**0.5
+        medians = _medians(groups)
+        usual = _medians(medians) if len(medians) > 2 else min(medians, key=abs)
+        deviations = _medians(np.abs(groups - medians[:, None]))
+        errors = np.maximum(deviations, _medians(deviations) / 2) * _MEDIAN_ERROR / size**0.5
         over_columns = np.nan_to_num(np.abs(medians - usual) / errors, posinf=1e9)
         at = int(over_columns.argmax())
         columns = slice(at * size, (at + 1) * size)
@@ -65,3 +70,9 @@ def _stretch(products: Array, squares: Array) -> Leaning:
         if (significance := float(min(over_columns[at], over_rows))) > best.significance:
             best = Leaning(float(medians[at] - usual), significance, (columns.start, columns.stop))
     return best
+
+
+def _medians(values: Array) -> Array:
+    """Along the last dimension. numpy's own takes several times as long."""
+    ordered, count = np.sort(values), values.shape[-1]
+    return np.asarray((ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2)

@@ -78,7 +78,7 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
             has_one_each = tokens.size == len(sizes)
             of_row = tokens.reshape(-1) if has_one_each else np.broadcast_to(tokens, target.shape).flat[::width]
             result.tokens = of_row.astype(np.int32)
-            if not (has_one_each and np.logical_and.reduce(of_row[1:] > of_row[:-1])):
+            if not has_one_each or np.count_nonzero(of_row[1:] <= of_row[:-1]):
                 result.tokens, index = np.unique(result.tokens, return_inverse=True)
                 sizes, gaps = (np.bincount(index, each) for each in (sizes, gaps))
             if sizes is not rows.sizes or target.ndim >= 4:
@@ -97,7 +97,7 @@ def median(values: Array | float) -> float:
         return float(values)
     ordered, count = values.flatten(), values.size
     ordered.sort()
-    return float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2 if count else 0.0
+    return float(ordered.item((count - 1) // 2) + ordered.item(count // 2)) / 2 if count else 0.0
 
 
 class _Errors:
@@ -113,7 +113,7 @@ class _Errors:
         if is_image or self._has_zeros:
             typical = float(np.mean(alive) if is_image else median(alive)) if len(alive) else 1.0
         self.errors: Array = np.sqrt(gaps / np.maximum(sizes, typical))
-        self.largest = float(np.maximum.reduce(self.errors))
+        self.largest = float(self.errors.item(self.errors.argmax()))
 
     def worst(self) -> float:
         if math.isfinite(self.largest):
@@ -132,15 +132,14 @@ def _as_rows(baseline: Array, target: Array, width: int) -> tuple[Array, Array]:
 
 
 def _sizes_and_gaps(sums: Sums) -> tuple[Array, Array]:
-    xs, ys, gaps = sums.row_squares
-    return np.maximum(xs, ys), gaps if sums.mismatched_rows is None else np.where(sums.mismatched_rows, np.inf, gaps)
+    sizes, gaps = np.maximum(sums.row_squares[0], sums.row_squares[1]), sums.row_squares[2]
+    return sizes, gaps if sums.mismatched_rows is None else np.where(sums.mismatched_rows, np.inf, gaps)
 
 
 def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Array) -> None:
-    groups = sums.squares, sums.masked_squares
-    result.rel_l2 = max(math.sqrt(_ratio(gaps, max(xs, ys))) for xs, ys, gaps in groups)
-    result.rel_diff = max(_ratio(gaps, xs + ys) for xs, ys, gaps in groups)
-    xs, ys, gaps = sums.squares
+    for xs, ys, gaps in (sums.masked_squares, sums.squares):
+        result.rel_l2 = max(result.rel_l2, math.sqrt(_ratio(gaps, max(xs, ys))))
+        result.rel_diff = max(result.rel_diff, _ratio(gaps, xs + ys))
     result.cosine = min(1.0, _ratio(xs + ys - gaps, 2 * math.sqrt(xs) * math.sqrt(ys))) if gaps else 1.0
     if target.shape[1] >= _MIN_CENTRED_WIDTH:
         xs, ys, gaps = (max(whole - offset, 0) for whole, offset in zip(sums.squares, sums.offsets, strict=True))

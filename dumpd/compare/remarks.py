@@ -67,14 +67,14 @@ def _remarks_on(result: Result) -> Iterator[str]:
         yield "One run computes rows only for its last tokens, so only those were compared in"
     for bundle in result.pair.bundles:
         label, stage = bundle.side.label, bundle.side.stages[bundle.replica].of_rank
-        peers = sum(each == stage[bundle.ranks[0]] for each in stage.values())
-        if len(bundle.ranks) < peers and not bundle.side.is_rank_by_rank:
+        ranks = bundle.ranks
+        if len(ranks) < list(stage.values()).count(stage[ranks[0]]) and not bundle.side.is_rank_by_rank:
             yield f"Only some of the {label}'s ranks hold"
         layout = result.finding.layouts[label]
         if result.pair.entry.is_of_root("output") and layout.inferred_join:
             yield f"The {label}'s ranks each return only a shard of"
         dims, axes = bundle.dims, bundle.shards[0].parallel
-        if dims and len(bundle.ranks) > 1 and set(axes) != {"world"} and "inferred" in layout.source:
+        if dims and len(ranks) > 1 and set(axes) != {"world"} and "inferred" in layout.source:
             for axis in dims.axes - set(axes):
                 yield f"The {label} has no axis {axis!r}, so it was passed over in the dims of"
         if layout.padding:

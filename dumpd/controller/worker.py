@@ -1,5 +1,7 @@
 """One comparison, in a process of its own. It reads its task on stdin and reports on stdout, a JSON object a line."""
 
+import contextlib
+import gc
 import json
 import os
 import sys
@@ -8,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from dumpd.compare.comparison import compare
+from dumpd.compare.comparison import YOUNG_OBJECTS, compare
+from dumpd.compare.measuring.executors import Executor
+from dumpd.compare.measuring.pool import Pool
 from dumpd.compare.options import Options
 from dumpd.compare.records import Record
 from dumpd.compare.verdict import Progress
@@ -22,6 +26,7 @@ _PROGRESS_SECONDS = 0.2
 
 def main() -> None:
     os.nice(10)  # A sidecar shares its cores with the served model.
+    gc.set_threshold(YOUNG_OBJECTS)
     task = json.loads(sys.stdin.readline())
     exit_with_parent()
     sys.stdout = sys.stderr  # A reference model may print, and the controller reads only reports.
@@ -34,9 +39,8 @@ def main() -> None:
             _report(progress=fraction)
 
     try:
-        records = _records(task, progress)
-        with Path(task["output"]).open("wb") as output:
-            for record in records:
+        with contextlib.closing(Pool()) as executor, Path(task["output"]).open("wb") as output:
+            for record in _records(task, progress, executor):
                 output.write(line := json_line(record))
         _report(summary=json.loads(line))
     except BrokenPipeError:
@@ -45,11 +49,11 @@ def main() -> None:
         _report(error=str(error))
 
 
-def _records(task: dict[str, Any], progress: Progress) -> Iterator[Record]:
+def _records(task: dict[str, Any], progress: Progress, executor: Executor) -> Iterator[Record]:
     target, options = load(task["target"]), Options(**task["options"])
     if task["reference"] is None:
         noise = load(task["noise"]) if "noise" in task else None
-        return compare(load(task["baseline"]), target, options, progress, noise=noise)
+        return compare(load(task["baseline"]), target, options, progress, noise=noise, executor=executor)
     from dumpd.analysis.replay import replay
 
     sys.path.append(task["started_in"])  # For a factory in the operator's own folder.

@@ -34,7 +34,7 @@ class TensorFile(Protocol):
     def array(self, entry: Entry) -> Array: ...
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Stored:
     """An entry, with where and when it was captured."""
 
@@ -118,7 +118,7 @@ class RankReader:
                 errors.append(error)
             else:
                 place = self.replica, self.rank, step, file, self.manifest.parallel
-                stored += (Stored(entry, *place) for entry in file.entries)
+                stored += [Stored(entry, *place) for entry in file.entries]
         return sorted(stored, key=lambda item: item.entry.order), errors
 
     def read_guides(self, step: int) -> list[Stored]:

@@ -38,10 +38,10 @@ NONE, TOTAL = Noise(), Noise(1.0, 1.0, 1.0)
 
 def noise_of(measures: list[Measure], count: int) -> Noise:
     """`count` is that of the step's tokens, where the capture says."""
-    if any(each.mismatches and not each.tokens.size for each in measures):
-        return TOTAL
     typical = max(each.typical for each in measures)
-    if not all(each.tokens.size for each in measures):
+    if without_tokens := [each for each in measures if not each.tokens.size]:
+        if any(each.mismatches for each in without_tokens):
+            return TOTAL
         return Noise(typical, max(each.worst_row for each in measures), max(each.rel_l2 for each in measures))
     by_token = np.zeros(max(count, *(int(each.tokens[-1]) + 1 for each in measures)), np.float32)
     worst = spread = 0.0
@@ -49,7 +49,7 @@ def noise_of(measures: list[Measure], count: int) -> Noise:
         errors = each.token_errors if each.worst_token <= 1 else np.minimum(each.token_errors, 1)
         by_token[each.tokens] = np.maximum(by_token[each.tokens], errors) if worst else errors
         worst = max(worst, min(each.worst_token, 1.0))
-        spread = max(spread, math.sqrt(float(np.add.reduce(errors * errors)) / len(errors)))
+        spread = max(spread, math.sqrt(float(errors @ errors) / len(errors)))
     return Noise(min(typical, 1.0), worst, spread, by_token)
 
 

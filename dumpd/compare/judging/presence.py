@@ -31,12 +31,12 @@ def _held_differently(pair: Pair) -> str | None:
     target, baseline = pair.bundles
     if baseline.topology != target.topology or baseline.side.splits != target.side.splits:
         return None
-    for side, other in ((baseline, target), (target, baseline)):
-        if extra := sorted(_holders(side) - _holders(other)):
-            return f"on {numbered('rank', extra)} only in the {side.side.label}"
-    shapes = [list(side.entry.shape) for side in (baseline, target)]
-    if target.entry.is_of_root("output") and math.prod(shapes[0]) != math.prod(shapes[1]):
-        sizes = f"{shapes[0]} in the baseline and {shapes[1]} in the target"
+    left, right = _holders(baseline), _holders(target)
+    for side, extra in ((baseline, left - right), (target, right - left)):
+        if extra:
+            return f"on {numbered('rank', sorted(extra))} only in the {side.side.label}"
+    if target.entry.is_of_root("output") and math.prod(baseline.entry.shape) != math.prod(target.entry.shape):
+        sizes = f"{list(baseline.entry.shape)} in the baseline and {list(target.entry.shape)} in the target"
         return f"each rank returns {sizes}. Is an all-gather missing?"
     return None
 
@@ -49,22 +49,22 @@ def _holders(bundle: Bundle) -> set[int]:
 def _has_a_hole(pair: Pair) -> str | None:
     """Where both sides lack the same shard, the rest agree. dumpd's own hooks lose none without saying so."""
     entry, tags = pair.entry, pair.bundles[0].tags
-    if entry.role or not pair.all_tensors or is_one_expert(entry.name) or any("expert" in tag for tag in tags):
+    if entry.role or not pair.all_tensors or not all(map(_missing_ranks, pair.bundles)):
         return None
-    holes = [_missing_ranks(bundle) for bundle in pair.bundles]
-    if all(holes):
-        return (
-            f"in neither run on {numbered('rank', holes[0])}, so it may lack a shard. "
-            "If it is whole, pass allow_skipped_pattern for it"
-        )
-    return None
+    if is_one_expert(entry.name) or any("expert" in tag for tag in tags):
+        return None
+    return (
+        f"in neither run on {numbered('rank', _missing_ranks(pair.bundles[0]))}, so it may lack a shard. "
+        "If it is whole, pass allow_skipped_pattern for it"
+    )
 
 
 def _missing_ranks(bundle: Bundle) -> list[int]:
-    is_replicated = len(bundle.ranks) > 1 and len({shard.entry.checksum for shard in bundle.shards}) == 1
     is_hooked = bundle.entry.module is not None and not bundle.is_foreign
     # SGLang says of each file whether it came from a parallel run.
-    if is_replicated or is_hooked or bundle.side.is_rank_by_rank or not bundle.shards[0].parallel:
+    if is_hooked or bundle.side.is_rank_by_rank or not bundle.shards[0].parallel:
+        return []
+    if len(bundle.ranks) > 1 and len({shard.entry.checksum for shard in bundle.shards}) == 1:
         return []
     stage = bundle.side.stages[bundle.replica].of_rank
     return [rank for rank in stage if stage[rank] == stage[bundle.ranks[0]] and rank not in bundle.ranks]

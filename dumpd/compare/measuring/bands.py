@@ -13,6 +13,7 @@ _PIECE = 2048
 """A longer sum would round too much in float32, and BLAS might split it over threads."""
 _LARGEST = {4: 1e15, 8: math.inf}
 """By the buffer's item size: what can be squared and summed."""
+_ONES = {4: np.ones((_PIECE, 1), np.float32), 8: np.ones((_PIECE, 1))}
 _FLOAT16_INFINITY = 2.0**16
 
 
@@ -29,9 +30,9 @@ class Bands:
         if self._is_narrow:
             self._upper_halves = np.ndarray(shape, np.uint32, memory, offset=2)
         self._pieces = self._values.reshape(*shape[:2], pieces, 1, -1)
-        self._ones = np.ones((self._pieces.shape[-1], 1), dtype)
+        self._ones = _ONES[memory.itemsize][: self._pieces.shape[-1]]
         self._limits = [_FLOAT16_INFINITY if side.dtype == np.float16 else _LARGEST[memory.itemsize] for side in sides]
-        self._sums = np.zeros((3, parts, rows, pieces, 1, 1))
+        self._sums = np.zeros((3, parts, rows, pieces, 1, 1), dtype)
 
     def add(self, band: slice) -> tuple[list[float], list[float], int, float] | None:
         """Each side's lowest and highest value, and the place and size of the largest difference in the band.
@@ -48,19 +49,18 @@ class Bands:
                 return None
         if has_gap := len(values) > 1:
             np.subtract(values[0], values[1], out=values[2])
-        squares, sums, sizes = self._sums[:, :, band]
-        np.matmul(pieces, pieces.swapaxes(-1, -2), out=squares)
-        np.matmul(pieces, self._ones, out=sums)
+        np.matmul(pieces, pieces.swapaxes(-1, -2), out=self._sums[0, :, band])
+        np.matmul(pieces, self._ones, out=self._sums[1, :, band])
         np.abs(values, out=values)
-        np.matmul(pieces, self._ones, out=sizes)
+        np.matmul(pieces, self._ones, out=self._sums[2, :, band])
         if not has_gap:
             return lows * 2, highs * 2, 0, 0.0
         row, column = divmod(int(values[2].argmax()), values.shape[2])
-        return lows, highs, row * self._width + column, float(values[2, row, column])
+        return lows, highs, row * self._width + column, values.item(2, row, column)
 
     def by_row(self) -> Array:
         """The sums of squares, of values and of sizes; of each of the three parts; in each row that was added."""
-        sums: Array = np.add.reduce(self._sums[..., 0, 0], -1)
+        sums: Array = np.add.reduce(self._sums, (3, 4, 5), np.float64)
         return sums if len(self._sides) > 1 else np.concatenate([sums, sums, np.zeros_like(sums)], 1)
 
     def _load(self, part: int, band: Array) -> int:

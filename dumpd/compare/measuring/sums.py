@@ -13,6 +13,8 @@ _MIN_NARROW_ELEMENTS = 2**14
 _MIN_NARROW_SQUARES = 1e-25
 _MAX_NARROW_MEAN = 0.9
 """Of the mean square. The deviation is what the mean leaves of that."""
+_MAX_NARROW_RATIO = 64
+"""Between the sides' squares. The cosine is what the difference leaves of the larger."""
 
 
 def sums_of(baseline: Array, target: Array) -> "Sums":
@@ -47,27 +49,26 @@ class Sums:
             else:
                 unusual.append(band)
         self._by_row = by_row = bands.by_row() if bands else np.zeros((3, 3, rows))
-        self._is_ordinary = bool(bands)
         self.row_squares: Array = by_row[0].copy() if unusual else by_row[0]
         """Without the masked entries."""
-        totals = np.zeros((4, 3))
-        np.add.reduce(by_row[1:], -1, out=totals[:2])
-        totals[2] = np.add.reduce(np.square(by_row[1]), -1) / self._width
+        totals = np.zeros((5, 3))
+        np.add.reduce(by_row, -1, out=totals[:3])
+        totals[3] = np.add.reduce(np.square(by_row[1]), -1) / self._width
         for band in unusual:
             totals += self._add_unusual(band)
-        self.squares: list[float] = np.add.reduce(self.row_squares, -1).tolist()
-        self.values, self.sizes, self.offsets, self.masked_squares = totals.tolist()
+        self.squares, self.values, self.sizes, self.offsets, self.masked_squares = totals.tolist()
         """`offsets` is the part of `squares` that the rows' means account for."""
 
     def has_lost_digits(self) -> bool:
-        """If it was summed in float32: by squaring tiny values, or because they lie close around their mean."""
+        """If its ordinary bands were summed in float32."""
         squares, _, sizes = self._by_row
-        return bool(((squares < _MIN_NARROW_SQUARES) & (sizes > 0)).any()) or (
-            self._is_ordinary
-            and any(
-                self.values[side] ** 2 > _MAX_NARROW_MEAN * self.squares[side] * self.counts[side] for side in (0, 1)
-            )
+        if not sizes.any():
+            return False
+        has_underflowed = bool(((squares < _MIN_NARROW_SQUARES) & (sizes > 0)).any())
+        is_near_its_mean = any(
+            self.values[side] ** 2 > _MAX_NARROW_MEAN * self.squares[side] * self.counts[side] for side in (0, 1)
         )
+        return has_underflowed or is_near_its_mean or max(self.squares[:2]) > _MAX_NARROW_RATIO * min(self.squares[:2])
 
     def _note(self, start: int, lows: list[float], highs: list[float], at: int, gap: float) -> None:
         self.lows, self.highs = list(map(min, self.lows, lows)), list(map(max, self.highs, highs))
@@ -88,23 +89,24 @@ class Sums:
         gap = np.abs(x - y)
         if special is None and mismatched is not None:
             gap = np.maximum(gap, mismatched)  # Above 2^53 a float cannot tell neighbours apart.
-        totals, lows, highs = np.zeros((4, 3)), [], []
+        totals, lows, highs = np.zeros((5, 3)), [], []
         for index, part in enumerate((x, y, gap)):
             sizes = gap if part is gap else np.abs(part)
             values = sizes if part.dtype.kind == "c" else part
-            totals[:2, index] = values.sum(), sizes.sum()
+            totals[1:3, index] = values.sum(), sizes.sum()
             if part is not gap:
                 finite = values if special is None else values[~special]
                 self.counts[index] -= values.size - finite.size
                 lows.append(float(finite.min(initial=math.inf)))
                 highs.append(float(finite.max(initial=-math.inf)))
             if masked is not None:
-                totals[3, index] = np.square(sizes[masked]).sum()
+                totals[4, index] = np.square(sizes[masked]).sum()
                 sizes = np.where(masked, 0.0, sizes)
             self.row_squares[index, band] = np.einsum("ij,ij->i", sizes, sizes)
+            totals[0, index] = self.row_squares[index, band].sum()
         if masked is None:
             sums = x.sum(axis=1), y.sum(axis=1)
-            totals[2] = [np.square(np.abs(each)).sum() / self._width for each in (*sums, sums[0] - sums[1])]
+            totals[3] = [np.square(np.abs(each)).sum() / self._width for each in (*sums, sums[0] - sums[1])]
         self._note(band.start, lows, highs, at := int(gap.argmax()), float(gap.flat[at]))
         return totals
 

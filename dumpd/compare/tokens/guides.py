@@ -9,6 +9,7 @@ import xxhash
 
 from dumpd.compare.bundles import Place, Side
 from dumpd.compare.dims import Dims, parse_dims
+from dumpd.compare.layouts.plans import content_of
 from dumpd.errors import DumpdError
 from dumpd.store.dtypes import Array, epsilon, is_exact
 from dumpd.store.rank_reader import Stored
@@ -41,11 +42,24 @@ class Guides:
 
 
 def read_guides(side: Side, place: Place, *, as_samples: bool = False) -> list[Guides]:
+    return guides_in(side, stored_guides(side, place), as_samples=as_samples)
+
+
+def stored_guides(side: Side, place: Place) -> list[list[Stored]]:
+    """Of each rank of the first stage."""
+    stage_of = side.stages[place.replica].of_rank
+    return [rank.read_guides(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
+
+
+def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:
+    """What `as_samples` would read, by checksum."""
+    return {content_of(item) for stored in ranks for item in _first_inputs(stored)}
+
+
+def guides_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = False) -> list[Guides]:
     """For each rank that has them. Nothing where a rank ran several batches in the step, as it cannot be told apart."""
     found: list[Guides] = []
-    stages = side.stages[place.replica]
-    for rank in (rank for rank in place.replica.ranks if not stages.of_rank[rank.rank]):
-        stored = rank.read_guides(place.step)
+    for stored in ranks:
         ids = _first_inputs(stored) if as_samples else [item for item in stored if _holds_ids(item)]
         if len({item.entry.checksum or repr(item.entry.value) for item in ids}) > 1:
             return []

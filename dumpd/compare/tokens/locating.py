@@ -67,6 +67,7 @@ def _numbers(view: View, shape: Shape, batch: Batch) -> Array:
     return np.asarray(_along(shape, view.dims[0]) * batch.grid[1] + _along(shape, view.dims[1]) + view.skipped_columns)
 
 
+@functools.lru_cache(maxsize=64)
 def _by_shape(shape: Shape, dims: Dims | None) -> Tokens | None:
     """[tokens, hidden] and [batch, tokens, hidden] are the usual shapes."""
     if dims and dims.token_dim is not None:

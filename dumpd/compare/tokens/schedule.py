@@ -1,7 +1,7 @@
 """Chooses how tokens are paired, and plans the rounds of a comparison."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from dumpd.compare.options import Options
 from dumpd.compare.tokens.batches import Batch, batches_of, spreads_of
 from dumpd.compare.tokens.by_step import counted_batches, pair_replicas, pair_steps
 from dumpd.compare.tokens.coverage import paired_tokens
-from dumpd.compare.tokens.guides import Guides, read_guides
+from dumpd.compare.tokens.guides import Guides, guides_in, read_guides, stored_guides, stored_samples
 from dumpd.compare.tokens.pairing import Match, Rules, agreeing, pair_sequences
 from dumpd.compare.tokens.rounds import Batches, Round, are_alike, rounds_of, whole_round
 from dumpd.compare.tokens.sequences import Sequence, link, link_in_turn
@@ -44,7 +44,12 @@ class _Reading:
 
 def plan_rounds(baseline: Side, target: Side, options: Options) -> Schedule:
     sides, aligner = (baseline, target), options.aligner
-    guides = [{place: read_guides(side, place) for place in side.places} for side in sides]
+    guides: list[_Guides] = [{}, {}]
+    samples: dict[Place, set[Hashable]] = {}
+    for side, own in zip(sides, guides, strict=True):
+        for place in side.places:
+            own[place] = guides_in(side, stored := stored_guides(side, place))
+            samples[place] = stored_samples(stored)
     have_ids = all(any(each.values()) for each in guides)
     if aligner in ("auto", "smart") and have_ids:
         schedule = _by_ids(sides, guides, options)
@@ -54,7 +59,8 @@ def plan_rounds(baseline: Side, target: Side, options: Options) -> Schedule:
     else:
         left, right = (next(_readings(side, own)).batches for side, own in zip(sides, guides, strict=True))
         schedule = _per_step(sides, (left, right), may_shift=options.token_aligner != "per_step")
-        schedule = (aligner == "auto" and _by_samples(sides, options)) or schedule
+        if aligner == "auto" and _may_be_rebatched(sides, samples):
+            schedule = _by_samples(sides, options) or schedule
     return replace(schedule, rounds=sorted(schedule.rounds, key=lambda each: each.place.step))
 
 
@@ -157,10 +163,17 @@ def _in_turn(sides: _Sides, guides: list[_Guides] | None) -> Schedule:
     return Schedule("concat_steps", [*rounds_of(matches, batches), *_without_tokens(sides, batches)], batches, matches)
 
 
+def _may_be_rebatched(sides: _Sides, samples: dict[Place, set[Hashable]]) -> bool:
+    """Checksums tell where they are not, which spares reading every input."""
+    if any(side.is_foreign for side in sides) or not all(samples.values()):
+        return False
+    return not all(
+        left and right and samples[left] == samples[right] for left, right in pair_steps(*sides, may_shift=False)
+    )
+
+
 def _by_samples(sides: _Sides, options: Options) -> Schedule | None:
     """For a model without tokens whose samples were batched in another way."""
-    if any(side.is_foreign for side in sides):
-        return None
     guides = [{place: read_guides(side, place, as_samples=True) for place in side.places} for side in sides]
     if not all(len({each.content for each in own}) == 1 for side in guides for own in side.values()):
         return None

@@ -50,8 +50,9 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
         return []
     size = batch.tokens_in_step if spans_step else batch.size
     grid = (size // batch.grid[1], batch.grid[1]) if size % batch.grid[1] == 0 else None
-    found = [replace(view, spans_step=spans_step) for view in _views(shape, grid, size, len(batch.runs))]
-    found = [view for view in found if not spans_step or view.kind in ("grid", "flat")]
+    found = list(_views(shape, grid, size, len(batch.runs)))
+    if spans_step:
+        found = [replace(view, spans_step=True) for view in found if view.kind in ("grid", "flat")]
     if entry.module is None and "logit" not in entry.name:
         found = [view for view in found if view.is_complete]
     if dims and (token_dim := dims.token_dim) is not None and len(dims.dims) == len(shape):

@@ -1,0 +1,103 @@
+"""The single pass sums in float32 where it can, and must still give a float64 reference's figures."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from dumpd.compare.measures import measure
+from dumpd.store.dtypes import element_type
+
+EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
+SHAPES = [(3, 5), (1, 40_001), (40, 2049), (33, 4096), (5000, 7), (2, 70_001)]
+PRECISION = 2e-6
+
+
+@st.composite
+def pairs(draw):
+    """Nothing lies far below zero, where it would count as masked."""
+    dtypes = draw(
+        st.sampled_from([*zip(EXPONENTS, EXPONENTS, strict=True), ("bfloat16", "float32"), ("float32", "float16")])
+    )
+    lows, highs = zip(*(EXPONENTS[dtype] for dtype in dtypes), strict=True)
+    exponent = draw(st.just(0) | st.integers(max(lows), min(highs)))
+    random, shape = np.random.default_rng(draw(st.integers(0, 99))), draw(st.sampled_from(SHAPES))
+    x = random.standard_normal(shape) * draw(st.sampled_from([1, 1, 1e-3])) + draw(st.sampled_from([0, 0, 1]))
+    y = x * (1 + draw(st.sampled_from([1e-7, 1e-3, 1])) * random.standard_normal(shape)).clip(-2, 2)
+    y *= draw(st.sampled_from([1, 1, 1, 1e-4]))
+    rows = 2.0 ** random.integers(-draw(st.sampled_from([0, 0, 60])), 1, (shape[0], 1))
+    sides = (np.ldexp((np.abs(side) if exponent > 8 else side) * rows, exponent) for side in (x, y))
+    return [side.astype(element_type(dtype)) for side, dtype in zip(sides, dtypes, strict=True)]
+
+
+def check(baseline, target):
+    found = measure(baseline, target, np.arange(len(target))[:, None])
+    x, y = (side.astype(np.float64) for side in (baseline, target))
+    unit = math.ldexp(1, math.frexp(max(np.abs(x).max(), np.abs(y).max()))[1])
+    x, y = x / unit, y / unit
+    xs, ys, gaps = (np.square(each).sum(axis=1) for each in (x, y, x - y))
+    sizes = np.maximum(xs, ys)
+    if not sizes.any():
+        assert found.rel_l2 == found.max_abs == 0
+        return
+    errors = np.sqrt(gaps / np.maximum(sizes, np.median(sizes[sizes > 0])))
+    expected = {
+        "rel_l2": math.sqrt(gaps.sum() / max(xs.sum(), ys.sum())),
+        "rel_diff": gaps.sum() / (xs + ys).sum(),
+        "max_abs": np.abs(x - y).max() * unit,
+        "mean_abs": np.abs(x - y).mean() * unit,
+        "worst_row": errors.max(),
+        "typical": np.median(errors[sizes > 0]),
+    }
+    assert {name: getattr(found, name) for name in expected} == pytest.approx(expected, rel=PRECISION, abs=0)
+    assert found.token_errors == pytest.approx(errors, rel=PRECISION, abs=1e-37)
+    assert found.worst_values == (x.flat[found.worst_index] * unit, y.flat[found.worst_index] * unit)
+    assert abs(found.worst_values[0] - found.worst_values[1]) == pytest.approx(found.max_abs, rel=PRECISION, abs=0)
+    if xs.any() and ys.any():
+        assert found.cosine == pytest.approx((x * y).sum() / math.sqrt(xs.sum() * ys.sum()), abs=PRECISION)
+    for stats, side in zip(found.stats, (x, y), strict=True):
+        size = np.abs(side).mean()
+        assert (stats.min, stats.max) == (side.min() * unit, side.max() * unit)
+        assert stats.abs_mean / unit == pytest.approx(size, rel=PRECISION, abs=0)
+        assert stats.mean / unit == pytest.approx(side.mean(), abs=PRECISION * size)
+        assert stats.std / unit == pytest.approx(side.std(), rel=10 * PRECISION, abs=1e-7 * size)
+
+
+@settings(max_examples=120, phases=[Phase.generate])
+@given(pairs())
+def test_the_figures_are_those_of_float64(sides):
+    check(*sides)
+
+
+@settings(max_examples=40, phases=[Phase.generate])
+@given(pairs(), st.sampled_from([0, math.nan, -math.inf, -1e4]))
+def test_one_array_twice_gives_what_two_equal_ones_do(sides, special):
+    sides[0][-1, -1] = special
+    once, twice = (vars(measure(sides[0], other)) for other in (sides[0], sides[0].copy()))
+    np.testing.assert_equal(once, twice)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_value_is_read_as_it_is(dtype):
+    """Each has a row to itself, beside ones."""
+    values = np.arange(2**16).astype(np.uint16).view(element_type(dtype))
+    with np.errstate(invalid="ignore"):
+        wide = values.astype(np.float64)
+    is_ordinary = (np.abs(wide) > 1e-10) & (wide > -9000) & (wide < 1e10)
+    baseline = np.stack([values[is_ordinary], np.ones_like(values[is_ordinary])], axis=1)
+    check(baseline, -np.minimum(baseline, np.ones_like(baseline)))
+    for special in values[~np.isfinite(wide)][[0, 1, -1, len(values[~np.isfinite(wide)]) // 2]]:
+        target = baseline.copy()
+        target[7, 0] = special
+        assert measure(baseline, target).mismatches == 1
+
+
+@pytest.mark.parametrize("size", [1e-44, 1e-22, 1e-12])
+def test_the_least_difference_in_one_element_is_seen(size):
+    baseline = np.random.default_rng(0).standard_normal((64, 1024), np.float32)
+    baseline[40, 3] = 0
+    target = baseline.copy()
+    target[40, 3] = size
+    check(baseline, target)
