@@ -1,7 +1,10 @@
 """One file of SGLang's dumper, opened through torch's restricted loader and nothing else."""
 
 import math
+import mmap
+import struct
 import zipfile
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,29 +15,41 @@ from dumpd.store.files import damaged
 from dumpd.store.records import Entry
 from dumpd.store.segments import Payload, checksum
 
+_LOCAL_HEADER = struct.Struct("<26x2H")
+"""Of a zip's member. It ends with the lengths of the two fields that lie between it and the data."""
+
 Leaf = tuple[str, dict[str, Any]]
 """What a part of the value adds to the name, and its entry's fields."""
 
 
 class DumpFile:
-    """Holds no tensor, and loads the file again for each use."""
+    """Holds no tensor. Where one lies in the archive just as it is wanted, later uses map it and need no torch."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._fault: UnreadableError | None = None
+        self._spans: dict[str, tuple[int, int]] = {}
+        """By key: where its bytes start and end."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker has another working folder."""
+        return {**vars(self), "path": self.path.absolute()}
 
     def read_entries(self) -> tuple[list[Leaf], dict[str, Any]]:
         """The value's leaves and the metadata. A file that cannot be read still gives one leaf, under its name."""
         from dumpd.store.as_torch import is_tensor, raw_tensor
 
         try:
-            self._check_archive()
-            value, meta = self._load()
+            members = self._checked_members()
+            value, meta = self._load(is_archive=members is not None)
             leaves: list[Leaf] = []
             for suffix, leaf in _leaves(value):
                 if is_tensor(leaf):
                     dtype, shape, data = raw_tensor(leaf, self.path)
-                    leaves.append((suffix, {"dtype": dtype, "shape": shape, "key": suffix, "checksum": checksum(data)}))
+                    digest = checksum(data)
+                    leaves.append((suffix, {"dtype": dtype, "shape": shape, "key": suffix, "checksum": digest}))
+                    if members and digest in members:
+                        self._spans[suffix] = members[digest]
                 else:
                     leaves.append((suffix, {"value": _plain(leaf)}))
             return leaves, _plain(meta)
@@ -47,30 +62,60 @@ class DumpFile:
             raise UnreadableError(*self._fault.args)
 
     def payload(self, entry: Entry) -> Payload:
+        if span := self._spans.get(entry.key or ""):
+            try:
+                data = _mapped(self.path)[span[0] : span[1]]
+            except (OSError, ValueError) as error:
+                raise damaged(self.path, error) from None
+            if checksum(data) != entry.checksum:
+                raise damaged(self.path, "it changed while it was being read")
+            return data
         from dumpd.store.as_torch import raw_tensor
 
-        return raw_tensor(dict(_leaves(self._load()[0]))[entry.key or ""], self.path)[2]
+        value = self._load(is_archive=zipfile.is_zipfile(self.path))[0]
+        return raw_tensor(dict(_leaves(value))[entry.key or ""], self.path)[2]
 
     def array(self, entry: Entry) -> Array:
         return to_array(self.payload(entry), entry.dtype or "", entry.shape)
 
-    def _load(self) -> tuple[Any, dict[str, Any]]:
+    def _load(self, *, is_archive: bool) -> tuple[Any, dict[str, Any]]:
         from dumpd.store.as_torch import load_restricted
 
-        loaded = load_restricted(self.path, is_archive=zipfile.is_zipfile(self.path))
+        loaded = load_restricted(self.path, is_archive=is_archive)
         if isinstance(loaded, dict) and "value" in loaded and isinstance(loaded.get("meta"), dict):
             return loaded["value"], loaded["meta"]
         return loaded, {}
 
-    def _check_archive(self) -> None:
-        """torch writes a CRC for each member, and does not check it when it loads."""
+    def _checked_members(self) -> dict[str, tuple[int, int]] | None:
+        """The spans of the uncompressed members, by their checksums. None if it is no archive.
+
+        torch writes a CRC for each member, and does not check it when it loads.
+        """
         try:
-            if zipfile.is_zipfile(self.path):
-                with zipfile.ZipFile(self.path) as archive:
-                    if any(member.CRC for member in archive.infolist()) and archive.testzip():
+            with self.path.open("rb") as file:
+                if not zipfile.is_zipfile(file):
+                    return None
+                archive = zipfile.ZipFile(file)
+                data, spans = _mapped(self.path), {}
+                has_crcs = any(member.CRC for member in archive.infolist())
+                for member in archive.infolist():
+                    if member.compress_type == zipfile.ZIP_STORED:
+                        start = member.header_offset + _LOCAL_HEADER.size
+                        start += sum(_LOCAL_HEADER.unpack_from(data, member.header_offset))
+                        content = data[start : start + member.file_size]
+                        spans[checksum(content)] = start, start + len(content)
+                    else:
+                        content = memoryview(archive.read(member) if has_crcs else b"")
+                    if has_crcs and zlib.crc32(content) != member.CRC:
                         raise damaged(self.path, "its bytes fail their checksum")
-        except (OSError, ValueError, NotImplementedError, zipfile.BadZipFile) as error:
+                return spans
+        except (OSError, ValueError, NotImplementedError, struct.error, zlib.error, zipfile.BadZipFile) as error:
             raise damaged(self.path, error) from None
+
+
+def _mapped(path: Path) -> memoryview:
+    with path.open("rb", buffering=0) as file:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _leaves(value: Any, suffix: str = "") -> Iterator[tuple[str, Any]]:

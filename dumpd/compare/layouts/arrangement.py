@@ -1,5 +1,6 @@
 """Whether two whole tensors are one, but for the order and the grouping of their dimensions."""
 
+import functools
 import itertools
 import math
 import operator
@@ -10,10 +11,12 @@ from dumpd.compare.layouts.plans import Shape
 _REGROUPING_DOUBT = 2
 
 
+@functools.lru_cache(maxsize=1024)
 def squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
 
+@functools.lru_cache(maxsize=1024)
 def misfit(left: Shape, right: Shape) -> int | None:
     """0 for the same shape, more where one merges the other's neighbouring dimensions, and None otherwise."""
     if squeezed(left) == squeezed(right):

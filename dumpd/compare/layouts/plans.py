@@ -157,7 +157,8 @@ def _run(plan: Plan, read: _Read, add: Callable[[list[Array]], Array]) -> Array:
         if isinstance(plan, Join) and plan.dim not in picks:
             dim = 1 + plan.dim - sum(other < plan.dim for other in picks)
             return joined([picked(part, picks) for part in plan.parts], dim, plan.slices)
-        return np.moveaxis(whole(plan), list(picks), range(len(picks)))[tuple(picks.values())]
+        array = whole(plan)
+        return array.transpose(*picks, *(dim for dim in range(array.ndim) if dim not in picks))[tuple(picks.values())]
 
     return whole(plan)
 

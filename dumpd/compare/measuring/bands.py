@@ -13,7 +13,7 @@ _PIECE = 2048
 """A longer sum would round too much in float32, and BLAS might split it over threads."""
 _LARGEST = {4: 1e15, 8: math.inf}
 """By the buffer's item size: what can be squared and summed."""
-_ONES = {4: np.ones((_PIECE, 1), np.float32), 8: np.ones((_PIECE, 1))}
+_ONES: dict[int, Array] = {4: np.ones((_PIECE, 1), np.float32), 8: np.ones((_PIECE, 1))}
 _FLOAT16_INFINITY = 2.0**16
 
 

@@ -24,12 +24,14 @@ from dumpd.store.dtypes import Array
 
 _MAX_RECIPES = 200
 
+_Fit = tuple[bool, Shape]
+
 
 class NoCommonRowsError(Exception):
     """Each side holds this tensor for other tokens of the round."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class _Reading:
     """One way to find a batch's tokens in a bundle."""
 
@@ -49,17 +51,36 @@ class _Reading:
         rest = self.view.rest(self.recipe.shape)
         return rest[:-1] if self.has_keys else rest
 
+    @property
+    def fit(self) -> _Fit:
+        """Equal for readings whose rows can be stacked."""
+        return self.has_keys, squeezed(self.rest)
+
     @functools.cached_property
     def form(self) -> list[Fold]:
         """Its folds, but for what depends on the batch."""
-        return [replace(fold, sequences=(), length=None) for fold in self.recipe.folds]
+        return [replace(f, sequences=(), length=None) if f.sequences or f.length else f for f in self.recipe.folds]
 
     def unlikeness(self, lead: "_Reading") -> tuple[bool, bool, float]:
         return self.form != lead.form, self.view.dims != lead.view.dims, self.doubt
 
 
 _Choice = dict[Batch, _Reading]
-_Led = tuple[_Reading, _Choice]
+
+
+@dataclass(eq=False)
+class _Led:
+    """A reading of one batch, which those of the other batches follow. Few are ever asked for their choice."""
+
+    batch: Batch
+    lead: _Reading
+    readings: dict[Batch, dict[_Fit, list[_Reading]]]
+
+    @functools.cached_property
+    def choice(self) -> _Choice:
+        lead, fit = self.lead, self.lead.fit
+        choice = {batch: min(own[fit], key=lambda each: each.unlikeness(lead)) for batch, own in self.readings.items()}
+        return {**choice, self.batch: lead}
 
 
 def row_alignments(baseline: Bundle, target: Bundle, round: Round) -> Iterator[Alignment]:
@@ -73,15 +94,15 @@ def row_alignments(baseline: Bundle, target: Bundle, round: Round) -> Iterator[A
 
 def _fitting(lefts: list[_Led], rights: list[_Led], round: Round, *, must_span: bool) -> Iterator[Alignment]:
     found = []
-    for (left_lead, left), (right_lead, right) in itertools.product(lefts, rights):
-        if must_span and not any(each.view.spans_step for each in (*left.values(), *right.values())):
+    for left, right in itertools.product(lefts, rights):
+        if must_span and not any(each.view.spans_step for side in (left, right) for each in side.choice.values()):
             continue
-        turns = _turns(left_lead, right_lead)
-        doubt = misfit(transposed(left_lead.rest, turns[0]), transposed(right_lead.rest, turns[1]))
-        if doubt is not None and left_lead.has_keys == right_lead.has_keys:
-            found.append((doubt + left_lead.doubt + right_lead.doubt, left, right, turns))
+        turns = _turns(left.lead, right.lead)
+        doubt = misfit(transposed(left.lead.rest, turns[0]), transposed(right.lead.rest, turns[1]))
+        if doubt is not None and left.lead.has_keys == right.lead.has_keys:
+            found.append((doubt + left.lead.doubt + right.lead.doubt, left, right, turns))
     for number, (_, left, right, turns) in enumerate(sorted(found, key=lambda each: each[0])[:MAX_TRIED]):
-        if alignment := _alignment(round.blocks, (left, right), turns):
+        if alignment := _alignment(round.blocks, (left.choice, right.choice), turns):
             yield alignment
         elif not number:
             raise NoCommonRowsError
@@ -97,16 +118,14 @@ def _choices(bundle: Bundle, every: list[Batch], used: list[Batch], may_span: bo
     readings = {
         batch: sorted(_readings(bundle, batch, may_span), key=lambda each: each.doubt) for batch in dict.fromkeys(used)
     }
+    by_fit: dict[Batch, dict[_Fit, list[_Reading]]] = {batch: {} for batch in readings}
+    for batch, own in readings.items():
+        for each in own:
+            by_fit[batch].setdefault(each.fit, []).append(each)
+    common = set.intersection(*map(set, by_fit.values()))
     for lead in readings[largest := max(readings, key=lambda batch: batch.size)][:MAX_TRIED]:
-        fitting = {
-            batch: [
-                each for each in own if each.has_keys == lead.has_keys and squeezed(each.rest) == squeezed(lead.rest)
-            ]
-            for batch, own in readings.items()
-        }
-        if all(fitting.values()):
-            choice = {batch: min(own, key=lambda each: each.unlikeness(lead)) for batch, own in fitting.items()}
-            yield lead, {**choice, largest: lead}
+        if lead.fit in common:
+            yield _Led(largest, lead, by_fit)
 
 
 def _readings(bundle: Bundle, batch: Batch, may_span: bool) -> Iterator[_Reading]:

@@ -1,5 +1,6 @@
 """Which dimensions of a tensor run over its batch's tokens."""
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -28,7 +29,7 @@ class View:
         return self.kind != "ends" and not self.skipped_columns
 
     def rest(self, shape: Shape) -> Shape:
-        return tuple(size for dim, size in enumerate(shape) if dim not in self.dims)
+        return _without(shape, self.dims)
 
     def indices(self, batch: Batch, tokens: Array) -> list[Array]:
         """For each of `dims`. The last is negative for a token that the tensor lacks."""
@@ -50,7 +51,7 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
         return []
     size = batch.tokens_in_step if spans_step else batch.size
     grid = (size // batch.grid[1], batch.grid[1]) if size % batch.grid[1] == 0 else None
-    found = list(_views(shape, grid, size, len(batch.runs)))
+    found = list(_all_views(shape, grid, size, len(batch.runs)))
     if spans_step:
         found = [replace(view, spans_step=True) for view in found if view.kind in ("grid", "flat")]
     if entry.module is None and "logit" not in entry.name:
@@ -63,6 +64,17 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
             return [View("flat", (token_dim,), 0, spans_step)]
         return [view for view in found if token_dim in view.dims]
     return found
+
+
+@functools.lru_cache(maxsize=1024)
+def _without(shape: Shape, dims: tuple[int, ...]) -> Shape:
+    return tuple(size for dim, size in enumerate(shape) if dim not in dims)
+
+
+@functools.lru_cache(maxsize=1024)
+def _all_views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> tuple[View, ...]:
+    """Every layer and every decoded token asks the same."""
+    return tuple(_views(shape, grid, size, runs))
 
 
 def _views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> Iterator[View]:
