@@ -148,8 +148,11 @@ def _symlink_error(path: Path) -> UnreadableError:
 
 def _remove(folder: Path) -> None:
     """Renamed first, so that no reader finds half a capture."""
+    # Not a Path, which interns its parts: some releases of Python 3.12 never free an interned string.
+    doomed = f"{folder.parent}/{_DOOMED_PREFIX}{uuid.uuid4().hex}"
     try:
-        shutil.rmtree(folder.rename(folder.with_name(f"{_DOOMED_PREFIX}{uuid.uuid4().hex}")))
+        os.rename(folder, doomed)  # noqa: PTH104
+        shutil.rmtree(doomed)
     except OSError as error:
         raise ConflictError(f"Cannot delete {folder}: {error.strerror}. Check its owner and mode.") from None
 
