@@ -54,6 +54,7 @@ class Housekeeping:
         self._catalog = catalog
         self._database = database
         self._made = {made.id: made for made in database.load("captures", _Made)}
+        self._has_grown = False
         self._sizes: dict[str, tuple[int, int, list[str]]] = {}
         self.disk = DiskQueue("housekeeping", patience)
 
@@ -64,6 +65,7 @@ class Housekeeping:
     def adopt(self, run: Run) -> None:
         self._made[run.id] = made = _Made.model_validate(run, from_attributes=True)
         self._database.save("captures", run.id, made)
+        self._has_grown = True
 
     def forget(self, capture: str) -> None:
         if self._made.pop(capture, None):
@@ -78,6 +80,7 @@ class Housekeeping:
         latest = {made.job: made.id for made in sorted(self._made.values(), key=lambda made: made.created)}
         spared = set() if is_capturing else set(latest.values())
         try:
+            await self._forget_vanished()
             await self._sweep(
                 [each for each in self._deletable() if self._is_expired(each) or each.id not in spared], 0
             )
@@ -87,6 +90,17 @@ class Housekeeping:
         if fault and not self.fault:
             logger.warning("%s", fault)
         self.fault = fault
+
+    async def _forget_vanished(self) -> None:
+        """Captures are also deleted behind the controller's back, as by a cron job, and their records would pile up."""
+        if self._has_grown:
+            self._has_grown, known = False, list(self._made.values())
+            self._forget_all(await self.disk.now(lambda: _vanished(self._catalog.root, known)))
+
+    def _forget_all(self, gone: list[_Made]) -> None:
+        for made in gone:
+            if self._made.get(made.id) is made:  # A new capture may have taken its name meanwhile.
+                self.forget(made.id)
 
     def _deletable(self) -> list[_Made]:
         if not (self.limits.quota_bytes or self.limits.retention_seconds):
@@ -101,9 +115,7 @@ class Housekeeping:
         try:
             return await self.disk.now(lambda: self._sweep_disk(oldest_first, needed, gone))
         finally:
-            for made in list(gone):
-                if self._made.get(made.id) is made:
-                    self.forget(made.id)
+            self._forget_all(list(gone))
 
     def _sweep_disk(self, oldest_first: list[_Made], needed: int, gone: list[_Made]) -> int:
         root, quota = self._catalog.root, self.limits.quota_bytes
@@ -162,6 +174,19 @@ class Housekeeping:
             return 0
         seen[folder] = known
         return known[1] + sum(self._size(inner, seen) for inner in known[2])
+
+
+def _vanished(root: Path, known: list[_Made]) -> list[_Made]:
+    """Those of a job whose folder cannot be listed just now are kept."""
+    names: dict[str, set[str]] = {}
+    for job in {made.job for made in known}:
+        try:
+            names[job] = set(os.listdir(root / job))  # noqa: PTH208
+        except FileNotFoundError:
+            names[job] = set()
+        except OSError:
+            continue
+    return [made for made in known if made.job in names and made.name not in names[made.job]]
 
 
 def _list(folder: str) -> tuple[int, list[str]]:
