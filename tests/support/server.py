@@ -1,7 +1,5 @@
 """A model server. Each line on stdin names a method of `Server`, and its result goes to stdout."""
 
-import ctypes
-import gc
 import json
 import logging
 import os
@@ -9,11 +7,13 @@ import signal
 import sys
 import threading
 import time
+import tracemalloc
 
 import torch
 from torch import nn
 
 import dumpd
+from tests.support import memory
 
 
 class Server:
@@ -35,6 +35,7 @@ class Server:
 
     def detach(self):
         self.stop_spinning()
+        tracemalloc.stop()
         if self.agent:
             self.agent.detach()
         os.environ.clear()
@@ -76,12 +77,12 @@ class Server:
     def log(self):
         return self.messages
 
+    def trace_memory(self):
+        memory.trace()
+
     def footprint(self):
-        gc.collect()
-        # What the allocator keeps of the deepest queue so far is no leak.
-        getattr(ctypes.CDLL(None), "malloc_trim", lambda keep: 0)(0)
         hooks = sum(len(vars(each)) + len(each._forward_hooks) for each in self.model.modules())
-        return {"hooks": hooks, "objects": len(gc.get_objects()), "served": self.served}
+        return {"hooks": hooks, "served": self.served, **memory.in_use()}
 
 
 if __name__ == "__main__":
