@@ -45,7 +45,8 @@ class VersionError(ProtocolError):
 
 class _Part(BaseModel):
     # Unknown fields are ignored, so that a later release can add some without a new version.
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    # pydantic's string cache would keep the names, tokens and checksums of thousands of past captures.
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, cache_strings=False)
 
 
 class _Message(_Part):
