@@ -166,7 +166,7 @@ class Agent:
             # Asked before the report is made, so that a writer which finishes in between is not slept through.
             is_busy = self._orders.is_busy
             status = self._status(self._identify())
-            news = (status.identity, status.serial, status.windows)
+            news = (status.identity, status.serial, status.windows, status.warnings)
             is_due = news != sent or time.monotonic() - sent_at >= HEARTBEAT_SECONDS
             if is_due and link.send(status.encode()):
                 sent, sent_at, is_due = news, time.monotonic(), False
@@ -200,6 +200,7 @@ class Agent:
             step=tracker.counter,
             quiet_seconds=max(0.0, tracker.quiet_seconds),
             windows=self._orders.reports(),
+            warnings=adapters.warnings(has_run=tracker.counter > 0),
             usage=Usage(
                 queue_bytes=tracker.budget.used,
                 queue_limit_bytes=tracker.budget.limit,

@@ -11,10 +11,10 @@ from torch import Tensor
 from dumpd.agent.packing import EngineStep, Packing
 from dumpd.agent.snapshot import UncapturableError
 from dumpd.store.records import Entry, Role
+from dumpd.store.roles import is_of_head
 
 MIXED_ROWS = "the request's rows could not be told from other requests'. Leave it out with the filter"
 
-_HEAD = re.compile(r"(^|[._])(lm_head|logits|embed_out|output_layer)")
 _INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.")
 
 
@@ -58,14 +58,16 @@ class Rows:
             if packing.positions is not None:
                 yield "positions", "positions", packing.positions
             yield "cu_seqlens_q", "bounds", [0, *itertools.accumulate(int(packing.lengths[at]) for at in self._kept)]
+            if packing.logit_owners is not None:
+                numbers = {request: number for number, request in enumerate(self._kept)}
+                yield "logit_owners", "bounds", [numbers[each] for each in packing.logit_owners if each in numbers]
             yield "request_ids", "requests", [str(packing.requests[at]) for at in self._kept]
 
     def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
         """Raises `UncapturableError` for a tensor that must be left out."""
         if entry.kind == "param" or not tensor.numel():
             return tensor
-        is_head = entry.layer_id is None and _HEAD.search(entry.name) is not None
-        choices = [(self._counts[1], self._logits)] * is_head + [(self._counts[0], self._tokens)]
+        choices = [(self._counts[1], self._logits)] * is_of_head(entry) + [(self._counts[0], self._tokens)]
         for count, spans in choices if self._packing is not None and tensor.layout is torch.strided else ():
             if (axis := self._axis(entry, tensor.shape, count)) is not None:
                 if spans == [range(count)]:

@@ -19,6 +19,7 @@ from dumpd.compare.bundles import Side
 from dumpd.compare.comparison import calibrate, compare, part_of
 from dumpd.compare.inventory import Decode
 from dumpd.compare.options import Options, Sensitivity
+from dumpd.compare.presets.vllm import as_transformers
 from dumpd.compare.records import Config, Record, Summary
 from dumpd.compare.verdict import Progress
 from dumpd.errors import DumpdError, InvalidValueError
@@ -72,8 +73,7 @@ class _Replay:
         self._options, self._side = options, Side("target", capture, options)
         if not (places := [place for place in self._side.places if options.covers(place.step)]):
             raise InvalidValueError(f"{capture.path} has no step in that range, so there is nothing to replay.")
-        entries = [bundle.entry for bundle in self._side.bundles(places[:1])[0] if bundle.entry.is_tensor]
-        if not any(entry.module for entry in entries):
+        if not any(entry.module for entry in self._tensors_of_a_step()):
             raise InvalidValueError(
                 f"{capture.path} has no tensor of any module below the root, and a replay goes from module to module. "
                 "Capture again with no filter, or with one that keeps whole layers, such as `layer_id < 4`."
@@ -81,6 +81,9 @@ class _Replay:
         self._manifest = places[0].replica.ranks[0].manifest
         self._model = load_reference(reference, self._manifest) if isinstance(reference, str) else reference
         self._sites = find_sites(self._model)
+        if options.preset != "raw":
+            self._side = Side("target", as_transformers(capture, [site.info for site in self._sites]), options)
+        entries = self._tensors_of_a_step()
         self._autocast = next((getattr(torch, entry.autocast) for entry in entries if entry.autocast), None)
         # SGLang's dumps do not say what the weights were.
         if not self._manifest.setup.get("dtypes"):
@@ -137,6 +140,10 @@ class _Replay:
                 "Give the very model that was served."
             )
         return load(folder)
+
+    def _tensors_of_a_step(self) -> list[Entry]:
+        first = next(place for place in self._side.places if self._options.covers(place.step))
+        return [bundle.entry for bundle in self._side.bundles([first])[0] if bundle.entry.is_tensor]
 
     def _filter(self) -> str:
         """The capture's own, where it means the same for the reference. It only saves disk."""

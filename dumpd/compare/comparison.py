@@ -10,6 +10,7 @@ from dumpd.compare.measured import Progress, measured_rounds
 from dumpd.compare.measuring.executors import Executor
 from dumpd.compare.merging import Merger
 from dumpd.compare.options import Options
+from dumpd.compare.presets.vllm import across_engines
 from dumpd.compare.records import Comparison, Config, Record, Status
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule, plan_rounds
@@ -42,7 +43,7 @@ def compare(
         progress = part_of(progress, 0.5, 1)
     paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
     yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
-    sides = Side("baseline", baseline, options), Side("target", target, options)
+    sides = _sides(baseline, target, options)
     schedule = plan_rounds(*sides, options)
     for side, batches in zip(sides, schedule.batches, strict=True):
         yield from inventory(side, batches, options, decode)
@@ -78,7 +79,7 @@ def calibrate(
     options = options.model_copy(
         update={"start_step": 0, "end_step": None, "common_tokens": True, "diff_threshold": None}
     )
-    sides = Side("baseline", baseline, options), Side("target", clean, options)
+    sides = _sides(baseline, clean, options)
     tally, calibration = Tally(sides, options, None, is_replay=is_replay), Calibration()
     rounds = _wanted(plan_rounds(*sides, options), options)
     for measured in measured_rounds(sides, rounds, options, executor or Executor(), progress, is_replay=is_replay):
@@ -98,6 +99,12 @@ def calibrate(
 
 def part_of(progress: Progress, start: float, end: float) -> Progress:
     return lambda fraction: progress(start + fraction * (end - start))
+
+
+def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, Side]:
+    if options.preset != "raw":
+        baseline, target = across_engines(baseline, target)
+    return Side("baseline", baseline, options), Side("target", target, options)
 
 
 def _wanted(schedule: Schedule, options: Options) -> list[Round]:

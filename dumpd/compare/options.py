@@ -12,7 +12,7 @@ from dumpd.protocol.names import shortened
 from dumpd.protocol.validation import UserInput
 
 Label = Literal["baseline", "target"]
-Preset = Literal["raw", "sglang_dev", "sglang_megatron"]
+Preset = Literal["raw", "sglang_dev", "sglang_megatron", "vllm_transformers"]
 Aligner = Literal["auto", "per_step", "concat_steps", "smart"]
 Sensitivity = Literal["auto", "none", "perturb", "rerun"]
 Verbosity = Literal["minimal", "normal", "verbose"]
@@ -21,6 +21,7 @@ _PRESETS: dict[Preset, tuple[list[str], Aligner]] = {
     "raw": ([], "auto"),
     "sglang_dev": (["rank"], "auto"),
     "sglang_megatron": (["rank", "step"], "concat_steps"),
+    "vllm_transformers": (["rank"], "auto"),  # The default translates such a pair too. This says so in a script.
 }
 
 StepNumber = Annotated[int, Field(ge=0, lt=2**63)]

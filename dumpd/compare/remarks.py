@@ -42,6 +42,7 @@ class Notes:
         baseline, target = self._sides
         if baseline.capture.path.resolve() == target.capture.path.resolve():
             yield "The baseline and the target are the same capture."
+        yield from filter(None, (getattr(side.capture, "note", None) for side in self._sides))
         if self._thresholds:
             yield f"Floats pass where {listing((rule.predicate for rule in self._thresholds), 3)}."
         for rule in self._overrides:

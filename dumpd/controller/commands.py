@@ -199,11 +199,12 @@ class Commands:
 
     def _state_of(self, job: Job) -> JobState:
         ranks, place = self._roster.of_job(job.name), {"replica", "rank", "host", "parallel"}
+        own = (warning for rank in ranks if rank.alive for warning in rank.status.warnings)
         return JobState(
             job=job.name,
             enabled=job.settings.enable,
             settings=job.settings.model_dump(),
             capture=job.capture,
-            warnings=[*job.warnings, *self._absences(job)],
+            warnings=[*job.warnings, *self._absences(job), *dict.fromkeys(own)],
             ranks=[RankState(alive=r.alive, step=r.status.step, **r.identity.model_dump(include=place)) for r in ranks],
         )

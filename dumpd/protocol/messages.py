@@ -107,6 +107,8 @@ class Status(_Message):
     """Time since the model last ran; 0 while it runs."""
     windows: list[WindowReport] = []
     usage: Usage = Usage()
+    warnings: list[str] = []
+    """About how the process was attached to, such as an adapter that does not fit."""
     leaving: bool = False
 
 

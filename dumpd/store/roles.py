@@ -1,14 +1,23 @@
 """The names under which models and engines pass what tells tokens apart."""
 
-from dumpd.store.records import Role
+import re
+
+from dumpd.store.records import Entry, Role
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("input_ids", "token_ids", "decoder_input_ids"), "token_ids"),
     **dict.fromkeys(("positions", "position_ids", "cache_position"), "positions"),
     **dict.fromkeys(("seq_lens", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv"), "bounds"),
     **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k", "attention_mask", "qkv_format"), "bounds"),
+    **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded", "logit_owners"), "bounds"),
     **dict.fromkeys(("rids", "request_ids", "req_pool_indices"), "requests"),
 }
+_HEAD = re.compile(r"(^|[._])(lm_head|logits|embed_out|output_layer)")
+
+
+def is_of_head(entry: Entry) -> bool:
+    """An engine gives such a tensor a row only for each token that it samples from."""
+    return entry.layer_id is None and _HEAD.search(entry.name) is not None
 
 
 def last_word(name: str) -> str:

@@ -46,7 +46,7 @@ class Model(nn.Module):
         return self.embed(input_ids)
 
 
-def main():
+def main(answers):
     from sglang.srt.model_executor import model_runner
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
     from sglang.srt.plugins import load_plugins
@@ -74,7 +74,7 @@ def main():
     with get_parallel().override(**places):
         runner.load_model()
         runner.model.forward(torch.zeros(8).long(), None, None)
-        print("ready", flush=True)
+        print("ready", file=answers, flush=True)
         for line in sys.stdin:
             mode, requests = json.loads(line)
             ids = torch.tensor([token for tokens in requests.values() for token in tokens])
@@ -82,9 +82,10 @@ def main():
             batch = ForwardBatch(ForwardMode[mode], len(lengths), ids, ids, torch.tensor(lengths), ids, len(ids))
             batch.rids, batch.positions = list(requests), ids % 10
             batch.extend_seq_lens_cpu = lengths if mode == "EXTEND" else None
-            print("graph" if runner.forward(batch).can_run_graph else "eager", flush=True)
+            print("graph" if runner.forward(batch).can_run_graph else "eager", file=answers, flush=True)
 
 
 if __name__ == "__main__":
     sys.meta_path.append(Mocks())
-    main()
+    stdout, sys.stdout = sys.stdout, sys.stderr  # SGLang logs to stdout.
+    main(stdout)

@@ -36,6 +36,8 @@ class Batch:
     hints: Hints = field(default_factory=Hints)
     counts_padding: bool = False
     """Whether the positions that the model used run on through left padding."""
+    logit_owners: Array | None = None
+    """For each row of the logits, the run whose last token it is for, where the engine says so."""
     offset: int = 0
     """Where its tokens begin among all of the step's."""
     tokens_in_step: int = 0
@@ -114,7 +116,9 @@ def _batch(place: Place, guides: Guides, group: list[Guides], zigzag: bool | Non
     stated = positions_of(guides)
     is_shifted = stated is not None and any(stated.flat[run.tokens[0]] != run.start for run in runs)
     flat = guides.ids.reshape(-1)
-    return Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted)
+    owners = guides.arrays.get("logit_owners")
+    owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
+    return Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted, owners)
 
 
 def _data_place(parallel: Mapping[str, tuple[int, int]]) -> Hashable:

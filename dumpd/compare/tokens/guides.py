@@ -21,6 +21,8 @@ _WORDS = {
     "mask": ("attention_mask",),
     "lengths": ("seq_lens",),
     "ends": ("cu_seqlens_q", "cu_seq_lens_q", "cu_seqlens"),
+    "padded_ends": ("cu_seqlens_q_padded",),
+    "logit_owners": ("logit_owners",),
     "requests": ("rids", "request_ids", "req_pool_indices"),
 }
 

@@ -30,6 +30,10 @@ def find_runs(guides: Guides) -> tuple[list[Run], int | None]:
         is_real = ~_left_padding(guides.ids, positions)
     if (ends := _ends(guides, lengths, positions) if is_real.all() else None) is not None:
         groups = [np.arange(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+        # Megatron may pad each packed sequence, and then says where each begins.
+        if (starts := _flat(guides, "padded_ends")) is not None and len(starts) == len(groups) + 1:
+            groups = [group - group[:1] + start for group, start in zip(groups, starts, strict=False)]
+            groups = [group[group < guides.ids.size] for group in groups]
     else:
         groups = []
         for row in range(rows):

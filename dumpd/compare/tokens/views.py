@@ -11,6 +11,7 @@ from dumpd.compare.bundles import Bundle
 from dumpd.compare.layouts.plans import Shape
 from dumpd.compare.tokens.batches import Batch
 from dumpd.store.dtypes import Array
+from dumpd.store.roles import is_of_head
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class View:
     spans_step: bool = False
     """It holds the tokens of all the step's batches, as after a gather over data-parallel ranks."""
     doubt: float = 0
+    owners: tuple[int, ...] | None = None
+    """The sequences whose last tokens it has, if not all."""
 
     @property
     def is_complete(self) -> bool:
@@ -37,7 +40,8 @@ class View:
         rows, columns = np.divmod(tokens, batch.grid[1])
         if self.kind == "ends":
             numbers = np.full(batch.size, -1)
-            numbers[[run.tokens[-1] for run in batch.runs]] = range(len(batch.runs))
+            runs = batch.runs if self.owners is None else [batch.runs[number] for number in self.owners]
+            numbers[[run.tokens[-1] for run in runs]] = range(len(runs))
             return [numbers[tokens]]
         return {"grid": [rows, columns - self.skipped_columns], "flat": [tokens], "columns": [columns]}[self.kind]
 
@@ -49,6 +53,8 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
     names_no_tokens = dims is not None and dims.token_dim is None and batch.ids is not None
     if entry.kind == "param" or (names_no_tokens and not (dims and dims.index("b") is not None and entry.role)):
         return []
+    if (owners := batch.logit_owners) is not None and is_of_head(entry) and shape[-2:-1] == (len(owners),):
+        return [] if spans_step else [View("ends", (len(shape) - 2,), owners=tuple(owners.tolist()))]
     size = batch.tokens_in_step if spans_step else batch.size
     grid = (size // batch.grid[1], batch.grid[1]) if size % batch.grid[1] == 0 else None
     found = list(_all_views(shape, grid, size, len(batch.runs)))
