@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 import pkgutil
 import sys
 import threading
@@ -75,3 +76,11 @@ def ask(question: Callable[["Adapter"], Answer | None], among: list["Adapter"] |
             if (answer := question(adapter)) is not None:
                 return answer
     return None
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,5 +1,6 @@
 """The `eager` setting: which steps leave their compiled code, and the switch itself."""
 
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -104,3 +105,11 @@ class EagerSwitch:
 _lock = threading.Lock()
 _holders: set[EagerSwitch] = set()
 _undo: list[Callable[[], None]] = []
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)
