@@ -3,6 +3,7 @@
 `Module.__call__` and `Module.train` are watched only until things have settled, and never during a model's own call.
 """
 
+import inspect
 import sys
 import threading
 import weakref
@@ -56,7 +57,7 @@ class _Search:
         elif chosen is None or self._outranks(model, chosen, calls):
             if not (chosen is not None and any(tracker.is_capturing for tracker in trackers_of(chosen))):
                 self._choose(model, chosen, is_called)
-        elif is_called and not _holds(chosen, model):
+        elif is_called and self.has_run and not _holds(chosen, model):
             _note_other(chosen, model)
 
     def _outranks(self, model: nn.Module, chosen: nn.Module, calls: int) -> bool:
@@ -118,7 +119,7 @@ def _set_watch(*, is_paused: bool = False) -> None:
 def _consider(model: nn.Module, *, is_called: bool) -> None:
     with _search.lock:
         try:
-            if _search.is_wanted and (type(model).forward is not nn.Module.forward or "forward" in vars(model)):
+            if _search.is_wanted and (inspect.getattr_static(model, "forward") is not nn.Module.forward):
                 _search.consider(model, is_called=is_called)
         except Exception as error:
             _search.is_wanted = False

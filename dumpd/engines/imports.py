@@ -20,12 +20,38 @@ _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
     """At once if the module is loaded. What the callback raises, the import raises."""
     module = sys.modules.get(name)
-    if module is not None:
+    if module is not None and not _is_still_running(module):
         callback(module)
         return
     _waiting.setdefault(name, []).append(callback)
-    if _Finder not in sys.meta_path:
+    if module is not None:
+        _notice_its_end(name, module)
+    elif _Finder not in sys.meta_path:
         sys.meta_path.insert(0, _Finder)
+
+
+def _is_still_running(module: ModuleType) -> bool:
+    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
+
+
+def _notice_its_end(name: str, module: ModuleType) -> None:
+    """For a module whose own imports have led here. Python clears a flag on its spec when it has run."""
+    spec: Any = module.__spec__
+    plain: Any = type(spec)
+
+    def set_attribute(self: object, attribute: str, value: object) -> None:
+        plain.__setattr__(self, attribute, value)
+        if attribute == "_initializing":
+            self.__class__ = plain
+            _finished(name)
+
+    spec.__class__ = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+
+
+def _finished(name: str) -> None:
+    if name in sys.modules:  # Not if its import failed.
+        for callback in _waiting.pop(name, ()):
+            callback(sys.modules[name])
 
 
 class _Finder:
@@ -55,5 +81,4 @@ class _Loader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._own
         self._own.exec_module(module)
-        for callback in _waiting.pop(self._spec.name, ()):
-            callback(sys.modules.get(self._spec.name, module))
+        _finished(self._spec.name)

@@ -23,12 +23,9 @@ def start_if_asked() -> None:
     if is_asked_for() and _is_first_time("waiting"):
         for package in ("torch", *BUILT_IN_ADAPTERS):
             when_imported(package, _prepare)
-        if patches := os.environ.get(PATCHES_VARIABLE):
-            _patch(patches)
 
 
 def _patch(path: str) -> None:
-    """Not put off until torch is imported, since a target's module is by then half way through its own import."""
     from pathlib import Path
 
     from dumpd.agent import adapters
@@ -58,6 +55,8 @@ def _prepare(module: ModuleType) -> None:
         if is_asked_for() and _is_first_time("adapters"):
             for package in adapters.known():
                 when_imported(package, load_adapter)
+            if patches := os.environ.get(PATCHES_VARIABLE):
+                _patch(patches)
         if is_asked_for() and module.__name__ == "torch":
             from dumpd.engines import discovery
 

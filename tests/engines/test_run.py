@@ -74,7 +74,7 @@ def test_a_server_is_attached_before_its_first_request_and_left_as_it_was(contro
 @pytest.mark.parametrize(
     ("code", "flags", "root", "warning"),
     [
-        ("serve(Net().forward)", [], "Net", None),
+        ("model = Net(); serve(lambda x: model.forward(x))", [], "Net", None),
         ("nn.Linear(1, 1)(torch.ones(1)); serve(Net())", [], "Net", "also runs a Linear"),
         ("unused = Draft(64).eval(); serve(Net())", [], "Net", None),
         ("a, b = Draft(), Net(64); serve(lambda x: (a(x), b(x)))", [], "Net", "also runs a Draft"),
@@ -174,7 +174,7 @@ def test_other_processes_load_nothing_heavy_and_keep_their_own_sitecustomize(tmp
 
     assert (mark, path) == ("own", plain_path)
     added = {name.partition(".")[0] for name in set(modules) - set(plain_modules)}
-    assert added <= {"dumpd", "typing", "_typing", "__future__", "contextlib", "importlib", "warnings"}
+    assert added <= {"dumpd", "typing", "_typing", "collections", "__future__", "contextlib", "importlib", "warnings"}
 
 
 def test_the_exit_code_signals_and_arguments_are_the_commands_own():

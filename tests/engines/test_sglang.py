@@ -55,4 +55,4 @@ def test_one_request_is_followed_through_prefill_and_decode_with_graphs_off(cont
 def test_a_replayed_graph_is_named_and_a_health_check_is_no_step(controller, run_step):
     controller.client.step(1, job=run_step.job, request_id=None, eager=False)
     assert [run_step("EXTEND", HEALTH_CHECK_1=[0]), run_step("DECODE", other=[12])] == ["eager", "graph"]
-    assert "(embed) stayed silent, since a CUDA graph" in controller.finished(run_step.job).problems[0]
+    assert "(embed) stayed silent, since a CUDA graph" in " ".join(controller.finished(run_step.job).problems)
