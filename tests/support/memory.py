@@ -44,7 +44,9 @@ def environment_for_asking(folder):
     """Makes any Python program that is started with it answer `ask`."""
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(f"{Path(__file__).read_text()}\nanswer_signals()\n")
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+    # glibc otherwise learns to keep large freed blocks, such as that table, in each thread's arena, beyond any trim.
+    return {"PYTHONPATH": path, "MALLOC_MMAP_THRESHOLD_": str(2**17)}
 
 
 def ask(process):
