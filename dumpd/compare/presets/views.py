@@ -14,7 +14,8 @@ from dumpd.store.records import ModuleInfo
 class Translation(Protocol):
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]: ...
 
-    def step(self, stored: list[Stored]) -> list[Stored]: ...
+    def step(self, stored: list[Stored], shard: int) -> list[Stored]:
+        """`shard` is the rank's index along the tensor-parallel axis."""
 
 
 class _TranslatedRank(RankReader):
@@ -28,7 +29,7 @@ class _TranslatedRank(RankReader):
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         stored, errors = self._rank.read_step(step)
-        return self._translation.step(stored), errors
+        return self._translation.step(stored, self.manifest.parallel.get("tp", (0, 1))[0]), errors
 
     def read_guides(self, step: int) -> list[Stored]:
         return self._rank.read_guides(step)

@@ -21,13 +21,19 @@ NOTE = (
     "and are checked through what they feed."
 )
 
+_FEEDS_NOTHING = "it has no counterpart, and the filter left out what it feeds"
+
 _HEAD = "logits_processor"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _LAYER = re.compile(r".*\.(layers|h)\.\d+")
 _DEFERS = re.compile(r"Llama|Mistral|Mixtral|Qwen|Phi3|Gemma")
 _VLLMS_OWN = re.compile(r".*\.((self_)?attn\.(attn|rotary_emb)|act_fn|act)(\..*)?")
 _TRANSFORMERS_OWN = re.compile(r".*\.(rotary_emb|act_fn|act|drop|\w*dropout)")
-_UNMATCHED_VALUE = re.compile(r".*\.(input\.position_embeddings\.\d|(self_)?attn\.output\.1)")
+_UNMATCHED_VALUE = re.compile(r".*\.(input\.position_embeddings\.\d|(self_)?attn\.output\.1)|\w+\.input\.input_ids")
+_RESCALES = re.compile(r"Gemma|Granite|Cohere")
+_RESCALED = ("model.embed_tokens.output", "lm_head.output")
+"""In those families, one engine scales or caps these inside the module, and the other after it."""
+_VOCABULARY_WEIGHT = re.compile(r"(.*\.(embed_tokens|wte)|lm_head)\.weight")
 _QUERY_SIZED = ("attn.input.0", "attn.output", "o_proj.input.0")
 _STORED_TRANSPOSED = re.compile(r".*\.h\.\d+\.\w+\.c_\w+\.weight")
 
@@ -51,8 +57,8 @@ def across_engines(first: Capture, second: Capture) -> tuple[Capture, Capture]:
     if not all(modules) or is_vllms(modules[0]) == is_vllms(modules[1]):
         return first, second
     if is_vllms(modules[1]):
-        return TranslatedCapture(first, _Trimmed()), as_transformers(second, modules[0])
-    return as_transformers(first, modules[1]), TranslatedCapture(second, _Trimmed())
+        return TranslatedCapture(first, _Trimmed(modules[1])), as_transformers(second, modules[0])
+    return as_transformers(first, modules[1]), TranslatedCapture(second, _Trimmed(modules[0]))
 
 
 def as_transformers(capture: Capture, theirs: Collection[ModuleInfo]) -> Capture:
@@ -65,14 +71,18 @@ def as_transformers(capture: Capture, theirs: Collection[ModuleInfo]) -> Capture
 class _Trimmed:
     """transformers' side."""
 
+    def __init__(self, vllms: list[ModuleInfo]) -> None:
+        self._rescaled = _rescaled_in(vllms)
+
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]:
         return [module for module in own if not _TRANSFORMERS_OWN.fullmatch(module.path)]
 
-    def step(self, stored: list[Stored]) -> list[Stored]:
+    def step(self, stored: list[Stored], shard: int) -> list[Stored]:
         return [
             item
             for item in stored
             if not (_TRANSFORMERS_OWN.fullmatch(item.entry.module or "") or _UNMATCHED_VALUE.fullmatch(item.entry.name))
+            and item.entry.name not in self._rescaled
         ]
 
 
@@ -81,6 +91,7 @@ class _AsTransformers:
         self._their_words = {last_word(module.path) for module in theirs}
         self._body = next((each for each in own if each.path in ("model", "transformer")), own[0])
         self._is_known_to_defer = _DEFERS.search(own[0].module_class) is not None
+        self._rescaled = _rescaled_in(own)
 
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]:
         modules = [msgspec.structs.replace(own[0], module_class=f"vllm.{own[0].module_class}")]
@@ -91,11 +102,21 @@ class _AsTransformers:
                 modules += (msgspec.structs.replace(module, path=path) for path in self._parts_of(module.path))
         return modules
 
-    def step(self, stored: list[Stored]) -> list[Stored]:
+    def step(self, stored: list[Stored], shard: int) -> list[Stored]:
         by_name = {(item.entry.name, item.entry.call): item for item in stored}
         norms = (item.entry for item in stored if _is_norm(item.entry))
         defers = self._is_known_to_defer or any(entry.name.endswith("put.1") for entry in norms)
-        items = [new for item in stored for new in self._translated(item, by_name, defers)]
+        logits = by_name.get((f"{_HEAD}.output", 0))
+        items: list[Stored] = []
+        unchecked: list[Stored] = []
+        for item in stored:
+            translated = list(self._translated(_unpadded(item, logits, shard), by_name, defers))
+            items += (kept := [new for new in translated if new.entry.name not in self._rescaled])
+            if any(new.entry.is_tensor and new.entry.selected for new in kept):
+                unchecked = []
+            elif _is_own_result(item.entry):
+                unchecked.append(item)
+        items += (lost(item, _FEEDS_NOTHING) for item in unchecked)
         # Each part of a fused module is called in turn: its input and its output, and then the next part's.
         first_seen: dict[object, int] = {}
         places = [
@@ -145,6 +166,24 @@ class _AsTransformers:
     def _is_part(self, entry: Entry) -> bool:
         word = last_word(entry.module or "")
         return entry.kind != "param" and any(word in parts for parts in _FUSED.values())
+
+
+def _rescaled_in(vllms: list[ModuleInfo]) -> tuple[str, ...]:
+    return _RESCALED if _RESCALES.search(vllms[0].module_class) else ()
+
+
+def _unpadded(item: Stored, logits: Stored | None, shard: int) -> Stored:
+    """vLLM pads the vocabulary of its weights. The logits have the true size."""
+    if not (logits and logits.entry.shape and item.entry.shape and _VOCABULARY_WEIGHT.fullmatch(item.entry.name)):
+        return item
+    rows = item.entry.shape[0]
+    real = logits.entry.shape[-1] - shard * rows
+    return part(item, 0, 0, real) if 0 < real < rows else item
+
+
+def _is_own_result(entry: Entry) -> bool:
+    """Layers share one rotary module, whose later calls are not its own layer's."""
+    return entry.kind == "output" and not entry.call and _VLLMS_OWN.fullmatch(entry.module or "") is not None
 
 
 def _is_norm(entry: Entry) -> bool:

@@ -1,0 +1,67 @@
+"""vLLM against transformers, on a small model of vLLM's shape."""
+
+import pytest
+import torch
+
+from dumpd.analysis.replay import replay
+from dumpd.compare.options import Options
+from tests.support.captures import compared, during, recorded
+from tests.support.vllm_shaped import like_vllms, prefill, reference
+
+TOKENS = torch.arange(11) * 37 % 100
+
+
+def summaries(folder, theirs, bug=None, **settings):
+    """Of the comparison in both directions, and of the replay."""
+    model = like_vllms(theirs)
+    if bug:
+        bug(model.model.layers[1])
+    capture = during(folder, model, lambda _: prefill(model, TOKENS), **settings)
+    baseline = recorded(folder, theirs, TOKENS[None], settings=settings)
+    return compared(baseline, capture), compared(capture, baseline), list(replay(capture, theirs, Options()))[-1]
+
+
+@pytest.mark.parametrize(
+    ("family", "dtype", "settings"),
+    [
+        ("Llama", torch.bfloat16, {}),
+        ("Llama", torch.float32, {"filter": "kind == 'input'"}),
+        ("Mistral", torch.float32, {"filter": "layer_id == 0"}),
+        ("Qwen2", torch.float32, {"params": True}),
+        ("Qwen3", torch.float32, {"filter": "kind == 'output'"}),
+        ("Gemma2", torch.float32, {}),
+    ],
+)
+def test_a_correct_model_matches(tmp_path, family, dtype, settings):
+    found = summaries(tmp_path, reference(family, dtype), **settings)
+    assert [(each.verdict, each.problems) for each in found] == [("match", [])] * 3
+
+
+def wrong_keys(layer):
+    layer.self_attn.qkv_proj.weight.data[32:40] *= 1.3
+
+
+def wrong_rotation(layer):
+    layer.self_attn.rotary_emb.rates *= 1.1
+
+
+def wrong_activation(layer):
+    layer.mlp.act_fn.activate = torch.relu
+
+
+@pytest.mark.parametrize(
+    ("family", "bug", "module"),
+    [
+        ("Llama", wrong_keys, "self_attn.k_proj"),
+        ("Qwen3", wrong_rotation, "self_attn"),
+        ("Gemma2", wrong_activation, "mlp"),
+    ],
+)
+def test_a_bug_is_located(tmp_path, family, bug, module):
+    assert {each.cause.module for each in summaries(tmp_path, reference(family), bug)} == {f"model.layers.1.{module}"}
+
+
+def test_a_value_with_no_counterpart_is_a_gap_if_nothing_that_it_feeds_was_kept(tmp_path):
+    found = summaries(tmp_path, reference(), wrong_activation, filter="search('act_fn|up_proj|gate_proj', name)")
+    assert {each.verdict for each in found} == {"incomplete"}
+    assert "the filter left out what it feeds" in found[0].gaps
