@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling, is_exporting
 
 from dumpd.agent import torch_private
 from dumpd.agent.flatten import Lost, Opaque
@@ -40,7 +40,7 @@ class Tap(ForwardInterception):
         _taps[number] = self
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() or self._around is None:
+        if not is_dynamo_compiling() or self._around is None or is_exporting():
             return super().__call__(*args, **kwargs)
         _emit(self._handle, _ENTER, (args, kwargs))
         result = self._inner(*args, **kwargs)
@@ -55,7 +55,8 @@ on_dump: list[Callable[..., None]] = []
 
 
 def emit_dump(name: str, value: Any, dims: str | None, tags: dict[str, Any]) -> None:
-    _emit(None, _DUMP, (name, value, dims, tags))
+    if not is_exporting():  # An exported program must load without dumpd.
+        _emit(None, _DUMP, (name, value, dims, tags))
 
 
 def _emit(handle: Tensor | None, event: int, value: Any) -> None:
@@ -68,7 +69,9 @@ def _emit(handle: Tensor | None, event: int, value: Any) -> None:
 def _outline(value: Any, tensors: list[Tensor], numbers: list[int], depth: int) -> str:
     """The value's structure as JSON. Dynamo traces this, so it keeps to what Dynamo knows."""
     if isinstance(value, Tensor):
-        local = value.to_local() if hasattr(value, "to_local") else value
+        from torch.distributed.tensor import DTensor  # Here, since it takes a second, which Dynamo has spent anyway.
+
+        local = value.to_local() if isinstance(value, DTensor) else value
         if local.is_nested or local.layout is not torch.strided:
             return '["lost"]'
         tensors.append(local.detach())
@@ -138,4 +141,11 @@ def _define_operator() -> object:
 
     on_dump.append(dump)
     schema = "emit(Tensor? handle, int event, str outline, Tensor[] tensors, SymInt[] numbers) -> ()"
-    return torch_private.define_ordered_operator("dumpd", schema, _receive)
+    library = torch_private.define_ordered_operator("dumpd", schema, _receive)
+    torch.library.register_vmap("dumpd::emit", _emit_whole_batch, lib=library)
+    return library
+
+
+def _emit_whole_batch(info: object, in_dims: object, *args: Any) -> tuple[None, None]:
+    torch.ops.dumpd.emit(*args)
+    return None, None

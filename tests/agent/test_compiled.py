@@ -230,3 +230,27 @@ def test_modules_in_torchscript_are_not_said_to_need_eager(tmp_path):
     scripted = torch.jit.script(mlp())
     capture = during(tmp_path, Function(scripted, inner=scripted), lambda model: model(X), eager=True)
     assert "Serve the model unscripted" in capture.problems[0]
+
+
+def test_compiled_true_captures_the_local_part_of_a_dtensor(controller, tmp_path):
+    from torch.distributed.tensor import init_device_mesh, parallel
+
+    torch.distributed.init_process_group("gloo", init_method=f"file://{tmp_path}/meeting", rank=0, world_size=1)
+    try:
+        plan = {"0": parallel.ColwiseParallel(), "2": parallel.RowwiseParallel()}
+        model = parallel.parallelize_module(mlp(), init_device_mesh("cpu", (1,)), plan)
+        with controller.client.capture(job=(job := controller.attach(model, compiled=True))):
+            torch.compile(model, backend="aot_eager", fullgraph=True)(X).sum().backward()
+        assert compared(recorded(tmp_path, mlp(), X), controller.finished(job)).verdict == "match"
+    finally:
+        controller.detach_all()
+        torch.distributed.destroy_process_group()
+
+
+def test_compiled_true_survives_vmap_and_stays_out_of_an_exported_program(controller):
+    inner = mlp()
+    model = Function(lambda x: torch.vmap(inner)(x), inner=inner)
+    with controller.client.capture(job=(job := controller.attach(model, compiled=True))):
+        output = torch.compile(model, backend="aot_eager", fullgraph=True)(X)
+    assert torch.equal(controller.finished(job).tensor("inner.2.output"), output)
+    assert "dumpd" not in torch.export.export(inner, (X,), strict=True).graph_module.code
