@@ -67,7 +67,9 @@ class Rows:
         """Raises `UncapturableError` for a tensor that must be left out."""
         if entry.kind == "param" or not tensor.numel():
             return tensor
-        choices = [(self._counts[1], self._logits)] * is_of_head(entry) + [(self._counts[0], self._tokens)]
+        choices = [(self._counts[0], self._tokens)]
+        if is_of_head(entry):  # A second call is for other rows, such as one request's prompt logprobs.
+            choices = [] if entry.call else [(self._counts[1], self._logits), *choices]
         for count, spans in choices if self._packing is not None and tensor.layout is torch.strided else ():
             if (axis := self._axis(entry, tensor.shape, count)) is not None:
                 if spans == [range(count)]:
@@ -82,7 +84,8 @@ class Rows:
         assert self._packing is not None
         if entry.role == "positions" and shape and shape[-1] == count:  # There may be a set for each rotary axis.
             return len(shape) - 1
-        if not shape or _INSIDE_EXPERTS.search(entry.module or ""):  # An expert's rows are in the router's order.
+        place = f"{entry.parent}." if entry.module is None else entry.module
+        if not shape or _INSIDE_EXPERTS.search(place):  # An expert's rows are in the router's order.
             return None
         if self._packing.token_ids.ndim == 1 or (len(shape) <= 2 and shape[0] == count):
             return 0 if shape[0] == count else None

@@ -10,6 +10,12 @@ from typing import Any
 from dumpd.agent.packing import EngineStep, Packing
 from dumpd.engines.adapter import Adapter, Hook
 
+# Parts of the second runner with which the batch does not say whose each row is.
+_OBSTACLES = {
+    "adaptive_verification": "with adaptive verification only the device knows the requests' lengths",
+    "batch_sharder": "batch-sharded sampling reorders the logits",
+}
+
 
 @functools.lru_cache(maxsize=4096)
 def _names_of(request: str) -> set[str]:
@@ -28,6 +34,7 @@ class VllmAdapter(Adapter):
         self._runners: list[type] = []
         self._is_eager = False
         self._batch: Any = None
+        self._obstacle: str | None = None
 
     def install(self) -> None:
         self.after_import("vllm.v1.worker.gpu_worker", lambda it: self.wrap(it.Worker, "load_model", self._load_model))
@@ -95,11 +102,14 @@ class VllmAdapter(Adapter):
         self._batch = runner.input_batch.req_ids, runner.query_start_loc.np, token_ids, positions
         yield None
 
-    def _keep_second_runners_batch(self, *_: Any, **__: Any) -> Hook:
+    def _keep_second_runners_batch(self, runner: Any, *_: Any, **__: Any) -> Hook:
         batch = yield None
+        self._obstacle = next((why for name, why in _OBSTACLES.items() if getattr(runner, name, None)), None)
         self._batch = batch.req_ids, batch.query_start_loc_np, batch.input_ids, batch.positions
 
     def _packing(self) -> Packing:
+        if self._obstacle:
+            raise ValueError(self._obstacle)
         requests, starts, token_ids, positions = self._batch
         bounds = starts[: len(requests) + 1]
         return Packing(list(requests), (bounds[1:] - bounds[:-1]).tolist(), token_ids, positions)

@@ -1,11 +1,15 @@
 """`request_id` and padding, on transformers' continuous batching and on an adapter of our own."""
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import dumpd
 from dumpd.engines import Adapter, EngineStep, Packing
+from dumpd.engines.vllm import VllmAdapter
 from tests.support.captures import compared, during, recorded
 from tests.support.models import Function, llama, mlp
 
@@ -127,3 +131,39 @@ def test_a_step_whose_root_never_ran_says_which_modules_were_silent(tmp_path):
     (problem,) = during(tmp_path, mlp(), replay_a_graph).problems
     assert "step 1: 3 selected modules (0, 1, 2) stayed silent" in problem
     assert '"eager": true' in problem
+
+
+def test_rows_that_only_happen_to_be_as_many_are_left_out(tmp_path):
+    def run(ids):
+        model.experts(ids)
+        return ids
+
+    def serve_with_prompt_logprobs(_):
+        serve(model, {77: 3, 2: 2})
+        for rows in ([77, 2], [77, 77]):
+            model.lm_head(torch.tensor(rows))
+
+    model = Function(run, lm_head=nn.Identity(), experts=Function(lambda ids: dumpd.dump("routed", ids.flip(0))))
+    capture = during(tmp_path, model, serve_with_prompt_logprobs, request_id="r2")
+    assert (capture.tensor("lm_head.output", call=0).tolist(), "routed" in capture.names()) == ([2], False)
+    assert "dropped 3 tensors" in capture.problems[0]
+
+
+@pytest.mark.parametrize(("parts", "is_kept"), [({}, True), ({"batch_sharder": object()}, False)])
+def test_vllms_second_runner_gives_rows_only_where_it_knows_whose_they_are(tmp_path, parts, is_kept):
+    model, ids = embedding(), torch.tensor([77, 77, 2, 0])
+    batch = {"req_ids": ["other", "cmpl-probe-0-1a2b3c4d"], "input_ids": ids, "positions": torch.arange(4)}
+
+    class Runner(SimpleNamespace):
+        def prepare_inputs(self):
+            return SimpleNamespace(query_start_loc_np=np.array([0, 2, 3, 3]), **batch)
+
+        def execute_model(self, scheduled):
+            return model(self.prepare_inputs().input_ids)
+
+    module = SimpleNamespace(GPUModelRunner=Runner, dispatch_cg_and_sync_dp=dict, set_forward_context=dict)
+    VllmAdapter("vllm")._prepare_second_runner(module)
+    scheduled = SimpleNamespace(total_num_scheduled_tokens=3, num_scheduled_tokens=batch["req_ids"])
+    runner = Runner(get_model=lambda: model, **parts)
+    capture = during(tmp_path, model, lambda _: runner.execute_model(scheduled), request_id="probe")
+    assert capture.tensor("output").tolist() == [[2] * 4] if is_kept else "output" not in capture.names()
