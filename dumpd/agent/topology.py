@@ -90,7 +90,7 @@ def _engine_axes(model: nn.Module | None) -> Parallel:
 
 def _mesh_axes(model: nn.Module | None) -> Parallel:
     axes: Parallel = {}
-    parameters = list(model.parameters()) if model is not None else []
+    parameters = [weight for _, weight in model.named_parameters()] if model is not None else []
     for mesh in {getattr(weight, "device_mesh", None) for weight in parameters if torch_private.is_dtensor(weight)}:
         axes.update(mesh_places(mesh))
     return dict(sorted(axes.items()))

@@ -3,10 +3,12 @@
 `Module.__call__` and `Module.train` are watched only until things have settled, and never during a model's own call.
 """
 
+import functools
 import inspect
 import sys
 import threading
 import weakref
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -30,28 +32,33 @@ class _Search:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.is_wanted = True
+        self.is_watching = False
         self.calls_left = _SETTLED_CALLS
         self.watches_left = _WATCHES
         self.chosen: weakref.ref[nn.Module] | None = None
         self.has_run = False
         # By id, since a module need not be hashable.
         self.calls: dict[int, int] = {}
+        self.of_other_classes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def consider(self, model: nn.Module, *, is_called: bool) -> None:
         from dumpd.agent.tracker import trackers_of
-        from dumpd.environment import read_environment
 
+        if id(model) in self.of_other_classes:
+            return
         chosen = self.chosen() if self.chosen else None
         if chosen is not None and (chosen is model or _merely_wraps(model, chosen)):
             self.has_run |= is_called
             return
         calls = self.calls[id(model)] = self.calls.get(id(model), 0) + is_called
-        wanted, name = read_environment().model_class, type(_unwrapped(model)).__name__
+        wanted, name = _wanted_class(), type(_unwrapped(model)).__name__
         if wanted and not _is_of_class(model, wanted):
             if (part := next((each for each in model.modules() if _is_of_class(each, wanted)), None)) is not None:
                 self.consider(part, is_called=is_called)
-            elif is_called and chosen is None and _size(model):
-                adapters.notify(f"This process runs a {name}, and the model class asked for is {wanted!r}.")
+            elif is_called:
+                self.of_other_classes[id(model)] = model
+                if chosen is None and _size(model):
+                    adapters.notify(f"This process runs a {name}, and the model class asked for is {wanted!r}.")
         elif not (wanted or _size(model)):
             return
         elif chosen is None or self._outranks(model, chosen, calls):
@@ -110,6 +117,7 @@ def attach(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
 
 def _set_watch(*, is_paused: bool = False) -> None:
     is_on = _search.is_wanted and _search.calls_left > 0 and not is_paused and is_asked_for()
+    _search.is_watching = is_on  # A library that has wrapped the watcher keeps calling it.
     for name, watcher in (("__call__", _watched_call), ("train", _watched_train)):
         now, wanted = (_plain[name], watcher) if is_on else (watcher, _plain[name])
         if vars(nn.Module)[name] is now:  # Otherwise it is as wanted, or a tracer has patched it for a while.
@@ -128,12 +136,13 @@ def _consider(model: nn.Module, *, is_called: bool) -> None:
 
 
 def _watched_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if is_dynamo_compiling() or torch_private.is_in_compiled_region():
+    if is_dynamo_compiling() or not _search.is_watching or torch_private.is_in_compiled_region():
+        return _plain["__call__"](self, *args, **kwargs)
+    if _is_a_transform(self):
         return _plain["__call__"](self, *args, **kwargs)
     _consider(_outermost_running(self, sys._getframe(1)), is_called=True)
-    # So the model runs, and is compiled, just as it would without dumpd. A transform has no weights, and is no model.
-    is_model = next(self.parameters(), None) is not None
-    _set_watch(is_paused=is_model)
+    # So the model runs, and is compiled, just as it would without dumpd.
+    _set_watch(is_paused=True)
     try:
         return _plain["__call__"](self, *args, **kwargs)
     finally:
@@ -172,8 +181,30 @@ def _note_other(chosen: nn.Module, other: nn.Module) -> None:
     adapters.notify(f"dumpd is attached to a {names[0]}, and this process also runs a {names[1]}. {remedy} that one.")
 
 
+@functools.cache
+def _wanted_class() -> str | None:
+    from dumpd.environment import read_environment
+
+    return read_environment().model_class
+
+
+def _weights(model: nn.Module) -> Iterator[nn.Parameter]:
+    """A model may have given the name `parameters` another meaning."""
+    return (weight for _, weight in nn.Module.named_parameters(model))
+
+
+def _is_a_transform(module: nn.Module) -> bool:
+    """It has no weights and is no model. A data loader calls it without end, so this must be quick."""
+    try:
+        wanted = _wanted_class()
+        is_asked = wanted and any(_is_of_class(each, wanted) for each in module.modules())
+        return not is_asked and next(_weights(module), None) is None
+    except Exception:  # `_consider` meets the same fault, and reports it.
+        return False
+
+
 def _size(model: nn.Module) -> int:
-    return sum(weight.numel() for weight in model.parameters() if not nn.parameter.is_lazy(weight))
+    return sum(weight.numel() for weight in _weights(model) if not nn.parameter.is_lazy(weight))
 
 
 def _holds(whole: nn.Module, part: nn.Module) -> bool:

@@ -80,6 +80,7 @@ def test_a_server_is_attached_before_its_first_request_and_left_as_it_was(contro
         ("a, b = Draft(), Net(64); serve(lambda x: (a(x), b(x)))", [], "Net", "also runs a Draft"),
         ("a, b = Draft(), Net(64); serve(lambda x: (a(x), b(x)))", ["--model-class", "Draft"], "Draft", None),
         ("serve(nn.Sequential(Net()))", ["--model-class", "__main__.Net"], "Net", None),
+        ("Net.parameters = lambda self: list(self.body.parameters()); serve(Net())", [], "Net", None),
         ("serve(torch.jit.script(Net().eval()))", [], "RecursiveScriptModule", None),
         ("import dumpd; a, b = Net(64).eval(), Draft(); dumpd.attach(b); serve(b)", [], "Draft", None),
     ],
@@ -163,6 +164,21 @@ def test_patches_apply_as_their_module_is_imported_and_refusals_reach_the_state(
         assert captured_step(controller, job, program).tensor("doubled").tolist() == [[2, 2]]
         refused, waiting = wait_until(lambda: len(found := controller.job(job).warnings) == 2 and found)
     assert ("nets.serve is refused" in refused, "nest.Net.forward waits" in waiting) == (True, True)
+
+
+@pytest.mark.engines
+def test_transforms_and_a_wrapped_watcher_start_no_search(controller, tmp_path):
+    code = """
+    from dumpd.engines import discovery
+    searches, consider, call = [], discovery._consider, nn.Module.__call__
+    discovery._consider = lambda model, **how: (searches.append(model), consider(model, **how))
+    nn.Module.__call__ = lambda *args: call(*args)
+    for model in [nn.Identity()] * 50 + [Net()] * 50:
+        model(torch.ones(2))
+    print(len(searches))
+    """
+    with Program(script(tmp_path, code), controller, new_job()) as program:
+        assert program.finish() == "16\n"
 
 
 def test_other_processes_load_nothing_heavy_and_keep_their_own_sitecustomize(tmp_path):
