@@ -78,9 +78,10 @@ class EagerSwitch:
         self.root_is_visible = False
         """Whether the root has run outside any graph. If not, it can only be reached by switching ahead of it."""
 
-    def begin_step(self, counter: int, step: EngineStep) -> None:
+    def begin_step(self, counter: int, step: EngineStep, *, is_in_use: bool) -> None:
+        """`is_in_use`: another thread is inside a captured step, which must end as it began."""
         taken = [steps.takes(counter, step) for steps in self.captures]
-        self._turn(any(taken))
+        self._turn(any(taken) or (is_in_use and self.is_on))
 
     def between_steps(self, counter: int) -> None:
         """Not to be called ahead of a backward pass, which must recompute in the way that it computed."""

@@ -18,6 +18,7 @@ from dumpd.agent.plan import Plan
 from dumpd.agent.rows import Rows
 from dumpd.agent.sites import HOW_TO_SEE_COMPILED, Site
 from dumpd.agent.step import Step, describe
+from dumpd.agent.tags import current_request
 from dumpd.agent.window import Window
 from dumpd.agent.writer import Writer
 from dumpd.protocol.names import counted, listing
@@ -124,11 +125,17 @@ class Recorder:
             self.close_step(step)
             return None
         self._saw_request = True
-        if described.packing is not None:
+        if described.packing is not None or (self._request is not None and len(described.requests) > 1):
             step.rows = Rows(described, self._request)
         if self._is_eager and not runs_eagerly:
             step.note_problem(_TOO_LATE)
         return step
+
+    def may_keep(self, step: Step, *, is_its_pass: bool) -> bool:
+        """Whether what this thread does now is the wanted request's, or can be cut down to it."""
+        if self._request is None or step.rows is not None:
+            return True
+        return is_its_pass if (request := current_request()) is None else request == self._request
 
     def note_silence(self, step: Step) -> None:
         """As a step's forward pass ends. Without a sign of a graph, a module may simply not have been needed."""

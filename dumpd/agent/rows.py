@@ -38,7 +38,8 @@ class Rows:
         return self._wanted is not None
 
     def read_packing(self) -> None:
-        assert self._step.packing is not None
+        if self._step.packing is None:
+            raise ValueError("it names several requests, and gives no packing")
         packing = self._step.packing()
         ends = list(itertools.accumulate(map(int, packing.lengths)))
         if len(ends) != len(packing.requests) or max(ends, default=0) > packing.token_ids.shape[-1]:

@@ -72,7 +72,7 @@ class Step:
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
                 self._add_tensor(entry, torch.from_numpy(np.array(value, order="C")), may_block)
-            elif isinstance(value, list) and value and self.rows and self.rows.is_private:
+            elif self.rows and self.rows.is_private and _may_be_a_prompt(entry, value):
                 raise UncapturableError(MIXED_ROWS)
             else:
                 self._add_plain(entry, value, may_block)
@@ -191,6 +191,10 @@ class Step:
             self._make_room()
             if self._budget.wait_and_take(cost, timeout=0.1):
                 return True
+
+
+def _may_be_a_prompt(entry: Entry, value: Any) -> bool:
+    return isinstance(value, list | str if entry.kind == "manual" else list) and bool(value)
 
 
 def describe(error: BaseException) -> str:

@@ -181,6 +181,14 @@ class Tracker:
 
     def current(self) -> Captured | None:
         """The step that this thread's activity belongs to. A thread that runs no steps joins the latest."""
+        return self._unless_anothers(self._joined())
+
+    def _unless_anothers(self, captured: Captured | None) -> Captured | None:
+        """With `request_id`, what runs after a request's forward pass, or beside it, may be the next user's."""
+        is_its_pass = self._auto_step and self._thread.running
+        return captured if captured is not None and captured[0].may_keep(captured[1], is_its_pass=is_its_pass) else None
+
+    def _joined(self) -> Captured | None:
         thread = self._thread
         if thread.is_warming_up:
             return None
@@ -286,7 +294,7 @@ class Tracker:
         if not self.eager.is_on:
             self.eager.root_is_visible = True
         is_outermost = self.enter_step()
-        captured = self._thread.captured if is_outermost else self.current()
+        captured = self._unless_anothers(self._thread.captured) if is_outermost else self.current()
         try:
             if captured is None or (root := captured[0].root) is None:
                 return call(*args, **kwargs)
@@ -303,7 +311,8 @@ class Tracker:
         if self._recorders or self.eager.captures or self.eager.is_on:
             request = current_request()
             described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
-            self.eager.begin_step(self.counter, described)
+            is_in_use = any(step.running for recorder in self._recorders for step in recorder.open_steps)
+            self.eager.begin_step(self.counter, described, is_in_use=is_in_use)
             self._update_hooks()
             for recorder in self._recorders:
                 if (step := recorder.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)) is not None:

@@ -1,5 +1,7 @@
 """The `eager` setting, `compiled=True`, and modules that stay silent."""
 
+import threading
+
 import pytest
 import torch
 from torch import nn
@@ -254,3 +256,25 @@ def test_compiled_true_survives_vmap_and_stays_out_of_an_exported_program(contro
         output = torch.compile(model, backend="aot_eager", fullgraph=True)(X)
     assert torch.equal(controller.finished(job).tensor("inner.2.output"), output)
     assert "dumpd" not in torch.export.export(inner, (X,), strict=True).graph_module.code
+
+
+def test_an_eager_step_stays_eager_when_another_thread_begins_one(controller):
+    @torch.compiler.disable
+    def let_another_request_in():
+        if pending:
+            (other := pending.pop()).start()
+            other.join()
+
+    class Model(nn.Sequential):
+        def forward(self, x):
+            let_another_request_in()
+            return self[0](x)
+
+    pending, serve = [], torch.compile(Model(mlp()), backend=(backend := Backend()))
+    job, expected = controller.attach(serve), serve(X)
+    pending.append(threading.Thread(target=serve, args=[X * 2]))
+    controller.client.step(1, job=job, eager=True, request_id="probe")
+    with dumpd.context(request_id="probe"):
+        serve(X)
+    assert torch.equal(controller.finished(job).tensor("0.2.output"), expected)
+    assert backend.compiled == 1

@@ -167,3 +167,22 @@ def test_vllms_second_runner_gives_rows_only_where_it_knows_whose_they_are(tmp_p
     runner = Runner(get_model=lambda: model, **parts)
     capture = during(tmp_path, model, lambda _: runner.execute_model(scheduled), request_id="probe")
     assert capture.tensor("output").tolist() == [[2] * 4] if is_kept else "output" not in capture.names()
+
+
+@pytest.mark.parametrize("names_the_others", [True, False])
+def test_what_the_next_user_runs_before_the_root_is_not_stored(controller, names_the_others):
+    job = controller.attach(model := Function(abs, encoder=nn.Identity()))
+    with controller.client.capture(job=job, request_id="probe"):
+        for request in ("probe", "secret"):
+            with dumpd.context(**{"request_id": request} if names_the_others or request == "probe" else {}):
+                dumpd.dump("prompt", request)
+                dumpd.dump("answer", model(model.encoder(torch.ones(1))))
+    assert controller.finished(job).names() == ["input.0", "output", "answer"]
+
+
+def test_a_shared_step_with_no_packing_keeps_no_rows_and_no_text(tmp_path):
+    def run(model):
+        with Adapter("ours").step(model, EngineStep(["other", "probe"])):
+            dumpd.dump("prompts", str(model(torch.tensor([77, 2]))))
+
+    assert during(tmp_path, embedding(), run, request_id="probe").names() == []
