@@ -46,6 +46,7 @@ def compare(
     verbosity: flags.Verbosity = None,
     output_format: flags.OutputFormat = Format.text,
     report_path: flags.ReportPath = None,
+    scheduler: flags.Scheduler = None,
     viz_bundle_details: Annotated[bool, typer.Option("--viz-bundle-details", hidden=True)] = False,
     viz_output_dir: _Hidden = None,
     visualize_per_token: _Hidden = None,
@@ -53,7 +54,7 @@ def compare(
     """Find where TARGET departs from BASELINE. Exits 0 for match, 1 for diverged, 2 for incomplete or an error."""
     options = flags.options_from(dict(locals()), config)
     from dumpd.compare import comparison
-    from dumpd.compare.measuring.pool import Pool
+    from dumpd.compare.measuring.scheduler import open_executor
     from dumpd.compare.tokenizer import load_decoder
     from dumpd.store.capture import load
 
@@ -71,7 +72,7 @@ def compare(
     with contextlib.ExitStack() as leases:
         folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]
         left, right, clean = load(folders[0]), load(folders[1]), load(folders[2]) if noise else None
-        executor = leases.enter_context(contextlib.closing(Pool()))
+        executor = leases.enter_context(contextlib.closing(open_executor(scheduler, folders)))
         report_and_exit(
             lambda progress: comparison.compare(
                 left, right, options, progress, noise=clean, decode=decode, executor=executor

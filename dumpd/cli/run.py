@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from dumpd.cli.compare_flags import Scheduler
 from dumpd.environment import AGENT_PORT, HTTP_PORT, parse_size, read_environment
 from dumpd.errors import InvalidValueError
 
@@ -40,6 +41,7 @@ def serve(
     reference: Annotated[
         list[str] | None, typer.Option(metavar="NAME=MODEL", help="A model that /compare may replay on. Repeatable.")
     ] = None,
+    scheduler: Scheduler = None,
     log_format: Annotated[LogFormat, typer.Option(help="json writes an object a line.")] = LogFormat.text,
     ssl_certfile: Annotated[str | None, typer.Option(help="Serve HTTPS. This and the next are uvicorn's.")] = None,
     ssl_keyfile: str | None = None,
@@ -65,6 +67,7 @@ def serve(
         patience=rank_timeout,
         limits=Limits(environment.min_free_bytes, _quota_bytes(quota), _retention_seconds(retention)),
         references=dict(map(_named_model, reference or ())),
+        scheduler=scheduler,
         json_logs=log_format is LogFormat.json,
         token=environment.read_token(),
         tls=tls,

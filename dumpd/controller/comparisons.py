@@ -15,6 +15,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from dumpd.compare.measuring.cores import allowed_cores
 from dumpd.compare.options import Options
 from dumpd.controller.bodies import CompareBody
 from dumpd.controller.catalog import Catalog
@@ -25,7 +26,7 @@ from dumpd.protocol.names import listing, shortened
 from dumpd.store.files import make_folder
 from dumpd_client import PendingComparison, RecordPage, Summary
 
-_WORKERS = max(1, min(4, os.cpu_count() or 1))
+_WORKERS = min(4, allowed_cores())
 _MAX_LINE_BYTES = 2**28
 _MAX_RUNNING = 32
 _RESULTS_KEPT = 100
@@ -50,6 +51,8 @@ class Comparisons:
         until_written: Callable[[str], Awaitable[None]],
         references: Mapping[str, str],
     ) -> None:
+        self.scheduler: str | None = None
+        """The address of a Dask scheduler, whose workers then read the tensors."""
         self._references = references
         self._started_in = Path.cwd()
         self._catalog = catalog
@@ -93,6 +96,7 @@ class Comparisons:
                 "captures": list(ids.values()),
                 "reference": self._references.get(body.reference or ""),
                 "sensitivity": body.sensitivity,
+                "scheduler": self.scheduler,
                 "started_in": str(self._started_in),
                 "options": body.model_dump(include=set(Options.model_fields)),
                 "output": str(self._records_file(comparison.id)),

@@ -5,6 +5,7 @@ import contextlib
 import ipaddress
 import logging
 import os
+import resource
 import signal
 import socket
 import threading
@@ -15,6 +16,7 @@ from typing import Any
 
 import uvicorn
 
+from dumpd.compare.measuring.scheduler import check_scheduler
 from dumpd.controller.app import create_app
 from dumpd.controller.controller import Controller
 from dumpd.controller.database import Database
@@ -29,6 +31,7 @@ logger = logging.getLogger("dumpd")
 _REQUEST_GRACE_SECONDS = 3
 _SHUTDOWN_SECONDS = 8
 _STRONG_TOKEN_LENGTH = 16
+_OPEN_FILES = 2**16
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Setup:
     limits: Limits
     references: Mapping[str, str]
     """The models that /compare may replay on, by name."""
+    scheduler: str | None
+    """The address of the Dask scheduler that comparisons use."""
     json_logs: bool
     token: str | None = field(repr=False)
     tls: Mapping[str, Any] = field(repr=False)
@@ -72,6 +77,9 @@ def serve(setup: Setup) -> None:
     agent_host = listening_address("--agent-host", setup.agent_host, setup.token)
     if setup.tls and "ssl_certfile" not in setup.tls:
         raise InvalidValueError("The --ssl options have no effect without a certificate. Add --ssl-certfile.")
+    if setup.scheduler is not None:
+        check_scheduler(setup.scheduler)
+    _allow_many_connections()
     with (
         logging_to_stderr(as_json=setup.json_logs, token=setup.token),
         _listen(host, setup.port) as listener,
@@ -87,6 +95,7 @@ def serve(setup: Setup) -> None:
 async def _serve(setup: Setup, listener: socket.socket, agent_host: str, database: Database) -> None:
     with contextlib.closing(Hub(agent_host, setup.agent_port, setup.patience, setup.token)) as hub:
         controller = Controller(setup.root, hub, database, setup.limits, setup.references)
+        controller.comparisons.scheduler = setup.scheduler
         config = uvicorn.Config(
             create_app(controller, setup.token),
             log_config=None,
@@ -106,6 +115,15 @@ async def _serve(setup: Setup, listener: socket.socket, agent_host: str, databas
         async with controller.running():
             _announce(f"dumpd serves {url} for agents at {hub.address}, and keeps captures in {setup.root}", setup)
             await _Server(config, controller).serve([listener])
+
+
+def _allow_many_connections() -> None:
+    """Each agent holds one or two, and the usual soft limit is 1,024 open files."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _announce(line: str, setup: Setup) -> None:

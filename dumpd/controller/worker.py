@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from dumpd.compare.comparison import YOUNG_OBJECTS, compare
-from dumpd.compare.measuring.executors import Executor
-from dumpd.compare.measuring.pool import Pool
+from dumpd.compare.measuring.scheduler import open_executor
 from dumpd.compare.options import Options
 from dumpd.compare.records import Record
 from dumpd.compare.verdict import Progress
@@ -39,8 +38,8 @@ def main() -> None:
             _report(progress=fraction)
 
     try:
-        with contextlib.closing(Pool()) as executor, Path(task["output"]).open("wb") as output:
-            for record in _records(task, progress, executor):
+        with Path(task["output"]).open("wb") as output:
+            for record in _records(task, progress):
                 output.write(line := json_line(record))
         _report(summary=json.loads(line))
     except BrokenPipeError:
@@ -49,15 +48,18 @@ def main() -> None:
         _report(error=str(error))
 
 
-def _records(task: dict[str, Any], progress: Progress, executor: Executor) -> Iterator[Record]:
+def _records(task: dict[str, Any], progress: Progress) -> Iterator[Record]:
     target, options = load(task["target"]), Options(**task["options"])
     if task["reference"] is None:
-        noise = load(task["noise"]) if "noise" in task else None
-        return compare(load(task["baseline"]), target, options, progress, noise=noise, executor=executor)
+        baseline, noise = load(task["baseline"]), load(task["noise"]) if "noise" in task else None
+        folders = [each.path for each in (baseline, target, noise) if each]
+        with contextlib.closing(open_executor(task["scheduler"], folders)) as executor:
+            yield from compare(baseline, target, options, progress, noise=noise, executor=executor)
+        return
     from dumpd.analysis.replay import replay
 
     sys.path.append(task["started_in"])  # For a factory in the operator's own folder.
-    return replay(
+    yield from replay(
         target, task["reference"], options, progress, sensitivity=task["sensitivity"], scratch=Path(task["scratch"])
     )
 

@@ -4,31 +4,19 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 
 import psutil
 import pytest
 import torch
 
-from dumpd.compare.measuring import executors, jobs
 from dumpd.compare.measuring.cores import allowed_cores
 from dumpd.compare.measuring.pool import Pool
+from dumpd.compare.measuring.scheduler import check_scheduler
+from dumpd.errors import InvalidValueError
 from tests.support.captures import compared, dumped
-from tests.support.measuring import report_lines, varied_pair, zero_some_bytes
+from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import wait_until
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return varied_pair(tmp_path_factory.mktemp("varied"))
-
-
-@pytest.fixture
-def run_here(monkeypatch):
-    """The jobs that this process ran. Each is a batch of its own."""
-    ran, run = [], jobs.Job.run
-    monkeypatch.setattr(jobs.Job, "run", lambda job: ran.append(job) or run(job))
-    monkeypatch.setattr(executors, "BATCH_SECONDS", 0)
-    return ran
 
 
 def workers():
@@ -113,3 +101,12 @@ def test_cores_are_limited_by_affinity_and_by_cgroups(tmp_path, monkeypatch, gro
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert allowed_cores(tmp_path) == cores
+
+
+def test_a_scheduler_needs_an_address_and_dask(monkeypatch):
+    for address in ("", "scheduler", "inproc://x:1", "tcp://:8786"):
+        with pytest.raises(InvalidValueError, match="Give a Dask scheduler's address"):
+            check_scheduler(address)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(InvalidValueError, match=r"pip install 'dumpd\[dask\]'"):
+        check_scheduler("tcp://127.0.0.1:8786")

@@ -40,23 +40,19 @@ class Job:
             measures = [each.measure for each in self.trials + self.other_trials]
             for shard in self.shards:
                 shard.file.verify(shard.entry)
-            if (
-                self.may_lean
-                and self.may_lean[0] < (worst := worst_trial(self.trials)).measure.rel_l2 < self.may_lean[1]
-            ):
-                return measures, worst.leanings
+            worst = worst_trial(self.trials)
+            may_lean = self.may_lean and self.may_lean[0] < worst.measure.rel_l2 < self.may_lean[1]
+            return measures, worst.leanings if may_lean else None
         except Exception:
             return None
-        return measures, None
 
     def fill_in(self, figures: Figures | None) -> None:
         if figures is None:
             return
         measures, leanings = figures
         for trial, measure in zip(self.trials + self.other_trials, measures, strict=True):
-            trial.measure = measure
-        if leanings:
-            worst_trial(self.trials).leanings = leanings
+            trial.known_measure = measure
+        worst_trial(self.trials).known_leanings = leanings
         self.is_done = True
 
 

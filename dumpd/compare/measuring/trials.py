@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from dumpd.compare.layouts.plans import Plan, are_identical, assemble, shards_of
 from dumpd.compare.leaning import Leaning, leanings
@@ -18,14 +17,21 @@ class Trial:
     baseline: Plan
     target: Plan
     tokens: Tokens | None
+    # Not cached properties, which until Python 3.12 share one lock among all of a worker's threads.
+    known_measure: Measure | None = None
+    known_leanings: tuple[Leaning, Leaning] | None = None
 
-    @cached_property
+    @property
     def measure(self) -> Measure:
-        return measure(*self.arrays(), self.tokens.numbers if self.tokens else None)
+        if self.known_measure is None:
+            self.known_measure = measure(*self.arrays(), self.tokens.numbers if self.tokens else None)
+        return self.known_measure
 
-    @cached_property
+    @property
     def leanings(self) -> tuple[Leaning, Leaning]:
-        return leanings(*self.arrays())
+        if self.known_leanings is None:
+            self.known_leanings = leanings(*self.arrays())
+        return self.known_leanings
 
     def arrays(self) -> tuple[Array, Array]:
         """One array twice, where the checksums say so and the bytes bear them out."""

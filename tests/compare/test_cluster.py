@@ -1,0 +1,123 @@
+"""A real Dask scheduler and two workers, on loopback, give the report of a local run."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from dumpd.compare.measuring.scheduler import open_executor
+from dumpd.errors import DumpdError
+from tests.support.measuring import report_lines, zero_some_bytes
+from tests.support.processes import Controller, run_dumpd, wait_until
+
+distributed = pytest.importorskip("distributed")
+cluster_module = pytest.importorskip("dumpd.compare.measuring.cluster")
+pytestmark = pytest.mark.faults
+
+
+@contextlib.contextmanager
+def dask_cluster(workers=2):
+    """With any other settings, Dask listens beyond loopback or probes a public address."""
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **addresses) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield cluster.scheduler_address, client
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with dask_cluster() as running:
+        yield running
+
+
+def tasks_run(client):
+    return list(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+def test_the_workers_do_all_the_measuring_and_the_bytes_are_the_same(folders, cluster, run_here):
+    expected = report_lines(folders)
+    run_here.clear()
+    with contextlib.closing(open_executor(cluster[0], folders)) as executor:
+        assert report_lines(folders, executor) == expected
+    assert not run_here
+    assert all(count > 1 for count in tasks_run(cluster[1]))
+
+
+def test_the_command_and_the_controller_take_a_scheduler(folders, cluster, tmp_path):
+    address, client = cluster
+    for name, folder in zip(("stable", "canary"), folders, strict=True):
+        shutil.copytree(folder, tmp_path / name / "c1")
+    zero_some_bytes(next(tmp_path.glob("canary/c1/*rank1/step000001*")))
+    arguments = "compare", "stable/c1", "canary/c1", "--output-format", "json"
+    local, counts = run_dumpd(*arguments, cwd=tmp_path), [sum(tasks_run(client))]
+    remote = run_dumpd(*arguments, "--scheduler", address, cwd=tmp_path)
+    counts.append(sum(tasks_run(client)))
+    assert (remote.returncode, remote.stdout) == (1, local.stdout)
+    assert "Measuring here" not in remote.stderr
+    with Controller(tmp_path, "--scheduler", address) as controller:
+        summary = controller.client.compare("stable/c1", "canary/c1")
+        records = controller.http.get(f"/compare/{summary.id}/records", params={"status": "passed", "limit": 1000})
+    expected = [each for each in map(json.loads, local.stdout.splitlines()) if each.get("status") == "passed"]
+    assert (summary.errored, records.json()["records"]) == (1, expected)
+    assert counts[0] + 1 < counts[1] < sum(tasks_run(client)) - 1
+
+
+def test_a_worker_is_killed_while_it_holds_batches(folders, run_here):
+    expected = report_lines(folders)
+    run_here.clear()
+    with dask_cluster() as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
+        worker, pid = next(iter(client.run(os.getpid).items()))
+        os.kill(pid, signal.SIGSTOP)  # So that it cannot finish them first.
+
+        def kill_when_it_has_work():
+            try:
+                wait_until(lambda: client.processing()[worker])
+            finally:
+                os.kill(pid, signal.SIGKILL)
+
+        with ThreadPoolExecutor() as thread:
+            killing = thread.submit(kill_when_it_has_work)
+            assert report_lines(folders, executor) == expected
+            killing.result()
+        assert worker not in client.nthreads()
+    assert not run_here
+
+
+@pytest.mark.parametrize("lost", ["every worker", "the scheduler"])
+def test_the_comparison_ends_here_when_the_cluster_is_lost(folders, run_here, caplog, lost):
+    expected = report_lines(folders)
+    run_here.clear()
+    with dask_cluster(1) as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
+        blows = [(lambda: client.cluster.scale(0)) if lost == "every worker" else client.cluster.close]
+
+        def strike(fraction):
+            if fraction > 0.3 and blows:
+                blows.pop()()
+                wait_until(lambda: not executor.workers)
+
+        assert report_lines(folders, executor, strike) == expected
+    assert run_here
+    assert caplog.text.count("Measuring here what the cluster") == 1
+
+
+def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeypatch):
+    with pytest.raises(DumpdError, match=r"cannot read .*unmounted: No such file.* under the same path"):
+        open_executor(cluster[0], [tmp_path / "unmounted"])
+    monkeypatch.setattr(cluster_module, "RELEASE", "0.0.1")
+    with pytest.raises(DumpdError, match=r"and this process 0\.0\.1\. Install the same release"):
+        open_executor(cluster[0], [tmp_path])
+
+
+def test_a_scheduler_that_is_not_there(monkeypatch):
+    monkeypatch.setattr(cluster_module, "_PATIENCE_SECONDS", 0.5)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        with pytest.raises(DumpdError, match=r"Cannot reach a Dask scheduler at 127\.0\.0\.1:.* leave out --scheduler"):
+            open_executor(f"127.0.0.1:{refusing.getsockname()[1]}", [])
