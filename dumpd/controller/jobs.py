@@ -29,6 +29,8 @@ Value = TypeVar("Value")
 
 _REFRESH_SECONDS = 0.5
 _CALLED_OFF_KEPT = 4
+_SAVED_AT_ONCE = 32
+"""A capture of more ranks is not written out for each that stops. After a restart, they say so again."""
 
 
 class Job(BaseModel):
@@ -59,6 +61,7 @@ class Jobs:
         self._housekeeping = housekeeping
         self._sealed = {run.id: run for run in database.load("runs", Run) if run.job in self.by_name}
         self._arming: dict[str, Run] = {}
+        self._unsaved: set[str] = set()
         self._started_at = time.monotonic()
         for job in self.by_name.values():
             if job.settings.enable and job.capture not in self._sealed:  # It was killed between two writes.
@@ -177,12 +180,16 @@ class Jobs:
         # After a restart, a capture's ranks need time to connect again.
         unknown_is_gone = time.monotonic() - self._started_at > self._hub.roster.patience + REDIAL_SECONDS
         for run in list(self._sealed.values()):
-            if (rank is None or rank.boot in run.members) and run.observe(
-                self._hub.roster.ranks, time.time(), unknown_is_gone=unknown_is_gone
-            ):
-                self._store(run)
+            if rank is None:
+                changed = run.observe(self._hub.roster.ranks, time.time(), unknown_is_gone=unknown_is_gone)
+                if changed or run.id in self._unsaved:
+                    self._store(run)
+            # Going through every member at each one's heartbeat would take the square of their number.
+            elif _has_stopped(rank, run) and run.observe({rank.boot: rank}, time.time(), unknown_is_gone=False):
+                self._store(run, may_wait=len(run.members) > _SAVED_AT_ONCE)
 
-    def _store(self, run: Run) -> None:
+    def _store(self, run: Run, *, may_wait: bool = False) -> None:
+        """With `may_wait`, the database learns of it at the next tick."""
         job = self.by_name[run.job]
         if run.called_off:
             job.called_off = latest({**job.called_off, run.token: set(run.called_off)}, _CALLED_OFF_KEPT)
@@ -190,6 +197,10 @@ class Jobs:
             job.warnings = [*run.problems, *run.warnings]
             if job.settings.enable and not run.capturing_replicas:
                 job.settings = job.settings.after_capture()
+        if may_wait and not run.has_ended:
+            self._unsaved.add(run.id)
+            return
+        self._unsaved.discard(run.id)
         self.save(job)
         if run.has_ended:
             del self._sealed[run.id]
@@ -199,3 +210,11 @@ class Jobs:
             self._database.save("runs", run.id, run)
         if run.problems:
             self._database.disk.later(functools.partial(self._catalog.amend, run.model_copy(deep=True)))
+
+
+def _has_stopped(rank: Rank, run: Run) -> bool:
+    """Whether it is a member that no longer captures, and that the run still waits for."""
+    member, window = run.members.get(rank.boot), rank.window(run.token)
+    if member is None or not member.writing:
+        return False
+    return rank.gone or window is None or window.phase == "done" or (window.phase == "flushing" and member.capturing)

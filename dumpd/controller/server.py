@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import ipaddress
 import logging
 import os
@@ -112,6 +113,7 @@ async def _serve(setup: Setup, listener: socket.socket, agent_host: str, databas
             raise InvalidValueError(f"TLS cannot be set up: {error}. Check the --ssl options' files.") from None
         host, port = listener.getsockname()[:2]
         url = f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+        gc.freeze()  # Or every full collection would stall the loop to go through the imported modules.
         async with controller.running():
             _announce(f"dumpd serves {url} for agents at {hub.address}, and keeps captures in {setup.root}", setup)
             await _Server(config, controller).serve([listener])

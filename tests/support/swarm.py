@@ -1,0 +1,85 @@
+"""Agents without a model, each on a connection of its own, that speak the real protocol from one thread."""
+
+import resource
+import threading
+import time
+import uuid
+
+import zmq
+
+from dumpd.protocol.messages import HEARTBEAT_SECONDS, Desired, Identity, Status, WindowReport, decode
+from tests.support.processes import wait_until
+
+
+class _Agent:
+    """It is idle, as between requests, and writes no files."""
+
+    def __init__(self, context, address, identity, step):
+        self.socket = context.socket(zmq.DEALER)
+        self.socket.setsockopt(zmq.ROUTING_ID, uuid.uuid4().hex.encode())
+        self.socket.connect(address)
+        self.identity, self.step, self.serial, self.windows = identity, step, 0, {}
+        self.start = None
+        """The step at which it was last sealed."""
+
+    def obey(self, desired):
+        before, order = (self.serial, dict(self.windows)), desired.order
+        self.serial = desired.serial
+        for token, window in self.windows.items():
+            if window.phase != "done" and (order is None or order.token != token):
+                self.windows[token] = window.model_copy(update={"phase": "done", "stop_reason": "disabled"})
+        if order and order.token not in self.windows and order.start is None:
+            self.windows = {
+                order.token: WindowReport(token=order.token, name=order.name, phase="armed", first=self.step)
+            }
+        elif order and order.start is not None and self.windows[order.token].phase == "armed":
+            self.start = order.start
+            self.windows[order.token] = self.windows[order.token].model_copy(update={"phase": "recording"})
+        if before != (self.serial, self.windows):
+            self.report()
+
+    def report(self):
+        windows = list(self.windows.values())
+        status = Status(identity=self.identity, serial=self.serial, step=self.step, quiet_seconds=60, windows=windows)
+        self.socket.send(status.encode())
+
+
+class Swarm:
+    def __init__(self, address, job, count, ranks_each=8):
+        """Each replica has run as many steps as its number says."""
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * count + 1024)), hard))
+        self._context = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, count + 1)
+        self.agents = []
+        for number in range(count):
+            replica, rank = divmod(number, ranks_each)
+            place = {"replica": f"r{replica}", "rank": rank, "size": ranks_each, "parallel": {"tp": (rank, ranks_each)}}
+            identity = Identity(job=job, host="simulated", pid=number, **place)
+            self.agents.append(_Agent(self._context, address, identity, step=replica))
+        self._is_running, self._thread = True, threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def _run(self):
+        poller, by_socket = zmq.Poller(), {agent.socket: agent for agent in self.agents}
+        for socket in by_socket:
+            poller.register(socket, zmq.POLLIN)
+        began, beats = time.monotonic(), 0
+        while self._is_running:
+            for socket, _ in poller.poll(20):
+                by_socket[socket].obey(decode(Desired, socket.recv()))
+            # Their heartbeats are spread evenly over each period.
+            due = int((time.monotonic() - began) / HEARTBEAT_SECONDS * len(self.agents))
+            for beat in range(max(beats, due - len(self.agents)), due):
+                self.agents[beat % len(self.agents)].report()
+            beats = due
+
+    def __enter__(self):
+        """Returns once the controller has spoken to each."""
+        wait_until(lambda: all(agent.serial for agent in self.agents), 120)
+        return self
+
+    def __exit__(self, *exception):
+        self._is_running = False
+        self._thread.join()
+        self._context.destroy(linger=0)
