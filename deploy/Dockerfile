@@ -9,7 +9,7 @@ RUN pip install --no-cache-dir ${TORCH}
 COPY pyproject.toml README.md constraints.txt /source/
 COPY dumpd /source/dumpd
 COPY client /source/client
-RUN pip install --no-cache-dir --constraint /source/constraints.txt /source \
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[dask]' \
     && rm -r /source \
     && install --directory --owner 10001 --group 10001 --mode 2770 /dumps
 

@@ -58,12 +58,13 @@ def kubectl(tmp_path_factory):
     [
         ("sidecar", "deployment networkpolicy secret service"),
         ("multi-node", "networkpolicy secret service service statefulset statefulset"),
+        ("dask", "deployment networkpolicy service statefulset " * 2 + "secret service"),
     ],
 )
 def test_the_manifests_are_accepted_at_the_restricted_level(kubectl, build, name, kinds):
     done = kubectl(build(name))
     assert (done.returncode, done.stderr) == (0, "")
-    assert sorted(line.partition("/")[0].partition(".")[0] for line in done.stdout.split()) == kinds.split()
+    assert sorted(line.partition("/")[0].partition(".")[0] for line in done.stdout.split()) == sorted(kinds.split())
 
 
 @pytest.mark.parametrize(

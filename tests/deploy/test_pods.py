@@ -2,6 +2,7 @@
 
 import contextlib
 
+import distributed
 import httpx
 import pytest
 import yaml
@@ -54,6 +55,23 @@ def test_the_pods_capture_compare_delete_and_stop_cleanly(build, token, name, se
         (process := cluster.processes[f"{workload}-0", "dumpd"]).terminate()
         assert process.wait() == 0
         assert [each.poll() for each in cluster.processes.values()].count(None) == ranks
+
+
+def test_the_controller_has_the_dask_workers_read_its_volume(build, token):
+    with Cluster() as cluster:
+        cluster.start(list(yaml.safe_load_all(build("dask"))))
+        controller, scheduler = (cluster.addresses[name] for name in ("dumpd", "dumpd-scheduler"))
+        with (
+            cluster.operator.network(),
+            DumpClient(f"{controller}:7460", token=token) as client,
+            distributed.Client(f"tcp://{scheduler}:8786", timeout=120, set_as_default=False) as dask,
+        ):
+            wait_until(lambda: live_ranks(client) == 2 and len(dask.nthreads()) == 2, 120)
+            client.step(3)
+            assert client.get_capture("model", wait=60).status == "complete"
+            assert client.compare("model", "model").verdict == "match"
+            tasks = dask.run(lambda dask_worker: dask_worker.state.executed_count)
+            assert sum(tasks.values()) > 1, "The first task only checks the set-up."
 
 
 @pytest.mark.parametrize(("name", "workload"), [("sidecar", "canary"), ("multi-node", "model")])
