@@ -24,11 +24,13 @@ class Bands:
         self._sides, (rows, self._width) = sides, sides[0].shape
         parts, pieces = 2 * len(sides) - 1, -(-self._width // _PIECE)
         shape = parts, min(rows, band_rows), pieces * -(-self._width // pieces)
-        memory = np.zeros(math.prod(shape) + 1, dtype)
+        self._is_narrow = dtype is np.float32
+        memory = (_aligned_zeros if self._is_narrow else np.zeros)(math.prod(shape) + 1)
         self._values = memory[:-1].reshape(shape)
-        self._is_narrow = memory.itemsize == 4
         if self._is_narrow:
             self._upper_halves = np.ndarray(shape, np.uint32, memory, offset=2)
+        # float32 is only trusted for sides of like size. The target's sum then follows from the other two.
+        self._summed = slice(None, None, 2 if self._is_narrow else 1)
         self._pieces = self._values.reshape(*shape[:2], pieces, 1, -1)
         self._ones = _ONES[memory.itemsize][: self._pieces.shape[-1]]
         self._limits = [_FLOAT16_INFINITY if side.dtype == np.float16 else _LARGEST[memory.itemsize] for side in sides]
@@ -50,7 +52,7 @@ class Bands:
         if has_gap := len(values) > 1:
             np.subtract(values[0], values[1], out=values[2])
         np.matmul(pieces, pieces.swapaxes(-1, -2), out=self._sums[0, :, band])
-        np.matmul(pieces, self._ones, out=self._sums[1, :, band])
+        np.matmul(pieces[self._summed], self._ones, out=self._sums[1, self._summed, band])
         np.abs(values, out=values)
         np.matmul(pieces, self._ones, out=self._sums[2, :, band])
         if not has_gap:
@@ -61,7 +63,11 @@ class Bands:
     def by_row(self) -> Array:
         """The sums of squares, of values and of sizes; of each of the three parts; in each row that was added."""
         sums: Array = np.add.reduce(self._sums, (3, 4, 5), np.float64)
-        return sums if len(self._sides) > 1 else np.concatenate([sums, sums, np.zeros_like(sums)], 1)
+        if len(self._sides) == 1:
+            return np.concatenate([sums, sums, np.zeros_like(sums)], 1)
+        if self._is_narrow:
+            sums[1, 1] = sums[1, 0] - sums[1, 2]
+        return sums
 
     def _load(self, part: int, band: Array) -> int:
         """Bit operations widen 16-bit floats several times faster than the dtypes' own casts."""
@@ -78,3 +84,10 @@ class Bands:
         else:
             self._values[where] = band
         return len(band)
+
+
+def _aligned_zeros(count: int) -> Array:
+    """float32, from the start of a cache line."""
+    memory = np.zeros(count + 16, np.float32)
+    start = -memory.ctypes.data % 64 // 4
+    return memory[start : start + count]

@@ -13,8 +13,8 @@ _MIN_NARROW_ELEMENTS = 2**14
 _MIN_NARROW_SQUARES = 1e-25
 _MAX_NARROW_MEAN = 0.9
 """Of the mean square. The deviation is what the mean leaves of that."""
-_MAX_NARROW_RATIO = 64
-"""Between the sides' squares. The cosine is what the difference leaves of the larger."""
+_MAX_NARROW_RATIO = 16
+"""Between the sides. The cosine and the target's mean are what the difference leaves of the larger."""
 
 
 def sums_of(baseline: Array, target: Array) -> "Sums":
@@ -68,7 +68,9 @@ class Sums:
         is_near_its_mean = any(
             self.values[side] ** 2 > _MAX_NARROW_MEAN * self.squares[side] * self.counts[side] for side in (0, 1)
         )
-        return has_underflowed or is_near_its_mean or max(self.squares[:2]) > _MAX_NARROW_RATIO * min(self.squares[:2])
+        totals = sizes[:2].sum(axis=1).tolist()
+        are_unlike = any(max(both) > _MAX_NARROW_RATIO * min(both) for both in (self.squares[:2], totals))
+        return has_underflowed or is_near_its_mean or are_unlike
 
     def _note(self, start: int, lows: list[float], highs: list[float], at: int, gap: float) -> None:
         self.lows, self.highs = list(map(min, self.lows, lows)), list(map(max, self.highs, highs))
