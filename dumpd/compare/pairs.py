@@ -41,8 +41,8 @@ _NO_TOKEN_DIM = (
 _MAYBE_PADDING = "If the surplus is padding, say so with override_dims, as in h[tp:padded]"
 
 
-class Searches(dict[str, tuple[int, int]]):
-    """For each name in any layer that did not take its first layout: how many were tried, and which was kept."""
+Searches = dict[str, tuple[int, int]]
+"""For each name in any layer that did not take its first layout: how many were tried, and which was kept."""
 
 
 class PairComparer:
@@ -68,26 +68,28 @@ class PairComparer:
         baseline, target = pair.baseline, pair.target
         if baseline is None or target is None or not pair.all_tensors:
             return None
-        # Whatever goes wrong here does so again in `compare`, which reports it.
-        with contextlib.suppress(Exception):
-            if (files := (_files_of(baseline), _files_of(target))) in self._jobs:
-                self._job_of[pair] = self._jobs[files]
-                return None
-            tried, kept = self._searches.get(in_any_layer(pair.entry.name), (1, 0))
-            rest = self._candidates(pair, baseline, target)
-            first = list(itertools.islice(rest, tried))
-            expected = first[min(kept, len(first) - 1)]
-            others = [trial for each in first if each is not expected for trial in each.trials]
-            job = Job(
-                baseline.shards + target.shards,
-                expected.trials,
-                expected.replica_trials + others,
-                _may_lean(pair, expected),
-            )
-            self._jobs[files] = self._job_of[pair] = job
-            self._candidates_of[pair] = itertools.chain(first, rest)
-            return job
-        return None
+        try:
+            return self._new_job(pair, baseline, target)
+        except SlowRegexError:
+            raise
+        except Exception:  # It goes wrong again in `compare`, which reports it.
+            return None
+
+    def _new_job(self, pair: Pair, baseline: Bundle, target: Bundle) -> Job | None:
+        """None where an earlier pair's job reads the same bytes, or no layout fits."""
+        if (files := (_files_of(baseline), _files_of(target))) in self._jobs:
+            self._job_of[pair] = self._jobs[files]
+            return None
+        tried, kept = self._searches.get(in_any_layer(pair.entry.name), (1, 0))
+        rest = self._candidates(pair, baseline, target)
+        if not (first := list(itertools.islice(rest, tried))):
+            return None
+        expected = first[min(kept, len(first) - 1)]
+        others = expected.replica_trials + [trial for each in first if each is not expected for trial in each.trials]
+        job = Job(baseline.shards + target.shards, expected.trials, others, _may_lean(pair, expected))
+        self._jobs[files] = self._job_of[pair] = job
+        self._candidates_of[pair] = itertools.chain(first, rest)
+        return job
 
     def compare(self, pair: Pair) -> Result | None:
         """None where the two sides hold it for different tokens of this round."""

@@ -10,9 +10,11 @@ import psutil
 import pytest
 import torch
 
+from dumpd.compare import pairs
 from dumpd.compare.measuring.cores import allowed_cores
 from dumpd.compare.measuring.pool import Pool
 from dumpd.compare.measuring.scheduler import check_scheduler
+from dumpd.compare.patterns import SlowRegexError
 from dumpd.errors import InvalidValueError
 from tests.support.captures import compared, dumped
 from tests.support.measuring import report_lines, zero_some_bytes
@@ -110,3 +112,17 @@ def test_a_scheduler_needs_an_address_and_dask(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     with pytest.raises(InvalidValueError, match=r"pip install 'dumpd\[dask\]'"):
         check_scheduler("tcp://127.0.0.1:8786")
+
+
+def test_working_ahead_ends_at_the_first_name_on_which_a_regex_is_slow(tmp_path, monkeypatch):
+    names = []
+
+    def too_slow(pattern, name):
+        names.append(name)
+        raise SlowRegexError(pattern, name)
+
+    monkeypatch.setattr(pairs, "is_whole_of", too_slow)
+    capture = dumped(tmp_path, {f"x{number}": torch.ones(number + 1) for number in range(9)})
+    with pytest.raises(SlowRegexError):
+        compared(capture, capture, diff_threshold=1.0)
+    assert names == ["x0"]
