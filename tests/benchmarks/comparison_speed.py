@@ -10,15 +10,18 @@ import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import torch
 
 import dumpd
 from dumpd.compare.comparison import compare
+from dumpd.compare.measures import measure
 from dumpd.compare.options import Options
 from tests.benchmarks.timing import conditions, interleaved, ratios, spread
 
 try:
     from sglang.srt.debug_utils.comparator.tensor_comparator.comparator import compare_tensor_pair
+    from sglang.srt.debug_utils.dump_loader import ValueWithMeta
     from sglang.srt.debug_utils.dumper import DumperConfig, _Dumper
 except ImportError as error:
     NO_SGLANG = f"SGLang is not importable ({error}), so dumpd is timed beside a plain read alone."
@@ -57,16 +60,31 @@ def plain_read(folder):
                 pass
 
 
-def in_this_process(folder, pairs):
-    """dumpd's time includes opening the files, their checksums and the verdict. SGLang is handed the tensors."""
+def in_memory(folder, pairs):
     captures = [dumpd.load(folder / "dumpd" / side) for side in SIDES]
+    stored = [capture.replicas[0].ranks[0].read_step(0)[0] for capture in captures]
+    arrays = [[item.array().copy() for item in pair] for pair in zip(*stored, strict=True)]
     tensors = [[capture.tensor(name) for capture in captures] for name in captures[0].names()]
 
     def ours():
-        assert list(compare(*captures, Options()))[-1].passed == pairs
+        assert sum(0 < measure(*pair, np.arange(len(pair[0]))[:, None]).rel_diff < 1e-3 for pair in arrays) == pairs
 
     def theirs():
-        assert all(compare_tensor_pair(*pair).diff.passed for pair in tensors)
+        assert sum(compare_tensor_pair(*pair).diff.passed for pair in tensors) == pairs
+
+    return {"dumpd": ours, "SGLang": theirs}
+
+
+def from_files(folder, pairs):
+    """dumpd's time includes the checksums and the verdict."""
+
+    def ours():
+        assert list(compare(*(dumpd.load(folder / "dumpd" / side) for side in SIDES), Options()))[-1].passed == pairs
+
+    def theirs():
+        files = zip(*(sorted((folder / "sglang" / side).glob("*.pt")) for side in SIDES), strict=True)
+        loaded = ([ValueWithMeta.load(file).value for file in pair] for pair in files)
+        assert sum(compare_tensor_pair(*pair).diff.passed for pair in loaded) == pairs
 
     ours()  # Imports are for the whole process to count.
     return {"dumpd": ours, "SGLang": theirs}
@@ -115,8 +133,9 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     print(NO_SGLANG or "Each figure is a median, with the lowest and the highest.")
     large = {"steps": 1, "shape": LARGE, "dtype": torch.bfloat16}
-    row("4 pairs of 16 MiB, one thread", in_this_process, 5, names=4, noise=1e-3, **large)
-    row("The same, bit-identical", in_this_process, 5, has_peer=False, names=4, noise=0, **large)
+    row("4 pairs of 16 MiB in memory, one thread", in_memory, 5, names=4, noise=1e-3, **large)
+    row("The same from files", from_files, 5, names=4, noise=1e-3, **large)
+    row("The same, bit-identical", from_files, 5, has_peer=False, names=4, noise=0, **large)
     row("96 pairs of 16 MiB, whole process", whole_process, rounds, names=96, noise=1e-3, **large)
     small = {"steps": 20, "names": 1000, "shape": SMALL, "dtype": torch.float32}
     row("20,000 pairs of 9 KiB, whole process", whole_process, rounds, noise=1e-6, **small)
