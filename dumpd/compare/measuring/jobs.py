@@ -11,6 +11,8 @@ from dumpd.compare.measuring.trials import Trial, worst_trial
 from dumpd.store.rank_reader import Stored
 
 _SECONDS_A_TRIAL, _SECONDS_AN_ELEMENT = 1e-4, 3e-9
+_SECONDS_A_LEANING = 0.03
+"""At most, since it samples a large tensor's rows."""
 
 Figures = tuple[list[Measure], tuple[Leaning, Leaning] | None]
 
@@ -31,8 +33,9 @@ class Job:
     @property
     def seconds(self) -> float:
         """Roughly."""
-        sizes = (math.prod(shape_of(each.target)) for each in self.trials + self.other_trials)
-        return sum(_SECONDS_A_TRIAL + size * _SECONDS_AN_ELEMENT for size in sizes)
+        sizes = [math.prod(shape_of(each.target)) for each in self.trials + self.other_trials]
+        leaning = min(_SECONDS_A_LEANING, sizes[0] * 4 * _SECONDS_AN_ELEMENT) if self.may_lean else 0
+        return len(sizes) * _SECONDS_A_TRIAL + sum(sizes) * _SECONDS_AN_ELEMENT + leaning
 
     def run(self) -> Figures | None:
         """None if it fails. The pair is then compared without it, which meets the same error and reports it."""
