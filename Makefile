@@ -25,7 +25,9 @@ lint: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.capture_cost
+	$(BIN)/python -m tests.benchmarks.comparison_speed
 	$(BIN)/python -m tests.benchmarks.scale
+	$(BIN)/python -m tests.benchmarks.controller_scale
 	$(BIN)/python -m tests.benchmarks.collection
 	$(BIN)/python -m tests.benchmarks.diagnosis
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
@@ -36,6 +37,7 @@ logger = logging.getLogger("dumpd")
 _TICK_SECONDS = HEARTBEAT_SECONDS / 2
 _COMPLAINT_SECONDS = 30.0
 _MAX_COMPLAINTS = 8
+_MESSAGES_A_TURN = 32
 _MAX_CHUNKS_IN_MEMORY = 256
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
@@ -61,6 +63,7 @@ class Hub:
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
         self._socket.setsockopt(zmq.RCVHWM, 16)
+        self._socket.setsockopt(zmq.BACKLOG, 4096)
         self._socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
         if token is not None:
@@ -137,7 +140,7 @@ class Hub:
             with contextlib.suppress(DumpdError):  # The disk is slow, and the rank will ask again.
                 await self._send(peer, await collect(chunk, data))
 
-        while True:
+        for count in itertools.count(1):
             sender, message, *data = await self._socket.recv_multipart(copy=False)
             try:
                 if not data:
@@ -153,7 +156,8 @@ class Hub:
                 self._complain(f"Ignoring an agent at {_address_of(message)}. {error}")
                 if isinstance(error, VersionError):
                     await self._send(sender.bytes, Desired(serial=self._serial))  # So that it can say so too.
-            await asyncio.sleep(0)  # A steady stream of messages must not starve HTTP.
+            if count % _MESSAGES_A_TURN == 0:
+                await asyncio.sleep(0)  # A steady stream of messages must not starve HTTP.
 
     async def _beat(self) -> None:
         while True:

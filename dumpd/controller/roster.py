@@ -45,7 +45,7 @@ class Roster:
         rank = self.ranks.setdefault(boot, Rank(boot, status, now))
         rank.status, rank.heard_at, rank.silent = status, now, False
         rank.connected, rank.gone = not status.leaving, status.leaving
-        if is_new:
+        if is_new and not all(other.alive for other in self.ranks.values()):
             self._forget_replaced(status.identity.job)
         return rank
 

@@ -5,6 +5,7 @@ torch tensors one by one, while the agent holds plain bytes and the comparator r
 """
 
 import mmap
+import os
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -102,12 +103,16 @@ class SegmentFile:
 
     def _read(self, start: int, end: int) -> Payload:
         # A mapping per tensor, released with it, keeps memory and open files independent of the capture's size.
-        with self.path.open("rb", buffering=0) as file:
-            if end > file.seek(0, 2):
-                raise ValueError("it is cut short")
+        file = os.open(self.path, os.O_RDONLY)
+        try:
             if end - start < 16 * mmap.ALLOCATIONGRANULARITY:
-                file.seek(start)
-                return file.read(end - start)
+                if len(data := os.pread(file, end - start, start)) < end - start:
+                    raise ValueError("it is cut short")
+                return data
+            if end > os.fstat(file).st_size:
+                raise ValueError("it is cut short")
             skipped = start % mmap.ALLOCATIONGRANULARITY
-            mapped = mmap.mmap(file.fileno(), end - start + skipped, offset=start - skipped, access=mmap.ACCESS_READ)
+            mapped = mmap.mmap(file, end - start + skipped, offset=start - skipped, access=mmap.ACCESS_READ)
+        finally:
+            os.close(file)
         return memoryview(mapped)[skipped:]

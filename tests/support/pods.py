@@ -63,10 +63,22 @@ class Cluster(contextlib.ExitStack):
         claims = [claim["metadata"] for claim in workload["spec"].get("volumeClaimTemplates", ())]
         for volume in (*spec["volumes"], *claims):
             self._make_volume(disk / volume["name"], volume, spec["securityContext"]["fsGroup"])
+            source = volume.get("persistentVolumeClaim") or (
+                volume in claims and {"claimName": f"{volume['name']}-{pod}"}
+            )
+            if source:
+                self._mount_claim(host, volume["name"], source, spec["securityContext"]["fsGroup"])
         for container in containers_of(spec):
-            process = self._start_container(host, spec, container, index)
+            process = self._start_container(host, spec, container, index, self.addresses[pod])
             self.processes[pod, container["name"]] = self.enter_context(process)
             self.callback(process.kill)
+
+    def _mount_claim(self, host, name, source, group):
+        if not (folder := self._folder / source["claimName"]).exists():
+            self._make_volume(folder, {}, group)
+        host.run(
+            f"mount --bind -o {'ro' if source.get('readOnly') else 'rw'} {folder} {self._folder / 'volumes' / name}"
+        )
 
     def _make_volume(self, folder, volume, group):
         folder.mkdir()
@@ -78,15 +90,18 @@ class Cluster(contextlib.ExitStack):
                 (folder / name).write_bytes(base64.b64decode(content))
                 (folder / name).chmod(secret["defaultMode"])
 
-    def _start_container(self, host, spec, container, index):
+    def _start_container(self, host, spec, container, index, address):
         dockerfile = (ROOT / _DOCKERFILES[container["image"].partition(":")[0]]).read_text()
         paths = {mount["mountPath"]: self._folder / "volumes" / mount["name"] for mount in container["volumeMounts"]}
         paths |= {inside: ROOT / source for source, inside in re.findall(r"^COPY (\S+) (\S+)$", dockerfile, re.M)}
 
         def moved(text):
+            text = text.replace("$(POD_IP)", address)
             return re.sub(f"(?:^|(?<==))({'|'.join(paths)})(?=/|$)", lambda found: str(paths[found[1]]), text)
 
-        program, *arguments = json.loads(re.search(r"^ENTRYPOINT (.*)$", dockerfile, re.M)[1])
+        program, *arguments = container.get("command") or json.loads(
+            re.search(r"^ENTRYPOINT (.*)$", dockerfile, re.M)[1]
+        )
         variables = {each["name"]: moved(each.get("value", str(index))) for each in container["env"]}
         user, group = container["securityContext"]["runAsUser"], spec["securityContext"]["fsGroup"]
         # It may read anything, since Python may be installed in root's home. It writes only what its user may.
