@@ -4,31 +4,21 @@ import contextlib
 import json
 import os
 import shutil
+import sys
 
 import psutil
 import pytest
 import torch
 
-from dumpd.compare.measuring import executors, jobs
+from dumpd.compare import pairs
 from dumpd.compare.measuring.cores import allowed_cores
 from dumpd.compare.measuring.pool import Pool
+from dumpd.compare.measuring.scheduler import check_scheduler
+from dumpd.compare.patterns import SlowRegexError
+from dumpd.errors import InvalidValueError
 from tests.support.captures import compared, dumped
-from tests.support.measuring import report_lines, varied_pair, zero_some_bytes
+from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import wait_until
-
-
-@pytest.fixture(scope="module")
-def folders(tmp_path_factory):
-    return varied_pair(tmp_path_factory.mktemp("varied"))
-
-
-@pytest.fixture
-def run_here(monkeypatch):
-    """The jobs that this process ran. Each is a batch of its own."""
-    ran, run = [], jobs.Job.run
-    monkeypatch.setattr(jobs.Job, "run", lambda job: ran.append(job) or run(job))
-    monkeypatch.setattr(executors, "BATCH_SECONDS", 0)
-    return ran
 
 
 def workers():
@@ -113,3 +103,26 @@ def test_cores_are_limited_by_affinity_and_by_cgroups(tmp_path, monkeypatch, gro
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert allowed_cores(tmp_path) == cores
+
+
+def test_a_scheduler_needs_an_address_and_dask(monkeypatch):
+    for address in ("", "scheduler", "inproc://x:1", "tcp://:8786"):
+        with pytest.raises(InvalidValueError, match="Give a Dask scheduler's address"):
+            check_scheduler(address)
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(InvalidValueError, match=r"pip install 'dumpd\[dask\]'"):
+        check_scheduler("tcp://127.0.0.1:8786")
+
+
+def test_working_ahead_ends_at_the_first_name_on_which_a_regex_is_slow(tmp_path, monkeypatch):
+    names = []
+
+    def too_slow(pattern, name):
+        names.append(name)
+        raise SlowRegexError(pattern, name)
+
+    monkeypatch.setattr(pairs, "is_whole_of", too_slow)
+    capture = dumped(tmp_path, {f"x{number}": torch.ones(number + 1) for number in range(9)})
+    with pytest.raises(SlowRegexError):
+        compared(capture, capture, diff_threshold=1.0)
+    assert names == ["x0"]
