@@ -1,20 +1,29 @@
 """The capture settings, shared by the controller, the agents and `record`."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.names import check_name
+from dumpd.protocol.triggers import Trigger, spelled_out
 from dumpd.protocol.validation import UserInput
 
 # Agents apply these to a live capture that sets no limit, so that a lost controller cannot leave it on.
 DEFAULT_STEPS = 10_000
 DEFAULT_MAX_BYTES = 8 * 2**30
 DEFAULT_MAX_SECONDS = 3600.0
+DEFAULT_WATCH_SECONDS = 86_400.0
+"""Statistics and triggers are meant to run for long, and have no default limit on steps."""
 
 Count = Annotated[int, Field(gt=0, lt=2**63)]
+
+_NOT_FOR_ONE_REQUEST = {
+    "grads": ("a gradient depends on the whole batch", "false"),
+    "ops": ("an operator's result cannot be told apart by request", "false"),
+    "trigger": ("a trigger keeps the steps before it fired, whatever they held", "null"),
+}
 
 
 class Settings(UserInput):
@@ -25,7 +34,13 @@ class Settings(UserInput):
     ranks: Annotated[list[Annotated[int, Field(ge=0, lt=2**31)]], Field(min_length=1)] | None = Field(
         default=None, description="The ranks that capture. Null means all."
     )
-    params: bool = Field(default=False, description="Also keep the weights, in each step.")
+    mode: Literal["tensors", "stats"] = Field(default="tensors", description="Keep tensors, or only their statistics.")
+    grads: bool = Field(default=False, description="Also keep the gradients of the selected tensors.")
+    params: bool = Field(default=False, description="Also keep the weights, their gradients and optimizer state.")
+    ops: bool = Field(default=False, description="Also keep each operator's result inside the selected modules.")
+    trigger: Trigger | None = Field(
+        default=None, description='Save only the last few steps, once a condition such as "nan" holds.'
+    )
     request_id: Annotated[str, Field(min_length=1, max_length=256)] | None = Field(
         default=None, description="Keep only this request's rows, and count only the steps that hold it."
     )
@@ -55,6 +70,11 @@ class Settings(UserInput):
     def _ranks_are_any_sequence(cls, value: Any) -> Any:
         return list(value) if isinstance(value, tuple | set | range) else value
 
+    @field_validator("trigger", mode="before")
+    @classmethod
+    def _trigger_may_be_short(cls, value: Any) -> Any:
+        return spelled_out(value)
+
     @model_validator(mode="after")
     def _go_together(self) -> "Settings":
         if self.eager and self.ranks is not None:
@@ -62,17 +82,28 @@ class Settings(UserInput):
                 '"eager" cannot go with "ranks", since all ranks must leave their compiled code together. '
                 'Set "ranks" to null, and choose ranks with the filter, as in `rank == 0`.'
             )
+        for key, (reason, off) in _NOT_FOR_ONE_REQUEST.items():
+            if self.request_id is not None and getattr(self, key):
+                raise InvalidValueError(
+                    f'"{key}" cannot go with "request_id", since {reason}. '
+                    f'Set "request_id" to null, or "{key}" to {off}.'
+                )
         return self
+
+    @property
+    def runs_for_long(self) -> bool:
+        return self.mode == "stats" or self.trigger is not None
 
     def selects_rank(self, rank: int) -> bool:
         return self.ranks is None or rank in self.ranks
 
     def with_default_limits(self) -> "Settings":
+        steps, seconds = (None, DEFAULT_WATCH_SECONDS) if self.runs_for_long else (DEFAULT_STEPS, DEFAULT_MAX_SECONDS)
         return self.model_copy(
             update={
-                "steps": self.steps or DEFAULT_STEPS,
+                "steps": self.steps or steps,
                 "max_bytes": self.max_bytes or DEFAULT_MAX_BYTES,
-                "max_seconds": self.max_seconds or DEFAULT_MAX_SECONDS,
+                "max_seconds": self.max_seconds or seconds,
             }
         )
 

@@ -13,8 +13,10 @@ from dumpd.store.completeness import Replica
 from dumpd.store.files import read_versioned
 from dumpd.store.folders import rank_folders, require_capture
 from dumpd.store.rank_reader import RankReader, Stored
-from dumpd.store.records import CHARTER_FILE, Charter
+from dumpd.store.records import CHARTER_FILE, Charter, Firing, Statistics
 from dumpd.store.sglang import sglang_ranks
+
+_PLACE = ("step", "rank", "replica", "call")
 
 
 def load(path: str | os.PathLike[str]) -> "Capture":
@@ -49,6 +51,11 @@ class Capture:
     def steps(self) -> int:
         """How many steps the capture covers. They are numbered from 0."""
         return max((replica.steps for replica in self.replicas), default=0)
+
+    @property
+    def fired(self) -> Firing | None:
+        """What set the capture's trigger off, in the first replica where anything did."""
+        return next((replica.fired for replica in self.replicas if replica.fired), None)
 
     @property
     def status(self) -> Literal["complete", "incomplete"]:
@@ -100,13 +107,26 @@ class Capture:
         """The one tensor that fits, on the CPU and as that rank held it. A plain value is returned as it is."""
         from dumpd.store.as_torch import to_tensor
 
-        place = {"step": step, "rank": rank, "replica": replica, "call": call}
-        stored = self._only(name, {**tags, **{tag: value for tag, value in place.items() if value is not None}})
+        stored = self._kept(name, {"step": step, "rank": rank, "replica": replica, "call": call, **tags})
         entry = stored.entry
-        if entry.dropped or entry.opaque:
+        if entry.is_statistics_only:
+            raise NotFoundError(f'Only the statistics of {name!r} were kept, since "mode" was "stats". Use .stats().')
+        return entry.value if entry.dtype is None else to_tensor(stored.file.payload(entry), entry.dtype, entry.shape)
+
+    def stats(self, name: str, /, **choice: Any) -> Statistics:
+        """The statistics of the one tensor that fits, in either mode. It is chosen as for `tensor`."""
+        stored = self._kept(name, choice)
+        if not stored.entry.is_tensor:
+            raise NotFoundError(f"{name!r} is a plain value and has no statistics. Use .tensor().")
+        return stored.statistics()
+
+    def _kept(self, name: str, choice: dict[str, Any]) -> Stored:
+        wanted = {tag: value for tag, value in choice.items() if value is not None or tag not in _PLACE}
+        stored = self._only(name, wanted)
+        if (entry := stored.entry).dropped or entry.opaque:
             reason = entry.dropped or f"it is a {entry.opaque}, and only tensors and plain data are stored"
             raise NotFoundError(f"{name!r} of step {stored.step} on rank {stored.rank} was not stored: {reason}.")
-        return entry.value if entry.dtype is None else to_tensor(stored.file.payload(entry), entry.dtype, entry.shape)
+        return stored
 
     def _only(self, name: str, wanted: dict[str, Any]) -> Stored:
         if not isinstance(name, str):
@@ -114,7 +134,11 @@ class Capture:
         everything = (stored for found in self._by_name.values() for stored in found)
         named = self._by_name.get(name) or [stored for stored in everything if stored.entry.alias == name]
         choices = [(stored, _tags_of(stored)) for stored in named]
-        fitting = [choice for choice in choices if all(choice[1].get(tag) == value for tag, value in wanted.items())]
+        asked = {tag: value for tag, value in wanted.items() if tag != "recompute" or value}
+        fitting = [choice for choice in choices if all(choice[1].get(tag) == value for tag, value in asked.items())]
+        if "recompute" not in asked:
+            first_pass = [choice for choice in fitting if not choice[0].entry.recompute]
+            fitting = first_pass if first_pass or "recompute" in wanted else fitting
         if len(fitting) == 1:
             return fitting[0][0]
         if fitting:
@@ -153,7 +177,10 @@ def _is_listed(stored: Stored) -> bool:
 def _tags_of(stored: Stored) -> dict[str, Any]:
     entry = stored.entry
     place = {"replica": stored.replica, "call": entry.call, "order": entry.order, "parent": entry.parent}
-    return {**entry.filter_tags(stored.step, stored.rank), **place}
+    extras: dict[str, Any] = {"source": entry.op.source} if entry.op else {}
+    if entry.recompute:
+        extras |= {"recompute": entry.recompute, "differs": entry.differs}
+    return {**entry.filter_tags(stored.step, stored.rank), **place, **extras}
 
 
 def _choices(choices: list[tuple[Stored, dict[str, Any]]]) -> str:

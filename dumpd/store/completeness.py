@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dumpd.protocol.names import counted, listing, numbered
 from dumpd.store.rank_reader import RankReader
-from dumpd.store.records import Segment
+from dumpd.store.records import Firing, Segment
 
 # These stops reach each rank at a slightly different step, and the earliest one ends the window for all.
 _ASYNCHRONOUS_STOPS = ("disabled", "max_bytes", "max_seconds")
@@ -40,6 +40,10 @@ class Replica:
     @cached_property
     def size(self) -> int:
         return max(rank.manifest.size for rank in self.ranks)
+
+    @cached_property
+    def fired(self) -> Firing | None:
+        return next((rank.end.fired for rank in self.ranks if rank.end and rank.end.fired), None)
 
     def segments(self) -> Iterator[tuple[RankReader, Segment]]:
         for rank in self.ranks:

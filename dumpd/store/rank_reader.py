@@ -13,9 +13,10 @@ import msgspec
 from dumpd.errors import UnreadableError
 from dumpd.store.dtypes import Array
 from dumpd.store.files import damaged, read_versioned
-from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment
+from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment, Statistics
 from dumpd.store.roles import role_by_name
 from dumpd.store.segments import Payload, SegmentFile
+from dumpd.store.statistics import statistics_of
 
 _MAX_MISSING_STEPS = 100_000
 WILD_STEP = "a line has a step number far beyond the others"
@@ -47,6 +48,9 @@ class Stored:
 
     def array(self) -> Array:
         return self.file.array(self.entry)
+
+    def statistics(self) -> Statistics:
+        return self.entry.stats or statistics_of(self.array())
 
 
 class _Segment(SegmentFile):

@@ -10,7 +10,7 @@ MANIFEST_FILE = "manifest.json"
 JOURNAL_FILE = "journal.jsonl"
 
 Role = Literal["token_ids", "positions", "bounds", "requests"]
-StopReason = Literal["steps", "disabled", "max_bytes", "max_seconds", "failed", "detached", "closed"]
+StopReason = Literal["steps", "disabled", "max_bytes", "max_seconds", "failed", "detached", "closed", "triggered"]
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -22,6 +22,46 @@ class Placement(Struct, frozen=True, omit_defaults=True):
     kind: str
     """`replicate`, `shard`, `partial`, or torch's own spelling of a placement that dumpd does not know."""
     dim: int | None = None
+
+
+class Statistics(Struct, frozen=True, array_like=True, gc=False):
+    """`min`, `max`, `mean`, `norm` and `fingerprint` are of the finite elements, and None where there are none."""
+
+    min: float | None
+    max: float | None
+    mean: float | None
+    norm: float | None
+    zeros: float
+    """Their share of all elements."""
+    fingerprint: float | None
+    """A sum weighted by position. Two tensors' fingerprints differ by about the norm of their difference."""
+    nan: int = 0
+    inf: int = 0
+    negative_inf: int = 0
+    """Those among `inf` that are -inf, as masks are."""
+
+
+class Group(Struct, frozen=True, omit_defaults=True):
+    """The process group of a collective."""
+
+    name: str
+    ranks: tuple[int, ...]
+    sequence: int
+    """How many of the group's collectives this rank had captured in this step. It pairs them across ranks."""
+
+
+class Operator(Struct, frozen=True, omit_defaults=True):
+    name: str
+    """As in `aten.mm` or `c10d.allreduce_`."""
+    file: str | None = None
+    line: int | None = None
+    code: str | None = None
+    """The text of that line."""
+    group: Group | None = None
+
+    @property
+    def source(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else "an unknown line"
 
 
 class Entry(Struct, omit_defaults=True, gc=False):
@@ -54,6 +94,24 @@ class Entry(Struct, omit_defaults=True, gc=False):
     opaque: str | None = None
     """The class of an argument that is neither a tensor nor plain data."""
     dropped: str | None = None
+    of: str | None = None
+    """For a gradient or optimizer state, the kind of its tensor. For an operator, `input` or `output`."""
+    recompute: int = 0
+    """Which of activation checkpointing's repeats of the call made it. 0 is the first pass."""
+    differs: bool = False
+    """A recompute that is not exactly what the first pass gave."""
+    op: Operator | None = None
+    stats: Statistics | None = None
+
+    @property
+    def is_statistics_only(self) -> bool:
+        """A tensor whose values were not kept."""
+        return self.stats is not None and self.key is None
+
+    @property
+    def is_per_weight(self) -> bool:
+        """A weight, its gradient or its optimizer state, none of which has tokens."""
+        return self.kind == "param" or self.of == "param"
 
     @property
     def is_tensor(self) -> bool:
@@ -83,6 +141,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
             "module": self.module,
             "module_class": self.module_class,
             "layer_id": self.layer_id,
+            **({"recompute": True} if self.recompute else {}),
+            **({"op": self.op.name} if self.op else {}),
             "step": step,
             "rank": rank,
         }
@@ -130,6 +190,21 @@ class Segment(Struct, tag="segment", omit_defaults=True):
     finishes_step: bool = False
 
 
+class Firing(Struct, frozen=True, omit_defaults=True):
+    """What set a trigger off. Each rank of the replica holds the same account."""
+
+    condition: str
+    rank: int
+    name: str
+    module: str | None
+    call: int
+    evidence: str
+    watched_step: int
+    """Counted from the start of the watch."""
+    step: int = 0
+    """The same step among those that were saved, which are numbered from 0."""
+
+
 class End(Struct, tag="end", omit_defaults=True):
     """The journal's last line."""
 
@@ -140,6 +215,7 @@ class End(Struct, tag="end", omit_defaults=True):
     """Whether the model was idle when the rank was told to stop."""
     never_ran: list[str] = []
     """Selected modules that were not seen to be called."""
+    fired: Firing | None = None
 
 
 class Charter(Struct):

@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 import xxhash
 
+from dumpd.errors import UnreadableError
 from dumpd.store.dtypes import Array, safetensors_layout, to_array
 from dumpd.store.files import damaged, write_atomically
 from dumpd.store.records import FORMAT_VERSION, Entry
@@ -83,6 +84,8 @@ class SegmentFile:
         self._verified: set[str | None] = set()
 
     def payload(self, entry: Entry) -> Payload:
+        if entry.is_statistics_only:
+            raise UnreadableError(f'Only the statistics of {entry.name!r} were kept. Capture with "mode": "tensors".')
         try:
             start, end = (self._data_start + offset for offset in self._spans[entry.key or ""])
             data = self._read(start, end)
