@@ -44,6 +44,10 @@ def unwatch_replays(on_replay: Callable[[], None]) -> None:
                 torch.cuda.CUDAGraph.replay = _plain_replay[0]  # type: ignore[method-assign]
 
 
+def stream_of(tensor: Tensor) -> object:
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
+
+
 def pinned_size(nbytes: int) -> int:
     """torch's pinned allocator rounds up to a power of two."""
     return 1 << max(0, nbytes - 1).bit_length()

@@ -9,8 +9,9 @@ from dumpd.agent import torch_private
 from dumpd.agent.graphs import Tap
 from dumpd.agent.interception import Call
 from dumpd.agent.observer import OpenCall
+from dumpd.agent.recorders import Captured
 from dumpd.agent.sites import find_sites
-from dumpd.agent.tracker import Captured, Tracker
+from dumpd.agent.tracker import Tracker
 
 
 class _Calls(threading.local):

@@ -5,19 +5,23 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+import torch
 from torch import Tensor, nn
 
+from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.flatten import Lost, Opaque, flatten
+from dumpd.agent.passes import Occasion
 from dumpd.agent.plain_data import plain_tags, plain_text
-from dumpd.agent.selection import Selection, role_of
+from dumpd.agent.plan import Plan
+from dumpd.agent.selection import role_of
 from dumpd.agent.sites import Site
 from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_tags
 from dumpd.agent.window import Window
 from dumpd.store.records import Entry
 
-OpenCall = tuple[Site, str | None, int]
-"""A module's call that has begun: its site, its parent's path and its number."""
+OpenCall = tuple[Site, Occasion]
+"""A module's call that has begun."""
 
 
 def is_lazy(value: object) -> bool:
@@ -31,10 +35,10 @@ class _Callers(threading.local):
 
 
 class Observer:
-    def __init__(self, selection: Selection, window: Window, hooked_paths: set[str]) -> None:
-        self._selection = selection
+    def __init__(self, plan: Plan, window: Window) -> None:
+        self._selection = plan.selection
         self._window = window
-        self._hooked_paths = hooked_paths
+        self._hooked_paths = {"", *(site.info.path for site in plan.hooked)}
         self._callers = _Callers()
         self.called: set[str] = set()
 
@@ -42,41 +46,33 @@ class Observer:
     def is_inside_a_call(self) -> bool:
         return bool(self._callers.paths)
 
-    def enter(self, step: Step, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> OpenCall:
-        callers, parent = self._callers.paths, site.info.parent
-        # The caller on the stack is the true parent, unless the filter left the module's own parent unhooked.
-        if callers and parent in self._hooked_paths:
-            parent = callers[-1]
-        index = step.calls[path := site.info.path]
-        step.calls[path] = index + 1
-        self.called.add(path)
-        self._capture(step, site, "input", parent, index, (*enumerate(args), *kwargs.items()))
+    def enter(
+        self, step: Step, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None = None
+    ) -> OpenCall:
+        """A recompute has the parent and the tags of the call that it repeats, whichever thread it runs on."""
+        callers, parent, path = self._callers.paths, site.info.parent, site.info.path
+        if (call := repeated) is None:
+            # The caller on the stack is the true parent, unless the filter left the module's own parent unhooked.
+            if callers and parent in self._hooked_paths:
+                parent = callers[-1]
+            call = Occasion(parent, step.calls[path], current_tags())
+            step.calls[path] = call.index + 1
+            self.called.add(path)
+            if step.first_pass is not None:
+                step.first_pass.note(path, call)
+        self._capture(step, site, "input", call, (*enumerate(args), *kwargs.items()))
         callers.append(path)
-        return site, parent, index
+        return site, call
 
     def leave(self, step: Step, call: OpenCall, result: Any) -> None:
-        site, parent, index = call
         self._callers.paths.pop()
-        self._capture(step, site, "output", parent, index, ((None, result),))
+        self._capture(step, call[0], "output", call[1], ((None, result),))
 
     def abandon(self, step: Step, call: OpenCall, error_name: str) -> None:
         self._callers.paths.pop()
-        if call[0].info.parent is None:
+        # A checkpoint stops its recompute with an exception, once it has what it needs.
+        if call[0].info.parent is None and not call[1].recompute:
             step.note_problem(f"the forward pass raised {error_name}.")
-
-    def weights(self, step: Step, sites: list[Site]) -> None:
-        try:
-            for site in sites:
-                info = site.info
-                for name, weight in site.own_weights():
-                    entry = Entry(
-                        site.prefix + name, "param", 0, info.path, info.module_class, info.layer_id, info.parent
-                    )
-                    if self._selects(entry, step):
-                        entry.order = next(step.order)
-                        step.add(entry, weight)
-        except Exception as error:
-            step.note_problem(f"capturing the weights failed with {describe(error)}.")
 
     def dump(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
         try:
@@ -84,11 +80,10 @@ class Observer:
         except Exception as error:
             step.note_problem(f"dumpd.dump failed with {describe(error)}.")
 
-    def _capture(
-        self, step: Step, site: Site, kind: str, parent: str | None, call: int, values: Iterable[tuple[Any, Any]]
-    ) -> None:
-        info, tags = site.info, current_tags()
-        is_root_input = kind == "input" and info.parent is None
+    def _capture(self, step: Step, site: Site, kind: str, call: Occasion, values: Iterable[tuple[Any, Any]]) -> None:
+        info = site.info
+        place = info.path, info.module_class, info.layer_id, call.parent, call.index, call.tags
+        is_root_input = kind == "input" and info.parent is None and not call.recompute
         try:
             for key, value in values:
                 stem = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
@@ -100,39 +95,59 @@ class Observer:
                     decision = self._selection.decide(site, kind, name)
                     if decision is False and not is_root_input:
                         continue
-                    entry = Entry(
-                        name, kind, next(step.order), info.path, info.module_class, info.layer_id, parent, call, tags
-                    )
+                    entry = Entry(name, kind, next(step.order), *place)
+                    entry.recompute = call.recompute
                     if keyword:
                         entry.alias = f"{site.prefix}input.{keyword}{name[len(stem) :]}"
                     if is_root_input:
                         is_first = name == stem and (key == 0 or site.parameters[:1] == (key,))
                         entry.role = role_of(entry.alias or name, leaf, is_first_input=is_first)
                         step.roles.update(filter(None, [entry.role]))
-                    entry.selected = self._selects(entry, step) if decision is None else decision
+                    entry.selected = self.selects(entry, step) if decision is None else decision
                     if entry.selected or entry.role:
                         step.add(entry, leaf)
         except Exception as error:
             step.note_problem(f"capturing {site.prefix}{kind} failed with {describe(error)}.")
 
     def _dump(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
-        tags = {**(current_tags() or {}), **plain_tags(own_tags)}
+        call = self._occasion_of_dump(step, name, plain_tags(own_tags))
+        tags = dict(call.tags or {})
         layer_id = tags.pop("layer_id") if type(tags.get("layer_id")) is int else None
-        series = (name, layer_id, msgspec.json.encode(tags, order="sorted"))
-        callers = self._callers.paths
-        entry = Entry(name, "manual", 0, layer_id=layer_id, parent=callers[-1] if callers else None, tags=tags or None)
-        entry.call, entry.dims = step.calls[series], None if dims is None else plain_text(str(dims))
-        step.calls[series] += 1
-        entry.selected = self._selects(entry, step)
-        if not (entry.selected or role_of(name, [])):
+        entry = Entry(name, "manual", 0, None, None, layer_id, call.parent, call.index, tags or None)
+        entry.recompute, entry.dims = call.recompute, None if dims is None else plain_text(str(dims))
+        entry.selected = self.selects(entry, step)
+        if not (entry.selected or role_of(name, []) or self._follows(step, entry)):
             return
         try:
             leaves = list(flatten(name, value() if is_lazy(value) else value))
         except Exception as error:
             leaves = [(name, Lost(f"computing it raised {describe(error)}"))]
         for leaf_name, leaf in leaves:
-            role = role_of(leaf_name, leaf)
-            step.add(msgspec.structs.replace(entry, name=leaf_name, order=next(step.order), role=role), leaf)
+            role = None if call.recompute else role_of(leaf_name, leaf)
+            self._add_dumped(step, msgspec.structs.replace(entry, name=leaf_name, role=role), call, leaf)
 
-    def _selects(self, entry: Entry, step: Step) -> bool:
+    def _occasion_of_dump(self, step: Step, name: str, own: dict[str, Any]) -> Occasion:
+        callers, first_pass, is_in_backward = self._callers.paths, step.first_pass, autograd.backward_task() >= 0
+        # A custom backward function, which may dump too, runs with autograd off.
+        is_recompute = is_in_backward and (callers or torch.is_grad_enabled())
+        if first_pass and is_recompute and (call := first_pass.repeat((name, repr(own)))):
+            return call
+        tags = {**(current_tags() or {}), **own}
+        series = (name, msgspec.json.encode(tags, order="sorted"))
+        call = Occasion(callers[-1] if callers else None, step.calls[series], tags)
+        step.calls[series] += 1
+        if first_pass and not is_in_backward:
+            first_pass.note((name, repr(own)), call)
+        return call
+
+    def _follows(self, step: Step, dumped: Entry) -> bool:
+        """Whether a dump that is not selected itself is needed all the same."""
+        return False
+
+    def _add_dumped(self, step: Step, entry: Entry, call: Occasion, leaf: Any) -> None:
+        if entry.selected or entry.role:
+            entry.order = next(step.order)
+            step.add(entry, leaf)
+
+    def selects(self, entry: Entry, step: Step) -> bool:
         return self._selection.selects(entry, self._window.index(step.counter))

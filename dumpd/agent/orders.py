@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import nn
 
-from dumpd.agent import adapters, topology
+from dumpd.agent import adapters
 from dumpd.agent.courier import Courier
 from dumpd.agent.destination import Destination, find_destination
 from dumpd.agent.manifest import build_manifest
@@ -19,7 +19,7 @@ from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.tracker import Tracker
 from dumpd.environment import Environment
-from dumpd.errors import DumpdError
+from dumpd.errors import DumpdError, InvalidValueError
 from dumpd.protocol.messages import Desired, Identity, Order, Phase, Ticket, WindowReport
 from dumpd.protocol.settings import DEFAULT_MAX_BYTES, Settings
 from dumpd.store.rank_writer import RankWriter
@@ -99,7 +99,8 @@ class Orders:
             return report(phase="done", first=0, stop_reason="failed", failure=attempt.failure)
         window, writer = attempt.recorder.window, attempt.recorder.writer
         phase: Phase = "armed" if window.start is None else "recording"
-        if attempt.done or window.is_over(self._tracker.counter):
+        # The controller takes back the order of a rank that is only flushing, which would stop its gradients.
+        if attempt.done or (window.is_over(self._tracker.counter) and not attempt.recorder.is_still_capturing):
             phase = "done" if attempt.done else "flushing"
         return report(
             phase=phase,
@@ -107,6 +108,7 @@ class Orders:
             stop_reason=window.stop_reason if phase in ("flushing", "done") else None,
             dropped=writer.dropped if phase == "done" else 0,
             warnings=attempt.warnings,
+            fired=writer.account,
             failure=attempt.failure or writer.failure,
         )
 
@@ -126,8 +128,13 @@ class Orders:
     ) -> tuple[Plan, list[Site], list[str]]:
         """A capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
         sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
-        is_shared = settings.eager and identity.size > 1 and topology.in_process_group()
-        key = f"dumpd/{token}/{identity.replica}" if is_shared else None
+        for wanted in ("grads", "ops"):
+            if self._tracker.is_tapped and getattr(settings, wanted) and not settings.eager:
+                raise InvalidValueError(
+                    f'"{wanted}" cannot see into a compiled graph, and the model is attached with compiled=True. '
+                    f'Set "eager": true as well, or "{wanted}" to false.'
+                )
+        key = f"dumpd/{token}/{identity.replica}"
         plan = Plan(self._capped(settings), sites, identity, self._environment.min_free_bytes, key)
         return plan, sites, [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
 

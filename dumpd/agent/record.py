@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,6 +25,9 @@ from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import CHARTER_FILE
 
 logger = logging.getLogger("dumpd")
+
+_watches: Counter[str] = Counter()
+"""For each path. With it, ranks that record together come to the same key in their store."""
 
 
 @contextmanager
@@ -49,7 +53,10 @@ def record(
         return
     if Path(path, CHARTER_FILE).exists():
         raise ConflictError(f"{path} holds a capture that a controller made. Choose another path.")
-    plan = Plan(chosen, sites, identity)
+    name = os.fspath(path)
+    if chosen.trigger:
+        _watches[name] += 1
+    plan = Plan(chosen, sites, identity, shared_key=f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None)
     folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites))
     tracker = Tracker(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
     recorder = tracker.arm(plan, lambda: folder)
@@ -59,7 +66,7 @@ def record(
     finally:
         tracker.close("closed")
         writer.join(None)
-        warnings = [*plan.problems, *([writer.failure] if writer.failure else [])]
+        warnings = [*plan.problems, *filter(None, [writer.failure, writer.account])]
         if sites and not writer.selected:
             warnings += plan.selection.warnings(sites, list(tags_in_use))
         if window.stop_reason in ("max_bytes", "max_seconds"):

@@ -9,6 +9,7 @@ from dumpd.agent.sites import Site
 from dumpd.protocol.filter_operators import UNKNOWN, Prefix
 from dumpd.protocol.filters import BUILT_IN_TAGS, Filter
 from dumpd.protocol.names import counted, listing, suggestion
+from dumpd.protocol.settings import Settings
 from dumpd.store.records import Entry, Role
 from dumpd.store.roles import last_word, role_by_name
 
@@ -24,20 +25,32 @@ def role_of(name: str, value: Any, *, is_first_input: bool = False) -> Role | No
 
 
 class Selection:
-    def __init__(self, text: str, rank: int) -> None:
-        self._filter = Filter(text)
+    def __init__(self, settings: Settings, rank: int) -> None:
+        self._filter = Filter(settings.filter)
+        self._settings = settings
         self._rank = rank
         self._user_tags = self._filter.tags - BUILT_IN_TAGS
         self._open_tags = dict.fromkeys(self._user_tags, UNKNOWN)
         self._by_name: dict[str, bool | None] = {}
         self.uses_step = "step" in self._filter.tags
+        self.may_skip = self.uses_step and settings.runs_for_long
+        self._all_open = dict.fromkeys(self._filter.tags, UNKNOWN)
+
+    def skips(self, step: int | None) -> bool:
+        """Whether a long capture leaves this step out altogether, token ids too. All ranks decide alike."""
+        return self.may_skip and step is not None and self._filter.evaluate({**self._all_open, "step": step}) is False
 
     def can_match(self, site: Site) -> bool:
         """False only if no tensor of this module can match, whatever its name, step and tags."""
-        return any(
-            self._ahead_of_time(site, kind, Prefix(site.prefix + kind), self._open_tags) is not False
-            for kind in ("input", "output")
+        return self.can_match_operators(site) or any(
+            self._ahead_of_time(site, kind, Prefix(site.prefix + side), self._open_tags) is not False
+            for side in ("input", "output")
+            for kind in (side, *["grad"] * self._settings.grads)
         )
+
+    def can_match_operators(self, site: Site) -> bool:
+        name = Prefix(f"{site.prefix}op.")
+        return self._settings.ops and self._ahead_of_time(site, "op", name, self._open_tags) is not False
 
     def is_likely_to_match(self, site: Site) -> bool:
         return self._matches_usual_names(site, self._open_tags)
@@ -54,8 +67,8 @@ class Selection:
         return self._filter.evaluate(entry.filter_tags(UNKNOWN if step is None else step, self._rank)) is not False
 
     def matching(self, sites: list[Site], tags_in_use: Iterable[str]) -> Iterator[Site]:
-        tags = {**self._open_tags, **dict.fromkeys(self._user_tags.difference(tags_in_use))}
-        return (site for site in sites if self._matches_usual_names(site, tags))
+        tags = {**self._open_tags, **dict.fromkeys(self._user_tags.difference(tags_in_use, ("op", "recompute")))}
+        return (site for site in sites if self._matches_usual_names(site, tags) or self._matches_a_weight(site, tags))
 
     def warnings(self, sites: list[Site], tags_in_use: list[str]) -> list[str]:
         unset = self._user_tags.difference(tags_in_use)
@@ -65,6 +78,9 @@ class Selection:
             f"The filter {self._filter.text!r} matches nothing among the model's {counted(len(sites), 'module')}, "
             "unless it is meant for dumpd.dump() calls or for keys of a module's result."
         )
+        for kind, key in (("grad", "grads"), ("param", "params"), ("optimizer", "params"), ("op", "ops")):
+            if not getattr(self._settings, key) and kind in self._filter.text.replace("'", '"').split('"'):
+                warning += f' The kind {kind!r} needs "{key}": true.'
         for tag in sorted(unset):
             warning += f" No dumpd.context() has set the tag {tag!r}.{suggestion(tag, BUILT_IN_TAGS)}"
         return [warning]
@@ -81,7 +97,17 @@ class Selection:
         names = [("output", ""), ("output", ".0"), ("output", ".1"), *(("input", f".{key}") for key in inputs)]
         if not site.info.path:
             names.append(("output", ".logits"))
-        return any(self._ahead_of_time(site, kind, site.prefix + kind + end, tags) is not False for kind, end in names)
+        usual = [(kind, kind + end) for kind, end in names]
+        usual += [("grad", f"{name}.grad") for _, name in usual if self._settings.grads]
+        usual += [("op", f"op.aten.{name}.output") for name in ("mm", "add") if self._settings.ops]
+        return any(self._ahead_of_time(site, kind, site.prefix + name, tags) is not False for kind, name in usual)
+
+    def _matches_a_weight(self, site: Site, tags: Mapping[str, Any]) -> bool:
+        names = [site.prefix + name for name, _ in site.own_weights()] if self._settings.params else []
+        kinds = (("param", ""), ("grad", ".grad"), ("optimizer", ".optimizer.exp_avg"))
+        return any(
+            self._ahead_of_time(site, kind, name + end, tags) is not False for name in names for kind, end in kinds
+        )
 
     def _ahead_of_time(self, site: Site, kind: str, name: str | Prefix, tags: Mapping[str, Any]) -> bool | None:
         info = site.info

@@ -19,7 +19,7 @@ _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssi
 _READ_ONLY = 0x100
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
-Snapshot = bytes | cuda.DeviceCopy
+Snapshot = bytes | memoryview | cuda.DeviceCopy
 
 
 class UncapturableError(Exception):
@@ -37,7 +37,7 @@ def host_memory(tensor: Tensor) -> memoryview | None:
         return None
     if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
         return None
-    return _memory_of(tensor)
+    return memory_of(tensor)
 
 
 def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:
@@ -70,17 +70,24 @@ def take(tensor: Tensor) -> Snapshot:
     """The value of any tensor that `check_capturable` passes: dense, in row-major order."""
     if not tensor.numel():
         return b""
+    tensor = as_integers(as_dense(tensor))
+    if tensor.is_cuda:
+        return cuda.DeviceCopy(tensor)
+    dense = tensor.cpu().contiguous()
+    return memory_of(dense).tobytes()
+
+
+def as_dense(tensor: Tensor) -> Tensor:
     if tensor.is_quantized:
         tensor = tensor.dequantize()
     elif tensor.layout is not torch.strided:
         tensor = tensor.to_dense()
-    tensor = tensor.resolve_conj().resolve_neg()
-    # Packed and bit dtypes have no copy kernels, and integers of their size do.
-    tensor = tensor.view(_INTEGERS_BY_SIZE.get(tensor.element_size(), tensor.dtype))
-    if tensor.is_cuda:
-        return cuda.DeviceCopy(tensor)
-    dense = tensor.cpu().contiguous()
-    return _memory_of(dense).tobytes()
+    return tensor.resolve_conj().resolve_neg()
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """Packed and bit dtypes have no copy kernels, and integers of their size do."""
+    return tensor.view(_INTEGERS_BY_SIZE.get(tensor.element_size(), tensor.dtype))
 
 
 def placements_of(dtensor: Any) -> tuple[Placement, ...]:
@@ -108,7 +115,7 @@ def _placement_kind(placement: Any) -> tuple[str, int | None]:
     return repr(placement), None
 
 
-def _memory_of(tensor: Tensor) -> memoryview:
+def memory_of(tensor: Tensor) -> memoryview:
     if not (elements := tensor.numel()):
         return memoryview(b"")
     _check_storage(tensor, elements)

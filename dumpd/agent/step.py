@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,15 +15,16 @@ from torch import Tensor
 from dumpd.agent import collectives, snapshot, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.flatten import Lost, Opaque
+from dumpd.agent.passes import FirstPass
 from dumpd.agent.plain_data import plain_text
 from dumpd.agent.rows import MIXED_ROWS, Rows
 from dumpd.agent.snapshot import Snapshot, UncapturableError
-from dumpd.store.records import Entry, Role
+from dumpd.store.records import Entry, Role, Statistics
 
 QUEUE_FULL = "the queue was full. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
 
 _BATCH_BYTES = 32 * 2**20
-_ENTRY_BYTES = 512
+ENTRY_BYTES = 512
 """What an entry itself is charged, so that many tiny tensors are bounded too."""
 
 
@@ -56,6 +57,13 @@ class Step:
         """Those that the root's arguments have."""
         self.replayed_a_graph = False
         self.awaited: list[collectives.Awaited] = []
+        self.first_pass: FirstPass | None = None
+        """Set where a backward pass may follow."""
+        self.gradients: Literal["applied", "unsynced"] | None = None
+        self.summaries: dict[int, Callable[[], Statistics]] = {}
+        """By the id of their entries, statistics that a device is still working out."""
+        self.contents: dict[object, object] = {}
+        """The writer's notes of what the step may read again."""
         self._budget = budget
         self._batch_bytes = min(_BATCH_BYTES, budget.limit // 4)
         self._submit = submit
@@ -79,6 +87,16 @@ class Step:
         except Exception as error:
             reason = str(error) if isinstance(error, UncapturableError) else f"copying failed with {describe(error)}"
             self._add_plain(entry, Lost(reason), may_block)
+
+    def add_when_waited(self, entry: Entry, buffer: Tensor) -> None:
+        """For a buffer that a functional collective is filling."""
+
+        def read(filled: Tensor | None) -> None:
+            lost = Lost("the model never waited for its collective, or the collective failed")
+            # The writer may be the caller, or be waiting for the caller, so this must not wait for the writer.
+            self.add(entry, lost if filled is None else filled, may_block=False)
+
+        self.awaited.append(collectives.when_waited(buffer, read))
 
     def add_guides(self) -> None:
         """What the engine knows of the step's tokens, and the root's arguments did not say."""
@@ -126,7 +144,7 @@ class Step:
                 tensor = self.rows.cut(entry, tensor)
         if (memory := snapshot.host_memory(tensor)) is not None:
             entry.dtype, entry.shape = snapshot.dtype_name(tensor.dtype), tuple(tensor.shape)
-            self._add_host_memory(entry, tensor.data_ptr(), memory, may_block)
+            self._add_host_memory(entry, tensor, memory, may_block)
         elif torch_private.is_dtensor(tensor):
             entry.placements = snapshot.placements_of(tensor)
             self._add_tensor(entry, torch_private.local_tensor(tensor), may_block)
@@ -136,35 +154,32 @@ class Step:
             with torch_private.unobserved():
                 snapshot.check_capturable(tensor, may_wait=self._make_room is not None)
                 entry.dtype, entry.shape = snapshot.dtype_name(snapshot.stored_dtype(tensor)), tuple(tensor.shape)
-                self._append(entry, snapshot.snapshot_size(tensor), lambda: snapshot.take(tensor), may_block)
+                self._add_copy(entry, tensor, may_block)
 
-    def _add_host_memory(self, entry: Entry, address: int, memory: memoryview, may_block: bool) -> None:
+    def _add_copy(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
+        self._append(entry, snapshot.snapshot_size(tensor), lambda: snapshot.take(tensor), may_block)
+
+    def _add_host_memory(self, entry: Entry, tensor: Tensor, memory: memoryview, may_block: bool) -> None:
         # One module's output is usually the next one's input. Only equal bytes prove that it has not changed since.
-        earlier = self._batch.by_address.get(address)
+        earlier = self._batch.by_address.get(address := tensor.data_ptr())
         if earlier is not None and len(earlier) == len(memory) and earlier.startswith(memory):
             self._append(entry, 0, lambda: earlier, may_block)
         else:
             self._append(entry, len(memory), memory.tobytes, may_block, address)
 
     def _add_collective(self, entry: Entry, collective: Tensor, may_block: bool) -> None:
-        def read(filled: Tensor | None) -> None:
-            lost = Lost("the model never waited for its collective, or the collective failed")
-            # The writer may be the caller, or be waiting for the caller, so this must not wait for the writer.
-            self.add(entry, lost if filled is None else filled, may_block=False)
-
         buffer, is_filled = torch_private.collective_state(collective)
         if is_filled or not buffer.numel():
             self._add_tensor(entry, buffer, may_block)
         else:
-            self.awaited.append(collectives.when_waited(buffer, read))
+            self.add_when_waited(entry, buffer)
 
     def _append(
         self, entry: Entry, size: int, copy: Callable[[], Snapshot | None], may_block: bool, address: int = 0
     ) -> None:
-        cost = size + _ENTRY_BYTES
+        cost = size + ENTRY_BYTES
         if not (self._budget.take(cost) or self._insist(cost, may_block)):
-            with self._lock:
-                self._batch.dropped[QUEUE_FULL] += 1
+            self._count_drop(entry, size)
             return
         try:
             data = copy()
@@ -179,6 +194,10 @@ class Step:
                 batch.by_address[address] = data
         if batch.cost >= self._batch_bytes:
             self.flush()
+
+    def _count_drop(self, entry: Entry, size: int) -> None:
+        with self._lock:
+            self._batch.dropped[QUEUE_FULL] += 1
 
     def _insist(self, cost: int, may_block: bool) -> bool:
         if self._make_room is None:

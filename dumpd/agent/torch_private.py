@@ -1,4 +1,4 @@
-"""Every private torch API that the agent uses."""
+"""The private torch APIs that the agent uses. Those for autograd and for operators have files of their own."""
 
 import inspect
 import sys
@@ -153,8 +153,12 @@ def first_proposal(key: str, proposal: str | None) -> str:
 
     With no proposal of its own it only looks, and gives "" until a rank has made one.
     """
-    store = torch.distributed.distributed_c10d._get_default_store()
+    store = default_store()
     if proposal is None:
         return store.get(key).decode() if store.check([key]) else ""
     agreed: bytes = store.compare_set(key, "", proposal)
     return agreed.decode()
+
+
+def default_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()

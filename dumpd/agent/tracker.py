@@ -12,29 +12,25 @@ from typing import Any
 import torch
 from torch import nn
 
-from dumpd.agent import torch_private
+from dumpd.agent import optimizers, torch_private
+from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.budget import Budget
 from dumpd.agent.eager import AgreedEagerSteps, EagerSteps, EagerSwitch
 from dumpd.agent.interception import Call, ForwardInterception
 from dumpd.agent.meter import Meter
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.plan import Plan
-from dumpd.agent.recorder import CUT_OFF, Recorder
+from dumpd.agent.recorder import Recorder
+from dumpd.agent.recorders import QUIET_SECONDS, Captured, Recorders
 from dumpd.agent.step import Step
 from dumpd.agent.tags import current_request
+from dumpd.agent.training import BACKWARD_SECONDS
 from dumpd.protocol.messages import SETTLE_SECONDS
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import StopReason
 
-QUIET_SECONDS = 0.5
-"""How long after its last activity a step closes on a server that has gone idle."""
-
 _PACE_SECONDS = 0.25
-_BACKWARD_SECONDS = 60.0
-"""The longest that a backward pass is taken to follow its forward pass."""
 _PLAIN_STEP = EngineStep()
-
-Captured = tuple[Recorder, Step]
 
 trackers: list["Tracker"] = []
 """Those that `dump` and `step` reach."""
@@ -77,8 +73,7 @@ class Tracker:
         self.budget = Budget(queue_bytes)
         self.meter = Meter()
         self._thread = _ThreadState()
-        self._recorders: list[Recorder] = []
-        self._latest: Captured | None = None
+        self._recorders = Recorders()
         self._running = 0
         self._last_ran = time.monotonic()
 
@@ -97,7 +92,7 @@ class Tracker:
 
     @property
     def is_capturing(self) -> bool:
-        return bool(self._recorders)
+        return bool(self._recorders.active)
 
     @property
     def is_running_here(self) -> bool:
@@ -125,7 +120,7 @@ class Tracker:
             unseen = not self._seen_activity and self.counter > 1 and not self._is_at_rest
             first = max(earliest, self.counter + (unseen and self._between_steps))
             recorder = Recorder(plan, first, self.budget, self.meter, open_folder, self, waits_for_disk=self._offline)
-            self._recorders.append(recorder)
+            self._recorders.active.append(recorder)
             if self._offline:
                 recorder.seal(first)
             if plan.settings.eager:
@@ -146,33 +141,23 @@ class Tracker:
             if not recorder.window.is_over(self.counter):
                 recorder.stopped_at_rest = self._is_at_rest
                 recorder.problems += [problem] if problem else []
-            recorder.window.halt(self.counter if step is None else min(step, self.counter), reason)
+            # A rank that lags behind the one that fired has yet to run the step.
+            is_ahead = reason == "triggered"
+            recorder.stop(self.counter if step is None else step if is_ahead else min(step, self.counter), reason)
 
     def tick(self) -> None:
         """Close the steps of a server that has gone idle, and apply time limits."""
         for steps in list(self.eager.captures):
             steps.follow(self.safe_step)
         with self._lock:
-            now = time.monotonic()
-            for recorder in self._recorders:
-                # Only `step` ends a manual step, unless the user has called the capture off.
-                if self._auto_step or recorder.window.stop_reason != "steps":
-                    for step in list(recorder.open_steps):
-                        if not step.running and now - step.last_active >= QUIET_SECONDS:
-                            if not self._auto_step:
-                                step.note_problem(CUT_OFF)
-                            recorder.close_step(step)
-            self._retire_recorders()
+            self._recorders.close_idle_steps(auto_step=self._auto_step)
+            self._recorders.retire(self.counter)
             self._switch_between_steps()
 
     def close(self, reason: StopReason) -> None:
         with self._lock:
-            for recorder in self._recorders:
-                recorder.window.halt(self.counter, reason)
-                for step in list(recorder.open_steps):
-                    recorder.close_step(step)
-                recorder.finish()
-            self._recorders, self._latest = [], None
+            self._recorders.close(self.counter, reason)
+            optimizers.tidy_if_safe()
             self.eager.close()
             if self._root is not None and (root := self._root()) is not None:
                 root.remove()
@@ -184,7 +169,11 @@ class Tracker:
         thread = self._thread
         if thread.is_warming_up:
             return None
-        if not (thread.running or self._begins_on_activity) and self._recorders and (ahead := self._step_ahead()):
+        if (
+            not (thread.running or self._begins_on_activity)
+            and self._recorders.active
+            and (ahead := self._step_ahead())
+        ):
             return ahead
         if self._auto_step and (thread.running or time.monotonic() - thread.left_at < QUIET_SECONDS):
             return thread.captured
@@ -192,16 +181,14 @@ class Tracker:
             with self._lock:
                 if self._between_steps:
                     self._begin_step()
-        return self._latest
+        return self._recorders.latest
 
     def _step_ahead(self) -> Captured | None:
         """What wakes an idle server, such as an encoder, comes before the root and belongs to its step."""
         with self._lock:
-            if not self._recorders or (self.counter and self.quiet_seconds < SETTLE_SECONDS):
+            if not self._recorders.active or (self.counter and self.quiet_seconds < SETTLE_SECONDS):
                 return None
-            recorder = self._recorders[-1]
-            has_begun = self._latest is not None and self._latest[0] is recorder
-            return None if has_begun or (step := recorder.step_ahead(self.counter)) is None else (recorder, step)
+            return self._recorders.step_ahead(self.counter)
 
     def hold(self, step: Step) -> None:
         """Keeps a step open until `release`, however long the work takes."""
@@ -219,7 +206,8 @@ class Tracker:
 
     def dump(self, name: str, value: Any, dims: str | None, tags: dict[str, Any]) -> None:
         self._seen_activity = True
-        if (captured := self.current()) is not None and captured[0] in self._recorders:
+        recomputed = self._recorders.recomputed() if autograd.backward_task() >= 0 else None
+        if (captured := recomputed or self.current()) is not None and captured[0] in self._recorders.active:
             self.hold(captured[1])
             since = time.perf_counter()
             try:
@@ -234,8 +222,8 @@ class Tracker:
         with self._lock:
             if self._between_steps and not self._auto_step:
                 self._begin_step()
-            self._close(self._latest)
-            self._latest, self._between_steps = None, True
+            self._close(self._recorders.latest)
+            self._recorders.latest, self._between_steps = None, True
             self._last_ran, self._thread.left_at = time.monotonic(), -math.inf
             self._update_hooks()
 
@@ -260,9 +248,9 @@ class Tracker:
                 self._begin_step(described)
             self._root_ran = self._seen_activity = thread.running = True
             self._running += 1
-            thread.captured = self._latest
-            if self._latest is not None:
-                self.hold(self._latest[1])
+            thread.captured = self._recorders.latest
+            if self._recorders.latest is not None:
+                self.hold(self._recorders.latest[1])
         return True
 
     def leave_step(self) -> None:
@@ -280,6 +268,10 @@ class Tracker:
                 self._switch_between_steps()
 
     def _around_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if autograd.backward_task() >= 0:  # A checkpoint around the root, which is no new step.
+            if (again := self._recorders.recomputed()) is None or (root := again[0].root) is None:
+                return call(*args, **kwargs)
+            return again[0].around(root, call, args, kwargs)
         if self.only_engine_steps and not self._thread.running:
             with self.warm_up():
                 return call(*args, **kwargs)
@@ -299,20 +291,20 @@ class Tracker:
         if self.on_next_step is not None:
             callback, self.on_next_step = self.on_next_step, None
             callback()
-        self._latest = None
-        if self._recorders or self.eager.captures or self.eager.is_on:
+        self._recorders.latest = None
+        if self._recorders.active or self.eager.captures or self.eager.is_on:
             request = current_request()
             described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
             self.eager.begin_step(self.counter, described)
             self._update_hooks()
-            for recorder in self._recorders:
-                if (step := recorder.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)) is not None:
-                    self._latest = recorder, step
+            self._recorders.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)
+        elif optimizers.handles:
+            optimizers.tidy()
         self.counter += 1
         self._between_steps = self._root_ran = False
 
     def _switch_between_steps(self) -> None:
-        is_backward_due = self._awaits_backward and self.quiet_seconds < _BACKWARD_SECONDS
+        is_backward_due = self._awaits_backward and self.quiet_seconds < BACKWARD_SECONDS
         is_in_step = self._running or not (self._auto_step or self._between_steps)
         if (self.eager.captures or self.eager.is_on) and not (
             is_in_step or (is_backward_due and self.eager.is_on and self.eager.root_is_visible)
@@ -328,23 +320,13 @@ class Tracker:
             captured[0].close_step(captured[1])
 
     def _update_hooks(self, *, runs_eagerly: bool = True) -> None:
-        self._retire_recorders()
-        for recorder in () if self.is_tapped else self._recorders:
-            recorder.update_hooks(runs_eagerly=runs_eagerly and self.eager.is_on)
-
-    def _retire_recorders(self) -> None:
-        for recorder in list(self._recorders):
-            if time.monotonic() >= recorder.deadline:
-                recorder.window.halt(self.counter, "max_seconds")
-            if recorder.window.is_over(self.counter) and not recorder.open_steps:
-                self._recorders.remove(recorder)
-                recorder.finish()
-                if self._latest is not None and self._latest[0] is recorder:
-                    self._latest = None
+        self._recorders.retire(self.counter)
+        for recorder in () if self.is_tapped else self._recorders.active:
+            recorder.update_hooks(self.counter, runs_eagerly=runs_eagerly and self.eager.is_on)
 
     def forget_parent_process(self) -> None:
         """After a fork: the writers did not come along, and any lock may have been held."""
-        for recorder in self._recorders:
+        for recorder in self._recorders.active:
             recorder.remove_hooks()
         self.eager.close()
         thread, running = self._thread, int(self._thread.running)

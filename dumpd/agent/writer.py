@@ -1,28 +1,34 @@
 """The background thread that takes a capture's batches to disk."""
 
 import contextlib
+import itertools
 import logging
 import math
 import queue
 import threading
 from collections.abc import Callable
+from typing import cast
 
 import msgspec
 
 from dumpd.agent.budget import Budget
 from dumpd.agent.cuda import DeviceCopy
 from dumpd.agent.meter import Meter
+from dumpd.agent.repeats import settle_repeats
 from dumpd.agent.selection import Selection
+from dumpd.agent.source_lines import with_code
 from dumpd.agent.step import Batch, describe
 from dumpd.agent.window import Window
 from dumpd.errors import DumpdError
 from dumpd.protocol.filter_operators import SlowRegexError
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import End, Entry, Segment, StopReason
-from dumpd.store.segments import Payload
+from dumpd.store.records import End, Segment, Skip, StopReason
+from dumpd.store.segments import Item
 from dumpd.store.space import floor_reached
 
 logger = logging.getLogger("dumpd")
+
+_FLUSH_SECONDS = 0.5
 
 
 class Writer:
@@ -42,6 +48,12 @@ class Writer:
         self.selected = 0
         self.dropped = 0
         self.failure: str | None = None
+        self.account: str | None = None
+        """What set the trigger off, in words, once the steps before it are saved."""
+        self.is_hurried = False
+        """Whether the process is on its way out."""
+        self._folder: RankWriter | None = None
+        self._reached = 0
         self._window = window
         self._selection = selection
         self._budget = budget
@@ -50,7 +62,6 @@ class Writer:
         self._min_free_bytes = min_free_bytes
         self._open_folder = open_folder
         self._halt = halt
-        self._bytes = 0
         self._problems: list[str] = []
         self._batches: queue.SimpleQueue[Batch | End] = queue.SimpleQueue()
         self._accepting = True
@@ -84,28 +95,78 @@ class Writer:
 
     def _run(self) -> None:
         self._released.wait()
-        folder = self._open() if self._window.start is not None else None
-        while isinstance(batch := self._batches.get(), Batch):
+        self._folder = self._open() if self._window.start is not None else None
+        while not isinstance(batch := self._next(), End):
+            try:
+                if batch is not None:
+                    self._receive(batch)
+                self._tick()
+            except Exception as error:
+                self._fail(error)
+        if (folder := self._folder) is not None:
+            try:
+                end = self._conclude(batch)
+            except Exception as error:
+                self._fail(error)
+                end = msgspec.structs.replace(batch, reason="failed")
+            folder.append(msgspec.structs.replace(end, problems=end.problems + self._problems))
+            self.failure = folder.journal_error
+
+    def _next(self) -> Batch | End | None:
+        try:
+            return self._batches.get(timeout=self._pause())
+        except queue.Empty:
+            return None
+
+    def _pause(self) -> float | None:
+        """How long to wait for a batch before the next `_tick`."""
+        return _FLUSH_SECONDS if self._folder and self._folder.is_holding_back else None
+
+    def _tick(self) -> None:
+        if self._folder is not None:
+            self._folder.flush()
+
+    def _receive(self, batch: Batch) -> None:
+        try:
             if batch.finishes_step:
                 self._collect_unused_collectives(batch)
-            try:
-                if self._window.covers(batch.step.counter):
-                    if folder is None:
-                        self._count_drops(len(batch.items))
-                    else:
-                        self._write(folder, batch)
-            except Exception as error:
-                logger.exception("dumpd could not write a step")
-                self._count_drops(len(batch.items))
-                self._give_up(f"writing failed with {describe(error)}.", None)
+            number = self._window.index(batch.step.counter) or 0
+            if self._window.covers(batch.step.counter) and not self._skips(number):
+                if self._folder is None:
+                    self._count_drops(len(batch.items))
+                else:
+                    self._take(batch, number)
+        except Exception:
+            self._count_drops(len(batch.items))
+            raise
+        finally:
             batch.items.clear()
             batch.by_address.clear()
             self._budget.give_back(batch.cost)
-        if folder is not None:
-            # Writing the last batches may itself have reached a limit, or failed.
-            ended = {"steps": self._window.steps, "reason": self._window.stop_reason}
-            folder.append(msgspec.structs.replace(batch, **ended, problems=batch.problems + self._problems))
-            self.failure = folder.journal_error
+
+    def _take(self, batch: Batch, number: int) -> None:
+        self._note_skips(number)
+        self._resolve(batch, number)
+        self._write(batch, number)
+
+    def _conclude(self, end: End) -> End:
+        # Writing the last batches may itself have reached a limit, or failed.
+        self._note_skips(self._window.steps)
+        return msgspec.structs.replace(end, steps=self._window.steps, reason=self._window.stop_reason)
+
+    def _skips(self, number: int) -> bool:
+        return self._selection.skips(number)
+
+    def _note_skips(self, before: int) -> None:
+        if self._folder is not None and self._selection.may_skip:
+            for is_skipped, numbers in itertools.groupby(range(self._reached, before), self._skips):
+                if is_skipped:
+                    self._folder.append(Skip(next(numbers), 1 + sum(1 for _ in numbers)))
+            self._reached = max(self._reached, before + 1)
+
+    def _fail(self, error: Exception) -> None:
+        logger.exception("dumpd could not write a step")
+        self._give_up(f"writing failed with {describe(error)}.", None)
 
     def _count_drops(self, count: int) -> None:
         self.dropped += count
@@ -134,23 +195,34 @@ class Writer:
         batch.dropped += rest.dropped
         batch.problems += rest.problems
 
-    def _write(self, folder: RankWriter, batch: Batch) -> None:
-        step = self._window.index(batch.step.counter) or 0
-        items: list[tuple[Entry, Payload | None]] = []
+    def _resolve(self, batch: Batch, number: int) -> None:
+        """Leaves in the batch what is wanted of it, once the device has delivered that."""
+        # The hooks can only note that the filter has run out of time, and would go on noting it for every module.
+        if any(SlowRegexError.__name__ in problem for problem in batch.problems):
+            problem = "stopped because its filter takes too long. Remove nested repetition from it."
+            self._give_up(problem, batch.step.counter + 1)
+        summaries, items, batch.items = batch.step.summaries, batch.items, []
+        for entry, snapshot in items:
+            if summaries and (summary := summaries.pop(id(entry), None)) is not None:
+                entry.stats = summary()
+            if self._selection.uses_step and entry.selected:
+                entry.selected = self._selection.selects(entry, number)
+            if entry.selected or entry.role:
+                batch.items.append((entry, snapshot.wait() if isinstance(snapshot, DeviceCopy) else snapshot))
+
+    def _write(self, batch: Batch, number: int) -> None:
+        folder, step, next_step = self._folder, batch.step, batch.step.counter + 1
+        assert folder is not None
+        found = cast(list[Item], batch.items)
+        items: list[Item] = []
         counted: set[int] = set()
-        size, next_step = self._bytes, batch.step.counter + 1
+        size = before = folder.bytes
         fits_disk = size + (folder.spare_bytes(self._min_free_bytes) if self._min_free_bytes else math.inf)
         if fits_disk <= size:
             self._give_up(f"stopped because {floor_reached(self._min_free_bytes)}.", next_step)
-        # The hooks can only note that the filter has run out of time, and would go on noting it for every module.
-        if any(SlowRegexError.__name__ in problem for problem in batch.problems):
-            self._give_up("stopped because its filter takes too long. Remove nested repetition from it.", next_step)
-        for entry, snapshot in batch.items:
-            if self._selection.uses_step and entry.selected:
-                entry.selected = self._selection.selects(entry, step)
-            if not (entry.selected or entry.role):
-                continue
-            data = snapshot.wait() if isinstance(snapshot, DeviceCopy) else snapshot
+        for entry, data in found if step.first_pass is None else settle_repeats(step, found, batch.problems):
+            if entry.op is not None:
+                entry.op = with_code(entry.op)
             if data is not None and id(data) not in counted:
                 if self._max_bytes is not None and size + len(data) > self._max_bytes:
                     entry.dropped, data = "the capture reached max_bytes. Raise it, or narrow the filter", None
@@ -162,11 +234,11 @@ class Writer:
                     size += len(data)
                     counted.add(id(data))
             items.append((entry, data))
-        segment = Segment(step, dropped=batch.dropped, problems=batch.problems, finishes_step=batch.finishes_step)
+        segment = Segment(number, dropped=batch.dropped, problems=batch.problems, finishes_step=batch.finishes_step)
+        segment.gradients = step.gradients if batch.finishes_step else None
         folder.write(segment, items)
-        self._bytes += segment.bytes
-        self._meter.written_bytes += segment.bytes
+        self._meter.written_bytes += max(0, folder.bytes - before)
         self.selected += segment.selected
         self._count_drops(sum(segment.dropped.values()))
-        if self._max_bytes is not None and self._bytes > self._max_bytes:
+        if self._max_bytes is not None and folder.bytes > self._max_bytes:
             self._halt("max_bytes", next_step)

@@ -1,5 +1,6 @@
 """The commands that steer a running controller."""
 
+import json
 from typing import Annotated, Any
 
 import typer
@@ -14,7 +15,17 @@ Capture = Annotated[str, typer.Argument(help="job/name, or a job for its newest 
 Filter = Annotated[str | None, typer.Option(help='Which tensors to keep, such as "layer_id < 2". "" keeps all.')]
 Name = Annotated[str | None, typer.Option(help="The capture's name. Default: c1, c2 and so on.")]
 Ranks = Annotated[str | None, typer.Option(help='The ranks that capture, such as 0,1, or "all".')]
-Params = Annotated[bool | None, typer.Option("--params/--no-params", help="Also keep the weights, in each step.")]
+Params = Annotated[
+    bool | None,
+    typer.Option("--params/--no-params", help="Also keep the weights, their gradients and optimizer state."),
+]
+Mode = Annotated[str | None, typer.Option(help='"tensors", or "stats" to keep only their statistics.')]
+Grads = Annotated[bool | None, typer.Option("--grads/--no-grads", help="Also keep the activations' gradients.")]
+Ops = Annotated[bool | None, typer.Option("--ops/--no-ops", help="Also keep each operator in the selected modules.")]
+Trigger = Annotated[
+    str | None,
+    typer.Option(help='Save only the last steps, once this holds: nan, inf, norm, ..., or JSON. "" turns it off.'),
+]
 RequestId = Annotated[str | None, typer.Option(help='Keep only this request\'s rows and steps. "" keeps all.')]
 Eager = Annotated[
     bool | None, typer.Option("--eager/--no-eager", help="Run a compiled model's captured steps eagerly.")
@@ -38,7 +49,11 @@ def enable(
     name: Name = None,
     steps: Annotated[int | None, typer.Option(help="Stop after this many steps.")] = None,
     ranks: Ranks = None,
+    mode: Mode = None,
+    grads: Grads = None,
     params: Params = None,
+    ops: Ops = None,
+    trigger: Trigger = None,
     request_id: RequestId = None,
     eager: Eager = None,
     max_bytes: MaxBytes = None,
@@ -59,7 +74,11 @@ def step(
     filter: Filter = None,
     name: Name = None,
     ranks: Ranks = None,
+    mode: Mode = None,
+    grads: Grads = None,
     params: Params = None,
+    ops: Ops = None,
+    trigger: Trigger = None,
     request_id: RequestId = None,
     eager: Eager = None,
     max_bytes: MaxBytes = None,
@@ -100,8 +119,13 @@ def unpin(capture: Capture, url: Url = None) -> None:
 def _given(flags: dict[str, Any]) -> dict[str, Any]:
     """The capture settings among a command's flags."""
     given = {key: value for key, value in flags.items() if key in Settings.model_fields and value is not None}
-    if given.get("request_id") == "":
-        given["request_id"] = None
+    given |= {key: None for key in ("request_id", "trigger") if given.get(key) == ""}
+    if (given.get("trigger") or "").lstrip().startswith("{"):
+        try:
+            given["trigger"] = json.loads(given["trigger"])
+        except ValueError as error:
+            example = '{"when": "nan", "keep": 8}'
+            raise InvalidValueError(f"--trigger is not valid JSON: {error}. Give nan, or '{example}'.") from None
     if (ranks := given.get("ranks")) is not None:
         try:
             given["ranks"] = None if ranks == "all" else [int(rank) for rank in ranks.replace(",", " ").split()]
@@ -134,7 +158,8 @@ def _headline(job: JobState) -> str:
     doing = (
         f"capturing {job.capture}" if job.enabled else f"idle, last capture {job.capture}" if job.capture else "idle"
     )
-    settings = (f"{key}={value!r}" for key, value in job.settings.items() if value and key != "enable")
+    usual = Settings().model_dump() | {"enable": job.enabled}
+    settings = (f"{key}={value!r}" for key, value in job.settings.items() if value != usual.get(key))
     alive = f"{sum(rank.alive for rank in job.ranks)} of {len(job.ranks)} ranks alive" if job.ranks else "no ranks"
     return "; ".join([f"{job.job}: {doing}", alive, *settings])
 

@@ -113,7 +113,11 @@ class Run(BaseModel):
         if window is not None and window.phase in ("flushing", "done"):
             member.capturing, member.writing = False, window.phase != "done"
             # A rank that stops early ends the window for its whole replica.
-            if window.stop_reason != "steps":
+            if window.fired:
+                _add(self.warnings, f"replica {member.replica}: {window.fired}")
+                # Its own ranks have agreed among themselves. Other replicas would watch on for nothing.
+                self.call_off(self.capturing_replicas - {member.replica})
+            elif window.stop_reason != "steps":
                 self.call_off({member.replica})
             elif self.first_finished_at is None:
                 self.first_finished_at = now

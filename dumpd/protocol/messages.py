@@ -78,6 +78,8 @@ class WindowReport(_Part):
     first: Whole
     """The first step that had not begun when the rank was armed."""
     stop_reason: str | None = None
+    fired: str | None = None
+    """What set the trigger off, in words."""
     dropped: Whole = 0
     warnings: list[str] = []
     failure: str | None = None

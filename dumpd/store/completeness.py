@@ -27,6 +27,8 @@ class Replica:
 
     @cached_property
     def steps(self) -> int:
+        if self.fired:
+            return max(rank.end.steps for rank in self.ranks if rank.end)
         stops = [rank.end.steps for rank in self.ranks if rank.end and rank.end.reason in _ASYNCHRONOUS_STOPS]
         reached = [rank.end.steps if rank.end else max(rank.segments, default=-1) + 1 for rank in self.ranks]
         return min(stops) if stops else max(reached)
@@ -35,7 +37,11 @@ class Replica:
     def step_numbers(self) -> Sequence[int]:
         if self.ranks[0].is_foreign:
             return sorted({step for rank in self.ranks for step in rank.finished_steps})
-        return range(self.steps)
+        # Every rank skips the same steps.
+        if not (skips := max((rank.skips for rank in self.ranks), key=lambda found: sum(each.count for each in found))):
+            return range(self.steps)
+        starts, ends = [0, *(skip.first + skip.count for skip in skips)], [*(skip.first for skip in skips), self.steps]
+        return [step for start, end in zip(starts, ends, strict=True) for step in range(start, min(end, self.steps))]
 
     @cached_property
     def size(self) -> int:
@@ -43,7 +49,15 @@ class Replica:
 
     @cached_property
     def fired(self) -> Firing | None:
-        return next((rank.end.fired for rank in self.ranks if rank.end and rank.end.fired), None)
+        found = (rank.end.fired for rank in self.ranks if rank.end and rank.end.fired)
+        return min(found, key=lambda each: each.precedence, default=None)
+
+    @cached_property
+    def accumulating_steps(self) -> set[int]:
+        """Those whose weights' gradients are unfinished: a later step adds to them, and may be the first to reduce."""
+        marks = {(part.step, part.gradients) for _, part in self.segments() if part.gradients}
+        applied = {step for step, mark in marks if mark == "applied"}
+        return {step for step, _ in marks}.union(range(max(applied, default=0))) - applied
 
     def segments(self) -> Iterator[tuple[RankReader, Segment]]:
         for rank in self.ranks:
@@ -75,6 +89,8 @@ class Replica:
             yield "did not finish: it is still recording (disable it first), or its process ended."
         else:
             yield from rank.end.problems
+            if self.fired and rank.end.watched != self.fired.watched_step + 1:
+                yield f"did not hear in time that rank {self.fired.rank}'s trigger fired, and lacks its steps."
         if unfinished := [step for step in self.step_numbers if step not in rank.finished_steps]:
             yield f"lacks {numbered('step', unfinished)}."
         for step, segments in rank.segments.items():

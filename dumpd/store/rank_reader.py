@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -13,14 +13,14 @@ import msgspec
 from dumpd.errors import UnreadableError
 from dumpd.store.dtypes import Array
 from dumpd.store.files import damaged, read_versioned
-from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment, Statistics
+from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment, Skip, Statistics
 from dumpd.store.roles import role_by_name
 from dumpd.store.segments import Payload, SegmentFile
 from dumpd.store.statistics import statistics_of
 
 _MAX_MISSING_STEPS = 100_000
 WILD_STEP = "a line has a step number far beyond the others"
-_LINE: msgspec.json.Decoder[Segment | End] = msgspec.json.Decoder(Segment | End)
+_LINE: msgspec.json.Decoder[Segment | Skip | End] = msgspec.json.Decoder(Segment | Skip | End)
 
 
 class TensorFile(Protocol):
@@ -56,8 +56,8 @@ class Stored:
 class _Segment(SegmentFile):
     """It travels to a worker as its path, and is opened again there."""
 
-    def __init__(self, path: Path, header_checksum: str | None) -> None:
-        super().__init__(path, header_checksum)
+    def __init__(self, path: Path, header_checksum: str | None, part: int | None) -> None:
+        super().__init__(path, header_checksum, part)
         self._header_checksum = header_checksum
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,6 +97,7 @@ def _header_of(path: str, header_checksum: str | None) -> SegmentFile:
 class RankReader:
     is_foreign = False
     """Whether another tool wrote it, which numbers steps from anywhere and may leave some out."""
+    skips: Sequence[Skip] = ()
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -117,12 +118,16 @@ class RankReader:
             if segment.file is None:
                 continue
             try:
-                file = _Segment(self.path_of(segment.file), segment.checksum)
+                file = _Segment(self.path_of(segment.file), segment.checksum, segment.part)
             except UnreadableError as error:
                 errors.append(error)
             else:
                 place = self.replica, self.rank, step, file, self.manifest.parallel
                 stored += [Stored(entry, *place) for entry in file.entries]
+        if replacing := {item.entry.name: item for item in stored if item.entry.replaces}:
+            stored = [
+                item for item in stored if not item.entry.is_per_weight or item is replacing.get(item.entry.name, item)
+            ]
         return sorted(stored, key=lambda item: item.entry.order), errors
 
     def read_guides(self, step: int) -> list[Stored]:
@@ -139,7 +144,9 @@ class RankReader:
     def missing_or_cut_files(self, steps: int) -> list[Path]:
         """By their sizes alone. Checksums are verified when a tensor is read."""
         listed = (part for step, parts in self.segments.items() if step < steps for part in parts)
-        sizes = {self.path_of(part.file): part.bytes for part in listed if part.file}
+        sizes = {
+            self.path_of(part.file): part.bytes for part in listed if part.file and (part.bytes or part.part is None)
+        }
         return [path for path, size in sizes.items() if not path.is_file() or path.stat().st_size != size]
 
     def path_of(self, file: str) -> Path:
@@ -147,17 +154,28 @@ class RankReader:
         return self.folder / Path(file).name
 
     def _read_journal(self, path: Path) -> None:
+        self.skips = skips = []
+        skipped = 0
         try:
             # What follows the last newline is a line still being written, or one cut off by a kill.
             for line in path.read_bytes().split(b"\n")[:-1]:
                 record = _LINE.decode(line)
                 # Readers go through every step up to the last, which a wild number would make endless.
-                if (
-                    not 0
-                    <= (record.steps if isinstance(record, End) else record.step)
-                    <= len(self.segments) + _MAX_MISSING_STEPS
-                ):
+                step = (
+                    record.steps
+                    if isinstance(record, End)
+                    else record.first
+                    if isinstance(record, Skip)
+                    else record.step
+                )
+                if not 0 <= step <= len(self.segments) + skipped + _MAX_MISSING_STEPS:
                     raise ValueError(WILD_STEP)
+                if isinstance(record, Skip):
+                    if record.count < 1:
+                        raise ValueError(WILD_STEP)
+                    skips.append(record)
+                    skipped += record.count
+                    continue
                 if isinstance(record, End):
                     self.end = record
                     continue

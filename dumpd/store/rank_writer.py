@@ -11,8 +11,9 @@ import msgspec
 
 from dumpd.errors import ConflictError, DumpdError
 from dumpd.store.files import FOLDER_MODE, make_folder, private_opener, write_versioned
-from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment
-from dumpd.store.segments import Payload, checksum, write_segment
+from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, Skip
+from dumpd.store.segments import Item, checksum, write_segment
+from dumpd.store.shared_files import SharedFile
 from dumpd.store.space import spare_bytes
 
 
@@ -31,6 +32,8 @@ class RankWriter:
         """A capture that the controller has discarded must not be made again by a late rank."""
         self._folder = rank_folder(capture, manifest.replica, manifest.rank)
         self._parts: Counter[int] = Counter()
+        self._shared = SharedFile() if manifest.settings.get("mode") == "stats" else None
+        self._file_bytes = 0
         self._journal_bytes = 0
         self._unwritten_lines = bytearray()
         self.journal_error: str | None = None
@@ -57,29 +60,66 @@ class RankWriter:
         except OSError:
             return math.inf  # The write will fail too, and say why.
 
-    def write(self, segment: Segment, items: Sequence[tuple[Entry, Payload | None]]) -> None:
+    @property
+    def bytes(self) -> int:
+        """Stored so far, or about to be."""
+        return self._file_bytes + (self._shared.bytes if self._shared else 0)
+
+    @property
+    def is_holding_back(self) -> bool:
+        return bool(self._shared and self._shared.lines)
+
+    def write(self, segment: Segment, items: Sequence[Item]) -> None:
         """Store the items, fill in `segment` with the result, and add it to the journal."""
-        step = segment.step
         entries = [entry for entry, _ in items]
-        if items:
-            name = f"step{step:06d}.{self._parts[step]}.safetensors"
-            self._parts[step] += 1
-            try:
-                segment.checksum, segment.bytes = write_segment(self._folder / name, items)
-                segment.file = name
-            except OSError as error:
-                for entry in entries:
-                    entry.dropped = entry.dropped or f"the disk refused the write ({error.strerror})"
+        if items and self._shared:
+            self._shared.add_items(segment, items)
+        elif items and (refusal := self._write_file([segment], items)):
+            for entry in entries:
+                entry.dropped = entry.dropped or refusal
         stored = [entry for entry in entries if not entry.dropped]
-        segment.tensors = sum(entry.is_tensor for entry in stored)
+        segment.tensors = sum(entry.is_tensor and not entry.replaces for entry in stored)
         segment.selected = sum(entry.selected for entry in entries) + sum(segment.dropped.values())
         segment.dropped = dict(Counter(segment.dropped) + Counter(entry.dropped for entry in entries if entry.dropped))
         segment.token_ids = [entry.checksum for entry in stored if entry.role == "token_ids" and entry.checksum]
         self.append(segment)
 
-    def append(self, line: Segment | End) -> None:
+    def append(self, line: Segment | Skip | End) -> None:
+        if self._shared and not isinstance(line, End):
+            self._shared.add_line(line)
+            self.flush()
+        else:
+            self.flush(even_if_early=True)
+            self._append([line])
+
+    def flush(self, *, even_if_early: bool = False) -> None:
+        """Write the file that steps share, if it is due."""
+        if (shared := self._shared) is None or not (shared.is_due or (even_if_early and shared.lines)):
+            return
+        segments = [line for line in shared.lines if isinstance(line, Segment) and line.part is not None]
+        if segments and (refusal := self._write_file(segments, shared.items)):
+            for segment in segments:
+                segment.dropped[refusal], segment.tensors = segment.tensors, 0
+        self._append(shared.lines)
+        shared.empty()
+
+    def _write_file(self, segments: list[Segment], items: Sequence[Item]) -> str | None:
+        """Returns why it could not."""
+        first = segments[0]
+        name = f"step{first.step:06d}.{self._parts[first.step]}.safetensors"
+        self._parts[first.step] += 1
+        try:
+            header_checksum, first.bytes = write_segment(self._folder / name, items)
+        except OSError as error:
+            return f"the disk refused the write ({error.strerror})"
+        self._file_bytes += first.bytes
+        for segment in segments:
+            segment.file, segment.checksum = name, header_checksum
+        return None
+
+    def _append(self, lines: Sequence[Segment | Skip | End]) -> None:
         """Lines that the disk refuses are kept, and tried again with the next."""
-        self._unwritten_lines += msgspec.json.encode(line) + b"\n"
+        self._unwritten_lines += b"".join(msgspec.json.encode(line) + b"\n" for line in lines)
         try:
             with open(self._folder / JOURNAL_FILE, "ab", opener=private_opener) as journal:
                 if self.journal_error:

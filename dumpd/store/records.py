@@ -2,12 +2,14 @@
 
 from typing import Any, Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 FORMAT_VERSION = 1
 CHARTER_FILE = "capture.json"
 MANIFEST_FILE = "manifest.json"
 JOURNAL_FILE = "journal.jsonl"
+OWN_SUFFIX = ".own"
+"""Ends the name of a module's own share in the gradient of an input that others use too."""
 
 Role = Literal["token_ids", "positions", "bounds", "requests"]
 StopReason = Literal["steps", "disabled", "max_bytes", "max_seconds", "failed", "detached", "closed", "triggered"]
@@ -102,6 +104,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
     """A recompute that is not exactly what the first pass gave."""
     op: Operator | None = None
     stats: Statistics | None = None
+    replaces: Literal["optimizer", "step"] | None = None
+    """A weight's gradient that was read again, as an optimizer took it or as the step ended. Readers see only it."""
 
     @property
     def is_statistics_only(self) -> bool:
@@ -128,6 +132,9 @@ class Entry(Struct, omit_defaults=True, gc=False):
         """Not a second result, such as a residual or attention weights."""
         key = self.name.rpartition(".")[2]
         return self.kind == "output" and (key == "0" or not key.isdecimal())
+
+    def of_operator(self, name: str, side: str) -> "Entry":
+        return structs.replace(self, name=name, of=side)
 
     def is_of_root(self, kind: str) -> bool:
         return self.kind == kind and self.module == ""
@@ -188,6 +195,17 @@ class Segment(Struct, tag="segment", omit_defaults=True):
     """Checksums, to check that tensor-parallel ranks saw the same requests."""
     problems: list[str] = []
     finishes_step: bool = False
+    part: int | None = None
+    """Where steps share a file, which of its tensors holds this line's entries. Only one line counts its `bytes`."""
+    gradients: Literal["applied", "unsynced"] | None = None
+    """Whether an optimizer took the weights' gradients in this step, or DDP was told not to reduce them yet."""
+
+
+class Skip(Struct, tag="skip"):
+    """A journal line for steps that the filter ruled out, in a capture of statistics."""
+
+    first: int
+    count: int
 
 
 class Firing(Struct, frozen=True, omit_defaults=True):
@@ -203,6 +221,15 @@ class Firing(Struct, frozen=True, omit_defaults=True):
     """Counted from the start of the watch."""
     step: int = 0
     """The same step among those that were saved, which are numbered from 0."""
+    order: int = 0
+
+    @property
+    def precedence(self) -> tuple[int, int, int]:
+        return self.watched_step, self.order, self.rank
+
+    @property
+    def account(self) -> str:
+        return f"The trigger fired on rank {self.rank}, in step {self.step} of those saved. {self.evidence}"
 
 
 class End(Struct, tag="end", omit_defaults=True):
@@ -216,6 +243,8 @@ class End(Struct, tag="end", omit_defaults=True):
     never_ran: list[str] = []
     """Selected modules that were not seen to be called."""
     fired: Firing | None = None
+    watched: int = 0
+    """How many steps a trigger saw."""
 
 
 class Charter(Struct):

@@ -6,6 +6,7 @@ torch tensors one by one, while the agent holds plain bytes and the comparator r
 
 import mmap
 import struct
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +20,10 @@ from dumpd.store.files import damaged, write_atomically
 from dumpd.store.records import FORMAT_VERSION, Entry
 
 Payload = bytes | memoryview
+Item = tuple[Entry, Payload | None]
 
 _LENGTH = struct.Struct("<Q")
+_MAX_UNPACKED_BYTES = 2**28
 _METADATA = "__metadata__"
 _ENTRIES = msgspec.json.Decoder(list[Entry])
 
@@ -29,7 +32,7 @@ def checksum(data: Payload) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
-def write_segment(path: Path, items: Sequence[tuple[Entry, Payload | None]]) -> tuple[str, int]:
+def write_segment(path: Path, items: Sequence[Item]) -> tuple[str, int]:
     """Write the entries and their bytes, filling in keys and checksums. Returns the header's checksum and the size."""
     blobs: dict[str, tuple[Entry, Payload]] = {}
     keys: dict[tuple[str, str | None, tuple[int, ...]], str] = {}
@@ -37,7 +40,7 @@ def write_segment(path: Path, items: Sequence[tuple[Entry, Payload | None]]) -> 
     for index, (entry, data) in enumerate(items):
         if data is None:
             continue
-        entry.checksum = checksums.get(id(data)) or checksums.setdefault(id(data), checksum(data))
+        entry.checksum = entry.checksum or checksums.get(id(data)) or checksums.setdefault(id(data), checksum(data))
         content = (entry.checksum, entry.dtype, entry.shape)
         if content not in keys:
             key = entry.name
@@ -65,7 +68,7 @@ def write_segment(path: Path, items: Sequence[tuple[Entry, Payload | None]]) -> 
 class SegmentFile:
     """A segment's verified header. Tensors are mapped, and verified, as they are asked for."""
 
-    def __init__(self, path: Path, header_checksum: str | None) -> None:
+    def __init__(self, path: Path, header_checksum: str | None, part: int | None = None) -> None:
         self.path = path
         try:
             with path.open("rb") as file:
@@ -82,6 +85,12 @@ class SegmentFile:
             raise damaged(path, error) from None
         self._data_start: int = _LENGTH.size + length
         self._verified: set[str | None] = set()
+        if part is not None:
+            try:
+                packed = self.payload(self.entries[part])
+                self.entries = _ENTRIES.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED_BYTES))
+            except (IndexError, ValueError, zlib.error) as error:
+                raise damaged(path, error) from None
 
     def payload(self, entry: Entry) -> Payload:
         if entry.is_statistics_only:

@@ -1,0 +1,80 @@
+import math
+
+import pytest
+import torch
+from msgspec.structs import astuple
+
+import dumpd
+from tests.support.captures import recorded
+from tests.support.models import Function, mlp
+from tests.support.processes import Ranks, wait_until
+
+VALUES = torch.arange(140_003.0).sin().mul(9).round()
+TENSORS = {
+    **{str(dtype): VALUES.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64)},
+    "empty": torch.zeros(0, 3),
+    "strided": VALUES[:3000].view(30, 100).T,
+    "special": torch.tensor([1, 0, math.nan, math.inf, -math.inf, 3e38, 3e38]),
+    "only nan": torch.full((3,), math.nan).to(torch.float8_e5m2),
+    "huge": VALUES[:50].double() * 1e300,
+    "complex": torch.complex(VALUES[:9], VALUES[9:18]),
+}
+
+
+def test_statistics_agree_with_their_definition(tmp_path):
+    model = Function(lambda: TENSORS | {"flipped": VALUES.flip(0)})
+    whole, brief = recorded(tmp_path, model), recorded(tmp_path, model, settings={"mode": "stats"})
+    assert brief.problems == []
+    for name in whole.names():
+        assert astuple(brief.stats(name)) == pytest.approx(astuple(whole.stats(name)), rel=1e-4, abs=1e-6), name
+    assert brief.stats("output.flipped").fingerprint != pytest.approx(brief.stats("output.torch.float32").fingerprint)
+
+
+def test_every_nth_step_shares_a_few_files(tmp_path):
+    with torch.no_grad(), dumpd.record(tmp_path, model := mlp(), mode="stats", filter="step % 10 == 0"):
+        for step in range(205):
+            model(torch.full((4,), float(step)))
+    capture = dumpd.load(tmp_path)
+    assert (capture.problems, capture.steps) == ([], 205)
+    assert [tags["step"] for tags in capture.tags("0.output")] == list(range(0, 205, 10))
+    assert capture.stats("input.0", step=200).max == 200
+    assert len(list(tmp_path.glob("*/*.safetensors"))) < 10
+
+
+@pytest.mark.parametrize(
+    ("when", "odd"), [("nan", math.nan), ("inf", math.inf), ("norm", 1e3), ("nonfinite", -math.inf)]
+)
+def test_a_trigger_saves_the_steps_that_led_to_it(tmp_path, when, odd):
+    with dumpd.record(tmp_path, model := Function(lambda x: x + 0), trigger={"when": when, "keep": 3}):
+        for step in range(40):
+            model(torch.tensor([step, odd if step == 30 else 50.0]))
+    capture = dumpd.load(tmp_path)
+    saved = [capture.tensor("output", step=step)[0] for step in range(capture.steps)]
+    assert (capture.problems, saved) == ([], [] if odd < 0 else [28, 29, 30])
+
+
+@pytest.mark.parametrize(
+    ("settings", "advice"),
+    [({"trigger": "nna"}, "Give"), ({"trigger": {"kep": 1}}, "'keep'"), ({"ops": True, "request_id": "a"}, "to null")],
+)
+def test_bad_settings_say_what_to_change(tmp_path, settings, advice):
+    with pytest.raises(dumpd.DumpdError, match=advice):
+        recorded(tmp_path, mlp(), settings=settings)
+
+
+@pytest.mark.models
+def test_a_nan_on_one_live_rank_makes_all_save_the_same_steps(controller, tmp_path):
+    with Ranks(3, tmp_path) as ranks:
+        ranks.call("build_counter")
+        job = ranks.attach(controller)
+        ranks.call("spin")
+        controller.client.enable(job=job, trigger="nan", ops=True)
+        began = controller.job(job).ranks[0].step
+        wait_until(lambda: controller.job(job).ranks[0].step > began + 10)
+        ranks.call("plant_nan", only=[1])
+        capture = controller.finished(job)
+        assert (capture.problems, capture.fired.rank, capture.fired.step) == ([], 1, 3)
+        seen = {tuple(int(capture.tensor("input.0", step=s, rank=rank)[0]) for s in range(4)) for rank in range(3)}
+        assert len(seen) == 1
+        assert not capture.tensor("op.c10d.allreduce_.input", step=3, rank=0).isnan().any()
+        assert capture.tensor("op.c10d.allreduce_.output", step=3, rank=0).isnan().any()
