@@ -146,6 +146,11 @@ class Side:
         stages, ranks, whole_ranks = self.stages[place.replica], [], 0
         for rank in place.replica.ranks:
             stored, unreadable = rank.read_step(place.step)
+            is_accumulating = place.step in place.replica.accumulating_steps
+            # A recompute was checked against its first pass when it was captured.
+            stored = [
+                each for each in stored if not (each.entry.recompute or (is_accumulating and each.entry.of == "param"))
+            ]
             errors += unreadable
             whole_ranks += rank.has_all_of(place.step) and not unreadable
             ranks.append([stages.with_global_layer(item, rank.is_foreign) for item in stored])

@@ -9,7 +9,7 @@ from dumpd.compare.options import Options
 from dumpd.compare.patterns import found_in
 from dumpd.compare.tokens.rounds import Round
 from dumpd.protocol.names import shortened
-from dumpd.store.records import Entry
+from dumpd.store.records import OWN_SUFFIX, Entry
 from dumpd.store.roles import last_word, role_by_name
 
 HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
@@ -52,7 +52,7 @@ class Scope:
             is_settled = role in ("bounds", "requests") or (role == "token_ids" and self._round.has_equal_ids)
             if not is_one_sided and not (self._round.blocks and is_settled):
                 self.compared.append(pair)
-        elif not self.is_selected(pair):
+        elif not self.is_selected(pair) or (is_one_sided and entry.kind == "grad" and entry.name.endswith(OWN_SUFFIX)):
             return
         elif not (is_one_sided and self._round.baseline and self._round.target):
             self.compared.append(pair)

@@ -31,7 +31,7 @@ class Sensitivity:
             tie = NearTie(result.record.name, result.record.location.step, positions, sequences)
             self.near_ties += [tie] * (len(self.near_ties) < _MAX_TIES)
         tolerance, entry = finding.tolerance, result.pair.entry
-        if tolerance.typical and not (tolerance.predicate or entry.kind == "param"):
+        if tolerance.typical and not (tolerance.predicate or entry.kind in ("param", "grad", "optimizer")):
             self._typical[_bin(tolerance.typical)] += 1
             self._token[_bin(min(1.0, median(tolerance.token)))] += 1
 

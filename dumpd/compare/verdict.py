@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.gaps import Gaps
+from dumpd.compare.judging.backward import is_backward
 from dumpd.compare.judging.batching import mark_settings, settle_batching
 from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.cause import Causes
@@ -78,6 +79,9 @@ class Tally:
             yield record
 
     def _decide(self, measured: list[Result], round: Round, *, is_noise: bool = False) -> list[Result]:
+        everything = measured
+        backward = [result for result in everything if is_backward(result.pair.entry)]
+        measured = [result for result in everything if not is_backward(result.pair.entry)]
         mark_settings(measured, round)
         mark_routers(measured)
         gathered = gathered_tensors(measured, round)
@@ -88,12 +92,15 @@ class Tally:
         judged = [result for result in judged if not result.is_setup]
         settle_partial_sums(judged)
         settle_local_values(judged)
-        for result in judged:
+        if backward:
+            self._judge.backward.judge(backward, judged)
+            settle_presence(backward, round)
+        for result in judged + backward:
             result.record.allowed = self._is_allowed(result.record)
         for result in (result for result in gathered if result.record.status != "passed"):
             result.revise("skipped", GATHERED)
             result.record.allowed = True
-        return [result for result in measured if not result.is_setup]
+        return [result for result in everything if not result.is_setup]
 
     def summary(self, schedule: Schedule, counts: Counter[Status]) -> Summary:
         options, causes = self._options, self._causes.found

@@ -110,7 +110,7 @@ class Commands:
         current = job.settings
         # Enabling during a counted capture asks for one that goes on.
         restart |= bool(changes.get("enable") and current.steps and "steps" not in changes)
-        if current.enable and not restart and all(getattr(current, key) == value for key, value in changes.items()):
+        if current.enable and not restart and current.model_dump(include=set(changes)) == changes:
             return None
         base = current.after_capture() if current.enable else current
         settings = validated(Settings, {**base.model_dump(), "enable": current.enable, **changes})

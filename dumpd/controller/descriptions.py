@@ -44,7 +44,7 @@ def list_tensors(folder: Path, filter_text: str, offset: int, limit: int) -> Ten
     page: list[TensorInfo] = []
     total = 0
     for replica in Capture(folder).replicas:
-        for step, rank in ((step, rank) for step in range(replica.steps) for rank in replica.ranks):
+        for step, rank in ((step, rank) for step in replica.step_numbers for rank in replica.ranks):
             count = sum(segment.tensors for segment in rank.segments.get(step, ()))
             # Without a filter the journal's counts suffice, and only the page's own files are opened.
             if filter_text or offset - count < total < offset + limit:

@@ -89,6 +89,11 @@ class Rank:
         self.stopping, self.spinner = False, threading.Thread(target=loop, daemon=True)
         self.spinner.start()
 
+    def plant_nan(self):
+        """In whichever step comes next."""
+        reduce = self.model.function
+        self.model.function = lambda numbers: reduce(numbers * torch.tensor([torch.nan, 1]))
+
     def stop_spinning(self):
         self.stopping = True
         self.spinner.join()

@@ -5,9 +5,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dumpd.compare.judging.backward import UNREDUCED, is_backward
 from dumpd.compare.judging.lineage import maker_of
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.patterns import Pattern, find_pattern, is_unreduced
+from dumpd.compare.judging.places import blame_gradient, line_of
 from dumpd.compare.matching import Pair
 from dumpd.compare.operators import in_any_layer
 from dumpd.compare.records import Cause, CauseKind, TensorComparison
@@ -64,7 +66,11 @@ class Causes:
         kind: CauseKind
         if finding is not None and isinstance(record, TensorComparison):
             kind, evidence = _diagnose(first, record, finding)
-            ranks = record.target.ranks if kind == "missing_reduction" else finding.wrong_ranks()
+            ranks = (
+                record.target.ranks
+                if kind == "missing_reduction" or record.reason == UNREDUCED
+                else finding.wrong_ranks()
+            )
             sequences, tokens = _wrong_tokens(first, finding, round)
         else:
             target, baseline = first.pair.bundles
@@ -79,9 +85,12 @@ class Causes:
                 kind if kind == "shifted_positions" and finding and finding.worst.measure.exact else "different_inputs"
             )
             evidence = f"The two runs were not given the same input. {evidence}"
+        elif is_backward(entry):
+            module, reason = blame_gradient(first, earlier)
+            evidence += self._what_came_before(first, earlier, []) or reason
         else:
             module = maker_of(entry)
-            evidence += self._what_came_before(first, earlier, setup)
+            evidence += self._what_came_before(first, earlier, setup) + line_of(first, earlier, module)
         where = record.location
         return Cause(module, record.name, kind, where.step, where.replica, ranks, tokens, sequences, evidence)
 
@@ -112,6 +121,11 @@ class Causes:
 def _diagnose(result: Result, record: TensorComparison, finding: Finding) -> Pattern:
     diff, baseline, target, entry = record.diff, record.baseline, record.target, result.pair.entry
     assert diff is not None
+    if record.reason == UNREDUCED:
+        return "replicas_disagree", (
+            f"The {finding.summed_sides[0]}'s ranks each hold a different gradient for a weight that they share. Their "
+            f"sum has a relative L2 error of {diff.rel_l2:.2g}: look for a missing all-reduce."
+        )
     if record.reason == MISSING_REDUCTION:
         likeness = "equals" if finding.passed else "is nearer than any of them to"
         return "missing_reduction", (

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.compare.bundles import Side
+from dumpd.compare.judging.backward import BackwardJudge, of_the_whole
 from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.leaning import suspect_leaning
 from dumpd.compare.judging.limits import Given, tolerance_for
@@ -41,6 +42,7 @@ class Judge:
         """In a replay every module starts from the captured values, and so inherits no error."""
         self.tree = Tree(*sides, is_filtered=is_filtered)
         self.precision = Precision(*sides)
+        self.backward = BackwardJudge(self.precision)
         self.calibration = noise
         self.is_replay = is_replay
         self.cached: dict[str | None, Noise] = {}
@@ -98,7 +100,10 @@ class _RoundJudge:
             limit = rounding(dtype) / (
                 64 if self._judge.precision.is_alike and not self._judge.precision.is_training else 1
             )
-            finding.tolerance = finding.replica_tolerance = Tolerance(dtype, limit, 2 * limit)
+            tolerance = Tolerance(dtype, limit, 2 * limit)
+            if drift := self._judge.backward.drift:
+                tolerance = of_the_whole(dtype, drift)
+            finding.tolerance = finding.replica_tolerance = tolerance
         else:
             self._weigh(result, finding, origin, dtype)
         self._has_failures |= not finding.passed
@@ -138,7 +143,9 @@ class _RoundJudge:
             finding.tolerance = self._tolerance(finding, usual)
         elif finding.agrees:
             sources = [] if self._judge.is_replay else [(each.finding, self._noise[each]) for each in origin.sources]
-            has_same_weights = self._judge.is_replay or self._judge.precision.is_alike
+            has_same_weights = self._judge.is_replay or (
+                self._judge.precision.is_alike and not self._judge.backward.drift
+            )
             finding.leaning = suspect_leaning(finding, given, sources, has_same_weights=has_same_weights)
             # What leans after a bug may well do so because of it.
             result.is_new = self._judge.is_replay or not self._has_failures
@@ -175,6 +182,7 @@ class _RoundJudge:
     def _inherited(self, result: Result, origin: Origin) -> Noise:
         maker = maker_of(result.pair.entry)
         noises = [self._judge.precision.from_positions(origin, self._round)]
+        noises += [Noise(drift, drift, drift)] if (drift := self._judge.backward.drift) else []
         noises += [self._ties.get(maker, NONE)] if origin.is_known else self._ties.values()
         if self._judge.is_replay:
             return worst_of(noises)

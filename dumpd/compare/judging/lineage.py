@@ -56,7 +56,7 @@ def origins_of(results: Sequence[Result], tree: Tree) -> dict[Result, Origin]:
     entries = [result.pair.entry for result in results]
     classes = {**tree.classes, **{entry.module: entry.module_class or "" for entry in entries}}
     ran = {entry.module for entry in entries if entry.kind == "output"}
-    parents = {entry.parent for entry in entries if entry.module is not None}
+    parents = {entry.parent for entry in entries if entry.module is not None and entry.op is None}
     scopes: dict[str | None, list[Result]] = {}
     calls: dict[str | None, int] = {}
     origins = {}

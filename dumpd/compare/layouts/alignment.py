@@ -61,7 +61,7 @@ class Alignment:
 
 
 def mesh_for(bundle: Bundle, hints: Hints) -> Mesh:
-    hints = replace(hints, is_weight=True) if bundle.entry.kind == "param" else hints
+    hints = replace(hints, is_weight=True) if bundle.entry.is_per_weight else hints
     return mesh_of(bundle.shards, bundle.dims, hints, is_one_rank=bundle.side.is_rank_by_rank)
 
 

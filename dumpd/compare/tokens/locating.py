@@ -24,7 +24,7 @@ def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Toke
     dims = bundle.dims
     dims = dims if dims and len(dims.dims) == len(shape) else None
     batches = [batch for batch in round.target_batches if rank is None or rank in batch.ranks]
-    if bundle.entry.kind == "param":
+    if bundle.entry.is_per_weight:
         return None
     if not round.target_batches:
         return _by_shape(shape, dims)

@@ -51,7 +51,7 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
     dims, entry = bundle.dims, bundle.entry
     # With no ids, names are only SGLang's way to say how to join shards, and its tokens come first.
     names_no_tokens = dims is not None and dims.token_dim is None and batch.ids is not None
-    if entry.kind == "param" or (names_no_tokens and not (dims and dims.index("b") is not None and entry.role)):
+    if entry.is_per_weight or (names_no_tokens and not (dims and dims.index("b") is not None and entry.role)):
         return []
     if (owners := batch.logit_owners) is not None and is_of_head(entry) and shape[-2:-1] == (len(owners),):
         return [] if spans_step else [View("ends", (len(shape) - 2,), owners=tuple(owners.tolist()))]

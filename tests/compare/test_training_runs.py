@@ -1,0 +1,93 @@
+"""Real gloo training runs against a single rank."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dumpd
+from tests.support import training_styles as styles
+from tests.support.captures import compared, recorded
+from tests.support.models import Function
+from tests.support.processes import ROOT
+
+models = pytest.mark.models
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    command = [sys.executable, "-m", "tests.support.training_styles", folder]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT) for rank in range(styles.SIZE)]
+    try:
+        for dtype in ("float32", "bfloat16"):
+            styles.train(folder / dtype, dtype=dtype)
+        styles.split_tokens(folder / "whole")
+        styles.padded(folder / "masked", pads_with=0, masks=True)
+        assert [rank.wait() for rank in ranks] == [0] * styles.SIZE
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return lambda *parts: dumpd.load(folder.joinpath(*parts))
+
+
+@models
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("style", styles.STYLES)
+def test_clean_training_matches_one_rank(run, style, dtype):
+    report = compared(run(dtype), run(style, dtype))
+    assert (report.verdict, report.problems, report.cause) == ("match", [], None)
+    assert report.of("lm_head.weight.optimizer.exp_avg").status == "passed"
+
+
+@models
+@pytest.mark.parametrize("module", styles.WRONG_BACKWARD)
+@pytest.mark.parametrize("style", styles.STYLES)
+def test_a_wrong_backward_behind_a_right_forward_is_located(run, style, module):
+    cause = compared(run("float32"), run(style, module)).cause
+    assert (cause.module, cause.step) == (module, 0), cause
+
+
+@models
+@pytest.mark.parametrize("baseline", ["whole", "reduced"])
+def test_a_replicated_weights_gradient_that_is_not_reduced(run, baseline):
+    assert compared(run(baseline), run("reduced")).verdict == "match"
+    cause = compared(run(baseline), run("unreduced")).cause
+    assert (cause.name, cause.kind) == ("0.weight.grad", "replicas_disagree"), cause
+
+
+@models
+def test_nan_in_padding_is_blamed_on_the_module_that_spreads_it(run):
+    cause = compared(run("masked"), run("padded")).cause
+    assert (cause.module, cause.kind, cause.ranks) == ("scale", "non_finite", [1])
+
+
+@models
+def test_a_collective_has_each_ranks_part_and_the_sum(run):
+    capture, name = run("operators"), "model.layers.0.mlp.op._c10d_functional.all_reduce"
+    assert capture.problems == []
+    total = sum(capture.tensor(f"{name}.input", rank=rank) for rank in range(styles.SIZE))
+    assert torch.allclose(capture.tensor(f"{name}.output", rank=0), total, atol=1e-6)
+
+
+@models
+def test_ranks_that_record_save_the_same_steps_when_one_fires(run):
+    capture = run("watched")
+    assert (capture.problems, capture.fired.rank, capture.fired.watched_step) == ([], 2, 6)
+    assert {int(capture.tensor("input.0", step=0, rank=rank)[0]) for rank in range(styles.SIZE)} == {3}
+
+
+def test_the_evidence_gives_the_line_of_the_first_operator_that_differs(tmp_path):
+    def run_with(factor):
+        def work(x):
+            bent = x.sin()
+            return (bent * factor).tanh()
+
+        model = torch.nn.Sequential(Function(work))
+        return recorded(tmp_path, model, torch.arange(64.0).view(2, 32), settings={"ops": True})
+
+    assert compared(run_with(1.0), run_with(1.0)).verdict == "match"
+    cause = compared(run_with(1.0), run_with(1.1)).cause
+    assert (cause.module, cause.name) == ("0", "0.op.aten.mul.output")
+    assert "return (bent * factor).tanh()" in cause.evidence

@@ -1,0 +1,96 @@
+"""One gloo rank that trains a Llama under each kind of parallelism in turn, clean and with planted bugs."""
+
+import contextlib
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import dumpd
+from dumpd.demo.small_llama import SmallLlama
+from dumpd.demo.tensor_parallel import shard
+from tests.support.models import Function
+
+SIZE = 3
+BATCHES = (torch.arange(4 * SIZE * 12) * 37 % 251).view(4, SIZE, 12)
+WRONG_BACKWARD = ("model.layers.1.post_attention_layernorm", "model.layers.0.self_attn.k_proj")
+STYLES = ("tensor", "data", "sharded")
+
+
+class Leaky(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: gradient * 1.05)
+
+
+def train(path, style=None, mesh=None, dtype="float32", wrong=None):
+    """Two optimizer steps, of two micro-batches each."""
+    model = called = SmallLlama(2).to(getattr(torch, dtype))
+    if wrong:
+        model.get_submodule(wrong).register_forward_pre_hook(lambda _, given: Leaky.apply(*given), prepend=True)
+    if style == "tensor":
+        shard(model, mesh)
+    elif style == "data":
+        called = nn.parallel.DistributedDataParallel(model)
+    elif style == "sharded":
+        for part in (*model.model.layers, model):
+            fully_shard(part, mesh=mesh)
+    optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
+    with dumpd.record(path, model, grads=True, params=True) if path else contextlib.nullcontext():
+        for number, batch in enumerate(BATCHES[:, [dist.get_rank()]] if style in ("data", "sharded") else BATCHES):
+            with called.no_sync() if style == "data" and not number % 2 else contextlib.nullcontext():
+                nn.functional.cross_entropy(called(batch)["logits"].flatten(0, 1).float(), batch.flatten()).backward()
+            if number % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+    return [getattr(weight, "_local_tensor", weight) for weight in model.parameters()]
+
+
+def split_tokens(path, *, ranks=1, reduces=True):
+    """Each rank normalises its own tokens, so the norm's gradient must be summed over them."""
+    torch.manual_seed(0)
+    model, tokens = nn.Sequential(nn.RMSNorm(32), nn.Tanh()), torch.randn(12, 32)
+    with dumpd.record(path, model, grads=True, params=True):
+        model(tokens.chunk(ranks)[dist.get_rank()] if ranks > 1 else tokens).sum().backward()
+        if ranks > 1 and reduces:
+            dist.all_reduce(model[0].weight.grad)
+
+
+def padded(path, *, pads_with, masks):
+    """`scale` takes the largest value of the batch, with or without its padding."""
+
+    def run(input_ids, attention_mask):
+        is_real = attention_mask.bool()
+        return model.scale(model.embed(input_ids).masked_fill(~is_real[..., None], pads_with), is_real)
+
+    torch.manual_seed(0)
+    scale = Function(lambda x, is_real: x / (x[is_real] if masks else x).abs().max())
+    model = Function(run, embed=nn.Embedding(256, 32), scale=scale)
+    with dumpd.record(path, model):
+        model(input_ids=BATCHES[0], attention_mask=(torch.arange(12) < torch.tensor([[12], [9], [7]])).long())
+
+
+if __name__ == "__main__":
+    folder, number = Path(sys.argv[1]), int(sys.argv[2])
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=SIZE, rank=number)
+    ranks = init_device_mesh("cpu", (SIZE,))
+    for name in STYLES:
+        bare = train(None, name, ranks)
+        assert all(map(torch.equal, bare, train(folder / name / "float32", name, ranks)))
+        train(folder / name / "bfloat16", name, ranks, "bfloat16")
+        for module in WRONG_BACKWARD:
+            train(folder / name / module, name, ranks, wrong=module)
+    split_tokens(folder / "reduced", ranks=SIZE)
+    split_tokens(folder / "unreduced", ranks=SIZE, reduces=False)
+    padded(folder / "padded", pads_with=torch.nan, masks=number != 1)
+    shard(served := SmallLlama(1), ranks)
+    with dumpd.record(folder / "operators", served, ops=True, filter='module == "model.layers.0.mlp"'):
+        served(BATCHES[0])
+    with dumpd.record(folder / "watched", watched := Function(lambda x: x + 1), trigger="nan"):
+        for step in range(9):
+            watched(torch.tensor([step, torch.nan if (step, number) == (6, 2) else 0]))
+            dist.barrier()
+    dist.destroy_process_group()
