@@ -10,7 +10,7 @@ from rich.text import Text
 from dumpd.compare.options import Verbosity
 from dumpd.compare.records import Cause, Comparison, Config, InputIds, RankInfo, Record, Summary, TensorComparison
 from dumpd.protocol.names import counted, numbered, printable
-from dumpd.report.wording import coverage_line, details, gist_of, inputs_line, layouts_line, rank_line
+from dumpd.report.wording import coverage_line, details, gist_of, kind_of, place_of, where_of, inputs_line, layouts_line, rank_line
 
 _SCREEN_LINES = 23
 _MAX_ITEMS = 4
@@ -62,7 +62,7 @@ class TerminalReport:
                 yield "layout", layouts
             if summary.cause.downstream:
                 yield "then", f"{counted(summary.cause.downstream, 'more tensor')} downstream"
-        also = [f"{_place(cause)}: {_kind(cause)}; {_where(cause)}. {cause.evidence}" for cause in summary.other_causes]
+        also = [f"{place_of(cause)}: {kind_of(cause)}; {where_of(cause)}. {cause.evidence}" for cause in summary.other_causes]
         yield from _section("also", also, items)
         unstable = [f"{each.name}: {each.amplification:.0f} times its rounding" for each in summary.unstable]
         yield from _section("unstable", unstable, items)
@@ -83,26 +83,12 @@ def _headline(summary: Summary) -> str:
         if summary.passed < summary.total:
             agreeing = f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest need not"
         return f": {agreeing}" if summary.verdict == "match" else ": nothing differs, but not everything was checked"
-    return printable(f" at {_place(summary.cause)}: {_kind(summary.cause)}")
-
-
-def _place(cause: Cause) -> str:
-    return cause.name if cause.module is None else cause.module or "the root module"
-
-
-def _kind(cause: Cause) -> str:
-    return cause.kind.replace("_", " ")
-
-
-def _where(cause: Cause) -> str:
-    tokens = f"; {numbered('token', dict.fromkeys(cause.tokens))}" if cause.tokens else ""
-    tokens += f" of {numbered('sequence', dict.fromkeys(cause.sequences))}" if any(cause.sequences) else ""
-    return f"step {cause.step}; {numbered('rank', cause.ranks)}{tokens}"
+    return printable(f" at {place_of(summary.cause)}: {kind_of(summary.cause)}")
 
 
 def _cause_rows(cause: Cause) -> Iterator[Row]:
     yield "tensor", cause.name
-    yield "where", f"{_where(cause)}; replica {cause.replica}"
+    yield "where", f"{where_of(cause)}; replica {cause.replica}"
     yield "evidence", cause.evidence
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dumpd.compare.records import Comparison, Coverage, Held, InputRow, TensorComparison, ValueComparison
+from dumpd.compare.records import Cause, Comparison, Coverage, Held, InputRow, TensorComparison, ValueComparison
 from dumpd.protocol.names import counted, listing, numbered, shortened
 
 _ALIGNERS = {
@@ -12,6 +12,20 @@ _ALIGNERS = {
     "smart": "by their ids",
     "samples": "as whole samples, by their values",
 }
+
+
+def place_of(cause: Cause) -> str:
+    return cause.name if cause.module is None else cause.module or "the root module"
+
+
+def kind_of(cause: Cause) -> str:
+    return cause.kind.replace("_", " ")
+
+
+def where_of(cause: Cause) -> str:
+    tokens = f"; {numbered('token', dict.fromkeys(cause.tokens))}" if cause.tokens else ""
+    tokens += f" of {numbered('sequence', dict.fromkeys(cause.sequences))}" if any(cause.sequences) else ""
+    return f"step {cause.step}; {numbered('rank', cause.ranks)}{tokens}"
 
 
 def gist_of(record: Comparison) -> str:
@@ -67,6 +81,10 @@ def inputs_line(row: InputRow) -> str:
     return f"step {row.step}, rank {row.rank}: {counted(row.num_tokens, 'token')}: {held}; {positions}"
 
 
+def layout_line(layout: str, origin: str, ranks: list[int]) -> str:
+    source = {"whole": "", "inferred": " (inferred)"}.get(origin, f" (from {origin})")
+    return f"{layout}{source} on {numbered('rank', ranks)}"
+
+
 def _layout(held: Held) -> str:
-    source = {"whole": "", "inferred": " (inferred)"}.get(held.layout_from, f" (from {held.layout_from})")
-    return f"{held.layout}{source} on {numbered('rank', held.ranks)}"
+    return layout_line(held.layout, held.layout_from, held.ranks)
