@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-models test-engines test-faults test-fuzz test-soak test-deploy test-hub lint bench bench-faults
+.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub lint bench bench-faults
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -11,7 +11,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest $(FLAGS)
 
-test-models test-engines test-faults test-fuzz test-soak test-hub: test-%: .venv/installed
+test-models test-engines test-browser test-faults test-fuzz test-soak test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* $(FLAGS)
 
 test-deploy: .venv/installed .tools/installed

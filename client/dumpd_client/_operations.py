@@ -167,6 +167,14 @@ def records(comparison: str, *, status: str | None = None, offset: int = 0, limi
     return RecordPage.model_validate((yield Request("GET", f"/compare/{_segment(comparison)}/records", query=query)))
 
 
+def report(comparison: str) -> Operation[str]:
+    """A comparison's report with its pictures, as the text of one HTML file."""
+    yield Request(
+        "GET", f"/compare/{_segment(comparison)}/report.html", wait=_POLL_SECONDS, sink=(text := io.BytesIO())
+    )
+    return text.getvalue().decode()
+
+
 def delete_comparison(comparison: str) -> Operation[None]:
     """Cancel a comparison, or remove its result."""
     yield Request("DELETE", f"/compare/{_segment(comparison)}")

@@ -17,6 +17,7 @@ from dumpd.analysis.reference import hold_in, load_reference, mixes_dtypes, weig
 from dumpd.analysis.stability import unstable_modules
 from dumpd.compare.bundles import Side
 from dumpd.compare.comparison import calibrate, compare, part_of
+from dumpd.compare.figures import Illustrator
 from dumpd.compare.inventory import Decode
 from dumpd.compare.options import Options, Sensitivity
 from dumpd.compare.presets.vllm import as_transformers
@@ -40,6 +41,7 @@ def replay(
     sensitivity: Sensitivity = "auto",
     decode: Decode | None = None,
     scratch: Path | None = None,
+    illustrator: Illustrator | None = None,
 ) -> Iterator[Record]:
     """The records of `compare`, with the reference as the baseline. Its own tensors pass through `scratch`."""
     progress = progress or (lambda fraction: None)
@@ -57,7 +59,14 @@ def replay(
             )
             calibration = calibrate(baseline, noisy, Options(), part_of(progress, 0.7, 0.85), is_replay=True)
         compared = compare(
-            baseline, capture, options, part_of(progress, 0.85, 1), noise=calibration, decode=decode, is_replay=True
+            baseline,
+            capture,
+            options,
+            part_of(progress, 0.85, 1),
+            noise=calibration,
+            decode=decode,
+            is_replay=True,
+            illustrator=illustrator,
         )
         for each in compared:
             if isinstance(each, Config):

@@ -7,12 +7,9 @@ from typing import Annotated
 import typer
 
 from dumpd.cli import compare_flags as flags
-from dumpd.cli.output import remark
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import local_capture
 from dumpd.errors import InvalidValueError
-
-_Hidden = Annotated[str | None, typer.Option(hidden=True)]
 
 
 def compare(
@@ -47,9 +44,14 @@ def compare(
     output_format: flags.OutputFormat = Format.text,
     report_path: flags.ReportPath = None,
     scheduler: flags.Scheduler = None,
-    viz_bundle_details: Annotated[bool, typer.Option("--viz-bundle-details", hidden=True)] = False,
-    viz_output_dir: _Hidden = None,
-    visualize_per_token: _Hidden = None,
+    html: flags.Html = None,
+    viz_bundle_details: Annotated[
+        bool, typer.Option("--viz-bundle-details", help="Draw each tensor as a PNG.")
+    ] = False,
+    viz_output_dir: Annotated[str, typer.Option(metavar="FOLDER", help="Where those go.")] = "comparator_viz",
+    visualize_per_token: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Draw the error by layer and token as a PNG.")
+    ] = None,
 ) -> None:
     """Find where TARGET departs from BASELINE. Exits 0 for match, 1 for diverged, 2 for incomplete or an error."""
     options = flags.options_from(dict(locals()), config)
@@ -65,21 +67,28 @@ def compare(
             "Give two captures: dumpd compare BASELINE TARGET. Put them before --grouping-skip-keys and "
             "--diff-threshold, which take all the words that follow."
         )
-    if viz_bundle_details or visualize_per_token:
-        remark("dumpd draws no pictures. --verbosity verbose --output-format json gives each token's error.")
     gc.set_threshold(comparison.YOUNG_OBJECTS)
     decode = load_decoder(tokenizer) if tokenizer else None
     with contextlib.ExitStack() as leases:
         folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]
         left, right, clean = load(folders[0]), load(folders[1]), load(folders[2]) if noise else None
+        drawings = None
+        if html or viz_bundle_details or visualize_per_token:
+            from dumpd.cli.drawings import Drawings
+
+            drawings = Drawings(
+                folders, decode, html, viz_output_dir if viz_bundle_details else None, visualize_per_token
+            )
+        illustrator = drawings.illustrator if drawings else None
         executor = leases.enter_context(contextlib.closing(open_executor(scheduler, folders)))
         report_and_exit(
             lambda progress: comparison.compare(
-                left, right, options, progress, noise=clean, decode=decode, executor=executor
+                left, right, options, progress, noise=clean, decode=decode, executor=executor, illustrator=illustrator
             ),
             output_format,
             options.verbosity,
             report_path,
             folders,
             {"baseline_path": sides[0], "target_path": sides[1]},
+            drawings,
         )

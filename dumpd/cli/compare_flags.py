@@ -44,6 +44,7 @@ Tokenizer = Annotated[str | None, _flag("A hub id or a folder, to show token ids
 Verbosity = Annotated[str | None, _flag("minimal, normal (the default) or verbose.", "LEVEL")]
 OutputFormat = Annotated[Format, typer.Option(help="json prints every record, as JSON Lines.")]
 ReportPath = Annotated[str | None, _flag("Also write the JSON Lines to this file.", "FILE")]
+Html = Annotated[str | None, _flag("Also write a report with pictures, as one HTML file.", "FILE")]
 Scheduler = Annotated[str | None, _flag("Have this Dask scheduler's workers read the tensors.", "ADDRESS")]
 
 

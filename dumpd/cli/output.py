@@ -2,10 +2,12 @@
 
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import printable
 
 Url = Annotated[str | None, typer.Option(help="The controller. Default: DUMPD_URL, or http://127.0.0.1:7460.")]
@@ -31,3 +33,20 @@ def size_in_words(size: float) -> str:
             break
         size /= 1024
     return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
+
+
+def writable(name: str, captures: Sequence[Path], *, is_folder: bool = False) -> Path:
+    """Makes the folders above it, and leaves a file that is there as it is."""
+    path = Path(name)
+    for capture in captures:
+        if path.resolve().is_relative_to(capture.resolve()):
+            raise InvalidValueError(
+                f"{path} lies inside {capture}, and dumpd never writes into a capture. Choose another."
+            )
+    try:
+        (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
+        if not is_folder:
+            path.open("ab").close()
+    except OSError as error:
+        raise InvalidValueError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
+    return path

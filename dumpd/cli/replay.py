@@ -38,6 +38,7 @@ def replay(
     verbosity: flags.Verbosity = None,
     output_format: flags.OutputFormat = Format.text,
     report_path: flags.ReportPath = None,
+    html: flags.Html = None,
 ) -> None:
     """Judge each module of CAPTURE on its own error, against MODEL in high precision. Exits as compare does."""
     options = flags.options_from(dict(locals()), config)
@@ -47,16 +48,22 @@ def replay(
     if sensitivity not in (choices := get_args(Sensitivity)):
         raise InvalidValueError(f"The sensitivity {sensitivity!r} is not known. Choose from: {', '.join(choices)}.")
     from dumpd.analysis.replay import replay as run
+    from dumpd.cli.drawings import Drawings
     from dumpd.compare.tokenizer import load_decoder
 
     sys.path.append(str(Path.cwd()))  # For a factory in the user's own folder.
     how, decode = cast(Sensitivity, sensitivity), load_decoder(tokenizer) if tokenizer else None
     with local_capture(capture) as folder:
+        drawings = Drawings([folder], decode, html) if html else None
+        illustrator = drawings.illustrator if drawings else None
         report_and_exit(
-            lambda progress: run(load(folder), reference, options, progress, sensitivity=how, decode=decode),
+            lambda progress: run(
+                load(folder), reference, options, progress, sensitivity=how, decode=decode, illustrator=illustrator
+            ),
             output_format,
             options.verbosity,
             report_path,
             [folder],
             {"target_path": capture},
+            drawings,
         )

@@ -7,16 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING
 
 import typer
 
-from dumpd.cli.output import remark
+from dumpd.cli.output import remark, writable
 from dumpd.cli.transfer import is_url
-from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import without_token
 
 if TYPE_CHECKING:
+    from dumpd.cli.drawings import Drawings
     from dumpd.compare.options import Verbosity
     from dumpd.compare.records import Record
 
@@ -39,6 +39,7 @@ def report_and_exit(
     report_path: str | None,
     captures: Sequence[Path],
     references: Mapping[str, str],
+    drawings: "Drawings | None" = None,
 ) -> None:
     """`references` are the captures as the user named them, by their keys in the config record."""
     from dumpd.compare.records import Config, Summary
@@ -49,7 +50,7 @@ def report_and_exit(
     is_streaming = is_json or verbosity == "verbose"
     try:
         with (
-            _report_file(report_path, captures) as file,
+            writable(report_path, captures).open("wb") if report_path else contextlib.nullcontext() as file,
             _progress(not (is_streaming and sys.stdout.isatty())) as progress,
         ):
             for record in run(progress):
@@ -58,31 +59,19 @@ def report_and_exit(
                 report.add(record, None if is_json else console)
                 for stream in filter(None, (file, sys.stdout.buffer if is_json else None)):
                     stream.write(json_line(record))
+                if drawings:
+                    drawings.add(json_line(record))
         assert isinstance(record, Summary)
         if not is_json:
             report.show(record, console)
         sys.stdout.flush()
+        if drawings:
+            drawings.write()
     except BrokenPipeError:
         # The reader left early, as `head` does. Left to click, this would exit 1, which means `diverged`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise typer.Exit(_EXIT_CODES["incomplete"]) from None
     raise typer.Exit(_EXIT_CODES[record.verdict])
-
-
-def _report_file(name: str | None, captures: Sequence[Path]) -> contextlib.AbstractContextManager[BinaryIO | None]:
-    if not name:
-        return contextlib.nullcontext()
-    path = Path(name)
-    for capture in captures:
-        if path.resolve().is_relative_to(capture.resolve()):
-            raise InvalidValueError(
-                f"{path} lies inside {capture}, and dumpd never writes into a capture. Choose another."
-            )
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("wb")
-    except OSError as error:
-        raise InvalidValueError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from dumpd.compare.bundles import Side
+from dumpd.compare.figures import Illustrator
 from dumpd.compare.inventory import Decode, inventory
 from dumpd.compare.judging.calibration import Calibration, is_no_noise
 from dumpd.compare.measured import Progress, measured_rounds
@@ -32,6 +33,7 @@ def compare(
     decode: Decode | None = None,
     is_replay: bool = False,
     executor: Executor | None = None,
+    illustrator: Illustrator | None = None,
 ) -> Iterator[Record]:
     """The config, each side's ranks and tokens, a record for each tensor or value, and the summary.
 
@@ -61,6 +63,8 @@ def compare(
                 merger.add(record)
             else:
                 yield counted(record)
+        if illustrator:
+            illustrator.add(measured)
     yield from map(counted, merger.records())
     yield tally.summary(schedule, counts)
 

@@ -94,7 +94,14 @@ class Illustrator:
         place, worst = result.record.location, _worst(errors, baseline, target)
         self.figures.elements.append(
             Elements(
-                result.record.name, place.step, place.replica, place.call, result.has_failed, histogram.tolist(), worst, pictures
+                result.record.name,
+                place.step,
+                place.replica,
+                place.call,
+                result.has_failed,
+                histogram.tolist(),
+                worst,
+                pictures,
             )
         )
 
@@ -125,7 +132,9 @@ class Illustrator:
             self.figures.tokens.append(Token(round.place.step, sequence, position, self._text_of(round, number)))
         for row, errors in rows.items():
             if row in self.figures.errors or len(self.figures.errors) < _MAX_ROWS:
-                cells = {first + column: float(f"{errors[at]:.2g}") for column, at in enumerate(shown) if errors[at] >= 0}
+                cells = {
+                    first + column: float(f"{errors[at]:.2g}") for column, at in enumerate(shown) if errors[at] >= 0
+                }
                 self.figures.errors.setdefault(row, {}).update(cells)
 
     def _text_of(self, round: Round, number: int) -> str:

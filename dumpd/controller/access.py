@@ -57,7 +57,12 @@ class Gate:
         if self._token is None and not _cannot_be_rebound(host := headers.get("host", "localhost")):
             detail = f"Without a token, the controller does not answer to the name {shortened(host)}. "
             return JSONResponse({"detail": detail + "Use localhost, or give it a DUMPD_TOKEN."}, 403)
-        if self._token is not None and not hmac.compare_digest(_offered_token(headers), self._token.encode()):
+        is_page = scope["method"] == "GET" and (scope["path"] == "/" or scope["path"].startswith("/page/"))
+        if (
+            self._token is not None
+            and not is_page
+            and not hmac.compare_digest(_offered_token(headers), self._token.encode())
+        ):
             detail = (
                 f"The token is {'wrong' if 'authorization' in headers else 'missing'}. Set DUMPD_TOKEN to the "
                 "controller's, or send it as `Authorization: Bearer TOKEN`."

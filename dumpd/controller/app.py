@@ -15,6 +15,7 @@ from dumpd.controller.routes.compare import compare_routes
 from dumpd.controller.routes.control import control_routes
 from dumpd.controller.routes.inspection import inspection_routes
 from dumpd.controller.routes.operations import operation_routes
+from dumpd.controller.routes.page import page_routes
 from dumpd.controller.routes.sglang import sglang_routes
 from dumpd.protocol.names import shortened
 from dumpd_client import __version__
@@ -47,6 +48,7 @@ def create_app(controller: Controller, token: str | None) -> ASGIApp:
         sglang_routes,
     ):
         app.include_router(routes(controller))
+    app.include_router(page_routes(has_token=token is not None))
     app.add_exception_handler(errors.DumpdError, _explain_error)
     app.add_exception_handler(RequestValidationError, _explain_parameter)
     app.add_exception_handler(OSError, _explain_disk)

@@ -20,6 +20,7 @@ from dumpd.compare.options import Options
 from dumpd.controller.bodies import CompareBody
 from dumpd.controller.catalog import Catalog
 from dumpd.controller.database import Database
+from dumpd.controller.results import read_page, read_report
 from dumpd.controller.retries import Retry
 from dumpd.errors import ConflictError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.protocol.names import listing, shortened
@@ -99,6 +100,7 @@ class Comparisons:
                 "scheduler": self.scheduler,
                 "started_in": str(self._started_in),
                 "options": body.model_dump(include=set(Options.model_fields)),
+                "figures": str(self._figures_file(comparison.id)),
                 "output": str(self._records_file(comparison.id)),
             }
             self._tasks[comparison.id] = asyncio.create_task(self._run(comparison, task, leases.pop_all()))
@@ -118,11 +120,13 @@ class Comparisons:
         return Summary(**comparison.summary, **ids)
 
     async def records(self, comparison_id: str, status: str | None, offset: int, limit: int) -> RecordPage:
-        if isinstance(await self.result(comparison_id, 0), PendingComparison):
-            raise ConflictError(
-                f"Comparison {comparison_id} is still running. Wait with GET /compare/{comparison_id}?wait=60."
-            )
-        return await asyncio.to_thread(_read_page, self._records_file(comparison_id), status, offset, limit)
+        await self._finished(comparison_id)
+        return await asyncio.to_thread(read_page, self._records_file(comparison_id), status, offset, limit)
+
+    async def report(self, comparison_id: str) -> str:
+        summary = await self._finished(comparison_id)
+        files = self._records_file(comparison_id), self._figures_file(comparison_id)
+        return await asyncio.to_thread(read_report, *files, (summary.baseline, summary.target))
 
     async def delete(self, comparison_id: str) -> None:
         del self._known[self._find(comparison_id).id]
@@ -130,7 +134,7 @@ class Comparisons:
             task.cancel()
             await asyncio.wait([task])
         self._database.delete("comparisons", comparison_id)
-        self._database.disk.later(lambda: self._records_file(comparison_id).unlink(missing_ok=True))
+        self._database.disk.later(lambda: self._remove_files(comparison_id))
 
     async def expire(self, retention_seconds: float | None) -> None:
         ended = sorted((each for each in self._known.values() if each.id not in self._tasks), key=lambda c: -c.created)
@@ -144,6 +148,13 @@ class Comparisons:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    async def _finished(self, comparison_id: str) -> Summary:
+        if isinstance(result := await self.result(comparison_id, 0), PendingComparison):
+            raise ConflictError(
+                f"Comparison {comparison_id} is still running. Wait with GET /compare/{comparison_id}?wait=60."
+            )
+        return result
+
     def _find(self, comparison_id: str) -> _Comparison:
         if comparison_id not in self._known:
             raise NotFoundError(
@@ -155,13 +166,20 @@ class Comparisons:
         """Records of comparisons that were interrupted, or that a lost database listed."""
         for file in self._folder.glob("*.jsonl"):
             if (known := self._known.get(file.stem)) is None or not (known.summary or known.id in self._tasks):
-                file.unlink()
+                self._remove_files(file.stem)
         for folder in self._folder.glob("*.scratch"):
             if folder.stem not in self._tasks:
                 shutil.rmtree(folder, ignore_errors=True)
 
     def _records_file(self, comparison_id: str) -> Path:
         return self._folder / f"{comparison_id}.jsonl"
+
+    def _figures_file(self, comparison_id: str) -> Path:
+        return self._folder / f"{comparison_id}.figures"
+
+    def _remove_files(self, comparison_id: str) -> None:
+        for file in (self._figures_file(comparison_id), self._records_file(comparison_id)):
+            file.unlink(missing_ok=True)
 
     async def _run(self, comparison: _Comparison, task: dict[str, Any], leases: contextlib.ExitStack) -> None:
         scratch = self._folder / f"{comparison.id}.scratch"  # A killed worker cannot remove its own.
@@ -208,19 +226,3 @@ class Comparisons:
                 with contextlib.suppress(ProcessLookupError):
                     process.kill()
                 await process.wait()
-
-
-def _read_page(path: Path, status: str | None, offset: int, limit: int) -> RecordPage:
-    page, total = [], 0
-    try:
-        with path.open("rb") as lines:
-            for line in lines:
-                if status is None or (
-                    f'"status":"{status}"'.encode() in line and json.loads(line).get("status") == status
-                ):
-                    if offset <= total < offset + limit:
-                        page.append(json.loads(line))
-                    total += 1
-    except OSError as error:
-        raise UnreadableError(f"{path} cannot be read: {error.strerror}. Run the comparison again.") from None
-    return RecordPage(total=total, offset=offset, records=page)

@@ -10,7 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from dumpd.compare.comparison import YOUNG_OBJECTS, compare
+from dumpd.compare.figures import Illustrator
 from dumpd.compare.measuring.scheduler import open_executor
 from dumpd.compare.options import Options
 from dumpd.compare.records import Record
@@ -21,6 +24,8 @@ from dumpd.report.json_lines import json_line
 from dumpd.store.capture import load
 
 _PROGRESS_SECONDS = 0.2
+_ELEMENT_BUDGET = 2**24
+"""Small, since every comparison pays for it and few reports are opened."""
 
 
 def main() -> None:
@@ -37,10 +42,12 @@ def main() -> None:
             reported_at = time.monotonic()
             _report(progress=fraction)
 
+    illustrator = Illustrator(None, _ELEMENT_BUDGET)
     try:
         with Path(task["output"]).open("wb") as output:
-            for record in _records(task, progress):
+            for record in _records(task, progress, illustrator):
                 output.write(line := json_line(record))
+        Path(task["figures"]).write_bytes(msgspec.json.encode(illustrator.figures))
         _report(summary=json.loads(line))
     except BrokenPipeError:
         pass  # The controller has gone, and the work with it.
@@ -48,19 +55,27 @@ def main() -> None:
         _report(error=str(error))
 
 
-def _records(task: dict[str, Any], progress: Progress) -> Iterator[Record]:
+def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator) -> Iterator[Record]:
     target, options = load(task["target"]), Options(**task["options"])
     if task["reference"] is None:
         baseline, noise = load(task["baseline"]), load(task["noise"]) if "noise" in task else None
         folders = [each.path for each in (baseline, target, noise) if each]
         with contextlib.closing(open_executor(task["scheduler"], folders)) as executor:
-            yield from compare(baseline, target, options, progress, noise=noise, executor=executor)
+            yield from compare(
+                baseline, target, options, progress, noise=noise, executor=executor, illustrator=illustrator
+            )
         return
     from dumpd.analysis.replay import replay
 
     sys.path.append(task["started_in"])  # For a factory in the operator's own folder.
     yield from replay(
-        target, task["reference"], options, progress, sensitivity=task["sensitivity"], scratch=Path(task["scratch"])
+        target,
+        task["reference"],
+        options,
+        progress,
+        sensitivity=task["sensitivity"],
+        scratch=Path(task["scratch"]),
+        illustrator=illustrator,
     )
 
 

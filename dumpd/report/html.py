@@ -4,7 +4,6 @@ import base64
 import functools
 import gzip
 import hashlib
-from collections.abc import Iterable
 from importlib import resources
 from typing import Any
 
@@ -96,7 +95,9 @@ class HtmlReport:
 
     def _texts_within(self, first: int, last: int) -> list[str]:
         """Without the names that only rows outside that range have."""
-        unused = {key[0] for key in self._numbers} - {key[0] for key, at in self._numbers.items() if first <= at <= last}
+        unused = {key[0] for key in self._numbers} - {
+            key[0] for key, at in self._numbers.items() if first <= at <= last
+        }
         return ["" if text in unused else printable(text[:400]) for text in self._texts]
 
     def _first_failure(self, cause: Cause) -> int | None:
@@ -123,13 +124,6 @@ class HtmlReport:
 
     def _text(self, text: str) -> int:
         return self._texts.setdefault(text, len(self._texts))
-
-
-def render_lines(lines: Iterable[bytes], figures: Figures, sides: tuple[str, str]) -> str:
-    report = HtmlReport()
-    for line in lines:
-        report.add(line)
-    return report.render(figures, sides)
 
 
 @functools.cache

@@ -9,8 +9,18 @@ from rich.text import Text
 
 from dumpd.compare.options import Verbosity
 from dumpd.compare.records import Cause, Comparison, Config, InputIds, RankInfo, Record, Summary, TensorComparison
-from dumpd.protocol.names import counted, numbered, printable
-from dumpd.report.wording import coverage_line, details, gist_of, kind_of, place_of, where_of, inputs_line, layouts_line, rank_line
+from dumpd.protocol.names import counted, printable
+from dumpd.report.wording import (
+    coverage_line,
+    details,
+    gist_of,
+    inputs_line,
+    kind_of,
+    layouts_line,
+    place_of,
+    rank_line,
+    where_of,
+)
 
 _SCREEN_LINES = 23
 _MAX_ITEMS = 4
@@ -62,7 +72,10 @@ class TerminalReport:
                 yield "layout", layouts
             if summary.cause.downstream:
                 yield "then", f"{counted(summary.cause.downstream, 'more tensor')} downstream"
-        also = [f"{place_of(cause)}: {kind_of(cause)}; {where_of(cause)}. {cause.evidence}" for cause in summary.other_causes]
+        also = [
+            f"{place_of(cause)}: {kind_of(cause)}; {where_of(cause)}. {cause.evidence}"
+            for cause in summary.other_causes
+        ]
         yield from _section("also", also, items)
         unstable = [f"{each.name}: {each.amplification:.0f} times its rounding" for each in summary.unstable]
         yield from _section("unstable", unstable, items)

@@ -1,6 +1,7 @@
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
+from fastapi.responses import HTMLResponse
 
 from dumpd.compare.records import Status
 from dumpd.controller.bodies import CompareBody, documented, read_body
@@ -37,6 +38,11 @@ def compare_routes(controller: Controller) -> APIRouter:
     async def records(id: str, status: Status | None = None, offset: Offset = 0, limit: Limit = 100) -> RecordPage:
         """The records of `dumpd compare --output-format json`, a page at a time."""
         return await comparisons.records(id, status, offset, limit)
+
+    @router.get("/{id}/report.html", response_class=HTMLResponse)
+    async def report(id: str) -> HTMLResponse:
+        """The report with its pictures, as one file that works offline."""
+        return HTMLResponse(await comparisons.report(id))
 
     @router.delete("/{id}")
     async def delete_comparison(id: str) -> dict[str, str]:

@@ -1,0 +1,48 @@
+"""The files that a comparison draws on request: the HTML report, and SGLang's pictures."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from dumpd.cli.output import remark, writable
+from dumpd.compare.figures import MAX_THUMBNAILS, Illustrator
+from dumpd.compare.inventory import Decode
+from dumpd.protocol.names import counted
+from dumpd.report import pictures
+from dumpd.report.html import HtmlReport
+
+_ELEMENT_BUDGET = 2**29
+
+
+class Drawings:
+    def __init__(
+        self,
+        captures: Sequence[Path],
+        decode: Decode | None,
+        html: str | None,
+        tensors_folder: str | None = None,
+        tokens_file: str | None = None,
+    ) -> None:
+        """It checks each path now, so that a mistake does not cost the comparison."""
+        if tensors_folder or tokens_file:
+            pictures.new_figure(1, 1)
+        self._html, self._tokens = (writable(name, captures) if name else None for name in (html, tokens_file))
+        self._tensors = writable(tensors_folder, captures, is_folder=True) if tensors_folder else None
+        self._report = HtmlReport()
+        self.illustrator = Illustrator(decode, _ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
+
+    def add(self, line: bytes) -> None:
+        if self._html:
+            self._report.add(line)
+
+    def write(self) -> None:
+        figures = self.illustrator.figures
+        if self._html:
+            self._html.write_text(self._report.render(figures), "utf-8")
+            remark(f"Wrote {self._html}")
+        if self._tokens:
+            pictures.draw_tokens(figures, self._tokens)
+            remark(f"Wrote {self._tokens}")
+        if self._tensors:
+            count = pictures.draw_tensors(figures, self._tensors)
+            limit = f", of the first {MAX_THUMBNAILS} tensors that failed and that passed" * (count >= MAX_THUMBNAILS)
+            remark(f"Wrote {counted(count, 'picture')} to {self._tensors}{limit}")

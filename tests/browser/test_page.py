@@ -1,0 +1,80 @@
+"""The operator's page, against live jobs."""
+
+import pytest
+import torch
+from playwright.sync_api import expect
+
+from tests.support.models import llama, prompt
+from tests.support.processes import Controller
+
+pytestmark = pytest.mark.browser
+
+expect.set_options(timeout=60_000)
+
+
+@pytest.mark.parametrize("token", [None, "a-token-for-the-page"])
+def test_from_filter_to_capture_to_report(page, tmp_path, monkeypatch, token):
+    if token:
+        monkeypatch.setenv("DUMPD_TOKEN", token)
+    with Controller(tmp_path / "dumps", **({"DUMPD_TOKEN": token} if token else {})) as controller:
+        page.goto(controller.url)
+        if token:
+            expect(page.get_by_label("Token")).to_be_focused()
+            page.keyboard.type(f"{token}\n")
+        expect(page.locator("#jobs")).to_contain_text("No job has attached")
+
+        stable, canary = llama(), llama()
+        canary.get_submodule("model.layers.1.mlp.up_proj").weight.data *= 1.5
+        controller.attach(stable, "stable"), controller.attach(canary, "canary")
+        expect(page.locator("#jobs .badge.good")).to_have_count(2)
+        page.get_by_label("Filter").fill('layer_id == 1 and search("mlp", name)')
+        expect(page.locator("#preview .modules").first).to_contain_text("model.layers.1.mlp.up_proj")
+        expect(page.locator("#preview")).not_to_contain_text("model.layers.0")
+        assert controller.client.captures() == []
+
+        page.get_by_label("How many steps").fill("2")
+        page.get_by_label("Filter").press("Enter")
+        expect(page.locator("#capture .outcome")).to_contain_text("Armed")
+        for shown in ("1 of 2", "complete"):
+            with torch.no_grad():
+                stable(prompt()), canary(prompt())
+            expect(page.locator("#captures tbody tr").filter(has_text=shown)).to_have_count(2)
+
+        page.get_by_label("stable/c1 as the baseline").press("Space")
+        page.get_by_label("canary/c1 as the target").press("Space")
+        page.get_by_role("button", name="Compare").press("Enter")
+        expect(page.locator("#captures .outcome")).to_contain_text("diverged at model.layers.1.mlp.up_proj")
+        with page.context.expect_page() as opening:
+            page.get_by_role("link", name="Open the report").press("Enter")
+        expect(opening.value.locator("#tensor")).to_contain_text("Worst elements")
+        expect(opening.value.locator(".verdict")).to_contain_text("canary/c1 against stable/c1")
+
+        page.bring_to_front()
+        page.get_by_label("Statistics of canary/c1").click()
+        expect(page.locator("#statistics .outcome")).to_contain_text("Steps 0 to 1")
+        page.get_by_role("button", name="Check for a hang").click()
+        expect(page.locator("#jobs .outcome")).to_contain_text("canary: healthy")
+        for button, is_enabled in (("Enable", True), ("Disable", False), ("Enable", True), ("Reset", False)):
+            page.get_by_role("button", name=button, exact=True).click()
+            expect(page.locator("#jobs .badge.warn")).to_have_count(2 * is_enabled)
+        expect(page.get_by_label("Filter")).to_have_value("")
+
+
+def test_errors_show_in_place_and_stay_text(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("DUMPD_TOKEN", "right")
+    with Controller(tmp_path / "dumps", DUMPD_TOKEN="right") as controller:
+        controller.attach(llama())
+        page.goto(controller.url)
+        page.get_by_label("Token").fill("wrong")
+        page.keyboard.press("Enter")
+        expect(page.locator("#login .outcome")).to_contain_text("The token is wrong")
+        page.get_by_label("Token").fill("right")
+        page.keyboard.press("Enter")
+        page.get_by_label("Filter").fill("<img src=x>")
+        expect(page.locator("#preview .bad")).to_contain_text("<img src=x>")
+        page.get_by_label("Filter").press("Enter")
+        expect(page.locator("#capture .outcome .bad")).to_contain_text("<img src=x>")
+        assert page.locator("img").count() == 0
+    expect(page.locator("#link")).to_contain_text("does not answer")
+    page.close()
+    page.errors[:] = [error for error in page.errors if not error.startswith("Failed to load resource")]

@@ -1,0 +1,40 @@
+import pytest
+import torch
+
+from dumpd.compare.comparison import compare
+from dumpd.compare.figures import Illustrator
+from dumpd.compare.options import Options
+from tests.support.captures import dumped
+from tests.support.processes import run_dumpd
+
+NAME = "../$\\frac{$/x"
+
+
+@pytest.fixture
+def pair(tmp_path):
+    wrong = torch.ones(4, 8)
+    wrong[2, 3], wrong[1, 1] = 1.05, torch.nan
+    return [dumped(tmp_path, {NAME: each, "same": torch.ones(3)}) for each in (torch.ones(4, 8), wrong)]
+
+
+def test_figures_hold_the_worst_elements_and_each_tokens_error(pair):
+    list(compare(*pair, Options(), illustrator=(illustrator := Illustrator(None, 2**20))))
+    (tensor,) = illustrator.figures.elements
+    assert tensor.worst == [([1, 1], "1", "nan"), ([2, 3], "1", "1.04999995")]
+    assert tensor.histogram == [30, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]
+    assert illustrator.figures.errors[NAME] == {0: 0, 1: 1e9, 2: 0.018, 3: 0}
+
+
+def test_sglangs_flags_write_png_files_inside_their_folder(pair, tmp_path):
+    flags = ["--viz-bundle-details", "--viz-output-dir", "out/viz", "--visualize-per-token", "out/tokens.png"]
+    done = run_dumpd("compare", pair[0].path, pair[1].path, *flags, cwd=tmp_path)
+    files = sorted(tmp_path.rglob("*.png"))
+    assert done.returncode == 1, done.stderr
+    names = ["out/tokens.png", "out/viz/000-step0-.._frac_x.png", "out/viz/001-step0-same.png"]
+    assert [str(file.relative_to(tmp_path)) for file in files] == names
+    assert all(file.read_bytes().startswith(b"\x89PNG") for file in files)
+
+
+def test_a_report_is_never_written_into_a_capture(pair):
+    done = run_dumpd("compare", pair[0].path, pair[1].path, "--html", pair[0].path / "report.html")
+    assert (done.returncode, done.stdout, "never writes into a capture" in done.stderr) == (2, "", True)
