@@ -116,7 +116,7 @@ class _Demo:
             *(_curl(f"{server}/generate", _REQUEST) for server in self._servers.values()),
             "dumpd disable; dumpd ls; dumpd show canary",
             shlex.join(["dumpd", "compare", str(captures / "stable"), str(captures / "canary")]),
-            f"# The API's docs: {self._controller}/docs",
+            f"# The operator's page: {self._controller}, and the API's docs: {self._controller}/docs",
         ):
             self._note(line)
         with contextlib.suppress(KeyboardInterrupt):
