@@ -303,7 +303,7 @@ class Tracker:
         if self._recorders.active or self.eager.captures or self.eager.is_on:
             request = current_request()
             described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
-            is_in_use = any(step.running for recorder in self._recorders for step in recorder.open_steps)
+            is_in_use = any(step.running for recorder in self._recorders.active for step in recorder.open_steps)
             self.eager.begin_step(self.counter, described, is_in_use=is_in_use)
             self._update_hooks()
             self._recorders.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)

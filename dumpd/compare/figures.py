@@ -166,7 +166,7 @@ def _worst(errors: Array, baseline: Array, target: Array) -> list[tuple[list[int
     return [(list(map(int, place)), _as_text(baseline[place]), _as_text(target[place])) for place in places]
 
 
-def _as_text(value: np.generic) -> str:
+def _as_text(value: np.generic | Array) -> str:
     plain = value.item()
     return f"{plain:.9g}" if isinstance(plain, float) else str(plain)
 
