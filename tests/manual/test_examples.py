@@ -1,0 +1,84 @@
+"""Runs the manual's examples as they are printed, on a network of their own, since they use the default ports."""
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import transformers
+
+import dumpd
+from tests.support.hosts import Host
+from tests.support.models import prompt
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.models
+
+
+def blocks(page, *languages):
+    found = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / page).read_text(), re.S | re.M)
+    return [(language, code) for language, code in found if language in languages]
+
+
+def in_shell(examples, folder):
+    script = "".join(f"python <<'PYTHON'\n{code}PYTHON\n" if kind == "python" else code for kind, code in examples)
+    (folder / "examples").symlink_to(ROOT / "examples")
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith("DUMPD_") and "PROXY" not in name.upper()
+    }
+    environment = kept | {"PATH": f"{Path(sys.executable).parent}:{kept['PATH']}", "DUMPD_MIN_FREE_BYTES": "1MiB"}
+    with Host() as host, host.network(), (folder / "output").open("w") as output:
+        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+        shell = subprocess.Popen(["bash", "-c", script], cwd=folder, env=environment, start_new_session=True, **streams)
+        try:
+            shell.wait(200)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    printed = (folder / "output").read_text()
+    assert "Traceback" not in printed, printed
+    return " ".join(printed.split())
+
+
+def test_the_walk_prints_what_it_says(tmp_path):
+    printed = in_shell(blocks("docs/walk.md", "sh", "python"), tmp_path)
+
+    shown = " ... ".join(text for _, text in blocks("docs/walk.md", "text"))
+    for piece in shown.split("..."):
+        _, found, printed = printed.partition(" ".join(piece.split()))
+        assert found, piece
+    assert "layers.2.attention" in (tmp_path / "report.html").read_text()
+
+
+def test_the_readmes_first_screen_captures_a_live_model(tmp_path):
+    start = blocks("README.md", "sh")[0][1]
+    printed = in_shell([("sh", start[start.index("dumpd serve") :])], tmp_path)
+
+    assert "default/c1: complete" in printed
+    assert dumpd.load(tmp_path / "dumps/default/c1").names() == ["0.input.0", "0.output", "1.input.0", "1.output"]
+
+
+def test_the_readme_finds_the_bug_of_the_walk(tmp_path):
+    comparing = blocks("README.md", "sh")[1][1].replace("# send both jobs the same request", "ask; ask; ask")
+    printed = in_shell([blocks("docs/walk.md", "sh")[0], ("sh", comparing)], tmp_path)
+
+    assert '"module":"layers.2.attention"' in printed
+    assert "diverged at layers.2.attention" in printed
+
+
+def test_the_readme_records_and_replays_with_no_controller(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).eval()
+    exec(blocks("README.md", "python")[0][1], {"dumpd": dumpd, "model": model, "input_ids": prompt()})
+    Path("dumps/baseline").rename("dumps/canary")
+    replay = blocks("README.md", "sh")[2]
+    model.save_pretrained(re.search(r"--reference (\S+)", replay[1])[1])  # A folder of that name stands for the hub.
+
+    assert "match: " in in_shell([replay], tmp_path)
