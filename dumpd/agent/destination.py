@@ -10,9 +10,10 @@ from dumpd.agent.spool import SPOOL_FOLDER
 from dumpd.environment import Environment
 from dumpd.errors import DumpdError, NoRoomError, UnreadableError
 from dumpd.protocol.messages import Order
+from dumpd.protocol.names import size_in_words
 from dumpd.store.files import make_folder, read_versioned
 from dumpd.store.records import CHARTER_FILE, Charter
-from dumpd.store.space import bytes_under, in_words, require_room
+from dumpd.store.space import bytes_under, require_room
 
 
 @dataclass(frozen=True)
@@ -63,5 +64,7 @@ def _spool(environment: Environment) -> Destination:
         ) from None
     require_room(spool, environment.min_free_bytes)
     if environment.max_bytes and (held := bytes_under(spool)) > environment.max_bytes:
-        raise NoRoomError(f"{spool} still holds {in_words(held)}, over DUMPD_MAX_BYTES. Wait until it is collected.")
+        raise NoRoomError(
+            f"{spool} still holds {size_in_words(held)}, over DUMPD_MAX_BYTES. Wait until it is collected."
+        )
     return Destination(spool, is_spool=True)

@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli.output import Json, Url, print_table, remark, size_in_words
+from dumpd.cli.output import Json, Url, print_table, remark
 from dumpd.environment import read_environment
 from dumpd.errors import NotFoundError
-from dumpd.protocol.names import counted, printable
+from dumpd.protocol.names import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, UnreachableError
 
 

@@ -7,7 +7,7 @@ import typer
 
 from dumpd.cli.output import Job, Json, Url, print_table
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import printable
+from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job, printable
 from dumpd.protocol.settings import Settings
 from dumpd_client import DumpClient, JobState, State
 
@@ -39,7 +39,7 @@ def status(job: Job = None, url: Url = None, as_json: Json = False) -> None:
     with DumpClient(url) as client:
         state = client.state()
     if job is not None and job not in (names := [each.job for each in state.jobs]):
-        raise InvalidValueError(f"There is no job {job!r}. The jobs are: {', '.join(names) or 'none'}.")
+        raise no_such_job(job, names)
     _show(state, job, as_json, with_ranks=True)
 
 
@@ -140,7 +140,7 @@ def _show(state: State, job: str | None, as_json: bool, *, with_ranks: bool = Fa
         print(state.model_dump_json())
         return
     if not state.jobs:
-        print("No job has attached. Start the model with `dumpd run`, or call dumpd.attach(model) on each rank.")
+        print(f"No job has attached. {HOW_TO_ATTACH}.")
     for warning in state.warnings:
         print(f"warning: {printable(warning)}")
     for each in state.jobs:

@@ -7,7 +7,7 @@ import typer
 from dumpd.cli.output import Json, Url
 from dumpd.cli.reporting import Format
 from dumpd.errors import ConflictError
-from dumpd.protocol.names import numbered, printable
+from dumpd.protocol.names import HOW_TO_ATTACH, numbered, printable
 from dumpd.protocol.thresholds import read_thresholds
 from dumpd_client import DumpClient
 from dumpd_client._inspection import JobDiagnosis
@@ -30,7 +30,7 @@ def diagnose(
     with DumpClient(url) as client:
         diagnosis = client.diagnose(job=job, stuck_after=stuck_after, late_after=read_thresholds(late_after or []))
     if not diagnosis.jobs:
-        raise ConflictError("No job has live ranks. Call dumpd.attach(model) on each rank.")
+        raise ConflictError(f"No job has live ranks. {HOW_TO_ATTACH}.")
     if as_json or output_format is Format.json:
         print(diagnosis.model_dump_json())
     else:

@@ -27,14 +27,6 @@ def remark(text: str) -> None:
     print(printable(text), file=sys.stderr)
 
 
-def size_in_words(size: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if size < 1024 or unit == "GiB":
-            break
-        size /= 1024
-    return f"{size:.0f} {unit}" if unit == "B" else f"{size:.1f} {unit}"
-
-
 def writable(name: str, captures: Sequence[Path], *, is_folder: bool = False) -> Path:
     """Makes the folders above it, and leaves a file that is there as it is."""
     path = Path(name)

@@ -10,10 +10,10 @@ from urllib.parse import unquote
 
 import typer
 
-from dumpd.cli.output import Url, size_in_words
+from dumpd.cli.output import Url
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import check_name, counted, printable
+from dumpd.protocol.names import check_name, counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient
 
 _CAPTURE_URL = re.compile(r"(?P<controller>https?://[^?#]+?)/captures/(?P<id>[^/?#]+(/[^/?#]+)?)(/archive)?/?")

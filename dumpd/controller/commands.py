@@ -12,8 +12,8 @@ from dumpd.controller.hub import Hub
 from dumpd.controller.jobs import Job, Jobs, latest
 from dumpd.controller.retries import Retry
 from dumpd.controller.roster import by_replica
-from dumpd.errors import ConflictError, DumpdError, InvalidValueError, NotFoundError
-from dumpd.protocol.names import counted, listing, numbered, shortened, suggestion
+from dumpd.errors import ConflictError, DumpdError, InvalidValueError
+from dumpd.protocol.names import HOW_TO_ATTACH, counted, listing, no_such_job, numbered
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
 from dumpd_client import JobState, RankState, State
@@ -85,11 +85,7 @@ class Commands:
     def _targets(self, name: str | None, only_stops: bool) -> list[Job]:
         known = self._jobs.by_name
         if name is not None and name not in known:
-            choices = f"The jobs are: {listing(sorted(known))}." if known else "No job has attached."
-            advice = self._how_to_attach([]) if self._hub.complaints or not known else ""
-            raise NotFoundError(
-                f"There is no job {shortened(name)}.{suggestion(name, known)} {choices} {advice}".strip()
-            )
+            raise no_such_job(name, known, self._how_to_attach([]) if self._hub.complaints or not known else "")
         named = [job for _, job in sorted(known.items()) if name in (None, job.name)]
         if only_stops:
             return [job for job in named if name or job.settings.enable or self._roster.stoppable(job.name)]
@@ -101,7 +97,7 @@ class Commands:
     def _how_to_attach(self, jobs: list[Job]) -> str:
         absences = [f"Job {job.name!r}, {absence}" for job in jobs for absence in self._absences(job)]
         address = self._hub.address.replace("//0.0.0.0:", "//THIS_HOST:").replace("[::]", "THIS_HOST")
-        advice = f"Call dumpd.attach(model) on each rank, with DUMPD_CONTROLLER={address}."
+        advice = f"{HOW_TO_ATTACH}, with DUMPD_CONTROLLER={address}."
         return " ".join([*absences[:4], *(self._hub.complaints or [advice])])
 
     async def _change(

@@ -11,15 +11,15 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from dumpd.controller.catalog import Catalog
-from dumpd.controller.database import STATE_FOLDER, Database
+from dumpd.controller.database import Database
 from dumpd.controller.disk import DiskQueue
+from dumpd.controller.folder_sizes import FolderSizes
 from dumpd.controller.run import Run
 from dumpd.errors import DumpdError, NoRoomError, StalledDiskError
-from dumpd.store.space import in_words, require_room, spare_bytes
+from dumpd.protocol.names import size_in_words
+from dumpd.store.space import require_room, spare_bytes
 
 logger = logging.getLogger("dumpd")
-
-_SETTLED_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Housekeeping:
         self._database = database
         self._made = {made.id: made for made in database.load("captures", _Made)}
         self._has_grown = False
-        self._sizes: dict[str, tuple[int, int, list[str]]] = {}
+        self._sizes = FolderSizes()
         self.disk = DiskQueue("housekeeping", patience)
 
     @property
@@ -123,7 +123,7 @@ class Housekeeping:
 
     def _sweep_disk(self, oldest_first: list[_Made], needed: int, gone: list[_Made]) -> int:
         root, quota = self._catalog.root, self.limits.quota_bytes
-        used = self._measure() if quota else 0
+        used = self._sizes.of_root(root) if quota else 0
         # What will be refused anyway must cost no capture.
         is_in_vain = bool(quota and needed) and not self._can_free(oldest_first, used + needed - (quota or 0))
         for made in oldest_first:
@@ -131,7 +131,7 @@ class Housekeeping:
             if is_in_the_way or self._is_expired(made):
                 with contextlib.suppress(DumpdError, OSError):  # It is pinned, being read, or not ours to delete.
                     if self._catalog.charter(made.job, made.name, made.token):
-                        size = self._size(str(root / made.id), {})
+                        size = self._sizes.of(root / made.id)
                         self._catalog.delete(root / made.id)
                         used -= size
                         reason = "quota" if is_in_the_way else "retention"
@@ -143,7 +143,7 @@ class Housekeeping:
         spare = require_room(root, self.limits.min_free_bytes)
         if quota is not None and used >= quota:
             raise NoRoomError(
-                f"The controller's folder holds {in_words(used)}, and its quota is {in_words(quota)}. "
+                f"The controller's folder holds {size_in_words(used)}, and its quota is {size_in_words(quota)}. "
                 "Unpin or delete captures, delete comparisons, or raise --quota."
             )
         return spare if quota is None else min(spare, quota - used)
@@ -155,29 +155,8 @@ class Housekeeping:
             with contextlib.suppress(DumpdError, OSError):
                 if self._catalog.charter(made.job, made.name, made.token):
                     with self._catalog.claim(self._catalog.root / made.id) as folder:
-                        size -= self._size(str(folder), {})
+                        size -= self._sizes.of(folder)
         return size <= 0
-
-    def _measure(self) -> int:
-        seen: dict[str, tuple[int, int, list[str]]] = {}
-        state = self._catalog.root / STATE_FOLDER
-        # The database and the audit log have bounds of their own.
-        total = self._size(str(self._catalog.root), seen) - seen.get(str(state), (0, 0, []))[1]
-        self._sizes = seen
-        return total
-
-    def _size(self, folder: str, seen: dict[str, tuple[int, int, list[str]]]) -> int:
-        """A folder that has long been unchanged is not listed again, so a round costs little however much is kept."""
-        try:
-            changed = Path(folder).stat().st_mtime_ns
-            known = self._sizes.get(folder)
-            if known is None or known[0] != changed:
-                is_settled = time.time() - changed / 1e9 > _SETTLED_SECONDS
-                known = (changed if is_settled else 0, *_list(folder))
-        except OSError:
-            return 0
-        seen[folder] = known
-        return known[1] + sum(self._size(inner, seen) for inner in known[2])
 
 
 def _vanished(root: Path, known: list[_Made]) -> list[_Made]:
@@ -191,15 +170,3 @@ def _vanished(root: Path, known: list[_Made]) -> list[_Made]:
         except OSError:
             continue
     return [made for made in known if made.job in names and made.name not in names[made.job]]
-
-
-def _list(folder: str) -> tuple[int, list[str]]:
-    size, folders = 0, []
-    with os.scandir(folder) as entries:
-        for entry in entries:
-            with contextlib.suppress(FileNotFoundError):
-                if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
-                else:
-                    size += entry.stat(follow_symlinks=False).st_size
-    return size, folders

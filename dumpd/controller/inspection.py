@@ -6,8 +6,8 @@ from typing import Any
 from dumpd.controller.controller import Controller
 from dumpd.controller.questions import Reply
 from dumpd.controller.roster import Rank, by_replica
-from dumpd.errors import ConflictError, NotFoundError
-from dumpd.protocol.names import listing, numbered, shortened, suggestion
+from dumpd.errors import ConflictError
+from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job, numbered
 from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, Depth, Draft, Group, Nothing
 from dumpd_client import _inspection as answers
 
@@ -24,10 +24,9 @@ class Inspection:
         """Unlike a command, a question also goes to a job whose ranks have all frozen or crashed."""
         known = sorted(self._jobs.by_name)
         if name is not None and name not in known:
-            choices = f"The jobs are: {listing(known)}." if known else "No job has attached."
-            raise NotFoundError(f"There is no job {shortened(name)}.{suggestion(name, known)} {choices}")
+            raise no_such_job(name, known)
         if name is not None and not self.ranks(name):
-            raise ConflictError(f"The job {name!r} has no live ranks. Call dumpd.attach(model) on each rank.")
+            raise ConflictError(f"The job {name!r} has no live ranks. {HOW_TO_ATTACH}.")
         return [job for job in known if name in (None, job) and self.ranks(job)]
 
     def ranks(self, job: str) -> list[Rank]:

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from dumpd.errors import ConflictError, InvalidValueError
+from dumpd.errors import ConflictError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.names import shortened
 from dumpd.protocol.settings import Settings
@@ -45,13 +45,12 @@ class SglangSelection:
         if composed := _COMPOSED.fullmatch(text):
             text = ast.literal_eval(composed[1])
             clauses = {clause for clause, found in zip(_CLAUSES, composed.groups()[1:], strict=True) if found}
-        grads = bool(settings.model_dump().get("grads"))
         return cls(
             filter=text or None,
             enable_value=_NO_VALUES not in clauses,
-            enable_grad=grads and _NO_GRADS not in clauses,
+            enable_grad=settings.grads and _NO_GRADS not in clauses,
             enable_model_value=settings.params and _NO_WEIGHTS not in clauses,
-            enable_model_grad=grads and settings.params and _NO_WEIGHT_GRADS not in clauses,
+            enable_model_grad=settings.grads and settings.params and _NO_WEIGHT_GRADS not in clauses,
             non_intrusive_mode=next((mode for mode, clause in _MODES.items() if clause in clauses), "all"),
         )
 
@@ -67,14 +66,7 @@ class SglangSelection:
         text, clauses = self.filter or "", [clause for clause in _CLAUSES if applies[clause]]
         if clauses or _depends_on_dialect(text):
             text = " and ".join([f"sglang({text!r})", *clauses])
-        settings = {"filter": text, "params": params}
-        if "grads" in Settings.model_fields:
-            return {**settings, "grads": grads}
-        if grads:
-            raise InvalidValueError(
-                "This release of dumpd captures no gradients. Set enable_grad and enable_model_grad to false."
-            )
-        return settings
+        return {"filter": text, "params": params, "grads": grads}
 
 
 def refuse_to_reread(settings: Settings) -> None:

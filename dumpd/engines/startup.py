@@ -29,10 +29,10 @@ def _patch(path: str) -> None:
     from pathlib import Path
 
     from dumpd.agent import adapters
-    from dumpd.engines.patches import apply_when_imported, read_patches
+    from dumpd.engines.patches import Patcher, read_patches
 
     try:
-        patcher = apply_when_imported(read_patches(Path(path)), adapters.notify)
+        patcher = Patcher(read_patches(Path(path)), adapters.notify)
     except Exception as error:
         adapters.notify(f"No patch is applied. {error}")
     else:

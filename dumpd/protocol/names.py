@@ -2,9 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from dumpd.errors import InvalidValueError
+from pydantic import ByteSize
+
+from dumpd.errors import InvalidValueError, NotFoundError
+
+HOW_TO_ATTACH = "Start the model with `dumpd run`, or call dumpd.attach(model) on each rank"
 
 _NAME = re.compile(r"\w[\w.+@=-]*")
 _MAX_NAME_BYTES = 128
@@ -64,6 +68,15 @@ def numbered(noun: str, items: Iterable[object]) -> str:
 def counted(count: int, noun: str) -> str:
     """`1 step`, or `3 steps`."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size_in_words(size: int) -> str:
+    return ByteSize(size).human_readable(separator=" ")
+
+
+def no_such_job(name: str, known: Collection[str], advice: str = "") -> NotFoundError:
+    choices = f"The jobs are: {listing(sorted(known))}." if known else "No job has attached."
+    return NotFoundError(f"There is no job {shortened(name)}.{suggestion(name, known)} {choices} {advice}".strip())
 
 
 def check_agent_address(address: str) -> str:

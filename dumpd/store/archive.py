@@ -15,12 +15,11 @@ import xxhash
 
 from dumpd.errors import ConflictError, InvalidValueError, TooLargeError, UnreadableError
 from dumpd.protocol.messages import MAX_RANKS
-from dumpd.protocol.names import listing, shortened
+from dumpd.protocol.names import listing, shortened, size_in_words
 from dumpd.store.capture import Capture
 from dumpd.store.files import FILE_MODE, damaged, make_folder, private_opener
 from dumpd.store.folders import is_capture, rank_folders
 from dumpd.store.rank_reader import WILD_STEP, RankReader
-from dumpd.store.space import in_words
 
 CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"
@@ -91,7 +90,9 @@ def refuse_existing(capture: Path) -> None:
 
 
 def too_large(max_bytes: int) -> TooLargeError:
-    return TooLargeError(f"The archive holds more than the {in_words(max_bytes)} that there is room for. Free some.")
+    return TooLargeError(
+        f"The archive holds more than the {size_in_words(max_bytes)} that there is room for. Free some."
+    )
 
 
 def _not_a_tar(cause: Exception) -> InvalidValueError:
@@ -173,7 +174,7 @@ def _checked_path(member: tarfile.TarInfo) -> list[str]:
         )
     if member.size > _MAX_JSON_BYTES and member.name.endswith((".json", ".jsonl")):
         raise TooLargeError(
-            f"{shortened(member.name)} is larger than {in_words(_MAX_JSON_BYTES)}. Capture fewer steps."
+            f"{shortened(member.name)} is larger than {size_in_words(_MAX_JSON_BYTES)}. Capture fewer steps."
         )
     return parts
 

@@ -5,13 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from pydantic import ByteSize
-
 from dumpd.errors import NoRoomError
-
-
-def in_words(size: int) -> str:
-    return ByteSize(size).human_readable(separator=" ")
+from dumpd.protocol.names import size_in_words
 
 
 def bytes_under(folder: Path) -> int:
@@ -29,7 +24,9 @@ def spare_bytes(folder: Path, floor: int) -> int:
 
 
 def floor_reached(floor: int) -> str:
-    return f"the disk is down to its floor of {in_words(floor)} free. Free some space, or lower DUMPD_MIN_FREE_BYTES"
+    return (
+        f"the disk is down to its floor of {size_in_words(floor)} free. Free some space, or lower DUMPD_MIN_FREE_BYTES"
+    )
 
 
 def require_room(folder: Path, floor: int) -> int:

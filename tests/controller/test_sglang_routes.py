@@ -6,7 +6,6 @@ import torch
 from torch import nn
 
 import dumpd
-from dumpd.protocol.settings import Settings
 from tests.support.models import Function, mlp
 from tests.support.processes import Controller, wait_until
 from tests.support.servers import serve
@@ -96,9 +95,6 @@ def test_a_key_left_out_keeps_its_value(controller):
 @pytest.mark.parametrize(("key", "params"), [("enable_grad", False), ("enable_model_grad", True)])
 def test_the_gradient_keys(controller, key, params):
     job = controller.attach(mlp())
-    if "grads" not in Settings.model_fields:
-        assert "captures no gradients" in post(controller, "configure", 400, job=job, **{key: True})
-        return
     post(controller, "configure", job=job, **{key: True})
     config, settings = post(controller, "get_state", job=job)[0]["config"], controller.job(job).settings
     assert (settings["grads"], settings["params"]) == (True, params)

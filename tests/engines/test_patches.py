@@ -11,7 +11,7 @@ import torch
 import yaml
 
 import dumpd
-from dumpd.engines.patches import apply_when_imported, read_patches
+from dumpd.engines.patches import Patcher, read_patches
 from dumpd.errors import InvalidValueError
 from tests.support.processes import run_python
 
@@ -150,7 +150,7 @@ class Program:
     def give(self, *patches):
         whole = [{**patch, "target": f"{self.package}.{patch['target']}"} for patch in patches]
         self.file.write_text(yaml.safe_dump({"patches": whole}))
-        return apply_when_imported(read_patches(self.file), self.refusals.append)
+        return Patcher(read_patches(self.file), self.refusals.append)
 
     def load(self):
         return importlib.import_module(f"{self.package}.code")
@@ -300,7 +300,7 @@ def test_targets_wait_for_their_modules(program):
 
 def test_a_report_that_raises_does_not_reach_the_import(program):
     program.file.write_text(yaml.safe_dump({"patches": [{"target": f"{program.package}.code.no", "edits": []}]}))
-    apply_when_imported(read_patches(program.file), lambda message: 1 / 0)
+    Patcher(read_patches(program.file), lambda message: 1 / 0)
     assert program.load().plain(1) == 2
 
 
@@ -384,7 +384,7 @@ def test_reading_and_waiting_import_neither_torch_nor_a_target(tmp_path):
     (path := tmp_path / "patches.yaml").write_text("patches: [{target: torch.nn.Linear.forward, edits: []}]")
     code = f"""
 import sys
-from dumpd.engines.patches import apply_when_imported, read_patches
-print(apply_when_imported(read_patches({str(path)!r}), print).waiting(), "torch" in sys.modules)
+from dumpd.engines.patches import Patcher, read_patches
+print(Patcher(read_patches({str(path)!r}), print).waiting(), "torch" in sys.modules)
 """
     assert run_python(code) == "['torch.nn.Linear.forward'] False\n"

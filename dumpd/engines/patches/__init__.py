@@ -1,6 +1,6 @@
 """Source patches: edits from a YAML file that add dump calls inside a program's functions. No file is changed."""
 
-from dumpd.engines.patches.applying import Patcher, apply_when_imported
+from dumpd.engines.patches.applying import Patcher
 from dumpd.engines.patches.patch_file import Patch, read_patches
 
-__all__ = ["Patch", "Patcher", "apply_when_imported", "read_patches"]
+__all__ = ["Patch", "Patcher", "read_patches"]

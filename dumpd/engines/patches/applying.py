@@ -16,12 +16,9 @@ _applied: dict[FunctionType, tuple[CodeType, list[Patch]]] = {}
 _lock = threading.RLock()
 
 
-def apply_when_imported(patches: Sequence[Patch], report: Callable[[str], None]) -> "Patcher":
-    """Raises nothing, now or in an import. Each patch that is refused gives one message to `report`."""
-    return Patcher(patches, report)
-
-
 class Patcher:
+    """Raises nothing, now or in an import. Each patch that is refused gives one message to `report`."""
+
     def __init__(self, patches: Sequence[Patch], report: Callable[[str], None]) -> None:
         self._report = report
         self._waiting = dict(enumerate(patches))
