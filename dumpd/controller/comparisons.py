@@ -51,9 +51,9 @@ class Comparisons:
         database: Database,
         until_written: Callable[[str], Awaitable[None]],
         references: Mapping[str, str],
+        scheduler: str | None,
     ) -> None:
-        self.scheduler: str | None = None
-        """The address of a Dask scheduler, whose workers then read the tensors."""
+        self._scheduler = scheduler
         self._references = references
         self._started_in = Path.cwd()
         self._catalog = catalog
@@ -97,7 +97,7 @@ class Comparisons:
                 "captures": list(ids.values()),
                 "reference": self._references.get(body.reference or ""),
                 "sensitivity": body.sensitivity,
-                "scheduler": self.scheduler,
+                "scheduler": self._scheduler,
                 "started_in": str(self._started_in),
                 "options": body.model_dump(include=set(Options.model_fields)),
                 "figures": str(self._figures_file(comparison.id)),

@@ -25,7 +25,15 @@ _ROUND_SECONDS = 1.0
 
 
 class Controller:
-    def __init__(self, root: Path, hub: Hub, database: Database, limits: Limits, references: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        hub: Hub,
+        database: Database,
+        limits: Limits,
+        references: Mapping[str, str],
+        scheduler: str | None,
+    ) -> None:
         self.hub = hub
         self.is_closing = False
         self.catalog = Catalog(root)
@@ -33,7 +41,7 @@ class Controller:
         self.housekeeping = Housekeeping(self.catalog, database, limits, hub.roster.patience)
         self.jobs = Jobs(hub, self.catalog, database, self.housekeeping)
         self.commands = Commands(self.jobs, hub, database.disk, self.warnings)
-        self.comparisons = Comparisons(self.catalog, database, self.until_written, references)
+        self.comparisons = Comparisons(self.catalog, database, self.until_written, references, scheduler)
         self._state_disk = database.disk
         self._collecting = DiskQueue("collector", hub.roster.patience)
         self._duties: list[asyncio.Task[None]] = []

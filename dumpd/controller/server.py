@@ -95,8 +95,7 @@ def serve(setup: Setup) -> None:
 
 async def _serve(setup: Setup, listener: socket.socket, agent_host: str, database: Database) -> None:
     with contextlib.closing(Hub(agent_host, setup.agent_port, setup.patience, setup.token)) as hub:
-        controller = Controller(setup.root, hub, database, setup.limits, setup.references)
-        controller.comparisons.scheduler = setup.scheduler
+        controller = Controller(setup.root, hub, database, setup.limits, setup.references, setup.scheduler)
         config = uvicorn.Config(
             create_app(controller, setup.token),
             log_config=None,
