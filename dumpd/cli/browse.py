@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli.output import Json, Url, print_table, remark
+from dumpd.cli.flags import Json, Url, flag
+from dumpd.cli.output import print_table, remark
 from dumpd.environment import read_environment
 from dumpd.errors import NotFoundError
 from dumpd.protocol.names import counted, printable, size_in_words
@@ -16,7 +17,7 @@ from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, Unreac
 
 def ls(
     folder: Annotated[Path | None, typer.Argument(help="Read this folder, and ask no controller.")] = None,
-    job: Annotated[str | None, typer.Option(help="Only this job's.")] = None,
+    job: Annotated[str | None, flag("Only this job's.", "NAME")] = None,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
@@ -51,13 +52,13 @@ def ls(
 
 def show(
     capture: Annotated[str, typer.Argument(help="A folder, job/name, or a job for its newest capture.")],
-    filter: Annotated[str, typer.Option(help='Which tensors to list, such as "layer_id == 3 and rank == 0".')] = "",
-    offset: Annotated[int, typer.Option(min=0, help="Skip this many tensors.")] = 0,
-    limit: Annotated[int, typer.Option(min=1, max=10_000, help="List this many tensors.")] = 20,
+    filter: Annotated[str, flag('Which tensors to list, such as "layer_id == 3 and rank == 0".', "EXPR")] = "",
+    offset: Annotated[int, flag("Skip this many tensors.", "N", min=0)] = 0,
+    limit: Annotated[int, flag("List this many tensors. Default: 20.", "N", min=1, max=10_000)] = 20,
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Show a capture, what it lacks, and its tensors' shapes and statistics."""
+    """Show a capture's tensors, and what it lacks."""
     try:
         if url is None and Path(capture).is_dir():
             info, page = _read_folder(capture, filter, offset, limit)

@@ -17,8 +17,10 @@ def compare(
         str | None, typer.Argument(help="The capture to trust: a folder, a job for its newest, or a URL.")
     ] = None,
     target: Annotated[str | None, typer.Argument(help="The capture to check. Either may be SGLang's dumps.")] = None,
-    baseline_path: Annotated[str | None, typer.Option(help="BASELINE, as SGLang's comparator takes it.")] = None,
-    target_path: Annotated[str | None, typer.Option(help="TARGET, likewise.")] = None,
+    baseline_path: Annotated[
+        str | None, typer.Option(metavar="CAPTURE", help="BASELINE, as SGLang's comparator takes it.")
+    ] = None,
+    target_path: Annotated[str | None, typer.Option(metavar="CAPTURE", help="TARGET, likewise.")] = None,
     noise: Annotated[
         str | None, typer.Option(metavar="CAPTURE", help="A second clean run, to calibrate the verdict.")
     ] = None,
@@ -31,11 +33,11 @@ def compare(
     token_aligner: flags.Aligner = None,
     common_tokens: flags.CommonTokens = None,
     override_dims: flags.Overrides = None,
-    override_baseline_dims: flags.Overrides = None,
-    override_target_dims: flags.Overrides = None,
+    override_baseline_dims: flags.SideOverrides = None,
+    override_target_dims: flags.SideOverrides = None,
     rename: flags.Renames = None,
-    rename_baseline: flags.Renames = None,
-    rename_target: flags.Renames = None,
+    rename_baseline: flags.SideRenames = None,
+    rename_target: flags.SideRenames = None,
     allow_skipped_pattern: flags.AllowSkipped = None,
     allow_failed_pattern: flags.AllowFailed = None,
     config: flags.ConfigFile = None,
@@ -53,7 +55,10 @@ def compare(
         str | None, typer.Option(metavar="FILE", help="Draw the error by layer and token as a PNG.")
     ] = None,
 ) -> None:
-    """Find where TARGET departs from BASELINE. Exits 0 for match, 1 for diverged, 2 for incomplete or an error."""
+    """Find where TARGET departs from BASELINE.
+
+    Exits 0 for match, 1 for diverged, and 2 for incomplete or an error.
+    """
     options = flags.options_from(dict(locals()), config)
     from dumpd.compare import comparison
     from dumpd.compare.measuring.scheduler import open_executor

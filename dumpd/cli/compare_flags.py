@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from dumpd.cli.flags import flag
 from dumpd.cli.reporting import Format
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import shortened
@@ -18,34 +19,32 @@ _TAKE_SEVERAL = ("--diff-threshold", "--grouping-skip-keys")
 _RENAME_SIDES = {"rename": "both", "rename_baseline": "baseline", "rename_target": "target"}
 
 
-def _flag(text: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=text, metavar=metavar, show_default=False)
-
-
-Filter = Annotated[str | None, _flag("Compare only names in which this regex is found.", "REGEX")]
-StartStep = Annotated[int | None, _flag("The first step to compare.", "N")]
-EndStep = Annotated[int | None, _flag("The last step to compare.", "N")]
+Filter = Annotated[str | None, flag("Compare only names in which this regex is found.", "REGEX")]
+StartStep = Annotated[int | None, flag("The first step to compare.", "N")]
+EndStep = Annotated[int | None, flag("The last step to compare.", "N")]
 DiffThreshold = Annotated[
     list[str] | None,
-    _flag("The largest rel_diff that passes, or pairs of a regex and a predicate. Replaces the default.", "RULE..."),
+    flag("The largest rel_diff that passes, or pairs of a regex and a predicate. Replaces the default.", "RULE..."),
 ]
-Preset = Annotated[str | None, _flag("raw, sglang_dev (the default) or sglang_megatron.", "NAME")]
-SkipKeys = Annotated[list[str] | None, _flag("Tags that do not tell tensors apart. Default: rank.", "KEY...")]
-Aligner = Annotated[str | None, _flag("auto (the default), per_step, concat_steps or smart.", "NAME")]
-CommonTokens = Annotated[bool | None, _flag("Tokens that only one run has are no gap.", None, "--common-tokens")]
-Overrides = Annotated[list[str] | None, _flag("Dims for the names in which the regex is found.", "REGEX:DIMS")]
-Renames = Annotated[list[str] | None, _flag("Rewrite names before they pair. \\1 is the first group.", "REGEX=>NEW")]
-AllowSkipped = Annotated[str | None, _flag("Whole names that may go uncompared.", "REGEX")]
-AllowFailed = Annotated[str | None, _flag("Whole names that may differ.", "REGEX")]
+Preset = Annotated[str | None, flag("sglang_dev (the default), sglang_megatron, vllm_transformers or raw.", "NAME")]
+SkipKeys = Annotated[list[str] | None, flag("Tags that do not tell tensors apart. Default: rank.", "KEY...")]
+Aligner = Annotated[str | None, flag("auto (the default), per_step, concat_steps or smart.", "NAME")]
+CommonTokens = Annotated[bool | None, flag("Tokens that only one run has are no gap.", None, "--common-tokens")]
+Overrides = Annotated[list[str] | None, flag("Dims for the names in which the regex is found.", "REGEX:DIMS")]
+SideOverrides = Annotated[list[str] | None, flag("Dims for such names, on that side only.", "REGEX:DIMS")]
+Renames = Annotated[list[str] | None, flag("Rewrite names before they pair. \\1 is the first group.", "REGEX=>NEW")]
+SideRenames = Annotated[list[str] | None, flag("Rewrite that side's names before they pair.", "REGEX=>NEW")]
+AllowSkipped = Annotated[str | None, flag("Whole names that may go uncompared.", "REGEX")]
+AllowFailed = Annotated[str | None, flag("Whole names that may differ.", "REGEX")]
 ConfigFile = Annotated[
-    Path | None, _flag("A YAML file of these options. Flags win over it.", "FILE", "--config", "--override-config")
+    Path | None, flag("A YAML file of these options. Flags win over it.", "FILE", "--config", "--override-config")
 ]
-Tokenizer = Annotated[str | None, _flag("A hub id or a folder, to show token ids as text.", "NAME")]
-Verbosity = Annotated[str | None, _flag("minimal, normal (the default) or verbose.", "LEVEL")]
+Tokenizer = Annotated[str | None, flag("A hub id or a folder, to show token ids as text.", "NAME")]
+Verbosity = Annotated[str | None, flag("minimal, normal (the default) or verbose.", "LEVEL")]
 OutputFormat = Annotated[Format, typer.Option(help="json prints every record, as JSON Lines.")]
-ReportPath = Annotated[str | None, _flag("Also write the JSON Lines to this file.", "FILE")]
-Html = Annotated[str | None, _flag("Also write a report with pictures, as one HTML file.", "FILE")]
-Scheduler = Annotated[str | None, _flag("Have this Dask scheduler's workers read the tensors.", "ADDRESS")]
+ReportPath = Annotated[str | None, flag("Also write the JSON Lines to this file.", "FILE")]
+Html = Annotated[str | None, flag("Also write a report with pictures, as one HTML file.", "FILE")]
+Scheduler = Annotated[str | None, flag("Have this Dask scheduler's workers read the tensors.", "ADDRESS")]
 
 
 class TakesLists(TyperCommand):

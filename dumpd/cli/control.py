@@ -5,33 +5,34 @@ from typing import Annotated, Any
 
 import typer
 
-from dumpd.cli.output import Job, Json, Url, print_table
+from dumpd.cli.flags import Job, Json, Url, flag, size_from
+from dumpd.cli.output import print_table
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job, printable
 from dumpd.protocol.settings import Settings
 from dumpd_client import DumpClient, JobState, State
 
 Capture = Annotated[str, typer.Argument(help="job/name, or a job for its newest capture.")]
-Filter = Annotated[str | None, typer.Option(help='Which tensors to keep, such as "layer_id < 2". "" keeps all.')]
-Name = Annotated[str | None, typer.Option(help="The capture's name. Default: c1, c2 and so on.")]
-Ranks = Annotated[str | None, typer.Option(help='The ranks that capture, such as 0,1, or "all".')]
+Filter = Annotated[str | None, flag('Which tensors to keep, such as "layer_id < 2". "" keeps all.', "EXPR")]
+Name = Annotated[str | None, flag("The capture's name. Default: c1, c2 and so on.", "NAME", "--name")]
+Ranks = Annotated[str | None, flag('The ranks that capture, such as 0,1, or "all".', "LIST")]
 Params = Annotated[
     bool | None,
     typer.Option("--params/--no-params", help="Also keep the weights, their gradients and optimizer state."),
 ]
-Mode = Annotated[str | None, typer.Option(help='"tensors", or "stats" to keep only their statistics.')]
+Mode = Annotated[str | None, flag('"tensors", or "stats" to keep only their statistics.', "MODE", "--mode")]
 Grads = Annotated[bool | None, typer.Option("--grads/--no-grads", help="Also keep the activations' gradients.")]
 Ops = Annotated[bool | None, typer.Option("--ops/--no-ops", help="Also keep each operator in the selected modules.")]
 Trigger = Annotated[
     str | None,
-    typer.Option(help='Save only the last steps, once this holds: nan, inf, norm, ..., or JSON. "" turns it off.'),
+    flag('Save only the last steps, once this holds: nan, inf, norm, ..., or JSON. "" turns it off.', "WHEN"),
 ]
-RequestId = Annotated[str | None, typer.Option(help='Keep only this request\'s rows and steps. "" keeps all.')]
+RequestId = Annotated[str | None, flag('Keep only this request\'s rows and steps. "" keeps all.', "ID")]
 Eager = Annotated[
     bool | None, typer.Option("--eager/--no-eager", help="Run a compiled model's captured steps eagerly.")
 ]
-MaxBytes = Annotated[int | None, typer.Option(help="Stop when a rank has stored this many bytes.")]
-MaxSeconds = Annotated[float | None, typer.Option(help="Stop after this long.")]
+MaxBytes = Annotated[str | None, flag("Stop when a rank has stored this much, such as 2GiB.", "SIZE")]
+MaxSeconds = Annotated[float | None, flag("Stop after this long.", "SECONDS")]
 
 
 def status(job: Job = None, url: Url = None, as_json: Json = False) -> None:
@@ -47,7 +48,7 @@ def enable(
     job: Job = None,
     filter: Filter = None,
     name: Name = None,
-    steps: Annotated[int | None, typer.Option(help="Stop after this many steps.")] = None,
+    steps: Annotated[int | None, flag("Stop after this many steps.", "N")] = None,
     ranks: Ranks = None,
     mode: Mode = None,
     grads: Grads = None,
@@ -68,8 +69,8 @@ def enable(
 
 
 def step(
-    steps: Annotated[int | None, typer.Argument(metavar="[COUNT]", help="How many steps. Default: 1.")] = None,
-    count: Annotated[int, typer.Option(help="The same as COUNT.")] = 1,
+    steps: Annotated[int | None, typer.Argument(metavar="COUNT", help="How many steps. Default: 1.")] = None,
+    count: Annotated[int, flag("The same as COUNT.", "N")] = 1,
     job: Job = None,
     filter: Filter = None,
     name: Name = None,
@@ -120,6 +121,8 @@ def _given(flags: dict[str, Any]) -> dict[str, Any]:
     """The capture settings among a command's flags."""
     given = {key: value for key, value in flags.items() if key in Settings.model_fields and value is not None}
     given |= {key: None for key in ("request_id", "trigger") if given.get(key) == ""}
+    if "max_bytes" in given:
+        given["max_bytes"] = size_from(given["max_bytes"], "--max-bytes")
     if (given.get("trigger") or "").lstrip().startswith("{"):
         try:
             given["trigger"] = json.loads(given["trigger"])

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli.output import Json, Url
+from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.reporting import Format
 from dumpd.errors import ConflictError
 from dumpd.protocol.names import HOW_TO_ATTACH, numbered, printable
@@ -14,7 +14,7 @@ from dumpd_client._inspection import JobDiagnosis
 
 
 def diagnose(
-    job: Annotated[str | None, typer.Option(help="One job. Default: every job that has not shut down.")] = None,
+    job: Annotated[str | None, flag("One job. Default: every job that has not shut down.", "NAME")] = None,
     stuck_after: Annotated[
         float | None, typer.Option(metavar="SECONDS", help="When a wait counts as a hang. Default: 5.")
     ] = None,

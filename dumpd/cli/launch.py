@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from dumpd import engines
+from dumpd.cli.flags import flag
 from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
@@ -19,14 +20,19 @@ _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
 def run(
-    command: Annotated[list[str] | None, typer.Argument(metavar="-- COMMAND...", show_default=False)] = None,
-    job: Annotated[str | None, typer.Option(help="The job's name. Default: DUMPD_JOB, or `default`.")] = None,
-    controller: Annotated[str | None, typer.Option(help="Where agents connect. Default: DUMPD_CONTROLLER.")] = None,
-    model_class: Annotated[str | None, typer.Option(help="The model's class, where a process runs several.")] = None,
-    patches: Annotated[Path | None, typer.Option(help="A YAML file of source patches, which add dump calls.")] = None,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="COMMAND", help="The command and its arguments, after --.")
+    ] = None,
+    job: Annotated[str | None, flag("The job's name. Default: DUMPD_JOB, or `default`.", "NAME")] = None,
+    controller: Annotated[str | None, flag("Where agents connect. Default: DUMPD_CONTROLLER.", "ADDRESS")] = None,
+    model_class: Annotated[str | None, flag("The model's class, where a process runs several.", "CLASS")] = None,
+    patches: Annotated[Path | None, flag("A YAML file of source patches, which add dump calls.", "FILE")] = None,
     print_env: Annotated[bool, typer.Option("--print-env", help="Print the variables to set, for a pod.")] = False,
 ) -> None:
-    """Run a command, such as `vllm serve ...`, and attach in each of its processes that runs a model."""
+    """Run a command with dumpd attached.
+
+    It attaches in each process that runs a model: dumpd run -- vllm serve ...
+    """
     environment = read_environment()  # A mistake shows now, and not in a worker's log.
     check_name(job if job is not None else environment.job, "job")
     check_agent_address(controller or environment.controller)

@@ -1,18 +1,11 @@
-"""What the commands share: the options that pick a controller and a format, and plain tables."""
+"""Plain tables, remarks, and the files that commands write."""
 
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
-
-import typer
 
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import printable
-
-Url = Annotated[str | None, typer.Option(help="The controller. Default: DUMPD_URL, or http://127.0.0.1:7460.")]
-Job = Annotated[str | None, typer.Option(help="One job. Default: every job that has live ranks.")]
-Json = Annotated[bool, typer.Option("--json", help="Print the answer as JSON.")]
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

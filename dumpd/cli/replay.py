@@ -28,9 +28,9 @@ def replay(
     end_step: flags.EndStep = None,
     diff_threshold: flags.DiffThreshold = None,
     common_tokens: flags.CommonTokens = None,
-    override_target_dims: flags.Overrides = None,
-    rename_baseline: flags.Renames = None,
-    rename_target: flags.Renames = None,
+    override_target_dims: flags.SideOverrides = None,
+    rename_baseline: flags.SideRenames = None,
+    rename_target: flags.SideRenames = None,
     allow_skipped_pattern: flags.AllowSkipped = None,
     allow_failed_pattern: flags.AllowFailed = None,
     config: flags.ConfigFile = None,
@@ -40,7 +40,10 @@ def replay(
     report_path: flags.ReportPath = None,
     html: flags.Html = None,
 ) -> None:
-    """Judge each module of CAPTURE on its own error, against MODEL in high precision. Exits as compare does."""
+    """Judge CAPTURE against a reference model.
+
+    Each module is judged on its own error, against MODEL in high precision. Exits as compare does.
+    """
     options = flags.options_from(dict(locals()), config)
     from dumpd.compare.options import Sensitivity
     from dumpd.store.capture import load

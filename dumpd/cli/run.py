@@ -3,14 +3,16 @@
 import enum
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from dumpd.cli.compare_flags import Scheduler
-from dumpd.environment import AGENT_PORT, HTTP_PORT, parse_size, read_environment
+from dumpd.cli.flags import flag, size_from
+from dumpd.environment import AGENT_PORT, HTTP_PORT, read_environment
 from dumpd.errors import InvalidValueError
 
+_PORTS: dict[str, Any] = {"min": 0, "max": 65535}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -21,16 +23,14 @@ class LogFormat(str, enum.Enum):
 
 def serve(
     folder: Annotated[
-        Path | None, typer.Option("--dir", help="Where captures go. Default: DUMPD_DIR, or ./dumps.")
+        Path | None, flag("Where captures go. Default: DUMPD_DIR, or ./dumps.", "FOLDER", "--dir")
     ] = None,
-    host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs DUMPD_TOKEN.")
-    ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="For HTTP. 0 takes a free one.")] = HTTP_PORT,
-    agent_host: Annotated[str | None, typer.Option(help="The address for agents. Default: that of --host.")] = None,
-    agent_port: Annotated[int, typer.Option(min=0, max=65535, help="For agents. 0 takes a free one.")] = AGENT_PORT,
+    host: Annotated[str, flag("Where to listen. Default: 127.0.0.1. Any other needs DUMPD_TOKEN.", "IP")] = "127.0.0.1",
+    port: Annotated[int, flag(f"For HTTP. Default: {HTTP_PORT}. 0 takes a free one.", "N", **_PORTS)] = HTTP_PORT,
+    agent_host: Annotated[str | None, flag("Where to listen for agents. Default: as --host.", "IP")] = None,
+    agent_port: Annotated[int, flag(f"For agents. Default: {AGENT_PORT}.", "N", **_PORTS)] = AGENT_PORT,
     rank_timeout: Annotated[
-        float, typer.Option(min=2, max=3600, help="Seconds until a silent rank is given up on.")
+        float, flag("When a silent rank is given up on. Default: 10.", "SECONDS", min=2, max=3600)
     ] = 10,
     quota: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Delete the oldest captures beyond this, such as 20GiB.")
@@ -43,13 +43,13 @@ def serve(
     ] = None,
     scheduler: Scheduler = None,
     log_format: Annotated[LogFormat, typer.Option(help="json writes an object a line.")] = LogFormat.text,
-    ssl_certfile: Annotated[str | None, typer.Option(help="Serve HTTPS. This and the next are uvicorn's.")] = None,
-    ssl_keyfile: str | None = None,
-    ssl_keyfile_password: str | None = None,
-    ssl_version: int | None = None,
-    ssl_cert_reqs: Annotated[int | None, typer.Option(min=0, max=2, help="2 requires a client certificate.")] = None,
-    ssl_ca_certs: str | None = None,
-    ssl_ciphers: str | None = None,
+    ssl_certfile: Annotated[str | None, flag("Serve HTTPS. The --ssl options are uvicorn's.", "FILE")] = None,
+    ssl_keyfile: Annotated[str | None, flag("The certificate's key.", "FILE")] = None,
+    ssl_keyfile_password: Annotated[str | None, flag("That key's password.", "TEXT")] = None,
+    ssl_version: Annotated[int | None, flag("One of Python's ssl.PROTOCOL_* numbers.", "N")] = None,
+    ssl_cert_reqs: Annotated[int | None, flag("2 requires a client certificate.", "N", min=0, max=2)] = None,
+    ssl_ca_certs: Annotated[str | None, flag("The authorities that sign clients' certificates.", "FILE")] = None,
+    ssl_ciphers: Annotated[str | None, flag("The ciphers to allow, as OpenSSL lists them.", "LIST")] = None,
 ) -> None:
     """Run the controller."""
     tls = {name: value for name, value in locals().items() if name.startswith("ssl_") and value is not None}
@@ -65,7 +65,7 @@ def serve(
         agent_host=agent_host or host,
         agent_port=agent_port,
         patience=rank_timeout,
-        limits=Limits(environment.min_free_bytes, _quota_bytes(quota), _retention_seconds(retention)),
+        limits=Limits(environment.min_free_bytes, size_from(quota, "--quota"), _retention_seconds(retention)),
         references=dict(map(_named_model, reference or ())),
         scheduler=scheduler,
         json_logs=log_format is LogFormat.json,
@@ -91,13 +91,6 @@ def _named_model(text: str) -> tuple[str, str]:
         raise InvalidValueError(f"--reference cannot be {text!r}. Give NAME=MODEL, as in smol=./models/smol.")
     # Workers run in another folder.
     return name, str(Path(model).absolute()) if Path(model).exists() else model
-
-
-def _quota_bytes(text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text)
-    except ValueError:
-        raise InvalidValueError(f"--quota cannot be {text!r}. Give a size such as 500MB or 20GiB.") from None
 
 
 def _retention_seconds(text: str | None) -> float | None:

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 
 import typer
 
-from dumpd.cli.output import Url
+from dumpd.cli.flags import Url
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import check_name, counted, printable, size_in_words

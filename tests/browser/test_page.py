@@ -54,6 +54,12 @@ def test_from_filter_to_capture_to_report(page, tmp_path, monkeypatch, token):
         expect(page.locator("#statistics .outcome")).to_contain_text("Steps 0 to 1")
         page.get_by_role("button", name="Check for a hang").click()
         expect(page.locator("#jobs .outcome")).to_contain_text("canary: healthy")
+        page.get_by_label("Operators").check()
+        page.get_by_label("Trigger").fill("nan")
+        page.get_by_role("button", name="Enable", exact=True).click()
+        expect(page.locator("#capture .outcome")).to_contain_text("Capturing")
+        settings = controller.job("canary").settings
+        assert (settings["ops"], settings["grads"], settings["trigger"]["when"]) == (True, False, ["nan"])
         for button, is_enabled in (("Enable", True), ("Disable", False), ("Enable", True), ("Reset", False)):
             page.get_by_role("button", name=button, exact=True).click()
             expect(page.locator("#jobs .badge.warn")).to_have_count(2 * is_enabled)

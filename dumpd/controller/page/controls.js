@@ -3,6 +3,7 @@ import { $, element, figure } from "./dom.js";
 
 const TYPING_MILLISECONDS = 250;
 const MODULES_SHOWN = 200;
+const SWITCHES = ["grads", "params", "ops", "eager"];
 
 const form = $("#capture form");
 let known = [];
@@ -26,7 +27,20 @@ const chosenJobs = () => known.filter((job) => [job.job, ""].includes(form.job.v
 function takeSettings() {
   const [{ settings }] = chosenJobs();
   for (const key of ["filter", "mode", "request_id"]) form[key].value = settings[key] ?? "";
-  form.eager.checked = settings.eager;
+  for (const key of SWITCHES) form[key].checked = settings[key];
+  form.trigger.value = settings.trigger?.when.join(",") ?? "";
+}
+
+function givenSettings() {
+  const when = form.trigger.value.trim();
+  return {
+    filter: form.filter.value.trim(),
+    mode: form.mode.value,
+    request_id: form.request_id.value || null,
+    // The page shows only a trigger's conditions, and keeps its other keys.
+    trigger: when ? { ...chosenJobs()[0]?.settings.trigger, when } : null,
+    ...Object.fromEntries(SWITCHES.map((key) => [key, form[key].checked])),
+  };
 }
 
 function sizeOf({ shape, dtype }) {
@@ -75,7 +89,7 @@ form.job.addEventListener("change", preview);
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   const job = form.job.value || null;
-  const settings = { filter: form.filter.value.trim(), mode: form.mode.value, request_id: form.request_id.value || null, eager: form.eager.checked };
+  const settings = givenSettings();
   const [route, body, done] = {
     step: ["step", { ...settings, count: Number(form.count.value) }, "Armed. Send a request to the model."],
     enable: ["configure", { ...settings, enable: true }, "Capturing, until you disable it."],
