@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def browser():
     if (chromium := shutil.which("chromium")) is None:
         pytest.skip("needs chromium")
