@@ -6,14 +6,13 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from importlib import metadata
 from typing import Any
 
 import torch
 
 from dumpd.agent.sites import Site
 from dumpd.agent.snapshot import dtype_name
-from dumpd.protocol.messages import Identity
+from dumpd.protocol.messages import RELEASE, Identity
 from dumpd.protocol.settings import Settings
 from dumpd.store.records import FORMAT_VERSION, Manifest
 
@@ -33,7 +32,7 @@ def build_manifest(identity: Identity, settings: Settings, sites: list[Site]) ->
 
 def _setup(model: Any) -> dict[str, Any]:
     probes: dict[str, Callable[[], Any]] = {
-        "dumpd": lambda: metadata.version("dumpd"),
+        "dumpd": lambda: RELEASE,
         "python": platform.python_version,
         "torch": lambda: str(torch.__version__),
         **{name: _version_of(name) for name in _LIBRARIES},
