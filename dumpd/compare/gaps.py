@@ -1,5 +1,6 @@
 """Records that were skipped or errored, as a line for each reason."""
 
+import difflib
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 import regex
 
 from dumpd.compare.records import Comparison
-from dumpd.protocol.names import counted, listing, numbered, suggestion
+from dumpd.protocol.names import counted, listing, numbered
 
 _ONE_SIDED = ("only in the baseline", "only in the target")
 _MAX_NAMES = 2000
@@ -45,8 +46,7 @@ class Gaps:
         for name in target[:20]:
             if name in baseline:
                 return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."
-            if nearest := suggestion(name, baseline[:200], 0.5):
-                other = next(each for each in baseline if nearest.endswith(f" {each!r}?"))
+            for other in difflib.get_close_matches(name[:200], baseline[:200], n=1, cutoff=0.5):
                 return f" Is {name!r} the baseline's {other!r}? Then pass --rename-target {_rule(name, other)!r}."
         return ""
 
