@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,15 @@ def unwatch_replays(on_replay: Callable[[], None]) -> None:
             _watchers.remove(on_replay)
             if not _watchers:
                 torch.cuda.CUDAGraph.replay = _plain_replay[0]  # type: ignore[method-assign]
+
+
+def _after_fork() -> None:
+    global _watch_lock
+    _watch_lock = threading.Lock()
+
+
+# Ahead of the trackers' own handler, which takes the lock: their module imports this one.
+os.register_at_fork(after_in_child=_after_fork)
 
 
 def stream_of(tensor: Tensor) -> object:

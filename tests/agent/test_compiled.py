@@ -228,6 +228,11 @@ def test_selected_modules_that_all_stay_silent_make_the_capture_incomplete(tmp_p
     assert '"eager": true' in problem
 
 
+def test_a_single_silent_module_is_spoken_of_as_one(tmp_path):
+    (problem,) = during(tmp_path, Function(torch.relu, unused=mlp()[0]), lambda model: model(X)).problems
+    assert "the only selected module (unused) stayed silent: it was not needed" in problem
+
+
 def test_modules_in_torchscript_are_not_said_to_need_eager(tmp_path):
     scripted = torch.jit.script(mlp())
     capture = during(tmp_path, Function(scripted, inner=scripted), lambda model: model(X), eager=True)

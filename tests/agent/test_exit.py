@@ -34,6 +34,20 @@ def test_a_forked_worker_of_multiprocessing_writes_its_last_steps(controller):
     assert (capture.problems, [capture.tensor("output", step=step) for step in (0, 1)]) == ([], [1, 2])
 
 
+def test_a_child_starts_though_a_capture_was_beginning_as_it_forked(tmp_path):
+    code = f"""
+import os, select, torch, dumpd
+from dumpd.agent import cuda
+with dumpd.record({str(tmp_path)!r}, torch.nn.Identity()), cuda._watch_lock:
+    if (child := os.fork()) == 0:
+        os._exit(7)
+    if not select.select([os.pidfd_open(child)], [], [], 30)[0]:
+        os.kill(child, 9)
+print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+"""
+    assert run_python(code) == "7\n"
+
+
 def test_several_models_share_one_wait_for_their_files(own_controller, tmp_path, monkeypatch):
     monkeypatch.setenv("DUMPD_SPOOL", "true")
     monkeypatch.setenv("DUMPD_DIR", str(tmp_path / "node"))

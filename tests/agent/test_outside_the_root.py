@@ -5,7 +5,7 @@ import time
 import torch
 
 import dumpd
-from dumpd.agent.tracker import QUIET_SECONDS
+from dumpd.agent.recorders import QUIET_SECONDS
 from tests.support.captures import compared, recorded
 from tests.support.models import Function, mlp
 from tests.support.processes import wait_until

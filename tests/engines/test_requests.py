@@ -133,6 +133,15 @@ def test_a_step_whose_root_never_ran_says_which_modules_were_silent(tmp_path):
     assert '"eager": true' in problem
 
 
+def test_modules_that_were_silent_from_the_first_step_on_are_named_once(tmp_path):
+    def replay_a_graph(model):
+        with Adapter("ours").step(model, EngineStep(["r1"])):
+            pass
+
+    (problem,) = during(tmp_path, mlp(), replay_a_graph, filter='module == "0"').problems
+    assert "step 0: 1 selected module (0) stayed silent, since a CUDA graph or a compiled one ran in its" in problem
+
+
 def test_rows_that_only_happen_to_be_as_many_are_left_out(tmp_path):
     def run(ids):
         model.experts(ids)
