@@ -1,74 +1,193 @@
-"""What a live capture costs the serving thread, as a multiple of the bare model's step time."""
+"""What a live capture costs, beside SGLang's dumper and beside a plain copy, in steps of the bare model."""
 
+import argparse
+import contextlib
+import functools
+import io
 import os
-import statistics
+import subprocess
+import sys
 import tempfile
 import time
+import warnings
+from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+import dumpd
+from dumpd.store.space import bytes_under
+from tests.benchmarks.timing import conditions, spread
 from tests.support.models import llama, prompt
-from tests.support.processes import Controller, Ranks
+from tests.support.processes import ROOT, Controller, Ranks
 
-ROUNDS, STEPS = 5, 6
-FILTERS = {"one layer": "layer_id == 15", "every module": ""}
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # It imports Megatron where it finds it.
+        from sglang.srt.debug_utils.dumper import DumperConfig, _Dumper
+except ImportError as error:
+    NO_SGLANG = f"SGLang is not importable ({error}), so dumpd is timed beside a plain copy alone."
+else:
+    NO_SGLANG = None
+
+BYTES_GOAL = 0.65
 
 
-def step_seconds(model, tokens):
-    times = []
-    for _ in range(STEPS):
-        began = time.perf_counter()
+class Row(NamedTuple):
+    label: str
+    tokens: int
+    filter: str | None
+    """None leaves capture off. Both dumpers read these filters alike."""
+    goal: float
+    rounds: int
+    steps: int
+    """In each turn."""
+
+
+ROWS = (
+    Row("Attached and off, 1 token", 1, None, 1.01, 11, 8),
+    Row("One layer, 1 token", 1, "layer_id == 15", 1.05, 11, 8),
+    Row("Every module, 1 token", 1, "", 1.4, 7, 8),
+    Row("Every module, 128 tokens", 128, "", 1.25, 5, 3),
+)
+CLOCKS = {"wall": time.perf_counter, "serving thread": time.thread_time, "all threads": time.process_time}
+
+
+class Contenders:
+    """Each method sets the model up for one turn, and yields what to call after each step."""
+
+    def __init__(self, controller, model, tokens, text):
+        self._controller, self._model, self._tokens, self._filter = controller, model, tokens, text
+        self._steps = 0
+        self.bytes_a_step = {}
+
+    def turn(self, contender, steps):
+        """Seconds a step, by each clock. An untimed step comes first, so that a writer has work throughout."""
+        self._steps = 1 + steps
+        with contender() as after_step:
+            self._step(after_step)
+            began = {name: clock() for name, clock in CLOCKS.items()}
+            for _ in range(steps):
+                self._step(after_step)
+            return {name: (clock() - began[name]) / steps for name, clock in CLOCKS.items()}
+
+    def _step(self, after_step):
         with torch.inference_mode():
-            model(tokens)
-        if tokens.is_cuda:
+            self._model(self._tokens)
+        after_step()
+        if self._tokens.is_cuda:
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - began)
-    return statistics.median(times)
+
+    @contextlib.contextmanager
+    def bare(self):
+        yield lambda: None
+
+    @contextlib.contextmanager
+    def dumpd(self):
+        client, job = self._controller.client, self._controller.attach(self._model)
+        if self._filter is None:
+            yield lambda: None
+        else:
+            with client.capture(job=job, filter=self._filter) as capture:
+                yield lambda: None
+            assert (capture.status, capture.steps, capture.dropped) == ("complete", self._steps, 0), capture
+            self.bytes_a_step["dumpd"] = bytes_under(self._controller.folder / capture.id) / self._steps
+            client.delete_capture(capture.id)
+        self._controller.detach_all()
+
+    @contextlib.contextmanager
+    def sglang(self):
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            chosen = {"enable": self._filter is not None, "filter": self._filter or None, "non_intrusive_mode": "all"}
+            dumper = _Dumper(config=DumperConfig(dir=folder, exp_name="run", enable_output_console=False, **chosen))
+            dumper.register_non_intrusive_dumper(self._model)
+            yield dumper.step
+            dumper.reset()
+            del self._model.forward  # It leaves the method behind on the instance.
+            self.bytes_a_step["SGLang"] = bytes_under(Path(folder)) / self._steps
+
+    @contextlib.contextmanager
+    def plain_copy(self):
+        def copy():
+            for source, target in self._copies:
+                target.copy_(source, non_blocking=True)
+
+        self.bytes_a_step["plain copy"] = sum(source.nbytes for source, _ in self._copies)
+        yield copy
+
+    @functools.cached_property
+    def _copies(self):
+        """Each distinct tensor that the filter selects, and host memory that is ready for it."""
+        with tempfile.TemporaryDirectory() as folder:
+            with dumpd.record(folder, self._model, filter=self._filter):
+                self._step(lambda: None)
+            stored, _ = dumpd.load(folder).replicas[0].ranks[0].read_step(0)
+            distinct = {each.entry.checksum: each for each in stored if each.entry.key}
+            tensors = [torch.from_numpy(each.array().copy()) for each in distinct.values()]
+        device = self._tokens.device
+        return [(each.to(device), each.pin_memory() if device.type == "cuda" else each.clone()) for each in tensors]
 
 
-def costs(controller, model, tokens):
-    """Conditions take turns, so that a change in the machine's speed touches them all."""
-    times, dropped = {label: [] for label in ("bare", "attached, idle", *FILTERS)}, 0
-    for _ in range(ROUNDS):
-        times["bare"].append(step_seconds(model, tokens))
-        job = controller.attach(model)
-        times["attached, idle"].append(step_seconds(model, tokens))
-        for label, text in FILTERS.items():
-            with controller.client.capture(job=job, filter=text) as capture:
-                times[label].append(step_seconds(model, tokens))
-            dropped += capture.dropped
-            controller.client.delete_capture(capture.id)
-        controller.detach_all()
-    bare = statistics.median(times.pop("bare"))
-    multiples = (f"{label} {statistics.median(seconds) / bare:.2f}" for label, seconds in times.items())
-    print(f"{tokens.numel()} tokens: bare {bare * 1000:.0f} ms;", "; ".join(multiples) + f"; {dropped} dropped")
+def measure(row, controller, model):
+    """Each turn is divided by the mean of the bare model's turns just before and after it."""
+    contenders = Contenders(controller, model, prompt(row.tokens).to(model.device), row.filter)
+    turns = {"dumpd": contenders.dumpd, "plain copy": contenders.plain_copy, "SGLang": contenders.sglang}
+    if row.filter is None:
+        turns["bare again"] = contenders.bare  # Its spread is the noise of the method.
+        del turns["plain copy"]
+    if NO_SGLANG:
+        del turns["SGLang"]
+    bare, multiples = [contenders.turn(contenders.bare, row.steps)], defaultdict(lambda: defaultdict(list))
+    for number in range(row.rounds):
+        # SGLang is far enough from the others for half the rounds to tell.
+        for name in (name for name in turns if name != "SGLang" or number % 2 == 0):
+            seconds = contenders.turn(turns[name], -(-row.steps // 3) if name == "SGLang" else row.steps)
+            bare.append(contenders.turn(contenders.bare, -(-row.steps // 2)))
+            for clock in CLOCKS:
+                multiples[clock][name].append(2 * seconds[clock] / (bare[-2][clock] + bare[-1][clock]))
+    print(f"{row.label}: goal {row.goal}; bare {spread([each['wall'] * 1000 for each in bare])} ms ({conditions()})")
+    for clock, by_name in multiples.items():
+        print(f"  {clock}:", "; ".join(f"{name} {spread(each, '.3f')}" for name, each in by_name.items()), flush=True)
+    if row.filter == "":
+        sizes = contenders.bytes_a_step
+        words = [f"{name} {size / 2**20:.2f} MiB" for name, size in sizes.items()]
+        if "SGLang" in sizes:
+            words.append(f"{sizes['dumpd'] / sizes['SGLang']:.2f} of SGLang's, goal {BYTES_GOAL}")
+        print("  bytes a step:", "; ".join(words), flush=True)
 
 
-def sealing(controller, folder):
+def sealing(controller):
     """The conditions of the same-steps test: three ranks that all-reduce as fast as they can."""
-    with Ranks(3, folder) as ranks:
+    with Ranks(3, controller.folder) as ranks:
         ranks.call("build_counter")
         job = ranks.attach(controller)
         ranks.call("spin")
         marks, delays = [], []
-        for _ in range(100):
+        for _ in range(30):
             began = time.perf_counter()
             state = controller.client.step(5, job=job)
-            delays.append(time.perf_counter() - began)
+            delays.append((time.perf_counter() - began) * 1000)
             marks.append((began, next(each for each in state.jobs if each.job == job).ranks[0].step))
             controller.finished(job)
         ranks.call("stop_spinning")
     rate = (marks[-1][1] - marks[0][1]) / (marks[-1][0] - marks[0][0])
-    print(f"3 ranks at {rate:.0f} steps/s: /step answers in {statistics.median(delays) * 1000:.0f} ms")
+    print(f"3 ranks at {rate:.0f} steps/s: /step answers in {spread(delays)} ms")
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help='Part of a row\'s label, "Memory" or "Sealing".')
+    only = parser.parse_args().only
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch)) as running:
-        served = llama("shaped like the hub's").to(device)
-        for length in (1, 128):
-            costs(running, served, prompt(length).to(device))
-        sealing(running, scratch)
+    served = llama("shaped like the hub's").to("cuda" if torch.cuda.is_available() else "cpu")
+    print(NO_SGLANG or "Each figure is a median, with the lowest and the highest.")
+    with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch), log=Path(scratch, "log")) as running:
+        for each in (each for each in ROWS if only in each.label):
+            measure(each, running, served)
+        if only in "Memory":
+            command = [sys.executable, "-m", "tests.benchmarks.capture_memory", running.url, running.address]
+            subprocess.run(command, check=True, cwd=ROOT)
+        if only in "Sealing":
+            sealing(running)

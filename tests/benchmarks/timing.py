@@ -29,9 +29,9 @@ def interleaved(contenders, rounds):
     return times
 
 
-def spread(values):
+def spread(values, digits=".3g"):
     """The median, with the lowest and the highest."""
-    return f"{statistics.median(values):.3g} ({min(values):.3g}-{max(values):.3g})"
+    return f"{statistics.median(values):{digits}} ({min(values):{digits}}-{max(values):{digits}})"
 
 
 def ratios(numerators, denominators):
