@@ -65,11 +65,10 @@ class CallRecorder:
     ) -> Any:
         """Capture one call of a module, and meter the time that is dumpd's and not the module's."""
         meter, since = self._meter, time.perf_counter()
-        begun = (
-            self.observer.enter(step, site, args, kwargs, repeated)
-            if repeated
-            else self.enter(step, site, args, kwargs)
-        )
+        if repeated or site is not self.root:
+            begun = self.observer.enter(step, site, args, kwargs, repeated)
+        else:
+            begun = self.enter(step, site, args, kwargs)
         meter.hook_seconds += time.perf_counter() - since
         try:
             result = call(*args, **kwargs)

@@ -25,9 +25,12 @@ class Lost:
     reason: str
 
 
+_LEAVES = (np.ndarray, Opaque, Lost)
+
+
 def flatten(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
     """Each leaf with its dotted name: a tensor, an array, plain data, `Opaque` or `Lost`."""
-    if isinstance(value, np.ndarray | Opaque | Lost) or (isinstance(value, Tensor) and not value.is_nested):
+    if isinstance(value, _LEAVES) or (isinstance(value, Tensor) and not value.is_nested):
         yield name, value
     elif (data := plain_data(value)) is not NOT_PLAIN:
         yield name, data
@@ -37,14 +40,20 @@ def flatten(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[
         yield name, Lost(f"it is nested more than {_MAX_DEPTH} deep")
     else:
         for key, member in members:
-            yield from flatten(f"{name}.{plain_text(str(key))}", member, (*ancestors, id(value)))
+            member_name = f"{name}.{key if type(key) is int else plain_text(str(key))}"
+            if member is None or (type(member) is Tensor and not member.is_nested):
+                yield member_name, member
+            else:
+                yield from flatten(member_name, member, (*ancestors, id(value)))
 
 
 def _members(value: Any) -> Iterable[tuple[object, Any]] | None:
+    if type(value) is tuple:
+        return enumerate(value)
     # A ModelOutput is both a mapping and a dataclass. As a mapping it leaves out its unset fields.
     if isinstance(value, Mapping):
         return list(value.items())
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return enumerate(value)
     if isinstance(value, Tensor):
         return enumerate(value.detach().unbind())

@@ -1,7 +1,6 @@
 """Turns module calls and `dump` calls into entries. It runs on the serving thread and raises nothing into it."""
 
 import threading
-from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -29,6 +28,21 @@ def is_lazy(value: object) -> bool:
     return callable(value) and not isinstance(value, nn.Module | type)
 
 
+class _Slot(msgspec.Struct, gc=False):
+    """What is the same on every call, for one of a module's arguments or for its result."""
+
+    name: str
+    kind: str
+    module: str
+    module_class: str
+    layer_id: int | None
+    alias: str | None
+    parameter: object
+    """Its keyword, where it has one."""
+    is_always_kept: bool
+    """Selected whatever its step and tags, and not the root's, whose inputs may have a role."""
+
+
 class _Callers(threading.local):
     def __init__(self) -> None:
         self.paths: list[str] = []
@@ -38,8 +52,9 @@ class Observer:
     def __init__(self, plan: Plan, window: Window) -> None:
         self._selection = plan.selection
         self._window = window
-        self._hooked_paths = {"", *(site.info.path for site in plan.hooked)}
         self._callers = _Callers()
+        self._slots: dict[str, dict[object, _Slot]] = {"": {}, **{site.info.path: {} for site in plan.hooked}}
+        """By the path of each hooked module."""
         self.called: set[str] = set()
 
     @property
@@ -50,23 +65,28 @@ class Observer:
         self, step: Step, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None = None
     ) -> OpenCall:
         """A recompute has the parent and the tags of the call that it repeats, whichever thread it runs on."""
-        callers, parent, path = self._callers.paths, site.info.parent, site.info.path
+        callers, path = self._callers.paths, site.info.path
         if (call := repeated) is None:
+            parent = site.info.parent
             # The caller on the stack is the true parent, unless the filter left the module's own parent unhooked.
-            if callers and parent in self._hooked_paths:
+            if callers and parent in self._slots:
                 parent = callers[-1]
-            call = Occasion(parent, step.calls[path], current_tags())
+            call = Occasion(parent, step.calls.get(path, 0), current_tags())
             step.calls[path] = call.index + 1
             self.called.add(path)
             if step.first_pass is not None:
                 step.first_pass.note(path, call)
-        self._capture(step, site, "input", call, (*enumerate(args), *kwargs.items()))
+        for index, value in enumerate(args):
+            self._capture(step, site, call, index, value)
+        if kwargs:
+            for keyword, value in kwargs.items():
+                self._capture(step, site, call, keyword, value)
         callers.append(path)
         return site, call
 
     def leave(self, step: Step, call: OpenCall, result: Any) -> None:
         self._callers.paths.pop()
-        self._capture(step, call[0], "output", call[1], ((None, result),))
+        self._capture(step, call[0], call[1], None, result)
 
     def abandon(self, step: Step, call: OpenCall, error_name: str) -> None:
         self._callers.paths.pop()
@@ -80,34 +100,51 @@ class Observer:
         except Exception as error:
             step.note_problem(f"dumpd.dump failed with {describe(error)}.")
 
-    def _capture(self, step: Step, site: Site, kind: str, call: Occasion, values: Iterable[tuple[Any, Any]]) -> None:
-        info = site.info
-        place = info.path, info.module_class, info.layer_id, call.parent, call.index, call.tags
-        is_root_input = kind == "input" and info.parent is None and not call.recompute
+    def _capture(self, step: Step, site: Site, call: Occasion, key: int | str | None, value: Any) -> None:
+        """`key` is an argument's position or keyword, or None for the result."""
         try:
-            for key, value in values:
-                stem = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
-                keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
-                if step.rows and value is not None and (keyword or key) in step.rows.bookkeeping:
-                    value = Opaque(type(value).__name__)
-                is_leaf = type(value) is Tensor and not value.is_nested
-                for name, leaf in ((stem, value),) if is_leaf else flatten(stem, value):
-                    decision = self._selection.decide(site, kind, name)
-                    if decision is False and not is_root_input:
-                        continue
-                    entry = Entry(name, kind, next(step.order), *place)
-                    entry.recompute = call.recompute
-                    if keyword:
-                        entry.alias = f"{site.prefix}input.{keyword}{name[len(stem) :]}"
-                    if is_root_input:
-                        is_first = name == stem and (key == 0 or site.parameters[:1] == (key,))
-                        entry.role = role_of(entry.alias or name, leaf, is_first_input=is_first)
-                        step.roles.update(filter(None, [entry.role]))
-                    entry.selected = self.selects(entry, step) if decision is None else decision
-                    if entry.selected or entry.role:
-                        step.add(entry, leaf)
+            slot = self._slots[site.info.path].get(key) or self._new_slot(site, key)
+            if step.rows and value is not None and slot.parameter in step.rows.bookkeeping:
+                value = Opaque(type(value).__name__)
+            # Most values take the short way. It runs in caches that the model has just emptied, so each call counts.
+            if slot.is_always_kept and (value is None or (type(value) is Tensor and not value.is_nested)):
+                entry = Entry(
+                    slot.name, slot.kind, next(step.order), slot.module, slot.module_class, slot.layer_id,
+                    call.parent, call.index, call.tags, slot.alias, recompute=call.recompute,
+                )  # fmt: skip
+                step.add(entry, value)
+            else:
+                self._capture_leaves(step, site, call, key, slot, value)
         except Exception as error:
+            kind = "output" if key is None else "input"
             step.note_problem(f"capturing {site.prefix}{kind} failed with {describe(error)}.")
+
+    def _capture_leaves(self, step: Step, site: Site, call: Occasion, key: object, slot: _Slot, value: Any) -> None:
+        place = slot.module, slot.module_class, slot.layer_id, call.parent, call.index, call.tags
+        is_root_input = key is not None and site.info.parent is None and not call.recompute
+        for name, leaf in flatten(slot.name, value):
+            decision = self._selection.decide(site, slot.kind, name)
+            if decision is False and not is_root_input:
+                continue
+            alias = slot.alias and slot.alias + name[len(slot.name) :]
+            entry = Entry(name, slot.kind, next(step.order), *place, alias)
+            entry.recompute = call.recompute
+            if is_root_input:
+                is_first = name == slot.name and (key == 0 or site.parameters[:1] == (key,))
+                entry.role = role_of(alias or name, leaf, is_first_input=is_first)
+                step.roles.update(filter(None, [entry.role]))
+            entry.selected = self.selects(entry, step) if decision is None else decision
+            if entry.selected or entry.role:
+                step.add(entry, leaf)
+
+    def _new_slot(self, site: Site, key: int | str | None) -> _Slot:
+        info, kind = site.info, "output" if key is None else "input"
+        name = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
+        keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
+        alias = f"{site.prefix}input.{keyword}" if keyword else None
+        is_kept = info.parent is not None and self._selection.decide(site, kind, name) is True
+        slot = _Slot(name, kind, info.path, info.module_class, info.layer_id, alias, keyword or key, is_kept)
+        return self._slots[info.path].setdefault(key, slot)
 
     def _dump(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
         call = self._occasion_of_dump(step, name, plain_tags(own_tags))

@@ -10,6 +10,7 @@ import torch
 
 NOT_PLAIN: Final = object()
 _MAX_DEPTH = 8
+_SCALARS = (enum.Enum, torch.dtype, complex, bytes, str, int, float)
 
 
 def plain_text(text: str) -> str:
@@ -19,19 +20,13 @@ def plain_text(text: str) -> str:
 
 def plain_data(value: Any, depth: int = 0) -> Any:
     """A copy of a scalar, or of nested lists of scalars. Anything else gives `NOT_PLAIN`."""
+    if value is None or type(value) is bool:
+        return value
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, enum.Enum | torch.dtype | complex | bytes):
-        return plain_text(str(value) if not isinstance(value, bytes) else repr(value))
-    if isinstance(value, str):
-        return plain_text(str(value))
-    if isinstance(value, int):
-        return int(value) if value.bit_length() < 64 else hex(value)
-    if isinstance(value, float):
-        return float(value) if math.isfinite(value) else str(value)
-    if not isinstance(value, list | tuple) or depth == _MAX_DEPTH:
+    if value is None or isinstance(value, _SCALARS):
+        return _plain_scalar(value)
+    if not isinstance(value, (list, tuple)) or depth == _MAX_DEPTH:
         return NOT_PLAIN
     items = []
     for item in value:
@@ -39,6 +34,18 @@ def plain_data(value: Any, depth: int = 0) -> Any:
             return NOT_PLAIN
         items.append(converted)
     return items
+
+
+def _plain_scalar(value: Any) -> Any:
+    if value is None or isinstance(value, bool):
+        return value
+    if isinstance(value, bytes):
+        return repr(value)
+    if isinstance(value, enum.Enum | torch.dtype | complex | str):
+        return plain_text(str(value))
+    if isinstance(value, int):
+        return int(value) if value.bit_length() < 64 else hex(value)
+    return float(value) if math.isfinite(value) else str(value)
 
 
 def plain_tags(tags: Mapping[str, Any]) -> dict[str, Any]:

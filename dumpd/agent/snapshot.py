@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +18,16 @@ PLAIN_TYPES = (Tensor, nn.Parameter)
 _view_memory = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
 )
+_STRIDED = torch.strided
 _READ_ONLY = 0x100
+# A slice of this costs a tenth of a call through ctypes. It starts at 1, since Python refuses a null pointer,
+# and a slice beyond it, as for a tagged pointer, is empty.
+_ADDRESS_SPACE: memoryview = _view_memory(1, sys.maxsize, _READ_ONLY)
+_memcmp = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t)(
+    ("memcmp", ctypes.pythonapi)
+)
+_FREED = "its storage was freed"
+_REAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Snapshot = bytes | memoryview | cuda.DeviceCopy
@@ -33,11 +44,25 @@ def dtype_name(dtype: torch.dtype) -> str:
 
 def host_memory(tensor: Tensor) -> memoryview | None:
     """The tensor's own bytes, where they are on the host and spell out its value in order."""
-    if not (type(tensor) in PLAIN_TYPES and tensor.is_cpu and tensor.layout is torch.strided):
-        return None
-    if not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg() or tensor.is_quantized:
-        return None
-    return memory_of(tensor)
+    if (
+        type(tensor) in PLAIN_TYPES
+        and tensor.is_cpu
+        and tensor.layout is _STRIDED
+        and tensor.is_contiguous()
+        and not tensor.is_neg()
+        and (tensor.dtype in _REAL_DTYPES or not (tensor.is_conj() or tensor.is_quantized))
+    ):
+        return memory_of(tensor)
+    return None
+
+
+def holds(copy: bytes | memoryview, memory: memoryview, address: int) -> bool:
+    """Whether a copy equals the memory at `address`. `==` would go through a memoryview byte by byte."""
+    if len(copy) != len(memory):
+        return False
+    if type(copy) is bytes:
+        return copy.startswith(memory)
+    return not _memcmp(ctypes.addressof(ctypes.c_char.from_buffer(copy)), address, len(copy))
 
 
 def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:
@@ -66,7 +91,7 @@ def snapshot_size(tensor: Tensor) -> int:
     return cuda.pinned_size(nbytes) if tensor.is_cuda else nbytes
 
 
-def take(tensor: Tensor) -> Snapshot:
+def take(tensor: Tensor, copy: Callable[[memoryview], Snapshot]) -> Snapshot:
     """The value of any tensor that `check_capturable` passes: dense, in row-major order."""
     if not tensor.numel():
         return b""
@@ -74,7 +99,7 @@ def take(tensor: Tensor) -> Snapshot:
     if tensor.is_cuda:
         return cuda.DeviceCopy(tensor)
     dense = tensor.cpu().contiguous()
-    return memory_of(dense).tobytes()
+    return copy(memory_of(dense))
 
 
 def as_dense(tensor: Tensor) -> Tensor:
@@ -116,15 +141,17 @@ def _placement_kind(placement: Any) -> tuple[str, int | None]:
 
 
 def memory_of(tensor: Tensor) -> memoryview:
-    if not (elements := tensor.numel()):
+    if not (size := tensor.nbytes):
         return memoryview(b"")
-    _check_storage(tensor, elements)
-    memory: memoryview = _view_memory(tensor.data_ptr(), tensor.nbytes, _READ_ONLY)
-    return memory
+    # Reading past a freed or shrunken storage, as FSDP leaves behind, would crash the process.
+    storage = tensor.untyped_storage()
+    start = tensor.data_ptr() - 1
+    if not (base := storage.data_ptr()) or start + size >= base + storage.nbytes():
+        raise UncapturableError(_FREED)
+    return _ADDRESS_SPACE[start : start + size] or _view_memory(start + 1, size, _READ_ONLY)
 
 
 def _check_storage(tensor: Tensor, span: int) -> None:
-    """Reading past a freed or shrunken storage, as FSDP leaves behind, would crash the process."""
     storage = tensor.untyped_storage()
     if (tensor.storage_offset() + span) * tensor.element_size() > storage.nbytes() or not storage.data_ptr():
-        raise UncapturableError("its storage was freed")
+        raise UncapturableError(_FREED)

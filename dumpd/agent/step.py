@@ -1,5 +1,6 @@
 """One captured step: gathers snapshots into batches for the writer, within the byte budget."""
 
+import functools
 import itertools
 import threading
 import time
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from dumpd.agent import collectives, snapshot, torch_private
 from dumpd.agent.budget import Budget
+from dumpd.agent.cuda import DeviceCopy
 from dumpd.agent.flatten import Lost, Opaque
 from dumpd.agent.passes import FirstPass
 from dumpd.agent.plain_data import plain_text
@@ -24,6 +26,10 @@ from dumpd.store.records import Entry, Role, Statistics
 QUEUE_FULL = "the queue was full. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
 
 _BATCH_BYTES = 32 * 2**20
+_SMALL_BYTES = 2**14
+_CREDIT_BYTES = 2**17
+_SHORT_QUEUE_BYTES = 8 * 2**20
+"""Small values are cheapest on the heap. It does not shrink again, so a backlog of them goes to the arena."""
 ENTRY_BYTES = 512
 """What an entry itself is charged, so that many tiny tensors are bounded too."""
 
@@ -37,7 +43,7 @@ class Batch:
     """Drops with no entry, since there was no room for one."""
     problems: list[str] = field(default_factory=list)
     finishes_step: bool = False
-    by_address: dict[int, bytes] = field(default_factory=dict)
+    by_address: dict[int, bytes | memoryview] = field(default_factory=dict)
 
 
 class Step:
@@ -65,6 +71,8 @@ class Step:
         self.contents: dict[object, object] = {}
         """The writer's notes of what the step may read again."""
         self._budget = budget
+        self._credit = 0
+        """Taken from the budget ahead of need, so that a small value needs no lock but the step's."""
         self._batch_bytes = min(_BATCH_BYTES, budget.limit // 4)
         self._submit = submit
         self._make_room = make_room
@@ -76,7 +84,13 @@ class Step:
         try:
             if (autocast := torch_private.autocast_dtype()) is not None:
                 entry.autocast = snapshot.dtype_name(autocast)
-            if isinstance(value, Tensor):
+            if self.rows is None and (memory := snapshot.host_memory(value)) is not None:
+                entry.dtype = snapshot.dtype_name(value.dtype)
+                entry.shape = tuple(value.shape)
+                self._add_host_memory(entry, value, memory, may_block)
+            elif value is None:
+                self._add_plain(entry, value, may_block)
+            elif isinstance(value, Tensor):
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
                 self._add_tensor(entry, torch.from_numpy(np.array(value, order="C")), may_block)
@@ -112,6 +126,7 @@ class Step:
 
     def flush(self, *, close: bool = False) -> None:
         with self._lock:
+            self._return_credit()
             batch = self._batch
             batch.finishes_step = close and not self.closed
             self.closed |= close
@@ -122,6 +137,7 @@ class Step:
     def take_rest(self) -> Batch:
         """What arrived since the last flush, for the writer to store before it marks the step finished."""
         with self._lock:
+            self._return_credit()
             batch, self._batch = self._batch, Batch(self)
         return batch
 
@@ -131,12 +147,13 @@ class Step:
             entry.dropped = value.reason
         elif not isinstance(value, Opaque):
             entry.value = value
-            size = len(repr(value)) * 4 if isinstance(value, str | list) else 0
+            size = len(repr(value)) * 4 if isinstance(value, (str, list)) else 0
         elif entry.kind == "manual":
             entry.dropped = f"a {value.class_name} is neither a tensor nor plain data"
         else:
             entry.opaque = value.class_name
-        self._append(entry, size, lambda: None, may_block)
+        if size or not self._append_on_credit(entry, None, ENTRY_BYTES):
+            self._append(entry, size, _nothing, may_block)
 
     def _add_tensor(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         if self.rows is not None and not torch_private.has_own_dispatch(tensor):
@@ -157,15 +174,48 @@ class Step:
                 self._add_copy(entry, tensor, may_block)
 
     def _add_copy(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
-        self._append(entry, snapshot.snapshot_size(tensor), lambda: snapshot.take(tensor), may_block)
+        self._append(
+            entry, snapshot.snapshot_size(tensor), lambda: snapshot.take(tensor, self._copier(entry)), may_block
+        )
 
     def _add_host_memory(self, entry: Entry, tensor: Tensor, memory: memoryview, may_block: bool) -> None:
         # One module's output is usually the next one's input. Only equal bytes prove that it has not changed since.
         earlier = self._batch.by_address.get(address := tensor.data_ptr())
-        if earlier is not None and len(earlier) == len(memory) and earlier.startswith(memory):
-            self._append(entry, 0, lambda: earlier, may_block)
-        else:
-            self._append(entry, len(memory), memory.tobytes, may_block, address)
+        if earlier is not None and not entry.role and snapshot.holds(earlier, memory, address):
+            if not self._append_on_credit(entry, earlier, ENTRY_BYTES):
+                self._append(entry, 0, _giving(earlier), may_block)
+        elif (size := len(memory)) > _SMALL_BYTES or not self._append_on_credit(
+            entry, memory.tobytes(), size + ENTRY_BYTES, address
+        ):
+            self._append(entry, size, functools.partial(self._copier(entry), memory), may_block, address)
+
+    def _copier(self, entry: Entry) -> Callable[[memoryview], Snapshot]:
+        """A value with a role may outlive the step's others, and would keep their slab alive."""
+        return memoryview.tobytes if entry.role else self._budget.arena.copy
+
+    def _append_on_credit(self, entry: Entry, data: bytes | memoryview | None, cost: int, address: int = 0) -> bool:
+        with self._lock:
+            if self._credit < cost and not self._take_credit():
+                return False
+            self._credit -= cost
+            batch = self._batch
+            batch.items.append((entry, data))
+            batch.cost += cost
+            if address and data:
+                batch.by_address[address] = data
+        return True
+
+    def _take_credit(self) -> bool:
+        budget = self._budget
+        if budget.used + _CREDIT_BYTES > min(_SHORT_QUEUE_BYTES, self._batch_bytes) or not budget.take(_CREDIT_BYTES):
+            return False
+        self._credit += _CREDIT_BYTES
+        return True
+
+    def _return_credit(self) -> None:
+        if credit := self._credit:
+            self._credit = 0
+            self._budget.give_back(credit)
 
     def _add_collective(self, entry: Entry, collective: Tensor, may_block: bool) -> None:
         buffer, is_filled = torch_private.collective_state(collective)
@@ -190,9 +240,10 @@ class Step:
             batch = self._batch
             batch.items.append((entry, data))
             batch.cost += cost
-            if address and isinstance(data, bytes):
+            if address and data and not isinstance(data, DeviceCopy):
                 batch.by_address[address] = data
-        if batch.cost >= self._batch_bytes:
+        # What follows an output often repeats it, and a repeat is stored once only within a batch.
+        if batch.cost >= self._batch_bytes and (entry.kind != "output" or batch.cost >= 2 * self._batch_bytes):
             self.flush()
 
     def _count_drop(self, entry: Entry, size: int) -> None:
@@ -210,6 +261,14 @@ class Step:
             self._make_room()
             if self._budget.wait_and_take(cost, timeout=0.1):
                 return True
+
+
+def _giving(data: Snapshot) -> Callable[[], Snapshot]:
+    return lambda: data
+
+
+def _nothing() -> None:
+    return None
 
 
 def _may_be_a_prompt(entry: Entry, value: Any) -> bool:

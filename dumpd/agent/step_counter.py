@@ -79,6 +79,10 @@ class StepCounter:
 
     def current(self) -> Captured | None:
         """The step that this thread's activity belongs to. A thread that runs no steps joins the latest."""
+        thread = self._thread
+        if thread.running and self._auto_step and not thread.is_warming_up:
+            captured = thread.captured
+            return captured if captured is not None and captured[0].may_keep(captured[1], is_its_pass=True) else None
         return self._unless_anothers(self._joined())
 
     def _unless_anothers(self, captured: Captured | None) -> Captured | None:

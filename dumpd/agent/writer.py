@@ -111,6 +111,7 @@ class Writer:
                 end = msgspec.structs.replace(batch, reason="failed")
             folder.append(msgspec.structs.replace(end, problems=end.problems + self._problems))
             self.failure = folder.journal_error
+        self._budget.arena.release()
 
     def _next(self) -> Batch | End | None:
         try:
@@ -201,28 +202,46 @@ class Writer:
         if any(SlowRegexError.__name__ in problem for problem in batch.problems):
             problem = "stopped because its filter takes too long. Remove nested repetition from it."
             self._give_up(problem, batch.step.counter + 1)
-        summaries, items, batch.items = batch.step.summaries, batch.items, []
-        for entry, snapshot in items:
+        summaries, uses_step, items, batch.items = batch.step.summaries, self._selection.uses_step, batch.items, []
+        for item in items:
+            entry, snapshot = item
             if summaries and (summary := summaries.pop(id(entry), None)) is not None:
                 entry.stats = summary()
-            if self._selection.uses_step and entry.selected:
+            if uses_step and entry.selected:
                 entry.selected = self._selection.selects(entry, number)
             if entry.selected or entry.role:
-                batch.items.append((entry, snapshot.wait() if isinstance(snapshot, DeviceCopy) else snapshot))
+                batch.items.append((entry, snapshot.wait()) if type(snapshot) is DeviceCopy else item)
 
     def _write(self, batch: Batch, number: int) -> None:
         folder, step, next_step = self._folder, batch.step, batch.step.counter + 1
         assert folder is not None
-        found = cast(list[Item], batch.items)
-        items: list[Item] = []
-        counted: set[int] = set()
-        size = before = folder.bytes
+        items, before = cast(list[Item], batch.items), folder.bytes
+        if step.first_pass is not None:
+            items = settle_repeats(step, items, batch.problems)
+        for entry, _ in items:
+            if entry.op is not None:
+                entry.op = with_code(entry.op)
+        if items:
+            items = self._within_limits(items, folder, next_step)
+        segment = Segment(number, dropped=batch.dropped, problems=batch.problems, finishes_step=batch.finishes_step)
+        segment.gradients = step.gradients if batch.finishes_step else None
+        folder.write(segment, items)
+        self._meter.written_bytes += max(0, folder.bytes - before)
+        self.selected += segment.selected
+        self._count_drops(sum(segment.dropped.values()))
+        if self._max_bytes is not None and folder.bytes > self._max_bytes:
+            self._halt("max_bytes", next_step)
+
+    def _within_limits(self, items: list[Item], folder: RankWriter, next_step: int) -> list[Item]:
+        size = folder.bytes
         fits_disk = size + (folder.spare_bytes(self._min_free_bytes) if self._min_free_bytes else math.inf)
         if fits_disk <= size:
             self._give_up(f"stopped because {floor_reached(self._min_free_bytes)}.", next_step)
-        for entry, data in found if step.first_pass is None else settle_repeats(step, found, batch.problems):
-            if entry.op is not None:
-                entry.op = with_code(entry.op)
+        if size + sum([len(data) for _, data in items if data]) <= min(fits_disk, self._max_bytes or math.inf):
+            return items
+        kept: list[Item] = []
+        counted: set[int] = set()
+        for entry, data in items:
             if data is not None and id(data) not in counted:
                 if self._max_bytes is not None and size + len(data) > self._max_bytes:
                     entry.dropped, data = "the capture reached max_bytes. Raise it, or narrow the filter", None
@@ -233,12 +252,5 @@ class Writer:
                 else:
                     size += len(data)
                     counted.add(id(data))
-            items.append((entry, data))
-        segment = Segment(number, dropped=batch.dropped, problems=batch.problems, finishes_step=batch.finishes_step)
-        segment.gradients = step.gradients if batch.finishes_step else None
-        folder.write(segment, items)
-        self._meter.written_bytes += max(0, folder.bytes - before)
-        self.selected += segment.selected
-        self._count_drops(sum(segment.dropped.values()))
-        if self._max_bytes is not None and folder.bytes > self._max_bytes:
-            self._halt("max_bytes", next_step)
+            kept.append((entry, data))
+        return kept

@@ -71,17 +71,22 @@ class RankWriter:
 
     def write(self, segment: Segment, items: Sequence[Item]) -> None:
         """Store the items, fill in `segment` with the result, and add it to the journal."""
-        entries = [entry for entry, _ in items]
         if items and self._shared:
             self._shared.add_items(segment, items)
         elif items and (refusal := self._write_file([segment], items)):
-            for entry in entries:
+            for entry, _ in items:
                 entry.dropped = entry.dropped or refusal
-        stored = [entry for entry in entries if not entry.dropped]
-        segment.tensors = sum(entry.is_tensor and not entry.replaces for entry in stored)
-        segment.selected = sum(entry.selected for entry in entries) + sum(segment.dropped.values())
-        segment.dropped = dict(Counter(segment.dropped) + Counter(entry.dropped for entry in entries if entry.dropped))
-        segment.token_ids = [entry.checksum for entry in stored if entry.role == "token_ids" and entry.checksum]
+        dropped = dict(segment.dropped)
+        segment.tensors, segment.selected, segment.token_ids = 0, sum(dropped.values()), []
+        for entry, _ in items:
+            segment.selected += entry.selected
+            if entry.dropped:
+                dropped[entry.dropped] = dropped.get(entry.dropped, 0) + 1
+            elif entry.dtype is not None:
+                segment.tensors += not entry.replaces
+                if entry.role == "token_ids" and entry.checksum:
+                    segment.token_ids.append(entry.checksum)
+        segment.dropped = dropped
         self.append(segment)
 
     def append(self, line: Segment | Skip | End) -> None:

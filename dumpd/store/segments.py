@@ -29,41 +29,53 @@ _METADATA = "__metadata__"
 _ENTRIES = msgspec.json.Decoder(list[Entry])
 
 
+class _Blob(msgspec.Struct, gc=False):
+    dtype: str
+    shape: tuple[int, ...]
+    data_offsets: tuple[int, int]
+
+
 def checksum(data: Payload) -> str:
     return xxhash.xxh3_128_hexdigest(data)
 
 
 def write_segment(path: Path, items: Sequence[Item]) -> tuple[str, int]:
     """Write the entries and their bytes, filling in keys and checksums. Returns the header's checksum and the size."""
-    blobs: dict[str, tuple[Entry, Payload]] = {}
+    blobs = _distinct(items)
+    entries = msgspec.json.encode([entry for entry, _ in items]).decode()
+    header: dict[str, Any] = {_METADATA: {"dumpd.format": str(FORMAT_VERSION), "dumpd.entries": entries}}
+    # The format allows no padding, so sizes that are multiples of 16 go first, then of 8, and so on: all stay aligned.
+    ordered = [blob for blob in blobs if not blob[3] % 16]
+    ordered += sorted((blob for blob in blobs if blob[3] % 16), key=lambda blob: -(blob[3] & -blob[3]))
+    end = 0
+    for key, entry, _, size in ordered:
+        header[key] = _Blob(*safetensors_layout(entry.dtype or "", entry.shape, size), (end, end := end + size))
+    text = msgspec.json.encode(header)
+    text += b" " * (-(_LENGTH.size + len(text)) % 16)
+    write_atomically(path, [_LENGTH.pack(len(text)), text, *[blob[2] for blob in ordered]])
+    return checksum(text), _LENGTH.size + len(text) + end
+
+
+def _distinct(items: Sequence[Item]) -> list[tuple[str, Entry, Payload, int]]:
+    """Each content once, with its key, its first entry and its size."""
+    blobs = []
     keys: dict[tuple[str, str | None, tuple[int, ...]], str] = {}
+    taken = {_METADATA}
     checksums: dict[int, str] = {}
     for index, (entry, data) in enumerate(items):
         if data is None:
             continue
-        entry.checksum = entry.checksum or checksums.get(id(data)) or checksums.setdefault(id(data), checksum(data))
-        content = (entry.checksum, entry.dtype, entry.shape)
-        if content not in keys:
+        if (digest := entry.checksum or checksums.get(id(data))) is None:
+            digest = checksums[id(data)] = checksum(data)
+        if (key := keys.get(content := (digest, entry.dtype, entry.shape))) is None:
             key = entry.name
-            while key in blobs or key == _METADATA:
+            while key in taken:
                 key = f"{key}#{index}"
+            taken.add(key)
             keys[content] = key
-            blobs[key] = (entry, data)
-        entry.key = keys[content]
-
-    entries = msgspec.json.encode([entry for entry, _ in items]).decode()
-    header: dict[str, Any] = {_METADATA: {"dumpd.format": str(FORMAT_VERSION), "dumpd.entries": entries}}
-    # The format allows no padding, so sizes that are multiples of 16 go first, then of 8, and so on: all stay aligned.
-    ordered = sorted(blobs.items(), key=lambda blob: -min(16, len(blob[1][1]) & -len(blob[1][1])))
-    offset = 0
-    for key, (entry, data) in ordered:
-        code, shape = safetensors_layout(entry.dtype or "", entry.shape, len(data))
-        header[key] = {"dtype": code, "shape": shape, "data_offsets": (offset, offset + len(data))}
-        offset += len(data)
-    text = msgspec.json.encode(header)
-    text += b" " * (-(_LENGTH.size + len(text)) % 16)
-    write_atomically(path, [_LENGTH.pack(len(text)), text, *(data for _, (_, data) in ordered)])
-    return checksum(text), _LENGTH.size + len(text) + offset
+            blobs.append((key, entry, data, len(data)))
+        entry.checksum, entry.key = digest, key
+    return blobs
 
 
 class SegmentFile:

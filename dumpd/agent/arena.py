@@ -1,0 +1,78 @@
+"""Memory for snapshots that is used again and again, and that goes back to the system when a capture ends.
+
+malloc would do neither: fresh pages cost more than the copy into them, and snapshots strewn among the model's own
+tensors leave holes that stay resident.
+"""
+
+import mmap
+import threading
+import weakref
+from collections.abc import Callable
+
+import numpy as np
+
+SLAB_BYTES = 4 * 2**20
+_NO_SLAB = memoryview(b"")
+
+
+class Arena:
+    """A slab is used again only once every view of it is gone, so a snapshot may be kept for any time."""
+
+    def __init__(self, spare_bytes: Callable[[], int]) -> None:
+        """`spare_bytes` says how much may lie idle."""
+        self._spare_bytes = spare_bytes
+        self._lock = threading.RLock()
+        self._idle: list[mmap.mmap] = []
+        self._slab: mmap.mmap | None = None
+        self._view = _NO_SLAB
+        self._filled = 0
+
+    def copy(self, memory: memoryview) -> memoryview:
+        size = len(memory)
+        with self._lock:
+            if self._filled + size <= len(self._view):
+                start = self._filled
+                self._filled = start + size + -size % 64
+                room = self._view[start : start + size]
+            else:
+                room = self._fresh_room(size)
+        if size:
+            room[:] = memory
+        return room
+
+    def release(self) -> None:
+        """Slabs that are still in use go with their last view."""
+        with self._lock:
+            self._idle, self._slab, self._view, self._filled = [], None, _NO_SLAB, 0
+
+    def _fresh_room(self, size: int) -> memoryview:
+        slab = self._take_slab(size)
+        lease = np.frombuffer(slab, np.uint8)
+        weakref.finalize(lease, self._idle.append, slab).atexit = False
+        view = lease.data
+        if size >= SLAB_BYTES:
+            _discard_from(slab, size)
+        else:
+            if self._slab is not None:
+                _discard_from(self._slab, self._filled)
+            self._slab, self._view, self._filled = slab, view, size + -size % 64
+        return view[:size]
+
+    def _take_slab(self, size: int) -> mmap.mmap:
+        """A large tensor has a slab to itself. Small ones never share that, since one of them could keep it alive."""
+        idle = self._idle
+        fitting = [slab for slab in idle if size <= len(slab) and (len(slab) > SLAB_BYTES) == (size > SLAB_BYTES)]
+        if (slab := min(reversed(fitting), key=len, default=None)) is not None:
+            idle.remove(slab)
+        excess = sum(map(len, idle)) - self._spare_bytes()
+        while excess > 0 and idle:
+            excess -= len(idle.pop(0))
+        # Private, or a forked child would write into its parent's snapshots.
+        return slab or mmap.mmap(-1, max(size, SLAB_BYTES), flags=mmap.MAP_PRIVATE)
+
+
+def _discard_from(slab: mmap.mmap, start: int) -> None:
+    """Nobody is charged for a slab's unused end, so it must not stay resident."""
+    start += -start % mmap.PAGESIZE
+    if len(slab) - start > len(slab) // 16:
+        slab.madvise(mmap.MADV_DONTNEED, start)
