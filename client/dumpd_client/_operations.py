@@ -5,7 +5,7 @@ import math
 import time
 import uuid
 from collections.abc import Generator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
@@ -139,13 +139,23 @@ def compare(
 
     `options` are `dumpd compare`'s. With `reference=` in place of a baseline, the target is replayed on that model.
     """
+    body = {**options, "baseline": baseline, "target": target}
+    return (yield from _verdict(Request("POST", "/compare", body), timeout))
+
+
+def scan(capture: str, *, timeout: float | None = 3600.0) -> Operation[Summary]:
+    """Find the module and rank where NaN or Inf arose. The summary's `id` serves as a comparison's does."""
+    return (yield from _verdict(Request("POST", "/scan", {"capture": capture}), timeout))
+
+
+def _verdict(request: Request, timeout: float | None) -> Operation[Summary]:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
 
     def patience() -> float:
         return max(0.0, min(_POLL_SECONDS, deadline - time.monotonic()))
 
-    body = {"wait": patience(), **options, "baseline": baseline, "target": target}
-    answer = _comparison((yield Request("POST", "/compare", body, wait=_POLL_SECONDS, key=uuid.uuid4().hex)))
+    body = {"wait": patience(), **(request.body or {})}
+    answer = _comparison((yield replace(request, body=body, wait=_POLL_SECONDS, key=uuid.uuid4().hex)))
     while isinstance(answer, PendingComparison):
         if not patience():
             raise TimedOutError(

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli import browse, compare, control, diagnose, launch, replay, run, transfer
+from dumpd.cli import browse, compare, control, diagnose, export, launch, replay, run, scan, transfer
 from dumpd.cli.compare_flags import TakesLists
 from dumpd.engines.startup import ATTACH_VARIABLE
 from dumpd.errors import DumpdError
@@ -28,6 +28,8 @@ for command in (
     diagnose.diagnose,
     browse.ls,
     browse.show,
+    scan.scan,
+    export.export,
     control.pin,
     control.unpin,
     transfer.pull,

@@ -120,6 +120,28 @@ class ValueComparison(Comparison, tag="comparison_non_tensor", kw_only=True):
     values_equal: bool
 
 
+class Estimate(Struct):
+    rel_l2: float
+    """About the relative L2 error, as far as the statistics show it."""
+    tolerance: float | None
+    checks_order: bool
+    """False where fingerprints could not be compared."""
+
+
+class StatisticsComparison(Comparison, tag="comparison_statistics", kw_only=True):
+    baseline: Held
+    target: Held
+    estimate: Estimate
+
+
+class NotFinite(Comparison, tag="not_finite", kw_only=True):
+    """A scan's record of one rank's tensor."""
+
+    status: Status = "failed"
+    nan: int
+    inf: int
+
+
 class Skip(Comparison, tag="comparison_skip", kw_only=True):
     status: Status = "skipped"
 

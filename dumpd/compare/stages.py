@@ -134,7 +134,9 @@ def _by_modules(ranks: Sequence[RankReader]) -> dict[int, int] | None:
 def _root_checksums(rank: RankReader) -> tuple[frozenset[str | None], frozenset[str | None]]:
     """Of the activations that the root was given in the first step, and of those that it returned."""
     entries = [item.entry for item in rank.read_step(0)[0] if item.entry.shape and epsilon(item.entry.dtype or "")]
-    given, results = (frozenset(e.checksum for e in entries if e.is_of_root(kind)) for kind in ("input", "output"))
+    given, results = (
+        frozenset(e.checksum or repr(e.stats) for e in entries if e.is_of_root(kind)) for kind in ("input", "output")
+    )
     return given, results
 
 

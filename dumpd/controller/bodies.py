@@ -61,6 +61,17 @@ class CompareBody(Options):
         return self
 
 
+class ScanBody(UserInput):
+    capture: str = Field(description="The capture to scan, as `job/name`, or `job` for its newest.")
+    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = Field(
+        default=60.0, description="Seconds to wait for the verdict before answering 202."
+    )
+
+    def as_comparison(self) -> CompareBody:
+        """A scan runs, and is kept, as a comparison with nothing to trust."""
+        return CompareBody.model_construct(target=self.capture, wait=self.wait)
+
+
 def declared_length(request: Request) -> int:
     """0 for a body that comes in chunks. The server has checked that it is a number."""
     return int(request.headers.get("content-length", 0))

@@ -1,4 +1,4 @@
-"""One comparison, in a process of its own. It reads its task on stdin and reports on stdout, a JSON object a line."""
+"""One comparison or scan, in a process of its own. It reads its task on stdin, and reports on stdout in JSON Lines."""
 
 import contextlib
 import gc
@@ -12,6 +12,7 @@ from typing import Any
 
 import msgspec
 
+from dumpd.analysis.scanning.scan import scan
 from dumpd.compare.comparison import YOUNG_OBJECTS, compare
 from dumpd.compare.figures import Illustrator
 from dumpd.compare.measuring.scheduler import open_executor
@@ -57,6 +58,9 @@ def main() -> None:
 
 def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator) -> Iterator[Record]:
     target, options = load(task["target"]), Options(**task["options"])
+    if task["reference"] is None and "baseline" not in task:
+        yield from scan(target, progress)
+        return
     if task["reference"] is None:
         baseline, noise = load(task["baseline"]), load(task["noise"]) if "noise" in task else None
         folders = [each.path for each in (baseline, target, noise) if each]

@@ -11,6 +11,7 @@ from dumpd.compare.options import Verbosity
 from dumpd.compare.records import Cause, Comparison, Config, InputIds, RankInfo, Record, Summary, TensorComparison
 from dumpd.protocol.names import counted, printable
 from dumpd.report.wording import (
+    SCAN_HEADLINES,
     coverage_line,
     details,
     gist_of,
@@ -42,11 +43,14 @@ class TerminalReport:
         self._verbosity = verbosity
         self._failures: list[Comparison] = []
         self._inputs: list[str] = []
+        self._is_scan = False
 
     def add(self, record: Record, console: Console | None = None) -> None:
         """A verbose report prints each record to `console` as it comes."""
         if isinstance(record, Config):
-            self._sides = f"{record.config['target_path']} against {record.config['baseline_path']}"
+            baseline, target = record.config["baseline_path"], record.config["target_path"]
+            self._is_scan = baseline is None
+            self._sides = target if self._is_scan else f"{target} against {baseline}"
         elif isinstance(record, Comparison) and record.status == "failed" and len(self._failures) < _MAX_ITEMS:
             self._failures += [] if record.allowed else [record]
         elif isinstance(record, InputIds) and record.rows[0].decoded_text is not None:
@@ -55,7 +59,8 @@ class TerminalReport:
             _print(_record_rows(record), console)
 
     def show(self, summary: Summary, console: Console) -> None:
-        console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), _headline(summary)), soft_wrap=True)
+        headline = f": {SCAN_HEADLINES[summary.verdict]}" if self._is_scan and not summary.cause else _headline(summary)
+        console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), headline), soft_wrap=True)
         if self._verbosity == "minimal":
             return
         for items in range(_MAX_ITEMS, 0, -1) if self._verbosity == "normal" else [sys.maxsize - 1]:
@@ -81,7 +86,7 @@ class TerminalReport:
         yield from _section("unstable", unstable, items)
         yield from _section("gaps", summary.problems, items)
         counts = (f"{getattr(summary, status):,} {status}" for status in ("passed", "failed", "skipped", "errored"))
-        yield "compared", self._sides
+        yield "scanned" if self._is_scan else "compared", self._sides
         yield "", ", ".join(counts)
         if summary.tokens:
             yield "tokens", coverage_line(summary.tokens)

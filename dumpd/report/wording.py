@@ -6,6 +6,10 @@ from typing import Any
 from dumpd.compare.records import Cause, Comparison, Coverage, Held, InputRow, TensorComparison, ValueComparison
 from dumpd.protocol.names import counted, listing, numbered, shortened
 
+SCAN_HEADLINES = {
+    "match": "no NaN or Inf arose",
+    "incomplete": "no NaN or Inf was seen, but not everything was checked",
+}
 _ALIGNERS = {
     "per_step": "step by step",
     "concat_steps": "in order",

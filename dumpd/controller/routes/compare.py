@@ -4,7 +4,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
 from dumpd.compare.records import Status
-from dumpd.controller.bodies import CompareBody, documented, read_body
+from dumpd.controller.bodies import CompareBody, ScanBody, documented, read_body
 from dumpd.controller.controller import Controller
 from dumpd.controller.retries import Retry
 from dumpd.controller.routes.parameters import Limit, Offset, RetryKey, Wait
@@ -16,17 +16,24 @@ _STILL_RUNNING: dict[int | str, dict[str, Any]] = {
 
 
 def compare_routes(controller: Controller) -> APIRouter:
-    router, comparisons = APIRouter(prefix="/compare", tags=["compare"]), controller.comparisons
+    router, comparisons = APIRouter(tags=["compare"]), controller.comparisons
     example = {"baseline": "stable", "target": "canary/c1"}
 
-    @router.post("", responses=_STILL_RUNNING, openapi_extra=documented(CompareBody, example))
+    @router.post("/compare", responses=_STILL_RUNNING, openapi_extra=documented(CompareBody, example))
     async def compare(request: Request, response: Response, key: RetryKey = None) -> Summary | PendingComparison:
         """Find where the target departs from the baseline, or from a reference model."""
         body = await read_body(request, CompareBody)
         started = await comparisons.start(body, Retry.of(key, body))
         return await get_comparison(started, response, body.wait)
 
-    @router.get("/{id}", responses=_STILL_RUNNING)
+    @router.post("/scan", responses=_STILL_RUNNING, openapi_extra=documented(ScanBody, {"capture": "canary/c1"}))
+    async def scan(request: Request, response: Response, key: RetryKey = None) -> Summary | PendingComparison:
+        """Find the module and rank where NaN or Inf arose. The result is kept under /compare, as a comparison's is."""
+        body = await read_body(request, ScanBody)
+        started = await comparisons.start(body.as_comparison(), Retry.of(key, body))
+        return await get_comparison(started, response, body.wait)
+
+    @router.get("/compare/{id}", responses=_STILL_RUNNING)
     async def get_comparison(id: str, response: Response, wait: Wait = 0) -> Summary | PendingComparison:
         """The summary, or the progress so far."""
         result = await comparisons.result(id, wait)
@@ -34,17 +41,17 @@ def compare_routes(controller: Controller) -> APIRouter:
             response.status_code, response.headers["Location"] = 202, f"/compare/{id}"
         return result
 
-    @router.get("/{id}/records")
+    @router.get("/compare/{id}/records")
     async def records(id: str, status: Status | None = None, offset: Offset = 0, limit: Limit = 100) -> RecordPage:
         """The records of `dumpd compare --output-format json`, a page at a time."""
         return await comparisons.records(id, status, offset, limit)
 
-    @router.get("/{id}/report.html", response_class=HTMLResponse)
+    @router.get("/compare/{id}/report.html", response_class=HTMLResponse)
     async def report(id: str) -> HTMLResponse:
         """The report with its pictures, as one file that works offline."""
         return HTMLResponse(await comparisons.report(id))
 
-    @router.delete("/{id}")
+    @router.delete("/compare/{id}")
     async def delete_comparison(id: str) -> dict[str, str]:
         """Cancel a comparison, or remove its result."""
         await comparisons.delete(id)

@@ -1,0 +1,1 @@
+"""`dumpd scan`: where NaN or Inf first arose in one capture. It needs no torch."""

@@ -1,0 +1,125 @@
+"""Goes through a capture one step at a time, and ends with the verdict."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from dumpd.analysis.scanning.explaining import cause_of, holding
+from dumpd.analysis.scanning.origins import onsets_in
+from dumpd.analysis.scanning.sightings import Sighting, sightings_of
+from dumpd.compare.gaps import Gaps
+from dumpd.compare.measured import Progress
+from dumpd.compare.operators import in_any_layer
+from dumpd.compare.records import Cause, Comparison, Config, Error, Location, NotFinite, Record, Skip, Status, Summary
+from dumpd.compare.stages import Stages
+from dumpd.protocol.names import counted, listing, numbered
+from dumpd.store.capture import Capture
+from dumpd.store.completeness import Replica
+
+_MAX_CAUSES = 5
+
+
+def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]:
+    """The config, a record for each tensor that is not finite or could not be read, and the summary."""
+    yield Config({"baseline_path": None, "target_path": str(capture.path)})
+    found, done, total = _Scan(), 0, sum(len(replica.step_numbers) for replica in capture.replicas)
+    for replica in capture.replicas:
+        stages, was_finite = Stages(replica), True
+        for step in replica.step_numbers:
+            ranks, whole_ranks = [], 0
+            for rank in replica.ranks:
+                stored, errors = rank.read_step(step)
+                for message in map(str, errors):
+                    yield found.gap(Error(name="", location=Location(step, replica.name), reason=message))
+                ranks.append(sightings_of([stages.with_global_layer(each, rank.is_foreign) for each in stored]))
+                whole_ranks += rank.has_all_of(step) and not errors
+                yield from found.records_of(ranks[-1])
+            faults = sum(each.is_fault for own in ranks for each in own)
+            # What follows a step with a NaN may have it from the weights or a cache, and is no new cause.
+            if faults and was_finite:
+                onsets, is_whole = onsets_in(ranks, stages.of_rank), whole_ranks >= replica.size
+                found.blame(cause_of(onsets, replica.ranks[0].manifest, has_all_ranks=is_whole), faults)
+            elif faults:
+                found.latest.downstream += faults
+            was_finite, done = not faults, done + 1
+            if progress:
+                progress(done / total)
+    yield found.summary(capture)
+
+
+class _Scan:
+    latest: Cause
+
+    def __init__(self) -> None:
+        self._causes: dict[object, Cause] = {}
+        self._counts = Counter[Status]()
+        self._gaps = Gaps()
+        self._remarks: dict[str, dict[str, None]] = defaultdict(dict)
+        self._is_earned = False
+
+    def gap(self, record: Comparison) -> Comparison:
+        self._counts[record.status] += 1
+        self._gaps.add(record)
+        return record
+
+    def records_of(self, step: list[Sighting]) -> Iterator[Comparison]:
+        for each in step:
+            entry = each.entry
+            if each.gap or each.is_fault:
+                place = Location(each.stored.step, each.stored.replica, entry.call, {"rank": each.stored.rank})
+                if each.gap:
+                    yield self.gap((Error if each.is_damaged else Skip)(name=entry.name, location=place, reason=each.gap))
+                else:
+                    self._counts["failed"] += 1
+                    nan, inf, negative = each.found
+                    yield NotFinite(name=entry.name, location=place, reason=holding(each), nan=nan, inf=inf + negative)
+                continue
+            self._counts["passed"] += 1
+            self._is_earned |= entry.selected
+            if each.is_contained:
+                self._remarks["NaN or Inf that never leaves its module was passed over in"][entry.name] = None
+            elif each.found.negative_inf:
+                self._remarks["-inf was taken for a mask in"][entry.name] = None
+
+    def blame(self, cause: Cause, faults: int) -> None:
+        """The same fault in another layer, step or replica is one cause, which stands at its earliest step."""
+        known = self._causes.get(place := in_any_layer(cause.name))
+        if known is None or cause.step < known.step:
+            cause.downstream = known.downstream if known else -1
+            self._causes[place] = cause
+        self.latest = self._causes[place]
+        self.latest.downstream += faults
+
+    def summary(self, capture: Capture) -> Summary:
+        causes = sorted(self._causes.values(), key=lambda cause: cause.step)[:_MAX_CAUSES]
+        problems, counts = [*capture.problems, *self._gaps.lines()], self._counts
+        if not (problems or causes or self._is_earned):
+            watched = max((rank.end.watched for each in capture.replicas for rank in each.ranks if rank.end), default=0)
+            why = f"its trigger watched {counted(watched, 'step')} and never fired" if watched else "it has no tensor"
+            problems.append(f"Nothing was scanned, since {why}.")
+        notes = [note for replica in capture.replicas for note in _limits_of(replica)]
+        notes += (f"{text} {counted(len(names), 'tensor')}: {listing(names, 3)}." for text, names in self._remarks.items())
+        return Summary(
+            verdict="diverged" if causes else "incomplete" if problems else "match",
+            total=counts.total(),
+            passed=counts["passed"],
+            failed=counts["failed"],
+            skipped=counts["skipped"],
+            errored=counts["errored"],
+            cause=causes[0] if causes else None,
+            other_causes=causes[1:],
+            detection_limit=None,
+            near_ties=[],
+            tokens=None,
+            problems=problems,
+            notes=list(dict.fromkeys(notes)),
+            setup_differences=[],
+        )
+
+
+def _limits_of(replica: Replica) -> Iterator[str]:
+    if fired := replica.fired:
+        yield f"{fired.account} That was step {fired.watched_step:,} of the watch."
+    if text := replica.ranks[0].manifest.settings.get("filter"):
+        yield f"Only what the filter {text!r} kept was scanned."
+    if len(ranks := [rank.rank for rank in replica.ranks]) < replica.size:
+        yield f"The capture holds only {numbered('rank', ranks)} of {replica.size}."
