@@ -79,6 +79,11 @@ def replay(
 
 class _Replay:
     def __init__(self, capture: Capture, reference: str | nn.Module, options: Options) -> None:
+        if capture.holds_only_statistics:
+            raise InvalidValueError(
+                f"{capture.path} holds only statistics, and a replay feeds the reference each module's real inputs. "
+                'Capture again with "mode": "tensors".'
+            )
         self._options, self._side = options, Side("target", capture, options)
         if not (places := [place for place in self._side.places if options.covers(place.step)]):
             raise InvalidValueError(f"{capture.path} has no step in that range, so there is nothing to replay.")

@@ -1,7 +1,8 @@
 """Runs the stages over two captures, one round at a time, and ends with the verdict."""
 
+import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.figures import Illustrator
@@ -12,7 +13,8 @@ from dumpd.compare.measuring.executors import Executor
 from dumpd.compare.merging import Merger
 from dumpd.compare.options import Options
 from dumpd.compare.presets.vllm import across_engines
-from dumpd.compare.records import Comparison, Config, Record, Status
+from dumpd.compare.records import Comparison, Config, Record, StatisticsComparison, Status
+from dumpd.compare.statistics.verdict import StatisticsTally
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule, plan_rounds
 from dumpd.compare.verdict import Tally
@@ -21,6 +23,7 @@ from dumpd.store.capture import Capture
 
 YOUNG_OBJECTS = 10_000
 """The collector's threshold for a process that compares. The default scans a round's metadata too often."""
+_MOST_NOISE = 0.2
 
 
 def compare(
@@ -40,15 +43,13 @@ def compare(
     They are the same whichever executor measures the tensors. Without one, this process does.
     """
     progress, executor = progress or (lambda fraction: None), executor or Executor()
+    if baseline.holds_only_statistics or target.holds_only_statistics:
+        yield from _compare_statistics(baseline, target, options, progress, noise, decode)
+        return
     if isinstance(noise, Capture):
         noise = calibrate(baseline, noise, options, part_of(progress, 0, 0.5), executor=executor)
         progress = part_of(progress, 0.5, 1)
-    paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
-    yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
-    sides = _sides(baseline, target, options)
-    schedule = plan_rounds(*sides, options)
-    for side, batches in zip(sides, schedule.batches, strict=True):
-        yield from inventory(side, batches, options, decode)
+    sides, schedule = yield from _opening(baseline, target, options, decode)
     tally, merger, counts = Tally(sides, options, noise, is_replay=is_replay), Merger(), Counter[Status]()
 
     def counted(record: Comparison) -> Comparison:
@@ -79,10 +80,9 @@ def calibrate(
     executor: Executor | None = None,
 ) -> Calibration:
     """Learns each tensor's noise from a second run that is known to be right."""
-    # The clean run may be named and sharded as either side is.
-    options = options.model_copy(
-        update={"start_step": 0, "end_step": None, "common_tokens": True, "diff_threshold": None}
-    )
+    if clean.holds_only_statistics:
+        raise InvalidValueError(f'{clean.path} holds only statistics. To calibrate tensors, capture it as "tensors".')
+    options = _for_a_clean_run(options)
     sides = _sides(baseline, clean, options)
     tally, calibration = Tally(sides, options, None, is_replay=is_replay), Calibration()
     rounds = _wanted(plan_rounds(*sides, options), options)
@@ -105,9 +105,66 @@ def part_of(progress: Progress, start: float, end: float) -> Progress:
     return lambda fraction: progress(start + fraction * (end - start))
 
 
+def _opening(
+    baseline: Capture, target: Capture, options: Options, decode: Decode | None
+) -> Generator[Record, None, tuple[tuple[Side, Side], Schedule]]:
+    paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
+    yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
+    sides = _sides(baseline, target, options)
+    schedule = plan_rounds(*sides, options)
+    for side, batches in zip(sides, schedule.batches, strict=True):
+        yield from inventory(side, batches, options, decode)
+    return sides, schedule
+
+
+def _compare_statistics(
+    baseline: Capture, target: Capture, options: Options, progress: Progress, noise: object, decode: Decode | None
+) -> Iterator[Record]:
+    errors = _noise_of_statistics(baseline, noise, options) if isinstance(noise, Capture) else {}
+    sides, schedule = yield from _opening(baseline, target, options, decode)
+    tally, counts, rounds = StatisticsTally(sides, options, errors), Counter[Status](), _wanted(schedule, options)
+    for done, round in enumerate(rounds, 1):
+        for record in tally.records_of(round):
+            counts[record.status] += 1
+            yield record
+        progress(done / len(rounds))
+    yield tally.summary(schedule, counts)
+
+
+def _noise_of_statistics(baseline: Capture, clean: Capture, options: Options) -> dict[str, float]:
+    options = _for_a_clean_run(options)
+    sides = _sides(baseline, clean, options)
+    tally = StatisticsTally(sides, options, {})
+    for round in _wanted(plan_rounds(*sides, options), options):
+        for record in tally.records_of(round):
+            error = record.estimate.rel_l2 if isinstance(record, StatisticsComparison) else math.inf
+            if record.status == "failed" and not record.allowed and error > _MOST_NOISE:
+                raise InvalidValueError(
+                    f"{clean.path} is not a clean run: at {record.name} it is further from the baseline than any "
+                    "rounding. Give a second run that is known to be right, or compare that one first."
+                )
+    if not tally.errors:
+        raise InvalidValueError(
+            f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
+            "Give a second clean run of the same batches, with the same filter."
+        )
+    return tally.errors
+
+
+def _for_a_clean_run(options: Options) -> Options:
+    """It may be named and sharded as either side is."""
+    return options.model_copy(update={"start_step": 0, "end_step": None, "common_tokens": True, "diff_threshold": None})
+
+
 def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, Side]:
     if options.preset != "raw":
-        baseline, target = across_engines(baseline, target)
+        translated = across_engines(baseline, target)
+        if translated != (baseline, target) and (baseline.holds_only_statistics or target.holds_only_statistics):
+            raise InvalidValueError(
+                "vLLM fuses tensors that transformers keeps apart, and statistics cannot be split. "
+                'To compare the two, capture both with "mode": "tensors".'
+            )
+        baseline, target = translated
     return Side("baseline", baseline, options), Side("target", target, options)
 
 

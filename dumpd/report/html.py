@@ -42,7 +42,9 @@ class HtmlReport:
             place, diff = record["location"], record.get("diff") or record.get("estimate") or {}
             self._numbers.setdefault((record["name"], place["step"], place["replica"], place["call"]), len(self._rows))
             # JSON has no infinity, so a null error is one.
-            error = diff.get("median_token_l2" if record["status"] == "passed" else "worst_token_l2", diff.get("rel_l2", 0))
+            error = diff.get(
+                "median_token_l2" if record["status"] == "passed" else "worst_token_l2", diff.get("rel_l2", 0)
+            )
             outline = [self._text(record["name"]), place["step"], _STATUSES.index(record["status"])]
             outline += [_short(error), _short(diff.get("tolerance"))]
             encoded = map(msgspec.json.encode, (outline, self._details(record)))

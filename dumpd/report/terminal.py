@@ -8,7 +8,17 @@ from rich.console import Console
 from rich.text import Text
 
 from dumpd.compare.options import Verbosity
-from dumpd.compare.records import Cause, Comparison, Config, InputIds, RankInfo, Record, Summary, TensorComparison
+from dumpd.compare.records import (
+    Cause,
+    Comparison,
+    Config,
+    InputIds,
+    RankInfo,
+    Record,
+    StatisticsComparison,
+    Summary,
+    TensorComparison,
+)
 from dumpd.protocol.names import counted, printable
 from dumpd.report.wording import (
     SCAN_HEADLINES,
@@ -43,10 +53,11 @@ class TerminalReport:
         self._verbosity = verbosity
         self._failures: list[Comparison] = []
         self._inputs: list[str] = []
-        self._is_scan = False
+        self._is_scan = self._is_by_statistics = False
 
     def add(self, record: Record, console: Console | None = None) -> None:
         """A verbose report prints each record to `console` as it comes."""
+        self._is_by_statistics |= isinstance(record, StatisticsComparison)
         if isinstance(record, Config):
             baseline, target = record.config["baseline_path"], record.config["target_path"]
             self._is_scan = baseline is None
@@ -59,7 +70,8 @@ class TerminalReport:
             _print(_record_rows(record), console)
 
     def show(self, summary: Summary, console: Console) -> None:
-        headline = f": {SCAN_HEADLINES[summary.verdict]}" if self._is_scan and not summary.cause else _headline(summary)
+        headline = _headline(summary, self._is_by_statistics)
+        headline = f": {SCAN_HEADLINES[summary.verdict]}" if self._is_scan and not summary.cause else headline
         console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), headline), soft_wrap=True)
         if self._verbosity == "minimal":
             return
@@ -95,11 +107,12 @@ class TerminalReport:
         yield from _section("notes", summary.notes, items + 1)
 
 
-def _headline(summary: Summary) -> str:
+def _headline(summary: Summary, is_by_statistics: bool) -> str:
     if summary.cause is None:
         agreeing = f"all {summary.total:,} tensors and values agree" if summary.total > 1 else "the one tensor agrees"
         if summary.passed < summary.total:
             agreeing = f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest need not"
+        agreeing += ", as far as statistics show" * is_by_statistics
         return f": {agreeing}" if summary.verdict == "match" else ": nothing differs, but not everything was checked"
     return printable(f" at {place_of(summary.cause)}: {kind_of(summary.cause)}")
 

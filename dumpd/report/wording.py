@@ -3,7 +3,16 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dumpd.compare.records import Cause, Comparison, Coverage, Held, InputRow, TensorComparison, ValueComparison
+from dumpd.compare.records import (
+    Cause,
+    Comparison,
+    Coverage,
+    Held,
+    InputRow,
+    StatisticsComparison,
+    TensorComparison,
+    ValueComparison,
+)
 from dumpd.protocol.names import counted, listing, numbered, shortened
 
 SCAN_HEADLINES = {
@@ -40,13 +49,15 @@ def gist_of(record: Comparison) -> str:
         return right if record.values_equal else f"{left} became {right}"
     if isinstance(record, TensorComparison) and (diff := record.diff):
         return f"{diff.mismatches:,} unequal" if diff.mismatches else f"error {diff.rel_l2:.2g}"
+    if isinstance(record, StatisticsComparison):
+        return f"error about {record.estimate.rel_l2:.2g}"
     return record.status
 
 
 def details(record: Comparison) -> Iterator[str]:
-    if not isinstance(record, TensorComparison):
+    if not isinstance(record, TensorComparison | StatisticsComparison):
         return
-    if (diff := record.diff) and diff.max_abs_diff:
+    if isinstance(record, TensorComparison) and (diff := record.diff) and diff.max_abs_diff:
         yield (
             f"rel_diff {diff.rel_diff:.2g}, cosine {diff.cosine:.6f}, worst token {diff.worst_token_l2:.2g}, "
             f"mean abs {diff.mean_abs_diff:.2g}, max abs {diff.max_abs_diff:.2g} at {list(diff.max_diff_coord)}"

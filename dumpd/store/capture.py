@@ -58,6 +58,10 @@ class Capture:
         return next((replica.fired for replica in self.replicas if replica.fired), None)
 
     @property
+    def holds_only_statistics(self) -> bool:
+        return any(rank.manifest.settings.get("mode") == "stats" for each in self.replicas for rank in each.ranks)
+
+    @property
     def status(self) -> Literal["complete", "incomplete"]:
         return "incomplete" if self.problems else "complete"
 

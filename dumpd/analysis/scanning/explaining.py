@@ -66,7 +66,10 @@ def _blame_backward(onset: Onset) -> tuple[str | None, str]:
         return "", "The model's results are finite and their gradient is not, so it comes from the loss."
     own = entry.name + OWN_SUFFIX, entry.call
     if entry.of == "input" and not any((each.entry.name, each.entry.call) == own for each in onset.earlier):
-        return entry.module, "The forward pass and the gradients before it are finite, so this module's backward made it."
+        return (
+            entry.module,
+            "The forward pass and the gradients before it are finite, so this module's backward made it.",
+        )
     return entry.parent, "The forward pass is finite, so it comes from the backward of this module's own code."
 
 

@@ -67,7 +67,9 @@ class _Scan:
             if each.gap or each.is_fault:
                 place = Location(each.stored.step, each.stored.replica, entry.call, {"rank": each.stored.rank})
                 if each.gap:
-                    yield self.gap((Error if each.is_damaged else Skip)(name=entry.name, location=place, reason=each.gap))
+                    yield self.gap(
+                        (Error if each.is_damaged else Skip)(name=entry.name, location=place, reason=each.gap)
+                    )
                 else:
                     self._counts["failed"] += 1
                     nan, inf, negative = each.found
@@ -97,7 +99,9 @@ class _Scan:
             why = f"its trigger watched {counted(watched, 'step')} and never fired" if watched else "it has no tensor"
             problems.append(f"Nothing was scanned, since {why}.")
         notes = [note for replica in capture.replicas for note in _limits_of(replica)]
-        notes += (f"{text} {counted(len(names), 'tensor')}: {listing(names, 3)}." for text, names in self._remarks.items())
+        notes += (
+            f"{text} {counted(len(names), 'tensor')}: {listing(names, 3)}." for text, names in self._remarks.items()
+        )
         return Summary(
             verdict="diverged" if causes else "incomplete" if problems else "match",
             total=counts.total(),

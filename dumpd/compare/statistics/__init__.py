@@ -1,0 +1,1 @@
+"""Compares two captures of which at least one holds only statistics."""

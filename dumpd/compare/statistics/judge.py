@@ -1,0 +1,205 @@
+"""Goes through a round in execution order, and decides which distances are rounding.
+
+A tensor fails only where no clean run could give its statistics. Where one might, it becomes a gap.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from dumpd.compare.bundles import Side
+from dumpd.compare.judging.lineage import Tree, maker_of
+from dumpd.compare.judging.precision import Precision
+from dumpd.compare.judging.tolerance import rounding, without_inputs
+from dumpd.compare.operators import in_any_layer, is_router, kind_of
+from dumpd.compare.options import Options
+from dumpd.compare.patterns import is_whole_of
+from dumpd.compare.statistics.distance import own_rounding
+from dumpd.compare.statistics.outcomes import Outcome
+from dumpd.compare.statistics.readings import Reading
+from dumpd.compare.thresholds import Predicate
+from dumpd.compare.tokens.rounds import Round
+from dumpd.errors import InvalidValueError
+from dumpd.store.dtypes import epsilon
+from dumpd.store.records import Entry
+from dumpd.store.roles import last_word
+
+_COARSE = 1e-5
+_PLAIN_ROUNDINGS = 3
+_GROWTH = 4
+_SCORE_GAIN = 4
+_NEGLIGIBLE = 8
+_IN_DOUBT = 'different, but {}, and statistics cannot tell that from a bug. Capture with "mode": "tensors"'
+_TIE = _IN_DOUBT.format("a near-tie in a top-k choice may have flipped")
+_PADDING = _IN_DOUBT.format("perhaps only in its padding")
+_SWAMPED = _IN_DOUBT.format("attention's scores are so large that rounding alone can do that")
+_DRIFT = _IN_DOUBT.format("rounding has built up to about as much")
+
+
+class Judge:
+    def __init__(self, sides: tuple[Side, Side], options: Options, noise: Mapping[str, float]) -> None:
+        """`noise` has, for names in any layer, the largest error of a run that is known to be clean."""
+        self.precision, self.noise = Precision(*sides), noise
+        manifests = [rank.manifest for side in sides for each in side.replicas for rank in each.ranks]
+        self.is_filtered = bool(options.filter) or any(manifest.settings.get("filter") for manifest in manifests)
+        self.tree = Tree(*sides, is_filtered=self.is_filtered)
+        self.is_set_up_alike = all(manifest.setup == manifests[0].setup for manifest in manifests)
+        self.rules = [(rule.match, Predicate(rule.predicate)) for rule in options.diff_threshold or ()]
+        if any("_abs" in predicate.text for _, predicate in self.rules):
+            raise InvalidValueError("Statistics do not show max_abs or mean_abs. Use rel, rel_l2 or cosine.")
+        self.drift = 0.0
+        """The worst error among gradients so far. An optimizer turns it into a difference between the weights."""
+        self.doubt: str | None = None
+        """Why failures prove nothing from here on. A cache or the weights carry that into later steps."""
+        self.negligible: set[str] = set()
+
+    def judge(self, outcomes: Sequence[Outcome], round: Round) -> None:
+        self.negligible |= _negligible_weights(outcomes)
+        judge = _RoundJudge(self, round)
+        for outcome in outcomes:
+            if outcome.readings:
+                judge.decide(outcome)
+
+
+class _RoundJudge:
+    def __init__(self, judge: Judge, round: Round) -> None:
+        self._judge, self._tokens = judge, round.token_count
+        self._is_padded = not all(batch.is_real.all() for batch in round.target_batches)
+        self._has_equal_ids = round.by_rows().has_equal_ids
+        self._noise = judge.drift
+        self._activations: str | None = None
+        self._has_failed = self._has_noisy_router = False
+        self._sizes: dict[str | None, list[float]] = defaultdict(list)
+        """Of what each module's children have returned."""
+        self._given: set[str | None] = set()
+
+    def decide(self, outcome: Outcome) -> None:
+        entry, judge = outcome.pair.entry, self._judge
+        dtype = judge.precision.of(outcome.pair, self._activations)
+        outcome.limit = limit = self._limit(outcome, dtype)
+        rule = self._rule_for(outcome) if dtype else None
+
+        def accepts(error: float) -> bool:
+            if rule is None or math.isinf(error):
+                return error <= limit
+            return rule.holds(rel=error * error / 2, rel_l2=error, cosine=1 - error * error / 2)
+
+        outcome.readings.sort(key=lambda each: _doubt(each, accepts(each.worst.error)))
+        worst, is_excused = outcome.readings[0].worst, entry.is_per_weight and _weight_of(entry) in judge.negligible
+        if accepts(worst.error) or (is_excused and not worst.is_non_finite):
+            self._learn(outcome, dtype, 0.0 if is_excused else worst.error)
+        elif not self._has_failed and (doubt := self._doubt_about(outcome, dtype)):
+            outcome.revise("skipped", doubt)
+            judge.doubt = doubt
+        else:
+            outcome.ranks = sorted(
+                {r for ranks, each in outcome.readings[0].distances if not accepts(each.error) for r in ranks}
+            )
+            outcome.kind = "non_finite" if worst.is_non_finite else outcome.kind
+            allowed = f"the rule is {rule.text}" if rule else f"rounding in {dtype} allows {limit:.2g}"
+            size = f". That takes a relative L2 error of about {worst.error:.2g}, where {allowed}"
+            outcome.revise("failed", f"{worst.evidence}{size * math.isfinite(worst.error)}.")
+            self._has_failed |= not outcome.is_setup and not _is_a_mask(entry)
+        outcome.limit = None if rule or not dtype else limit
+        if entry.kind == "input":
+            self._given.add(entry.module)
+        elif entry.kind == "output":
+            self._sizes[entry.parent].append(outcome.readings[0].baseline.copies[0][1].size)
+
+    def _limit(self, outcome: Outcome, dtype: str | None) -> float:
+        if dtype is None:
+            return 0.0
+        entry, judge, reading = outcome.pair.entry, self._judge, outcome.readings[0]
+        floor = 4 * own_rounding(reading.baseline.copies[0][1], reading.target.copies[0][1])
+        floor = max(floor, _GROWTH * judge.noise.get(in_any_layer(entry.name), 0.0))
+        limit = without_inputs(dtype, None if entry.is_per_weight else self._tokens, (self._noise, self._noise)).whole
+        is_plain = entry.kind == "output" and not judge.tree.children.get(entry.module) and entry.module in self._given
+        is_plain &= _kind(entry.module, judge) in ("simple", "norm", "activation")
+        # While all has been equal, one operator can only add its own rounding.
+        if not self._noise and (entry.kind == "param" or (is_plain and judge.is_set_up_alike)):
+            limit = min(limit, _PLAIN_ROUNDINGS * rounding(dtype, 2**14))
+        # Optimizers keep squares, which have twice the relative error.
+        return max(floor, limit * (2 if entry.kind == "optimizer" else 1))
+
+    def _rule_for(self, outcome: Outcome) -> Predicate | None:
+        rules, name = self._judge.rules, outcome.pair.entry.name
+        found = next((predicate for pattern, predicate in rules if is_whole_of(pattern, name)), None)
+        if rules and found is None:
+            raise InvalidValueError(f"No regex of diff_threshold matches all of {name!r}. Add a rule for '.*'.")
+        return found
+
+    def _learn(self, outcome: Outcome, dtype: str | None, error: float) -> None:
+        entry = outcome.pair.entry
+        if error and not self._has_failed:
+            self._noise = max(self._noise, error)
+            self._activations = self._judge.precision.carried(self._activations, dtype)
+            if entry.kind == "grad":
+                self._judge.drift = max(self._judge.drift, error)
+        self._has_noisy_router |= bool(self._noise) and is_router(entry.module, entry.module_class)
+
+    def _doubt_about(self, outcome: Outcome, dtype: str | None) -> str | None:
+        entry, worst, judge = outcome.pair.entry, outcome.readings[0].worst, self._judge
+        maker, is_coarse = maker_of(entry), (epsilon(dtype or "") or 0.0) > _COARSE
+        kind = _kind(maker, judge)
+        if _is_a_mask(entry) or (judge.rules and dtype):
+            return None
+        if self._is_padded:
+            # Back ends differ in what they give a row that attends to nothing, and padding may hold any id.
+            is_own_choice = kind in ("attention", "softmax") or (judge.is_filtered and not entry.role)
+            if (is_own_choice and not judge.is_set_up_alike) or (entry.role and self._has_equal_ids):
+                return _PADDING
+        if judge.doubt == _PADDING and self._is_padded:
+            return _PADDING
+        if worst.is_non_finite or entry.role or entry.is_of_root("input"):
+            return None
+        if judge.doubt or not self._noise:
+            return judge.doubt
+        if dtype is None or (is_coarse and (self._has_noisy_router or is_router(maker, judge.tree.classes.get(maker)))):
+            return _TIE if dtype is None or self._is_in_a_mixture(maker) else None
+        sizes = sorted(self._sizes[maker])[-2:] or [0.0]
+        if is_coarse and kind == "attention" and worst.error <= _SCORE_GAIN * sizes[0] * sizes[-1] * self._noise:
+            return _SWAMPED
+        return _DRIFT if worst.error <= _GROWTH * self._noise else None
+
+    def _is_in_a_mixture(self, maker: str | None) -> bool:
+        tree = self._judge.tree
+        family = {maker, *tree.children.get(maker, ()), *tree.children.get((maker or "").rpartition(".")[0], ())}
+        return "expert" in (maker or "") or any(is_router(path, tree.classes.get(path)) for path in family)
+
+
+def _doubt(reading: Reading, is_accepted: bool) -> tuple[bool, bool, float]:
+    """A sum has only two statistics to be wrong in, so it must fit clearly, and is never the nearest misfit."""
+    return not is_accepted, reading.is_partial and not is_accepted, reading.worst.error
+
+
+def _kind(module: str | None, judge: Judge) -> str:
+    return kind_of(judge.tree.classes.get(module), last_word(module or ""))
+
+
+def _is_a_mask(entry: Entry) -> bool:
+    return entry.kind == "input" and not entry.role and "mask" in (entry.alias or entry.name).rpartition("input")[2]
+
+
+def _negligible_weights(outcomes: Sequence[Outcome]) -> set[str]:
+    """Those whose gradient is nothing but rounding in both runs, as that of a bias on attention's keys is."""
+    sizes = [
+        (
+            each.pair.entry,
+            max(figures.size for side in (reading.baseline, reading.target) for _, figures in side.copies),
+        )
+        for each in outcomes
+        for reading in each.readings[:1]
+        if each.pair.entry.kind == "grad" and each.pair.entry.is_per_weight
+    ]
+    largest: dict[str | None, float] = defaultdict(float)
+    for entry, size in sizes:
+        largest[entry.module] = max(largest[entry.module], size)
+    return {
+        _weight_of(entry)
+        for entry, size in sizes
+        if 0 < size < min(_NEGLIGIBLE * (epsilon(entry.dtype or "") or 0), 0.01) * largest[entry.module]
+    }
+
+
+def _weight_of(entry: Entry) -> str:
+    return entry.name.removesuffix(".grad").partition(".optimizer.")[0]
