@@ -120,16 +120,18 @@ class Courier:
         return was_busy
 
     def _send_file(self, link: Link, ticket: Ticket, path: Path, size: int, offset: int) -> None:
-        checksum = file_checksum(path, size)
+        base, checksum = offset, file_checksum(path, size, offset)
         with path.open("rb") as file:
             while True:
                 file.seek(offset)
-                chunk = Chunk(ticket=ticket, file=path.name, size=size, checksum=checksum, offset=offset)
+                chunk = Chunk(ticket=ticket, file=path.name, size=size, checksum=checksum, offset=offset, base=base)
                 receipt = self._exchange(link, chunk.encode(), file.read(min(self._chunk_bytes, size - offset)))
                 if receipt.refusal:
                     raise (_UnwantedError if receipt.is_final else _RefusedError)(receipt.refusal)
                 if (offset := receipt.have) >= size:
                     return
+                if offset < base:  # The controller has lost what it had.
+                    base, checksum = 0, file_checksum(path, size)
 
     def _exchange(self, link: Link, *frames: bytes) -> Receipt:
         """One chunk is under way at a time, so that files never queue up in the network ahead of a heartbeat."""

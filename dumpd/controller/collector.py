@@ -41,21 +41,26 @@ class Collector:
         partial, finished = partial_path(path), _size(path)
         if finished is not None and finished >= chunk.size:
             return Receipt(have=chunk.size)
-        if finished == chunk.offset and not partial.exists():
-            # A journal has grown, and only its new lines are sent.
-            with path.open("rb") as old, open(partial, "wb", opener=private_opener) as new:
-                shutil.copyfileobj(old, new)
-        have = _size(partial) or 0
+        if (finished or 0) < chunk.base:
+            return Receipt(have=0)
+        have = chunk.base + (_size(partial) or 0)
         if have == chunk.offset:
             with open(partial, "ab", opener=private_opener) as file:
                 have += file.write(data)
             self.received_bytes += len(data)
         if have < chunk.size:
             return Receipt(have=have)
-        if have > chunk.size or file_checksum(partial, chunk.size) != chunk.checksum:
+        if have > chunk.size or file_checksum(partial, chunk.size - chunk.base) != chunk.checksum:
             partial.unlink()
             return Receipt(refusal=f"{chunk.file} failed its checksum at the controller.")
-        partial.replace(path)
+        if chunk.base:
+            # Readers pass over a journal's last line until it is whole.
+            with partial.open("rb") as new, open(path, "r+b", opener=private_opener) as journal:
+                journal.seek(chunk.base)
+                shutil.copyfileobj(new, journal)
+            partial.unlink()
+        else:
+            partial.replace(path)
         return Receipt(have=have)
 
 

@@ -183,8 +183,10 @@ class Chunk(_Message):
     file: CaptureName
     size: Whole
     checksum: str
-    """Of all `size` bytes."""
+    """Of the bytes from `base` up to `size`."""
     offset: Whole
+    base: Whole = 0
+    """How much of a journal has been delivered before. One that grows for hours is not gone through again."""
 
 
 class Receipt(_Message):

@@ -39,11 +39,12 @@ def make_folder(path: Path, *, parents: bool = False, exist_ok: bool = False) ->
         path.chmod(FOLDER_MODE | path.stat().st_mode & stat.S_ISGID)
 
 
-def file_checksum(path: Path, size: int) -> str:
-    """Of the file's first `size` bytes."""
+def file_checksum(path: Path, size: int, start: int = 0) -> str:
+    """Of the file's bytes from `start` up to `size`."""
     digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        for offset in range(0, size, _BUFFER_BYTES):
+        file.seek(start)
+        for offset in range(start, size, _BUFFER_BYTES):
             digest.update(file.read(min(_BUFFER_BYTES, size - offset)))
     return digest.hexdigest()
 

@@ -25,9 +25,10 @@ def folder(tmp_path):
     return capture / "a.rank0"
 
 
-def send(folder, whole, start, end, *, data=None, floor=0, ticket=TICKET):
+def send(folder, whole, start, end, *, data=None, floor=0, ticket=TICKET, base=0):
     """To a new collector each time, as after a restart."""
-    chunk = Chunk(ticket=ticket, file="f", size=len(whole), checksum=xxhash.xxh3_128_hexdigest(whole), offset=start)
+    checksum = xxhash.xxh3_128_hexdigest(whole[base:])
+    chunk = Chunk(ticket=ticket, file="f", size=len(whole), checksum=checksum, offset=start, base=base)
     return Collector(Catalog(folder.parents[2]), floor).receive(chunk, data or whole[start:end])
 
 
@@ -35,7 +36,8 @@ def test_a_file_goes_on_from_what_has_arrived_and_appears_only_whole(folder):
     assert [send(folder, b"abcdef", *span).have for span in ((0, 2), (0, 2), (4, 6), (2, 4))] == [2, 2, 2, 4]
     assert not (folder / "f").exists()
     assert [send(folder, b"abcdef", *span).have for span in ((4, 6), (0, 2))] == [6, 6]
-    assert send(folder, b"abcdefgh", 6, 8).have == 8
+    assert send(folder, b"abcdefgh", 7, 8, base=7).have == 0
+    assert [send(folder, b"abcdefgh", *span, base=6).have for span in ((6, 7), (6, 7), (7, 8))] == [7, 7, 8]
     assert [(path.name, path.read_bytes()) for path in folder.iterdir()] == [("f", b"abcdefgh")]
 
 
