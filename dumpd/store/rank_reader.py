@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -56,8 +57,8 @@ class Stored:
 class _Segment(SegmentFile):
     """It travels to a worker as its path, and is opened again there."""
 
-    def __init__(self, path: Path, header_checksum: str | None, part: int | None) -> None:
-        super().__init__(path, header_checksum, part)
+    def __init__(self, path: Path, header_checksum: str | None) -> None:
+        super().__init__(path, header_checksum)
         self._header_checksum = header_checksum
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -98,6 +99,7 @@ class RankReader:
     is_foreign = False
     """Whether another tool wrote it, which numbers steps from anywhere and may leave some out."""
     skips: Sequence[Skip] = ()
+    _shared: tuple[object, _Segment] | None = None
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -118,12 +120,13 @@ class RankReader:
             if segment.file is None:
                 continue
             try:
-                file = _Segment(self.path_of(segment.file), segment.checksum, segment.part)
+                file = self._open(segment.file, segment)
+                entries = file.entries_of(segment.part)
             except UnreadableError as error:
                 errors.append(error)
             else:
                 place = self.replica, self.rank, step, file, self.manifest.parallel
-                stored += [Stored(entry, *place) for entry in file.entries]
+                stored += [Stored(entry, *place) for entry in entries]
         if replacing := {item.entry.name: item for item in stored if item.entry.replaces}:
             stored = [
                 item for item in stored if not item.entry.is_per_weight or item is replacing.get(item.entry.name, item)
@@ -153,12 +156,20 @@ class RankReader:
         # The name comes from the journal, which must not lead out of the folder.
         return self.folder / Path(file).name
 
+    def _open(self, name: str, segment: Segment) -> _Segment:
+        """Hundreds of steps in a row may share one file, whose header is then read once."""
+        if (shared := self._shared) is not None and shared[0] == (name, segment.checksum):
+            return shared[1]
+        file = _Segment(self.path_of(name), segment.checksum)
+        if segment.part is not None:
+            self._shared = (name, segment.checksum), file
+        return file
+
     def _read_journal(self, path: Path) -> None:
         self.skips = skips = []
-        skipped = 0
+        skipped, last = 0, Segment(0)
         try:
-            # What follows the last newline is a line still being written, or one cut off by a kill.
-            for line in path.read_bytes().split(b"\n")[:-1]:
+            for line in _whole_lines(path):
                 record = _LINE.decode(line)
                 # Readers go through every step up to the last, which a wild number would make endless.
                 step = (
@@ -181,10 +192,18 @@ class RankReader:
                     continue
                 if record.bytes and not record.file:
                     raise ValueError("a line has lost the name of its file")
-                self.segments[record.step].append(record)
+                if record.file == last.file and record.checksum == last.checksum:
+                    record.file, record.checksum = last.file, last.checksum  # Held once, for all that share the file.
+                self.segments[record.step].append(last := record)
                 if record.finishes_step:
                     self.finished_steps.add(record.step)
         except FileNotFoundError:
             pass
         except (OSError, ValueError, RecursionError) as error:
             self.damage = str(damaged(path, error))
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    """What follows the last newline is a line still being written, or one cut off by a kill."""
+    with path.open("rb") as file:
+        yield from itertools.takewhile(lambda line: line.endswith(b"\n"), file)

@@ -179,7 +179,7 @@ class Manifest(Struct):
     modules: list[ModuleInfo]
 
 
-class Segment(Struct, tag="segment", omit_defaults=True):
+class Segment(Struct, tag="segment", omit_defaults=True, gc=False):
     """A journal line for one part of a step. It has no file if it is empty or could not be written."""
 
     step: int

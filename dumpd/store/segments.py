@@ -81,7 +81,7 @@ def _distinct(items: Sequence[Item]) -> list[tuple[str, Entry, Payload, int]]:
 class SegmentFile:
     """A segment's verified header. Tensors are mapped, and verified, as they are asked for."""
 
-    def __init__(self, path: Path, header_checksum: str | None, part: int | None = None) -> None:
+    def __init__(self, path: Path, header_checksum: str | None) -> None:
         self.path = path
         try:
             with path.open("rb") as file:
@@ -98,12 +98,16 @@ class SegmentFile:
             raise damaged(path, error) from None
         self._data_start: int = _LENGTH.size + length
         self._verified: set[str | None] = set()
-        if part is not None:
-            try:
-                packed = self.payload(self.entries[part])
-                self.entries = _ENTRIES.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED_BYTES))
-            except (IndexError, ValueError, zlib.error) as error:
-                raise damaged(path, error) from None
+
+    def entries_of(self, part: int | None) -> list[Entry]:
+        """Where steps share the file, those of one line of the journal."""
+        if part is None:
+            return self.entries
+        try:
+            packed = self.payload(self.entries[part])
+            return _ENTRIES.decode(zlib.decompressobj().decompress(packed, _MAX_UNPACKED_BYTES))
+        except (IndexError, ValueError, zlib.error) as error:
+            raise damaged(self.path, error) from None
 
     def payload(self, entry: Entry) -> Payload:
         if entry.is_statistics_only:
