@@ -78,6 +78,8 @@ class TensorPage(_Answer):
     total: int
     offset: int
     tensors: list[TensorInfo]
+    steps_left_out: int = 0
+    """How many steps `max_steps` passed over."""
 
 
 class Cause(_Answer):

@@ -125,10 +125,15 @@ def upload_archive(capture: str, file: IO[bytes]) -> Operation[CaptureInfo]:
     return CaptureInfo.model_validate((yield request))
 
 
-def tensors(capture: str, *, filter: str | None = None, offset: int = 0, limit: int = 100) -> Operation[TensorPage]:
-    """A page of a capture's tensors with their statistics. `filter` is in the capture filter's language."""
+def tensors(
+    capture: str, *, filter: str | None = None, offset: int = 0, limit: int = 100, max_steps: int | None = None
+) -> Operation[TensorPage]:
+    """A page of a capture's tensors with their statistics. `filter` is in the capture filter's language.
+
+    `max_steps` looks at only so many steps, evenly spread, which keeps a long capture quick.
+    """
     path = yield from _capture_path(capture)
-    query = {"filter": filter, "offset": offset, "limit": limit}
+    query = {"filter": filter, "offset": offset, "limit": limit, "max_steps": max_steps}
     return TensorPage.model_validate((yield Request("GET", f"{path}/tensors", query=query)))
 
 

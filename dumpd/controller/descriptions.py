@@ -1,17 +1,23 @@
 """Describes a capture and its tensors, for the HTTP API and for `dumpd ls` and `dumpd show`."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from dumpd.controller.catalog import PIN_FILE, refuse_symlinks
+from dumpd.controller.long_captures import state_if_long, totals_so_far
 from dumpd.errors import UnreadableError
+from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
-from dumpd.store.folders import created
+from dumpd.store.files import read_versioned
+from dumpd.store.folders import created, rank_folders
 from dumpd.store.rank_reader import Stored
+from dumpd.store.records import MANIFEST_FILE, Manifest
+from dumpd.store.statistics import count_of, deviation
 from dumpd_client import CaptureInfo, TensorInfo, TensorPage
 
 
@@ -22,47 +28,80 @@ def describe_capture(
     try:
         if not follows_symlinks:
             refuse_symlinks(folder)
-        capture = Capture(folder)
+        if (state := state_if_long(folder)) is None:
+            facts = _facts_of(folder, is_recording)
+        else:
+            facts = _facts_so_far(folder, marks["created"]) if is_recording else _remembered_facts(folder, state)
     except UnreadableError as error:
         return CaptureInfo(status="incomplete", problems=[str(error)], **marks)
+    return CaptureInfo(**facts, **marks)
+
+
+def _facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
+    capture = Capture(folder)
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
-    return CaptureInfo(
-        status="recording" if is_recording else capture.status,
-        steps=capture.steps,
-        tensors=sum(segment.tensors for segment in segments),
-        bytes=sum(segment.bytes for segment in segments),
-        dropped=sum(sum(segment.dropped.values()) for segment in segments),
-        problems=[] if is_recording else capture.problems,
-        filter=str(settings.get("filter") or ""),
-        **marks,
-    )
+    return {
+        "status": "recording" if is_recording else capture.status,
+        "steps": capture.steps,
+        "tensors": sum(segment.tensors for segment in segments),
+        "bytes": sum(segment.bytes for segment in segments),
+        "dropped": sum(sum(segment.dropped.values()) for segment in segments),
+        "problems": [] if is_recording else capture.problems,
+        "filter": str(settings.get("filter") or ""),
+    }
 
 
-def list_tensors(folder: Path, filter_text: str, offset: int, limit: int) -> TensorPage:
+@functools.lru_cache(maxsize=1024)
+def _remembered_facts(folder: Path, state: object) -> dict[str, Any]:
+    return _facts_of(folder, is_recording=False)
+
+
+def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:
+    ranks, manifest = totals_so_far(folder, created), read_versioned(rank_folders(folder)[0] / MANIFEST_FILE, Manifest)
+    return {
+        "status": "recording",
+        "steps": max(rank.steps for rank in ranks),
+        **{key: sum(getattr(rank, key) for rank in ranks) for key in ("tensors", "bytes", "dropped")},
+        "filter": str(manifest.settings.get("filter") or ""),
+    }
+
+
+def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_steps: int | None = None) -> TensorPage:
     wanted = Filter(filter_text)
     page: list[TensorInfo] = []
-    total = 0
+    by_name: dict[str, bool | None] = {}
+    total = left_out = 0
     for replica in Capture(folder).replicas:
-        for step, rank in ((step, rank) for step in replica.step_numbers for rank in replica.ranks):
+        steps = _spread(replica.step_numbers, max_steps)
+        left_out = max(left_out, len(replica.step_numbers) - len(steps))
+        for step, rank in ((step, rank) for step in steps for rank in replica.ranks):
+            if wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "step": step, "rank": rank.rank}) is False:
+                continue
             count = sum(segment.tensors for segment in rank.segments.get(step, ()))
             # Without a filter the journal's counts suffice, and only the page's own files are opened.
             if filter_text or offset - count < total < offset + limit:
-                found = list(_matching(rank.read_step(step)[0], wanted))
+                found = list(_matching(rank.read_step(step)[0], wanted, by_name))
                 page += map(_describe_tensor, found[max(0, offset - total) : max(0, offset + limit - total)])
                 count = len(found) if filter_text else count
             total += count
-    return TensorPage(total=total, offset=offset, tensors=page)
+    return TensorPage(total=total, offset=offset, tensors=page, steps_left_out=left_out)
 
 
-def _matching(stored: list[Stored], wanted: Filter) -> Iterator[Stored]:
+def _spread(steps: Sequence[int], count: int | None) -> Sequence[int]:
+    """Evenly, with the first and the last."""
+    if count is None or len(steps) <= count:
+        return steps
+    return [steps[at * (len(steps) - 1) // (count - 1)] for at in range(count)]
+
+
+def _matching(stored: list[Stored], wanted: Filter, by_name: dict[str, bool | None]) -> Iterator[Stored]:
+    """`by_name` keeps what a name alone decides, which is most of a long capture's work."""
     for item in stored:
-        if (
-            item.entry.is_tensor
-            and not item.entry.dropped
-            and wanted.evaluate(item.entry.filter_tags(item.step, item.rank))
-        ):
-            yield item
+        if (name := item.entry.name) not in by_name:
+            by_name[name] = wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "name": name})
+        if by_name[name] is not False and item.entry.is_tensor and not item.entry.dropped:
+            yield from [item] * bool(by_name[name] or wanted.evaluate(item.entry.filter_tags(item.step, item.rank)))
 
 
 def _describe_tensor(stored: Stored) -> TensorInfo:
@@ -78,6 +117,10 @@ def _describe_tensor(stored: Stored) -> TensorInfo:
         shape=list(entry.shape),
         dtype=entry.dtype or "",
     )
+    if entry.is_statistics_only and (stats := entry.stats):
+        info.min, info.max, info.mean, info.nan, info.inf = stats.min, stats.max, stats.mean, stats.nan, stats.inf
+        info.std = deviation(stats, count_of(entry))
+        return info
     try:
         array = stored.array()
     except UnreadableError as error:

@@ -140,8 +140,7 @@ class Capture:
     def _only(self, name: str, wanted: dict[str, Any]) -> Stored:
         if not isinstance(name, str):
             raise InvalidValueError(f"A tensor's name is text, not {name!r}. capture.names() lists them.")
-        everything = (stored for found in self._by_name.values() for stored in found)
-        named = self._by_name.get(name) or [stored for stored in everything if stored.entry.alias == name]
+        named = self._named(name, wanted.get("step"))
         choices = [(stored, _tags_of(stored)) for stored in named]
         asked = {tag: value for tag, value in wanted.items() if tag != "recompute" or value}
         fitting = [choice for choice in choices if all(choice[1].get(tag) == value for tag, value in asked.items())]
@@ -157,6 +156,15 @@ class Capture:
         if not choices:
             raise NotFoundError(f"{self.path} has no tensor named {name!r}.{suggestion(name, self._by_name)}")
         raise NotFoundError(f"No tensor named {name!r} has {wanted}. There is: {_choices(choices)}.")
+
+    def _named(self, name: str, step: object) -> list[Stored]:
+        # An index of every step would not fit in memory, for a capture of hours.
+        if self.holds_only_statistics and isinstance(step, int):
+            ranks = (rank for replica in self.replicas if step < replica.steps for rank in replica.ranks)
+            if found := [each for rank in ranks for each in rank.read_step(step)[0] if each.entry.name == name]:
+                return found
+        everything = (stored for found in self._by_name.values() for stored in found)
+        return self._by_name.get(name) or [stored for stored in everything if stored.entry.alias == name]
 
     @cached_property
     def _unreadable(self) -> list[UnreadableError]:

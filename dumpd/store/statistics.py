@@ -6,7 +6,7 @@ import math
 import numpy as np
 
 from dumpd.store.dtypes import Array
-from dumpd.store.records import Statistics
+from dumpd.store.records import Entry, Statistics
 
 ROW = 1024
 """For the fingerprint, a tensor's elements are laid out in rows of this length."""
@@ -40,6 +40,19 @@ def statistics_of(array: Array) -> Statistics:
     mean, norm = float(rows.sum()) / finite.size * scale, math.sqrt(rows @ rows) * scale
     zeros = int(np.count_nonzero(values == 0)) / values.size
     return Statistics(low, high, mean, within_range(norm), zeros, within_range(float(fingerprint) * scale), *counts)
+
+
+def count_of(entry: Entry) -> int:
+    """How many numbers its statistics are of."""
+    return math.prod(entry.shape) * (2 if (entry.dtype or "").startswith("complex") else 1)
+
+
+def deviation(stats: Statistics, count: int) -> float | None:
+    """The standard deviation, to within about a thousandth of the mean."""
+    if stats.norm is None or stats.mean is None:
+        return None
+    size, mean = stats.norm / math.sqrt(count - stats.nan - stats.inf), abs(stats.mean)
+    return 0.0 if stats.min == stats.max else within_range(math.sqrt(max(0.0, size - mean)) * math.sqrt(size + mean))
 
 
 def within_range(figure: float) -> float | None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from dumpd.compare.measuring.bands import MASKED_BELOW
 from dumpd.store.dtypes import epsilon
 from dumpd.store.records import Entry, Statistics
+from dumpd.store.statistics import count_of
 
 _FINGERPRINT_SPREAD = 2.0
 """Fingerprints differ by the tensors' distance times a number near a standard normal one. The rest are lower bounds."""
@@ -31,8 +32,7 @@ class Figures:
 
     @classmethod
     def of(cls, entry: Entry, stats: Statistics) -> "Figures":
-        dtype = entry.dtype or ""
-        count = math.prod(entry.shape) * (2 if dtype.startswith("complex") else 1)
+        dtype, count = entry.dtype or "", count_of(entry)
         counts = stats.nan, stats.inf - stats.negative_inf, stats.negative_inf
         sizes = stats.min, stats.max, stats.mean, stats.norm, stats.fingerprint
         return cls(count, dtype, *sizes, round(stats.zeros * count), counts)

@@ -3,6 +3,7 @@ import { $, colour, element, figure, pen, whenLookChanges } from "./dom.js";
 
 const PAGE = 1000;
 const MAX_POINTS = 20000;
+const MAX_STEPS = 500;
 
 const section = $("#statistics");
 const form = $("form", section);
@@ -25,17 +26,20 @@ export function openStatistics(id) {
 
 async function load() {
   const [found, filter] = [[], `name == ${JSON.stringify(form.tensor.value)}`];
+  let leftOut = 0;
   for (let total = 1; found.length < Math.min(total, MAX_POINTS); ) {
-    const page = await ask(`captures/${capture}/tensors`, { query: { filter, offset: found.length, limit: PAGE } });
+    const query = { filter, offset: found.length, limit: MAX_POINTS / 2, max_steps: MAX_STEPS };
+    const page = await ask(`captures/${capture}/tensors`, { query });
     found.push(...page.tensors);
-    total = page.total;
+    [total, leftOut] = [page.total, page.steps_left_out];
   }
   points = found;
   draw();
   if (!found.length) return notice("warn", `${capture} has no tensor of that name.`);
   const broken = found.find((each) => each.nan || each.inf);
-  if (broken) return notice("bad", `NaN or Inf first shows in step ${broken.step} on rank ${broken.rank}. Such steps are marked red.`);
-  return element("p", { class: "faint" }, `Steps ${found[0].step} to ${found.at(-1).step}, a line for each rank. All values are finite.`);
+  const rest = leftOut ? ` That is of ${MAX_STEPS} steps, evenly spread. dumpd scan checks the other ${figure(leftOut)} too.` : "";
+  if (broken) return notice("bad", `NaN or Inf first shows in step ${broken.step} on rank ${broken.rank}. Such steps are marked red.${rest}`);
+  return element("p", { class: "faint" }, `Steps ${found[0].step} to ${found.at(-1).step}, a line for each rank. All values are finite.${rest}`);
 }
 
 function draw() {

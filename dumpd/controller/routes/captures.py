@@ -5,7 +5,7 @@ from fastapi import APIRouter
 
 from dumpd.controller.controller import Controller
 from dumpd.controller.descriptions import describe_capture, list_tensors
-from dumpd.controller.routes.parameters import Limit, Offset, Wait
+from dumpd.controller.routes.parameters import Limit, MaxSteps, Offset, Wait
 from dumpd.errors import ConflictError
 from dumpd_client import CaptureInfo, TensorPage
 from dumpd_client._models import CaptureList
@@ -59,9 +59,11 @@ def capture_routes(controller: Controller) -> APIRouter:
         return await get_capture(job, name)
 
     @router.get("/{job}/{name}/tensors")
-    def tensors(job: str, name: str, filter: str = "", offset: Offset = 0, limit: Limit = 100) -> TensorPage:
+    def tensors(
+        job: str, name: str, filter: str = "", offset: Offset = 0, limit: Limit = 100, max_steps: MaxSteps = None
+    ) -> TensorPage:
         """Names, shapes, dtypes and statistics. `filter` is in the capture filter's language."""
         with catalog.borrow(f"{job}/{name}") as folder:
-            return list_tensors(folder, filter, offset, limit)
+            return list_tensors(folder, filter, offset, limit, max_steps)
 
     return router
