@@ -5,11 +5,17 @@ import math
 from dumpd.protocol.names import counted
 from dumpd.protocol.triggers import Trigger
 from dumpd.store.dtypes import epsilon
+from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in
 from dumpd.store.records import Entry, Statistics
+from dumpd.store.roles import last_word
+from dumpd.store.statistics import count_of
 
 _MAX_SERIES = 500_000
+_MASKED_BELOW = -9000.0
 _MEMORY = 10
 """The history follows about this many times as many steps as it takes to begin judging."""
+_USUAL_FURTHEST = 2.5
+"""In standard deviations, over a short history. Activations have heavy tails, which their variance understates."""
 _LEAST_SPREAD = 0.05
 """Of a statistic's own scale. One that has hardly moved so far must not fire on a tremor."""
 
@@ -17,20 +23,23 @@ _LEAST_SPREAD = 0.05
 class _History:
     """A running mean and variance, which forget slowly."""
 
-    __slots__ = ("count", "mean", "variance")
+    __slots__ = ("count", "furthest", "mean", "variance")
 
     def __init__(self) -> None:
-        self.count, self.mean, self.variance = 0, 0.0, 0.0
+        self.count, self.mean, self.variance, self.furthest = 0, 0.0, 0.0, 0.0
 
     def add(self, value: float, memory: int) -> None:
         self.count += 1
         share, change = 1 / min(self.count, memory), value - self.mean
+        self.furthest = max(self.furthest * (1 - share / _MEMORY), abs(change) * (self.count > 1))
         self.mean += share * change
         self.variance = (1 - share) * (self.variance + share * change * change)
 
 
 class Conditions:
     def __init__(self, trigger: Trigger) -> None:
+        self.is_full = False
+        """Whether a tensor went unwatched, for want of room for its history."""
         self._trigger = trigger
         self._on_nan = not {"nan", "nonfinite"}.isdisjoint(trigger.when)
         self._on_inf = not {"inf", "nonfinite"}.isdisjoint(trigger.when)
@@ -39,14 +48,15 @@ class Conditions:
 
     def met_by(self, entry: Entry) -> tuple[str, str] | None:
         """The condition that this tensor meets, and the evidence."""
-        if (stats := entry.stats) is None or not entry.selected:
+        if not entry.selected:
             return None
-        if stats.nan and self._on_nan:
-            return "nan", f"{entry.name} holds {counted(stats.nan, 'NaN')} among {math.prod(entry.shape):,} values."
-        if self._on_inf and (infinite := stats.inf - stats.negative_inf):
-            return "inf", f"{entry.name} holds {counted(infinite, 'Inf')} among {math.prod(entry.shape):,} values."
-        # Token ids and positions move as they please.
-        if self._followed and not entry.recompute and epsilon(entry.dtype or ""):
+        if (found := non_finite_in(entry, stats := entry.stats)) is not FINITE:
+            condition = "nan" if found.nan and self._on_nan else "inf" if found.inf and self._on_inf else None
+            if condition and stats is None:
+                return condition, f"{entry.name} is {entry.value}."
+            if condition:
+                return condition, f"{entry.name} holds {found} among {counted(math.prod(entry.shape), 'value')}."
+        if self._followed and stats is not None and _has_a_history(entry, stats):
             for name in self._followed:
                 if evidence := self._departure(entry, stats, name):
                     return name, evidence
@@ -55,21 +65,30 @@ class Conditions:
     def _departure(self, entry: Entry, stats: Statistics, name: str) -> str | None:
         if stats.norm is None:
             return None
-        size = stats.norm / math.sqrt(max(1, math.prod(entry.shape) - stats.inf - stats.nan))
+        size = stats.norm / math.sqrt(max(1, (count := count_of(entry)) - stats.inf - stats.nan))
         # A norm grows with the batch, and the root mean square does not.
         value: float = size if name == "norm" else getattr(stats, name)
-        series = (entry.name, entry.layer_id, entry.call, name)
+        # A prompt is unlike a decoded token, so each order of size has its own history.
+        series = (entry.name, entry.layer_id, entry.call, name, count.bit_length())
         if (history := self._histories.get(series)) is None:
             if len(self._histories) >= _MAX_SERIES:
+                self.is_full = True
                 return None
             history = self._histories[series] = _History()
         scale = 1.0 if name == "zeros" else max(abs(history.mean), 0.0 if name == "norm" else size)
-        spread = max(math.sqrt(history.variance), _LEAST_SPREAD * scale)
+        spread = max(math.sqrt(history.variance), history.furthest / _USUAL_FURTHEST, _LEAST_SPREAD * scale)
         if history.count >= self._trigger.history and abs(value - history.mean) > self._trigger.sigmas * spread:
             what = {"norm": "root mean square", "zeros": "share of zeros"}.get(name, name)
             return (
-                f"The {what} of {entry.name} is {value:.4g}. Over the {counted(history.count, 'step')} before, "
+                f"The {what} of {entry.name} is {value:.4g}. Over {counted(history.count, 'like step')} before, "
                 f"it was {history.mean:.4g}, give or take {math.sqrt(history.variance):.2g}."
             )
         history.add(value, _MEMORY * self._trigger.history)
         return None
+
+
+def _has_a_history(entry: Entry, stats: Statistics) -> bool:
+    """Token ids, positions and masks move as they please."""
+    is_masked = stats.negative_inf or (stats.max == 0 and (stats.min or 0) <= _MASKED_BELOW)
+    is_mask = is_masked or (entry.kind == "input" and "mask" in last_word(entry.alias or entry.name))
+    return bool(epsilon(entry.dtype or "")) and not (entry.recompute or is_mask or is_a_view(entry))

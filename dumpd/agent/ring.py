@@ -28,12 +28,17 @@ class Ring:
         self._bytes = 0
         self._last_forgotten = -1
 
-    def add(self, number: int, batch: Batch) -> None:
+    def add(self, number: int, batch: Batch, *, is_aftermath: bool = False) -> None:
+        """What comes after a firing gets only the room that is left."""
         if number > self._last_forgotten or number in self._steps:
             self._steps.setdefault(number, _Kept()).batches.append(batch)
             self._bytes += batch.cost
         while len(self._steps) > self._keep and (self._bytes > self._limit or self._is_oldest_stale()):
             self._forget(next(iter(self._steps)))
+        if is_aftermath and self._bytes > self._limit and number in self._steps:
+            self._shed_values(batch)
+            # Its statistics stay even so, which passes the limit by one step's entries at most.
+            return
         # The newest values are those that led to a firing, so the oldest go first. Their statistics stay.
         for held in (batch for kept in self._steps.values() for batch in kept.batches):
             if self._bytes <= self._limit:

@@ -105,15 +105,17 @@ def _of_ordinary(chunks: Iterable[Array]) -> Statistics | None:
             low, high = min(low, least), max(high, most)
             size = chunk.size
             zeros += int(np.count_nonzero(chunk == 0)) if least <= 0 <= most else 0
-            squares += float(chunk.dot(chunk))
             whole = size // ROW
             row_weights = _row_weights(count // ROW, whole + 1)
             if whole:
                 rows = chunk[: whole * ROW].reshape(whole, ROW)
+                # Row by row, since a longer sum in float32 rounds enough to pass for a difference.
                 total += sum(rows.dot(_ONES).tolist())
+                squares += sum((rows[:, None] @ rows[:, :, None]).ravel().tolist())
                 fingerprint += float(rows.dot(_COLUMN_WEIGHTS).dot(row_weights[:whole]))
             if rest := size % ROW:
                 total += float(chunk[-rest:].dot(_ONES[:rest]))
+                squares += float(chunk[-rest:].dot(chunk[-rest:]))
                 fingerprint += float(chunk[-rest:].dot(_COLUMN_WEIGHTS[:rest]) * row_weights[whole])
             count += size
     return Statistics(low, high, total / count, math.sqrt(squares), zeros / count, fingerprint) if count else _EMPTY

@@ -45,13 +45,15 @@ class WatchingWriter(Writer):
             return
         self._resolve(batch, number)
         self._unexamined += sum(batch.dropped.values())
+        fired = self._ballot.earliest
+        is_aftermath = fired is not None and all((number, each.order) > fired.precedence[:2] for each, _ in batch.items)
         for entry, _ in batch.items if self._ballot.voted_at is None else ():
-            self._examined += entry.selected and entry.stats is not None
+            self._examined += entry.selected and (entry.stats is not None or entry.kind == "manual")
             if (met := self._conditions.met_by(entry)) is not None:
                 place = self._rank, entry.name, entry.module, entry.call
                 self._ballot.vote(Firing(met[0], *place, met[1], number, order=entry.order))
                 break
-        self._ring.add(number, dataclasses.replace(batch, items=list(batch.items)))
+        self._ring.add(number, dataclasses.replace(batch, items=list(batch.items)), is_aftermath=is_aftermath)
         self._finished = max(self._finished, number if batch.finishes_step else -1)
 
     def _tick(self) -> None:
@@ -73,6 +75,8 @@ class WatchingWriter(Writer):
         problems = list(end.problems)
         if self._unexamined:
             problems.append(f"the trigger missed {counted(self._unexamined, 'tensor')}, since the queue was full.")
+        if self._conditions.is_full:
+            problems.append("the trigger had no room for the history of every tensor. Narrow the filter.")
         if (fired := self._ballot.earliest) is None:
             self._ring.clear()
             if end.steps and not self._examined:

@@ -27,12 +27,15 @@ from dumpd.store.roles import last_word
 _COARSE = 1e-5
 _PLAIN_ROUNDINGS = 3
 _GROWTH = 4
+_JUMP_GAIN = 14
+"""Times the worst error so far. Clean runs of seven architectures reached 4. From half of it on, a tensor is a gap."""
 _SCORE_GAIN = 4
 _NEGLIGIBLE = 8
 _IN_DOUBT = 'different, but {}, and statistics cannot tell that from a bug. Capture with "mode": "tensors"'
 _TIE = _IN_DOUBT.format("a near-tie in a top-k choice may have flipped")
 _PADDING = _IN_DOUBT.format("perhaps only in its padding")
 _SWAMPED = _IN_DOUBT.format("attention's scores are so large that rounding alone can do that")
+_JUMP = _IN_DOUBT.format("only by a few times the rounding before it")
 _DRIFT = _IN_DOUBT.format("rounding has built up to about as much")
 
 
@@ -43,7 +46,7 @@ class Judge:
         manifests = [rank.manifest for side in sides for each in side.replicas for rank in each.ranks]
         self.is_filtered = bool(options.filter) or any(manifest.settings.get("filter") for manifest in manifests)
         self.tree = Tree(*sides, is_filtered=self.is_filtered)
-        self.is_set_up_alike = all(manifest.setup == manifests[0].setup for manifest in manifests)
+        self.is_set_up_alike = all((each.setup, each.size) == (manifests[0].setup, manifests[0].size) for each in manifests)
         self.rules = [(rule.match, Predicate(rule.predicate)) for rule in options.diff_threshold or ()]
         if any("_abs" in predicate.text for _, predicate in self.rules):
             raise InvalidValueError("Statistics do not show max_abs or mean_abs. Use rel, rel_l2 or cosine.")
@@ -68,14 +71,18 @@ class _RoundJudge:
         self._has_equal_ids = round.by_rows().has_equal_ids
         self._noise = judge.drift
         self._activations: str | None = None
-        self._has_failed = self._has_noisy_router = False
+        self._has_failed = False
         self._sizes: dict[str | None, list[float]] = defaultdict(list)
         """Of what each module's children have returned."""
         self._given: set[str | None] = set()
+        self._has_attended = False
+        self._score_size: float | None = None
+        """Set from where attention has mixed tokens, until a fingerprint has shown what that did."""
 
     def decide(self, outcome: Outcome) -> None:
         entry, judge = outcome.pair.entry, self._judge
         dtype = judge.precision.of(outcome.pair, self._activations)
+        self._follow_attention(entry)
         outcome.limit = limit = self._limit(outcome, dtype)
         rule = self._rule_for(outcome) if dtype else None
 
@@ -87,20 +94,23 @@ class _RoundJudge:
         outcome.readings.sort(key=lambda each: _doubt(each, accepts(each.worst.error)))
         worst, is_excused = outcome.readings[0].worst, entry.is_per_weight and _weight_of(entry) in judge.negligible
         if accepts(worst.error) or (is_excused and not worst.is_non_finite):
+            if rule is None and not self._has_failed and worst.error > self._jump(entry, dtype) / 2:
+                outcome.revise("skipped", self._doubt_about(outcome, dtype) or _JUMP)
             self._learn(outcome, dtype, 0.0 if is_excused else worst.error)
         elif not self._has_failed and (doubt := self._doubt_about(outcome, dtype)):
             outcome.revise("skipped", doubt)
             judge.doubt = doubt
         else:
-            outcome.ranks = sorted(
-                {r for ranks, each in outcome.readings[0].distances if not accepts(each.error) for r in ranks}
-            )
+            wrong = (ranks for ranks, each in outcome.readings[0].distances if not accepts(each.error))
+            outcome.ranks = sorted(set[int]().union(*wrong))
             outcome.kind = "non_finite" if worst.is_non_finite else outcome.kind
             allowed = f"the rule is {rule.text}" if rule else f"rounding in {dtype} allows {limit:.2g}"
             size = f". That takes a relative L2 error of about {worst.error:.2g}, where {allowed}"
             outcome.revise("failed", f"{worst.evidence}{size * math.isfinite(worst.error)}.")
-            self._has_failed |= not outcome.is_setup and not _is_a_mask(entry)
+            self._has_failed |= not _is_a_mask(entry)
         outcome.limit = None if rule or not dtype else limit
+        if worst.checks_order and dtype and not _is_a_mask(entry):
+            self._score_size = None
         if entry.kind == "input":
             self._given.add(entry.module)
         elif entry.kind == "output":
@@ -118,8 +128,17 @@ class _RoundJudge:
         # While all has been equal, one operator can only add its own rounding.
         if not self._noise and (entry.kind == "param" or (is_plain and judge.is_set_up_alike)):
             limit = min(limit, _PLAIN_ROUNDINGS * rounding(dtype, 2**14))
+        limit = min(limit, self._jump(entry, dtype))
         # Optimizers keep squares, which have twice the relative error.
         return max(floor, limit * (2 if entry.kind == "optimizer" else 1))
+
+    def _jump(self, entry: Entry, dtype: str | None) -> float:
+        """16 bits allow much in all. But where every module is seen, noise builds up and only a bug jumps."""
+        is_followed = entry.kind in ("input", "output") and not (self._judge.is_filtered or entry.is_of_root("input"))
+        if not is_followed or (epsilon(dtype or "") or 0.0) <= _COARSE:
+            return math.inf
+        seen = max(self._noise, rounding(dtype), self._judge.noise.get(in_any_layer(entry.name), 0.0))
+        return _JUMP_GAIN * seen * max(1.0, self._score_size or 0.0)
 
     def _rule_for(self, outcome: Outcome) -> Predicate | None:
         rules, name = self._judge.rules, outcome.pair.entry.name
@@ -135,31 +154,38 @@ class _RoundJudge:
             self._activations = self._judge.precision.carried(self._activations, dtype)
             if entry.kind == "grad":
                 self._judge.drift = max(self._judge.drift, error)
-        self._has_noisy_router |= bool(self._noise) and is_router(entry.module, entry.module_class)
 
     def _doubt_about(self, outcome: Outcome, dtype: str | None) -> str | None:
         entry, worst, judge = outcome.pair.entry, outcome.readings[0].worst, self._judge
         maker, is_coarse = maker_of(entry), (epsilon(dtype or "") or 0.0) > _COARSE
-        kind = _kind(maker, judge)
         if _is_a_mask(entry) or (judge.rules and dtype):
             return None
         if self._is_padded:
             # Back ends differ in what they give a row that attends to nothing, and padding may hold any id.
-            is_own_choice = kind in ("attention", "softmax") or (judge.is_filtered and not entry.role)
-            if (is_own_choice and not judge.is_set_up_alike) or (entry.role and self._has_equal_ids):
+            may_have_attended = self._score_size is not None or (judge.is_filtered and not entry.role)
+            may_have_attended |= is_coarse and self._has_attended and not worst.is_non_finite
+            if (may_have_attended and not judge.is_set_up_alike) or (entry.role and self._has_equal_ids):
                 return _PADDING
-        if judge.doubt == _PADDING and self._is_padded:
-            return _PADDING
+            if judge.doubt == _PADDING:
+                return _PADDING
         if worst.is_non_finite or entry.role or entry.is_of_root("input"):
             return None
-        if judge.doubt or not self._noise:
+        if judge.doubt or (not self._noise and judge.is_set_up_alike):
             return judge.doubt
-        if dtype is None or (is_coarse and (self._has_noisy_router or is_router(maker, judge.tree.classes.get(maker)))):
-            return _TIE if dtype is None or self._is_in_a_mixture(maker) else None
-        sizes = sorted(self._sizes[maker])[-2:] or [0.0]
-        if is_coarse and kind == "attention" and worst.error <= _SCORE_GAIN * sizes[0] * sizes[-1] * self._noise:
+        if self._noise and (dtype is None or (is_coarse and self._is_in_a_mixture(maker))):
+            return _TIE
+        # A softmax turns the scores' absolute error into a relative one.
+        if worst.error <= _SCORE_GAIN * (self._score_size or 0.0) * max(self._noise, rounding(dtype)):
             return _SWAMPED
         return _DRIFT if worst.error <= _GROWTH * self._noise else None
+
+    def _follow_attention(self, entry: Entry) -> None:
+        maker = maker_of(entry)
+        if entry.kind in ("input", "output", "op") and _kind(maker, self._judge) in ("attention", "softmax"):
+            is_leaf = not self._judge.tree.children.get(maker)
+            # Queries and keys are among the results of attention's children, or both in one.
+            if sizes := sorted(self._sizes[maker])[-2:] or [1.0] * is_leaf:
+                self._score_size, self._has_attended = sizes[0] * sizes[-1], True
 
     def _is_in_a_mixture(self, maker: str | None) -> bool:
         tree = self._judge.tree
