@@ -5,13 +5,16 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from dumpd.agent import torch_private
 from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.flatten import flatten
 from dumpd.agent.operator_collectives import Collectives, is_collective
 from dumpd.agent.plan import Plan
 from dumpd.agent.sites import Site
+from dumpd.agent.snapshot import dtype_name
 from dumpd.agent.source_lines import calling_line
 from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_tags
@@ -53,11 +56,13 @@ class Operators:
             mode = self._thread.mode = _Mode(self, step)
             dispatch.push_mode(mode)
         mode.sites.append(site)
+        mode.autocasts.append(torch_private.autocast_dtype())
         return True
 
     def leave(self) -> None:
         if (mode := self._thread.mode) is not None:
             mode.sites.pop()
+            mode.autocasts.pop()
             if not mode.sites:
                 self._thread.mode = None
                 dispatch.remove_mode(mode)
@@ -68,6 +73,8 @@ class _Mode(dispatch.QuietMode):
     def __init__(self, operators: Operators, step: Step) -> None:
         super().__init__()
         self.sites: list[Site] = []
+        self.autocasts: list[torch.dtype | None] = []
+        """As each of those was called. Autocast is off by the time that an operator gets here."""
         self.is_paused = False
         self.collectives = Collectives(step)
         self._operators = operators
@@ -127,7 +134,8 @@ class _Mode(dispatch.QuietMode):
         call = calls[series := ("op", stem)]
         calls[series] += 1
         place = info.path, info.module_class, info.layer_id, info.path, call, current_tags()
-        return Entry(stem, "op", 0, *place, op=Operator(name, *calling_line()))
+        autocast = dtype_name(dtype) if (dtype := self.autocasts[-1]) else None
+        return Entry(stem, "op", 0, *place, autocast=autocast, op=Operator(name, *calling_line()))
 
     def _note_weights(self, args: Any) -> None:
         self._weights.update(dispatch.storage_address(each) for each in args if isinstance(each, nn.Parameter))

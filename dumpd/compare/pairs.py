@@ -188,6 +188,9 @@ class PairComparer:
                     raise
                 yield from (first, *rows)
             return
+        if target.entry.of == "param":  # It sums over the steps so far, however they were batched.
+            yield from alignments(baseline.within(max(baseline.by_step)), target, self._hints)
+            return
         yield from row_alignments(baseline, target, self._round)
         # What does not depend on the batch, such as a weight, is the same in every step.
         steps = [baseline.within(step) for step in baseline.by_step]

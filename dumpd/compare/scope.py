@@ -28,8 +28,15 @@ class Scope:
         self.setup: list[Pair] = []
         self.remarks: list[tuple[str, str]] = []
         """Why something was left out, and its name."""
+        left_out: set[tuple[str, int]] = set()
         for pair in pairs:
+            entry, before = pair.entry, len(self.setup) + len(self.remarks)
+            # The gradient of what has no counterpart has none either.
+            if entry.kind == "grad" and (entry.value_name, entry.call) in left_out:
+                continue
             self._sort(pair)
+            if len(self.setup) + len(self.remarks) > before:
+                left_out.update((each.entry.name, entry.call) for each in pair.bundles)
 
     def is_selected(self, pair: Pair) -> bool:
         if not pair.selected or not self._filter:
@@ -54,6 +61,8 @@ class Scope:
                 self.compared.append(pair)
         elif not self.is_selected(pair) or (is_one_sided and entry.kind == "grad" and entry.name.endswith(OWN_SUFFIX)):
             return
+        elif is_one_sided and entry.of == "param" and self._is_due_later(pair):
+            return
         elif not (is_one_sided and self._round.baseline and self._round.target):
             self.compared.append(pair)
         elif self._has_foreign_side and not pair.bundles[0].is_foreign and _is_beyond_sglang(entry):
@@ -62,6 +71,13 @@ class Scope:
             self.setup.append(pair)
         else:
             self.compared.append(pair)
+
+    def _is_due_later(self, pair: Pair) -> bool:
+        """One batch of the baseline is several of the target's. The weights' gradients are compared at the last."""
+        place = self._round.place
+        is_accumulating = place.step in place.replica.accumulating_steps
+        is_finished = any(step not in place.replica.accumulating_steps for step in range(place.step, place.replica.steps))
+        return pair.target is None and bool(self._round.blocks) and is_accumulating and is_finished
 
 
 def opaque_result(pair: Pair) -> str | None:

@@ -21,6 +21,7 @@ class Sensitivity:
         self._tied_tokens = 0
         self._typical: Counter[int] = Counter()
         self._token: Counter[int] = Counter()
+        self._gradient: Counter[int] = Counter()
 
     def add(self, result: Result, round: Round) -> None:
         if (finding := result.finding) is None or result.record.status != "passed":
@@ -34,6 +35,8 @@ class Sensitivity:
         if tolerance.typical and not (tolerance.predicate or entry.kind in ("param", "grad", "optimizer")):
             self._typical[_bin(tolerance.typical)] += 1
             self._token[_bin(min(1.0, median(tolerance.token)))] += 1
+        elif entry.kind == "grad" and 0 < tolerance.whole < math.inf and not tolerance.predicate:
+            self._gradient[_bin(tolerance.whole)] += 1
 
     @property
     def limit(self) -> DetectionLimit | None:
@@ -47,6 +50,8 @@ class Sensitivity:
                 f"Detection limit: a relative L2 error above {limit.typical:.2g} shows in a typical tensor, above "
                 f"{limit.worst:.2g} in any, and above {limit.one_token:.2g} in a single token. Less passes as rounding."
             )
+        if self._gradient:
+            yield f"In a typical gradient, a relative L2 error above {_median(self._gradient):.2g} shows."
         if self.near_ties:
             yield (
                 f"Near-ties in top-k flipped within noise, which is no bug: {counted(self._tied_tokens, 'choice')} in "

@@ -130,7 +130,7 @@ class Finding:
     def diff(self) -> Diff:
         found, shape, predicate = self.worst.measure, shape_of(self.worst.target), self.tolerance.predicate
         coordinate = _coordinate(found.worst_index, shape) if all(shape) else ()
-        limit = None if found.exact or predicate else self.tolerance.typical
+        limit = None if found.exact or predicate else min(self.tolerance.typical, self.tolerance.whole)
         figures = (
             found.rel_diff,
             found.rel_l2,

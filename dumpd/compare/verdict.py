@@ -5,13 +5,14 @@ from collections.abc import Iterator
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.gaps import Gaps
-from dumpd.compare.judging.backward import is_backward
+from dumpd.compare.judging.backward import gradients_of, is_backward
 from dumpd.compare.judging.batching import mark_settings, settle_batching
 from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.cause import Causes
 from dumpd.compare.judging.experts import GATHERED, gathered_tensors, mark_routers
 from dumpd.compare.judging.judge import Judge
 from dumpd.compare.judging.local_values import settle_local_values
+from dumpd.compare.judging.operator_results import settle_operators
 from dumpd.compare.judging.partial_sums import settle_partial_sums
 from dumpd.compare.judging.presence import settle_presence
 from dumpd.compare.measured import MeasuredRound
@@ -56,7 +57,7 @@ class Tally:
             self._gaps.add(error := Error(name="", location=where, reason=message, errors=[message]))
             yield error
         results = self._decide(measured.results, round)
-        setup = scope.setup + [result.pair for result in measured.results if result.is_setup]
+        setup = scope.setup + [each.pair for each in measured.results if each.is_setup and each.pair.entry.kind != "grad"]
         self._causes.add(results, setup, round)
         for pair in setup:
             self._setup.add(pair)
@@ -92,8 +93,13 @@ class Tally:
         judged = [result for result in judged if not result.is_setup]
         settle_partial_sums(judged)
         settle_local_values(judged)
+        settle_operators(judged)
         if backward:
-            self._judge.backward.judge(backward, judged)
+            gathered |= gradients_of(gathered, backward)
+            for result in gradients_of([each for each in measured if each.is_setup], backward):
+                result.is_setup = True
+            backward = [result for result in backward if not (result.is_setup or result in gathered)]
+            self._judge.backward.judge(backward, judged, round)
             settle_presence(backward, round)
         for result in judged + backward:
             result.record.allowed = self._is_allowed(result.record)

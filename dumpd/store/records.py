@@ -118,6 +118,11 @@ class Entry(Struct, omit_defaults=True, gc=False):
         return self.kind == "param" or self.of == "param"
 
     @property
+    def value_name(self) -> str:
+        """For a gradient, the name of its tensor."""
+        return self.name.removesuffix(OWN_SUFFIX).removesuffix(".grad") if self.kind == "grad" else self.name
+
+    @property
     def is_tensor(self) -> bool:
         return self.dtype is not None
 

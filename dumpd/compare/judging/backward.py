@@ -1,66 +1,118 @@
 """Judges a round's gradients and optimizer state, in the order of the backward pass."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from dumpd.compare.judging.batching import settle_batching
+from dumpd.compare.judging.lineage import maker_of
+from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.precision import Precision
-from dumpd.compare.judging.tolerance import Tolerance, without_inputs
+from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance, without_inputs
+from dumpd.compare.judging.updates import Updates
 from dumpd.compare.results import Result
 from dumpd.compare.tensors import Finding, widened
-from dumpd.store.dtypes import epsilon
-from dumpd.store.records import Entry
+from dumpd.compare.tokens.rounds import Round
+from dumpd.store.records import OWN_SUFFIX, Entry
 
 UNREDUCED = "the ranks hold different gradients for one weight"
-_ANY = 1e300
-"""One row's gradient can cancel to nothing, so only the whole tensor has a limit."""
+_VALUE_UNCHECKED = "different, but its tensor could not be compared either"
+_AFTER_A_TIE = "different, but a near-tie sent a token to another expert, which changes it. Run both in float32"
+_GAIN = 4
+"""How many times the worst error before it a gradient may have. Clean runs of pretrained models reach 2.5."""
 _STATE_GAIN = 2
 """Optimizers keep squares, which have twice the relative error."""
-_NEGLIGIBLE = 8
+_NEGLIGIBLE = 0.02
 
 
 def is_backward(entry: Entry) -> bool:
     return entry.kind in ("grad", "optimizer")
 
 
-def of_the_whole(dtype: str, noise: float, gain: float = 1) -> Tolerance:
-    return Tolerance(dtype, _ANY, _ANY, gain * without_inputs(dtype, None, (noise, noise)).whole)
+def gradients_of(values: Iterable[Result], backward: Iterable[Result]) -> set[Result]:
+    names = {(each.pair.entry.name, each.pair.entry.call) for each in values}
+    return {each for each in backward if (each.pair.entry.value_name, each.pair.entry.call) in names}
 
 
 class BackwardJudge:
-    def __init__(self, precision: Precision) -> None:
-        self.drift = 0.0
-        """The worst error among gradients that agree. An optimizer turns it into a difference between the weights."""
-        self._precision = precision
+    def __init__(self, precision: Precision, updates: Updates) -> None:
+        self._precision, self._updates = precision, updates
 
-    def judge(self, results: Sequence[Result], forward: Sequence[Result]) -> None:
+    def judge(self, results: Sequence[Result], forward: Sequence[Result], round: Round) -> None:
         passed = [each.finding for each in forward if each.finding and each.record.status == "passed"]
-        noise = max((each.worst.measure.error for each in passed if not each.worst.measure.exact), default=0.0)
         activations = None
         for finding in passed:
             activations = self._precision.carried(activations, finding.tolerance.dtype)
-        scale, negligible = None, _negligible_weights(results)
+        # An optimizer's state, and an accumulated gradient, hold the errors of earlier steps.
+        noise, worst, scale = max(_forward_noise(forward), self._updates.noise), 0.0, None
+        sizes = _neighbours_sizes(results)
+        negligible: set[str] = set()
         for result in results:
             if (finding := result.finding) is None:
                 continue
             entry, dtype = result.pair.entry, self._precision.of(result.pair, activations)
+            error = finding.worst.measure.error
             if dtype is not None and not finding.tolerance.predicate:
-                tolerance = of_the_whole(dtype, noise, _STATE_GAIN if entry.kind == "optimizer" else 1)
-                finding.tolerance = finding.replica_tolerance = tolerance
-                limit = tolerance.whole
+                limit = max(without_inputs(dtype, None).whole, min(_GAIN * max(noise, worst), ALWAYS_WRONG))
+                limit *= _STATE_GAIN if entry.kind == "optimizer" else 1
+                finding.tolerance = finding.replica_tolerance = Tolerance.of_the_whole(dtype, limit)
                 if entry.is_per_weight:
+                    if entry.kind == "grad" and _is_negligible(finding, min(limit, _NEGLIGIBLE) * sizes[result]):
+                        negligible.add(entry.value_name)
                     finding.is_tie = _weight_of(entry) in negligible
-                else:
+                elif math.prod(entry.shape) > 1:  # A loss's own gradient is 1, whatever it is the mean of.
                     scale = scale or _loss_scale(result, finding, limit)
-                    finding.is_tie = scale != 1 and _error_at(finding, scale) <= limit
+                    error = error if scale == 1 else error_at(finding, scale)
+                    finding.is_tie = scale != 1 and error <= limit
             result.settle()
             # An activation's gradient may be summed further on. Nothing comes after a weight's.
             if entry.is_per_weight and finding.summed_sides and not finding.is_tie:
                 result.revise("failed", UNREDUCED)
-            elif finding.passed and not finding.is_tie:
-                noise = max(noise, finding.worst.measure.error)
-                self.drift = max(self.drift, finding.worst.measure.error)
+            elif finding.passed and error <= finding.tolerance.whole and not finding.worst.measure.exact:
+                worst = max(worst, error)
+        self._updates.note_gradients(results, worst)
+        _excuse(results, forward, round)
+        _settle_partial_sums(results)
+
+
+def _forward_noise(forward: Sequence[Result]) -> float:
+    errors = [0.0]
+    for result in forward:
+        if result.finding and result.record.status == "passed" and result.pair.entry.kind != "param":
+            found = result.finding.worst.measure
+            errors += [] if found.exact else [found.error]
+            # A token that went to another expert may have any gradient.
+            errors += [] if result.ties is None else [math.sqrt(len(result.ties) / max(1, found.rows)) / 2]
+    return max(errors)
+
+
+def _excuse(results: Sequence[Result], forward: Sequence[Result], round: Round) -> None:
+    """Failures that the forward pass has shown to prove nothing become gaps."""
+    unchecked = gradients_of((each for each in forward if each.record.status == "skipped"), results)
+    swamped = next((each.record.reason for each in forward if each.is_swamped), None)
+    tied = (each.pair.entry for each in forward if each.ties is not None and len(each.ties))
+    mixtures = tuple({f"{path}." for entry in tied for path in (maker_of(entry), entry.parent) if path})
+    for result in (each for each in results if each.record.status == "failed" and not each.record.reason):
+        if result.finding and result.finding.worst.measure.mismatches:
+            continue
+        if result in unchecked or swamped:
+            result.revise("skipped", swamped or _VALUE_UNCHECKED)
+        elif result.pair.entry.name.startswith(mixtures):
+            result.revise("skipped", _AFTER_A_TIE)
+    settle_batching([each for each in results if not each.pair.entry.is_per_weight], round)
+
+
+def _settle_partial_sums(results: Sequence[Result]) -> None:
+    """A backward pass is linear, so ranks' parts go on adding up to the right gradient until they meet a whole one."""
+    measured = [each for each in results if each.finding and not each.pair.entry.is_per_weight]
+    at = next((at for at, each in enumerate(measured) if each.has_failed), None)
+    if at is None or (first := measured[at].finding) is None or not (first.has_unequal_replicas or first.summed_sides):
+        return
+    run = itertools.takewhile(lambda each: each.finding and len(each.finding.summed_sides) == 1, measured[:at][::-1])
+    if parts := [each for each in run if not each.pair.entry.name.endswith(OWN_SUFFIX)]:
+        parts[-1].revise("failed", MISSING_REDUCTION)
 
 
 def _loss_scale(first: Result, finding: Finding, limit: float) -> float:
@@ -73,10 +125,12 @@ def _loss_scale(first: Result, finding: Finding, limit: float) -> float:
         return 1.0
     target, baseline = ([parts for parts in range(1, size + 1) if size % parts == 0] for size in sizes)
     scales = {ours / theirs for ours in target for theirs in baseline}
-    return next((scale for scale in sorted(scales) if _error_at(finding, scale) <= limit), 1.0)
+    error, scale = min((error_at(finding, scale), scale) for scale in scales)
+    return scale if error <= limit else 1.0
 
 
-def _error_at(finding: Finding, scale: float) -> float:
+def error_at(finding: Finding, scale: float) -> float:
+    """Its relative L2 error, once the target is divided by `scale`."""
     errors = []
     for trial in finding.trials:
         baseline, target = map(widened, trial.arrays())
@@ -86,24 +140,25 @@ def _error_at(finding: Finding, scale: float) -> float:
     return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
-def _negligible_weights(results: Sequence[Result]) -> set[str]:
-    """Those whose gradient is nothing but rounding in both runs, as that of a bias on attention's keys is."""
-    gradients = [
-        (each.pair.entry, each.finding.worst.measure)
-        for each in results
-        if each.finding and each.pair.entry.kind == "grad" and each.pair.entry.is_per_weight
-    ]
-    largest: dict[str | None, float] = {}
-    for entry, found in gradients:
-        largest[entry.module] = max(largest.get(entry.module, 0.0), found.size)
-    return {
-        _weight_of(entry)
-        for entry, found in gradients
-        if not found.mismatches
-        and max(found.size, found.mean_abs)
-        < min(_NEGLIGIBLE * (epsilon(entry.dtype or "") or 0), 0.01) * largest[entry.module]
-    }
+def _neighbours_sizes(results: Sequence[Result]) -> dict[Result, float]:
+    """For each weight's gradient, the size of the largest in its module or, for a bias, among its siblings' too."""
+
+    def places(entry: Entry) -> list[object]:
+        return [entry.module, *[(entry.parent, entry.name.rpartition(entry.module or "")[2])] * (len(entry.shape) == 1)]
+
+    sizes = {each: each.finding.worst.measure.size for each in results if each.finding and each.pair.entry.of == "param"}
+    largest: dict[object, float] = {}
+    for result, size in sizes.items():
+        for place in places(result.pair.entry) if result.pair.entry.kind == "grad" else ():
+            largest[place] = max(largest.get(place, 0.0), size)
+    return {each: max(largest.get(place, 0.0) for place in places(each.pair.entry)) for each in sizes}
+
+
+def _is_negligible(finding: Finding, size: float) -> bool:
+    """Nothing but rounding in both runs, as the gradient of a bias on attention's keys is."""
+    found = finding.worst.measure
+    return not found.mismatches and max(found.size, found.mean_abs) < size
 
 
 def _weight_of(entry: Entry) -> str:
-    return entry.name.removesuffix(".grad") if entry.kind == "grad" else entry.name.rpartition(".optimizer.")[0]
+    return entry.value_name if entry.kind == "grad" else entry.name.rpartition(".optimizer.")[0]

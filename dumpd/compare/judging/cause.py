@@ -9,7 +9,7 @@ from dumpd.compare.judging.backward import UNREDUCED, is_backward
 from dumpd.compare.judging.lineage import maker_of
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.patterns import Pattern, find_pattern, is_unreduced
-from dumpd.compare.judging.places import blame_gradient, line_of
+from dumpd.compare.judging.places import blame_gradient, culprit_first, line_of
 from dumpd.compare.matching import Pair
 from dumpd.compare.operators import in_any_layer
 from dumpd.compare.records import Cause, CauseKind, TensorComparison
@@ -35,6 +35,7 @@ class Causes:
         """`setup` holds the round's pairs that differ in set-up."""
         latest: Cause | None = None
         is_muddied = False
+        results = results if self.found else culprit_first(results)
         for index, result in enumerate(results):
             if not result.has_failed:
                 continue
@@ -87,12 +88,19 @@ class Causes:
             evidence = f"The two runs were not given the same input. {evidence}"
         elif is_backward(entry):
             module, reason = blame_gradient(first, earlier)
-            evidence += self._what_came_before(first, earlier, []) or reason
+            evidence += reason + self._what_else_came_before(earlier)
         else:
             module = maker_of(entry)
             evidence += self._what_came_before(first, earlier, setup) + line_of(first, earlier, module)
         where = record.location
         return Cause(module, record.name, kind, where.step, where.replica, ranks, tokens, sequences, evidence)
+
+    def _what_else_came_before(self, earlier: Sequence[Result]) -> str:
+        """Of a gradient."""
+        backward = [each.record for each in earlier if is_backward(each.pair.entry) and len(each.pair.bundles) > 1]
+        if unchecked := sum(each.status in ("skipped", "errored") and not each.allowed for each in backward):
+            return f" It may start earlier: {counted(unchecked, 'gradient')} before it could not be compared."
+        return " It may start earlier, in something that the filter left out." * self._is_filtered
 
     def _what_came_before(self, first: Result, earlier: Sequence[Result], setup: list[Pair]) -> str:
         entry, origin = first.pair.entry, first.origin

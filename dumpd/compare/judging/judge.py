@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.compare.bundles import Side
-from dumpd.compare.judging.backward import BackwardJudge, of_the_whole
+from dumpd.compare.judging.backward import BackwardJudge
 from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.leaning import suspect_leaning
 from dumpd.compare.judging.limits import Given, tolerance_for
@@ -16,6 +16,7 @@ from dumpd.compare.judging.noise import NONE, Noise, after_cancelling, noise_of,
 from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.ties import Choice, choices_in, hidden_ties
 from dumpd.compare.judging.tolerance import Tolerance, rounding, without_inputs
+from dumpd.compare.judging.updates import Updates
 from dumpd.compare.layouts.plans import shape_of
 from dumpd.compare.results import Result
 from dumpd.compare.scope import is_a_setting
@@ -42,7 +43,8 @@ class Judge:
         """In a replay every module starts from the captured values, and so inherits no error."""
         self.tree = Tree(*sides, is_filtered=is_filtered)
         self.precision = Precision(*sides)
-        self.backward = BackwardJudge(self.precision)
+        self.updates = Updates()
+        self.backward = BackwardJudge(self.precision, self.updates)
         self.calibration = noise
         self.is_replay = is_replay
         self.cached: dict[str | None, Noise] = {}
@@ -50,6 +52,7 @@ class Judge:
 
     def judge(self, results: Sequence[Result], round: Round, *, is_noise: bool = False) -> None:
         """`is_noise` says that the target is known to be clean, and that a calibration will learn from the results."""
+        self.updates.begin(round.place.replica)
         _RoundJudge(self, results, round, is_noise).run()
 
 
@@ -100,14 +103,13 @@ class _RoundJudge:
             limit = rounding(dtype) / (
                 64 if self._judge.precision.is_alike and not self._judge.precision.is_training else 1
             )
-            tolerance = Tolerance(dtype, limit, 2 * limit)
-            if drift := self._judge.backward.drift:
-                tolerance = of_the_whole(dtype, drift)
+            tolerance = self._judge.updates.tolerance_of(result, finding, Tolerance(dtype, limit, 2 * limit))
             finding.tolerance = finding.replica_tolerance = tolerance
         else:
             self._weigh(result, finding, origin, dtype)
         self._has_failures |= not finding.passed
-        if finding.passed and entry.kind != "manual" and not found.exact:
+        is_trained = entry.kind == "param" and bool(self._judge.updates.noise)
+        if finding.passed and entry.kind != "manual" and not (found.exact or is_trained):
             self._passed = worst_of((self._passed, noise.forgetting_tokens()))
             self._passed_whole = max(self._passed_whole, found.error)
             # A coarse tensor that both runs rounded alike has added no noise.
@@ -143,10 +145,9 @@ class _RoundJudge:
             finding.tolerance = self._tolerance(finding, usual)
         elif finding.agrees:
             sources = [] if self._judge.is_replay else [(each.finding, self._noise[each]) for each in origin.sources]
-            has_same_weights = self._judge.is_replay or (
-                self._judge.precision.is_alike and not self._judge.backward.drift
-            )
-            finding.leaning = suspect_leaning(finding, given, sources, has_same_weights=has_same_weights)
+            has_same_weights = self._judge.is_replay or self._judge.precision.is_alike
+            if not self._judge.updates.noise:  # An optimizer's steps do lean.
+                finding.leaning = suspect_leaning(finding, given, sources, has_same_weights=has_same_weights)
             # What leans after a bug may well do so because of it.
             result.is_new = self._judge.is_replay or not self._has_failures
         # Replicas compute the same from the same, so they may differ only if what they were given did.
@@ -182,7 +183,8 @@ class _RoundJudge:
     def _inherited(self, result: Result, origin: Origin) -> Noise:
         maker = maker_of(result.pair.entry)
         noises = [self._judge.precision.from_positions(origin, self._round)]
-        noises += [Noise(drift, drift, drift)] if (drift := self._judge.backward.drift) else []
+        drift = self._judge.updates.drift_of(maker, result.finding.worst.measure.size if result.finding else 0.0)
+        noises += [Noise(drift, drift, drift)] if drift else []
         noises += [self._ties.get(maker, NONE)] if origin.is_known else self._ties.values()
         if self._judge.is_replay:
             return worst_of(noises)
@@ -216,7 +218,7 @@ class _RoundJudge:
         if origin.passed_on or (is_known and width >= _MIN_WIDTH and not is_image):
             return tolerance_for(given, found)
         blind = without_inputs(given.dtype, self._token_count, (self._passed_whole, self._passed.worst))
-        if not (is_known or self._ties):
+        if not (is_known or self._ties or self._judge.updates.noise):
             return blind
         followed = tolerance_for(given, found)
         # One such row is erratic, but the median of many is not, nor is an operator that was given equal inputs.

@@ -15,6 +15,7 @@ ALWAYS_WRONG = 0.75
 """No rounding gives this much. A row that is zeroed or replaced has an error of 1 or more."""
 
 _BFLOAT16_EPSILON = 2.0**-7
+_ANY = 1e300
 _ROW_FACTOR = 4
 _GROWTH = 3
 _MAX_GROWTH = 4
@@ -33,6 +34,11 @@ class Tolerance:
     whole: float = math.inf
     predicate: Predicate | None = None
 
+    @classmethod
+    def of_the_whole(cls, dtype: str | None, limit: float) -> "Tolerance":
+        """For a gradient or an update, of which any one row can cancel to nothing."""
+        return cls(dtype, _ANY, _ANY, limit)
+
     def accepts(self, found: Measure) -> bool:
         if found.mismatches or found.exact:
             return not found.mismatches
@@ -45,7 +51,7 @@ class Tolerance:
         """How many times its limit the worst of its errors is."""
         if not (found.rel_l2 or found.worst_row):
             return 0.0
-        if not self.typical:
+        if not (self.typical and self.whole):
             return math.inf
         worst = self.token_excess(found).max() if isinstance(self.token, np.ndarray) else found.worst_token / self.token
         return max(found.typical / self.typical, found.error / self.whole, float(worst))
