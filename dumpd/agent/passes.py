@@ -33,6 +33,8 @@ class _Noted(Struct, gc=False):
 
 class FirstPass:
     def __init__(self) -> None:
+        self.has_checkpoints = False
+        self._has_autograd = torch.is_grad_enabled()
         self._nodes_from = autograd.next_node_number()
         self._nodes_until: float = math.inf
         self._noted: dict[object, list[_Noted]] = defaultdict(list)
@@ -46,6 +48,7 @@ class FirstPass:
 
     def note(self, series: object, occasion: Occasion) -> None:
         region = autograd.checkpoint_region() if torch.is_grad_enabled() else None
+        self.has_checkpoints |= self._has_autograd and region != 0
         self._noted[series].append(_Noted(occasion, autograd.next_node_number(), region))
 
     def repeat(self, series: object) -> Occasion | None:

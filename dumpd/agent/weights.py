@@ -43,6 +43,7 @@ class Weights:
         self._step.gradients = "applied" if weights else self._step.gradients
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
+        self.before_optimizer(optimizer)  # Given a closure, it ran the passes itself.
         for site, name, weight in self._stepped_by(optimizer):
             state = optimizer.state.get(weight) or optimizer.state.get(getattr(weight, "main_param", weight))
             for key, value in flatten(f"{name}.optimizer", state) if state else ():

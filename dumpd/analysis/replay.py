@@ -30,6 +30,10 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
+_TRAINED = (
+    "The capture is of a model in training mode, whose weights an optimizer may have changed. The reference keeps its "
+    "own, so replay only the steps before the first update, with --end-step."
+)
 
 
 def replay(
@@ -74,6 +78,8 @@ def replay(
                 each.config.update(baseline_path=name, sensitivity=sensitivity)
             elif isinstance(each, Summary) and calibration:
                 each.unstable = unstable_modules(calibration, str(run.low_dtype).removeprefix("torch."))
+            if isinstance(each, Summary) and each.cause and each.cause.step and run.is_of_training:
+                each.notes.append(_TRAINED)
             yield each
 
 
@@ -107,7 +113,8 @@ class _Replay:
         self.mixes_dtypes = mixes_dtypes(self._manifest)
         self.low_dtype: torch.dtype = self._autocast or weights_dtype(self._manifest)
         self._check_fit(entries, self._sites)
-        if self._manifest.setup.get("training") and any(map(_depends_on_mode, self._model.modules())):
+        self.is_of_training = bool(self._manifest.setup.get("training"))
+        if self.is_of_training and any(map(_depends_on_mode, self._model.modules())):
             raise InvalidValueError(
                 f"{capture.path} was captured in training mode, whose dropout and batch statistics a reference "
                 "cannot repeat. Call model.eval() and capture again."

@@ -52,7 +52,7 @@ def measured_rounds(
             (left, left_errors), (right, right_errors) = map(Side.bundles, sides, (round.baseline, round.target))
             # A reference computes more than was captured, and is not itself in question.
             pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
-            scope = Scope(pairs, round, options, has_foreign_side=has_foreign_side)
+            scope = Scope(pairs, round, options, has_foreign_side=has_foreign_side, is_replay=is_replay)
             measured = MeasuredRound(round, scope, left_errors + right_errors)
             comparer = PairComparer(round, precision, options.diff_threshold, searches)
             for pair in scope.compared:

@@ -14,12 +14,14 @@ from dumpd.store.roles import last_word, role_by_name
 
 HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
 BEYOND_SGLANG = "SGLang's hooks cannot dump"
+BEYOND_REPLAY = "A replay checks modules' forward passes, and no gradient, optimizer or operator. It left out"
 
 _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
 
 
 class Scope:
-    def __init__(self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool) -> None:
+    def __init__(self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False) -> None:
+        self._is_replay = is_replay
         self._round = round
         self._filter = options.filter
         self._has_foreign_side = has_foreign_side
@@ -51,6 +53,8 @@ class Scope:
         ):
             if not all(bundle.entry.is_placeholder for bundle in pair.bundles):
                 self.setup.append(pair)
+        elif self._is_replay and entry.kind in ("grad", "optimizer", "op"):
+            self.remarks += [(BEYOND_REPLAY, entry.name)] * self.is_selected(pair)
         elif _is_handoff(pair):
             if self.is_selected(pair) and entry.is_tensor and not role:
                 self.remarks.append((HANDOFF, entry.name))

@@ -52,7 +52,7 @@ class Judge:
 
     def judge(self, results: Sequence[Result], round: Round, *, is_noise: bool = False) -> None:
         """`is_noise` says that the target is known to be clean, and that a calibration will learn from the results."""
-        self.updates.begin(round.place.replica)
+        self.updates.begin(results, round)
         _RoundJudge(self, results, round, is_noise).run()
 
 

@@ -17,7 +17,7 @@ def culprit_first(results: Sequence[Result]) -> Sequence[Result]:
     failed = {each: finding for each, finding in gradients.items() if each.has_failed}
     if first not in failed or len(failed) < max(3, len(gradients) / 2):
         return results
-    sizes = [[side.mean_abs for side in each.worst.measure.stats if side] for each in failed.values()]
+    sizes = [[side.abs_mean for side in each.worst.measure.stats if side] for each in failed.values()]
     factor = statistics.median([each[1] / each[0] for each in sizes if len(each) == 2 and all(each)] or [1.0])
     excess = {
         each: math.inf if each.record.reason == UNREDUCED else error_at(finding, factor) / finding.tolerance.whole

@@ -12,6 +12,7 @@ import numpy as np
 from dumpd.compare.judging.tolerance import Tolerance
 from dumpd.compare.results import Result
 from dumpd.compare.tensors import Finding, widened
+from dumpd.compare.tokens.rounds import Round
 from dumpd.store.dtypes import Array
 
 _STEP_GAIN = 4
@@ -26,15 +27,20 @@ class Updates:
         self.noise = 0.0
         """The worst error among the gradients that have agreed. While it is 0, the weights have no cause to differ."""
         self._weights: dict[str, Finding] = {}
+        self._earlier: dict[str, Finding] = {}
         self._gradients: dict[str, Finding] = {}
         self._by_module: dict[str | None, list[Finding]] = {}
         self._replica: object = None
 
-    def begin(self, replica: object) -> None:
-        """As a round begins."""
-        self._by_module = {}
-        if replica is not self._replica:
-            self._replica, self.noise, self._weights, self._gradients = replica, 0.0, {}, {}
+    def begin(self, results: Sequence[Result], round: Round) -> None:
+        if round.place.replica is not self._replica:
+            self._replica, self.noise, self._weights, self._gradients = round.place.replica, 0.0, {}, {}
+        self._earlier, self._by_module = dict(self._weights), {}
+        for result in results:
+            if (entry := result.pair.entry).kind == "param" and result.finding:
+                self._weights[entry.name] = result.finding
+                for module in (entry.module, entry.parent):  # A parent may use its child's weight by itself.
+                    self._by_module.setdefault(module, []).append(result.finding)
 
     def note_gradients(self, results: Sequence[Result], noise: float) -> None:
         self.noise = max(self.noise, noise)
@@ -45,12 +51,9 @@ class Updates:
     def tolerance_of(self, result: Result, finding: Finding, at_first: Tolerance) -> Tolerance:
         """For a weight, which must meet `at_first` as long as nothing has moved it."""
         entry, found = result.pair.entry, finding.worst.measure
-        earlier, self._weights[entry.name] = self._weights.get(entry.name), finding
-        for module in (entry.module, entry.parent):  # A parent may use its child's weight by itself.
-            self._by_module.setdefault(module, []).append(finding)
         if not self.noise or at_first.accepts(found):
             return at_first
-        if earlier is None:
+        if (earlier := self._earlier.get(entry.name)) is None:
             return Tolerance.of_the_whole(at_first.dtype, at_first.typical + self._unseen)
         limit = at_first.typical + _explained(earlier, finding, self._gradients.get(entry.name), self.noise)
         # The limit is held against the error with each row's mean taken off, which is larger for a norm's weight.
