@@ -31,8 +31,6 @@ class Result:
     """Rounding has grown so large that it says nothing either way."""
     is_new: bool = True
     """If it has failed: whether nothing that failed before it accounts for that."""
-    shared_factor: float | None = None
-    """For a weight's gradient: by what most of them differ, as they do when clipped by another total norm."""
     ties: Array | None = None
     """The tokens, by their numbers, whose top-k choice flipped within noise."""
     rerouted: "Choice | None" = None

@@ -15,6 +15,7 @@ from dumpd.compare.judging.local_values import settle_local_values
 from dumpd.compare.judging.operator_results import settle_operators
 from dumpd.compare.judging.partial_sums import settle_partial_sums
 from dumpd.compare.judging.presence import settle_presence
+from dumpd.compare.judging.updates import UNSEEN_TRAINING
 from dumpd.compare.measured import MeasuredRound
 from dumpd.compare.measured import Progress as Progress
 from dumpd.compare.options import Options
@@ -38,6 +39,8 @@ class Tally:
         is_filtered = bool(options.filter) or any(manifest.settings.get("filter") for manifest in manifests)
         self._judge = Judge(sides, noise or Calibration(), is_filtered=is_filtered, is_replay=is_replay)
         self._causes = Causes(is_filtered=is_filtered, is_replay=is_replay)
+        follows_training = any(each.settings.get("grads") or each.settings.get("params") for each in manifests)
+        self._may_have_trained_unseen = self._judge.precision.is_training and not (follows_training or is_replay)
         self._earned = False
         self._has_common_rows: dict[str, bool] = {}
         self._gaps, self._sensitivity = Gaps(), Sensitivity()
@@ -101,6 +104,7 @@ class Tally:
             backward = [result for result in backward if not (result.is_setup or result in gathered)]
             self._judge.backward.judge(backward, judged, round)
             settle_presence(backward, round)
+        self._judge.updates.settle_drift(judged + backward)
         for result in judged + backward:
             result.record.allowed = self._is_allowed(result.record)
         for result in (result for result in gathered if result.record.status != "passed"):
@@ -113,6 +117,8 @@ class Tally:
         notes = [*self._sensitivity.lines(), *self._notes.lines()]
         if self._noise is not None and not (self._noise.has_noise or self._is_replay):
             notes.append("The noise capture equals the baseline bit for bit, so it calibrated nothing.")
+        if causes and causes[0].step and self._may_have_trained_unseen:
+            notes.append(UNSEEN_TRAINING)
         problems = [f"{side.label}: {text}" for side in self._sides for text in side.capture.problems]
         coverage, left_out = coverage_of(schedule.aligner, schedule.rounds, schedule.matches, schedule.batches, options)
         if options.common_tokens:

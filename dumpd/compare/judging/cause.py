@@ -9,7 +9,8 @@ from dumpd.compare.judging.backward import UNREDUCED, is_backward
 from dumpd.compare.judging.lineage import maker_of
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.patterns import Pattern, find_pattern, is_unreduced
-from dumpd.compare.judging.places import blame_gradient, culprit_first, line_of
+from dumpd.compare.judging.places import blame_gradient, line_of
+from dumpd.compare.judging.weight_gradients import culprit_first
 from dumpd.compare.matching import Pair
 from dumpd.compare.operators import in_any_layer
 from dumpd.compare.records import Cause, CauseKind, TensorComparison
@@ -45,7 +46,7 @@ class Causes:
             is_own = result.is_new and not is_muddied
             is_own &= result.origin is not None and (result.origin.is_known or entry.kind == "param")
             if not self.found or (is_own and place not in self._blamed and len(self.found) < _MAX_CAUSES):
-                latest = self._blamed[place] = self._explain(result, results[:index], setup, round)
+                latest = self._blamed[place] = self._explain(results, index, setup, round)
                 self.found.append(latest)
             else:
                 latest = self._blamed.get(place) if result.is_new and place in self._blamed else latest or self.found[0]
@@ -60,7 +61,8 @@ class Causes:
             )
             is_muddied |= is_apart or (bool(is_opaque) and not self._is_replay)
 
-    def _explain(self, first: Result, earlier: Sequence[Result], setup: list[Pair], round: Round) -> Cause:
+    def _explain(self, results: Sequence[Result], index: int, setup: list[Pair], round: Round) -> Cause:
+        first, earlier = results[index], results[:index]
         entry, record, finding = first.pair.entry, first.record, first.finding
         sequences: list[int] = []
         tokens: list[int] = []
@@ -87,7 +89,7 @@ class Causes:
             )
             evidence = f"The two runs were not given the same input. {evidence}"
         elif is_backward(entry):
-            module, reason = blame_gradient(first, earlier)
+            module, reason = blame_gradient(results, index)
             evidence += reason + self._what_else_came_before(earlier)
         else:
             module = maker_of(entry)

@@ -43,7 +43,7 @@ class Judge:
         """In a replay every module starts from the captured values, and so inherits no error."""
         self.tree = Tree(*sides, is_filtered=is_filtered)
         self.precision = Precision(*sides)
-        self.updates = Updates()
+        self.updates = Updates(is_filtered=is_filtered)
         self.backward = BackwardJudge(self.precision, self.updates)
         self.calibration = noise
         self.is_replay = is_replay

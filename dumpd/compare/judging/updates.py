@@ -9,23 +9,31 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dumpd.compare.judging.tolerance import Tolerance
+from dumpd.compare.judging.tolerance import Tolerance, rounding
 from dumpd.compare.results import Result
 from dumpd.compare.tensors import Finding, widened
 from dumpd.compare.tokens.rounds import Round
 from dumpd.store.dtypes import Array
 
+UNSEEN_TRAINING = (
+    "The model is in training mode. If an optimizer ran between the steps, it may have grown rounding into this "
+    'difference: capture with "params": true, and that is allowed for.'
+)
 _STEP_GAIN = 4
 """A step whose sign has flipped is off by twice its length."""
 _MOMENTUM_GAIN = 2
 _UNSEEN_STEP = 1 / 8
 """A step's length as a share of its weight, where the weights were not captured."""
+_FAR, _FAR_ROUNDINGS, _GROWTH = 0.2, 200, 50
+_DRIFTED = "different, but the runs' weights have drifted too far apart to tell a bug from that. Compare fewer steps"
 
 
 class Updates:
-    def __init__(self) -> None:
+    def __init__(self, *, is_filtered: bool) -> None:
+        self._is_filtered = is_filtered
         self.noise = 0.0
         """The worst error among the gradients that have agreed. While it is 0, the weights have no cause to differ."""
+        self._noise_before = 0.0
         self._weights: dict[str, Finding] = {}
         self._earlier: dict[str, Finding] = {}
         self._gradients: dict[str, Finding] = {}
@@ -35,7 +43,7 @@ class Updates:
     def begin(self, results: Sequence[Result], round: Round) -> None:
         if round.place.replica is not self._replica:
             self._replica, self.noise, self._weights, self._gradients = round.place.replica, 0.0, {}, {}
-        self._earlier, self._by_module = dict(self._weights), {}
+        self._earlier, self._by_module, self._noise_before = dict(self._weights), {}, self.noise
         for result in results:
             if (entry := result.pair.entry).kind == "param" and result.finding:
                 self._weights[entry.name] = result.finding
@@ -61,14 +69,24 @@ class Updates:
 
     def drift_of(self, module: str | None, result_size: float) -> float:
         """The relative error that a module's weights may bring to a result with this root mean square."""
-        if not self.noise or module not in self._by_module:
+        if not (self.noise and self._by_module) or (self._is_filtered and module not in self._by_module):
             return self._unseen
         errors = [self.noise]
-        for found in (each.worst.measure for each in self._by_module[module] if each.passed):
+        for found in (each.worst.measure for each in self._by_module.get(module, ()) if each.passed):
             # A bias begins at zero, so its own relative error says little.
             share = min(1.0, found.size / (result_size or math.inf)) if found.rows <= 1 else 1.0
             errors.append(found.worst_row * share)
         return max(errors)
+
+    def settle_drift(self, results: Sequence[Result]) -> None:
+        """Training amplifies rounding from step to step, until a failure of that size proves nothing."""
+        for result in results if (noise := self._noise_before) else ():
+            if result.record.status != "failed" or result.record.reason or (finding := result.finding) is None:
+                continue
+            found, tolerance = finding.worst.measure, finding.tolerance
+            is_far = noise > min(_FAR, _FAR_ROUNDINGS * rounding(tolerance.dtype)) and not tolerance.predicate
+            if is_far and not (found.mismatches or found.exact) and found.error < _GROWTH * noise:
+                result.revise("skipped", _DRIFTED)
 
     @property
     def _unseen(self) -> float:
