@@ -12,6 +12,7 @@ import torch
 
 from dumpd.agent.sites import Site
 from dumpd.agent.snapshot import dtype_name
+from dumpd.agent.torch_private_autograd import computing_dtypes
 from dumpd.protocol.messages import RELEASE, Identity
 from dumpd.protocol.settings import Settings
 from dumpd.store.records import FORMAT_VERSION, Manifest
@@ -56,9 +57,9 @@ def _setup(model: Any) -> dict[str, Any]:
 
 
 def _dtypes_by_share(model: Any) -> list[str]:
-    elements: Counter[str] = Counter()
+    elements, cast = Counter[str](), computing_dtypes(model)
     for weight in model.parameters():
-        elements[dtype_name(weight.dtype)] += weight.numel()
+        elements[dtype_name(cast.get(id(weight), weight.dtype))] += weight.numel()
     return [dtype for dtype, _ in elements.most_common()]
 
 

@@ -22,6 +22,15 @@ from dumpd.store.records import Entry, Operator
 
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
 """Memory that nothing has written yet, and autograd's own bookkeeping."""
+_REAL_RESULTS = {
+    "aten.mkldnn_rnn_layer": 3,
+    "aten._cudnn_rnn": 3,
+    "aten.cudnn_batch_norm": 3,
+    "aten._scaled_dot_product_flash_attention": 2,
+    "aten._scaled_dot_product_efficient_attention": 2,
+    "aten._scaled_dot_product_cudnn_attention": 2,
+}
+"""The results after so many are a kernel's workspace and random state, which it may leave unwritten."""
 
 
 class _Thread(threading.local):
@@ -115,7 +124,8 @@ class _Mode(dispatch.QuietMode):
         entry = self._entry(name)
         if result is None and args and name.endswith("_"):
             result = args[0]
-        leaves = [leaf for leaf in flatten(f"{entry.name}.output", result) if isinstance(leaf[1], Tensor)]
+        found = flatten(f"{entry.name}.output", _without_scratch(name, result))
+        leaves = [leaf for leaf in found if isinstance(leaf[1], Tensor)]
         self._add_all([(entry.of_operator(leaf_name, "output"), leaf) for leaf_name, leaf in leaves])
 
     def _add_all(self, found: list[tuple[Entry, Tensor]]) -> None:
@@ -139,6 +149,10 @@ class _Mode(dispatch.QuietMode):
 
     def _note_weights(self, args: Any) -> None:
         self._weights.update(dispatch.storage_address(each) for each in args if isinstance(each, nn.Parameter))
+
+
+def _without_scratch(name: str, result: Any) -> Any:
+    return result[: _REAL_RESULTS[name]] if name in _REAL_RESULTS else result
 
 
 @functools.lru_cache(maxsize=4096)

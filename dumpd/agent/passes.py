@@ -56,6 +56,9 @@ class FirstPass:
         if not (noted := self._noted.get(series)):
             return None
         node, is_custom = autograd.running_node()
+        # A non-reentrant checkpoint repeats a reentrant one inside it just as that first ran, with autograd off.
+        if not (has_autograd := torch.is_grad_enabled()) or autograd.checkpoint_region():
+            noted = [each for each in noted if (each.region is not None) == has_autograd] or noted
         candidates = [each for each in noted if is_custom and each.region is None and each.next_node > node]
         if not candidates and (before := [each for each in noted if each.next_node <= node]):
             candidates = [each for each in noted if each.region == before[-1].region]

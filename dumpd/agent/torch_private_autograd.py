@@ -53,6 +53,16 @@ def version_reader(tensor: Tensor) -> Callable[[], int]:
     return lambda: probe._version
 
 
+def computing_dtypes(model: torch.nn.Module) -> dict[int, torch.dtype]:
+    """By each weight's id, the dtype that FSDP's mixed precision casts it to."""
+    dtypes = {}
+    for module in model.modules():  # An inner unit's policy comes later, and wins.
+        if (state := getattr(type(module), "_get_fsdp_state", None)) is not None:
+            dtype = state(module)._mp_policy.param_dtype
+            dtypes.update({id(each): dtype or each.dtype for each in module.parameters() if each.is_floating_point()})
+    return dtypes
+
+
 def is_ddp_accumulating() -> bool:
     """Inside a forward pass under DDP's `no_sync`."""
     active = torch.nn.parallel.DistributedDataParallel._active_ddp_module

@@ -20,7 +20,9 @@ _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
 
 
 class Scope:
-    def __init__(self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False) -> None:
+    def __init__(
+        self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False
+    ) -> None:
         self._is_replay = is_replay
         self._round = round
         self._filter = options.filter
@@ -63,9 +65,11 @@ class Scope:
             is_settled = role in ("bounds", "requests") or (role == "token_ids" and self._round.has_equal_ids)
             if not is_one_sided and not (self._round.blocks and is_settled):
                 self.compared.append(pair)
-        elif not self.is_selected(pair) or (is_one_sided and entry.kind == "grad" and entry.name.endswith(OWN_SUFFIX)):
-            return
-        elif is_one_sided and entry.of == "param" and self._is_due_later(pair):
+        elif (
+            not self.is_selected(pair)
+            or (is_one_sided and entry.kind == "grad" and entry.name.endswith(OWN_SUFFIX))
+            or (is_one_sided and entry.of == "param" and self._is_due_later(pair))
+        ):
             return
         elif not (is_one_sided and self._round.baseline and self._round.target):
             self.compared.append(pair)
@@ -80,7 +84,9 @@ class Scope:
         """One batch of the baseline is several of the target's. The weights' gradients are compared at the last."""
         place = self._round.place
         is_accumulating = place.step in place.replica.accumulating_steps
-        is_finished = any(step not in place.replica.accumulating_steps for step in range(place.step, place.replica.steps))
+        is_finished = any(
+            step not in place.replica.accumulating_steps for step in range(place.step, place.replica.steps)
+        )
         return pair.target is None and bool(self._round.blocks) and is_accumulating and is_finished
 
 

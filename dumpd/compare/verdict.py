@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dumpd.compare.bundles import Side
 from dumpd.compare.gaps import Gaps
-from dumpd.compare.judging.backward import gradients_of, is_backward
+from dumpd.compare.judging.backward import is_backward
 from dumpd.compare.judging.batching import mark_settings, settle_batching
 from dumpd.compare.judging.calibration import Calibration
 from dumpd.compare.judging.cause import Causes
@@ -15,6 +15,7 @@ from dumpd.compare.judging.local_values import settle_local_values
 from dumpd.compare.judging.operator_results import settle_operators
 from dumpd.compare.judging.partial_sums import settle_partial_sums
 from dumpd.compare.judging.presence import settle_presence
+from dumpd.compare.judging.unprovable_gradients import gradients_of
 from dumpd.compare.judging.updates import UNSEEN_TRAINING
 from dumpd.compare.measured import MeasuredRound
 from dumpd.compare.measured import Progress as Progress
@@ -60,7 +61,9 @@ class Tally:
             self._gaps.add(error := Error(name="", location=where, reason=message, errors=[message]))
             yield error
         results = self._decide(measured.results, round)
-        setup = scope.setup + [each.pair for each in measured.results if each.is_setup and each.pair.entry.kind != "grad"]
+        setup = scope.setup + [
+            each.pair for each in measured.results if each.is_setup and each.pair.entry.kind != "grad"
+        ]
         self._causes.add(results, setup, round)
         for pair in setup:
             self._setup.add(pair)

@@ -1,5 +1,7 @@
 import contextlib
 import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -104,3 +106,116 @@ def test_operators_have_their_lines_and_leave_no_mode_behind(tmp_path):
     assert torch.equal(capture.tensor("1.op.aten._softmax.output", step=0), result)
     assert capture.tags("1.op.aten.mul.output")[0]["source"] == f"{__file__}:{inner.__code__.co_firstlineno + 1}"
     assert all(name.startswith("1.") for name in capture.names())
+
+
+@pytest.mark.parametrize("settings", [{}, {"mode": "stats"}])
+@pytest.mark.parametrize(("change", "differs"), [(1e-7, False), (0.01, True)])
+def test_a_recompute_may_round_differently_and_no_more(tmp_path, settings, change, differs):
+    def kernel(x):
+        return x.index_add(0, torch.tensor([1]), x[1:] * change * torch.is_grad_enabled())
+
+    part = Function(kernel)
+    model = Function(lambda x: checkpoint(part, x, use_reentrant=True), part=part)
+    with dumpd.record(tmp_path, model, **settings):
+        model(X.clone().requires_grad_()).sum().backward()
+    assert bool(dumpd.load(tmp_path).problems) == differs
+
+
+@pytest.mark.parametrize("outer", [True, False])
+@pytest.mark.parametrize("inner", [True, False])
+def test_nested_checkpoints_repeat_the_right_call_on_another_thread(tmp_path, outer, inner):
+    def twice(x):
+        return checkpoint(block, block(x), use_reentrant=inner)
+
+    model = Function(lambda x: checkpoint(twice, x, use_reentrant=outer), block=(block := mlp()))
+    with dumpd.record(tmp_path, model, grads=True), warnings.catch_warnings(), ThreadPoolExecutor(1) as other:
+        warnings.simplefilter("ignore")  # The inner checkpoint first runs with autograd off.
+        with dumpd.context(phase="train"):
+            loss = model(X.clone().requires_grad_()).sum()
+        other.submit(loss.backward).result()
+    capture = dumpd.load(tmp_path)
+    found = capture.tags("block.0.output") + capture.tags("block.0.output.grad")
+    assert (capture.problems, {(tags["parent"], tags["phase"]) for tags in found}) == ([], {("block", "train")})
+    assert torch.equal(capture.tensor("block.output.grad", call=1), torch.ones_like(X))
+
+
+def test_an_optimizer_that_runs_the_passes_itself(tmp_path):
+    model = nn.Linear(4, 1, bias=False)
+    optimizer = torch.optim.Adam(model.parameters())
+    with dumpd.record(tmp_path, model, params=True):
+        for _ in range(2):
+            optimizer.step(lambda: model(torch.ones(4)).sum().backward())
+            optimizer.zero_grad(set_to_none=False)
+    assert [dumpd.load(tmp_path).tensor("weight.grad", step=step).sum() for step in range(2)] == [4, 4]
+
+
+def test_a_kernels_workspace_is_not_kept(tmp_path):
+    with dumpd.record(tmp_path, model := nn.LSTM(4, 8), ops=True):
+        model(X)
+    capture = dumpd.load(tmp_path)
+    kept = [capture.tensor(name, call=0) for name in capture.names() if name.startswith("op.")]
+    assert {each.dtype for each in kept} == {torch.float32}
+
+
+def test_switching_during_each_pass_changes_nothing_and_leaves_nothing(controller):
+    def switch(moment):
+        if moments and moments[0] == moment:
+            moments.pop(0)
+            if len(moments) % 2:
+                controller.client.enable(job=job, grads=True, params=True, ops=True)
+            else:
+                controller.client.disable(job=job)
+
+    def trained(model):
+        model.block[1].register_forward_hook(lambda *_: switch("forward"))
+        model.block[0].weight.register_hook(lambda _: switch("backward"))
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(12):
+            waiting = moments[2:]
+            del moments[2:]
+            model(X).square().sum().backward()
+            assert torch._C._len_torch_dispatch_stack() == 0
+            optimizer.step()
+            moments.extend(waiting)
+        return list(model.parameters())
+
+    moments = []
+    bare = trained(network(reentrant=False))
+    job = controller.attach(model := network(reentrant=False))
+    moments += ["backward", "forward", "backward", "backward", "forward", "backward"]
+    assert all(map(torch.equal, bare, trained(model)))
+    controller.finished(job)
+    result = model(X)
+    assert (moments, dict(result.grad_fn.metadata), len(_global_optimizer_pre_hooks)) == ([], {}, 0)
+
+
+@pytest.mark.parametrize(
+    ("keys", "names"),
+    [
+        ({"enable_grad": True}, ["2.input.0", "2.output", "2.output.grad", "2.input.0.grad"]),
+        ({"enable_grad": True, "enable_value": False}, ["2.output.grad", "2.input.0.grad"]),
+        ({"enable_model_grad": True, "enable_value": False}, ["2.bias.grad", "2.weight.grad"]),
+        ({"enable_model_grad": True}, ["2.input.0", "2.output", "2.bias.grad", "2.weight.grad"]),
+        ({"enable_model_value": True}, ["2.weight", "2.bias", "2.input.0", "2.output"]),
+    ],
+)
+def test_sglangs_keys_choose_the_gradients(controller, keys, names):
+    job = controller.attach(model := mlp())
+    body = {"job": job, "enable": True, "filter": "search('__2', name)", **keys}
+    controller.http.post("/dumper/configure", json=body).raise_for_status()
+    model(X).sum().backward()
+    torch.optim.Adam(model.parameters()).step()
+    controller.client.disable(job=job)
+    capture = controller.finished(job)
+    assert (capture.problems, sorted(capture.names())) == ([], sorted(names))
+
+
+@pytest.mark.parametrize("key", ["grads", "ops"])
+def test_settings_that_cannot_work_say_what_to_change(controller, tmp_path, key):
+    with pytest.raises(dumpd.DumpdError, match='Set "request_id" to null'):
+        dumpd.record(tmp_path, mlp(), request_id="a", **{key: True}).__enter__()
+    answer = controller.http.post("/step", json={"job": controller.attach(mlp(), compiled=True), key: True})
+    assert (answer.is_error, "eager" in answer.text) == (True, True)
+    with torch.no_grad(), dumpd.record(tmp_path, model := mlp(), filter='kind == "output"', **{key: True}):
+        model(X)
+    assert f'"{key}" was on, and no' in dumpd.load(tmp_path).problems[0]

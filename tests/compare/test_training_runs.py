@@ -10,7 +10,7 @@ import dumpd
 from tests.support import training_styles as styles
 from tests.support.captures import compared, recorded
 from tests.support.models import Function
-from tests.support.processes import ROOT
+from tests.support.processes import ROOT, Ranks
 
 models = pytest.mark.models
 
@@ -39,6 +39,38 @@ def test_clean_training_matches_one_rank(run, style, dtype):
     report = compared(run(dtype), run(style, dtype))
     assert (report.verdict, report.problems, report.cause) == ("match", [], None)
     assert report.of("lm_head.weight.optimizer.exp_avg").status == "passed"
+
+
+@models
+@pytest.mark.parametrize("style", ["mixed", "by hand"])
+def test_mixed_precision_and_plain_shards_match_one_rank(run, style):
+    report = compared(run("float32"), run(style))
+    assert (report.verdict, report.problems, report.cause) == ("match", [], None)
+
+
+@models
+@pytest.mark.parametrize(("baseline", "module"), [("float32", "mlp.up_proj"), ("by hand", "mlp")])
+def test_an_all_reduce_that_the_backward_pass_lacks(run, baseline, module):
+    cause = compared(run(baseline), run("forgetful")).cause
+    assert (cause.module, cause.kind, cause.step) == (f"model.layers.1.{module}", "missing_reduction", 0), cause
+
+
+@models
+def test_live_ranks_switch_gradients_on_and_the_one_with_a_wrong_backward_is_named(controller, tmp_path):
+    captures = []
+    with Ranks(2, tmp_path) as ranks:
+        bare = ranks.call("build_trainer") and ranks.call("train", steps=4)
+        for wrong in (None, styles.WRONG_BACKWARD[0]):
+            ranks.call("build_trainer", wrong=wrong)
+            job = ranks.attach(controller)
+            ranks.call("train", steps=1)
+            controller.client.step(2, job=job, grads=True, params=True, ops=True, filter="layer_id == 1")
+            assert (ranks.call("train", steps=3) == bare) == (wrong is None)
+            captures.append(controller.finished(job))
+            ranks.call("detach")
+    assert [(each.steps, each.problems) for each in captures] == [(2, [])] * 2
+    cause = compared(*captures).cause
+    assert (cause.module, cause.step, cause.ranks) == (styles.WRONG_BACKWARD[0], 0, [1]), cause
 
 
 @models

@@ -52,6 +52,12 @@ class Rank:
         self.model = Function(run, part=part, reduce=reduce)
         self.model(torch.zeros(2))
 
+    def build_trainer(self, wrong=None):
+        from tests.support.training_styles import DataParallelTrainer
+
+        trainer = DataParallelTrainer(wrong)
+        self.model, self.train = trainer.model, trainer.train
+
     def runs_eagerly(self):
         return self.was_eager
 

@@ -1,6 +1,7 @@
 """One gloo rank that trains a Llama under each kind of parallelism in turn, clean and with planted bugs."""
 
 import contextlib
+import hashlib
 import sys
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import dumpd
 from dumpd.demo.small_llama import SmallLlama
@@ -26,6 +27,33 @@ class Leaky(torch.autograd.Function):
     backward = staticmethod(lambda context, gradient: gradient * 1.05)
 
 
+class SumsBackward(torch.autograd.Function):
+    """Megatron's way into a column-parallel linear."""
+
+    forward = staticmethod(lambda context, x: x.clone())
+    backward = staticmethod(lambda context, gradient: _summed(gradient))
+
+
+class SumsForward(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: _summed(x))
+    backward = staticmethod(lambda context, gradient: gradient)
+
+
+def _summed(part):
+    dist.all_reduce(total := part.clone())
+    return total
+
+
+def shard_by_hand(model, forgets=None):
+    """Plain tensors and collectives, with no DTensor to say where anything lies."""
+    for number, mlp in enumerate(layer.mlp for layer in model.model.layers):
+        for linear, dim in ((mlp.gate_proj, 0), (mlp.up_proj, 0), (mlp.down_proj, 1)):
+            linear.weight = nn.Parameter(linear.weight.detach().chunk(SIZE, dim)[dist.get_rank()].clone())
+        mlp.down_proj.register_forward_hook(lambda _, given, part: SumsForward.apply(part))
+        if number != forgets:
+            mlp.register_forward_pre_hook(lambda _, given: SumsBackward.apply(*given))
+
+
 def train(path, style=None, mesh=None, dtype="float32", wrong=None):
     """Two optimizer steps, of two micro-batches each."""
     model = called = SmallLlama(2).to(getattr(torch, dtype))
@@ -33,14 +61,18 @@ def train(path, style=None, mesh=None, dtype="float32", wrong=None):
         model.get_submodule(wrong).register_forward_pre_hook(lambda _, given: Leaky.apply(*given), prepend=True)
     if style == "tensor":
         shard(model, mesh)
+    elif style in ("by hand", "forgetful"):
+        shard_by_hand(model, forgets=1 if style == "forgetful" else None)
     elif style == "data":
         called = nn.parallel.DistributedDataParallel(model)
-    elif style == "sharded":
+    elif style in ("sharded", "mixed"):
+        policy = MixedPrecisionPolicy(torch.bfloat16 if style == "mixed" else None)
         for part in (*model.model.layers, model):
-            fully_shard(part, mesh=mesh)
+            fully_shard(part, mesh=mesh, mp_policy=policy)
+    splits_data = style in ("data", "sharded", "mixed")
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     with dumpd.record(path, model, grads=True, params=True) if path else contextlib.nullcontext():
-        for number, batch in enumerate(BATCHES[:, [dist.get_rank()]] if style in ("data", "sharded") else BATCHES):
+        for number, batch in enumerate(BATCHES[:, [dist.get_rank()]] if splits_data else BATCHES):
             with called.no_sync() if style == "data" and not number % 2 else contextlib.nullcontext():
                 nn.functional.cross_entropy(called(batch)["logits"].flatten(0, 1).float(), batch.flatten()).backward()
             if number % 2:
@@ -49,14 +81,34 @@ def train(path, style=None, mesh=None, dtype="float32", wrong=None):
     return [getattr(weight, "_local_tensor", weight) for weight in model.parameters()]
 
 
+class DataParallelTrainer:
+    """On rank 1, the module `wrong` has a wrong backward from the second step on."""
+
+    def __init__(self, wrong):
+        self.model = nn.parallel.DistributedDataParallel(SmallLlama(2))
+        self._optimizer, self._steps = torch.optim.AdamW(self.model.parameters()), 0
+        if wrong and dist.get_rank() == 1:
+            module = self.model.module.get_submodule(wrong)
+            module.register_forward_pre_hook(lambda _, given: Leaky.apply(*given) if self._steps else None)
+
+    def train(self, steps):
+        for batch in BATCHES[self._steps : self._steps + steps, [dist.get_rank()]]:
+            nn.functional.cross_entropy(self.model(batch)["logits"][0], batch[0]).backward()
+            self._optimizer.step()
+            self._optimizer.zero_grad()
+            self._steps += 1
+        return hashlib.sha256(b"".join(each.detach().numpy().tobytes() for each in self.model.parameters())).hexdigest()
+
+
 def split_tokens(path, *, ranks=1, reduces=True):
-    """Each rank normalises its own tokens, so the norm's gradient must be summed over them."""
+    """Each rank normalises its own tokens, so the norm's gradient must be summed over them. Then all are clipped."""
     torch.manual_seed(0)
-    model, tokens = nn.Sequential(nn.RMSNorm(32), nn.Tanh()), torch.randn(12, 32)
+    model, tokens = nn.Sequential(nn.RMSNorm(32), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32)), torch.randn(12, 32)
     with dumpd.record(path, model, grads=True, params=True):
         model(tokens.chunk(ranks)[dist.get_rank()] if ranks > 1 else tokens).sum().backward()
-        if ranks > 1 and reduces:
-            dist.all_reduce(model[0].weight.grad)
+        for weight in list(model.parameters())[0 if reduces else 1 :] if ranks > 1 else ():
+            dist.all_reduce(weight.grad)
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
 
 
 def padded(path, *, pads_with, masks):
@@ -83,6 +135,8 @@ if __name__ == "__main__":
         train(folder / name / "bfloat16", name, ranks, "bfloat16")
         for module in WRONG_BACKWARD:
             train(folder / name / module, name, ranks, wrong=module)
+    for name in ("mixed", "by hand", "forgetful"):
+        train(folder / name, name, ranks)
     split_tokens(folder / "reduced", ranks=SIZE)
     split_tokens(folder / "unreduced", ranks=SIZE, reduces=False)
     padded(folder / "padded", pads_with=torch.nan, masks=number != 1)

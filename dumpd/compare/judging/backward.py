@@ -2,15 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
-from dumpd.compare.judging.batching import settle_batching
-from dumpd.compare.judging.lineage import maker_of
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance, without_inputs
+from dumpd.compare.judging.unprovable_gradients import settle_unprovable
 from dumpd.compare.judging.updates import Updates
 from dumpd.compare.results import Result
 from dumpd.compare.tensors import Finding, widened
@@ -18,8 +17,6 @@ from dumpd.compare.tokens.rounds import Round
 from dumpd.store.records import OWN_SUFFIX, Entry
 
 UNREDUCED = "the ranks hold different gradients for one weight"
-_VALUE_UNCHECKED = "different, but its tensor could not be compared either"
-_AFTER_A_TIE = "different, but a near-tie sent a token to another expert, which changes it. Run both in float32"
 _GAIN = 4
 """How many times the worst error before it a gradient may have. Clean runs of pretrained models reach 2.5."""
 _STATE_GAIN = 2
@@ -29,11 +26,6 @@ _NEGLIGIBLE = 0.02
 
 def is_backward(entry: Entry) -> bool:
     return entry.kind in ("grad", "optimizer")
-
-
-def gradients_of(values: Iterable[Result], backward: Iterable[Result]) -> set[Result]:
-    names = {(each.pair.entry.name, each.pair.entry.call) for each in values}
-    return {each for each in backward if (each.pair.entry.value_name, each.pair.entry.call) in names}
 
 
 class BackwardJudge:
@@ -73,7 +65,7 @@ class BackwardJudge:
             elif finding.passed and error <= finding.tolerance.whole and not finding.worst.measure.exact:
                 worst = max(worst, error)
         self._updates.note_gradients(results, worst)
-        _excuse(results, forward, round)
+        settle_unprovable(results, forward, round)
         _settle_partial_sums(results)
 
 
@@ -86,22 +78,6 @@ def _forward_noise(forward: Sequence[Result]) -> float:
             # A token that went to another expert may have any gradient.
             errors += [] if result.ties is None else [math.sqrt(len(result.ties) / max(1, found.rows)) / 2]
     return max(errors)
-
-
-def _excuse(results: Sequence[Result], forward: Sequence[Result], round: Round) -> None:
-    """Failures that the forward pass has shown to prove nothing become gaps."""
-    unchecked = gradients_of((each for each in forward if each.record.status == "skipped"), results)
-    swamped = next((each.record.reason for each in forward if each.is_swamped), None)
-    tied = (each.pair.entry for each in forward if each.ties is not None and len(each.ties))
-    mixtures = tuple({f"{path}." for entry in tied for path in (maker_of(entry), entry.parent) if path})
-    for result in (each for each in results if each.record.status == "failed" and not each.record.reason):
-        if result.finding and result.finding.worst.measure.mismatches:
-            continue
-        if result in unchecked or swamped:
-            result.revise("skipped", swamped or _VALUE_UNCHECKED)
-        elif result.pair.entry.name.startswith(mixtures):
-            result.revise("skipped", _AFTER_A_TIE)
-    settle_batching([each for each in results if not each.pair.entry.is_per_weight], round)
 
 
 def _settle_partial_sums(results: Sequence[Result]) -> None:
@@ -146,7 +122,9 @@ def _neighbours_sizes(results: Sequence[Result]) -> dict[Result, float]:
     def places(entry: Entry) -> list[object]:
         return [entry.module, *[(entry.parent, entry.name.rpartition(entry.module or "")[2])] * (len(entry.shape) == 1)]
 
-    sizes = {each: each.finding.worst.measure.size for each in results if each.finding and each.pair.entry.of == "param"}
+    sizes = {
+        each: each.finding.worst.measure.size for each in results if each.finding and each.pair.entry.of == "param"
+    }
     largest: dict[object, float] = {}
     for result, size in sizes.items():
         for place in places(result.pair.entry) if result.pair.entry.kind == "grad" else ():

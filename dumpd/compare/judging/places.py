@@ -17,7 +17,10 @@ def blame_gradient(results: Sequence[Result], index: int) -> Blame:
     if entry.kind == "optimizer":
         return entry.module, " Nothing before it differs, so it comes from the optimizer."
     if cut := _first_cut(first, earlier):
-        return cut.pair.entry.parent, f" Before it, {_only_in_one(cut)}: look for a detach, or code run without autograd."
+        return (
+            cut.pair.entry.parent,
+            f" Before it, {_only_in_one(cut)}: look for a detach, or code run without autograd.",
+        )
     if entry.is_per_weight:
         return _blame_weight(first, results)
     if first.record.reason == MISSING_REDUCTION:
@@ -37,13 +40,18 @@ def _blame_weight(first: Result, results: Sequence[Result]) -> Blame:
     gradients = list(filter(is_weights_gradient, results))
     if (factor := shared_factor(results)) is not None:
         if lone := next(filter(_is_lone, gradients), None):
-            return lone.pair.entry.module, f" {_only_in_one(lone)}, which changes the norm that the others are clipped by."
+            return (
+                lone.pair.entry.module,
+                f" {_only_in_one(lone)}, which changes the norm that the others are clipped by.",
+            )
         return "", (
             f" The other weights' gradients are the baseline's times {factor:.4g} too: look at how the loss is scaled, "
             "and how they are averaged over ranks and clipped."
         )
     reason = " No gradient that it comes from differs, so look at how this one is computed or reduced."
-    if twins := [each.pair.entry.value_name for each in gradients if each is not first and each.finding is first.finding]:
+    if twins := [
+        each.pair.entry.value_name for each in gradients if each is not first and each.finding is first.finding
+    ]:
         reason += f" The weight is tied to {twins[0]}, whose module adds to it too."
     return first.pair.entry.module, reason
 
