@@ -2,10 +2,9 @@ import math
 
 import pytest
 import torch
-from msgspec.structs import astuple
 
 import dumpd
-from tests.support.captures import recorded
+from tests.support.captures import assert_same_statistics, recorded
 from tests.support.models import Function, mlp
 from tests.support.processes import Ranks, wait_until
 
@@ -25,8 +24,7 @@ def test_statistics_agree_with_their_definition(tmp_path):
     model = Function(lambda: TENSORS | {"flipped": VALUES.flip(0)})
     whole, brief = recorded(tmp_path, model), recorded(tmp_path, model, settings={"mode": "stats"})
     assert brief.problems == []
-    for name in whole.names():
-        assert astuple(brief.stats(name)) == pytest.approx(astuple(whole.stats(name)), rel=1e-4, abs=1e-6), name
+    assert_same_statistics(brief, whole, rel=1e-4)
     assert brief.stats("output.flipped").fingerprint != pytest.approx(brief.stats("output.torch.float32").fingerprint)
 
 

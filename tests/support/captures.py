@@ -3,7 +3,9 @@
 import itertools
 from dataclasses import dataclass
 
+import pytest
 import torch
+from msgspec.structs import asdict
 
 import dumpd
 from dumpd.compare.comparison import compare
@@ -92,3 +94,11 @@ class Report:
 
 def compared(baseline, target, noise=None, **options):
     return Report(list(compare(baseline, target, Options(**options), noise=noise)))
+
+
+def assert_same_statistics(brief, whole, rel):
+    """Those that the agent worked out, against those of the stored tensors."""
+    for name in whole.names():
+        for key, expected in asdict(whole.stats(name)).items():
+            close = None if expected is None else pytest.approx(expected, rel=rel, abs=1e-6)
+            assert getattr(brief.stats(name), key) == close, (name, key)
