@@ -88,10 +88,10 @@ def test_statistics_agree_with_their_definition_and_do_not_synchronise(tmp_path,
 
 def test_a_trigger_saves_the_steps_that_led_to_it(tmp_path):
     batches = torch.tensor([[step, math.nan if step == 30 else 1] for step in range(40)], device="cuda")
-    with dumpd.record(tmp_path, model := Function(lambda x: x + 0), trigger={"when": "nan", "keep": 3}):
-        with no_synchronising():
-            for batch in batches:
-                model(batch)
+    model = Function(lambda x: x + 0)
+    with dumpd.record(tmp_path, model, trigger={"when": "nan", "keep": 3}), no_synchronising():
+        for batch in batches:
+            model(batch)
     capture = dumpd.load(tmp_path)
     assert [capture.tensor("output", step=step)[0] for step in range(capture.steps)] == [28, 29, 30]
 
