@@ -80,7 +80,7 @@ class Operators:
 
 class _Mode(dispatch.QuietMode):
     def __init__(self, operators: Operators, step: Step) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.sites: list[Site] = []
         self.autocasts: list[torch.dtype | None] = []
         """As each of those was called. Autocast is off by the time that an operator gets here."""

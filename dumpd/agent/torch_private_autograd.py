@@ -11,7 +11,7 @@ from dumpd.agent.torch_private import unobserved
 backward_task: Callable[[], int] = torch._C._current_graph_task_id
 """Which backward pass this thread is in, or -1."""
 
-next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr  # type: ignore[attr-defined]
+next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 

@@ -63,7 +63,7 @@ def process_group_of(arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
     """A collective's group, as its name and its ranks."""
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
-        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type,attr-defined]
     elif isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
     return str(group.group_name), tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))  # type: ignore[union-attr,arg-type]

@@ -11,8 +11,9 @@ from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance, without_inputs
 from dumpd.compare.judging.unprovable_gradients import settle_unprovable
 from dumpd.compare.judging.updates import Updates
+from dumpd.compare.measuring.sums import widened
 from dumpd.compare.results import Result
-from dumpd.compare.tensors import Finding, widened
+from dumpd.compare.tensors import Finding
 from dumpd.compare.tokens.rounds import Round
 from dumpd.store.records import OWN_SUFFIX, Entry
 
@@ -35,8 +36,8 @@ class BackwardJudge:
     def judge(self, results: Sequence[Result], forward: Sequence[Result], round: Round) -> None:
         passed = [each.finding for each in forward if each.finding and each.record.status == "passed"]
         activations = None
-        for finding in passed:
-            activations = self._precision.carried(activations, finding.tolerance.dtype)
+        for each in passed:
+            activations = self._precision.carried(activations, each.tolerance.dtype)
         # An optimizer's state, and an accumulated gradient, hold the errors of earlier steps.
         noise, worst, scale = max(_forward_noise(forward), self._updates.noise), 0.0, None
         sizes = _neighbours_sizes(results)

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from dumpd.compare.judging.tolerance import Tolerance, rounding
+from dumpd.compare.measuring.sums import widened
 from dumpd.compare.results import Result
-from dumpd.compare.tensors import Finding, widened
+from dumpd.compare.tensors import Finding
 from dumpd.compare.tokens.rounds import Round
 from dumpd.store.dtypes import Array
 

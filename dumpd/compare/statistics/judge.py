@@ -46,7 +46,9 @@ class Judge:
         manifests = [rank.manifest for side in sides for each in side.replicas for rank in each.ranks]
         self.is_filtered = bool(options.filter) or any(manifest.settings.get("filter") for manifest in manifests)
         self.tree = Tree(*sides, is_filtered=self.is_filtered)
-        self.is_set_up_alike = all((each.setup, each.size) == (manifests[0].setup, manifests[0].size) for each in manifests)
+        self.is_set_up_alike = all(
+            (each.setup, each.size) == (manifests[0].setup, manifests[0].size) for each in manifests
+        )
         self.rules = [(rule.match, Predicate(rule.predicate)) for rule in options.diff_threshold or ()]
         if any("_abs" in predicate.text for _, predicate in self.rules):
             raise InvalidValueError("Statistics do not show max_abs or mean_abs. Use rel, rel_l2 or cosine.")

@@ -171,7 +171,8 @@ def _earlier_sign(earlier: Sequence[Outcome]) -> str:
             jumped = each
         noise = max(noise, each.error)
     if jumped is not None:
-        return f" It may start earlier: the error jumps within its limit, to {jumped.error:.2g}, at {jumped.pair.entry.name}."
+        where = jumped.pair.entry.name
+        return f" It may start earlier: the error jumps within its limit, to {jumped.error:.2g}, at {where}."
     last = next((each for each in reversed(earlier) if each.limit), None)
     if last is not None and not last.readings[0].worst.checks_order:
         return f" It may start earlier, in the order of the values of a sharded tensor such as {last.pair.entry.name}."
