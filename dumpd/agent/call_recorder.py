@@ -91,7 +91,10 @@ class CallRecorder:
         except Exception as error:
             step.note_problem(f"the engine's adapter could not describe the batch ({describe(error)}).")
         begun = self.observer.enter(step, site, args, kwargs)
-        step.add_guides()
+        try:
+            step.add_guides()
+        except Exception as error:
+            step.note_problem(f"the step's tokens could not be noted ({describe(error)}).")
         return begun
 
     def around(self, site: Site, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -59,6 +59,12 @@ class Recorders:
                 if self.latest is not None and self.latest[0] is recorder:
                     self.latest = None
 
+    def fail(self, counter: int, problem: str) -> None:
+        """Runs as little of the recorders' code as it can, since that has just raised."""
+        for recorder in self.active:
+            recorder.window.halt(counter, "failed")
+            recorder.problems += [problem] * (problem not in recorder.problems)
+
     def close(self, counter: int, reason: StopReason) -> None:
         for recorder in self.active:
             recorder.stop(counter, reason)

@@ -13,13 +13,15 @@ from torch import nn
 
 from dumpd.agent import optimizers
 from dumpd.agent import torch_private_autograd as autograd
+from dumpd.agent.complaints import Complaints
+from dumpd.agent.containment import contained
 from dumpd.agent.eager import EagerSwitch
 from dumpd.agent.interception import Call
 from dumpd.agent.meter import Meter
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.recorder import Recorder
 from dumpd.agent.recorders import QUIET_SECONDS, Captured, Recorders
-from dumpd.agent.step import Step
+from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_request
 from dumpd.agent.training import BACKWARD_SECONDS
 from dumpd.protocol.messages import SETTLE_SECONDS
@@ -54,6 +56,7 @@ class StepCounter:
         self._between_steps = True
         self._root_ran = False
         self._seen_activity = False
+        self._complain = Complaints()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -108,6 +111,7 @@ class StepCounter:
                     self._begin_step()
         return self._recorders.latest
 
+    @contained
     def _step_ahead(self) -> Captured | None:
         """What wakes an idle server, such as an encoder, comes before the root and belongs to its step."""
         with self._lock:
@@ -120,13 +124,14 @@ class StepCounter:
         with self._lock:
             step.running += 1
 
-    def release(self, recorder: Recorder, step: Step) -> None:
+    @contained
+    def release(self, recorder: Recorder, step: Step, *, flush: bool = False) -> None:
         with self._lock:
             step.running -= 1
             step.last_active = time.monotonic()
             if step.ended:
                 recorder.close_step(step)
-            if step.closed:
+            if flush or step.closed:
                 step.flush()
 
     def dump(self, name: str, value: Any, dims: str | None, tags: dict[str, Any]) -> None:
@@ -185,9 +190,8 @@ class StepCounter:
             self._running -= 1
             self._last_ran = thread.left_at = time.monotonic()
             if (captured := thread.captured) is not None:
-                captured[0].note_silence(captured[1])
-                self.release(*captured)
-                captured[1].flush()
+                self._note_silence(*captured)
+                self.release(*captured, flush=True)
             if self.eager.is_on:
                 self._awaits_backward = torch.is_grad_enabled() and getattr(self.model(), "training", False)
                 self._switch_between_steps()
@@ -212,11 +216,26 @@ class StepCounter:
             if is_outermost:
                 self.leave_step()
 
+    def give_up(self, error: Exception) -> None:
+        with self._lock:
+            self._complain(f"failed with {describe(error)}, and stops capturing. The model runs on.")
+            self._recorders.fail(self.counter, f"stopped because dumpd itself failed with {describe(error)}.")
+
+    @contained
+    def _note_silence(self, recorder: Recorder, step: Step) -> None:
+        recorder.note_silence(step)
+
     def _begin_step(self, described: EngineStep | None = None) -> None:
+        self._recorders.latest = None
+        self._prepare_step(described)
+        self.counter += 1
+        self._between_steps = self._root_ran = False
+
+    @contained
+    def _prepare_step(self, described: EngineStep | None) -> None:
         if self.on_next_step is not None:
             callback, self.on_next_step = self.on_next_step, None
             callback()
-        self._recorders.latest = None
         if self._recorders.active or self.eager.captures or self.eager.is_on:
             request = current_request()
             described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
@@ -226,9 +245,8 @@ class StepCounter:
             self._recorders.begin_step(self.counter, described, runs_eagerly=self.eager.is_on)
         elif optimizers.handles:
             optimizers.tidy()
-        self.counter += 1
-        self._between_steps = self._root_ran = False
 
+    @contained
     def _switch_between_steps(self) -> None:
         is_backward_due = self._awaits_backward and self.quiet_seconds < BACKWARD_SECONDS
         is_in_step = self._running or not (self._auto_step or self._between_steps)
@@ -241,10 +259,12 @@ class StepCounter:
             if self.eager.is_on:
                 self._update_hooks()
 
+    @contained
     def _close(self, captured: Captured | None) -> None:
         if captured is not None:
             captured[0].close_step(captured[1])
 
+    @contained
     def _update_hooks(self, *, runs_eagerly: bool = True) -> None:
         self._recorders.retire(self.counter)
         for recorder in () if self.is_tapped else self._recorders.active:

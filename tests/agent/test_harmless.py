@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dumpd
+from dumpd.agent.recorder import Recorder
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import run_python, wait_until
 
@@ -161,6 +162,24 @@ def test_a_result_that_raises_when_looked_at_does_not_reach_the_model(tmp_path):
     with dumpd.record(tmp_path, model):
         assert type(model()) is Touchy
     assert "capturing output failed with KeyError" in dumpd.load(tmp_path).problems[0]
+
+
+@pytest.mark.parametrize("method", ["begin_step", "update_hooks", "note_silence", "close_step"])
+def test_a_fault_in_dumpds_own_bookkeeping_ends_the_capture_and_spares_the_model(controller, monkeypatch, method):
+    def fail(*args, **kwargs):
+        raise MemoryError
+
+    job, tokens = controller.attach(model := mlp()), torch.ones(4)
+    bare = model(tokens)
+    controller.client.enable(job=job)
+    with monkeypatch.context() as patch:
+        patch.setattr(Recorder, method, fail)
+        assert all(torch.equal(model(tokens), bare) for _ in range(3))
+    assert any("dumpd itself failed with MemoryError" in each for each in controller.finished(job).problems)
+
+    with controller.client.capture(job=job) as capture:
+        model(tokens)
+    assert (capture.status, capture.steps) == ("complete", 1)
 
 
 def test_a_process_forks_and_exits_cleanly_with_no_controller():
