@@ -151,7 +151,8 @@ class Agent:
                 self._complain(
                     f"will retry. {error}" if isinstance(error, DumpdError) else f"will retry after {error!r}"
                 )
-                self._orders.tick()  # The limits hold whatever becomes of the link.
+                with contextlib.suppress(Exception):  # It may be what has just failed.
+                    self._orders.tick()  # The limits hold whatever becomes of the link.
                 self._leaving.wait(HEARTBEAT_SECONDS)
         self._tracker.close("detached")
         self._orders.wait_for_files(_FLUSH_SECONDS)

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli import browse, compare, control, diagnose, export, launch, replay, run, scan, transfer
+from dumpd.cli import browse, compare, control, demo, diagnose, export, replay, run, scan, serve, transfer
 from dumpd.cli.compare_flags import TakesLists
 from dumpd.engines.startup import ATTACH_VARIABLE
 from dumpd.errors import DumpdError
@@ -17,28 +17,17 @@ from dumpd_client import DumpClientError, __version__
 ERROR = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    run.serve,
-    run.demo,
-    control.status,
-    control.enable,
-    control.disable,
-    control.step,
-    control.reset,
-    diagnose.diagnose,
-    browse.ls,
-    browse.show,
-    scan.scan,
-    export.export,
-    control.pin,
-    control.unpin,
-    transfer.pull,
-    transfer.push,
-):
+app.command()(demo.demo)
+app.command()(serve.serve)
+app.command(context_settings={"allow_interspersed_args": False})(run.run)
+for command in (control.status, control.enable, control.disable, control.step, control.reset):
     app.command()(command)
-app.command(context_settings={"allow_interspersed_args": False})(launch.run)
 app.command(cls=TakesLists)(compare.compare)
 app.command(cls=TakesLists)(replay.replay)
+app.command()(scan.scan)
+app.command()(diagnose.diagnose)
+for command in (browse.ls, browse.show, export.export, control.pin, control.unpin, transfer.pull, transfer.push):
+    app.command()(command)
 
 
 def _show_version(wanted: bool) -> None:

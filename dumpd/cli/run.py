@@ -1,101 +1,73 @@
-"""The commands that start processes of their own."""
+"""`dumpd run`: becomes another command, in an environment that makes its Python processes attach."""
 
-import enum
-import re
+import os
+import shlex
+import signal
+import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from dumpd.cli.compare_flags import Scheduler
-from dumpd.cli.flags import flag, size_from
-from dumpd.environment import AGENT_PORT, HTTP_PORT, read_environment
+from dumpd import engines
+from dumpd.cli.flags import flag
+from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
+from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
+from dumpd.protocol.names import check_agent_address, check_name, printable
 
-_PORTS: dict[str, Any] = {"min": 0, "max": 65535}
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
-
-
-class LogFormat(str, enum.Enum):
-    text = "text"
-    json = "json"
+_NOT_FOUND, _NOT_RUNNABLE = 127, 126
 
 
-def serve(
-    folder: Annotated[
-        Path | None, flag("Where captures go. Default: DUMPD_DIR, or ./dumps.", "FOLDER", "--dir")
+def run(
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="COMMAND", help="The command and its arguments, after --.")
     ] = None,
-    host: Annotated[str, flag("Where to listen. Default: 127.0.0.1. Any other needs DUMPD_TOKEN.", "IP")] = "127.0.0.1",
-    port: Annotated[int, flag(f"For HTTP. Default: {HTTP_PORT}. 0 takes a free one.", "N", **_PORTS)] = HTTP_PORT,
-    agent_host: Annotated[str | None, flag("Where to listen for agents. Default: as --host.", "IP")] = None,
-    agent_port: Annotated[int, flag(f"For agents. Default: {AGENT_PORT}.", "N", **_PORTS)] = AGENT_PORT,
-    rank_timeout: Annotated[
-        float, flag("When a silent rank is given up on. Default: 10.", "SECONDS", min=2, max=3600)
-    ] = 10,
-    quota: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Delete the oldest captures beyond this, such as 20GiB.")
-    ] = None,
-    retention: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Delete captures that are older, such as 90m, 12h or 7d.")
-    ] = None,
-    reference: Annotated[
-        list[str] | None, typer.Option(metavar="NAME=MODEL", help="A model that /compare may replay on. Repeatable.")
-    ] = None,
-    scheduler: Scheduler = None,
-    log_format: Annotated[LogFormat, typer.Option(help="json writes an object a line.")] = LogFormat.text,
-    ssl_certfile: Annotated[str | None, flag("Serve HTTPS. The --ssl options are uvicorn's.", "FILE")] = None,
-    ssl_keyfile: Annotated[str | None, flag("The certificate's key.", "FILE")] = None,
-    ssl_keyfile_password: Annotated[str | None, flag("That key's password.", "TEXT")] = None,
-    ssl_version: Annotated[int | None, flag("One of Python's ssl.PROTOCOL_* numbers.", "N")] = None,
-    ssl_cert_reqs: Annotated[int | None, flag("2 requires a client certificate.", "N", min=0, max=2)] = None,
-    ssl_ca_certs: Annotated[str | None, flag("The authorities that sign clients' certificates.", "FILE")] = None,
-    ssl_ciphers: Annotated[str | None, flag("The ciphers to allow, as OpenSSL lists them.", "LIST")] = None,
+    job: Annotated[str | None, flag("The job's name. Default: DUMPD_JOB, or `default`.", "NAME")] = None,
+    controller: Annotated[str | None, flag("Where agents connect. Default: DUMPD_CONTROLLER.", "ADDRESS")] = None,
+    model_class: Annotated[str | None, flag("The model's class, where a process runs several.", "CLASS")] = None,
+    patches: Annotated[Path | None, flag("A YAML file of source patches, which add dump calls.", "FILE")] = None,
+    print_env: Annotated[bool, typer.Option("--print-env", help="Print the variables to set, for a pod.")] = False,
 ) -> None:
-    """Run the controller."""
-    tls = {name: value for name, value in locals().items() if name.startswith("ssl_") and value is not None}
+    """Run a command with dumpd attached.
 
-    from dumpd.controller.housekeeping import Limits
-    from dumpd.controller.server import Setup, serve
+    It attaches in each process that runs a model: dumpd run -- vllm serve ...
+    """
+    environment = read_environment()  # A mistake shows now, and not in a worker's log.
+    check_name(job if job is not None else environment.job, "job")
+    check_agent_address(controller or environment.controller)
+    if model_class is not None and not all(part.isidentifier() for part in model_class.split(".")):
+        raise InvalidValueError(f"--model-class cannot be {model_class!r}. Give a class's name, such as GPTModel.")
+    if patches := patches or (Path(given) if (given := os.environ.get(PATCHES_VARIABLE)) else None):
+        from dumpd.engines.patches import read_patches
 
-    environment = read_environment()
-    setup = Setup(
-        root=(folder or environment.dir).absolute(),
-        host=host,
-        port=port,
-        agent_host=agent_host or host,
-        agent_port=agent_port,
-        patience=rank_timeout,
-        limits=Limits(environment.min_free_bytes, size_from(quota, "--quota"), _retention_seconds(retention)),
-        references=dict(map(_named_model, reference or ())),
-        scheduler=scheduler,
-        json_logs=log_format is LogFormat.json,
-        token=environment.read_token(),
-        tls=tls,
-    )
-    serve(setup)
-
-
-def demo(
-    keep: Annotated[bool, typer.Option("--keep", help="Leave everything up to play with, until Ctrl-C.")] = False,
-    built_in: Annotated[bool, typer.Option("--built-in", help="Use the small built-in model, and no hub.")] = False,
-) -> None:
-    """Serve a model on 1 rank and on 3, plant a bug, and find it. Exits 0 only if it is found."""
-    from dumpd.demo.script import run_demo
-
-    raise typer.Exit(0 if run_demo(keep=keep, built_in=built_in) else 1)
+        read_patches(patches)
+    bootstrap = str(Path(engines.__file__).with_name("bootstrap"))
+    others = [folder for folder in os.environ.get("PYTHONPATH", "").split(os.pathsep) if folder != bootstrap]
+    chosen = {
+        ATTACH_VARIABLE: "1",
+        "PYTHONPATH": os.pathsep.join([bootstrap, *(others if others != [""] else [])]),
+        "DUMPD_JOB": job,
+        "DUMPD_CONTROLLER": controller,
+        "DUMPD_MODEL_CLASS": model_class,
+        PATCHES_VARIABLE: str(patches.absolute()) if patches else None,
+    }
+    variables = {name: value for name, value in chosen.items() if value is not None}
+    if print_env:
+        print(*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), sep="\n")
+    elif command:
+        _become(command, variables)
+    else:
+        raise InvalidValueError("There is no command to run. Give it after --, as in `dumpd run -- python serve.py`.")
 
 
-def _named_model(text: str) -> tuple[str, str]:
-    name, _, model = text.partition("=")
-    if not (name and model):
-        raise InvalidValueError(f"--reference cannot be {text!r}. Give NAME=MODEL, as in smol=./models/smol.")
-    # Workers run in another folder.
-    return name, str(Path(model).absolute()) if Path(model).exists() else model
-
-
-def _retention_seconds(text: str | None) -> float | None:
-    if text is None:
-        return None
-    if not (age := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", text)) or not float(age[1]):
-        raise InvalidValueError(f"--retention cannot be {text!r}. Give a number and a unit: 30s, 90m, 12h or 7d.")
-    return float(age[1]) * _SECONDS[age[2]]
+def _become(command: list[str], variables: dict[str, str]) -> None:
+    """The same process, so signals and the exit code need no passing on."""
+    for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores them, and the command would inherit that.
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | variables)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        print(printable(f"dumpd: cannot run {command[0]!r}: {reason}. Check its name and PATH."), file=sys.stderr)
+        raise typer.Exit(_NOT_FOUND if isinstance(error, FileNotFoundError) else _NOT_RUNNABLE) from None
