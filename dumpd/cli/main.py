@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from typing import Annotated
+from collections.abc import Callable
+from typing import Annotated, Any
 
 import typer
 
@@ -17,17 +18,19 @@ from dumpd_client import DumpClientError, __version__
 ERROR = 2
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(demo.demo)
-app.command()(serve.serve)
-app.command(context_settings={"allow_interspersed_args": False})(run.run)
-for command in (control.status, control.enable, control.disable, control.step, control.reset):
-    app.command()(command)
-app.command(cls=TakesLists)(compare.compare)
-app.command(cls=TakesLists)(replay.replay)
-app.command()(scan.scan)
-app.command()(diagnose.diagnose)
-for command in (browse.ls, browse.show, export.export, control.pin, control.unpin, transfer.pull, transfer.push):
-    app.command()(command)
+
+
+def _add(*commands: Callable[..., None], **options: Any) -> None:
+    for command in commands:
+        app.command(**options)(command)
+
+
+_add(demo.demo, serve.serve)
+_add(run.run, context_settings={"allow_interspersed_args": False})
+_add(control.status, control.enable, control.disable, control.step, control.reset)
+_add(compare.compare, replay.replay, cls=TakesLists)
+_add(scan.scan, diagnose.diagnose)
+_add(browse.ls, browse.show, export.export, control.pin, control.unpin, transfer.pull, transfer.push)
 
 
 def _show_version(wanted: bool) -> None:
