@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +33,17 @@ def _own_environment(tmp_path_factory):
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_stays_compiled():
+    """An agent warns of compiled code anywhere in its process."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        from dumpd.agent.torch_private import has_compiled_anything
+
+        if has_compiled_anything():
+            sys.modules["torch._dynamo"].reset()
 
 
 @pytest.fixture(scope="session")

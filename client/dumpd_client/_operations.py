@@ -184,9 +184,8 @@ def records(comparison: str, *, status: str | None = None, offset: int = 0, limi
 
 def report(comparison: str) -> Operation[str]:
     """A comparison's report with its pictures, as the text of one HTML file."""
-    yield Request(
-        "GET", f"/compare/{_segment(comparison)}/report.html", wait=_POLL_SECONDS, sink=(text := io.BytesIO())
-    )
+    text = io.BytesIO()
+    yield Request("GET", f"/compare/{_segment(comparison)}/report.html", wait=_POLL_SECONDS, sink=text)
     return text.getvalue().decode()
 
 

@@ -17,12 +17,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 X = torch.arange(8.0).reshape(2, 4)
 
 
-@pytest.fixture(autouse=True)
-def _nothing_compiled_before_or_after():
-    yield
-    torch._dynamo.reset()
-
-
 class Backend:
     """Counts compilations and runs of compiled code."""
 

@@ -138,7 +138,8 @@ def test_modules_that_were_silent_from_the_first_step_on_are_named_once(tmp_path
         with Adapter("ours").step(model, EngineStep(["r1"])):
             pass
 
-    (problem,) = during(tmp_path, mlp(), replay_a_graph, filter='module == "0"').problems
+    problems = during(tmp_path, mlp(), replay_a_graph, filter='module == "0"').problems
+    (problem,) = [each for each in problems if "silent" in each]
     assert "step 0: 1 selected module (0) stayed silent, since a CUDA graph or a compiled one ran in its" in problem
 
 
