@@ -11,6 +11,7 @@ from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import printable
 
 _MAX_LABELS = 80
+_ZERO = 1e-12
 
 
 def new_figure(width: float, height: float) -> Any:
@@ -33,10 +34,13 @@ def draw_tensors(figures: Figures, folder: Path) -> int:
 def draw_tokens(figures: Figures, path: Path) -> None:
     grid = np.full((max(1, len(figures.errors)), max(1, len(figures.tokens))), np.nan)
     for row, cells in enumerate(figures.errors.values()):
-        grid[row, list(cells)] = np.log10(np.maximum(list(cells.values()), 1e-12))
+        grid[row, list(cells)] = np.log10(np.clip(list(cells.values()), _ZERO, 1 / _ZERO))
+    # As in the report: from the least error above zero, to 1 at least.
+    shown = grid[grid > np.log10(_ZERO)]
+    scale = {"vmin": np.floor(shown.min(initial=-2)), "vmax": np.ceil(shown.max(initial=0))}
     figure = new_figure(min(24, 5 + grid.shape[1] / 6), min(24, 2.5 + grid.shape[0] / 6))
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(grid, aspect="auto", cmap="YlOrRd"), label="log10 of the relative L2 error")
+    figure.colorbar(axes.imshow(grid, aspect="auto", cmap="YlOrRd", **scale), label="log10 of the relative L2 error")
     axes.set_title("Error by layer and token" if figures.tokens else "No compared tensor runs over tokens")
     tokens = [token.text or f"#{token.position}" for token in figures.tokens]
     for axis, labels, angle in ((axes.xaxis, tokens, 90), (axes.yaxis, list(figures.errors), 0)):

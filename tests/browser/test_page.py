@@ -50,6 +50,8 @@ def test_from_filter_to_capture_to_report(page, tmp_path, monkeypatch, token):
         expect(opening.value.locator(".verdict")).to_contain_text("canary/c1 against stable/c1")
 
         page.bring_to_front()
+        page.get_by_label("Scan canary/c1").press("Enter")
+        expect(page.locator("#captures .outcome")).to_contain_text("Scan of canary/c1: no NaN or Inf arose")
         page.get_by_label("Statistics of canary/c1").click()
         expect(page.locator("#statistics .outcome")).to_contain_text("Steps 0 to 1")
         page.get_by_role("button", name="Check for a hang").click()

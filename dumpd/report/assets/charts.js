@@ -32,7 +32,7 @@ function drawOrder(section, tensors, cause, select) {
   let limit = 0;
   tensors.forEach((each, at) => {
     limit = each.tolerance || limit;
-    if (limit) context.fillRect(x(at) - pitch / 2, y(limit), pitch + 0.6, bottom - y(limit));
+    if (limit && each.status < 2) context.fillRect(x(at) - pitch / 2, y(limit), pitch + 0.6, bottom - y(limit));
   });
   context.textAlign = "right";
   for (let power = low - 1; power <= high; power++) {
@@ -73,7 +73,8 @@ function drawHeat(section, { tokens, tokenErrors: rows, tokensLeftOut }) {
   const across = Math.max(12, Math.min(48, Math.floor((room - left) / tokens.length)));
   const down = rows.length > 20 ? 12 : 18;
   const context = pen(canvas, left + across * tokens.length, top + down * rows.length);
-  const [low, high] = decadesOf(rows.flatMap(([, cells]) => Object.values(cells)));
+  // The scale reaches 1 at least, so that mere rounding stays pale.
+  const [low, high] = decadesOf([0.5, ...rows.flatMap(([, cells]) => Object.values(cells))]);
   const clipped = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
   rows.forEach(([name, cells], row) => {
     Object.assign(context, { fillStyle: colour("faint"), textAlign: "right" });

@@ -59,8 +59,10 @@ function describeTensor(tensor, { texts, elements, decades }) {
   const [reason, tags, diff, sides] = tensor.details;
   parts.push(element("p", { class: "faint" }, `step ${tensor.step}, ${texts[tags]}`), element("p", {}, texts[reason]));
   if (diff) {
-    const headings = ["Relative L2", "Worst token", "Cosine", "Max abs", "Mean abs", "Unequal", "Limit"];
-    parts.push(table(headings, [[...diff, tensor.tolerance].map(figure)]));
+    const headings = ["Relative L2", "Worst token", "Cosine", "Max abs", "Mean abs", "Limit"];
+    const [measures, unequal] = [diff.slice(0, -1), diff.at(-1)];
+    parts.push(element("div", { class: "measures scrolls" }, table(headings, [[...measures, tensor.tolerance].map(figure)])));
+    if (unequal) parts.push(element("p", {}, `Integers, NaNs and infinities that differ: ${figure(unequal)}`));
   }
   if (sides.length) {
     const labels = ["Type", "Layout", "Mean", "Std", "Min", "Max", "NaN", "Inf"];
