@@ -51,8 +51,8 @@ class CallRecorder:
         return self.root if self.root and self.root.module is module else self._sites.get(id(module))
 
     def recomputed_step(self) -> Step | None:
-        node, _ = autograd.running_node()
-        return next((step for step in list(self.open_steps) if step.first_pass and step.first_pass.made(node)), None)
+        steps = list(self.open_steps)
+        return next((step for step in steps if step.first_pass and step.first_pass.is_being_repeated()), None)
 
     def observe(
         self,

@@ -1,6 +1,10 @@
 """The private torch APIs that following a backward pass needs."""
 
-from collections.abc import Callable
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -13,13 +17,18 @@ backward_task: Callable[[], int] = torch._C._current_graph_task_id
 
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
+_CHECKPOINT = str(Path(torch.__file__).parent / "utils" / "checkpoint.py")
 _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", None)
 
 
-def running_node() -> tuple[int, bool]:
-    """The number of the node that the backward pass is at, and whether it is a custom function's."""
+def running_node_number() -> int:
+    """Of the node that the backward pass is at, or -1."""
     node = torch._C._current_autograd_node()
-    return -1 if node is None else node._sequence_nr(), isinstance(node, torch.autograd.function.BackwardCFunction)
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def is_custom_function(node: object) -> bool:
+    return isinstance(node, torch.autograd.function.BackwardCFunction)
 
 
 def is_node_made_since(node: Any, number: int) -> bool:
@@ -27,9 +36,37 @@ def is_node_made_since(node: Any, number: int) -> bool:
     return bool(number <= node._sequence_nr() < 2**63)
 
 
-def checkpoint_region() -> int:
-    """The same for all that runs inside one non-reentrant checkpoint."""
-    return id(hooks[0]) if _top_hooks and (hooks := _top_hooks(True)) else 0
+def open_region() -> object:
+    """The innermost non-reentrant checkpoint that is making its first pass, or else whatever hooks saved tensors."""
+    if not (hooks := _top_hooks and _top_hooks(True)) or not inspect.isfunction(pack := hooks[0]):
+        return None
+    if (code := pack.__code__).co_filename == _CHECKPOINT and "frame" in code.co_freevars and pack.__closure__:
+        return pack.__closure__[code.co_freevars.index("frame")].cell_contents
+    return pack
+
+
+def open_function() -> object:
+    """The node of the innermost custom function whose `forward` is running."""
+    for frame in _frames():
+        first = code.co_varnames[0] if (code := frame.f_code).co_name == "forward" and code.co_argcount else "self"
+        if first != "self" and is_custom_function(node := frame.f_locals.get(first)):
+            return node
+    return None
+
+
+def repeated_region() -> object:
+    """The checkpoint that the backward pass is repeating, as `open_region` or `open_function` gave it."""
+    for frame in _frames() if open_region() is not None else ():
+        if (code := frame.f_code).co_name == "unpack_hook" and code.co_filename == _CHECKPOINT:
+            return frame.f_locals.get("frame")
+    return node if is_custom_function(node := torch._C._current_autograd_node()) else None
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
 def after_backward(callback: Callable[[], None]) -> None:

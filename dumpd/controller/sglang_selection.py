@@ -19,11 +19,12 @@ _NO_VALUES = 'kind in ("grad", "param")'
 _NO_WEIGHTS = 'kind != "param"'
 _NO_GRADS = f'(kind != "grad" or {_IS_WEIGHT})'
 _NO_WEIGHT_GRADS = f'not (kind == "grad" and {_IS_WEIGHT})'
+_NO_STATE = 'kind != "optimizer"'
 _MODES = {
     "core": f'not (kind in ("input", "output") or {_IS_HOOK})',
     "off": f'not ({_IS_HOOK} or kind in ("input", "output"))',
 }
-_CLAUSES = (_NO_VALUES, _NO_WEIGHTS, _NO_GRADS, _NO_WEIGHT_GRADS, *_MODES.values())
+_CLAUSES = (_NO_VALUES, _NO_WEIGHTS, _NO_GRADS, _NO_WEIGHT_GRADS, _NO_STATE, *_MODES.values())
 _COMPOSED = re.compile(
     r"""sglang\(('(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")\)"""
     + "".join(f"( and {re.escape(clause)})?" for clause in _CLAUSES)
@@ -50,7 +51,7 @@ class SglangSelection:
             enable_value=_NO_VALUES not in clauses,
             enable_grad=settings.grads and _NO_GRADS not in clauses,
             enable_model_value=settings.params and _NO_WEIGHTS not in clauses,
-            enable_model_grad=settings.grads and settings.params and _NO_WEIGHT_GRADS not in clauses,
+            enable_model_grad=settings.params and _NO_WEIGHT_GRADS not in clauses,
             non_intrusive_mode=next((mode for mode, clause in _MODES.items() if clause in clauses), "all"),
         )
 
@@ -60,7 +61,8 @@ class SglangSelection:
             _NO_VALUES: not self.enable_value,
             _NO_WEIGHTS: params and not self.enable_model_value,
             _NO_GRADS: grads and not self.enable_grad,
-            _NO_WEIGHT_GRADS: grads and not self.enable_model_grad,
+            _NO_WEIGHT_GRADS: (grads or params) and not self.enable_model_grad,
+            _NO_STATE: params,
             **{clause: mode == self.non_intrusive_mode for mode, clause in _MODES.items()},
         }
         text, clauses = self.filter or "", [clause for clause in _CLAUSES if applies[clause]]

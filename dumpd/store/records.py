@@ -101,7 +101,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
     recompute: int = 0
     """Which of activation checkpointing's repeats of the call made it. 0 is the first pass."""
     differs: bool = False
-    """A recompute that is not exactly what the first pass gave."""
+    """A recompute that is further from the first pass than rounding."""
     op: Operator | None = None
     stats: Statistics | None = None
     replaces: Literal["optimizer", "step"] | None = None

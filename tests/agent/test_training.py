@@ -139,6 +139,27 @@ def test_nested_checkpoints_repeat_the_right_call_on_another_thread(tmp_path, ou
     assert torch.equal(capture.tensor("block.output.grad", call=1), torch.ones_like(X))
 
 
+@pytest.mark.parametrize("outer", [True, False])
+@pytest.mark.parametrize("inner", [True, False, None])
+def test_a_shared_module_is_repeated_in_order_by_each_backward_pass(tmp_path, outer, inner):
+    def region(x):
+        x = shared(x)
+        return shared(shared(x) if inner is None else checkpoint(shared, x, use_reentrant=inner))
+
+    def twice(x):
+        return checkpoint(region, checkpoint(region, x, use_reentrant=outer), use_reentrant=outer)
+
+    model = Function(twice, shared=(shared := nn.Linear(4, 4)))
+    with dumpd.record(tmp_path, model, grads=True), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        loss = model(X.clone().requires_grad_()).sum()
+        loss.backward(retain_graph=True)
+        loss.backward()
+    capture = dumpd.load(tmp_path)
+    assert capture.problems == []
+    assert {tags["call"] for tags in capture.tags("shared.output.grad")} == set(range(6))
+
+
 def test_an_optimizer_that_runs_the_passes_itself(tmp_path):
     model = nn.Linear(4, 1, bias=False)
     optimizer = torch.optim.Adam(model.parameters())

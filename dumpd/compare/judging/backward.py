@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dumpd.compare.judging.limits import gain_of
+from dumpd.compare.judging.lineage import maker_of
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance, without_inputs
@@ -18,6 +20,10 @@ from dumpd.compare.tokens.rounds import Round
 from dumpd.store.records import OWN_SUFFIX, Entry
 
 UNREDUCED = "the ranks hold different gradients for one weight"
+_SHARP_SCORES = (
+    "different, but attention's scores are so large that the error they were given can do that. "
+    "Run both in float32, and compare the first step"
+)
 _GAIN = 4
 """How many times the worst error before it a gradient may have. Clean runs of pretrained models reach 2.5."""
 _STATE_GAIN = 2
@@ -40,7 +46,7 @@ class BackwardJudge:
             activations = self._precision.carried(activations, each.tolerance.dtype)
         # An optimizer's state, and an accumulated gradient, hold the errors of earlier steps.
         noise, worst, scale = max(_forward_noise(forward), self._updates.noise), 0.0, None
-        sizes = _neighbours_sizes(results)
+        sizes, softmax = _neighbours_sizes(results), _softmax_noise(forward)
         negligible: set[str] = set()
         for result in results:
             if (finding := result.finding) is None:
@@ -60,6 +66,10 @@ class BackwardJudge:
                     error = error if scale == 1 else error_at(finding, scale)
                     finding.is_tie = scale != 1 and error <= limit
             result.settle()
+            maker = entry.module if entry.of == "input" else entry.parent
+            if not (finding.passed or entry.is_per_weight) and finding.tolerance.whole < error <= softmax.get(maker, 0):
+                result.revise("skipped", _SHARP_SCORES)
+                worst = max(worst, error)
             # An activation's gradient may be summed further on. Nothing comes after a weight's.
             if entry.is_per_weight and finding.summed_sides and not finding.is_tie:
                 result.revise("failed", UNREDUCED)
@@ -79,6 +89,16 @@ def _forward_noise(forward: Sequence[Result]) -> float:
             # A token that went to another expert may have any gradient.
             errors += [] if result.ties is None else [math.sqrt(len(result.ties) / max(1, found.rows)) / 2]
     return max(errors)
+
+
+def _softmax_noise(forward: Sequence[Result]) -> dict[str | None, float]:
+    """What each attention module's scores could make of their rounding. Its gradients are products of the same."""
+    limits: dict[str | None, float] = {}
+    for result in forward:
+        if result.finding and result.record.status == "passed" and result.origin and result.origin.kind == "attention":
+            maker = maker_of(result.pair.entry)
+            limits[maker] = max(limits.get(maker, 0.0), min(gain_of(result.origin) * result.inherited, ALWAYS_WRONG))
+    return limits
 
 
 def _settle_partial_sums(results: Sequence[Result]) -> None:

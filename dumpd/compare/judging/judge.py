@@ -171,14 +171,9 @@ class _RoundJudge:
             1 + math.log2(ranks) / 2
         )
         own *= _ATTENTION_ROUNDINGS if origin.kind == "attention" and not origin.passed_on else 1
-        # Queries and keys are among the results of attention's children, or both in one.
-        kind = "input" if origin.kind == "softmax" else "output"
-        terms = [each.finding for each in origin.sources if each.pair.entry.kind == kind]
-        sizes = sorted(each.worst.measure.size for each in terms if each)[-2:] or [0.0]
-        score_size = sizes[-1] * (1 if origin.kind == "softmax" else sizes[0])
         by_token = self._noise[result].by_token
         count, seen = 0 if by_token is None else len(by_token), self._judge.calibration.of(result)
-        return Given(dtype, own, self._inherited(result, origin), origin, score_size, seen, count)
+        return Given(dtype, own, self._inherited(result, origin), origin, seen, count)
 
     def _inherited(self, result: Result, origin: Origin) -> Noise:
         maker = maker_of(result.pair.entry)

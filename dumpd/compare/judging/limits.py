@@ -37,8 +37,6 @@ class Given:
     rounding: float
     inherited: Noise
     origin: Origin
-    score_size: float
-    """How large attention's scores may be. A softmax turns their absolute error into a relative one."""
     seen: Seen | None
     token_count: int
 
@@ -51,7 +49,7 @@ def tolerance_for(given: Given, found: Measure, *, has_ceiling: bool = True) -> 
     """Without a ceiling, it is all that the inputs explain, however wrong they are."""
     origin, inherited = given.origin, given.inherited
     mixes = origin.kind in ("attention", "mixing") and not origin.passed_on
-    gain, token_gain = _gain(given), _MIXING_TOKEN_GAIN if mixes else _TOKEN_GAIN
+    gain, token_gain = gain_of(origin), _MIXING_TOKEN_GAIN if mixes else _TOKEN_GAIN
     given_tokens = np.asarray(inherited.worst if mixes else inherited.of_tokens(given.token_count))
     # After a tie in routing a token may be anything, and where tokens meet it moves the others.
     own_tokens = median(given_tokens[found.tokens]) if given_tokens.ndim and found.tokens.size else 0.0
@@ -76,16 +74,24 @@ def tolerance_for(given: Given, found: Measure, *, has_ceiling: bool = True) -> 
     return Tolerance(given.dtype, limit, token_limits if token_limits.ndim else float(token_limits))
 
 
-def _gain(given: Given) -> float:
-    origin = given.origin
+def gain_of(origin: Origin) -> float:
     if origin.passed_on:
         return _PASSING_ON_GAIN
     if origin.kind == "attention":
-        gain = _UNKNOWN_GAIN * 2 if origin.is_leaf else max(_SIMPLE_GAIN, 1 + _SCORE_GAIN * given.score_size)
+        gain = _UNKNOWN_GAIN * 2 if origin.is_leaf else max(_SIMPLE_GAIN, 1 + _SCORE_GAIN * _score_size(origin))
     elif origin.kind == "softmax":
-        gain = max(_UNKNOWN_GAIN, _SIMPLE_GAIN * given.score_size)
+        gain = max(_UNKNOWN_GAIN, _SIMPLE_GAIN * _score_size(origin))
     elif origin.is_leaf:
         gain = _LEAF_GAINS.get(origin.kind, _UNKNOWN_GAIN)
     else:
         gain = _OWN_CODE_GAIN
     return gain * (2 if origin.is_partial else 1)
+
+
+def _score_size(origin: Origin) -> float:
+    """How large attention's scores may be. A softmax turns their absolute error into a relative one."""
+    # Queries and keys are among the results of attention's children, or both in one.
+    kind = "input" if origin.kind == "softmax" else "output"
+    terms = [each.finding for each in origin.sources if each.pair.entry.kind == kind]
+    sizes = sorted(each.worst.measure.size for each in terms if each)[-2:] or [0.0]
+    return sizes[-1] * (1 if origin.kind == "softmax" else sizes[0])
