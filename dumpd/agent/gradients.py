@@ -9,7 +9,6 @@ from typing import Any
 import msgspec
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from dumpd.agent import torch_private
 from dumpd.agent import torch_private_autograd as autograd
@@ -72,7 +71,8 @@ class Backward:
         self._key = f"dumpd.{next(_numbers)}"
         self._results: weakref.WeakSet[Watch] = weakref.WeakSet()
         self._tasks: set[int] = set()
-        self._leaves = WeakIdKeyDictionary()
+        self._leaves: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+        """Hooks, by their leaf's id. torch refuses to move or load a weight that something refers to weakly."""
         self._handles: list[Any] = []
 
     @property
@@ -101,16 +101,15 @@ class Backward:
     def _watches_at(self, tensor: Tensor, is_recompute: bool) -> list[Watch]:
         # Not `Tensor.register_hook`, which after a change in place can still attach to the value before it.
         node = tensor.grad_fn
-        known, key = (self._leaves, tensor) if node is None else (node.metadata, self._key)
-        watches: list[Watch] | None = known.get(key)  # type: ignore[union-attr]
-        if watches is None:
-            watches = known[key] = []  # type: ignore[index]
-            arrive = functools.partial(self._arrive, watches, is_recompute)
+        known: Any = self._leaves if node is None else node.metadata
+        if (arrive := known.get(key := id(tensor) if node is None else self._key)) is None:
+            arrive = known[key] = functools.partial(self._arrive, [], is_recompute)
             if node is None:
                 hook = torch.utils.hooks.unserializable_hook(lambda gradient: arrive((gradient,)))
                 self._handles.append(tensor.register_hook(hook))
             else:
                 node.register_prehook(arrive)
+        watches: list[Watch] = arrive.args[0]
         return watches
 
     def _arrive(self, watches: list[Watch], is_recompute: bool, gradients: Gradients) -> None:

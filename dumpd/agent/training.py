@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 
-from dumpd.agent import optimizers
+from dumpd.agent import optimizers, torch_private
 from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.flatten import flatten
 from dumpd.agent.gradients import Backward, Input, follow_own_shares
@@ -162,7 +162,9 @@ class Training:
 
     def _guard(self, step: Step, action: Callable[[], None]) -> None:
         if not (is_dynamo_compiling() or self.is_stopped or step.closed):
-            self._held(step, functools.partial(_noting_failure, step, "a gradient", action))
+            # Between the graphs of a compiled optimizer, Dynamo would go on to compile the capture's own code.
+            held = torch.compiler.disable(self._held) if torch_private.is_in_compiled_region() else self._held
+            held(step, functools.partial(_noting_failure, step, "a gradient", action))
 
     def _after_backward(self, step: Step) -> None:
         # Two forward passes may share a backward pass. The weights' gradients then belong to the later one.

@@ -141,7 +141,7 @@ def _neighbours_sizes(results: Sequence[Result]) -> dict[Result, float]:
     """For each weight's gradient, the size of the largest in its module or, for a bias, among its siblings' too."""
 
     def places(entry: Entry) -> list[object]:
-        return [entry.module, *[(entry.parent, entry.name.rpartition(entry.module or "")[2])] * (len(entry.shape) == 1)]
+        return [entry.module, *[(entry.parent, entry.name.removeprefix(entry.module or ""))] * (len(entry.shape) == 1)]
 
     sizes = {
         each: each.finding.worst.measure.size for each in results if each.finding and each.pair.entry.of == "param"
