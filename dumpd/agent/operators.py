@@ -41,7 +41,8 @@ class Operators:
     """A module's call enters and leaves within one Python frame, so neither an error nor a disable strands a mode."""
 
     def __init__(self, plan: Plan, selects: Callable[[Entry, Step], bool]) -> None:
-        self.saw_any = False
+        self.is_idle = bool(plan.hooked or plan.operator_paths)
+        """Whether it has kept none. A rank that the filter leaves out has none to keep."""
         self.selects = selects
         self._paths = plan.operator_paths
         self._thread = _Thread()
@@ -135,7 +136,7 @@ class _Mode(dispatch.QuietMode):
 
     def _is_selected(self, entry: Entry) -> bool:
         if is_selected := self._operators.selects(entry, self._step):
-            entry.order, self._operators.saw_any = next(self._step.order), True
+            entry.order, self._operators.is_idle = next(self._step.order), False
         return is_selected
 
     def _entry(self, name: str) -> Entry:

@@ -17,12 +17,20 @@ Listener = Callable[[Optimizer, bool], None]
 _listeners: list[Listener] = []
 handles: list[Any] = []
 _installer: list[threading.Thread] = []
+_graphs = {"stepped": False}
+
+
+def stepped_in_a_graph() -> bool:
+    """Since this was last asked. No listener is told then, since leaving a graph raises with `fullgraph=True`."""
+    has_stepped, _graphs["stepped"] = _graphs["stepped"], False
+    return has_stepped
 
 
 def listen(listener: Listener) -> None:
     if listener not in _listeners:
         _listeners.append(listener)
     if not handles:
+        _graphs["stepped"] = False
         handles[:] = [register_optimizer_step_pre_hook(_before), register_optimizer_step_post_hook(_after)]
         _installer[:] = [threading.current_thread()]
 
@@ -55,3 +63,5 @@ def _tell(optimizer: Optimizer, has_stepped: bool) -> None:
     if not is_dynamo_compiling():
         for listener in list(_listeners):
             listener(optimizer, has_stepped)
+    elif has_stepped:
+        _graphs["stepped"] = True  # The compiled code repeats this each time that it runs.

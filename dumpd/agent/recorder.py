@@ -181,7 +181,7 @@ class Recorder(CallRecorder):
     def _unmet_settings(self) -> Iterator[str]:
         if self._settings.grads and self._training and not self._training.saw_backward:
             yield '"grads" was on, and no backward pass went through what was captured. Run one while capture is on.'
-        if self._operators and not self._operators.saw_any:
+        if self._operators and self._operators.is_idle:
             yield '"ops" was on, and no operator was selected. Filter by `module` or `layer_id`, which they share.'
 
     def _new_step(self, counter: int) -> Step:

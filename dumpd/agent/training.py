@@ -132,6 +132,8 @@ class Training:
             self.saw_backward |= progress.backward.has_begun
             if progress.weights and progress.has_gradients:
                 _noting_failure(step, "the weights' gradients", progress.weights.at_end)
+                if optimizers.stepped_in_a_graph():
+                    _noting_failure(step, "the optimizer's state", progress.weights.miss_state)
 
     def finish(self) -> None:
         self.is_stopped, self.weighted = True, []

@@ -38,13 +38,13 @@ class Weights:
         self._read_gradients(self._last_first(), "step")
 
     def before_optimizer(self, optimizer: Optimizer) -> None:
-        self._read_gradients(weights := self._stepped_by(optimizer), "optimizer")
-        self._applied.update(site.prefix + name for site, name, _ in weights)
-        self._step.gradients = "applied" if weights else self._step.gradients
+        # GradScaler leaves it to a fused optimizer to unscale the gradients, which that does in place.
+        if getattr(optimizer, "grad_scale", None) is None:
+            self._read_applied(self._stepped_by(optimizer))
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
-        self.before_optimizer(optimizer)  # Given a closure, it ran the passes itself.
-        for site, name, weight in self._stepped_by(optimizer):
+        self._read_applied(weights := self._stepped_by(optimizer))  # Given a closure, it ran the passes itself.
+        for site, name, weight in weights:
             state = optimizer.state.get(weight) or optimizer.state.get(getattr(weight, "main_param", weight))
             for key, value in flatten(f"{name}.optimizer", state) if state else ():
                 entry = _entry(site, key, "optimizer")
@@ -52,11 +52,23 @@ class Weights:
                 self._step.calls[series] += 1
                 self._add(entry, value)
 
+    def miss_state(self) -> None:
+        entries = (_entry(site, f"{name}.optimizer.exp_avg", "optimizer") for site, name, _ in _weights_of(self._sites))
+        if any(self._selects(entry, self._step) for entry in entries):
+            self._step.note_problem(
+                'the optimizer ran compiled, which hides its state. Set "eager": true, or filter `kind != "optimizer"`.'
+            )
+
     def at_end(self) -> None:
         """The tracker's lock is held, so this must not wait. Another thread does not know the model's stream."""
         is_own_thread = threading.current_thread() is self._thread
         weights = [each for each in self._last_first() if is_own_thread or each[2].is_cpu]
         self._read_gradients(weights, "step", may_block=False)
+
+    def _read_applied(self, weights: list[_Weight]) -> None:
+        self._read_gradients(weights, "optimizer")
+        self._applied.update(site.prefix + name for site, name, _ in weights)
+        self._step.gradients = "applied" if weights else self._step.gradients
 
     def _read_gradients(
         self, weights: list[_Weight], reader: Literal["optimizer", "step"], *, may_block: bool = True

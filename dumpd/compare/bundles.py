@@ -105,6 +105,8 @@ class Side:
         self.override_for = functools.lru_cache(_CACHED_NAMES)(self._override_for)
         self.common_name = functools.lru_cache(_CACHED_NAMES)(self._common_name)
         self.used_overrides: set[str] = set()
+        self.unfinished: dict[Replica, list[str]] = {}
+        """The weights' gradients that were left out as still accumulating, until a step is read that finishes them."""
         self._skip_keys = options.skip_keys
         self._overrides, self._renames = options.overrides_of(label), options.renames_of(label)
         self._recent: dict[Place, _Step] = {}
@@ -144,9 +146,11 @@ class Side:
 
     def _read(self, place: Place, errors: list[UnreadableError]) -> _Step:
         stages, ranks, whole_ranks = self.stages[place.replica], [], 0
+        is_accumulating = place.step in place.replica.accumulating_steps
+        unfinished = self.unfinished[place.replica] = []
         for rank in place.replica.ranks:
             stored, unreadable = rank.read_step(place.step)
-            is_accumulating = place.step in place.replica.accumulating_steps
+            unfinished += [each.entry.name for each in stored if each.entry.of == "param"] if is_accumulating else []
             # A recompute was checked against its first pass when it was captured.
             stored = [
                 each for each in stored if not (each.entry.recompute or (is_accumulating and each.entry.of == "param"))

@@ -15,7 +15,7 @@ from dumpd.compare.judging.local_values import settle_local_values
 from dumpd.compare.judging.operator_results import settle_operators
 from dumpd.compare.judging.partial_sums import settle_partial_sums
 from dumpd.compare.judging.presence import settle_presence
-from dumpd.compare.judging.unprovable_gradients import gradients_of
+from dumpd.compare.judging.unprovable_gradients import gradients_of, unfinished_gradients
 from dumpd.compare.judging.updates import UNSEEN_TRAINING
 from dumpd.compare.measured import MeasuredRound
 from dumpd.compare.measured import Progress as Progress
@@ -130,7 +130,7 @@ class Tally:
             problems += [*left_out[:-1], f"{left_out[-1]} To compare only common tokens, pass --common-tokens."]
         if coverage.padding:
             notes.append(f"Padding was not compared: {counted(coverage.padding, 'token')} over both runs.")
-        problems += self._gaps.lines()
+        problems += [*self._gaps.lines(), *(() if self._is_replay else unfinished_gradients(self._sides, options))]
         apart = [name for name, has_rows in self._has_common_rows.items() if not has_rows]
         if apart := [name for name in apart if not is_whole_of(options.allow_skipped_pattern, name)]:
             text = f"The runs hold {counted(len(apart), 'tensor')} for different tokens only: {listing(apart, 3)}."

@@ -170,6 +170,43 @@ def test_an_optimizer_that_runs_the_passes_itself(tmp_path):
     assert [dumpd.load(tmp_path).tensor("weight.grad", step=step).sum() for step in range(2)] == [4, 4]
 
 
+def test_a_weight_whose_gradient_is_awaited_can_be_swapped(tmp_path):
+    model = Function(lambda x: x * model.scale(model.linear.bias), linear=nn.Linear(4, 4), scale=nn.Tanh())
+    with dumpd.record(tmp_path, model, grads=True):
+        model(X).sum().backward()
+        torch.utils.swap_tensors(model.linear.bias, nn.Parameter(torch.ones(4)))
+    assert "scale.input.0.grad" in dumpd.load(tmp_path).names()
+
+
+@pytest.mark.models
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_compiled_optimizers_state_is_kept_or_said_to_be_missing(tmp_path, eager):
+    def backend(graph, inputs):
+        traces.extend(node.meta.get("stack_trace") or "" for node in graph.graph.nodes)
+        return graph
+
+    traces, model = [], mlp()
+    optimizer = torch.optim.Adam(model.parameters())
+    step = torch.compile(lambda: optimizer.step(), backend=backend)
+    torch._dynamo.reset()
+    with dumpd.record(tmp_path, model, params=True, eager=eager):
+        for _ in range(3):
+            model(X).sum().backward()
+            step()
+    capture = dumpd.load(tmp_path)
+    assert [each for each in traces if "dumpd/agent" in each] == []
+    kept = capture.tags(name) if (name := "0.bias.optimizer.exp_avg") in capture.names() else []
+    assert (len(kept) == 3) != ("the optimizer ran compiled" in str(capture.problems))
+    assert len(kept) == 3 or not eager
+
+
+def test_a_rank_that_the_filter_leaves_out_lacks_no_operator(tmp_path):
+    for rank in range(2):
+        with dumpd.record(tmp_path, model := mlp(), ops=True, filter="rank == 0", parallel={"tp": (rank, 2)}):
+            model(X)
+    assert dumpd.load(tmp_path).problems == []
+
+
 def test_a_kernels_workspace_is_not_kept(tmp_path):
     with dumpd.record(tmp_path, model := nn.LSTM(4, 8), ops=True):
         model(X)

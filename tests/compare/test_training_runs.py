@@ -90,6 +90,14 @@ def test_a_replicated_weights_gradient_that_is_not_reduced(run, baseline):
 
 
 @models
+def test_gradients_that_are_still_accumulating_at_the_end_are_a_gap(run):
+    capture = run("data", "float32")
+    report = compared(capture, capture, end_step=2)
+    assert (report.verdict, "still accumulating" in report.gaps) == ("incomplete", True)
+    assert compared(capture, capture, end_step=2, filter="output").verdict == "match"
+
+
+@models
 def test_nan_in_padding_is_blamed_on_the_module_that_spreads_it(run):
     cause = compared(run("masked"), run("padded")).cause
     assert (cause.module, cause.kind, cause.ranks) == ("scale", "non_finite", [1])
@@ -123,3 +131,9 @@ def test_the_evidence_gives_the_line_of_the_first_operator_that_differs(tmp_path
     cause = compared(run_with(1.0), run_with(1.1)).cause
     assert (cause.module, cause.name) == ("0", "0.op.aten.mul.output")
     assert "return (bent * factor).tanh()" in cause.evidence
+
+
+def test_a_root_with_weights_of_its_own(tmp_path):
+    with dumpd.record(tmp_path, model := torch.nn.Linear(4, 4), params=True):
+        model(torch.ones(4)).sum().backward()
+    assert compared(dumpd.load(tmp_path), dumpd.load(tmp_path)).of("bias.grad").status == "passed"

@@ -127,6 +127,60 @@ def test_another_clipping_is_no_modules_fault(tmp_path, baseline):
     assert (cause.module, cause.kind, "clipped" in cause.evidence) == ("", "constant_scale", True)
 
 
+def scaled(parent, scale, *, fused=False, unscales=True, **settings):
+    """In float16, unless the scale is 1."""
+    optimizer = torch.optim.AdamW((model := SmallLlama(1)).parameters(), fused=fused)
+    scaler = torch.amp.GradScaler("cpu", scale, enabled=scale != 1)
+    with dumpd.record(folder := new_folder(parent), model, grads=True, **settings):
+        for batch in BATCHES[:2]:
+            for part in batch.chunk(2):
+                with torch.autocast("cpu", torch.float16, enabled=scale != 1):
+                    logits = model(input_ids=part)["logits"]
+                scaler.scale(nn.functional.cross_entropy(logits.flatten(0, 1).float(), part.flatten())).backward()
+            if unscales:
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                optimizer.step()
+            optimizer.zero_grad()
+    return dumpd.load(folder)
+
+
+def test_a_scaled_loss_matches_only_where_the_weights_gradients_show_it_undone(tmp_path):
+    wide = scaled(tmp_path, 1, params=True)
+    for fused in (False, True):
+        report = compared(wide, scaled(tmp_path, 1024, fused=fused, params=True))
+        assert (report.verdict, report.cause) == ("match", None)
+    cause = compared(wide, scaled(tmp_path, 1024, unscales=False, params=True)).cause
+    assert (cause.module, "how the loss is scaled" in cause.evidence) == ("", True)
+    assert '"params": true' in compared(scaled(tmp_path, 1), scaled(tmp_path, 1024)).cause.evidence
+
+
+def test_gradients_that_are_never_cleared_are_no_modules_fault(tmp_path, baseline):
+    class Forgetful(torch.optim.AdamW):
+        def zero_grad(self):
+            pass
+
+    cause = compared(baseline, trained(tmp_path, build(), optimizer=Forgetful)).cause
+    assert (cause.module, cause.step, "cleared between steps" in cause.evidence) == ("", 1, True), cause
+
+
+def test_a_weight_that_the_optimizer_lacks(tmp_path):
+    def without_the_norm(weights):
+        return torch.optim.AdamW(each for each in weights if each is not model.model.norm.weight)
+
+    runs = trained(tmp_path, build(), steps=2), trained(tmp_path, model := build(), steps=2, optimizer=without_the_norm)
+    cause = compared(*runs).cause
+    assert (cause.name, "float8" in cause.evidence) == ("model.norm.weight", False)
+    assert "has not been updated since in the target" in cause.evidence
+
+
+def test_weights_gradients_alone_cannot_place_a_wrong_backward(tmp_path):
+    _before("model.layers.1.mlp.act_fn", Leaky.apply)(model := build())
+    cause = compared(*(trained(tmp_path, each, steps=1, params=True) for each in (build(), model))).cause
+    assert 'capture with "grads": true' in cause.evidence
+
+
 def test_a_small_bug_still_shows_after_the_weights_have_drifted(tmp_path, baseline):
     factors = iter([1, 1, 1.001])
     _after("model.layers.0.mlp.act_fn", lambda result: result * next(factors))(model := build())

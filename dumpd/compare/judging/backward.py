@@ -4,16 +4,14 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from dumpd.compare.judging.limits import gain_of
 from dumpd.compare.judging.lineage import maker_of
+from dumpd.compare.judging.loss_scale import error_at, is_loss_scaled, loss_scale
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
 from dumpd.compare.judging.precision import Precision
 from dumpd.compare.judging.tolerance import ALWAYS_WRONG, Tolerance, without_inputs
 from dumpd.compare.judging.unprovable_gradients import settle_unprovable
 from dumpd.compare.judging.updates import Updates
-from dumpd.compare.measuring.sums import widened
 from dumpd.compare.results import Result
 from dumpd.compare.tensors import Finding
 from dumpd.compare.tokens.rounds import Round
@@ -48,6 +46,7 @@ class BackwardJudge:
         noise, worst, scale = max(_forward_noise(forward), self._updates.noise), 0.0, None
         sizes, softmax = _neighbours_sizes(results), _softmax_noise(forward)
         negligible: set[str] = set()
+        may_be_scaled = is_loss_scaled(results, forward, round)
         for result in results:
             if (finding := result.finding) is None:
                 continue
@@ -62,7 +61,7 @@ class BackwardJudge:
                         negligible.add(entry.value_name)
                     finding.is_tie = _weight_of(entry) in negligible
                 elif math.prod(entry.shape) > 1:  # A loss's own gradient is 1, whatever it is the mean of.
-                    scale = scale or _loss_scale(result, finding, limit)
+                    scale = scale or loss_scale(result, finding, limit, may_be_scaled=may_be_scaled)
                     error = error if scale == 1 else error_at(finding, scale)
                     finding.is_tie = scale != 1 and error <= limit
             result.settle()
@@ -110,31 +109,6 @@ def _settle_partial_sums(results: Sequence[Result]) -> None:
     run = itertools.takewhile(lambda each: each.finding and len(each.finding.summed_sides) == 1, measured[:at][::-1])
     if parts := [each for each in run if not each.pair.entry.name.endswith(OWN_SUFFIX)]:
         parts[-1].revise("failed", MISSING_REDUCTION)
-
-
-def _loss_scale(first: Result, finding: Finding, limit: float) -> float:
-    """Data-parallel ranks each take the mean over their own part, which makes every activation's gradient larger.
-
-    Only the loss's own gradient sets this factor, so a later gradient that is reduced twice still fails.
-    """
-    sizes = [bundle.replica.size for bundle in first.pair.bundles]
-    if finding.agrees or sizes[0] == sizes[1] or all(map(finding.is_replicated, finding.layouts)):
-        return 1.0
-    target, baseline = ([parts for parts in range(1, size + 1) if size % parts == 0] for size in sizes)
-    scales = {ours / theirs for ours in target for theirs in baseline}
-    error, scale = min((error_at(finding, scale), scale) for scale in scales)
-    return scale if error <= limit else 1.0
-
-
-def error_at(finding: Finding, scale: float) -> float:
-    """Its relative L2 error, once the target is divided by `scale`."""
-    errors = []
-    for trial in finding.trials:
-        baseline, target = map(widened, trial.arrays())
-        with np.errstate(all="ignore"):
-            difference = float(np.linalg.norm(target / scale - baseline))
-            errors.append(difference and difference / (float(np.linalg.norm(baseline)) or math.nan))
-    return math.inf if any(map(math.isnan, errors)) else max(errors)
 
 
 def _neighbours_sizes(results: Sequence[Result]) -> dict[Result, float]:

@@ -31,6 +31,8 @@ class Causes:
         self.found: list[Cause] = []
         self._is_filtered, self._is_replay = is_filtered, is_replay
         self._blamed: dict[str, Cause] = {}
+        self._agreed: dict[tuple[str, str], tuple[int, list[object]]] = {}
+        """By replica and name: the last step in which a weight agreed, and its checksums in each run."""
 
     def add(self, results: Sequence[Result], setup: list[Pair], round: Round) -> None:
         """`setup` holds the round's pairs that differ in set-up."""
@@ -38,9 +40,11 @@ class Causes:
         is_muddied = False
         results = results if self.found else culprit_first(results)
         for index, result in enumerate(results):
+            entry, where = result.pair.entry, result.record.location
+            if entry.kind == "param" and result.record.status == "passed":
+                self._agreed[where.replica, entry.name] = where.step, _checksums(result)
             if not result.has_failed:
                 continue
-            entry = result.pair.entry
             # The same mistake in every layer, or in every step, is one cause.
             place = in_any_layer(maker_of(entry) or entry.name)
             is_own = result.is_new and not is_muddied
@@ -104,10 +108,19 @@ class Causes:
             return f" It may start earlier: {counted(unchecked, 'gradient')} before it could not be compared."
         return " It may start earlier, in something that the filter left out." * self._is_filtered
 
+    def _what_moved(self, weight: Result) -> str:
+        if (agreed := self._agreed.get((weight.record.location.replica, weight.pair.entry.name))) is None:
+            return ""
+        step, before = agreed
+        sides = zip(weight.pair.bundles, before, _checksums(weight), strict=True)
+        if still := next((bundle.side.label for bundle, old, new in sides if old == new), None):
+            return f" It agreed in step {step}, and has not been updated since in the {still}."
+        return f" It agreed in step {step}, so the runs update it differently."
+
     def _what_came_before(self, first: Result, earlier: Sequence[Result], setup: list[Pair]) -> str:
         entry, origin = first.pair.entry, first.origin
         if entry.kind == "param":
-            return ""
+            return self._what_moved(first)
         if unchecked := sum(
             each.record.status in ("skipped", "errored") and not each.record.allowed for each in earlier
         ):
@@ -126,6 +139,10 @@ class Causes:
             are_clean = not any(each.has_failed for each in origin.sources)
             return " The module's inputs agree." if are_clean else " That is far more than its inputs' errors explain."
         return ""
+
+
+def _checksums(result: Result) -> list[object]:
+    return [{(shard.rank, shard.entry.checksum) for shard in bundle.shards} for bundle in result.pair.bundles]
 
 
 def _diagnose(result: Result, record: TensorComparison, finding: Finding) -> Pattern:

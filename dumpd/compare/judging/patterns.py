@@ -110,7 +110,8 @@ def _moved_tokens(sides: _Sides) -> Iterator[Pattern]:
 
 def _lost_precision(sides: _Sides) -> Iterator[Pattern]:
     own = epsilon(sides.finding.tolerance.dtype or "") or 0.0
-    for name in _COARSE_FORMATS if sides.y.size >= 16 else ():
+    # A constant, such as a norm's first weight, fits any format.
+    for name in _COARSE_FORMATS if sides.y.size >= 16 and np.ptp(sides.y) else ():
         spacing = epsilon(name) or 0.0
         if not (spacing > own and sides.finding.worst.measure.typical < 2 * spacing):
             continue

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dumpd.compare.judging.partial_sums import MISSING_REDUCTION
-from dumpd.compare.judging.weight_gradients import is_weights_gradient, shared_factor
+from dumpd.compare.judging.weight_gradients import are_all_wrong, is_weights_gradient, shared_factor
 from dumpd.compare.results import Result
 from dumpd.store.records import OWN_SUFFIX
 
@@ -26,7 +26,9 @@ def blame_gradient(results: Sequence[Result], index: int) -> Blame:
     if first.record.reason == MISSING_REDUCTION:
         return entry.module, " The forward pass agrees."
     if entry.of == "output" and entry.module == "":
-        return "", " The model's results agree and their gradient does not, so the loss differs."
+        is_half = any("float16" in (each.entry.dtype, each.entry.autocast) for each in first.pair.bundles)
+        advice = ' A loss scaler is allowed for only in captures with "params": true.' * is_half
+        return "", f" The model's results agree and their gradient does not, so the loss differs.{advice}"
     own = (entry.name + OWN_SUFFIX, entry.call)
     is_cleared = any(
         (each.pair.entry.name, each.pair.entry.call) == own and each.record.status == "passed" for each in earlier
@@ -48,7 +50,15 @@ def _blame_weight(first: Result, results: Sequence[Result]) -> Blame:
             f" The other weights' gradients are the baseline's times {factor:.4g} too: look at how the loss is scaled, "
             "and how they are averaged over ranks and clipped."
         )
-    reason = " No gradient that it comes from differs, so look at how this one is computed or reduced."
+    if not any(each.finding and each.pair.entry.kind == "grad" for each in set(results).difference(gradients)):
+        reason = ' It may start in the backward of any later module: capture with "grads": true to see which.'
+    elif are_all_wrong(results):
+        return "", (
+            " Nearly all weights' gradients differ, and no gradient that they come from: look at how they are "
+            "cleared between steps, accumulated and reduced over ranks."
+        )
+    else:
+        reason = " No gradient that it comes from differs, so look at how this one is computed or reduced."
     if twins := [
         each.pair.entry.value_name for each in gradients if each is not first and each.finding is first.finding
     ]:

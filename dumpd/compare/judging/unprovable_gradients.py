@@ -1,11 +1,15 @@
 """Finds gradients whose difference proves nothing, for a reason that the forward pass shows. They become gaps."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from dumpd.compare.bundles import Side
 from dumpd.compare.judging.batching import settle_batching
 from dumpd.compare.judging.lineage import maker_of
+from dumpd.compare.options import Options
+from dumpd.compare.patterns import found_in, is_whole_of
 from dumpd.compare.results import Result
 from dumpd.compare.tokens.rounds import Round
+from dumpd.protocol.names import listing
 
 _VALUE_UNCHECKED = "different, but its tensor could not be compared either"
 _AFTER_A_TIE = "different, but a near-tie sent a token to another expert, which changes it. Run both in float32"
@@ -35,6 +39,17 @@ def settle_unprovable(results: Sequence[Result], forward: Sequence[Result], roun
         elif result.pair.entry.name.startswith(mixtures):
             result.revise("skipped", _AFTER_A_TIE)
     settle_batching([each for each in results if not each.pair.entry.is_per_weight], round)
+
+
+def unfinished_gradients(sides: Iterable[Side], options: Options) -> Iterator[str]:
+    """Once all rounds have been read."""
+    names = dict.fromkeys(name for side in sides for names in side.unfinished.values() for name in names)
+    wanted = (name for name in names if not options.filter or found_in(options.filter, name))
+    if left_out := [name for name in wanted if not is_whole_of(options.allow_skipped_pattern, name)]:
+        yield (
+            f"The last step's gradients of weights ({listing(left_out, 2)}) were not compared, since they were still "
+            "accumulating. Capture and compare up to a step in which the optimizer runs."
+        )
 
 
 def _is_shared_by_sequences(result: Result, round: Round) -> bool:

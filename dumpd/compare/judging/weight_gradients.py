@@ -4,10 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from dumpd.compare.judging.backward import UNREDUCED, error_at
+from dumpd.compare.judging.backward import UNREDUCED
+from dumpd.compare.judging.loss_scale import error_at, size_ratio
 from dumpd.compare.results import Result
 
 _FEWEST = 3
+_NEARLY_ALL = 0.9
 
 
 def is_weights_gradient(result: Result) -> bool:
@@ -34,14 +36,20 @@ def shared_factor(results: Sequence[Result]) -> float | None:
     return factor if excess and max(excess.values()) <= 1 else None
 
 
+def are_all_wrong(results: Sequence[Result]) -> bool:
+    """Whether nearly all of them differ, and by more than one factor."""
+    excess = _beyond_a_factor(results)[1]
+    wrong = [each for each in excess if excess[each] > 1]
+    return len({each.pair.entry.module for each in wrong}) >= _FEWEST and len(wrong) >= _NEARLY_ALL * len(excess)
+
+
 def _beyond_a_factor(results: Sequence[Result]) -> tuple[float, dict[Result, float]]:
     """Where most of them differ: by what factor, and how many times its limit each one's error is without that."""
     gradients = {each: each.finding for each in results if each.finding and is_weights_gradient(each)}
     failed = {each: finding for each, finding in gradients.items() if each.has_failed}
     if len(set(failed.values())) < max(_FEWEST, len(gradients) / 2):
         return 1.0, {}
-    sizes = [[side.abs_mean for side in each.worst.measure.stats if side] for each in failed.values()]
-    factor = statistics.median([each[1] / each[0] for each in sizes if len(each) == 2 and all(each)] or [1.0])
+    factor = statistics.median(list(filter(None, map(size_ratio, failed.values()))) or [1.0])
     return factor, {
         each: math.inf if each.record.reason == UNREDUCED else error_at(finding, factor) / finding.tolerance.whole
         for each, finding in gradients.items()
