@@ -2,10 +2,10 @@
 
 import math
 
-from dumpd.protocol.names import counted
+from dumpd.protocol.names import counted, shortened
 from dumpd.protocol.triggers import Trigger
 from dumpd.store.dtypes import epsilon
-from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in
+from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in, statistics_of_number
 from dumpd.store.records import Entry, Statistics
 from dumpd.store.roles import last_word
 from dumpd.store.statistics import count_of
@@ -53,10 +53,10 @@ class Conditions:
         if (found := non_finite_in(entry, stats := entry.stats)) is not FINITE:
             condition = "nan" if found.nan and self._on_nan else "inf" if found.inf and self._on_inf else None
             if condition and stats is None:
-                return condition, f"{entry.name} is {entry.value}."
+                return condition, f"{entry.name} is {shortened(entry.value)}."
             if condition:
                 return condition, f"{entry.name} holds {found} among {counted(math.prod(entry.shape), 'value')}."
-        if self._followed and stats is not None and _has_a_history(entry, stats):
+        if self._followed and (stats := stats or statistics_of_number(entry)) and _has_a_history(entry, stats):
             for name in self._followed:
                 if evidence := self._departure(entry, stats, name):
                     return name, evidence
@@ -89,6 +89,8 @@ class Conditions:
 
 def _has_a_history(entry: Entry, stats: Statistics) -> bool:
     """Token ids, positions and masks move as they please."""
+    if not entry.is_tensor:
+        return isinstance(entry.value, float)
     is_masked = stats.negative_inf or (stats.max == 0 and (stats.min or 0) <= _MASKED_BELOW)
     is_mask = is_masked or (entry.kind == "input" and "mask" in last_word(entry.alias or entry.name))
     return bool(epsilon(entry.dtype or "")) and not (entry.recompute or is_mask or is_a_view(entry))

@@ -13,7 +13,7 @@ import msgspec
 from dumpd.errors import DumpdError, UnreadableError
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
-from dumpd.store.non_finite import FINITE, non_finite_in
+from dumpd.store.non_finite import statistics_of_number
 from dumpd.store.rank_reader import RankReader, Stored
 from dumpd.store.rank_writer import rank_folder
 from dumpd.store.records import Entry, Statistics
@@ -22,10 +22,13 @@ _PLACE = ("step", "replica", "rank", "name", "call", "recompute", "kind", "modul
 _FIGURES = Statistics.__struct_fields__
 _DRAWN = ("min", "max", "mean", "norm", "zeros", "nan", "inf")
 _LARGEST_FLOAT32 = 3.4028234e38
-_MONTHS = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+_MONTHS = (
+    "jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?|"
+    "(?:nov|dec)(?:ember)?"
+)
 _NOT_TEXT = re.compile(
     rf"""[\s=+\-@'"#\uff1d\uff0b\uff0d\uff20]|(?:[\d\s.,:/()%$+-]|(?<=[\d.])e)+(?:[ap]m)?$|(?:true|false)$"""
-    rf"|[\d\s./-]*(?:{_MONTHS})[a-z]*[\s./-]*\d[\d\s,./-]*$|\d+[\s./-]*(?:{_MONTHS})[a-z]*$",
+    rf"|[\d\s./-]*(?:{_MONTHS})[\s./-]*\d[\d\s,./-]*$|\d+[\s./-]*(?:{_MONTHS})$",
     re.IGNORECASE,
 )
 """What a spreadsheet would take for a formula, a number, a date or a truth value."""
@@ -37,6 +40,8 @@ class Export:
     def __init__(self, capture: Capture, filter_text: str = "") -> None:
         self.count = 0
         self.problems = dict.fromkeys(capture.problems)
+        if not capture.steps and any(replica.watched for replica in capture.replicas):
+            self.problems["The capture has no steps, since its trigger never fired."] = None
         self._capture = capture
         self._filter = Filter(filter_text)
 
@@ -71,7 +76,7 @@ class Export:
         self.problems.update(dict.fromkeys(map(str, errors)))
         known: dict[object, Statistics] = {}
         for stored in found:
-            entry, stats = stored.entry, stored.entry.stats or _of_a_number(stored.entry)
+            entry, stats = stored.entry, stored.entry.stats or statistics_of_number(stored.entry)
             is_listed = entry.selected and (entry.is_tensor or entry.dropped or stats)
             if not (is_listed and self._filter.evaluate(entry.filter_tags(step, rank.rank))):
                 continue
@@ -92,16 +97,6 @@ def tensorboard_parts() -> tuple[Any, Any]:
     except ImportError:
         raise DumpdError("This needs the tensorboard package. Run: pip install 'dumpd[tensorboard]'") from None
     return event_pb2, EventFileWriter
-
-
-def _of_a_number(entry: Entry) -> Statistics | None:
-    """A dumped loss or learning rate counts as a tensor of one element."""
-    if entry.kind != "manual":
-        return None
-    if (found := non_finite_in(entry, None)) != FINITE:
-        return Statistics(None, None, None, None, 0.0, None, found.nan, 1 - found.nan, found.negative_inf)
-    value = entry.value
-    return Statistics(value, value, value, abs(value), float(not value), None) if type(value) in (int, float) else None
 
 
 def _cells(stored: Stored, stats: Statistics | None) -> list[object]:

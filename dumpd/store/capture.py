@@ -78,10 +78,7 @@ class Capture:
         for replica in self.replicas:
             prefix = f"replica {replica.name}, " if len(self.replicas) > 1 else ""
             found += (prefix + problem for problem in replica.problems())
-        is_idle_watch = not self.steps and any(
-            rank.end and rank.end.watched for replica in self.replicas for rank in replica.ranks
-        )
-        if is_idle_watch:
+        if not self.steps and any(replica.watched for replica in self.replicas):
             return found
         if self.replicas and not self.steps:
             found.append(

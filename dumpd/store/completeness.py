@@ -53,6 +53,11 @@ class Replica:
         return min(found, key=lambda each: each.precedence, default=None)
 
     @cached_property
+    def watched(self) -> int:
+        """How many steps its trigger saw."""
+        return max((rank.end.watched for rank in self.ranks if rank.end), default=0)
+
+    @cached_property
     def accumulating_steps(self) -> set[int]:
         """Those whose weights' gradients are unfinished: a later step adds to them, and may be the first to reduce."""
         marks = {(part.step, part.gradients) for _, part in self.segments() if part.gradients}

@@ -17,7 +17,7 @@ _VIEWS = frozenset(
 class NonFinite(NamedTuple):
     nan: int = 0
     inf: int = 0
-    """Only +inf."""
+    """Only +inf, except in a gradient or optimizer state, which is never a mask."""
     negative_inf: int = 0
 
     @property
@@ -36,11 +36,28 @@ _PLAIN = {"nan": NonFinite(nan=1), "inf": NonFinite(inf=1), "-inf": NonFinite(ne
 
 def non_finite_in(entry: Entry, stats: Statistics | None) -> NonFinite:
     if stats is None:
-        # Strict JSON holds such a float, as a loss's `item()` may be, as text. An argument is more likely a limit.
-        return _PLAIN.get(entry.value, FINITE) if entry.kind != "input" and isinstance(entry.value, str) else FINITE
+        # An argument is more likely a limit than a fault.
+        return FINITE if entry.kind == "input" else _in_plain_data(entry.value)
     if not (stats.nan or stats.inf) or is_a_view(entry):
         return FINITE
-    return NonFinite(stats.nan, stats.inf - stats.negative_inf, stats.negative_inf)
+    masked = 0 if entry.kind in ("grad", "optimizer") else stats.negative_inf
+    return NonFinite(stats.nan, stats.inf - masked, masked)
+
+
+def statistics_of_number(entry: Entry) -> Statistics | None:
+    """A dumped loss or learning rate counts as a tensor of one element."""
+    if entry.kind != "manual":
+        return None
+    if isinstance(value := entry.value, str) and (found := _PLAIN.get(value)):
+        return Statistics(None, None, None, None, 0.0, None, found.nan, 1 - found.nan, found.negative_inf)
+    return Statistics(value, value, value, abs(value), float(not value), None) if type(value) in (int, float) else None
+
+
+def _in_plain_data(value: object) -> NonFinite:
+    """Strict JSON holds such a float, as a loss's `item()` may be, as text."""
+    if isinstance(value, list) and (found := [each for each in map(_in_plain_data, value) if each is not FINITE]):
+        return NonFinite(*map(sum, zip(*found, strict=True)))
+    return _PLAIN.get(value, FINITE) if isinstance(value, str) else FINITE
 
 
 def is_a_view(entry: Entry) -> bool:

@@ -14,7 +14,7 @@ from tests.support import nans
 from tests.support.captures import Report, dumped, during, new_folder, recorded
 from tests.support.gloo_jobs import Replica
 from tests.support.models import Function, llama, mlp, prompt
-from tests.support.processes import run_dumpd, wait_until
+from tests.support.processes import Controller, run_dumpd, wait_until
 
 in_both_modes = pytest.mark.parametrize("mode", ["tensors", "stats"])
 SIGNED = torch.tensor([[1.0, -1.0], [2.0, 3.0]])
@@ -94,7 +94,9 @@ def test_a_mask_is_no_fault_and_hides_none(tmp_path, mode, ops):
 @in_both_modes
 @pytest.mark.parametrize("ops", [False, True])
 def test_an_overflow_downwards_is_no_mask(tmp_path, mode, ops):
-    model = nn.Sequential(*chain(lambda x: (x * 6e4).half() - 6e4 * (x < 0).half(), torch.clone), nn.LayerNorm(2).half())
+    model = nn.Sequential(
+        *chain(lambda x: (x * 6e4).half() - 6e4 * (x < 0).half(), torch.clone), nn.LayerNorm(2).half()
+    )
     cause = scanned(recorded(tmp_path, model, SIGNED.clamp(max=1), settings={"mode": mode, "ops": ops})).cause
     assert (cause.module, "no mask" in cause.evidence) == ("0", True)
 
@@ -112,7 +114,7 @@ def test_operators_give_the_line_and_pass_over_what_is_thrown_away(tmp_path):
 
 def test_a_nan_that_is_thrown_away_is_not_blamed_for_a_later_one_of_its_module(tmp_path):
     model = chain(lambda x: (torch.where(x > 0, x.log(), 0) - 1).sqrt())
-    assert scanned(recorded(tmp_path, model, SIGNED, settings={"ops": True})).cause.module == "0"
+    assert scanned(recorded(tmp_path, model, SIGNED, settings={"ops": True})).cause.name == "0.op.aten.sqrt.output"
 
 
 def test_nan_in_padding_is_blamed_on_what_spreads_it(tmp_path):
@@ -157,7 +159,7 @@ def test_a_finite_forward_pass_is_followed_backward(tmp_path, mode):
 @in_both_modes
 def test_a_gradient_is_never_a_mask(tmp_path, mode):
     report = trained(tmp_path, chain(torch.clone, lambda x: -x.sqrt()), given=torch.zeros(3), mode=mode)
-    assert (report.cause.module, "3 -inf" in report.cause.evidence) == ("1", True)
+    assert (report.cause.module, "3 Inf" in report.cause.evidence) == ("1", True)
 
 
 def test_what_was_not_seen_is_never_called_finite(tmp_path):
@@ -214,24 +216,26 @@ def test_the_route_and_the_client(controller):
         controller.client.scan(f"{job}/absent")
 
 
+@pytest.fixture(scope="module")
+def replica(tmp_path_factory):
+    yield (ranks := Replica(tmp_path_factory.mktemp("ranks")))
+    ranks.kill()
+    wait_until(lambda: not shared_controller.live_ranks(ranks.job))
+
+
+@pytest.fixture
+def cause(replica, tmp_path):
+    def run(program, **arguments):
+        assert replica.run(program, path=(path := new_folder(tmp_path)), **arguments) == [None] * 3
+        report = scanned(dumpd.load(path))
+        assert (report.problems, report.other_causes) == ([], [])
+        return report.cause
+
+    return run
+
+
 @pytest.mark.models
 class TestAcrossRanks:
-    @pytest.fixture(scope="class")
-    def replica(self, shared_controller, tmp_path_factory):
-        yield (ranks := Replica(shared_controller, tmp_path_factory.mktemp("ranks")))
-        ranks.kill()
-        wait_until(lambda: not shared_controller.live_ranks(ranks.job))
-
-    @pytest.fixture
-    def cause(self, replica, tmp_path):
-        def run(program, **arguments):
-            assert replica.run(program, path=(path := new_folder(tmp_path)), **arguments) == [None] * 3
-            report = scanned(dumpd.load(path))
-            assert (report.problems, report.other_causes) == ([], [])
-            return report.cause
-
-        return run
-
     @in_both_modes
     @pytest.mark.parametrize("collective", nans.COLLECTIVES)
     def test_ranks_that_were_sent_it_are_not_blamed(self, cause, mode, collective):
@@ -264,15 +268,15 @@ class TestAcrossRanks:
         assert (found.module, found.ranks, found.step) == ("1", [2], 1)
 
     @pytest.mark.parametrize("seed", range(3))
-    def test_a_live_jobs_nan_is_caught_with_what_led_to_it(self, replica, shared_controller, tmp_path, seed):
-        client, draw = shared_controller.client, random.Random(seed)
+    def test_a_live_jobs_nan_is_caught_with_what_led_to_it(self, replica, tmp_path, seed):
+        client, draw = replica.controller.client, random.Random(seed)
         rank, step = draw.randrange(3), draw.randrange(6, 40)
         replica.start(nans.serve_until_told, flags=tmp_path, nan_rank=rank, nan_step=step)
         try:
             wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 3)
             client.enable(job=replica.job, trigger="nan")
             (tmp_path / "armed").touch()
-            capture = shared_controller.finished(replica.job)
+            capture = replica.controller.finished(replica.job)
         finally:
             (tmp_path / "done").touch()
             assert replica.results() == [None] * 3

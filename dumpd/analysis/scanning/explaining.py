@@ -4,9 +4,13 @@ import math
 
 from dumpd.analysis.scanning.origins import Onset, place_of
 from dumpd.analysis.scanning.sightings import Sighting
+from dumpd.compare.operators import kind_of
 from dumpd.compare.records import Cause
-from dumpd.protocol.names import counted, numbered
+from dumpd.protocol.names import counted, numbered, shortened
 from dumpd.store.records import OWN_SUFFIX, Entry, Manifest
+
+_NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
+"""These may reduce, but that leaves a NaN on every rank."""
 
 
 def cause_of(onsets: list[Onset], manifest: Manifest, *, has_all_ranks: bool) -> Cause:
@@ -23,7 +27,7 @@ def cause_of(onsets: list[Onset], manifest: Manifest, *, has_all_ranks: bool) ->
 
 def holding(sighting: Sighting) -> str:
     if not sighting.entry.is_tensor:
-        return f"It is {sighting.entry.value}."
+        return f"It is {shortened(sighting.entry.value)}."
     return f"It holds {sighting.found} among {counted(math.prod(sighting.entry.shape), 'value')}."
 
 
@@ -103,9 +107,12 @@ def _across_ranks(onsets: list[Onset], ranks: list[int], manifest: Manifest, has
         sentences.append("A rank that the capture lacks may have sent it.")
     elif _is_received(entry):
         sentences.append("No rank was seen to give it any, so the reduction may have overflowed.")
-    elif len(ranks) > 1 and entry.kind in ("input", "output") and not (entry.is_of_root("input") or entry.op):
+    elif entry.kind in ("input", "output") and not entry.is_of_root("input"):
         advice = "" if manifest.settings.get("ops") else ' "ops": true shows which.'
-        sentences.append(f"A collective here may have spread one rank's to the others.{advice}")
+        if len(ranks) > 1:
+            sentences.append(f"A collective here may have spread one rank's to the others.{advice}")
+        elif advice and (entry.kind == "input" or kind_of(entry.module_class, "") not in _NEVER_EXCHANGING):
+            sentences.append(f"If ranks exchange tensors here, another may have made it.{advice}")
     if later:
         who, first = numbered("rank", sorted(each.rank for each in later)), later[0].entry
         how = f"through {first.op.name}" if first.op and _is_received(first) else f"later, at {first.name}"

@@ -33,14 +33,16 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
                 ranks.append(sightings_of([stages.with_global_layer(each, rank.is_foreign) for each in stored]))
                 whole_ranks += rank.has_all_of(step) and not errors
                 yield from found.records_of(ranks[-1])
-            faults = sum(each.is_fault for own in ranks for each in own)
+            faults = [each for own in ranks for each in own if each.is_fault]
+            is_harmless = all(each.is_in_padding for each in faults)
             # What follows a step with a NaN may have it from the weights or a cache, and is no new cause.
             if faults and was_finite:
                 onsets, is_whole = onsets_in(ranks, stages.of_rank), whole_ranks >= replica.size
-                found.blame(cause_of(onsets, replica.ranks[0].manifest, has_all_ranks=is_whole), faults)
+                cause = cause_of(onsets, replica.ranks[0].manifest, has_all_ranks=is_whole)
+                found.blame(cause, len(faults), is_harmless=is_harmless)
             elif faults:
-                found.latest.downstream += faults
-            was_finite, done = not faults, done + 1
+                found.latest.downstream += len(faults)
+            was_finite, done = is_harmless, done + 1
             if progress:
                 progress(done / total)
     yield found.summary(capture)
@@ -50,7 +52,7 @@ class _Scan:
     latest: Cause
 
     def __init__(self) -> None:
-        self._causes: dict[object, Cause] = {}
+        self._causes: dict[tuple[bool, str], Cause] = {}
         self._counts = Counter[Status]()
         self._gaps = Gaps()
         self._remarks: dict[str, dict[str, None]] = defaultdict(dict)
@@ -78,13 +80,13 @@ class _Scan:
             self._counts["passed"] += 1
             self._is_earned |= entry.selected
             if each.is_contained:
-                self._remarks["NaN or Inf that never leaves its module was passed over in"][entry.name] = None
+                self._remarks["NaN or Inf that its module discards was passed over in"][entry.name] = None
             elif each.found.negative_inf:
                 self._remarks["-inf was taken for a mask in"][entry.name] = None
 
-    def blame(self, cause: Cause, faults: int) -> None:
+    def blame(self, cause: Cause, faults: int, *, is_harmless: bool) -> None:
         """The same fault in another layer, step or replica is one cause, which stands at its earliest step."""
-        known = self._causes.get(place := in_any_layer(cause.name))
+        known = self._causes.get(place := (is_harmless, in_any_layer(cause.name)))
         if known is None or cause.step < known.step:
             cause.downstream = known.downstream if known else -1
             self._causes[place] = cause
@@ -92,10 +94,12 @@ class _Scan:
         self.latest.downstream += faults
 
     def summary(self, capture: Capture) -> Summary:
-        causes = sorted(self._causes.values(), key=lambda cause: cause.step)[:_MAX_CAUSES]
+        # NaN that stays in padding comes after any that reaches a real token.
+        places = sorted(self._causes, key=lambda place: (place[0], self._causes[place].step))
+        causes = [self._causes[place] for place in places[:_MAX_CAUSES]]
         problems, counts = [*capture.problems, *self._gaps.lines()], self._counts
         if not (problems or causes or self._is_earned):
-            watched = max((rank.end.watched for each in capture.replicas for rank in each.ranks if rank.end), default=0)
+            watched = max((replica.watched for replica in capture.replicas), default=0)
             why = f"its trigger watched {counted(watched, 'step')} and never fired" if watched else "it has no tensor"
             problems.append(f"Nothing was scanned, since {why}.")
         notes = [note for replica in capture.replicas for note in _limits_of(replica)]

@@ -12,6 +12,8 @@ from dumpd.store.records import Entry, Statistics
 from dumpd.store.roles import last_word
 from dumpd.store.statistics import statistics_of
 
+_DISCARDING = ("aten.where", "aten.masked_fill", "aten.nan_to_num")
+
 
 @dataclass(slots=True, eq=False)
 class Sighting:
@@ -26,7 +28,7 @@ class Sighting:
     is_in_padding: bool = False
     """Its NaN and Inf lie only in rows that the attention mask leaves out."""
     is_contained: bool = False
-    """An operator's result whose NaN or Inf never leaves its module."""
+    """An operator's result whose NaN or Inf is discarded within its module."""
 
     @property
     def is_fault(self) -> bool:
@@ -45,13 +47,19 @@ def sightings_of(step: list[Stored]) -> list[Sighting]:
 
 def _has_numbers(entry: Entry) -> bool:
     is_number = isinstance(entry.value, float) and entry.kind != "input"
-    return entry.is_tensor or bool(entry.dropped) or is_number or non_finite_in(entry, None) != FINITE
+    return entry.is_tensor or is_number or bool(_why_unseen(entry)) or non_finite_in(entry, None) != FINITE
+
+
+def _why_unseen(entry: Entry) -> str | None:
+    if entry.opaque and entry.is_of_root("output") and entry.name in ("output", "output.0"):
+        return f"a {entry.opaque}, which dumpd cannot look into. Return a tuple, a dict or a dataclass"
+    return f"dropped: {entry.dropped}" if entry.dropped else None
 
 
 def _look_at(stored: Stored, known: dict[object, Statistics | None]) -> Sighting:
     entry = stored.entry
-    if (stats := entry.stats) is None and entry.dropped:
-        return Sighting(stored, entry, gap=f"dropped: {entry.dropped}")
+    if (stats := entry.stats) is None and (gap := _why_unseen(entry)):
+        return Sighting(stored, entry, gap=gap)
     if stats is None and entry.is_tensor and epsilon(entry.dtype or ""):
         # One module's output is usually the next one's input, stored once.
         if (place := (stored.file.path, entry.key)) not in known:
@@ -68,10 +76,12 @@ def _look_at(stored: Stored, known: dict[object, Statistics | None]) -> Sighting
 def _mark_contained(step: list[Sighting]) -> None:
     """Code may well compute a NaN and then drop it, as `where(x > 0, log(x), 0)` does."""
     is_clean_after: dict[str | None, bool] = {}
+    cleaned: set[object] = set()
     is_in_outputs = False
     for at in reversed(range(len(step))):
         entry, is_clean = step[at].entry, not (step[at].found.is_fault or step[at].gap)
         if entry.kind == "output":
+            cleaned.clear()
             is_in_outputs = is_in_outputs and step[at + 1].entry.module == entry.module
             is_clean_after[entry.module] = is_clean and (not is_in_outputs or is_clean_after[entry.module])
         elif entry.kind == "input" and not is_clean:
@@ -79,7 +89,10 @@ def _mark_contained(step: list[Sighting]) -> None:
         elif entry.op is not None and entry.op.group is not None and not is_clean:
             is_clean_after[entry.module] = False
         elif entry.op is not None:
-            step[at].is_contained = not is_clean and is_clean_after.get(entry.module, False)
+            place = entry.module, entry.shape
+            step[at].is_contained = not is_clean and (is_clean_after.get(entry.module, False) or place in cleaned)
+            if is_clean and entry.op.name.startswith(_DISCARDING):
+                cleaned.add(place)
         is_in_outputs = entry.kind == "output"
 
 
