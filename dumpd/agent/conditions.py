@@ -2,7 +2,7 @@
 
 import math
 
-from dumpd.protocol.names import counted, shortened
+from dumpd.protocol.names import counted
 from dumpd.protocol.triggers import Trigger
 from dumpd.store.dtypes import epsilon
 from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in, statistics_of_number
@@ -53,7 +53,7 @@ class Conditions:
         if (found := non_finite_in(entry, stats := entry.stats)) is not FINITE:
             condition = "nan" if found.nan and self._on_nan else "inf" if found.inf and self._on_inf else None
             if condition and stats is None:
-                return condition, f"{entry.name} is {shortened(entry.value)}."
+                return condition, f"{entry.name} holds {found}."
             if condition:
                 return condition, f"{entry.name} holds {found} among {counted(math.prod(entry.shape), 'value')}."
         if self._followed and (stats := stats or statistics_of_number(entry)) and _has_a_history(entry, stats):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import dumpd
-from tests.support.captures import assert_same_statistics, recorded
-from tests.support.models import Function, mlp
+from tests.support.captures import assert_same_statistics, during, recorded
+from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import Ranks, wait_until
 
 VALUES = torch.arange(140_003.0).sin().mul(9).round()
@@ -49,6 +49,69 @@ def test_a_trigger_saves_the_steps_that_led_to_it(tmp_path, when, odd):
     capture = dumpd.load(tmp_path)
     saved = [capture.tensor("output", step=step)[0] for step in range(capture.steps)]
     assert (capture.problems, saved) == ([], [] if odd < 0 else [28, 29, 30])
+
+
+@pytest.mark.parametrize("settings", [{"mode": "stats"}, {"trigger": "nonfinite,norm"}, {"mode": "stats", "ops": True}])
+def test_watching_changes_no_result_and_draws_no_random_number(tmp_path, settings):
+    def train(model):
+        torch.manual_seed(0)
+        (loss := torch.dropout(model(prompt())["logits"], 0.5, True).square().sum()).backward()
+        return [loss, torch.rand(1), *(weight.grad for weight in model.parameters())]
+
+    with dumpd.record(tmp_path, model := llama(), grads=True, params=True, **settings):
+        watched = train(model)
+    assert all(map(torch.equal, watched, train(llama())))
+
+
+@pytest.mark.parametrize(("when", "odd"), [("max", 40.0), ("nan", math.nan), ("inf", [1.0, math.inf])])
+def test_a_dumped_loss_sets_a_trigger_off(tmp_path, when, odd):
+    with dumpd.record(tmp_path, trigger=when):
+        for step in range(40):
+            dumpd.dump("tokens seen", 10**9 * (step == 25))
+            dumpd.dump("loss", odd if step == 30 else 3 - step / 50)
+            dumpd.step()
+    fired = dumpd.load(tmp_path).fired
+    assert (fired.name, fired.watched_step) == ("loss", 30)
+
+
+def test_a_gradient_of_negative_inf_sets_a_trigger_off(tmp_path):
+    with dumpd.record(tmp_path, model := Function(lambda x: -x.sqrt()), trigger="inf", grads=True):
+        model(torch.zeros(2, requires_grad=True)).sum().backward()
+    assert dumpd.load(tmp_path).fired.name == "input.0.grad"
+
+
+def test_a_step_that_raises_is_still_saved(tmp_path):
+    model = Function(lambda x: model.root(x).multinomial(1), root=Function(torch.sqrt))
+    with pytest.raises(RuntimeError, match="probability"), dumpd.record(tmp_path, model, trigger="nan"):  # noqa: PT012
+        for value in (3.0, 2.0, -1.0):
+            model(torch.tensor([value]))
+    capture = dumpd.load(tmp_path)
+    assert (capture.fired.name, capture.tensor("input.0", step=2).item()) == ("root.output", -1)
+
+
+def test_a_full_ring_keeps_the_newest_values_and_says_what_it_shed(tmp_path, monkeypatch):
+    def run(model):
+        for step in range(10):
+            model(torch.full((2**16,), 7.5 - step))
+
+    monkeypatch.setenv("DUMPD_QUEUE_BYTES", "1200KiB")
+    capture = during(tmp_path, Function(torch.sqrt), run, trigger="nan")
+    assert (capture.status, "ring had no room" in capture.problems[0]) == ("incomplete", True)
+    assert capture.tensor("input.0", step=3)[0] == -0.5
+
+
+@pytest.mark.models
+def test_no_statistic_fires_on_a_healthy_server(tmp_path):
+    def serve(model):
+        torch.manual_seed(0)
+        for length in torch.randint(1, 60, (30,)).tolist():
+            ids, cache = torch.randint(256, (1, length)), None
+            for _ in range(int(torch.randint(1, 30, ()))):
+                result = model(ids, past_key_values=cache)
+                ids, cache = result.logits[:, -1].softmax(-1).multinomial(1), result.past_key_values
+
+    model = llama("transformers", attention="eager")
+    assert during(tmp_path, model, serve, mode="stats", trigger="nonfinite,min,max,mean,norm,zeros").fired is None
 
 
 @pytest.mark.parametrize(

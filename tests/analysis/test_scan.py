@@ -218,15 +218,18 @@ def test_the_route_and_the_client(controller):
 
 @pytest.fixture(scope="module")
 def replica(tmp_path_factory):
-    yield (ranks := Replica(tmp_path_factory.mktemp("ranks")))
-    ranks.kill()
-    wait_until(lambda: not shared_controller.live_ranks(ranks.job))
+    with Controller(tmp_path_factory.mktemp("dumps")) as running:
+        ranks = Replica(running, tmp_path_factory.mktemp("ranks"))
+        ranks.controller = running
+        yield ranks
+        ranks.kill()
 
 
 @pytest.fixture
 def cause(replica, tmp_path):
     def run(program, **arguments):
-        assert replica.run(program, path=(path := new_folder(tmp_path)), **arguments) == [None] * 3
+        path = new_folder(tmp_path)
+        assert replica.run(program, path=path, **arguments) == [None] * 3
         report = scanned(dumpd.load(path))
         assert (report.problems, report.other_causes) == ([], [])
         return report.cause

@@ -6,7 +6,7 @@ from dumpd.analysis.scanning.origins import Onset, place_of
 from dumpd.analysis.scanning.sightings import Sighting
 from dumpd.compare.operators import kind_of
 from dumpd.compare.records import Cause
-from dumpd.protocol.names import counted, numbered, shortened
+from dumpd.protocol.names import counted, numbered
 from dumpd.store.records import OWN_SUFFIX, Entry, Manifest
 
 _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
@@ -27,7 +27,7 @@ def cause_of(onsets: list[Onset], manifest: Manifest, *, has_all_ranks: bool) ->
 
 def holding(sighting: Sighting) -> str:
     if not sighting.entry.is_tensor:
-        return f"It is {shortened(sighting.entry.value)}."
+        return f"It holds {sighting.found}."
     return f"It holds {sighting.found} among {counted(math.prod(sighting.entry.shape), 'value')}."
 
 

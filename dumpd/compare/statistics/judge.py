@@ -57,6 +57,8 @@ class Judge:
         self.doubt: str | None = None
         """Why failures prove nothing from here on. A cache or the weights carry that into later steps."""
         self.negligible: set[str] = set()
+        self.coarse_error = 0.0
+        """The worst that has passed as rounding in 16 bits or fewer. Statistics of most bugs are as near as that."""
 
     def judge(self, outcomes: Sequence[Outcome], round: Round) -> None:
         self.negligible |= _negligible_weights(outcomes)
@@ -99,6 +101,8 @@ class _RoundJudge:
             if rule is None and not self._has_failed and worst.error > self._jump(entry, dtype) / 2:
                 outcome.revise("skipped", self._doubt_about(outcome, dtype) or _JUMP)
             self._learn(outcome, dtype, 0.0 if is_excused else worst.error)
+            if rule is None and _is_coarse(dtype) and worst.error > _own_rounding(outcome):
+                judge.coarse_error = max(judge.coarse_error, 0.0 if is_excused else worst.error)
         elif not self._has_failed and (doubt := self._doubt_about(outcome, dtype)):
             outcome.revise("skipped", doubt)
             judge.doubt = doubt
@@ -121,9 +125,8 @@ class _RoundJudge:
     def _limit(self, outcome: Outcome, dtype: str | None) -> float:
         if dtype is None:
             return 0.0
-        entry, judge, reading = outcome.pair.entry, self._judge, outcome.readings[0]
-        floor = 4 * own_rounding(reading.baseline.copies[0][1], reading.target.copies[0][1])
-        floor = max(floor, _GROWTH * judge.noise.get(in_any_layer(entry.name), 0.0))
+        entry, judge = outcome.pair.entry, self._judge
+        floor = max(4 * _own_rounding(outcome), _GROWTH * judge.noise.get(in_any_layer(entry.name), 0.0))
         limit = without_inputs(dtype, None if entry.is_per_weight else self._tokens, (self._noise, self._noise)).whole
         is_plain = entry.kind == "output" and not judge.tree.children.get(entry.module) and entry.module in self._given
         is_plain &= _kind(entry.module, judge) in ("simple", "norm", "activation")
@@ -137,7 +140,7 @@ class _RoundJudge:
     def _jump(self, entry: Entry, dtype: str | None) -> float:
         """16 bits allow much in all. But where every module is seen, noise builds up and only a bug jumps."""
         is_followed = entry.kind in ("input", "output") and not (self._judge.is_filtered or entry.is_of_root("input"))
-        if not is_followed or (epsilon(dtype or "") or 0.0) <= _COARSE:
+        if not is_followed or not _is_coarse(dtype):
             return math.inf
         seen = max(self._noise, rounding(dtype), self._judge.noise.get(in_any_layer(entry.name), 0.0))
         return _JUMP_GAIN * seen * max(1.0, self._score_size or 0.0)
@@ -159,7 +162,7 @@ class _RoundJudge:
 
     def _doubt_about(self, outcome: Outcome, dtype: str | None) -> str | None:
         entry, worst, judge = outcome.pair.entry, outcome.readings[0].worst, self._judge
-        maker, is_coarse = maker_of(entry), (epsilon(dtype or "") or 0.0) > _COARSE
+        maker, is_coarse = maker_of(entry), _is_coarse(dtype)
         if _is_a_mask(entry) or (judge.rules and dtype):
             return None
         if self._is_padded:
@@ -198,6 +201,15 @@ class _RoundJudge:
 def _doubt(reading: Reading, is_accepted: bool) -> tuple[bool, bool, float]:
     """A sum has only two statistics to be wrong in, so it must fit clearly, and is never the nearest misfit."""
     return not is_accepted, reading.is_partial and not is_accepted, reading.worst.error
+
+
+def _is_coarse(dtype: str | None) -> bool:
+    return (epsilon(dtype or "") or 0.0) > _COARSE
+
+
+def _own_rounding(outcome: Outcome) -> float:
+    reading = outcome.readings[0]
+    return own_rounding(reading.baseline.copies[0][1], reading.target.copies[0][1])
 
 
 def _kind(module: str | None, judge: Judge) -> str:

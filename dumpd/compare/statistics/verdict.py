@@ -30,6 +30,11 @@ _LIMITS = (
     "Only statistics were compared. They show no token, element or pattern, and a difference in a few elements "
     'can be lost in the whole. For those, capture with "mode": "tensors".'
 )
+_TOO_COARSE = (
+    "The runs differ by a relative L2 error of up to about {:.2g}. Rounding in 16 bits can do that, and so can most "
+    'bugs: statistics cannot tell them apart. Capture with "mode": "tensors", or say what you accept, as in '
+    "--diff-threshold '.*' 'rel_l2 <= 0.1'."
+)
 
 
 class StatisticsTally:
@@ -92,6 +97,8 @@ class StatisticsTally:
         coverage, left_out = coverage_of(schedule.aligner, schedule.rounds, schedule.matches, schedule.batches, options)
         (notes if options.common_tokens else problems).extend(left_out)
         problems += self._gaps.lines()
+        if self._judge.coarse_error and not cause:
+            problems.append(_TOO_COARSE.format(self._judge.coarse_error))
         if not (problems or self._earned or cause):
             problems.append("Nothing was compared. Check the filters and the steps.")
         return Summary(
