@@ -105,10 +105,11 @@ def test_no_statistic_fires_on_a_healthy_server(tmp_path):
     def serve(model):
         torch.manual_seed(0)
         for length in torch.randint(1, 60, (30,)).tolist():
-            ids, cache = torch.randint(256, (1, length)), None
+            ids, cache = torch.randint(256, (1, length)), {}
             for _ in range(int(torch.randint(1, 30, ()))):
-                result = model(ids, past_key_values=cache)
-                ids, cache = result.logits[:, -1].softmax(-1).multinomial(1), result.past_key_values
+                result = model(ids, **cache)
+                ids = result.logits[:, -1].softmax(-1).multinomial(1)
+                cache = {key: result[key] for key in result if key != "logits"}
 
     model = llama("transformers", attention="eager")
     assert during(tmp_path, model, serve, mode="stats", trigger="nonfinite,min,max,mean,norm,zeros").fired is None

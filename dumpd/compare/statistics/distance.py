@@ -12,6 +12,8 @@ from dumpd.store.statistics import count_of
 _FINGERPRINT_SPREAD = 2.0
 """Fingerprints differ by the tensors' distance times a number near a standard normal one. The rest are lower bounds."""
 _MASK_OVER_VALUES = 30
+_LEAST_INTEGER_CHANGE = 0.1
+"""What a change of 1 does to a fingerprint at the least, after its gain."""
 _WIDE = ("float64", "complex128", "int32", "int64", "uint32", "uint64")
 
 
@@ -98,6 +100,8 @@ def own_rounding(*sides: Figures) -> float:
 
 def distance(baseline: Figures, target: Figures) -> Distance:
     checks_order = not target.finite or (baseline.fingerprint is not None and target.fingerprint is not None)
+    # A fingerprint takes NaN and Inf for zeros, so among zeros alone they may lie anywhere.
+    checks_order &= not (0 < target.finite < target.count and target.norm == 0)
     if baseline.non_finite != target.non_finite:
         left, right = (_in_words(side.non_finite or (0, 0, 0)) for side in (baseline, target))
         return Distance(math.inf, f"It has {left} in the baseline, and {right} in the target", is_non_finite=True)
@@ -112,6 +116,8 @@ def distance(baseline: Figures, target: Figures) -> Distance:
     scale = scale or max(
         abs(each or 0.0) for side in (baseline, target) for each in (side.low, side.high, side.fingerprint)
     )
+    # Among large integers, a small change can pass for the sums' own rounding.
+    checks_order &= not (is_exact and scale * own_rounding(baseline, target) > _LEAST_INTEGER_CHANGE)
     # Each gives a distance between the tensors. A masked tensor's largest value is all that shows of its real ones.
     gains = {"norm": 1.0, "mean": root, "low": 1.0, "high": 1.0, "fingerprint": 1 / _FINGERPRINT_SPREAD}
     if is_masked:

@@ -71,7 +71,9 @@ class Judge:
 class _RoundJudge:
     def __init__(self, judge: Judge, round: Round) -> None:
         self._judge, self._tokens = judge, round.token_count
-        self._is_padded = not all(batch.is_real.all() for batch in round.target_batches)
+        padded = (batch for batch in round.target_batches if not batch.is_real.all())
+        self._padding: dict[tuple[int, ...], float] = {batch.grid: 1 - batch.is_real.mean() for batch in padded}
+        """Its share of the tokens, by the batch's rows and columns."""
         self._has_equal_ids = round.by_rows().has_equal_ids
         self._noise = judge.drift
         self._activations: str | None = None
@@ -100,9 +102,11 @@ class _RoundJudge:
         if accepts(worst.error) or (is_excused and not worst.is_non_finite):
             if rule is None and not self._has_failed and worst.error > self._jump(entry, dtype) / 2:
                 outcome.revise("skipped", self._doubt_about(outcome, dtype) or _JUMP)
-            self._learn(outcome, dtype, 0.0 if is_excused else worst.error)
-            if rule is None and _is_coarse(dtype) and worst.error > _own_rounding(outcome):
-                judge.coarse_error = max(judge.coarse_error, 0.0 if is_excused else worst.error)
+            # Equal tensors' statistics differ a little, if one side's were worked out from stored values.
+            if not (is_excused or (_is_coarse(dtype) and worst.error <= _own_rounding(outcome))):
+                self._learn(outcome, dtype, worst.error)
+                if rule is None and _is_coarse(dtype):
+                    judge.coarse_error = max(judge.coarse_error, worst.error)
         elif not self._has_failed and (doubt := self._doubt_about(outcome, dtype)):
             outcome.revise("skipped", doubt)
             judge.doubt = doubt
@@ -165,7 +169,7 @@ class _RoundJudge:
         maker, is_coarse = maker_of(entry), _is_coarse(dtype)
         if _is_a_mask(entry) or (judge.rules and dtype):
             return None
-        if self._is_padded:
+        if self._padding and not self._outgrows_padding(outcome):
             # Back ends differ in what they give a row that attends to nothing, and padding may hold any id.
             may_have_attended = self._score_size is not None or (judge.is_filtered and not entry.role)
             may_have_attended |= is_coarse and self._has_attended and not worst.is_non_finite
@@ -183,6 +187,17 @@ class _RoundJudge:
         if worst.error <= _SCORE_GAIN * (self._score_size or 0.0) * max(self._noise, rounding(dtype)):
             return _SWAMPED
         return _DRIFT if worst.error <= _GROWTH * self._noise else None
+
+    def _outgrows_padding(self, outcome: Outcome) -> bool:
+        """Whether one run has more NaN and Inf than padding can hold, and the other has not."""
+        reading, shape = outcome.readings[0], outcome.pair.entry.shape
+        if (room := self._padding.get(shape[:2])) is None or not reading.worst.is_non_finite:
+            return False
+        ours, theirs = (
+            any(sum((each.non_finite or ())[:2]) > room * each.count + 0.5 for _, each in side.copies)
+            for side in (reading.baseline, reading.target)
+        )
+        return ours != theirs
 
     def _follow_attention(self, entry: Entry) -> None:
         maker = maker_of(entry)

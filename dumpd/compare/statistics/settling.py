@@ -8,7 +8,7 @@ from dumpd.compare.scope import is_a_setting
 from dumpd.compare.statistics.outcomes import Outcome
 
 UNORDERED = (
-    "alike, but its statistics do not show the order of its values, being of unlike shards or drowned by a mask, and "
+    "alike, but its statistics do not show each value's place, being of unlike shards, a mask or huge integers, and "
     'nothing later vouches for it. Also capture what follows it, or use "mode": "tensors"'
 )
 _NEVER_SUMMED = "right only as a sum over the ranks, and nothing later shows that the model takes that sum"
