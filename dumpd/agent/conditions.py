@@ -18,6 +18,8 @@ _USUAL_FURTHEST = 2.5
 """In standard deviations, over a short history. Activations have heavy tails, which their variance understates."""
 _LEAST_SPREAD = 0.05
 """Of a statistic's own scale. One that has hardly moved so far must not fire on a tremor."""
+_LEAST_SPREAD_OF_EXTREMES = 0.5
+"""One element sets them. In healthy training, a gradient's grew nearly fourfold from one step to the next."""
 
 
 class _History:
@@ -65,18 +67,19 @@ class Conditions:
     def _departure(self, entry: Entry, stats: Statistics, name: str) -> str | None:
         if stats.norm is None:
             return None
-        size = stats.norm / math.sqrt(max(1, (count := count_of(entry)) - stats.inf - stats.nan))
+        size = stats.norm / math.sqrt(max(1, count_of(entry) - stats.inf - stats.nan))
         # A norm grows with the batch, and the root mean square does not.
         value: float = size if name == "norm" else getattr(stats, name)
-        # A prompt is unlike a decoded token, so each order of size has its own history.
-        series = (entry.name, entry.layer_id, entry.call, name, count.bit_length())
+        # A prompt is unlike a decoded token, so each dimension's order of size has its own history.
+        series = (entry.name, entry.layer_id, entry.call, name, *map(int.bit_length, entry.shape))
         if (history := self._histories.get(series)) is None:
             if len(self._histories) >= _MAX_SERIES:
                 self.is_full = True
                 return None
             history = self._histories[series] = _History()
         scale = 1.0 if name == "zeros" else max(abs(history.mean), 0.0 if name == "norm" else size)
-        spread = max(math.sqrt(history.variance), history.furthest / _USUAL_FURTHEST, _LEAST_SPREAD * scale)
+        least = _LEAST_SPREAD_OF_EXTREMES if name in ("min", "max") else _LEAST_SPREAD
+        spread = max(math.sqrt(history.variance), history.furthest / _USUAL_FURTHEST, least * scale)
         if history.count >= self._trigger.history and abs(value - history.mean) > self._trigger.sigmas * spread:
             what = {"norm": "root mean square", "zeros": "share of zeros"}.get(name, name)
             return (

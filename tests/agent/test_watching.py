@@ -4,10 +4,13 @@ import pytest
 import torch
 
 import dumpd
+from dumpd.controller.long_captures import totals_so_far
+from tests.support.architectures import TEXTS
 from tests.support.captures import assert_same_statistics, during, recorded
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import Ranks, wait_until
 
+EVERYTHING = "nonfinite,min,max,mean,norm,zeros"
 VALUES = torch.arange(140_003.0).sin().mul(9).round()
 TENSORS = {
     **{str(dtype): VALUES.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64)},
@@ -112,7 +115,41 @@ def test_no_statistic_fires_on_a_healthy_server(tmp_path):
                 cache = {key: result[key] for key in result if key != "logits"}
 
     model = llama("transformers", attention="eager")
-    assert during(tmp_path, model, serve, mode="stats", trigger="nonfinite,min,max,mean,norm,zeros").fired is None
+    assert during(tmp_path, model, serve, mode="stats", trigger=EVERYTHING).fired is None
+
+
+@pytest.mark.models
+def test_healthy_training_fires_nothing_until_its_gradients_explode(tmp_path):
+    model, text = llama().train(), torch.tensor(list(" ".join(TEXTS).encode()))
+    optimizer, _ = torch.optim.AdamW(model.parameters(), 1e-3), torch.manual_seed(0)
+    with dumpd.record(tmp_path, model, mode="stats", grads=True, params=True, trigger=EVERYTHING):
+        for step in range(70):
+            ids = torch.stack([text[start : start + 33] for start in torch.randint(len(text) - 33, (4,))])
+            loss = torch.nn.functional.cross_entropy(model(ids[:, :-1])["logits"].mT, ids[:, 1:])
+            optimizer.zero_grad()
+            (loss * (10 if step == 65 else 1)).backward()
+            optimizer.step()
+    fired = dumpd.load(tmp_path).fired
+    assert (fired.watched_step, fired.name) == (65, "output.logits.grad")
+
+
+def test_a_short_prompt_is_not_held_against_decoded_tokens(tmp_path):
+    shapes = [(1, 16)] * 30 + [(4, 4)]
+    model = Function(lambda x: x.softmax(-1))
+    assert not during(tmp_path, model, lambda _: [model(torch.ones(each)) for each in shapes], trigger="norm").fired
+
+
+def test_a_long_capture_is_totalled_as_its_journal_grows(tmp_path):
+    def run(model):
+        for _ in range(6):
+            model(torch.ones(4))
+
+    journal = next((capture := during(tmp_path, mlp(), run, mode="stats")).path.glob("*/journal.jsonl"))
+    whole, size = journal.read_bytes(), sum(file.stat().st_size for file in capture.path.glob("*/*.safetensors"))
+    for end in (len(whole) // 3, len(whole) // 2, None):
+        journal.write_bytes(whole[:end])
+        (totals,) = totals_so_far(capture.path, 0)
+    assert (totals.steps, totals.tensors, totals.bytes, totals.dropped) == (6, 48, size, 0)
 
 
 @pytest.mark.parametrize(
