@@ -4,6 +4,7 @@ malloc would do neither: fresh pages cost more than the copy into them, and snap
 tensors leave holes that stay resident.
 """
 
+import contextlib
 import mmap
 import threading
 import weakref
@@ -15,6 +16,10 @@ SLAB_BYTES = 4 * 2**20
 _NO_SLAB = memoryview(b"")
 
 
+class _Slabs(list[mmap.mmap]):
+    """A list that can be referred to weakly."""
+
+
 class Arena:
     """A slab is used again only once every view of it is gone, so a snapshot may be kept for any time."""
 
@@ -22,7 +27,7 @@ class Arena:
         """`spare_bytes` says how much may lie idle."""
         self._spare_bytes = spare_bytes
         self._lock = threading.RLock()
-        self._idle: list[mmap.mmap] = []
+        self._idle = _Slabs()
         self._slab: mmap.mmap | None = None
         self._view = _NO_SLAB
         self._filled = 0
@@ -43,12 +48,12 @@ class Arena:
     def release(self) -> None:
         """Slabs that are still in use go with their last view."""
         with self._lock:
-            self._idle, self._slab, self._view, self._filled = [], None, _NO_SLAB, 0
+            self._idle, self._slab, self._view, self._filled = _Slabs(), None, _NO_SLAB, 0
 
     def _fresh_room(self, size: int) -> memoryview:
         slab = self._take_slab(size)
         lease = np.frombuffer(slab, np.uint8)
-        weakref.finalize(lease, self._idle.append, slab).atexit = False
+        weakref.finalize(lease, _put_back, weakref.ref(self._idle), slab).atexit = False
         view = lease.data
         if size >= SLAB_BYTES:
             _discard_from(slab, size)
@@ -71,8 +76,15 @@ class Arena:
         return slab or mmap.mmap(-1, max(size, SLAB_BYTES), flags=mmap.MAP_PRIVATE)
 
 
+def _put_back(idle: "weakref.ref[_Slabs]", slab: mmap.mmap) -> None:
+    """Weakly, or one snapshot that outlives its capture would keep all that capture's slabs."""
+    if (slabs := idle()) is not None:
+        slabs.append(slab)
+
+
 def _discard_from(slab: mmap.mmap, start: int) -> None:
     """Nobody is charged for a slab's unused end, so it must not stay resident."""
     start += -start % mmap.PAGESIZE
     if len(slab) - start > len(slab) // 16:
-        slab.madvise(mmap.MADV_DONTNEED, start)
+        with contextlib.suppress(OSError):  # A process that locks its memory is refused.
+            slab.madvise(mmap.MADV_DONTNEED, start)
