@@ -25,16 +25,19 @@ _LEAST_SPREAD_OF_EXTREMES = 0.5
 class _History:
     """A running mean and variance, which forget slowly."""
 
-    __slots__ = ("count", "furthest", "mean", "variance")
+    __slots__ = ("count", "furthest", "mean", "size", "variance")
 
     def __init__(self) -> None:
         self.count, self.mean, self.variance, self.furthest = 0, 0.0, 0.0, 0.0
+        self.size = 0.0
+        """The tensor's usual root mean square."""
 
-    def add(self, value: float, memory: int) -> None:
+    def add(self, value: float, size: float, memory: int) -> None:
         self.count += 1
         share, change = 1 / min(self.count, memory), value - self.mean
         self.furthest = max(self.furthest * (1 - share / _MEMORY), abs(change) * (self.count > 1))
         self.mean += share * change
+        self.size += share * (size - self.size)
         self.variance = (1 - share) * (self.variance + share * change * change)
 
 
@@ -77,7 +80,7 @@ class Conditions:
                 self.is_full = True
                 return None
             history = self._histories[series] = _History()
-        scale = 1.0 if name == "zeros" else max(abs(history.mean), 0.0 if name == "norm" else size)
+        scale = 1.0 if name == "zeros" else max(abs(history.mean), history.size)
         least = _LEAST_SPREAD_OF_EXTREMES if name in ("min", "max") else _LEAST_SPREAD
         spread = max(math.sqrt(history.variance), history.furthest / _USUAL_FURTHEST, least * scale)
         if history.count >= self._trigger.history and abs(value - history.mean) > self._trigger.sigmas * spread:
@@ -86,7 +89,7 @@ class Conditions:
                 f"The {what} of {entry.name} is {value:.4g}. Over {counted(history.count, 'like step')} before, "
                 f"it was {history.mean:.4g}, give or take {math.sqrt(history.variance):.2g}."
             )
-        history.add(value, _MEMORY * self._trigger.history)
+        history.add(value, size, _MEMORY * self._trigger.history)
         return None
 
 

@@ -77,6 +77,16 @@ def test_a_dumped_loss_sets_a_trigger_off(tmp_path, when, odd):
     assert (fired.name, fired.watched_step) == ("loss", 30)
 
 
+@pytest.mark.parametrize("when", ["min", "max", "norm"])
+def test_a_tensor_that_grows_as_a_whole_sets_a_trigger_off(tmp_path, when):
+    draws = torch.Generator().manual_seed(0)
+    with dumpd.record(tmp_path, trigger=when):
+        for step in range(40):
+            dumpd.dump("x", torch.randn(64, generator=draws) * (1000 if step == 30 else 1))
+            dumpd.step()
+    assert dumpd.load(tmp_path).fired.watched_step == 30
+
+
 def test_a_gradient_of_negative_inf_sets_a_trigger_off(tmp_path):
     with dumpd.record(tmp_path, model := Function(lambda x: -x.sqrt()), trigger="inf", grads=True):
         model(torch.zeros(2, requires_grad=True)).sum().backward()
