@@ -37,7 +37,6 @@ from dumpd.protocol.messages import (
 )
 from dumpd.protocol.names import check_agent_address, check_name
 
-_BUSY_TICK_SECONDS = 0.02
 _FLUSH_SECONDS = 10.0
 """The longest that `detach`, and so the end of the process, waits for files."""
 
@@ -165,7 +164,7 @@ class Agent:
         sent, sent_at = None, 0.0
         while not self._leaving.is_set() and self._model() is not None:
             # Asked before the report is made, so that a writer which finishes in between is not slept through.
-            is_busy = self._orders.is_busy
+            until_tick = self._orders.seconds_until_tick
             status = self._status(self._identify())
             news = (status.identity, status.serial, status.windows, status.warnings)
             is_due = news != sent or time.monotonic() - sent_at >= HEARTBEAT_SECONDS
@@ -173,7 +172,7 @@ class Agent:
                 sent, sent_at, is_due = news, time.monotonic(), False
             until_heartbeat = HEARTBEAT_SECONDS if is_due else sent_at + HEARTBEAT_SECONDS - time.monotonic()
             # Each message is the controller's whole wish, so a rank that was frozen skips those it missed.
-            if frames := link.receive(_BUSY_TICK_SECONDS if is_busy else until_heartbeat, until_writable=is_due):
+            if frames := link.receive(min(until_tick, until_heartbeat), until_writable=is_due):
                 self._obey(frames[-1])
             elif link.silent_seconds > REDIAL_SECONDS:
                 link.hang_up()

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from dumpd.agent import torch_private
+from dumpd.agent.torch_private import is_tracing
 
 Call = Callable[..., Any]
 Around = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]

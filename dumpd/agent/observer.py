@@ -1,6 +1,7 @@
 """Turns module calls and `dump` calls into entries. It runs on the serving thread and raises nothing into it."""
 
 import threading
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -29,7 +30,7 @@ def is_lazy(value: object) -> bool:
 
 
 class _Slot(msgspec.Struct, gc=False):
-    """What is the same on every call, for one of a module's arguments or for its result."""
+    """What is the same on every call, for one of a module's arguments, its result, or a member of either."""
 
     name: str
     kind: str
@@ -41,6 +42,10 @@ class _Slot(msgspec.Struct, gc=False):
     """Its keyword, where it has one."""
     is_always_kept: bool
     """Selected whatever its step and tags, and not the root's, whose inputs may have a role."""
+    members: "dict[object, _Slot] | None" = None
+    """Where it has held a tuple of tensors."""
+    opaque: tuple[type, Opaque] | None = None
+    """The last class that it held and that `flatten` does not look into."""
 
 
 class _Callers(threading.local):
@@ -76,17 +81,18 @@ class Observer:
             self.called.add(path)
             if step.first_pass is not None:
                 step.first_pass.note(path, call)
-        for index, value in enumerate(args):
-            self._capture(step, site, call, index, value)
+        slots = self._slots[path]
+        if args:
+            self._capture(step, site, call, slots, enumerate(args))
         if kwargs:
-            for keyword, value in kwargs.items():
-                self._capture(step, site, call, keyword, value)
+            self._capture(step, site, call, slots, kwargs.items())
         callers.append(path)
         return site, call
 
     def leave(self, step: Step, call: OpenCall, result: Any) -> None:
         self._callers.paths.pop()
-        self._capture(step, call[0], call[1], None, result)
+        site, occasion = call
+        self._capture(step, site, occasion, self._slots[site.info.path], ((None, result),))
 
     def abandon(self, step: Step, call: OpenCall, error_name: str) -> None:
         self._callers.paths.pop()
@@ -100,29 +106,50 @@ class Observer:
         except Exception as error:
             step.note_problem(f"dumpd.dump failed with {describe(error)}.")
 
-    def _capture(self, step: Step, site: Site, call: Occasion, key: int | str | None, value: Any) -> None:
-        """`key` is an argument's position or keyword, or None for the result."""
-        try:
-            slot = self._slots[site.info.path].get(key) or self._new_slot(site, key)
-            if step.rows and value is not None and slot.parameter in step.rows.bookkeeping:
-                value = Opaque(type(value).__name__)
-            # Most values take the short way. It runs in caches that the model has just emptied, so each call counts.
-            if slot.is_always_kept and (value is None or (type(value) is Tensor and not value.is_nested)):
+    def _capture(
+        self,
+        step: Step,
+        site: Site,
+        call: Occasion,
+        slots: dict[object, _Slot],
+        values: Iterable[tuple[int | str | None, Any]],
+        within: _Slot | None = None,
+    ) -> None:
+        """Each value's key is an argument's position or keyword, None for the result, or a place in a tuple."""
+        for key, value in values:
+            try:
+                slot = slots.get(key) or slots.setdefault(key, self._new_slot(site, key, within))
+                if step.rows and value is not None and slot.parameter in step.rows.bookkeeping:
+                    value = Opaque(type(value).__name__)
+                # Most values take a short way. It runs in caches that the model has just emptied, so each call counts.
+                held, is_kept = type(value), slot.is_always_kept
+                if is_kept and ((held is Tensor and not value.is_nested) or value is None or held is bool):
+                    pass
+                elif is_kept and slot.opaque and slot.opaque[0] is held:
+                    value = slot.opaque[1]
+                elif is_kept and held is tuple and within is None and value and type(value[0]) is Tensor:
+                    members = slot.members = slot.members or {}
+                    self._capture(step, site, call, members, enumerate(value), slot)
+                    continue
+                else:
+                    self._capture_leaves(step, site, call, key, slot, value)
+                    continue
                 entry = Entry(
                     slot.name, slot.kind, next(step.order), slot.module, slot.module_class, slot.layer_id,
-                    call.parent, call.index, call.tags, slot.alias, recompute=call.recompute,
+                    call.parent, call.index, call.tags, slot.alias,
                 )  # fmt: skip
+                entry.recompute = call.recompute
                 step.add(entry, value)
-            else:
-                self._capture_leaves(step, site, call, key, slot, value)
-        except Exception as error:
-            kind = "output" if key is None else "input"
-            step.note_problem(f"capturing {site.prefix}{kind} failed with {describe(error)}.")
+            except Exception as error:
+                kind = within.kind if within else "output" if key is None else "input"
+                step.note_problem(f"capturing {site.prefix}{kind} failed with {describe(error)}.")
 
     def _capture_leaves(self, step: Step, site: Site, call: Occasion, key: object, slot: _Slot, value: Any) -> None:
         place = slot.module, slot.module_class, slot.layer_id, call.parent, call.index, call.tags
         is_root_input = key is not None and site.info.parent is None and not call.recompute
         for name, leaf in flatten(slot.name, value):
+            if name == slot.name and type(leaf) is Opaque and leaf is not value:
+                slot.opaque = type(value), leaf
             decision = self._selection.decide(site, slot.kind, name)
             if decision is False and not is_root_input:
                 continue
@@ -137,14 +164,17 @@ class Observer:
             if entry.selected or entry.role:
                 step.add(entry, leaf)
 
-    def _new_slot(self, site: Site, key: int | str | None) -> _Slot:
-        info, kind = site.info, "output" if key is None else "input"
-        name = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
-        keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
-        alias = f"{site.prefix}input.{keyword}" if keyword else None
+    def _new_slot(self, site: Site, key: int | str | None, within: _Slot | None) -> _Slot:
+        info, parameter = site.info, None
+        if within is not None:
+            kind, name, alias = within.kind, f"{within.name}.{key}", within.alias and f"{within.alias}.{key}"
+        else:
+            kind = "output" if key is None else "input"
+            name = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
+            keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
+            alias, parameter = f"{site.prefix}input.{keyword}" if keyword else None, keyword or key
         is_kept = info.parent is not None and self._selection.decide(site, kind, name) is True
-        slot = _Slot(name, kind, info.path, info.module_class, info.layer_id, alias, keyword or key, is_kept)
-        return self._slots[info.path].setdefault(key, slot)
+        return _Slot(name, kind, info.path, info.module_class, info.layer_id, alias, parameter, is_kept)
 
     def _dump(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
         call = self._occasion_of_dump(step, name, plain_tags(own_tags))

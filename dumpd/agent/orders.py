@@ -1,6 +1,7 @@
 """Brings one rank in line with what the controller wants, and reports where it stands."""
 
 import functools
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -26,6 +27,10 @@ from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import Manifest
 
 _FINISHED_REPORTS_KEPT = 4
+_QUICK_TICK_SECONDS = 0.02
+_STEADY_TICK_SECONDS = 0.25
+"""Each tick takes the GIL from the model, so quick ones are kept for a capture's start and end."""
+_LAST_STEPS = 8
 _ABANDONED = "was stopped by a fault: the controller lost touch with a rank, or lost its record of this capture."
 
 
@@ -40,6 +45,10 @@ class _Attempt:
 
     def is_written(self) -> bool:
         return self.recorder is None or self.recorder.writer.done
+
+    def is_steady(self, counter: int) -> bool:
+        window = self.recorder.window if self.recorder else None
+        return window is not None and window.start is not None and not window.is_over(counter + _LAST_STEPS)
 
     @property
     def done(self) -> bool:
@@ -80,8 +89,11 @@ class Orders:
         self._tracker.tick()
 
     @property
-    def is_busy(self) -> bool:
-        return bool(self._tracker.eager.captures) or not all(each.is_written() for each in self._attempts.values())
+    def seconds_until_tick(self) -> float:
+        unwritten = [each for each in self._attempts.values() if not each.is_written()]
+        if self._tracker.eager.captures or not all(each.is_steady(self._tracker.counter) for each in unwritten):
+            return _QUICK_TICK_SECONDS
+        return _STEADY_TICK_SECONDS if unwritten else math.inf
 
     def wait_for_files(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -32,6 +32,8 @@ _SHORT_QUEUE_BYTES = 8 * 2**20
 """Small values are cheapest on the heap. It does not shrink again, so a backlog of them goes to the arena."""
 ENTRY_BYTES = 512
 """What an entry itself is charged, so that many tiny tensors are bounded too."""
+_BACKLOG_ENTRY_BYTES = 8 * ENTRY_BYTES
+"""Python keeps the memory that entries took, and the next backlog comes on top. So they get an eighth at most."""
 
 
 @dataclass
@@ -82,7 +84,7 @@ class Step:
     def add(self, entry: Entry, value: Any, *, may_block: bool = True) -> None:
         """Store a leaf from `flatten`, or count it as dropped."""
         try:
-            if (autocast := torch_private.autocast_dtype()) is not None:
+            if torch_private.is_any_autocast_on() and (autocast := torch_private.autocast_dtype()) is not None:
                 entry.autocast = snapshot.dtype_name(autocast)
             if self.rows is None and (memory := snapshot.host_memory(value)) is not None:
                 entry.dtype = snapshot.dtype_name(value.dtype)
@@ -227,7 +229,7 @@ class Step:
     def _append(
         self, entry: Entry, size: int, copy: Callable[[], Snapshot | None], may_block: bool, address: int = 0
     ) -> None:
-        cost = size + ENTRY_BYTES
+        cost = size + (ENTRY_BYTES if self._budget.used < _SHORT_QUEUE_BYTES else _BACKLOG_ENTRY_BYTES)
         if not (self._budget.take(cost) or self._insist(cost, may_block)):
             self._count_drop(entry, size)
             return

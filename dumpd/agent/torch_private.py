@@ -102,8 +102,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_tracing: Callable[[], bool] = torch._C._is_tracing
+"""What `torch.jit.is_tracing` asks, without its two Python calls."""
+
+
 def autocast_dtype() -> torch.dtype | None:
-    if not torch._C._is_any_autocast_enabled():
+    if not is_any_autocast_on():
         return None
     return next((torch.get_autocast_dtype(each) for each in ("cuda", "cpu") if torch.is_autocast_enabled(each)), None)
 
