@@ -159,3 +159,27 @@ def test_a_forward_pass_that_raises_keeps_its_error_and_is_noted(tmp_path):
     capture = dumpd.load(tmp_path)
     assert capture.problems == ["rank 0: step 0: the forward pass raised RuntimeError."]
     assert capture.tags("2.output")[0]["parent"] == ""
+
+
+def test_an_argument_that_changes_its_kind_is_captured_alike_by_any_filter(tmp_path):
+    class Cache:
+        pass
+
+    x = torch.ones(2)
+    values = [x, Cache(), Cache(), object(), True, (x, None, (x, Cache()), 3), (x,), (1, 2), (), {"a": x}, Cache(), x]
+    inner = Function(lambda value, other=None: value)
+    model = Function(lambda: [inner(value, other=value) for value in values], inner=inner)
+
+    def entries(text):
+        stored, _ = recorded(tmp_path, model, settings={"filter": text}).replicas[0].ranks[0].read_step(0)
+        return [each.entry for each in stored]
+
+    # A filter on a tag is asked about each leaf, and one that is settled by name is not.
+    assert (settled := entries("")) == entries("recompute is None")
+    assert [(each.name, each.opaque) for each in settled if each.call == 5 and each.kind == "output"] == [
+        ("inner.output.0", None),
+        ("inner.output.1", None),
+        ("inner.output.2.0", None),
+        ("inner.output.2.1", "Cache"),
+        ("inner.output.3", None),
+    ]

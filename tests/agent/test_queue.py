@@ -27,6 +27,20 @@ def test_a_stalled_disk_costs_tensors_and_never_the_models_time(controller, monk
     assert "the queue was full" in capture.problems[0]
 
 
+def test_a_backlog_of_tiny_tensors_is_bounded_by_its_number(controller, monkeypatch):
+    disk, write_segment = threading.Event(), rank_writer.write_segment
+    monkeypatch.setattr(rank_writer, "write_segment", lambda *args: disk.wait() and write_segment(*args))
+    monkeypatch.setenv("DUMPD_QUEUE_BYTES", "16MiB")
+    model = Function(lambda: tuple(torch.zeros(40_000).unbind()))
+
+    with controller.client.capture(job=controller.attach(model)) as capture:
+        model()
+        disk.set()
+
+    assert capture.tensors + capture.dropped == 40_000
+    assert 16_000 < capture.tensors < 8 * 2**20 // 512 + 8 * 2**20 // 4096
+
+
 def test_a_full_disk_loses_only_the_steps_that_it_refused(tmp_path, monkeypatch):
     write_segment = rank_writer.write_segment
 

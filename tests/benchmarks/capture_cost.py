@@ -9,8 +9,10 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 import warnings
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,7 +51,7 @@ ROWS = (
     Row("Attached and off, 1 token", 1, None, 1.01, 11, 8),
     Row("One layer, 1 token", 1, "layer_id == 15", 1.05, 11, 8),
     Row("Every module, 1 token", 1, "", 1.4, 7, 8),
-    Row("Every module, 128 tokens", 128, "", 1.25, 5, 3),
+    Row("Every module, 128 tokens", 128, "", 1.25, 7, 3),
 )
 CLOCKS = {"wall": time.perf_counter, "serving thread": time.thread_time, "all threads": time.process_time}
 
@@ -116,6 +118,13 @@ class Contenders:
         self.bytes_a_step["plain copy"] = sum(source.nbytes for source, _ in self._copies)
         yield copy
 
+    @contextlib.contextmanager
+    def copy_and_write(self):
+        """Another thread writes the bytes out. It slows the model where the two share a core's caches or its units."""
+        with self.plain_copy() as copy, tempfile.TemporaryFile() as file, ThreadPoolExecutor(1) as writer:
+            chunks = [target.numpy() for _, target in self._copies]
+            yield lambda: (copy(), writer.submit(file.writelines, chunks))
+
     @functools.cached_property
     def _copies(self):
         """Each distinct tensor that the filter selects, and host memory that is ready for it."""
@@ -136,6 +145,8 @@ def measure(row, controller, model):
     if row.filter is None:
         turns["bare again"] = contenders.bare  # Its spread is the noise of the method.
         del turns["plain copy"]
+    if row.tokens > 1:
+        turns["copy and write"] = contenders.copy_and_write
     if NO_SGLANG:
         del turns["SGLang"]
     bare, multiples = [contenders.turn(contenders.bare, row.steps)], defaultdict(lambda: defaultdict(list))
@@ -155,6 +166,15 @@ def measure(row, controller, model):
         if "SGLang" in sizes:
             words.append(f"{sizes['dumpd'] / sizes['SGLang']:.2f} of SGLang's, goal {BYTES_GOAL}")
         print("  bytes a step:", "; ".join(words), flush=True)
+
+
+def idling(controller):
+    """What "attached and off" adds to a step is below the noise of a real model's, so an empty model shows it."""
+    bare, attached = torch.nn.Identity(), torch.nn.Identity()
+    controller.attach(attached)
+    rounds = [[timeit.timeit(functools.partial(each, 0), number=10**4) for each in (bare, attached)] for _ in range(9)]
+    controller.detach_all()
+    print(f"Attached and off, an empty model: {spread([(b - a) * 100 for a, b in rounds])} microseconds more a step")
 
 
 def sealing(controller):
@@ -186,6 +206,8 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch), log=Path(scratch, "log")) as running:
         for each in (each for each in ROWS if only in each.label):
             measure(each, running, served)
+        if only in "Attached and off":
+            idling(running)
         if only in "Memory":
             command = [sys.executable, "-m", "tests.benchmarks.capture_memory", running.url, running.address]
             subprocess.run(command, check=True, cwd=ROOT)

@@ -24,6 +24,25 @@ def test_a_capture_of_format_1_opens_whole():
     assert compared(capture, capture).verdict == "match"
 
 
+def test_a_training_capture_of_format_1_opens_whole():
+    capture = dumpd.load(FORMAT_1.with_name("format-1-training"))
+    assert (capture.status, len(capture.names())) == ("complete", 12)
+    assert capture.tensor("scale.op.aten.mul.output").tolist() == [[2.0, 6.0]]
+    assert capture.tensor("scale.input.0.grad").tolist() == [[2.0, 3.0]]
+    assert capture.tensor("scale.weight").tolist() == [2.0, 3.0]
+    assert capture.tensor("scale.weight.grad").tolist() == [1.0, 2.0]
+    assert capture.tensor("scale.weight.optimizer.momentum_buffer").tolist() == [1.0, 2.0]
+    assert compared(capture, capture).verdict == "match"
+
+
+def test_a_watch_of_format_1_opens_whole():
+    capture = dumpd.load(FORMAT_1.with_name("format-1-watch"))
+    assert (capture.status, capture.steps, len(capture.names())) == ("complete", 2, 4)
+    assert (capture.fired.name, capture.fired.step, capture.fired.watched_step) == ("scale.output", 1, 3)
+    before, after = (capture.stats("scale.output", step=step) for step in (0, 1))
+    assert (before.max, before.zeros, after.inf) == (12.0, 0.5, 1)
+
+
 def test_the_safetensors_library_opens_every_file(tmp_path):
     values = {"a": torch.ones(3, dtype=torch.int8), "b": torch.rand(5, 1).double(), "c": torch.rand(2).bfloat16()}
     (file,) = dumped(tmp_path, {**values, "z": torch.tensor([1j]), "empty": torch.ones(0, 2)}).path.rglob(
