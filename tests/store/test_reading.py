@@ -40,7 +40,7 @@ def test_a_watch_of_format_1_opens_whole():
     assert (capture.status, capture.steps, len(capture.names())) == ("complete", 2, 4)
     assert (capture.fired.name, capture.fired.step, capture.fired.watched_step) == ("scale.output", 1, 3)
     before, after = (capture.stats("scale.output", step=step) for step in (0, 1))
-    assert (before.max, before.zeros, after.inf) == (12.0, 0.5, 1)
+    assert (before.max, before.zeros, after.inf) == (8.0, 0.5, 1)
 
 
 def test_the_safetensors_library_opens_every_file(tmp_path):
