@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.store.dtypes import Array
+from dumpd.store.dtypes import Array, as_numbers
 
 _MIN_ROWS, _MIN_WIDTH = 8, 16
 _STRETCHES = (32, 64, 128)
@@ -31,8 +31,8 @@ def leanings(baseline: Array, target: Array) -> tuple[Leaning, Leaning]:
     if width < _MIN_WIDTH or target.size < _MIN_ROWS * width or "c" in (baseline.dtype.kind, target.dtype.kind):
         return Leaning(), Leaning()
     stride = max(1, min(target.size // _MAX_ELEMENTS, target.size // width // (4 * _MIN_ROWS)))
-    x, y = (side.reshape(-1, width)[::stride].astype(np.float32) for side in (baseline, target))
     with np.errstate(all="ignore"):
+        x, y = (as_numbers(side.reshape(-1, width)[::stride]).astype(np.float32) for side in (baseline, target))
         y -= x
         products, squares = np.multiply(y, x, out=y), np.square(x, out=x)
         sizes = squares.sum(axis=1)

@@ -9,7 +9,7 @@ from dumpd.compare.measuring.bands import MASKED_BELOW
 from dumpd.compare.measuring.sums import Sums, sums_of
 from dumpd.compare.measuring.sums import widened as widened
 from dumpd.compare.records import Stats
-from dumpd.store.dtypes import Array, is_exact
+from dumpd.store.dtypes import Array, as_numbers, is_exact
 
 _MIN_CENTRED_WIDTH = 16
 _OFFSET_SHARE = 1 / 8
@@ -149,7 +149,12 @@ def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Arr
     result.mismatches, result.nans, result.infs = sums.mismatches, sums.nans, sums.infs
     result.stats = [_stats(sums, side) for side in (0, 1)]
     result.worst_index = at = sums.largest_gap_at
-    result.worst_values = float(baseline.item(at).real), float(target.item(at).real)
+    result.worst_values = _value_at(baseline, at), _value_at(target, at)
+
+
+def _value_at(rows: Array, at: int) -> float:
+    row, column = divmod(at, rows.shape[1])
+    return float(as_numbers(rows[row, column, ...]).item().real)
 
 
 def _stats(sums: Sums, side: int) -> Stats | None:

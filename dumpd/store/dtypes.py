@@ -9,6 +9,10 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
+BFLOAT16_BITS = np.dtype("V2")
+"""bfloat16 without ml_dtypes, which takes seconds to import. numpy moves such elements, and refuses them arithmetic."""
+_BFLOAT16_EPSILON, _BFLOAT16_LOWEST = 2.0**-7, 2.0**120 - 2.0**128
+
 # Only the codes that every safetensors release reads. Other dtypes are stored as bytes.
 _SAFETENSORS_CODES = {
     "bool": "BOOL",
@@ -45,6 +49,15 @@ def to_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Ar
     return np.frombuffer(data, f"u{len(data) // max(1, math.prod(shape)) or 1}").reshape(shape)
 
 
+def as_numbers(array: Array) -> Array:
+    """`BFLOAT16_BITS` as the float32 whose upper half they are. Any other array as it is."""
+    if array.dtype.type is not np.void:
+        return array
+    bits = array.view(np.uint16).astype(np.uint32)
+    bits <<= 16
+    return bits.view(np.float32)
+
+
 def is_exact(array: Array) -> bool:
     return array.dtype.kind in "biu"
 
@@ -52,6 +65,8 @@ def is_exact(array: Array) -> bool:
 @functools.cache
 def epsilon(dtype: str) -> float | None:
     """The spacing of `dtype`'s values near 1, or None for a dtype that does not round."""
+    if dtype == "bfloat16":
+        return _BFLOAT16_EPSILON
     name = "float16" if dtype == "complex32" else dtype
     if not name.startswith(("float", "bfloat", "complex")) or name.endswith("_x2"):
         return None
@@ -59,12 +74,12 @@ def epsilon(dtype: str) -> float | None:
 
 
 def lowest(dtype: np.dtype[Any]) -> float:
-    return float(_limits(dtype).min)
+    return _BFLOAT16_LOWEST if dtype.type is np.void else float(_limits(dtype).min)
 
 
 @functools.cache
 def element_type(dtype: str) -> Any:
-    """None if there is none. ml_dtypes takes most of a second to import, so it waits for a dtype that numpy lacks."""
+    """None if there is none. ml_dtypes is slow to import, so it waits for a dtype that numpy lacks."""
     if own := getattr(np, "bool_" if dtype == "bool" else dtype, None):
         return own
     import ml_dtypes

@@ -1,5 +1,6 @@
 """A command loads only what it needs."""
 
+import pytest
 import torch
 
 from tests.support.captures import dumped
@@ -18,6 +19,9 @@ def test_help_and_status_load_neither_torch_nor_numpy(controller):
     assert not {"torch", "numpy"} & (imported_by("--help") | imported_by("status", DUMPD_URL=controller.url))
 
 
-def test_comparing_float32_loads_no_slow_library(tmp_path):
-    folders = [dumped(tmp_path, {"x": torch.arange(8.0) * factor}).path for factor in (1, 1 + 1e-7)]
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_comparing_loads_no_slow_library(tmp_path, dtype):
+    values = torch.linspace(-1, 1, 2**15).reshape(32, -1)
+    sides = (values, values * (1 + torch.finfo(dtype).eps / 8 * values.flip(0)))
+    folders = [dumped(tmp_path, {"x": side.to(dtype)}).path for side in sides]
     assert not {"torch", "ml_dtypes", "distributed"} & imported_by("compare", *folders)

@@ -2,13 +2,15 @@
 
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+from dumpd.compare.leaning import leanings
 from dumpd.compare.measures import measure
-from dumpd.store.dtypes import element_type
+from dumpd.store.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
 
 EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
 SHAPES = [(3, 5), (1, 40_001), (40, 2049), (33, 4096), (5000, 7), (2, 70_001)]
@@ -92,6 +94,23 @@ def test_every_16_bit_value_is_read_as_it_is(dtype):
         target = baseline.copy()
         target[7, 0] = special
         assert measure(baseline, target).mismatches == 1
+
+
+@settings(max_examples=40, phases=[Phase.generate])
+@given(pairs(), st.sampled_from([0, math.nan, -math.inf, -1e4, -3.38e38]), st.sampled_from([0, 1, 2]))
+def test_bfloat16_as_bits_gives_what_it_does_as_numbers(sides, special, holders):
+    with np.errstate(all="ignore"):
+        sides[0] = sides[0].astype(element_type("bfloat16"))
+        for side in sides[:holders]:
+            side[-1, -1] = special
+    bits = [side.view(BFLOAT16_BITS) if side.dtype.name == "bfloat16" else side for side in sides]
+    np.testing.assert_equal(vars(measure(*bits)), vars(measure(*sides)))
+    assert repr(leanings(*bits)) == repr(leanings(*sides))
+
+
+def test_the_limits_of_bfloat16_are_its_own():
+    limits = ml_dtypes.finfo(ml_dtypes.bfloat16)
+    assert (epsilon("bfloat16"), lowest(BFLOAT16_BITS)) == (float(limits.eps), float(limits.min))
 
 
 @pytest.mark.parametrize("size", [1e-44, 1e-22, 1e-12])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dumpd.store.dtypes import Array, is_exact
+from dumpd.store.dtypes import BFLOAT16_BITS, Array, is_exact
 from dumpd.store.rank_reader import Stored
 
 SHARED = -1
@@ -112,6 +112,23 @@ def addends(plan: Plan) -> list[Plan]:
 
 def assemble(plan: Plan) -> Array:
     return plan.array() if isinstance(plan, Stored) else _run(plan, Stored.array, _add_wide)
+
+
+def assemble_to_measure(plan: Plan) -> Array:
+    """As `BFLOAT16_BITS`, where the plan only moves bfloat16 values."""
+    return _run(plan, _bits, _add_wide).view(BFLOAT16_BITS) if _only_moves_bfloat16(plan) else assemble(plan)
+
+
+def _only_moves_bfloat16(plan: Plan) -> bool:
+    if isinstance(plan, Stored):
+        return plan.entry.dtype == "bfloat16"
+    if isinstance(plan, Join):
+        return all(map(_only_moves_bfloat16, plan.parts))
+    return not isinstance(plan, Sum) and _only_moves_bfloat16(plan.part)
+
+
+def _bits(shard: Stored) -> Array:
+    return np.frombuffer(shard.file.payload(shard.entry), np.uint16).reshape(shard.entry.shape)
 
 
 def owners(plan: Plan) -> Array:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dumpd.store.dtypes import Array
+from dumpd.store.dtypes import Array, as_numbers
 
 MASKED_BELOW = -9000.0
 """Additive masks are -1e4 or lower. Such entries are measured apart, or their size would drown the others."""
@@ -82,7 +82,7 @@ class Bands:
             # A bfloat16 is the upper half of a float32. The zeros above it land in the next one's lower half.
             self._upper_halves[where] = band.view(np.uint16)
         else:
-            self._values[where] = band
+            self._values[where] = as_numbers(band)
         return len(band)
 
 

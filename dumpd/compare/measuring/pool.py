@@ -63,12 +63,11 @@ class Pool(Executor):
 
     def _add_worker(self) -> None:
         ours, theirs = multiprocessing.Pipe()
-        slow_imports = sys.modules.keys() & {"ml_dtypes"}
         search_path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         with theirs:
             # Not in the user's folder, whose files would shadow modules, nor in reach of the terminal's Ctrl-C.
             process = subprocess.Popen(
-                [sys.executable, "-m", "dumpd.compare.measuring.worker", *slow_imports],
+                [sys.executable, "-m", "dumpd.compare.measuring.worker"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from dumpd.compare.measuring.bands import MASKED_BELOW, Bands
-from dumpd.store.dtypes import Array, is_exact, lowest
+from dumpd.store.dtypes import Array, as_numbers, is_exact, lowest
 
 _BAND_ELEMENTS = 2**16
 _MIN_NARROW_ELEMENTS = 2**14
@@ -136,7 +136,7 @@ class Sums:
 
 
 def widened(array: Array) -> Array:
-    return array.astype(np.complex128 if array.dtype.kind == "c" else np.float64)
+    return as_numbers(array).astype(np.complex128 if array.dtype.kind == "c" else np.float64)
 
 
 def _lowest(array: Array) -> float:

@@ -1,9 +1,9 @@
 """A trial is two plans to be measured against each other. It is plain data, so any process can do that."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from dumpd.compare.layouts.plans import Plan, are_identical, assemble, shards_of
+from dumpd.compare.layouts.plans import Plan, are_identical, assemble, assemble_to_measure, shards_of
 from dumpd.compare.leaning import Leaning, leanings
 from dumpd.compare.measures import Measure, measure
 from dumpd.compare.tokens.numbering import Tokens
@@ -24,24 +24,25 @@ class Trial:
     @property
     def measure(self) -> Measure:
         if self.known_measure is None:
-            self.known_measure = measure(*self.arrays(), self.tokens.numbers if self.tokens else None)
+            numbers = self.tokens.numbers if self.tokens else None
+            self.known_measure = measure(*self.arrays(assemble_to_measure), numbers)
         return self.known_measure
 
     @property
     def leanings(self) -> tuple[Leaning, Leaning]:
         if self.known_leanings is None:
-            self.known_leanings = leanings(*self.arrays())
+            self.known_leanings = leanings(*self.arrays(assemble_to_measure))
         return self.known_leanings
 
-    def arrays(self) -> tuple[Array, Array]:
+    def arrays(self, read: Callable[[Plan], Array] = assemble) -> tuple[Array, Array]:
         """One array twice, where the checksums say so and the bytes bear them out."""
         if are_identical(self.baseline, self.target):
             for shard in shards_of(self.baseline):
                 shard.file.verify(shard.entry)
-            whole = assemble(self.target)
+            whole = read(self.target)
             whole = self.tokens.without_padding(whole) if self.tokens else whole
             return whole, whole
-        left, right = assemble(self.baseline), assemble(self.target)
+        left, right = read(self.baseline), read(self.target)
         # In two kinds of mask, a zero means the opposite.
         if self.tokens is None or is_exact(left) != is_exact(right):
             return left, right

@@ -1,16 +1,12 @@
 """One of the pool's processes. Its stdin is a socket to its parent, and it ends when that closes."""
 
 import contextlib
-import importlib
-import sys
 from multiprocessing.connection import Connection
 
 from dumpd.compare.measuring.jobs import run_jobs
 
 
 def main() -> None:
-    for name in sys.argv[1:]:
-        importlib.import_module(name)
     with Connection(0) as parent, contextlib.suppress(EOFError, ConnectionError):
         parent.send(None)
         while True:
