@@ -1,7 +1,6 @@
 """`dumpd compare`, which reads folders and needs no controller."""
 
 import contextlib
-import gc
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ import typer
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import local_capture
+from dumpd.compare.measuring.garbage import collect_seldom
 from dumpd.errors import InvalidValueError
 
 
@@ -59,6 +59,7 @@ def compare(
 
     Exits 0 for match, 1 for diverged, and 2 for incomplete or an error.
     """
+    collect_seldom()
     options = flags.options_from(dict(locals()), config)
     from dumpd.compare import comparison
     from dumpd.compare.measuring.scheduler import open_executor
@@ -72,7 +73,6 @@ def compare(
             "Give two captures: dumpd compare BASELINE TARGET. Put them before --grouping-skip-keys and "
             "--diff-threshold, which take all the words that follow."
         )
-    gc.set_threshold(comparison.YOUNG_OBJECTS)
     decode = load_decoder(tokenizer) if tokenizer else None
     with contextlib.ExitStack() as leases:
         folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]

@@ -21,8 +21,6 @@ from dumpd.compare.verdict import Tally
 from dumpd.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
-YOUNG_OBJECTS = 10_000
-"""The collector's threshold for a process that compares. The default scans a round's metadata too often."""
 _MOST_NOISE = 0.2
 
 

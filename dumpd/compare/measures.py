@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,17 @@ class Measure:
     @property
     def error(self) -> float:
         return max(self.rel_l2, self.centred_l2)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Workers send one for each pair, and arrays pickle several times more slowly than their bytes."""
+        *figures, tokens, errors, sizes = vars(self).values()
+        return _unpickled, (figures, tokens.tobytes(), errors.tobytes(), sizes.tobytes())
+
+
+def _unpickled(figures: list[Any], *arrays: bytes) -> Measure:
+    found = Measure(*figures)
+    found.tokens, found.token_errors, found.token_sizes = map(np.frombuffer, arrays, (np.int32, np.float32, np.float32))
+    return found
 
 
 def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Measure:
@@ -153,8 +165,8 @@ def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Arr
 
 
 def _value_at(rows: Array, at: int) -> float:
-    row, column = divmod(at, rows.shape[1])
-    return float(as_numbers(rows[row, column, ...]).item().real)
+    value = rows.item(at)
+    return float((as_numbers(np.frombuffer(value, rows.dtype)).item() if isinstance(value, bytes) else value).real)
 
 
 def _stats(sums: Sums, side: int) -> Stats | None:

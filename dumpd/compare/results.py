@@ -51,8 +51,8 @@ class Result:
     def settle(self) -> None:
         """Brings the record in line with the finding, once that has its tolerance."""
         if (finding := self.finding) and isinstance(record := self.record, TensorComparison):
-            record.status = "passed" if finding.passed else "failed"
             record.diff, record.replicated_checks = finding.diff(), finding.replicated_checks
+            record.status = "passed" if record.diff.passed else "failed"
 
     def revise(self, status: Status, reason: str) -> None:
         self.record.status, self.record.reason = status, reason

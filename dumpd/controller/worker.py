@@ -1,7 +1,6 @@
 """One comparison or scan, in a process of its own. It reads its task on stdin, and reports on stdout in JSON Lines."""
 
 import contextlib
-import gc
 import json
 import os
 import sys
@@ -13,8 +12,9 @@ from typing import Any
 import msgspec
 
 from dumpd.analysis.scanning.scan import scan
-from dumpd.compare.comparison import YOUNG_OBJECTS, compare
+from dumpd.compare.comparison import compare
 from dumpd.compare.figures import Illustrator
+from dumpd.compare.measuring.garbage import collect_seldom
 from dumpd.compare.measuring.scheduler import open_executor
 from dumpd.compare.options import Options
 from dumpd.compare.records import Record
@@ -31,7 +31,7 @@ _ELEMENT_BUDGET = 2**24
 
 def main() -> None:
     os.nice(10)  # A sidecar shares its cores with the served model.
-    gc.set_threshold(YOUNG_OBJECTS)
+    collect_seldom()
     task = json.loads(sys.stdin.readline())
     exit_with_parent()
     sys.stdout = sys.stderr  # A reference model may print, and the controller reads only reports.

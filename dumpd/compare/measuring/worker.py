@@ -3,10 +3,12 @@
 import contextlib
 from multiprocessing.connection import Connection
 
+from dumpd.compare.measuring.garbage import collect_seldom
 from dumpd.compare.measuring.jobs import run_jobs
 
 
 def main() -> None:
+    collect_seldom()
     with Connection(0) as parent, contextlib.suppress(EOFError, ConnectionError):
         parent.send(None)
         while True:
