@@ -113,6 +113,21 @@ def test_the_limits_of_bfloat16_are_its_own():
     assert (epsilon("bfloat16"), lowest(BFLOAT16_BITS)) == (float(limits.eps), float(limits.min))
 
 
+@pytest.mark.parametrize("dtype", EXPONENTS)
+@pytest.mark.parametrize("value", [9, -9, 0.5, -1e4, math.inf, math.nan])
+def test_an_extreme_that_only_the_target_has_is_found_in_a_late_band(dtype, value):
+    """The first band's extremes lie well beyond all of the baseline's later values."""
+    baseline = np.random.default_rng(0).uniform(-1, 1, (100, 4096)).astype(element_type(dtype))
+    baseline[0, :2] = -8, 8
+    target = baseline.copy()
+    target[70, 5] = value
+    found = measure(baseline, target)
+    if math.isfinite(value):
+        check(baseline, target)
+    else:
+        assert (found.mismatches, found.rel_l2, found.stats[1].min, found.stats[1].max) == (1, 0, -8, 8)
+
+
 @pytest.mark.parametrize("size", [1e-44, 1e-22, 1e-12])
 def test_the_least_difference_in_one_element_is_seen(size):
     baseline = np.random.default_rng(0).standard_normal((64, 1024), np.float32)

@@ -44,10 +44,11 @@ class Sums:
         bands, unusual = Bands(sides, band_rows, dtype) if are_floats else None, []
         for start in range(0, rows, band_rows):
             band = slice(start, start + band_rows)
-            if bands and (extremes := bands.add(band)):
-                self._note(start, *extremes)
-            else:
+            if not (bands and bands.add(band)):
                 unusual.append(band)
+        if bands:
+            self.lows, self.highs = bands.lows, bands.highs
+            self.largest_gap, self.largest_gap_at = bands.largest_gap, bands.largest_gap_at
         self._by_row = by_row = bands.by_row() if bands else np.zeros((3, 3, rows))
         self.row_squares: Array = by_row[0].copy() if unusual else by_row[0]
         """Without the masked entries."""
