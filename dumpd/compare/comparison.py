@@ -87,15 +87,9 @@ def calibrate(
     for measured in measured_rounds(sides, rounds, options, executor or Executor(), progress, is_replay=is_replay):
         calibration.add(results := tally.as_noise(measured))
         if not is_replay and (wrong := next(filter(is_no_noise, results), None)):
-            raise InvalidValueError(
-                f"{clean.path} is not a clean run: at {wrong.record.name} it is further from the baseline than any "
-                "rounding. Give a second run that is known to be right, or compare that one first."
-            )
+            raise _not_clean(clean, wrong.record.name)
     if not calibration.names:
-        raise InvalidValueError(
-            f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
-            "Give a second clean run of the same requests, with the same filter."
-        )
+        raise _shows_no_noise(clean, "requests")
     return calibration
 
 
@@ -137,16 +131,24 @@ def _noise_of_statistics(baseline: Capture, clean: Capture, options: Options) ->
         for record in tally.records_of(round):
             error = record.estimate.rel_l2 if isinstance(record, StatisticsComparison) else math.inf
             if record.status == "failed" and not record.allowed and error > _MOST_NOISE:
-                raise InvalidValueError(
-                    f"{clean.path} is not a clean run: at {record.name} it is further from the baseline than any "
-                    "rounding. Give a second run that is known to be right, or compare that one first."
-                )
+                raise _not_clean(clean, record.name)
     if not tally.errors:
-        raise InvalidValueError(
-            f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
-            "Give a second clean run of the same batches, with the same filter."
-        )
+        raise _shows_no_noise(clean, "batches")
     return tally.errors
+
+
+def _not_clean(clean: Capture, name: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{clean.path} is not a clean run: at {name} it is further from the baseline than any rounding. "
+        "Give a second run that is known to be right, or compare that one first."
+    )
+
+
+def _shows_no_noise(clean: Capture, inputs: str) -> InvalidValueError:
+    return InvalidValueError(
+        f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
+        f"Give a second clean run of the same {inputs}, with the same filter."
+    )
 
 
 def _for_a_clean_run(options: Options) -> Options:

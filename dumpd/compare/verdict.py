@@ -25,6 +25,7 @@ from dumpd.compare.records import Comparison, Error, Location, Status, Summary, 
 from dumpd.compare.remarks import Notes, SetupDifferences
 from dumpd.compare.results import Result
 from dumpd.compare.sensitivity import Sensitivity
+from dumpd.compare.summary import NOTHING_COMPARED, summary_of
 from dumpd.compare.tokens.coverage import coverage_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule
@@ -135,24 +136,17 @@ class Tally:
         if apart := [name for name in apart if not is_whole_of(options.allow_skipped_pattern, name)]:
             text = f"The runs hold {counted(len(apart), 'tensor')} for different tokens only: {listing(apart, 3)}."
             (notes if options.common_tokens else problems).append(text)
-        if not (problems or self._earned or causes):
-            advice = " A comparison's filter is a regex over names, such as layers\\.[01]\\." if options.filter else ""
-            problems.append(f"Nothing was compared. Check the filters and the steps.{advice}")
-        return Summary(
-            verdict="diverged" if causes else "incomplete" if problems else "match",
-            total=counts.total(),
-            passed=counts["passed"],
-            failed=counts["failed"],
-            skipped=counts["skipped"],
-            errored=counts["errored"],
-            cause=causes[0] if causes else None,
-            other_causes=causes[1:],
+        advice = " A comparison's filter is a regex over names, such as layers\\.[01]\\." if options.filter else ""
+        return summary_of(
+            counts,
+            causes,
+            problems,
+            notes,
+            nothing_checked=None if self._earned else NOTHING_COMPARED + advice,
             detection_limit=self._sensitivity.limit,
             near_ties=self._sensitivity.near_ties,
-            tokens=coverage if coverage.baseline_total or coverage.target_total else None,
-            problems=problems,
-            notes=notes,
-            setup_differences=list(self._setup.lines()),
+            coverage=coverage,
+            setup_differences=self._setup.lines(),
         )
 
     def _is_allowed(self, record: Comparison) -> bool:

@@ -11,6 +11,7 @@ from dumpd.compare.measured import Progress
 from dumpd.compare.operators import in_any_layer
 from dumpd.compare.records import Cause, Comparison, Config, Error, Location, NotFinite, Record, Skip, Status, Summary
 from dumpd.compare.stages import Stages
+from dumpd.compare.summary import summary_of
 from dumpd.protocol.names import counted, listing, numbered
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
@@ -97,31 +98,15 @@ class _Scan:
         # NaN that stays in padding comes after any that reaches a real token.
         places = sorted(self._causes, key=lambda place: (place[0], self._causes[place].step))
         causes = [self._causes[place] for place in places[:_MAX_CAUSES]]
-        problems, counts = [*capture.problems, *self._gaps.lines()], self._counts
-        if not (problems or causes or self._is_earned):
-            watched = max((replica.watched for replica in capture.replicas), default=0)
-            why = f"its trigger watched {counted(watched, 'step')} and never fired" if watched else "it has no tensor"
-            problems.append(f"Nothing was scanned, since {why}.")
+        problems = [*capture.problems, *self._gaps.lines()]
+        watched = max((replica.watched for replica in capture.replicas), default=0)
+        why = f"its trigger watched {counted(watched, 'step')} and never fired" if watched else "it has no tensor"
         notes = [note for replica in capture.replicas for note in _limits_of(replica)]
         notes += (
             f"{text} {counted(len(names), 'tensor')}: {listing(names, 3)}." for text, names in self._remarks.items()
         )
-        return Summary(
-            verdict="diverged" if causes else "incomplete" if problems else "match",
-            total=counts.total(),
-            passed=counts["passed"],
-            failed=counts["failed"],
-            skipped=counts["skipped"],
-            errored=counts["errored"],
-            cause=causes[0] if causes else None,
-            other_causes=causes[1:],
-            detection_limit=None,
-            near_ties=[],
-            tokens=None,
-            problems=problems,
-            notes=list(dict.fromkeys(notes)),
-            setup_differences=[],
-        )
+        nothing = None if self._is_earned else f"Nothing was scanned, since {why}."
+        return summary_of(self._counts, causes, problems, list(dict.fromkeys(notes)), nothing_checked=nothing)
 
 
 def _limits_of(replica: Replica) -> Iterator[str]:

@@ -18,6 +18,7 @@ from dumpd.compare.statistics.judge import Judge
 from dumpd.compare.statistics.outcomes import Outcome, outcome_of
 from dumpd.compare.statistics.readings import Known
 from dumpd.compare.statistics.settling import settle
+from dumpd.compare.summary import NOTHING_COMPARED, summary_of
 from dumpd.compare.tokens.coverage import coverage_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule
@@ -99,23 +100,15 @@ class StatisticsTally:
         problems += self._gaps.lines()
         if self._judge.coarse_error and not cause:
             problems.append(_TOO_COARSE.format(self._judge.coarse_error))
-        if not (problems or self._earned or cause):
-            problems.append("Nothing was compared. Check the filters and the steps.")
-        return Summary(
-            verdict="diverged" if cause else "incomplete" if problems else "match",
-            total=counts.total(),
-            passed=counts["passed"],
-            failed=counts["failed"],
-            skipped=counts["skipped"],
-            errored=counts["errored"],
-            cause=cause,
-            other_causes=[],
+        return summary_of(
+            counts,
+            [cause] if cause else [],
+            problems,
+            notes,
+            nothing_checked=None if self._earned else NOTHING_COMPARED,
             detection_limit=limit,
-            near_ties=[],
-            tokens=coverage if coverage.baseline_total or coverage.target_total else None,
-            problems=problems,
-            notes=notes,
-            setup_differences=list(self._setup.lines()),
+            coverage=coverage,
+            setup_differences=self._setup.lines(),
         )
 
     def _note(self, outcome: Outcome) -> None:
