@@ -7,6 +7,8 @@ import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -110,14 +112,45 @@ def test_the_comparison_ends_here_when_the_cluster_is_lost(folders, run_here, ca
 def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeypatch):
     with pytest.raises(DumpdError, match=r"cannot read .*unmounted: No such file.* under the same path"):
         open_executor(cluster[0], [tmp_path / "unmounted"])
+    with pytest.raises(DumpdError, match="It is empty there"):
+        open_executor(cluster[0], [tmp_path])
     monkeypatch.setattr(cluster_module, "RELEASE", "0.0.1")
     with pytest.raises(DumpdError, match=r"and this process 0\.0\.1\. Install the same release"):
         open_executor(cluster[0], [tmp_path])
 
 
-def test_a_scheduler_that_is_not_there(monkeypatch):
+def test_a_worker_that_lacks_the_files_is_reported_and_damage_is_not(folders, cluster, tmp_path, monkeypatch, caplog):
+    for name, folder in zip("ab", folders, strict=True):
+        shutil.copytree(folder, tmp_path / name)
+    zero_some_bytes(next(tmp_path.glob("b/*rank1/step000001*")))
+    monkeypatch.chdir(tmp_path)
+    for parent, warnings in ((tmp_path, 0), (Path("/proc/self/cwd"), 1)):  # The second is elsewhere for a worker.
+        sides = parent / "a", parent / "b"
+        with contextlib.closing(open_executor(cluster[0], [])) as executor:
+            assert report_lines(sides, executor) == report_lines(sides)
+        assert caplog.text.count("a worker failed on") == warnings
+
+
+def test_a_silent_scheduler_is_not_asked_again_at_once(cluster, monkeypatch):
+    with contextlib.closing(open_executor(cluster[0], [])) as executor:
+        monkeypatch.setattr(distributed.Client, "nthreads", asked := Mock(side_effect=TimeoutError))
+        monkeypatch.setattr(cluster_module, "_RECOUNT_SECONDS", 0)
+        wait_until(lambda: not executor.workers)
+        assert (executor.workers, asked.call_count) == (0, 1)
+
+
+def test_an_address_that_needs_certificates_ends_with_one_line(folders, cluster):
+    done = run_dumpd("compare", *folders, "--scheduler", cluster[0].replace("tcp", "tls"))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "TLS configuration" in done.stderr
+
+
+@pytest.mark.parametrize("is_listening", [False, True])
+def test_a_scheduler_that_is_not_there(monkeypatch, is_listening):
     monkeypatch.setattr(cluster_module, "_PATIENCE_SECONDS", 0.5)
-    with socket.socket() as refusing:
-        refusing.bind(("127.0.0.1", 0))
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if is_listening:  # And silent, as a web server is until it has read a line.
+            port.listen()
         with pytest.raises(DumpdError, match=r"Cannot reach a Dask scheduler at 127\.0\.0\.1:.* leave out --scheduler"):
-            open_executor(f"127.0.0.1:{refusing.getsockname()[1]}", [])
+            open_executor(f"127.0.0.1:{port.getsockname()[1]}", [])

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import logging
+import threading
 import time
 import uuid
 from collections.abc import Sequence
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -29,13 +31,11 @@ class Cluster(Executor):
     def __init__(self, address: str, folders: Sequence[Path]) -> None:
         self._address, self._threads, self._recount_at, self._has_warned = address, 0, 0.0, False
         try:
-            self._client: Any = distributed.Client(  # type: ignore[no-untyped-call]
-                address, timeout=_PATIENCE_SECONDS, set_as_default=False
-            )
+            self._client: Any = _connect(address)
         except Exception as error:
             raise DumpdError(
                 f"Cannot reach a Dask scheduler at {address}: {first_line(error)}. "
-                "Start it, or leave out --scheduler to compare on this machine."
+                "Check the address, start it, or leave out --scheduler to compare on this machine."
             ) from None
         try:
             self._check_a_worker([str(folder.absolute()) for folder in folders])
@@ -46,11 +46,13 @@ class Cluster(Executor):
     @property
     def workers(self) -> int:
         if time.monotonic() > self._recount_at:
-            self._threads = 0
-            if self._client.status == "running":
-                with contextlib.suppress(Exception):
+            self._threads, pause = 0, _RECOUNT_SECONDS
+            try:
+                if self._client.status == "running":
                     self._threads = sum(self._client.nthreads(callback_timeout=_PATIENCE_SECONDS).values())
-            self._recount_at = time.monotonic() + _RECOUNT_SECONDS
+            except Exception:
+                pause = 10 * _PATIENCE_SECONDS  # Or most of the time would go on waiting for a silent scheduler.
+            self._recount_at = time.monotonic() + pause
         return self._threads
 
     def start(self, jobs: list[Job], seconds: float) -> Collect:
@@ -61,9 +63,10 @@ class Cluster(Executor):
 
         def collect() -> list[Figures | None]:
             try:
-                return list(self._result(future))
+                answers = list(self._result(future))
             except Exception as error:
                 return self._run_here(jobs, error)
+            return [answer or self._retry_here(job) for job, answer in zip(jobs, answers, strict=True)]
 
         return collect
 
@@ -85,10 +88,19 @@ class Cluster(Executor):
         raise DumpdError("it has no workers, or no longer answers")
 
     def _run_here(self, jobs: list[Job], error: Exception) -> list[Figures | None]:
-        if not self._has_warned:
-            logger.warning("Measuring here what the cluster at %s does not: %s.", self._address, first_line(error))
-        self._has_warned = True
+        self._warn(first_line(error))
         return run_jobs(jobs)
+
+    def _retry_here(self, job: Job) -> Figures | None:
+        """A damaged file fails here too, and is no fault of the cluster."""
+        if figures := job.run():
+            self._warn(f"a worker failed on {job.shards[0].entry.name}. Check each one's volume and memory")
+        return figures
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            logger.warning("Measuring here what the cluster at %s does not: %s.", self._address, reason)
+        self._has_warned = True
 
     def _check_a_worker(self, folders: list[str]) -> None:
         """With a cluster that is set up wrongly, this process would quietly do all the work."""
@@ -102,15 +114,38 @@ class Cluster(Executor):
             raise DumpdError(f"A worker of the Dask cluster at {self._address} {fault}")
 
 
+class _Client(distributed.Client):
+    def __del__(self) -> None:
+        """One that failed to connect would try to close as Python exits, wait 20 s, and print a traceback."""
+
+
+def _connect(address: str) -> Any:
+    """Dask's timeout leaves out the handshake, so it would wait for ever at a web server's port."""
+    client: Future[Any] = Future()
+
+    def connect() -> None:
+        try:
+            client.set_result(_Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False))  # type: ignore[no-untyped-call]
+        except Exception as error:
+            client.set_exception(error)
+
+    threading.Thread(target=connect, daemon=True).start()
+    if not wait([client], 2 * _PATIENCE_SECONDS).done:
+        raise DumpdError("what listens there does not answer as one")
+    return client.result()
+
+
 def _fault_of_worker(release: str, folders: list[str]) -> str | None:
     if release != RELEASE:
         return f"runs dumpd {RELEASE}, and this process {release}. Install the same release on both."
     for folder in folders:
         try:
-            next(Path(folder).iterdir(), None)
+            fault = None if any(Path(folder).iterdir()) else "It is empty there"
         except OSError as error:
+            fault = error.strerror
+        if fault:
             return (
-                f"cannot read {folder}: {error.strerror}. Keep the captures on a volume that every worker mounts "
+                f"cannot read {folder}: {fault}. Keep the captures on a volume that every worker mounts "
                 "under the same path."
             )
     return None
