@@ -44,6 +44,7 @@ def compare(
     tokenizer: flags.Tokenizer = None,
     verbosity: flags.Verbosity = None,
     output_format: flags.OutputFormat = Format.text,
+    as_json: flags.Json = False,
     report_path: flags.ReportPath = None,
     scheduler: flags.Scheduler = None,
     html: flags.Html = None,
@@ -90,7 +91,7 @@ def compare(
             lambda progress: comparison.compare(
                 left, right, options, progress, noise=clean, decode=decode, executor=executor, illustrator=illustrator
             ),
-            output_format,
+            Format.json if as_json else output_format,
             options.verbosity,
             report_path,
             folders,

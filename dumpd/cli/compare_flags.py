@@ -42,6 +42,7 @@ ConfigFile = Annotated[
 Tokenizer = Annotated[str | None, flag("A hub id or a folder, to show token ids as text.", "NAME")]
 Verbosity = Annotated[str | None, flag("minimal, normal (the default) or verbose.", "LEVEL")]
 OutputFormat = Annotated[Format, typer.Option(help="json prints every record, as JSON Lines.")]
+Json = Annotated[bool, flag("The same as --output-format json.", None, "--json")]
 ReportPath = Annotated[str | None, flag("Also write the JSON Lines to this file.", "FILE")]
 Html = Annotated[str | None, flag("Also write a report with pictures, as one HTML file.", "FILE")]
 Scheduler = Annotated[str | None, flag("Have this Dask scheduler's workers read the tensors.", "ADDRESS")]

@@ -23,7 +23,7 @@ def diagnose(
         typer.Option(metavar="[GROUP=]SECONDS", help="When a rank is late for a collective. Default: 0.1. Repeatable."),
     ] = None,
     url: Url = None,
-    output_format: Annotated[Format, typer.Option(help="json prints the controller's answer.")] = Format.text,
+    output_format: Annotated[Format, typer.Option(help="json is the same as --json.")] = Format.text,
     as_json: Json = False,
 ) -> None:
     """Say why ranks hang or lag. Exits 0 for healthy, 1 for a finding, 2 for unknown or an error."""

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from dumpd.cli.flags import flag
 from dumpd.cli.output import remark, writable
 from dumpd.cli.transfer import local_capture
 from dumpd.errors import InvalidValueError
@@ -17,7 +18,7 @@ def export(
     capture: Annotated[str, typer.Argument(help="A folder, a job for its newest capture, or a URL.")],
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write CSV there. Default: standard output.")] = None,
     tensorboard: Annotated[str | None, typer.Option(metavar="FOLDER", help="Write TensorBoard's files there.")] = None,
-    filter: Annotated[str, typer.Option(help='Which tensors, such as "layer_id == 3 and step % 10 == 0".')] = "",
+    filter: Annotated[str, flag('Which tensors, such as "layer_id == 3 and step % 10 == 0".', "EXPR")] = "",
 ) -> None:
     """Write the statistics of CAPTURE's tensors. Exits 2 if it has gaps, once the rest is written."""
     from dumpd.analysis.export import Export, tensorboard_parts

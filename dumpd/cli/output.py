@@ -1,5 +1,6 @@
 """Plain tables, remarks, and the files that commands write."""
 
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -21,7 +22,7 @@ def remark(text: str) -> None:
 
 
 def writable(name: str, captures: Sequence[Path], *, is_folder: bool = False) -> Path:
-    """Makes the folders above it, and leaves a file that is there as it is."""
+    """Makes the folders above it, and leaves the file as it is, or absent, in case the command fails."""
     path = Path(name)
     for capture in captures:
         if path.resolve().is_relative_to(capture.resolve()):
@@ -31,7 +32,10 @@ def writable(name: str, captures: Sequence[Path], *, is_folder: bool = False) ->
     try:
         (path if is_folder else path.parent).mkdir(parents=True, exist_ok=True)
         if not is_folder:
+            is_new = not os.path.lexists(path)
             path.open("ab").close()
+            if is_new:
+                path.unlink()
     except OSError as error:
         raise InvalidValueError(f"Cannot write {path}: {error.strerror}. Give a file in a writable folder.") from None
     return path

@@ -37,6 +37,7 @@ def replay(
     tokenizer: flags.Tokenizer = None,
     verbosity: flags.Verbosity = None,
     output_format: flags.OutputFormat = Format.text,
+    as_json: flags.Json = False,
     report_path: flags.ReportPath = None,
     html: flags.Html = None,
 ) -> None:
@@ -63,7 +64,7 @@ def replay(
             lambda progress: run(
                 load(folder), reference, options, progress, sensitivity=how, decode=decode, illustrator=illustrator
             ),
-            output_format,
+            Format.json if as_json else output_format,
             options.verbosity,
             report_path,
             [folder],

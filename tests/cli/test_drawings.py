@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 
@@ -38,3 +40,16 @@ def test_sglangs_flags_write_png_files_inside_their_folder(pair, tmp_path):
 def test_a_report_is_never_written_into_a_capture(pair):
     done = run_dumpd("compare", pair[0].path, pair[1].path, "--html", pair[0].path / "report.html")
     assert (done.returncode, done.stdout, "never writes into a capture" in done.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize("command", ["compare", "scan"])
+def test_commands_that_give_a_verdict_take_the_same_output_flags(pair, tmp_path, command):
+    captures = [each.path for each in pair[command == "scan" :]]
+    done = run_dumpd(command, *captures, "--json", "--html", file := tmp_path / "report.html")
+    assert json.loads(done.stdout.splitlines()[-1])["cause"]["kind"] == "non_finite"
+    assert "<strong>Diverged</strong>" in file.read_text()
+
+
+def test_a_command_that_fails_leaves_no_empty_report(pair, tmp_path):
+    done = run_dumpd("replay", pair[0].path, "--reference", "json:absent", "--json", "--html", tmp_path / "r.html")
+    assert (done.stderr[:7], (tmp_path / "r.html").exists()) == ("dumpd: ", False)
