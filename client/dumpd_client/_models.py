@@ -47,6 +47,8 @@ class CaptureInfo(_Answer):
     created: float = 0.0
     """Seconds since the epoch."""
     filter: str = ""
+    settings: dict[str, Any] = {}
+    """Those that it was recorded with."""
     pinned: bool = False
 
 
@@ -64,12 +66,17 @@ class TensorInfo(_Answer):
     shape: list[int]
     dtype: str
     min: float | None = None
-    """This and the other statistics are over the finite elements, and over magnitudes for complex ones."""
+    """This and the next four are of the finite elements. A complex number counts as its two parts."""
     max: float | None = None
     mean: float | None = None
     std: float | None = None
-    nan: int = 0
-    inf: int = 0
+    norm: float | None = None
+    zeros: float | None = None
+    """Their share of all elements. This and the counts are None where there is an `error`."""
+    nan: int | None = None
+    inf: int | None = None
+    negative_inf: int | None = None
+    """Those among `inf` that are -inf, as masks are."""
     error: str | None = None
     """Why its values could not be read."""
 

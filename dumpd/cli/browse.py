@@ -14,6 +14,10 @@ from dumpd.errors import NotFoundError
 from dumpd.protocol.names import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, UnreachableError
 
+_FIGURES = ("min", "max", "mean", "std", "norm")
+_IN_THE_NAME = ("module", "module_class", "kind", "layer_id", "parent", "order")
+"""The tags that tell no two tensors of one name apart."""
+
 
 def ls(
     folder: Annotated[Path | None, typer.Argument(help="Read this folder, and ask no controller.")] = None,
@@ -81,8 +85,9 @@ def show(
     for problem in dict.fromkeys([*info.problems, *(tensor.error for tensor in page.tensors if tensor.error)]):
         print(f"  problem: {printable(problem)}")
     if page.tensors:
-        header = ("name", "step", "rank", "dtype", "shape", "min", "max", "mean", "std", "nan", "inf")
-        print_table(header, map(_tensor_row, page.tensors))
+        has_replicas = len({tensor.replica for tensor in page.tensors}) > 1
+        header = ("name", "step", "rank", "dtype", "shape", *_FIGURES, "nan", "inf")
+        print_table(header, (_tensor_row(tensor, has_replicas) for tensor in page.tensors))
     if len(page.tensors) < page.total or not page.total:
         print(f"{len(page.tensors):,} of {counted(page.total, 'tensor')}. Choose with --filter, --offset and --limit.")
 
@@ -107,13 +112,14 @@ def _read_folder(reference: str, filter: str, offset: int, limit: int) -> tuple[
     return describe_capture(folder, str(folder)), list_tensors(folder, filter, offset, limit)
 
 
-def _tensor_row(tensor: TensorInfo) -> tuple[object, ...]:
-    name = f"{tensor.name} (call {tensor.call})" if tensor.call else tensor.name
-    figures = (
-        "-" if figure is None else f"{figure:.4g}" for figure in (tensor.min, tensor.max, tensor.mean, tensor.std)
-    )
+def _tensor_row(tensor: TensorInfo, has_replicas: bool) -> tuple[object, ...]:
+    marks = [f"replica {tensor.replica}"] * has_replicas + [f"call {tensor.call}"] * bool(tensor.call)
+    marks += [f"{tag} {value}" for tag, value in tensor.tags.items() if tag not in _IN_THE_NAME]
+    name = f"{tensor.name} ({', '.join(marks)})" if marks else tensor.name
+    figures = ("-" if (figure := getattr(tensor, key)) is None else f"{figure:.4g}" for key in _FIGURES)
+    counts = ("-" if count is None else count for count in (tensor.nan, tensor.inf))
     shape = "x".join(map(str, tensor.shape)) or "scalar"
-    return (name, tensor.step, tensor.rank, tensor.dtype, shape, *figures, tensor.nan, tensor.inf)
+    return (name, tensor.step, tensor.rank, tensor.dtype, shape, *figures, *counts)
 
 
 def _when(seconds: float) -> str:

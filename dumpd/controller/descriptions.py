@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from dumpd.controller.catalog import PIN_FILE, refuse_symlinks
 from dumpd.controller.long_captures import state_if_long, totals_so_far
 from dumpd.errors import UnreadableError
@@ -15,8 +13,9 @@ from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
 from dumpd.store.files import read_versioned
 from dumpd.store.folders import created, rank_folders
+from dumpd.store.non_finite import statistics_of_number
 from dumpd.store.rank_reader import Stored
-from dumpd.store.records import MANIFEST_FILE, Manifest
+from dumpd.store.records import MANIFEST_FILE, Entry, Manifest
 from dumpd.store.statistics import count_of, deviation
 from dumpd_client import CaptureInfo, TensorInfo, TensorPage
 
@@ -49,6 +48,7 @@ def _facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
         "dropped": sum(sum(segment.dropped.values()) for segment in segments),
         "problems": [] if is_recording else capture.problems,
         "filter": str(settings.get("filter") or ""),
+        "settings": settings,
     }
 
 
@@ -64,10 +64,12 @@ def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:
         "steps": max(rank.steps for rank in ranks),
         **{key: sum(getattr(rank, key) for rank in ranks) for key in ("tensors", "bytes", "dropped")},
         "filter": str(manifest.settings.get("filter") or ""),
+        "settings": manifest.settings,
     }
 
 
 def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_steps: int | None = None) -> TensorPage:
+    """With a filter it also lists dumped numbers, such as a loss, which the journal does not count."""
     wanted = Filter(filter_text)
     page: list[TensorInfo] = []
     by_name: dict[str, bool | None] = {}
@@ -81,7 +83,7 @@ def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_st
             count = sum(segment.tensors for segment in rank.segments.get(step, ()))
             # Without a filter the journal's counts suffice, and only the page's own files are opened.
             if filter_text or offset - count < total < offset + limit:
-                found = list(_matching(rank.read_step(step)[0], wanted, by_name))
+                found = list(_matching(rank.read_step(step)[0], wanted, by_name, with_numbers=bool(filter_text)))
                 page += map(_describe_tensor, found[max(0, offset - total) : max(0, offset + limit - total)])
                 count = len(found) if filter_text else count
             total += count
@@ -95,18 +97,25 @@ def _spread(steps: Sequence[int], count: int | None) -> Sequence[int]:
     return [steps[at * (len(steps) - 1) // (count - 1)] for at in range(count)]
 
 
-def _matching(stored: list[Stored], wanted: Filter, by_name: dict[str, bool | None]) -> Iterator[Stored]:
+def _matching(
+    stored: list[Stored], wanted: Filter, by_name: dict[str, bool | None], *, with_numbers: bool
+) -> Iterator[Stored]:
     """`by_name` keeps what a name alone decides, which is most of a long capture's work."""
     for item in stored:
         if (name := item.entry.name) not in by_name:
             by_name[name] = wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "name": name})
-        if by_name[name] is not False and item.entry.is_tensor and not item.entry.dropped:
+        if by_name[name] is not False and _is_listed(item.entry, with_numbers):
             yield from [item] * bool(by_name[name] or wanted.evaluate(item.entry.filter_tags(item.step, item.rank)))
+
+
+def _is_listed(entry: Entry, with_numbers: bool) -> bool:
+    return not entry.dropped and (entry.is_tensor or (with_numbers and statistics_of_number(entry) is not None))
 
 
 def _describe_tensor(stored: Stored) -> TensorInfo:
     entry = stored.entry
     own = {"module": entry.module, "module_class": entry.module_class, "kind": entry.kind, "layer_id": entry.layer_id}
+    own |= {"recompute": entry.recompute} if entry.recompute else {}
     info = TensorInfo(
         name=entry.name,
         step=stored.step,
@@ -115,22 +124,14 @@ def _describe_tensor(stored: Stored) -> TensorInfo:
         call=entry.call,
         tags={**(entry.tags or {}), **own, "parent": entry.parent, "order": entry.order},
         shape=list(entry.shape),
-        dtype=entry.dtype or "",
+        dtype=entry.dtype or "number",
     )
-    if entry.is_statistics_only and (stats := entry.stats):
-        info.min, info.max, info.mean, info.nan, info.inf = stats.min, stats.max, stats.mean, stats.nan, stats.inf
-        info.std = deviation(stats, count_of(entry))
-        return info
     try:
-        array = stored.array()
+        stats = statistics_of_number(entry) or stored.statistics()
     except UnreadableError as error:
         info.error = str(error)
         return info
-    with np.errstate(all="ignore"):
-        values = (np.abs(array) if array.dtype.kind == "c" else array).astype(np.float64).reshape(-1)
-        info.nan, info.inf = int(np.isnan(values).sum()), int(np.isinf(values).sum())
-        finite = values[np.isfinite(values)] if info.nan or info.inf else values
-        if finite.size:
-            figures = (float(figure) for figure in (finite.min(), finite.max(), finite.mean(), finite.std()))
-            info.min, info.max, info.mean, info.std = (figure if np.isfinite(figure) else None for figure in figures)
+    info.min, info.max, info.mean, info.norm, info.zeros = stats.min, stats.max, stats.mean, stats.norm, stats.zeros
+    info.nan, info.inf, info.negative_inf = stats.nan, stats.inf, stats.negative_inf
+    info.std = deviation(stats, count_of(entry))
     return info

@@ -1,9 +1,12 @@
 """The operator's page, against live jobs."""
 
+import os
+
 import pytest
 import torch
 from playwright.sync_api import expect
 
+import dumpd
 from tests.support.models import llama, prompt
 from tests.support.processes import Controller
 
@@ -86,3 +89,61 @@ def test_errors_show_in_place_and_stay_text(page, tmp_path, monkeypatch):
     expect(page.locator("#link")).to_contain_text("does not answer")
     page.close()
     page.errors[:] = [error for error in page.errors if not error.startswith("Failed to load resource")]
+
+
+def test_statistics_raise_no_alarm_at_a_mask_and_vouch_for_nothing_unread(page, tmp_path):
+    with Controller(tmp_path / "dumps") as controller:
+        for name in ("whole", "cut"):
+            with dumpd.record(tmp_path / "dumps/job" / name, auto_step=False):
+                for loss in (2.0, torch.nan, 1.0):
+                    dumpd.dump("mask", torch.tensor([0, -torch.inf])), dumpd.dump("loss", loss), dumpd.step()
+        cut = max((tmp_path / "dumps/job/cut").rglob("*.safetensors"))
+        os.truncate(cut, cut.stat().st_size - 4)
+        page.goto(controller.url)
+        for capture, tensor, tone, said in (
+            ("whole", "mask", "faint", "All values are finite but for -inf"),
+            ("whole", "loss", "bad", "NaN or Inf first shows in step 1"),
+            ("cut", "mask", "warn", "cannot be read"),
+        ):
+            page.get_by_label(f"Statistics of job/{capture}").click()
+            expect(page.locator("#names option")).to_have_text(["mask", "loss"])
+            page.get_by_label("Tensor", exact=True).fill(tensor)
+            page.keyboard.press("Enter")
+            expect(page.locator(f"#statistics .outcome .{tone}")).to_contain_text(said)
+        page.close()
+
+
+def test_the_size_of_a_step_follows_the_settings_and_names_cannot_reorder_text(page, tmp_path):
+    model = torch.nn.Sequential()
+    model.add_module("a\u202eb", torch.nn.Linear(256, 256))
+    with Controller(tmp_path / "dumps") as controller:
+        job = controller.attach(model)
+        with controller.client.capture(job=job, mode="stats"), torch.no_grad():
+            model(torch.ones(1024, 256))
+        page.goto(controller.url)
+        expect(page.locator("#preview")).to_contain_text("B a step, as in")
+        page.get_by_label("Keep").select_option("tensors")
+        expect(page.locator("#preview")).to_contain_text("About 4 MiB a step")
+        page.get_by_label("Weights").check()
+        expect(page.locator("#preview")).not_to_contain_text("a step")
+        page.get_by_label("Filter").fill('module != ""')
+        expect(page.locator("#preview .modules")).to_have_text("a\\u202eb")
+        page.close()
+
+
+def test_a_diagnosis_shows_every_finding_with_its_replica(page, tmp_path):
+    findings = [{"verdict": "never_joined", "replica": each, "ranks": [1], "evidence": "Why."} for each in "ab"]
+    with Controller(tmp_path / "dumps") as controller:
+        controller.attach(llama())
+        page.goto(controller.url)
+        for jobs, said in (
+            (
+                [{"job": "j", **findings[0], "findings": findings, "notes": []}],
+                [f"j: never joined, rank 1 of replica {each}. Why." for each in "ab"],
+            ),
+            ([], ["No job has live ranks."]),
+        ):
+            page.route("**/diagnose", lambda route, _, jobs=jobs: route.fulfill(json={"jobs": jobs}))
+            page.get_by_role("button", name="Check for a hang").click()
+            expect(page.locator("#jobs .outcome .notice")).to_have_text(said)
+        page.close()

@@ -88,3 +88,11 @@ def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path):
     page.locator("#tree .tensor").click()
     expect(page.locator("#tensor")).to_contain_text("Relative L2")
     expect(page.locator(".verdict")).not_to_contain_text("leaves out")
+
+
+def test_a_tensor_of_nans_is_not_shown_as_a_perfect_fit(page, tmp_path):
+    opened(page, tmp_path, *(dumped(tmp_path, {"x": torch.full((2, 3), each)}) for each in (1.0, torch.nan)))
+    expect(page.locator("#tensor")).to_contain_text("infinities that differ: 6")
+    expect(page.locator("#tensor")).not_to_contain_text("Cosine")
+    page.locator("#order canvas").hover()
+    expect(page.locator("#order .readout")).to_have_text("x: unequal")

@@ -1,7 +1,9 @@
 import json
+import os
 
 import torch
 
+from dumpd import dump, record, step
 from tests.support.captures import dumped
 from tests.support.models import mlp
 from tests.support.processes import run_dumpd
@@ -40,4 +42,18 @@ def test_ls_and_show_read_folders_with_no_controller(tmp_path):
     assert run_dumpd("ls", tmp_path).stdout.splitlines()[1].split()[:2] == [capture.path.name, "incomplete"]
     shown = run_dumpd("show", capture.path).stdout
     assert "problem: rank 0: dropped 1 tensor" in shown
-    assert shown.splitlines()[-1].split() == [r"\x1b[31m[bold]", "0", "0", "float32", "2", "1", "1", "1", "0", "1", "0"]
+    assert shown.splitlines()[-1].split() == [r"\x1b[31m[bold]", "0", "0", "float32", "2", *"1110110"]
+
+
+def test_show_tells_tagged_tensors_apart_and_counts_no_nans_in_what_it_cannot_read(tmp_path):
+    with record(tmp_path / "c", auto_step=False):
+        for _ in range(2):
+            dump("x", torch.tensor([3.0, 4.0]), expert=7), dump("loss", 2.5), step()
+    cut = max(tmp_path.rglob("*.safetensors"))
+    os.truncate(cut, cut.stat().st_size - 4)
+    rows = [
+        " ".join(line.split()) for line in run_dumpd("show", tmp_path / "c", "--filter", "rank == 0").stdout.split("\n")
+    ]
+    assert "x (expert 7) 0 0 float32 2 3 4 3.5 0.5 5 0 0" in rows
+    assert "loss 0 0 number scalar 2.5 2.5 2.5 0 2.5 0 0" in rows
+    assert "x (expert 7) 1 0 float32 2 - - - - - - -" in rows

@@ -48,21 +48,26 @@ function sizeOf({ shape, dtype }) {
   return (shape.reduce((count, length) => count * length, 1) * bits) / 8;
 }
 
-/** From the first step of the job's newest capture that kept everything. */
-async function bytesPerStep(job, filter) {
+/** From the job's newest capture that kept the same kinds of tensor, with this filter or with none. */
+async function bytesPerStep(job, wanted) {
+  const { filter, mode } = wanted;
   const { captures } = await ask("captures", { query: { job } });
-  const whole = captures.findLast((each) => each.status === "complete" && [filter, ""].includes(each.filter));
-  if (!whole) return "";
-  if (whole.filter === filter) return ` About ${bytes(whole.bytes / whole.steps)} a step, as in ${whole.id}.`;
+  const isAlike = ({ status, steps, settings }) =>
+    status === "complete" && steps && ["grads", "params", "ops", "request_id"].every((key) => !settings[key] === !wanted[key]);
+  const alike = captures.filter(isAlike);
+  const same = alike.findLast((each) => each.filter === filter && (each.settings.mode ?? "tensors") === mode);
+  if (same) return ` About ${bytes(same.bytes / same.steps)} a step, as in ${same.id}.`;
+  const whole = alike.findLast((each) => [filter, ""].includes(each.filter));
+  if (!whole || mode !== "tensors") return "";
   // The shorthand `tag=regex` cannot be part of a larger expression.
   if (/^\s*\w+=[^=]/.test(filter)) return "";
-  const { total, tensors } = await ask(`captures/${whole.id}/tensors`, { query: { filter: `step == 0 and (${filter})`, limit: 200 } });
+  const { total, tensors } = await ask(`captures/${whole.id}/tensors`, { query: { filter: filter ? `step == 0 and (${filter})` : "step == 0", limit: 200 } });
   const size = tensors.reduce((sum, each) => sum + sizeOf(each), 0) * (total / tensors.length || 0);
   return ` About ${bytes(size)} a step, going by ${whole.id}.`;
 }
 
 async function describeMatches({ job, total, out_of: all, modules, warnings }, filter) {
-  const size = total ? await bytesPerStep(job, filter).catch(() => "") : "";
+  const size = total ? await bytesPerStep(job, givenSettings()).catch(() => "") : "";
   const names = modules.map((each) => element("code", { title: each.module_class }, each.path || "(root)"));
   const rest = total > modules.length && element("span", { class: "faint" }, `and ${figure(total - modules.length)} more`);
   return [
@@ -84,7 +89,7 @@ form.filter.addEventListener("input", () => {
   clearTimeout(typing);
   typing = setTimeout(preview, TYPING_MILLISECONDS);
 });
-form.job.addEventListener("change", preview);
+for (const key of ["job", "mode", "request_id", ...SWITCHES]) form[key].addEventListener("change", preview);
 
 form.addEventListener("submit", (event) => {
   event.preventDefault();

@@ -61,16 +61,21 @@ export function showJobs({ jobs, warnings }) {
   readings = [...readings.filter(({ at }) => performance.now() - at < RATE_MILLISECONDS), { at: performance.now(), steps }];
 }
 
-function describeDiagnosis({ job, verdict, ranks, evidence, notes }) {
+function describeFinding(job, { verdict, replica, ranks, evidence }, notes) {
   const tone = { healthy: "good", unknown: "warn", straggler: "warn" }[verdict] ?? "bad";
-  const blamed = ranks.length ? `, rank${ranks.length > 1 ? "s" : ""} ${ranks.join(", ")}` : "";
-  return notice(tone, element("strong", {}, `${job}: ${verdict.replaceAll("_", " ")}${blamed}. `), [evidence, ...notes].join(" "));
+  const blamed = ranks.length ? `rank${ranks.length > 1 ? "s" : ""} ${ranks.join(", ")} of ` : "";
+  const place = replica == null ? "" : `, ${blamed}replica ${replica}`;
+  return notice(tone, element("strong", {}, `${job}: ${verdict.replaceAll("_", " ")}${place}. `), [evidence, ...notes].join(" "));
 }
+
+const describeDiagnosis = (whole) =>
+  (whole.findings.length ? whole.findings : [whole]).map((finding, at) => describeFinding(whole.job, finding, at ? [] : whole.notes));
 
 // On request only, since reading a rank's collectives holds it up for a moment.
 $("#diagnose").addEventListener("click", () =>
   inPlace(outcomeOf("#jobs"), async (say) => {
     say("Asking every rank…");
-    return (await ask("diagnose")).jobs.map(describeDiagnosis);
+    const { jobs } = await ask("diagnose");
+    return jobs.length ? jobs.flatMap(describeDiagnosis) : notice("warn", "No job has live ranks.");
   }),
 );

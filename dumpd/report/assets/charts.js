@@ -16,9 +16,13 @@ function decadesOf(values) {
   return [Math.max(high - 14, Math.min(high - 2, Math.floor(Math.log10(low)))), high];
 }
 
+/** It failed by a NaN, an Inf, an integer or its shape, which no error on the scale tells. */
+const isUnmeasured = ({ status, error }) => status === 1 && !error;
+
 function drawOrder(section, tensors, cause, select) {
   const canvas = $("canvas", section);
-  const [width, height, left, top, bottom] = [section.clientWidth - 40, 260, 44, 22, 226];
+  const hasUnmeasured = tensors.some(isUnmeasured);
+  const [width, height, left, top, bottom] = [section.clientWidth - 40, 260, 44, hasUnmeasured ? 40 : 22, 226];
   const context = pen(canvas, width, height);
   const [low, high] = decadesOf(tensors.flatMap((each) => [each.error, each.tolerance]));
   const pitch = (width - left) / Math.max(1, tensors.length);
@@ -42,19 +46,20 @@ function drawOrder(section, tensors, cause, select) {
     context.fillStyle = colour("faint");
     context.fillText(power < low ? "0" : power ? `1e${power}` : "1", left - 6, level);
   }
+  if (hasUnmeasured) context.fillText("unequal", left, top - 18, left);
+  const levelOf = (each) => (each.status > 1 ? height - 3 : isUnmeasured(each) ? top - 18 : y(each.error));
   const size = Math.max(2, Math.min(6, pitch));
   ["accent", "bad", "warn", "warn"].forEach((tone, status) => {
     context.fillStyle = colour(tone);
     tensors.forEach((each, at) => {
-      const level = status > 1 ? height - 3 : y(status && !each.error ? null : each.error);
-      if (each.status === status) context.fillRect(x(at) - size / 2, level - size / 2, size, size);
+      if (each.status === status) context.fillRect(x(at) - size / 2, levelOf(each) - size / 2, size, size);
     });
   });
   if (tensors.includes(cause)) {
     const across = x(tensors.indexOf(cause));
     context.fillStyle = context.strokeStyle = colour("ink");
     context.fillRect(across - 0.5, 14, 1, bottom + 2);
-    context.arc(across, y(cause.error || null), 6, 0, 7);
+    context.arc(across, levelOf(cause), 6, 0, 7);
     context.stroke();
     context.textAlign = across > width * 0.7 ? "right" : across < width * 0.3 ? "left" : "center";
     context.fillText(`cause: ${cause.name}`, across, 7);
@@ -63,7 +68,8 @@ function drawOrder(section, tensors, cause, select) {
   canvas.onclick = (event) => under(event) && select(under(event));
   canvas.onmousemove = (event) => {
     const each = under(event);
-    $(".readout", section).textContent = each ? `${each.name}: ${figure(each.error)}, limit ${figure(each.tolerance)}` : "";
+    const words = each && (each.status > 1 ? "not compared" : isUnmeasured(each) ? "unequal" : `${figure(each.error)}, limit ${figure(each.tolerance)}`);
+    $(".readout", section).textContent = each ? `${each.name}: ${words}` : "";
   };
 }
 

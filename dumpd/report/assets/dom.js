@@ -2,13 +2,21 @@
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 
+/** As in the terminal: a name must not be able to hide or reorder the text around it. */
+const printable = (text) =>
+  text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (character) => {
+    const code = character.charCodeAt(0).toString(16);
+    return character === "\n" ? character : code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;
+  });
+
 export function element(tag, attributes = {}, ...children) {
   const made = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
     if (typeof value === "function") made.addEventListener(name, value);
     else if (value !== false && value != null) made.setAttribute(name, value);
   }
-  made.append(...children.flat().filter((child) => child != null && child !== false));
+  const shown = children.flat().filter((child) => child != null && child !== false);
+  made.append(...shown.map((child) => (typeof child === "string" ? printable(child) : child)));
   return made;
 }
 

@@ -61,8 +61,9 @@ function describeTensor(tensor, { texts, elements, decades }) {
   if (diff) {
     const headings = ["Relative L2", "Worst token", "Cosine", "Max abs", "Mean abs", "Limit"];
     const [measures, unequal] = [diff.slice(0, -1), diff.at(-1)];
-    parts.push(element("div", { class: "measures scrolls" }, table(headings, [[...measures, tensor.tolerance].map(figure)])));
     if (unequal) parts.push(element("p", {}, `Integers, NaNs and infinities that differ: ${figure(unequal)}`));
+    // The measures are of what is finite on both sides, and would show an all-NaN tensor as a perfect fit.
+    if (!unequal || measures[0] !== 0) parts.push(element("div", { class: "measures scrolls" }, table(headings, [[...measures, tensor.tolerance].map(figure)])));
   }
   if (sides.length) {
     const labels = ["Type", "Layout", "Mean", "Std", "Min", "Max", "NaN", "Inf"];
