@@ -66,6 +66,9 @@ def finding(controller, job):
         (hangs.transfers, {"how": "irecv"}, "deadlock", [2], "wait() for a send or recv"),
         (hangs.transfers, {"how": "any source"}, "deadlock", [2], "recv from any rank"),
         (hangs.recv_between_steps, {}, "deadlock", [0, 2], "in recv_between_steps (hangs.py"),
+        (hangs.skips_its_transfers, {}, "deadlock", [0, 1], "Rank 2 is inside step 1, in wait"),
+        (hangs.skips_a_new_group, {}, "unknown", [], "Rank 1 is outside the model, after step 0, in wait"),
+        (hangs.stands_in_the_model, {}, "unknown", [], "Ranks 0, 1, 2 stood in one module's call"),
     ],
     ids=lambda value: (
         getattr(value, "__name__", None) or ("-".join(map(str, value.values())) if isinstance(value, dict) else "")

@@ -221,6 +221,19 @@ def straggles(rank, model):
         model(layer)
 
 
+def stands_in_the_model(rank, model):
+    """As in an engine's own all-reduce, which torch.distributed does not see."""
+    model(forever)
+
+
+def skips_a_new_group(rank, model):
+    dist.new_group() if rank != 1 else forever()
+
+
+def skips_its_transfers(rank, model):
+    model(lambda: dist.irecv(torch.ones(1), 2).wait() if rank != 2 else forever())
+
+
 def holds_the_gil(rank, model):
     model(lambda: ctypes.PyDLL(None).sleep(600) if rank == 1 else reduce())
 

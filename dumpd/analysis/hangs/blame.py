@@ -27,7 +27,7 @@ def find_hangs(stuck: dict[Wait, float], at_work: set[int], world: World) -> lis
     if faults:
         return faults
     ends = [wait for wait in waits if wait.absent & at_work or not wait.absent] or waits
-    reasons = (f"{in_words(alike, stuck)} {_why_unexplained(alike[0], at_work, world)}" for alike in _alike(ends))
+    reasons = (f"{in_words(alike, stuck)} {_why_unexplained(alike, at_work, world)}" for alike in _alike(ends))
     return [Fault("unknown", frozenset(), reason) for reason in reasons]
 
 
@@ -96,7 +96,8 @@ def _lone_transfers(waits: list[Wait], excused: set[int], seconds: dict[Wait, fl
     for rank, own in by_rank.items():
         peers = frozenset(peer for wait in own if not wait.is_for_any for peer in wait.absent)
         place = sentence(f"rank {rank} is {whereabouts(world[rank], own[0].thread)}")
-        others = _places(peers, world) or "Nothing records which peer it still needs."
+        free = frozenset(peer for wait in own for peer in wait.absent) - excused
+        others = _places(peers, world) or f"Nothing records which peer it still needs. {_places(free, world)}"
         yield Fault("deadlock", peers | {rank}, f"{in_words(own, seconds)} {place} {others}")
 
 
@@ -104,11 +105,13 @@ def _places(ranks: frozenset[int], world: World) -> str:
     return " ".join(sentence(f"rank {rank} is {whereabouts(world[rank])}") for rank in sorted(ranks)[:_SENTENCES_SHOWN])
 
 
-def _why_unexplained(wait: Wait, at_work: set[int], world: World) -> str:
+def _why_unexplained(alike: list[Wait], at_work: set[int], world: World) -> str:
+    wait = alike[0]
     if working := wait.absent & at_work:
         return f"With {ranks_in_words(working)} still at work, it may only be a long wait. Ask again later."
     if wait.kind == "unrecorded" or not wait.group.members:
-        return "Nothing records whom it waits for. GET /stacks shows where the other ranks are."
+        others = _places(frozenset(world) - {each.rank for each in alike}, world)
+        return f"Nothing records whom it waits for. {others}".strip()
     needed = set(wait.group.members) if wait.kind == "collective" or wait.peer is None else {wait.peer}
     if unseen := needed - world.keys():
         return f"Nothing is known of {ranks_in_words(unseen)} of the process group. Call dumpd.attach there too."

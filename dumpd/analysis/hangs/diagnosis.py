@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from dumpd.analysis.hangs.blame import find_hangs, in_words
 from dumpd.analysis.hangs.findings import Fault, Kind, World, ranks_in_words, sentence, whereabouts
 from dumpd.analysis.hangs.mismatches import find_mismatches
+from dumpd.analysis.hangs.stalls import find_stall
 from dumpd.analysis.hangs.standstill import follow
 from dumpd.analysis.hangs.stragglers import Clocks, find_stragglers
 from dumpd.protocol.thresholds import EVERY_GROUP
@@ -117,6 +118,12 @@ def _examine(rounds: list[list[Witness]], limits: Limits) -> tuple[list[tuple[st
         hangs = [each for each in hangs if standstill.is_settled and each.kind != "unknown"]
     blind_spots = dict.fromkeys(spot for look in world.values() for spot in look.blind_spots)
     faults = [*mismatches, *hangs, *(Fault("unknown", frozenset(), spot) for spot in blind_spots)]
+    is_settled = standstill.is_settled or is_explained
+    if not (is_explained or hangs):
+        waiting = {wait.rank for wait in (*standstill.stuck, *standstill.others, *standstill.idle)}
+        stall, is_stall_settled = find_stall(worlds, waiting, limits.stuck_after)
+        faults += [stall] if stall else []
+        is_settled &= is_stall_settled
     faults += find_stragglers(world, _clocks(places), limits.late_in)
 
     found: list[tuple[str, Finding]] = [(each.verdict, each) for each in absences]
@@ -132,7 +139,7 @@ def _examine(rounds: list[list[Witness]], limits: Limits) -> tuple[list[tuple[st
         sources = sorted({rank for wait in standstill.idle for rank in wait.absent})[:2]
         where = (sentence(f"rank {rank} is {whereabouts(world[rank])}") for rank in sources)
         notes.append(" ".join([in_words(standstill.idle), "An idle server waits so for its next request.", *where]))
-    return found, notes, standstill.is_settled or is_explained
+    return found, notes, is_settled
 
 
 def _absences(witnesses: Sequence[Witness], waiting: str) -> Iterator[Finding]:
