@@ -1,6 +1,6 @@
 """Applies a filter to a model: once per module when arming, and as little as possible per tensor."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any
 
 from torch import Tensor
@@ -67,11 +67,10 @@ class Selection:
         return self._filter.evaluate(entry.filter_tags(UNKNOWN if step is None else step, self._rank)) is not False
 
     def matching(self, sites: list[Site], tags_in_use: Iterable[str]) -> Iterator[Site]:
-        tags = {**self._open_tags, **dict.fromkeys(self._user_tags.difference(tags_in_use, ("op", "recompute")))}
+        tags = {**self._open_tags, **dict.fromkeys(self._unset_tags(tags_in_use))}
         return (site for site in sites if self._matches_usual_names(site, tags) or self._matches_a_weight(site, tags))
 
     def warnings(self, sites: list[Site], tags_in_use: list[str]) -> list[str]:
-        unset = self._user_tags.difference(tags_in_use)
         if any(self.matching(sites, tags_in_use)):
             return list(self.blind_spots(sites))
         warning = (
@@ -81,7 +80,9 @@ class Selection:
         for kind, key in (("grad", "grads"), ("param", "params"), ("optimizer", "params"), ("op", "ops")):
             if not getattr(self._settings, key) and kind in self._filter.text.replace("'", '"').split('"'):
                 warning += f' The kind {kind!r} needs "{key}": true.'
-        for tag in sorted(unset):
+        if "op" in (unset := self._unset_tags(tags_in_use)):
+            warning += """ The tag 'op' needs "ops": true."""
+        for tag in sorted(unset - {"op"}):
             warning += f" No dumpd.context() has set the tag {tag!r}.{suggestion(tag, BUILT_IN_TAGS)}"
         return [warning]
 
@@ -91,6 +92,9 @@ class Selection:
         for obstacle in dict.fromkeys(site.obstacle for site in hidden):
             paths = [site.info.path for site in hidden if site.obstacle == obstacle]
             yield f"{counted(len(paths), 'selected module')} ({listing(paths, 4)}) cannot be captured: {obstacle}."
+
+    def _unset_tags(self, tags_in_use: Iterable[str]) -> Set[str]:
+        return self._user_tags.difference(tags_in_use, ["recompute"], ["op"] * self._settings.ops)
 
     def _matches_usual_names(self, site: Site, tags: Mapping[str, Any]) -> bool:
         inputs = ("0", "1", *site.parameters, *site.keywords)

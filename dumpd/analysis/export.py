@@ -12,6 +12,7 @@ import msgspec
 
 from dumpd.errors import DumpdError, UnreadableError
 from dumpd.protocol.filters import Filter
+from dumpd.protocol.names import printable
 from dumpd.store.capture import Capture
 from dumpd.store.non_finite import statistics_of_number
 from dumpd.store.rank_reader import RankReader, Stored
@@ -46,12 +47,13 @@ class Export:
         self._filter = Filter(filter_text)
 
     def to_csv(self, file: IO[str]) -> None:
-        """A row for each tensor, also for one that was dropped."""
+        """A row for each tensor, also for one that was dropped. On a terminal, control characters are escaped."""
         writer, self.count = csv.writer(file), 0
         writer.writerow([*_PLACE, "dtype", "shape", *_FIGURES, "dropped"])
         for replica in self._capture.replicas:
             for step in replica.step_numbers:
-                writer.writerows(_cells(*row) for rank in replica.ranks for row in self._rows(rank, step))
+                rows = (_cells(*row) for rank in replica.ranks for row in self._rows(rank, step))
+                writer.writerows(map(_escaped, rows) if file.isatty() else rows)
 
     def to_tensorboard(self, folder: Path) -> None:
         """A run for each rank, and a scalar for each tensor and statistic."""
@@ -106,6 +108,10 @@ def _cells(stored: Stored, stats: Statistics | None) -> list[object]:
     place += [_as_text(entry.kind), _as_text(entry.module), _as_text(entry.module_class), entry.layer_id, tags]
     figures = msgspec.structs.astuple(stats) if stats else [None] * len(_FIGURES)
     return [*place, _as_text(entry.dtype), list(entry.shape), *figures, _as_text(entry.dropped)]
+
+
+def _escaped(cells: list[object]) -> list[object]:
+    return [printable(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -80,7 +80,10 @@ class Capture:
             found += (prefix + problem for problem in replica.problems())
         if not self.steps and any(replica.watched for replica in self.replicas):
             return found
-        if self.replicas and not self.steps:
+        readers = [rank for replica in self.replicas for rank in replica.ranks]
+        if not self.steps and any(rank.end is None and rank.manifest.settings.get("trigger") for rank in readers):
+            found.append("Its trigger has not fired, and nothing is saved until it does.")
+        elif self.replicas and not self.steps:
             found.append(
                 "No step ran while capture was on. Send a request, and check that dumpd was given "
                 "the very object that is called (the result of torch.compile, if you compile). "

@@ -27,7 +27,7 @@ class NonFinite(NamedTuple):
 
     def __str__(self) -> str:
         parts = [counted(count, word) for count, word in ((self.nan, "NaN"), (self.inf, "Inf")) if count]
-        return " and ".join(parts) or f"{self.negative_inf:,} -inf"
+        return " and ".join(parts + [f"{self.negative_inf:,} -inf"] * bool(self.negative_inf))
 
 
 FINITE = NonFinite()

@@ -105,3 +105,10 @@ def test_the_command_writes_both_and_mixes_up_nothing(tmp_path):
 def test_a_watch_that_never_fired_says_so(tmp_path):
     capture = recorded(tmp_path, mlp(), torch.ones(4), settings={"trigger": "nan"})
     assert "never fired" in " ".join(Export(capture).problems)
+
+
+@pytest.mark.parametrize(("is_terminal", "shown"), [(True, r"a\x1b[2J"), (False, "a\x1b[2J")])
+def test_a_name_cannot_steer_the_terminal_and_is_whole_in_a_file(tmp_path, is_terminal, shown):
+    file = type("Stream", (io.StringIO,), {"isatty": lambda self: is_terminal})()
+    Export(dumped(tmp_path, {"a\x1b[2J": torch.ones(1)})).to_csv(file)
+    assert f",{shown}," in file.getvalue()

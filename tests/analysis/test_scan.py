@@ -183,6 +183,21 @@ def test_what_was_not_seen_is_never_called_finite(tmp_path):
         assert (report.verdict, words in report.gaps) == ("incomplete", True), (words, report.gaps)
 
 
+def test_a_watch_that_still_runs_is_not_said_to_have_seen_no_step(controller):
+    job = controller.attach(model := mlp())
+    with controller.client.capture(job=job, trigger="nan") as capture:
+        model(torch.ones(4))
+        problems = wait_until(
+            lambda: "trigger" in (found := str(controller.client.scan(capture.id).problems)) and found
+        )
+    assert ("has not fired" in problems, "No step ran" in problems) == (True, False)
+
+
+def test_an_overflow_in_both_directions_is_counted_in_full(tmp_path):
+    report = scanned(dumped(tmp_path, {"x": torch.tensor([1.0, -1.0, -1.0]) * torch.inf}))
+    assert "It holds 1 Inf and 2 -inf among 3 values" in report.cause.evidence
+
+
 class Box:
     def __init__(self, held):
         self.held = held

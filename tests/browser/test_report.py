@@ -96,3 +96,11 @@ def test_a_tensor_of_nans_is_not_shown_as_a_perfect_fit(page, tmp_path):
     expect(page.locator("#tensor")).not_to_contain_text("Cosine")
     page.locator("#order canvas").hover()
     expect(page.locator("#order .readout")).to_have_text("x: unequal")
+
+
+def test_a_scan_lists_its_tensors_and_charts_no_errors(page, tmp_path):
+    run_dumpd("scan", dumped(tmp_path, {"x": torch.full((2,), torch.nan)}).path, "--html", file := tmp_path / "r.html")
+    page.goto(file.as_uri())
+    expect(page.locator("#tensor")).to_contain_text("2 NaNs")
+    expect(page.locator("#step")).to_be_visible()
+    expect(page.locator("canvas:visible")).to_have_count(0)

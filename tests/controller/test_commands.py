@@ -166,6 +166,13 @@ def test_a_filter_that_matches_nothing_warns_in_the_answer_and_the_capture(contr
     assert capture.problems == ["The filter 'layer_id > 99' matched nothing."]
 
 
+def test_a_filter_on_operators_says_that_it_needs_ops(controller):
+    job = controller.attach(mlp())
+    for ops in (False, True):
+        controller.client.enable(job=job, filter='op == "aten.addmm"', ops=ops)
+        assert ('needs "ops": true' in str(controller.job(job).warnings)) != ops
+
+
 def test_a_command_goes_to_one_job_or_to_all(controller):
     jobs = [controller.attach(mlp()) for _ in range(2)]
     controller.client.enable(job=jobs[0])

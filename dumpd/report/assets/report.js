@@ -30,6 +30,8 @@ function showTree() {
 }
 
 function showCharts() {
+  if (!$("#order")) return; // A scan measures no errors.
+  $("#order").hidden = false;
   drawOrder($("#order"), inStep(), cause, (tensor) => {
     view.show(tensor);
     showTree();
@@ -44,7 +46,7 @@ if (everything.length) {
     $("#step").append(element("option", { value: step }, failing.has(step) ? `${step} (fails)` : String(step)));
   }
   $("#step").value = view.selected.step;
-  $("#order").hidden = $("#tensors").hidden = false;
+  $("#tensors").hidden = false;
   $("#heat").hidden = !data.tokens.length;
   $("#step").addEventListener("change", () => [showCharts(), showTree()]);
   $("#search").addEventListener("input", showTree);
