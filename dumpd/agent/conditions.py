@@ -16,10 +16,10 @@ _MEMORY = 10
 """The history follows about this many times as many steps as it takes to begin judging."""
 _USUAL_FURTHEST = 2.5
 """In standard deviations, over a short history. Activations have heavy tails, which their variance understates."""
-_LEAST_SPREAD = 0.05
-"""Of a statistic's own scale. One that has hardly moved so far must not fire on a tremor."""
-_LEAST_SPREAD_OF_EXTREMES = 0.5
-"""One element sets them. In healthy training, a gradient's grew nearly fourfold from one step to the next."""
+_LEAST_SPREADS = {"min": 0.5, "max": 0.5, "mean": 0.05, "norm": 0.05, "zeros": 0.05}
+"""Of a statistic's own scale, so that a steady one does not fire on a tremor. One element sets an extreme."""
+_LEAST_SPREADS_OF_GRADIENTS = {**_LEAST_SPREADS, "min": 4.0, "max": 4.0, "mean": 1.0, "norm": 1.0}
+"""In healthy training, one batch took a gradient's norm to 5 times the usual, and its extremes to 12."""
 
 
 class _History:
@@ -81,7 +81,7 @@ class Conditions:
                 return None
             history = self._histories[series] = _History()
         scale = 1.0 if name == "zeros" else max(abs(history.mean), history.size)
-        least = _LEAST_SPREAD_OF_EXTREMES if name in ("min", "max") else _LEAST_SPREAD
+        least = (_LEAST_SPREADS_OF_GRADIENTS if entry.kind == "grad" else _LEAST_SPREADS)[name]
         spread = max(math.sqrt(history.variance), history.furthest / _USUAL_FURTHEST, least * scale)
         if history.count >= self._trigger.history and abs(value - history.mean) > self._trigger.sigmas * spread:
             what = {"norm": "root mean square", "zeros": "share of zeros"}.get(name, name)
