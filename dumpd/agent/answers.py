@@ -28,7 +28,7 @@ from dumpd.protocol.messages import (
     pack,
     read_settings,
 )
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 
 @dataclass

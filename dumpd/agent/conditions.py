@@ -2,8 +2,8 @@
 
 import math
 
-from dumpd.protocol.names import counted
 from dumpd.protocol.triggers import Trigger
+from dumpd.protocol.wording import counted
 from dumpd.store.dtypes import epsilon
 from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in, statistics_of_number
 from dumpd.store.records import Entry, Statistics

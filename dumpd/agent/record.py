@@ -18,9 +18,10 @@ from dumpd.agent.topology import check_parallel, identify
 from dumpd.agent.tracker import Tracker
 from dumpd.environment import read_environment
 from dumpd.errors import ConflictError
-from dumpd.protocol.names import check_name, counted
+from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
+from dumpd.protocol.wording import counted
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import CHARTER_FILE
 

@@ -22,7 +22,7 @@ from dumpd.agent.tags import current_request
 from dumpd.agent.watching_writer import WatchingWriter
 from dumpd.agent.window import Window
 from dumpd.agent.writer import Writer
-from dumpd.protocol.names import counted
+from dumpd.protocol.wording import counted
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import End, StopReason
 

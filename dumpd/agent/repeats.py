@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumpd.agent.step import Step
-from dumpd.protocol.names import listing
+from dumpd.protocol.wording import listing
 from dumpd.store.dtypes import Array, epsilon, to_array
 from dumpd.store.records import Entry
 from dumpd.store.segments import Item, Payload, checksum

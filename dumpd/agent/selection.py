@@ -8,8 +8,8 @@ from torch import Tensor
 from dumpd.agent.sites import Site
 from dumpd.protocol.filter_operators import UNKNOWN, Prefix
 from dumpd.protocol.filters import BUILT_IN_TAGS, Filter
-from dumpd.protocol.names import counted, listing, suggestion
 from dumpd.protocol.settings import Settings
+from dumpd.protocol.wording import counted, listing, suggestion
 from dumpd.store.records import Entry, Role
 from dumpd.store.roles import last_word, role_by_name
 

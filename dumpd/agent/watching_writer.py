@@ -12,8 +12,8 @@ from dumpd.agent.conditions import Conditions
 from dumpd.agent.ring import Ring
 from dumpd.agent.step import Batch
 from dumpd.agent.writer import Writer
-from dumpd.protocol.names import counted
 from dumpd.protocol.triggers import Trigger
+from dumpd.protocol.wording import counted
 from dumpd.store.records import End, Firing
 
 _HEARING_SECONDS = 5.0

@@ -12,7 +12,7 @@ import msgspec
 
 from dumpd.errors import DumpdError, UnreadableError
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.names import printable
+from dumpd.protocol.wording import printable
 from dumpd.store.capture import Capture
 from dumpd.store.non_finite import statistics_of_number
 from dumpd.store.rank_reader import RankReader, Stored

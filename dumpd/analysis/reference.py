@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import first_line
+from dumpd.protocol.wording import first_line
 from dumpd.store.dtypes import epsilon
 from dumpd.store.records import Manifest
 

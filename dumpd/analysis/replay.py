@@ -25,7 +25,7 @@ from dumpd.compare.records import Config, Record, Summary
 from dumpd.compare.verdict import Progress
 from dumpd.errors import DumpdError, InvalidValueError
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.names import first_line, listing, suggestion
+from dumpd.protocol.wording import first_line, listing, suggestion
 from dumpd.store.capture import Capture, load
 from dumpd.store.records import Entry
 

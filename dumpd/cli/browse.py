@@ -11,7 +11,7 @@ from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.output import print_table, remark
 from dumpd.environment import read_environment
 from dumpd.errors import NotFoundError
-from dumpd.protocol.names import counted, printable, size_in_words
+from dumpd.protocol.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, UnreachableError
 
 _FIGURES = ("min", "max", "mean", "std", "norm")

@@ -10,7 +10,7 @@ from typer.core import TyperCommand
 from dumpd.cli.flags import flag
 from dumpd.cli.reporting import Format
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 if TYPE_CHECKING:
     from dumpd.compare.options import Options

@@ -6,7 +6,7 @@ from pathlib import Path
 from dumpd.cli.output import remark, writable
 from dumpd.compare.figures import MAX_THUMBNAILS, Illustrator
 from dumpd.compare.inventory import Decode
-from dumpd.protocol.names import counted
+from dumpd.protocol.wording import counted
 from dumpd.report import pictures
 from dumpd.report.html import HtmlReport
 

@@ -11,7 +11,7 @@ from dumpd.cli.flags import flag
 from dumpd.cli.output import remark, writable
 from dumpd.cli.transfer import local_capture
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import counted
+from dumpd.protocol.wording import counted
 
 
 def export(

@@ -12,7 +12,7 @@ from dumpd.cli import browse, compare, control, demo, diagnose, export, replay, 
 from dumpd.cli.compare_flags import TakesLists
 from dumpd.engines.startup import ATTACH_VARIABLE
 from dumpd.errors import DumpdError
-from dumpd.protocol.names import without_token
+from dumpd.protocol.wording import without_token
 from dumpd_client import DumpClientError, __version__
 
 ERROR = 2

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import printable
+from dumpd.protocol.wording import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

@@ -14,7 +14,8 @@ from dumpd.cli.flags import flag
 from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import check_agent_address, check_name, printable
+from dumpd.protocol.names import check_agent_address, check_name
+from dumpd.protocol.wording import printable
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 

@@ -13,7 +13,8 @@ import typer
 from dumpd.cli.flags import Url
 from dumpd.environment import read_environment
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import check_name, counted, printable, size_in_words
+from dumpd.protocol.names import check_name
+from dumpd.protocol.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient
 
 _CAPTURE_URL = re.compile(r"(?P<controller>https?://[^?#]+?)/captures/(?P<id>[^/?#]+(/[^/?#]+)?)(/archive)?/?")

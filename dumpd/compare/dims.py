@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened, suggestion
+from dumpd.protocol.wording import shortened, suggestion
 
 _NAME = r"[^\W\d]\w*"
 _DIM = re.compile(

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import regex
 
 from dumpd.compare.records import Comparison
-from dumpd.protocol.names import counted, listing, numbered
+from dumpd.protocol.wording import counted, listing, numbered
 
 _ONE_SIDED = ("only in the baseline", "only in the target")
 _MAX_NAMES = 2000

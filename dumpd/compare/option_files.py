@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import first_line, shortened
+from dumpd.protocol.wording import first_line, shortened
 
 _MAX_BYTES = 2**20
 

@@ -8,8 +8,8 @@ from dumpd.compare.dims import parse_dims
 from dumpd.compare.thresholds import Predicate
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import compile_regex
-from dumpd.protocol.names import shortened
 from dumpd.protocol.validation import UserInput
+from dumpd.protocol.wording import shortened
 
 Label = Literal["baseline", "target"]
 Preset = Literal["raw", "sglang_dev", "sglang_megatron", "vllm_transformers"]

@@ -4,7 +4,7 @@ import functools
 
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import compile_regex
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 _SECONDS = 1.0
 

@@ -9,7 +9,7 @@ from dumpd.compare.matching import Pair
 from dumpd.compare.options import Options
 from dumpd.compare.results import Result
 from dumpd.compare.scope import describe
-from dumpd.protocol.names import counted, listing, numbered, shortened
+from dumpd.protocol.wording import counted, listing, numbered, shortened
 from dumpd.store.completeness import never_ran
 
 

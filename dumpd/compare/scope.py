@@ -8,7 +8,7 @@ from dumpd.compare.matching import Pair
 from dumpd.compare.options import Options
 from dumpd.compare.patterns import found_in
 from dumpd.compare.tokens.rounds import Round
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 from dumpd.store.records import OWN_SUFFIX, Entry
 from dumpd.store.roles import last_word, role_by_name
 

@@ -9,7 +9,7 @@ from dumpd.compare.records import DetectionLimit, NearTie
 from dumpd.compare.results import Result
 from dumpd.compare.tokens.locating import place_of
 from dumpd.compare.tokens.rounds import Round
-from dumpd.protocol.names import counted, listing
+from dumpd.protocol.wording import counted, listing
 
 _MAX_TIES = 100
 _BINS_PER_DOUBLING = 8

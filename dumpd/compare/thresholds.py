@@ -2,7 +2,7 @@
 
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.names import shortened, suggestion
+from dumpd.protocol.wording import shortened, suggestion
 
 _FIGURES = ("rel", "max_abs", "mean_abs", "rel_l2", "cosine")
 _FORM = f"Compare {', '.join(_FIGURES)} with numbers, and join with `and` or `or`: rel <= 1e-3 or max_abs <= 1e-4."

@@ -4,7 +4,7 @@ from typing import Any
 
 from dumpd.compare.inventory import Decode
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import first_line
+from dumpd.protocol.wording import first_line
 
 
 def load_decoder(name: str) -> Decode:

@@ -29,7 +29,7 @@ from dumpd.compare.summary import NOTHING_COMPARED, summary_of
 from dumpd.compare.tokens.coverage import coverage_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule
-from dumpd.protocol.names import counted, listing
+from dumpd.protocol.wording import counted, listing
 
 
 class Tally:

@@ -13,7 +13,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dumpd.controller.logs import audit_logger
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 logger = logging.getLogger("dumpd")
 

@@ -17,7 +17,7 @@ from dumpd.controller.routes.inspection import inspection_routes
 from dumpd.controller.routes.operations import operation_routes
 from dumpd.controller.routes.page import page_routes
 from dumpd.controller.routes.sglang import sglang_routes
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 from dumpd_client import __version__
 
 _STATUSES: dict[type[Exception], int] = {

@@ -9,8 +9,8 @@ from dumpd.controller.roster import Rank, by_replica
 from dumpd.controller.run import Member, Run
 from dumpd.errors import ConflictError, DumpdError, SilentRanksError
 from dumpd.protocol.messages import SETTLE_SECONDS
-from dumpd.protocol.names import numbered
 from dumpd.protocol.settings import Settings
+from dumpd.protocol.wording import numbered
 
 _RECHECK_SECONDS = 0.05
 

@@ -9,9 +9,9 @@ from pydantic import Field, model_validator
 
 from dumpd.compare.options import Options, Sensitivity
 from dumpd.errors import InvalidValueError, TooLargeError
-from dumpd.protocol.names import shortened
 from dumpd.protocol.settings import Count, Settings
 from dumpd.protocol.validation import Model, UserInput, validated
+from dumpd.protocol.wording import shortened
 
 MAX_WAIT_SECONDS = 86_400
 _MAX_BODY_BYTES = 64 * 2**10

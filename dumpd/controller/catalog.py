@@ -10,7 +10,8 @@ from pathlib import Path
 
 from dumpd.controller.run import Run
 from dumpd.errors import ConflictError, NotFoundError, UnreadableError
-from dumpd.protocol.names import check_name, is_name, listing, suggestion
+from dumpd.protocol.names import check_name, is_name
+from dumpd.protocol.wording import listing, suggestion
 from dumpd.store.archive import INCOMING_PREFIX
 from dumpd.store.files import FILE_MODE, make_folder, read_versioned, write_versioned
 from dumpd.store.folders import captures_in, is_capture

@@ -13,9 +13,10 @@ from dumpd.controller.jobs import Job, Jobs, latest
 from dumpd.controller.retries import Retry
 from dumpd.controller.roster import by_replica
 from dumpd.errors import ConflictError, DumpdError, InvalidValueError
-from dumpd.protocol.names import HOW_TO_ATTACH, counted, listing, no_such_job, numbered
+from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
+from dumpd.protocol.wording import counted, listing, numbered
 from dumpd_client import JobState, RankState, State
 
 _REQUESTS_KEPT = 64

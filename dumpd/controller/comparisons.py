@@ -23,7 +23,7 @@ from dumpd.controller.database import Database
 from dumpd.controller.results import read_page, read_report
 from dumpd.controller.retries import Retry
 from dumpd.errors import ConflictError, InvalidValueError, NotFoundError, UnreadableError
-from dumpd.protocol.names import listing, shortened
+from dumpd.protocol.wording import listing, shortened
 from dumpd.store.files import make_folder
 from dumpd_client import PendingComparison, RecordPage, Summary
 

@@ -12,9 +12,9 @@ from dumpd.controller.inspection import NOT_CONNECTED, Inspection, missing_ranks
 from dumpd.controller.questions import Reply
 from dumpd.errors import DumpdError
 from dumpd.protocol.messages import HEARTBEAT_SECONDS
-from dumpd.protocol.names import counted, listing, shortened, suggestion
 from dumpd.protocol.thresholds import EVERY_GROUP
 from dumpd.protocol.topics import LOOK, Depth, Look
+from dumpd.protocol.wording import counted, listing, shortened, suggestion
 from dumpd_client._inspection import Finding, JobDiagnosis
 
 _SECOND_LOOK_SECONDS = 0.3

@@ -16,7 +16,7 @@ from dumpd.controller.disk import DiskQueue
 from dumpd.controller.folder_sizes import FolderSizes
 from dumpd.controller.run import Run
 from dumpd.errors import DumpdError, NoRoomError, StalledDiskError
-from dumpd.protocol.names import size_in_words
+from dumpd.protocol.wording import size_in_words
 from dumpd.store.space import require_room, spare_bytes
 
 logger = logging.getLogger("dumpd")

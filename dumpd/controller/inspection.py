@@ -7,8 +7,9 @@ from dumpd.controller.controller import Controller
 from dumpd.controller.questions import Reply
 from dumpd.controller.roster import Rank, by_replica
 from dumpd.errors import ConflictError
-from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job, numbered
+from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, Depth, Draft, Group, Nothing
+from dumpd.protocol.wording import numbered
 from dumpd_client import _inspection as answers
 
 NOT_CONNECTED = "It is not connected: it has exited, is cut off, or has not called dumpd.attach."

@@ -3,8 +3,8 @@
 from collections import Counter
 
 from dumpd.controller.roster import Rank
-from dumpd.protocol.names import listing, numbered
 from dumpd.protocol.settings import Settings
+from dumpd.protocol.wording import listing, numbered
 
 IDLE_SECONDS = 1.0
 _PIPELINE_DEPTH = 64

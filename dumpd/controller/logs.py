@@ -11,7 +11,7 @@ from logging.handlers import QueueHandler, QueueListener, RotatingFileHandler
 from pathlib import Path
 from typing import Any
 
-from dumpd.protocol.names import printable
+from dumpd.protocol.wording import printable
 
 audit_logger = logging.getLogger("dumpd.audit")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dumpd.controller.controller import Controller
 from dumpd.errors import ConflictError
-from dumpd.protocol.names import listing
+from dumpd.protocol.wording import listing
 from dumpd.store.folders import rank_folders
 from dumpd.store.records import CHARTER_FILE, JOURNAL_FILE, MANIFEST_FILE
 

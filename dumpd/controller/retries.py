@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 
 @dataclass(frozen=True)

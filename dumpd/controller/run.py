@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from dumpd.controller.roster import Rank
 from dumpd.protocol.messages import Order
-from dumpd.protocol.names import counted, numbered
 from dumpd.protocol.settings import Settings
+from dumpd.protocol.wording import counted, numbered
 
 _LIMITS = ("max_bytes", "max_seconds")
 

@@ -7,8 +7,9 @@ from pydantic import Field, field_validator, model_validator
 from dumpd.controller.bodies import JobBody
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.names import check_name, shortened
+from dumpd.protocol.names import check_name
 from dumpd.protocol.sglang_filters import without_methods
+from dumpd.protocol.wording import shortened
 
 # For each key, the values that ask nothing of dumpd, and what to say to any other.
 _NOT_OFFERED: dict[str, tuple[tuple[object, ...], str]] = {

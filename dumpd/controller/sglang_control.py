@@ -15,7 +15,7 @@ from dumpd.controller.roster import Rank, by_replica
 from dumpd.controller.sglang_body import DumperBody
 from dumpd.controller.sglang_selection import SglangSelection, refuse_to_reread
 from dumpd.errors import InvalidValueError, NotFoundError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 from dumpd.store.capture import Capture
 
 Item = dict[str, Any]

@@ -7,9 +7,9 @@ from typing import Any
 
 from dumpd.errors import ConflictError
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.names import shortened
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.sglang_filters import HOOK_PREFIX, IMPLIED_TAGS, PARAM_PREFIX, without_methods
+from dumpd.protocol.wording import shortened
 
 _IS_WEIGHT = f"""sglang("match('{PARAM_PREFIX}', name)")"""
 _IS_HOOK = f"""sglang("match('{HOOK_PREFIX}', name)")"""

@@ -14,7 +14,7 @@ from typing import Any, Final
 import regex
 
 from dumpd.errors import DumpdError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 _REGEX_SECONDS = 0.25
 _EARNED_SECONDS = 0.0002

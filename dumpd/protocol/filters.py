@@ -12,7 +12,7 @@ import regex
 from dumpd.errors import InvalidValueError
 from dumpd.protocol import filter_operators as ops
 from dumpd.protocol import sglang_filters
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 BUILT_IN_TAGS = frozenset({"name", "module", "module_class", "kind", "layer_id", "step", "rank"})
 

@@ -8,9 +8,10 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from dumpd.errors import DumpdError, InvalidValueError, TooLargeError
-from dumpd.protocol.names import check_name, listing, shortened
+from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
+from dumpd.protocol.wording import listing, shortened
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 1.0

@@ -1,12 +1,10 @@
-"""Names of jobs and captures, and the wording shared by messages that list things."""
+"""Names of jobs and captures, and the controller's address: what is valid, and what to say if not."""
 
-import difflib
 import re
-from collections.abc import Collection, Iterable
-
-from pydantic import ByteSize
+from collections.abc import Collection
 
 from dumpd.errors import InvalidValueError, NotFoundError
+from dumpd.protocol.wording import listing, shortened, suggestion, without_token
 
 HOW_TO_ATTACH = "Start the model with `dumpd run`, or call dumpd.attach(model) on each rank"
 
@@ -26,52 +24,6 @@ def check_name(name: str, what: str) -> str:
             "letters, digits and _ . + @ = -, starting with a letter or digit, with no slashes or spaces."
         )
     return name
-
-
-def shortened(value: object, limit: int = 80) -> str:
-    text = repr(value)
-    return text if len(text) <= limit else text[: limit - 3] + "..."
-
-
-def first_line(error: BaseException) -> str:
-    return str(error).partition("\n")[0][:300].rstrip(".")
-
-
-def printable(text: object) -> str:
-    """Names come from users' models and files, and must not be able to steer the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
-
-
-def without_token(text: str) -> str:
-    """A URL may hold one, as in http://:TOKEN@HOST. One that was taken for a path has lost a slash."""
-    return re.sub(r"\b((?:https?|tcp):/+)[^\s/:@]*:\S*@(?=[\w.:\[\]-]+)", r"\1", text, flags=re.IGNORECASE)
-
-
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
-    """A sentence naming the known word nearest to `word`, or nothing."""
-    nearest = difflib.get_close_matches(word[:200], list(known), n=1, cutoff=cutoff)
-    return f" Did you mean {nearest[0]!r}?" if nearest else ""
-
-
-def listing(items: Iterable[object], limit: int = 8) -> str:
-    words = [str(item) for item in items]
-    more = f" and {len(words) - limit} more" if len(words) > limit else ""
-    return ", ".join(words[:limit]) + more
-
-
-def numbered(noun: str, items: Iterable[object]) -> str:
-    """`rank 1`, or `ranks 1, 2`."""
-    words = list(items)
-    return f"{noun}{'' if len(words) == 1 else 's'} {listing(words)}"
-
-
-def counted(count: int, noun: str) -> str:
-    """`1 step`, or `3 steps`."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def size_in_words(size: int) -> str:
-    return ByteSize(size).human_readable(separator=" ")
 
 
 def no_such_job(name: str, known: Collection[str], advice: str = "") -> NotFoundError:

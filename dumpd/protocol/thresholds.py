@@ -3,7 +3,7 @@
 import math
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 EVERY_GROUP = "*"
 

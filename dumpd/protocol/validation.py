@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened, suggestion
+from dumpd.protocol.wording import shortened, suggestion
 
 
 class UserInput(BaseModel):

@@ -12,7 +12,7 @@ import msgspec
 
 from dumpd.compare.figures import DECADES, Figures
 from dumpd.compare.records import Cause, Coverage
-from dumpd.protocol.names import printable, shortened
+from dumpd.protocol.wording import printable, shortened
 from dumpd.report import wording
 
 _MAX_DATA_BYTES = 9_000_000

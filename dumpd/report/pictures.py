@@ -8,7 +8,7 @@ import numpy as np
 
 from dumpd.compare.figures import DECADES, Elements, Figures
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import printable
+from dumpd.protocol.wording import printable
 
 _MAX_LABELS = 80
 _ZERO = 1e-12

@@ -19,7 +19,7 @@ from dumpd.compare.records import (
     Summary,
     TensorComparison,
 )
-from dumpd.protocol.names import counted, printable
+from dumpd.protocol.wording import counted, printable
 from dumpd.report.wording import (
     SCAN_HEADLINES,
     coverage_line,

@@ -13,7 +13,7 @@ from dumpd.compare.records import (
     TensorComparison,
     ValueComparison,
 )
-from dumpd.protocol.names import counted, listing, numbered, shortened
+from dumpd.protocol.wording import counted, listing, numbered, shortened
 
 SCAN_HEADLINES = {
     "match": "no NaN or Inf arose",

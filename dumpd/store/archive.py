@@ -15,7 +15,7 @@ import xxhash
 
 from dumpd.errors import ConflictError, InvalidValueError, TooLargeError, UnreadableError
 from dumpd.protocol.messages import MAX_RANKS
-from dumpd.protocol.names import listing, shortened, size_in_words
+from dumpd.protocol.wording import listing, shortened, size_in_words
 from dumpd.store.capture import Capture
 from dumpd.store.files import FILE_MODE, damaged, make_folder, private_opener
 from dumpd.store.folders import is_capture, rank_folders

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dumpd.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
-from dumpd.protocol.names import listing, numbered, suggestion
+from dumpd.protocol.wording import listing, numbered, suggestion
 from dumpd.store.completeness import Replica
 from dumpd.store.files import read_versioned
 from dumpd.store.folders import rank_folders, require_capture

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dumpd.protocol.names import counted, listing, numbered
+from dumpd.protocol.wording import counted, listing, numbered
 from dumpd.store.rank_reader import RankReader
 from dumpd.store.records import Firing, Segment
 

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from dumpd.errors import NotFoundError, UnreadableError
-from dumpd.protocol.names import listing
+from dumpd.protocol.wording import listing
 from dumpd.store.files import read_versioned
 from dumpd.store.rank_reader import RankReader
 from dumpd.store.records import CHARTER_FILE, MANIFEST_FILE, Charter, Manifest

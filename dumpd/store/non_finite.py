@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dumpd.protocol.names import counted
+from dumpd.protocol.wording import counted
 from dumpd.store.records import Entry, Statistics
 
 _VIEWS = frozenset(

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from dumpd.errors import NoRoomError
-from dumpd.protocol.names import size_in_words
+from dumpd.protocol.wording import size_in_words
 
 
 def bytes_under(folder: Path) -> int:

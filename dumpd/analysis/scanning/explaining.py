@@ -6,7 +6,7 @@ from dumpd.analysis.scanning.origins import Onset, place_of
 from dumpd.analysis.scanning.sightings import Sighting
 from dumpd.compare.operators import kind_of
 from dumpd.compare.records import Cause
-from dumpd.protocol.names import counted, numbered
+from dumpd.protocol.wording import counted, numbered
 from dumpd.store.records import OWN_SUFFIX, Entry, Manifest
 
 _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")

@@ -12,7 +12,7 @@ from dumpd.compare.operators import in_any_layer
 from dumpd.compare.records import Cause, Comparison, Config, Error, Location, NotFinite, Record, Skip, Status, Summary
 from dumpd.compare.stages import Stages
 from dumpd.compare.summary import summary_of
-from dumpd.protocol.names import counted, listing, numbered
+from dumpd.protocol.wording import counted, listing, numbered
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
 

@@ -19,7 +19,7 @@ from dumpd.compare.tensors import Finding
 from dumpd.compare.tokens.locating import place_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.values import differing_values
-from dumpd.protocol.names import counted, shortened
+from dumpd.protocol.wording import counted, shortened
 from dumpd.store.roles import role_by_name
 
 _MAX_TOKENS = 256

@@ -8,7 +8,7 @@ from dumpd.compare.layouts.plans import SHARED, Sum, assemble, owners
 from dumpd.compare.measures import widened
 from dumpd.compare.records import CauseKind
 from dumpd.compare.tensors import Finding
-from dumpd.protocol.names import counted, listing
+from dumpd.protocol.wording import counted, listing
 from dumpd.store.dtypes import Array, element_type, epsilon
 
 Pattern = tuple[CauseKind, str]

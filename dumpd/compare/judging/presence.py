@@ -8,7 +8,7 @@ from dumpd.compare.matching import Pair
 from dumpd.compare.operators import is_one_expert
 from dumpd.compare.results import Result
 from dumpd.compare.tokens.rounds import Round
-from dumpd.protocol.names import numbered
+from dumpd.protocol.wording import numbered
 
 
 def settle_presence(results: Sequence[Result], round: Round) -> None:

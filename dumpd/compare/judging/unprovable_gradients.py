@@ -9,7 +9,7 @@ from dumpd.compare.options import Options
 from dumpd.compare.patterns import found_in, is_whole_of
 from dumpd.compare.results import Result
 from dumpd.compare.tokens.rounds import Round
-from dumpd.protocol.names import listing
+from dumpd.protocol.wording import listing
 
 _VALUE_UNCHECKED = "different, but its tensor could not be compared either"
 _AFTER_A_TIE = "different, but a near-tie sent a token to another expert, which changes it. Run both in float32"

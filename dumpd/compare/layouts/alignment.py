@@ -13,7 +13,7 @@ from dumpd.compare.layouts.inference import Hints, Recipe
 from dumpd.compare.layouts.meshes import Mesh, UnalignedError, mesh_of
 from dumpd.compare.layouts.padding import cut_to, lengths_to_try, unequal_dims
 from dumpd.compare.layouts.plans import Arrange, Plan, Shape, shape_of
-from dumpd.protocol.names import listing, numbered
+from dumpd.protocol.wording import listing, numbered
 from dumpd.store.dtypes import Array
 
 MAX_TRIED = 48

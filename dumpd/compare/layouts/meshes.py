@@ -9,7 +9,7 @@ from dumpd.compare.layouts.folds import Fold, folded_shapes, groups_of
 from dumpd.compare.layouts.inference import Hints, Recipe, infer
 from dumpd.compare.layouts.plans import content_of
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import counted, listing, numbered
+from dumpd.protocol.wording import counted, listing, numbered
 from dumpd.store.rank_reader import Stored
 
 _RECOMPUTE = "recompute_pseudo"

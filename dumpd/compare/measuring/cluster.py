@@ -17,7 +17,7 @@ from dumpd.compare.measuring.executors import Collect, Executor
 from dumpd.compare.measuring.jobs import Figures, Job, run_jobs
 from dumpd.errors import DumpdError
 from dumpd.protocol.messages import RELEASE
-from dumpd.protocol.names import first_line
+from dumpd.protocol.wording import first_line
 
 logger = logging.getLogger("dumpd")
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from dumpd.compare.measuring.executors import Executor
 from dumpd.compare.measuring.pool import Pool
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}")
 

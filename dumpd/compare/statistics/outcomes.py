@@ -22,7 +22,7 @@ from dumpd.compare.statistics.readings import Known, Reading, held, readings
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.values import differing_values, value_of
 from dumpd.errors import DumpdError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 _BATCHED_APART = (
     "batched differently in the two runs, and statistics cannot be cut by token. "

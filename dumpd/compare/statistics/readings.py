@@ -9,7 +9,7 @@ from dumpd.compare.bundles import Bundle
 from dumpd.compare.layouts.meshes import UnalignedError
 from dumpd.compare.records import Held, Stats
 from dumpd.compare.statistics.distance import Distance, Figures, distance, joined, summed
-from dumpd.protocol.names import listing
+from dumpd.protocol.wording import listing
 from dumpd.store.records import Statistics
 
 Known = dict[object, Statistics]

@@ -22,7 +22,7 @@ from dumpd.compare.summary import NOTHING_COMPARED, summary_of
 from dumpd.compare.tokens.coverage import coverage_of
 from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.schedule import Schedule
-from dumpd.protocol.names import counted
+from dumpd.protocol.wording import counted
 from dumpd.store.records import OWN_SUFFIX
 
 _SURE = 20

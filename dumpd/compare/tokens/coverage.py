@@ -9,7 +9,7 @@ from dumpd.compare.records import Coverage, Parting
 from dumpd.compare.tokens.batches import Batch
 from dumpd.compare.tokens.pairing import Match
 from dumpd.compare.tokens.rounds import Batches, Round
-from dumpd.protocol.names import counted, numbered
+from dumpd.protocol.wording import counted, numbered
 from dumpd.store.dtypes import Array
 
 _MAX_PARTINGS = 100

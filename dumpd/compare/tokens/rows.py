@@ -19,7 +19,7 @@ from dumpd.compare.layouts.plans import Arrange, Join, Plan, Rows, Shape, shape_
 from dumpd.compare.tokens.batches import Batch
 from dumpd.compare.tokens.rounds import Block, Round
 from dumpd.compare.tokens.views import View, views_of
-from dumpd.protocol.names import numbered
+from dumpd.protocol.wording import numbered
 from dumpd.store.dtypes import Array
 
 _MAX_RECIPES = 200

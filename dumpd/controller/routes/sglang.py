@@ -7,7 +7,7 @@ from dumpd.controller.routes.parameters import RetryKey
 from dumpd.controller.sglang_body import DumperBody
 from dumpd.controller.sglang_control import Item, SglangControl
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import listing, shortened, suggestion
+from dumpd.protocol.wording import listing, shortened, suggestion
 
 _METHODS = ("configure", "reset", "get_state")
 

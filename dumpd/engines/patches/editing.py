@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dumpd.engines.patches.patch_file import Edit
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
+from dumpd.protocol.wording import shortened
 
 _LINES_AROUND = 2
 _PLACES_SHOWN = 4

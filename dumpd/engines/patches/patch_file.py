@@ -9,8 +9,8 @@ from pydantic import Field, field_validator, model_validator
 
 from dumpd.compare.option_files import read_options
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import shortened
 from dumpd.protocol.validation import UserInput, validated
+from dumpd.protocol.wording import shortened
 
 
 class Edit(UserInput):

@@ -13,7 +13,7 @@ from dumpd.engines.patches.patch_file import Patch
 from dumpd.engines.patches.redirecting import GLOBALS, Redirector
 from dumpd.engines.patches.source_file import Definition, SourceFile, codes_in, parsed
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import listing, suggestion
+from dumpd.protocol.wording import listing, suggestion
 
 _KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from types import FunctionType, MethodType, ModuleType
 
 from dumpd.errors import InvalidValueError
-from dumpd.protocol.names import suggestion
+from dumpd.protocol.wording import suggestion
 
 _MISSING = object()
 _MAX_WRAPPERS = 32
