@@ -1,20 +1,34 @@
 """A step that takes each tensor's statistics: in place of its values, or beside them for a trigger."""
 
+import functools
+
+import xxhash
 from torch import Tensor
 
 from dumpd.agent import summary, torch_private
 from dumpd.agent.step import QUEUE_FULL, Step
-from dumpd.store.records import Entry
+from dumpd.store.records import Entry, Statistics
+
+_MAX_KNOWN = 64
 
 
 class SummarizingStep(Step):
     keeps_values = False
 
+    @functools.cached_property
+    def _known(self) -> dict[tuple[int, str | None], Statistics | None]:
+        """By content. One module's output is usually the next one's input, and a hash costs a tenth of statistics."""
+        return {}
+
     def _add_host_memory(self, entry: Entry, tensor: Tensor, memory: memoryview, may_block: bool) -> None:
-        entry.stats = summary.of_float32(memory) if entry.dtype == "float32" else None
+        known, content = self._known, (xxhash.xxh3_128_intdigest(memory), entry.dtype)
+        entry.stats = known.get(content) or (summary.of_float32(memory) if entry.dtype == "float32" else None)
         if entry.stats is None:
             with torch_private.unobserved():
                 self._summarize(entry, tensor)
+        if len(known) >= _MAX_KNOWN:
+            known.clear()
+        known[content] = entry.stats
         if self.keeps_values or entry.role:
             super()._add_host_memory(entry, tensor, memory, may_block)
         else:

@@ -19,7 +19,7 @@ from dumpd.compare.tokens.rounds import Round
 from dumpd.compare.tokens.rows import NoCommonRowsError
 from dumpd.errors import DumpdError
 from dumpd.store.completeness import Replica
-from dumpd.store.dtypes import Array
+from dumpd.store.dtypes import Array, element_type
 from dumpd.store.rank_reader import Stored
 from dumpd.store.records import Entry
 
@@ -35,7 +35,7 @@ class _InMemory:
         pass
 
     def payload(self, entry: Entry) -> memoryview:
-        return self.values.data
+        return self.values.astype(element_type(entry.dtype or ""), order="C").reshape(-1).view(np.uint8).data
 
     def array(self, entry: Entry) -> Array:
         return self.values

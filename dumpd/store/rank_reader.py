@@ -31,7 +31,8 @@ class TensorFile(Protocol):
 
     def verify(self, entry: Entry) -> None: ...
 
-    def payload(self, entry: Entry) -> Payload: ...
+    def payload(self, entry: Entry) -> Payload:
+        """The bytes in the entry's own dtype, even where `array` is wider."""
 
     def array(self, entry: Entry) -> Array: ...
 
