@@ -3,15 +3,18 @@
 import functools
 import math
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from dumpd.agent import cuda, snapshot
-from dumpd.store.dtypes import Array
+from dumpd.store.dtypes import BFLOAT16_BITS, Array, as_numbers
 from dumpd.store.records import Statistics
 from dumpd.store.statistics import ROW, weights, within_range
+
+READ_IN_PLACE: dict[str, Any] = {"float32": np.float32, "bfloat16": BFLOAT16_BITS}
 
 _HOST_CHUNK = 128 * ROW
 """It stays in the cache from one pass to the next, and is too small for BLAS to start threads."""
@@ -26,10 +29,12 @@ _COLUMN_WEIGHTS = weights(0, ROW)
 _ONES = np.ones(ROW, np.float32)
 
 
-def of_float32(memory: memoryview) -> Statistics | None:
-    """Reads the bytes where they are, with no operator. None if they are not all of ordinary size."""
-    values = np.frombuffer(memory, np.float32)
-    return _of_ordinary(values[start : start + _HOST_CHUNK] for start in range(0, values.size, _HOST_CHUNK))
+def of_memory(memory: bytes | memoryview, dtype: str) -> Statistics | None:
+    """Reads the bytes where they are, with no operator. None for another dtype, or values of no ordinary size."""
+    if dtype not in READ_IN_PLACE:
+        return None
+    values = np.frombuffer(memory, READ_IN_PLACE[dtype])
+    return _of_ordinary(as_numbers(values[at : at + _HOST_CHUNK]) for at in range(0, values.size, _HOST_CHUNK))
 
 
 def summarize(tensor: Tensor) -> "Statistics | DeviceSummary":

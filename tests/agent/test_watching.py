@@ -31,6 +31,23 @@ def test_statistics_agree_with_their_definition(tmp_path):
     assert brief.stats("output.flipped").fingerprint != pytest.approx(brief.stats("output.torch.float32").fingerprint)
 
 
+def test_statistics_are_the_same_when_the_queue_has_no_room_for_copies(tmp_path, monkeypatch):
+    wide = VALUES.float().repeat(2**19 // len(VALUES) + 1)
+    masked, halves = wide.clone().index_fill_(0, torch.tensor(7), -math.inf), wide.bfloat16()[: 2**19]
+    values = {"a": wide, "again": wide, "masked": masked, "halves": halves, "pairs": halves.view(torch.float32)}
+
+    def statistics():
+        capture = recorded(tmp_path, Function(lambda: values), settings={"mode": "stats"})
+        assert capture.problems == []
+        assert sum(file.stat().st_size for file in capture.path.glob("*/*.safetensors")) < 10_000
+        return [capture.stats(f"output.{name}") for name in values]
+
+    by_the_writer = statistics()
+    monkeypatch.setenv("DUMPD_QUEUE_BYTES", "1MiB")
+    assert by_the_writer == statistics()
+    assert (by_the_writer[0].max, by_the_writer[2].negative_inf) == (wide.max(), 1)
+
+
 def test_every_nth_step_shares_a_few_files(tmp_path):
     with torch.no_grad(), dumpd.record(tmp_path, model := mlp(), mode="stats", filter="step % 10 == 0"):
         for step in range(205):

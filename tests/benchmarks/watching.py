@@ -2,9 +2,11 @@
 
 import io
 import os
+import statistics
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -14,48 +16,52 @@ import dumpd
 from dumpd.analysis.export import Export
 from dumpd.analysis.scanning.scan import scan
 from dumpd.demo.small_llama import SmallLlama
-from tests.benchmarks.timing import conditions, ratios, spread
+from tests.benchmarks.timing import conditions, spread
 from tests.support import memory
 from tests.support.models import llama, prompt
 from tests.support.processes import Controller
 
-ROUNDS, STEPS = 9, 4
+ROUNDS, STEPS = 9, 3
 LONG_STEPS, WARM_STEPS = 10_000, 1000
 MOST_COST, MOST_GROWTH = 1.3, 2 * 2**20
 SETTINGS = {"statistics": {"mode": "stats", "trigger": None}, "trigger": {"mode": "tensors", "trigger": "nonfinite"}}
 
 
-def cpu_seconds(model, tokens, finish=lambda: None):
-    """Of every thread of this process, so the writer's work counts too."""
+def seconds(model, tokens, finish=lambda: None):
+    """A step's time by the clock, and in all threads until the writer is done. An untimed step gives that work."""
     began = time.process_time()
     with torch.inference_mode():
+        model(tokens)
+        timed_from = time.perf_counter()
         for _ in range(STEPS):
             model(tokens)
+    wall = (time.perf_counter() - timed_from) / STEPS
     finish()
-    return (time.process_time() - began) / STEPS
+    return {"wall": wall, "all threads": (time.process_time() - began) / (1 + STEPS)}
 
 
 def cost(controller, model, tokens):
     """Each capture is set against the bare steps on both sides of it."""
-    job, times = controller.attach(model), {label: ([], []) for label in SETTINGS}
+    job, multiples = controller.attach(model), defaultdict(lambda: defaultdict(list))
 
     def finish():
         controller.client.disable(job=job)
         info = controller.client.get_capture(job, wait=60)
         assert info.status == "complete", info.problems
 
-    cpu_seconds(model, tokens)
-    before = cpu_seconds(model, tokens)
+    bare = [seconds(model, tokens)]
     for _ in range(ROUNDS):
-        for label, (captured, bare) in times.items():
-            controller.client.enable(job=job, **SETTINGS[label])
-            captured.append(cpu_seconds(model, tokens, finish))
-            bare.append((before + (before := cpu_seconds(model, tokens))) / 2)
+        for label, settings in SETTINGS.items():
+            controller.client.enable(job=job, **settings)
+            captured = seconds(model, tokens, finish)
+            bare.append(seconds(model, tokens))
+            for clock, each in captured.items():
+                multiples[clock][label].append(2 * each / (bare[-2][clock] + bare[-1][clock]))
     controller.detach_all()
-    multiples = "; ".join(f"{label} {ratios(*pair)}" for label, pair in times.items())
-    captured, bare = times["statistics"]
-    print(f"{tokens.numel()} tokens: bare {spread([each * 1000 for each in bare])} ms; {multiples}; {conditions()}")
-    return sorted(a / b for a, b in zip(captured, bare, strict=True))[ROUNDS // 2]
+    print(f"{tokens.numel()} tokens: bare {spread([each['wall'] * 1000 for each in bare])} ms ({conditions()})")
+    for clock, by_label in multiples.items():
+        print(f"  {clock}:", "; ".join(f"{label} {spread(each)}" for label, each in by_label.items()), flush=True)
+    return statistics.median(multiples["wall"]["statistics"])
 
 
 def growth(controller, label, **settings):
@@ -98,7 +104,7 @@ if __name__ == "__main__":
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     parts, misses = sys.argv[1:] or ("cost", "memory"), []
-    with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch)) as running:
+    with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch), log=Path(scratch, "log")) as running:
         if "cost" in parts:
             served = llama("shaped like the hub's")
             misses += ["cost"] * (cost(running, served, prompt(128)) > MOST_COST)
