@@ -14,8 +14,8 @@ test: .venv/installed
 test-models test-engines test-browser test-faults test-fuzz test-soak test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* $(FLAGS)
 
-test-deploy: .venv/installed .tools/installed
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/python -m pytest -m deploy $(FLAGS)
+test-deploy: .venv/installed .tools/kubernetes/installed
+	PATH="$(CURDIR)/.tools/kubernetes/bin:$$PATH" $(BIN)/python -m pytest -m deploy $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -41,8 +41,8 @@ bench-faults: .venv/installed
 	$(INSTALL) --editable '.[dev]'
 	touch $@
 
-.tools/installed:
+.tools/kubernetes/installed:
 	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches the Kubernetes tools."; exit 1; }
-	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --override-channels --channel conda-forge \
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/kubernetes --override-channels --channel conda-forge \
 		kubernetes-server kubernetes-client etcd kustomize
 	touch $@
