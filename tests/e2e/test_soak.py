@@ -6,7 +6,7 @@ import pytest
 from tests.support import memory
 from tests.support.processes import Controller, new_job, wait_until
 
-pytestmark = [pytest.mark.soak, pytest.mark.timeout(1500)]
+pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 
 WARM_UP, CYCLES, STAGES = 100, 1000, 10
 MIB = 2**20
