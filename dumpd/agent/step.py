@@ -158,7 +158,7 @@ class Step:
         else:
             entry.opaque = value.class_name
         if size or not self._append_on_credit(entry, None, ENTRY_BYTES):
-            self._append(entry, size, _nothing, may_block)
+            self._append(entry, size, no_snapshot, may_block)
 
     def _add_tensor(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         if self.rows is not None and not torch_private.has_own_dispatch(tensor):
@@ -272,7 +272,7 @@ def _giving(data: Snapshot) -> Callable[[], Snapshot]:
     return lambda: data
 
 
-def _nothing() -> None:
+def no_snapshot() -> None:
     return None
 
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent import summary, torch_private
-from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Batch, Step
+from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Batch, Step, no_snapshot
 from dumpd.store.records import Entry, Statistics
 
 
@@ -39,14 +39,14 @@ class SummarizingStep(Step):
         if is_left or self.keeps_values or entry.role:
             super()._add_host_memory(entry, tensor, memory, may_block)
         else:
-            self._append(entry, 0, _nothing, may_block)
+            self._append(entry, 0, no_snapshot, may_block)
 
     def _add_copy(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         self._summarize(entry, tensor)
         if self.keeps_values or entry.role:
             super()._add_copy(entry, tensor, may_block)
         else:
-            self._append(entry, summary.pending_size(tensor), _nothing, may_block)
+            self._append(entry, summary.pending_size(tensor), no_snapshot, may_block)
 
     def _summarize(self, entry: Entry, tensor: Tensor) -> None:
         if isinstance(found := summary.summarize(tensor), summary.DeviceSummary):
@@ -58,7 +58,7 @@ class SummarizingStep(Step):
         """A trigger can still examine a tensor whose values found no room."""
         if size and self.keeps_values and (entry.stats or id(entry) in self.summaries):
             entry.dropped = QUEUE_FULL
-            self._append(entry, 0, _nothing, may_block=False)
+            self._append(entry, 0, no_snapshot, may_block=False)
         else:
             self.summaries.pop(id(entry), None)
             super()._count_drop(entry, size)
@@ -74,7 +74,3 @@ def _statistics_of_copy(data: bytes | memoryview, dtype: str) -> Statistics:
     # torch warns of a buffer that it may not write to.
     flat = torch.frombuffer(bytearray(data) if isinstance(data, bytes) else data, dtype=getattr(torch, dtype))
     return summary.from_figures(summary.figures_of(flat).numpy(), len(flat))
-
-
-def _nothing() -> None:
-    return None
