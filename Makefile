@@ -35,7 +35,7 @@ bench: .venv/installed
 bench-faults: .venv/installed
 	$(BIN)/python -m tests.benchmarks.faults $(FLAGS)
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/installed: pyproject.toml constraints.txt $(wildcard dumpd/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable '.[dev]'

@@ -4,6 +4,7 @@ import sys
 import pytest
 from hypothesis import HealthCheck, settings
 
+from dumpd import kernels
 from tests.support.processes import Controller
 from tests.support.servers import Servers
 
@@ -44,6 +45,14 @@ def _nothing_stays_compiled():
 
         if has_compiled_anything():
             sys.modules["torch._dynamo"].reset()
+
+
+@pytest.fixture(params=["compiled", "numpy"])
+def with_and_without_kernels(request, monkeypatch):
+    assert kernels.pair_sums is not None, "The kernels are not built. Install a C compiler, and then dumpd again."
+    if request.param == "numpy":
+        monkeypatch.setattr(kernels, "pair_sums", None)
+        monkeypatch.setattr(kernels, "summary_sums", None)
 
 
 @pytest.fixture(scope="session")

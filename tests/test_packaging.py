@@ -1,8 +1,10 @@
 """What the packages export, import and ship."""
 
+import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -38,17 +40,32 @@ def test_the_public_surface():
     assert all(callable(getattr(package, name)) for package in (dumpd, dumpd_client) for name in package.__all__)
 
 
+def built_wheel(folder, project=".", **environment):
+    """From the source archive, so that it too must hold every file."""
+    source = shutil.copytree(
+        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "dumps", "*.egg-info")
+    )
+    command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source / project]
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
+    return zipfile.ZipFile(next(folder.glob("*.whl")))
+
+
 @pytest.mark.parametrize(("project", "packages"), [(".", {"dumpd", "dumpd_client"}), ("client", {"dumpd_client"})])
 def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, project, packages):
-    source = shutil.copytree(
-        ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "dumps", "*.egg-info")
-    )
-    command = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source / project]
-    subprocess.run(command, check=True, capture_output=True)
-
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+    with built_wheel(tmp_path, project) as wheel:
         names = wheel.namelist()
         metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == packages
     assert {f"{package}/py.typed" for package in packages} < set(names)
     assert ("Requires-Dist: torch" in metadata) == (project == ".")
+    assert sum(name.endswith(".so") for name in names) == (2 if project == "." else 0)
+
+
+def test_it_installs_and_imports_with_no_c_compiler(tmp_path):
+    with built_wheel(tmp_path, CC="false") as wheel:
+        wheel.extractall(tmp_path / "site")
+    # -S leaves out the editable install, whose finder would supply its own kernels.
+    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    code = "import dumpd.compare.measures, dumpd.kernels as kernels; print(kernels.pair_sums, kernels.summary_sums)"
+    printed = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=tmp_path, env={"PYTHONPATH": path})
+    assert printed == b"None None\n"

@@ -143,9 +143,6 @@ class Step:
             batch, self._batch = self._batch, Batch(self)
         return batch
 
-    def complete(self, batch: Batch) -> None:
-        """On the writer's thread, once the batch's values are on the host."""
-
     def _add_plain(self, entry: Entry, value: Any, may_block: bool) -> None:
         size = 0
         if isinstance(value, Lost):

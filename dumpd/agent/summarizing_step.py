@@ -1,44 +1,32 @@
 """A step that takes each tensor's statistics: in place of its values, or beside them for a trigger."""
 
-import torch
+import functools
+
+import xxhash
 from torch import Tensor
 
 from dumpd.agent import summary, torch_private
-from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Batch, Step, no_snapshot
+from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Step, no_snapshot
 from dumpd.store.records import Entry, Statistics
+
+_MAX_KNOWN = 64
 
 
 class SummarizingStep(Step):
     keeps_values = False
 
-    def complete(self, batch: Batch) -> None:
-        """Works out the statistics that were left to the writer: once, where a tensor is repeated."""
-        known: dict[tuple[int, str], Statistics] = {}
-        items = list(batch.items)  # It keeps each id taken.
-        sizes: dict[int, int] = {}
-        for at, (entry, data) in enumerate(items):
-            if entry.stats is None and isinstance(data, bytes | memoryview):
-                if (content := (id(data), entry.dtype or "")) not in known:
-                    known[content], sizes[id(data)] = _statistics_of_copy(data, content[1]), len(data)
-                entry.stats = known[content]
-                batch.items[at] = entry, data if self.keeps_values else None
-        if sizes and not self.keeps_values:
-            freed = min(sum(sizes.values()), batch.cost - ENTRY_BYTES * len(items))
-            batch.cost -= freed
-            self._budget.give_back(freed)
+    @functools.cached_property
+    def _known(self) -> dict[tuple[int, str | None], Statistics | None]:
+        """By content, for what takes operators to summarize. Every layer gets the same positions and the same mask."""
+        return {}
 
     def _add_host_memory(self, entry: Entry, tensor: Tensor, memory: memoryview, may_block: bool) -> None:
-        # A copy takes a third of the time of statistics, so the writer does those, for as long as it keeps up.
-        has_room = self._budget.used + len(memory) <= self._budget.limit // 2
-        is_left = has_room and memory and entry.dtype in summary.READ_IN_PLACE and not entry.role
-        if not is_left:
-            entry.stats = summary.of_memory(memory, entry.dtype or "")
-            if entry.stats is None:
-                with torch_private.unobserved():
-                    self._summarize(entry, tensor)
-        if is_left or self.keeps_values or entry.role:
+        entry.stats = summary.of_memory(memory, entry.dtype)
+        if entry.stats is None:
+            self._summarize_unless_known(entry, tensor, memory)
+        if self.keeps_values or entry.role:
             super()._add_host_memory(entry, tensor, memory, may_block)
-        else:
+        elif not self._append_on_credit(entry, None, ENTRY_BYTES):
             self._append(entry, 0, no_snapshot, may_block)
 
     def _add_copy(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
@@ -48,6 +36,16 @@ class SummarizingStep(Step):
         else:
             self._append(entry, summary.pending_size(tensor), no_snapshot, may_block)
 
+    def _summarize_unless_known(self, entry: Entry, tensor: Tensor, memory: memoryview) -> None:
+        known, content = self._known, (xxhash.xxh3_128_intdigest(memory), entry.dtype)
+        entry.stats = known.get(content)
+        if entry.stats is None:
+            with torch_private.unobserved():
+                self._summarize(entry, tensor)
+            if len(known) >= _MAX_KNOWN:
+                known.clear()
+            known[content] = entry.stats
+
     def _summarize(self, entry: Entry, tensor: Tensor) -> None:
         if isinstance(found := summary.summarize(tensor), summary.DeviceSummary):
             self.summaries[id(entry)] = found.wait
@@ -56,7 +54,7 @@ class SummarizingStep(Step):
 
     def _count_drop(self, entry: Entry, size: int) -> None:
         """A trigger can still examine a tensor whose values found no room."""
-        if size and self.keeps_values and (entry.stats or id(entry) in self.summaries):
+        if size and self.keeps_values:
             entry.dropped = QUEUE_FULL
             self._append(entry, 0, no_snapshot, may_block=False)
         else:
@@ -66,11 +64,3 @@ class SummarizingStep(Step):
 
 class WatchedStep(SummarizingStep):
     keeps_values = True
-
-
-def _statistics_of_copy(data: bytes | memoryview, dtype: str) -> Statistics:
-    if (found := summary.of_memory(data, dtype)) is not None:
-        return found
-    # torch warns of a buffer that it may not write to.
-    flat = torch.frombuffer(bytearray(data) if isinstance(data, bytes) else data, dtype=getattr(torch, dtype))
-    return summary.from_figures(summary.figures_of(flat).numpy(), len(flat))

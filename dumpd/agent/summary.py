@@ -2,39 +2,32 @@
 
 import functools
 import math
-from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from dumpd.agent import cuda, snapshot
-from dumpd.store.dtypes import BFLOAT16_BITS, Array, as_numbers
+from dumpd import kernels
+from dumpd.agent import cuda, host_sums, snapshot
+from dumpd.store.dtypes import Array
 from dumpd.store.records import Statistics
 from dumpd.store.statistics import ROW, weights, within_range
 
-READ_IN_PLACE: dict[str, Any] = {"float32": np.float32, "bfloat16": BFLOAT16_BITS}
-
-_HOST_CHUNK = 128 * ROW
-"""It stays in the cache from one pass to the next, and is too small for BLAS to start threads."""
 _DEVICE_CHUNK = 8192 * ROW
 """Bounds the temporaries, which come out of the model's own memory."""
 _FIGURES = 9
-_SMALLEST, _LARGEST = 1e-15, 1e15
-"""Between these, float32 holds a chunk's sum of squares."""
+_SMALLEST, _LARGEST = 1e-12, 1e15
+"""With the largest value between these, float32 holds every square that counts, and a row's sum of them."""
 _WIDE = (torch.float64, torch.int32, torch.int64)
 _EMPTY = Statistics(None, None, None, None, 0.0, None)
-_COLUMN_WEIGHTS = weights(0, ROW)
-_ONES = np.ones(ROW, np.float32)
 
 
-def of_memory(memory: bytes | memoryview, dtype: str) -> Statistics | None:
-    """Reads the bytes where they are, with no operator. None for another dtype, or values of no ordinary size."""
-    if dtype not in READ_IN_PLACE:
+def of_memory(memory: memoryview, dtype: str | None) -> Statistics | None:
+    """Reads the bytes once, where they are. None for another dtype, values of no ordinary size, or no kernel."""
+    if kernels.summary_sums is None or dtype not in kernels.FORMATS or not memory:
         return None
-    values = np.frombuffer(memory, READ_IN_PLACE[dtype])
-    return _of_ordinary(as_numbers(values[at : at + _HOST_CHUNK]) for at in range(0, values.size, _HOST_CHUNK))
+    count = len(memory) // (4 if dtype == "float32" else 2)
+    return _if_ordinary(kernels.summary_sums(memory, kernels.FORMATS[dtype], _weights_for(count), 0), count)
 
 
 def summarize(tensor: Tensor) -> "Statistics | DeviceSummary":
@@ -44,7 +37,7 @@ def summarize(tensor: Tensor) -> "Statistics | DeviceSummary":
     flat = _as_real_numbers(tensor)
     if flat.is_cuda:
         return DeviceSummary(flat)
-    if flat.dtype not in _WIDE and (found := _of_ordinary(_host_chunks(flat))) is not None:
+    if flat.dtype not in _WIDE and (found := _if_ordinary(_sums_as_float32(flat), len(flat))) is not None:
         return found
     return from_figures(figures_of(flat).numpy(), flat.numel())
 
@@ -92,44 +85,26 @@ def from_figures(figures: Array, count: int) -> Statistics:
     shares = scales / (scale := float(scales.max()))
     rows = np.concatenate([chunk[_FIGURES:] * share for chunk, share in zip(chunks, shares, strict=True)])
     mean, norm = float(sums @ shares) / finite * scale, math.sqrt(squares @ shares**2) * scale
-    fingerprint = within_range(float(rows @ _row_weights(0, rows.size)) * scale)
+    fingerprint = within_range(float(rows @ _weights_for(count)[ROW : ROW + rows.size]) * scale)
     extremes = float(low.min()), float(high.max())
     return Statistics(
         *extremes, mean, within_range(norm), zeros / count, fingerprint, nan, positive + negative, negative
     )
 
 
-def _of_ordinary(chunks: Iterable[Array]) -> Statistics | None:
-    low, high, total, squares, fingerprint, zeros, count = math.inf, -math.inf, 0.0, 0.0, 0.0, 0, 0
-    # The user may have told numpy to raise on an underflow.
-    with np.errstate(all="ignore"):
-        for chunk in chunks:
-            least, most = float(np.minimum.reduce(chunk)), float(np.maximum.reduce(chunk))
-            if not (_SMALLEST < max(-least, most) < _LARGEST or least == most == 0):
-                return None
-            low, high = min(low, least), max(high, most)
-            size = chunk.size
-            zeros += int(np.count_nonzero(chunk == 0)) if least <= 0 <= most else 0
-            whole = size // ROW
-            row_weights = _row_weights(count // ROW, whole + 1)
-            if whole:
-                rows = chunk[: whole * ROW].reshape(whole, ROW)
-                # Row by row, since a longer sum in float32 rounds enough to pass for a difference.
-                total += sum(rows.dot(_ONES).tolist())
-                squares += sum((rows[:, None] @ rows[:, :, None]).ravel().tolist())
-                fingerprint += float(rows.dot(_COLUMN_WEIGHTS).dot(row_weights[:whole]))
-            if rest := size % ROW:
-                total += float(chunk[-rest:].dot(_ONES[:rest]))
-                squares += float(chunk[-rest:].dot(chunk[-rest:]))
-                fingerprint += float(chunk[-rest:].dot(_COLUMN_WEIGHTS[:rest]) * row_weights[whole])
-            count += size
-    return Statistics(low, high, total / count, math.sqrt(squares), zeros / count, fingerprint) if count else _EMPTY
+def _if_ordinary(sums: kernels.SummarySums, count: int) -> Statistics | None:
+    low, high, total, squares, fingerprint, zeros = sums
+    if zeros == count or (_SMALLEST < max(-low, high) < _LARGEST and math.isfinite(total)):
+        return Statistics(low, high, total / count, math.sqrt(squares), zeros / count, fingerprint)
+    return None
 
 
-def _host_chunks(flat: Tensor) -> Iterator[Array]:
-    for start in range(0, len(flat), _HOST_CHUNK):
-        chunk = flat[start : start + _HOST_CHUNK].float().contiguous()
-        yield np.frombuffer(snapshot.memory_of(chunk), np.float32)
+def _sums_as_float32(flat: Tensor) -> kernels.SummarySums:
+    def of_chunk(start: int) -> kernels.SummarySums:
+        chunk = flat[start : start + host_sums.CHUNK].float().contiguous()
+        return host_sums.of_chunk(snapshot.memory_of(chunk), _weights_for(len(flat)), start // ROW)
+
+    return functools.reduce(host_sums.joined, map(of_chunk, range(0, len(flat), host_sums.CHUNK)))
 
 
 def _as_real_numbers(tensor: Tensor) -> Tensor:
@@ -143,13 +118,13 @@ def _as_real_numbers(tensor: Tensor) -> Tensor:
     return tensor.reshape(-1)
 
 
-def _row_weights(first: int, count: int) -> Array:
-    """Cut from a few long tables, since shapes may change with every step."""
-    return weights(ROW, 1 << (first + count).bit_length())[first : first + count]
+def _weights_for(count: int) -> Array:
+    """The columns', and then at least every row's. There are few such tables, though shapes change with each step."""
+    return weights(0, 1 << (ROW + count // ROW).bit_length())
 
 
 @functools.lru_cache(maxsize=64)
 def _column_weights(device: torch.device, stream: object) -> Tensor:
     """One for each stream, so that none reads it before it has arrived."""
-    on_host = torch.from_numpy(_COLUMN_WEIGHTS)
+    on_host = torch.from_numpy(weights(0, ROW))
     return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host

@@ -211,7 +211,6 @@ class Writer:
                 entry.selected = self._selection.selects(entry, number)
             if entry.selected or entry.role:
                 batch.items.append((entry, snapshot.wait()) if type(snapshot) is DeviceCopy else item)
-        batch.step.complete(batch)
 
     def _write(self, batch: Batch, number: int) -> None:
         folder, step, next_step = self._folder, batch.step, batch.step.counter + 1

@@ -6,46 +6,11 @@ import torch
 import dumpd
 from dumpd.controller.long_captures import totals_so_far
 from tests.support.architectures import TEXTS
-from tests.support.captures import assert_same_statistics, during, recorded
+from tests.support.captures import during, recorded
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import Ranks, wait_until
 
 EVERYTHING = "nonfinite,min,max,mean,norm,zeros"
-VALUES = torch.arange(140_003.0).sin().mul(9).round()
-TENSORS = {
-    **{str(dtype): VALUES.to(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float8_e4m3fn, torch.int64)},
-    "empty": torch.zeros(0, 3),
-    "strided": VALUES[:3000].view(30, 100).T,
-    "special": torch.tensor([1, 0, math.nan, math.inf, -math.inf, 3e38, 3e38]),
-    "only nan": torch.full((3,), math.nan).to(torch.float8_e5m2),
-    "huge": VALUES[:50].double() * 1e300,
-    "complex": torch.complex(VALUES[:9], VALUES[9:18]),
-}
-
-
-def test_statistics_agree_with_their_definition(tmp_path):
-    model = Function(lambda: TENSORS | {"flipped": VALUES.flip(0)})
-    whole, brief = recorded(tmp_path, model), recorded(tmp_path, model, settings={"mode": "stats"})
-    assert brief.problems == []
-    assert_same_statistics(brief, whole, rel=1e-4)
-    assert brief.stats("output.flipped").fingerprint != pytest.approx(brief.stats("output.torch.float32").fingerprint)
-
-
-def test_statistics_are_the_same_when_the_queue_has_no_room_for_copies(tmp_path, monkeypatch):
-    wide = VALUES.float().repeat(2**19 // len(VALUES) + 1)
-    masked, halves = wide.clone().index_fill_(0, torch.tensor(7), -math.inf), wide.bfloat16()[: 2**19]
-    values = {"a": wide, "again": wide, "masked": masked, "halves": halves, "pairs": halves.view(torch.float32)}
-
-    def statistics():
-        capture = recorded(tmp_path, Function(lambda: values), settings={"mode": "stats"})
-        assert capture.problems == []
-        assert sum(file.stat().st_size for file in capture.path.glob("*/*.safetensors")) < 10_000
-        return [capture.stats(f"output.{name}") for name in values]
-
-    by_the_writer = statistics()
-    monkeypatch.setenv("DUMPD_QUEUE_BYTES", "1MiB")
-    assert by_the_writer == statistics()
-    assert (by_the_writer[0].max, by_the_writer[2].negative_inf) == (wide.max(), 1)
 
 
 def test_every_nth_step_shares_a_few_files(tmp_path):

@@ -1,4 +1,4 @@
-"""The single pass sums in float32 where it can, and must still give a float64 reference's figures."""
+"""The compiled pass, and numpy's sums in float32, must both give a float64 reference's figures."""
 
 import math
 
@@ -15,6 +15,8 @@ from dumpd.store.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
 EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
 SHAPES = [(3, 5), (1, 40_001), (40, 2049), (33, 4096), (5000, 7), (2, 70_001)]
 PRECISION = 2e-6
+
+pytestmark = pytest.mark.usefixtures("with_and_without_kernels")
 
 
 @st.composite

@@ -71,6 +71,7 @@ ALIKE = {
 }
 
 
+@pytest.mark.usefixtures("with_and_without_kernels")
 @pytest.mark.parametrize("case", [*DIFFERENT, *ALIKE])
 def test_verdict(tmp_path, case):
     report = compared(*(dumped(tmp_path, {"x": value}) for value in {**DIFFERENT, **ALIKE}[case]))

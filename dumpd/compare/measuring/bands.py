@@ -1,4 +1,4 @@
-"""Sums a band of ordinary rows in a buffer that stays in the cache. Nearly all of a comparison's time is spent here."""
+"""Sums a band of ordinary rows with numpy, in a buffer that stays in the cache, where no compiled pass can."""
 
 import functools
 import math

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from dumpd.compare.measuring.bands import MASKED_BELOW, Bands
+from dumpd.compare.measuring.fused_bands import FusedBands, can_fuse
 from dumpd.store.dtypes import Array, as_numbers, is_exact, lowest
 
 _BAND_ELEMENTS = 2**16
@@ -18,8 +19,9 @@ _MAX_NARROW_RATIO = 16
 
 
 def sums_of(baseline: Array, target: Array) -> "Sums":
-    """In float32 wherever that is as good as float64. Pass one array twice for two that are equal bit for bit."""
-    if target.size >= _MIN_NARROW_ELEMENTS and max(baseline.itemsize, target.itemsize) <= 4:
+    """Pass one array twice for two that are equal bit for bit. numpy sums in float32 where that loses no digits."""
+    is_narrow = target.size >= _MIN_NARROW_ELEMENTS and max(baseline.itemsize, target.itemsize) <= 4
+    if is_narrow and not can_fuse(baseline, target):
         found = Sums(baseline, target, np.float32)
         if not found.has_lost_digits():
             return found
@@ -39,9 +41,7 @@ class Sums:
         self.mismatches = 0
         self.mismatched_rows: Array | None = None
         band_rows = max(1, _BAND_ELEMENTS // self._width)
-        sides = (target,) if baseline is target else (baseline, target)
-        are_floats = all(side.dtype.kind in "fV" for side in sides) and self.scale == 1
-        bands, unusual = Bands(sides, band_rows, dtype) if are_floats else None, []
+        bands, unusual = self._bands(band_rows, dtype), []
         for start in range(0, rows, band_rows):
             band = slice(start, start + band_rows)
             if not (bands and bands.add(band)):
@@ -72,6 +72,14 @@ class Sums:
         totals = sizes[:2].sum(axis=1).tolist()
         are_unlike = any(max(both) > _MAX_NARROW_RATIO * min(both) for both in (self.squares[:2], totals))
         return has_underflowed or is_near_its_mean or are_unlike
+
+    def _bands(self, band_rows: int, dtype: type[np.floating]) -> Bands | FusedBands | None:
+        baseline, target = self._baseline, self._target
+        if can_fuse(baseline, target):
+            return FusedBands(baseline, target)
+        sides = (target,) if baseline is target else (baseline, target)
+        are_floats = all(side.dtype.kind in "fV" for side in sides) and self.scale == 1
+        return Bands(sides, band_rows, dtype) if are_floats else None
 
     def _note(self, start: int, lows: list[float], highs: list[float], at: int, gap: float) -> None:
         self.lows, self.highs = list(map(min, self.lows, lows)), list(map(max, self.highs, highs))

@@ -1,0 +1,25 @@
+"""Compiled loops that go over a tensor's memory once. Each is None where dumpd was installed with no C compiler."""
+
+from collections.abc import Callable
+from typing import Any
+
+from numpy.typing import NDArray
+
+FORMATS: dict[str | None, int] = {"float32": 0, "bfloat16": 1, "float16": 2}
+"""The dtypes that they read, by the numbers of common.h."""
+
+SummarySums = tuple[float, float, float, float, float, int]
+"""The lowest and the highest value, the total, the sum of squares, the fingerprint and the number of zeros.
+Only the total and the squares are sure to show a NaN."""
+
+PairExtremes = tuple[tuple[float, float], tuple[float, float], float, int]
+"""Both sides' lowest values, both highest, the largest gap, and the first place that has it."""
+
+summary_sums: Callable[[memoryview, int, NDArray[Any], int], SummarySums] | None
+pair_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], PairExtremes | None] | None
+
+try:
+    from dumpd.kernels._pair import sums as pair_sums
+    from dumpd.kernels._summary import sums as summary_sums
+except ImportError:
+    pair_sums = summary_sums = None
