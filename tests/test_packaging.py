@@ -61,11 +61,23 @@ def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, project, packa
     assert sum(name.endswith(".so") for name in names) == (2 if project == "." else 0)
 
 
-def test_it_installs_and_imports_with_no_c_compiler(tmp_path):
-    with built_wheel(tmp_path, CC="false") as wheel:
-        wheel.extractall(tmp_path / "site")
+def printed_when_built_with(folder, code, **environment):
+    with built_wheel(folder, **environment) as wheel:
+        wheel.extractall(folder / "site")
     # -S leaves out the editable install, whose finder would supply its own kernels.
-    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    path = os.pathsep.join([str(folder / "site"), sysconfig.get_path("purelib")])
+    return subprocess.check_output([sys.executable, "-S", "-c", code], cwd=folder, env={"PYTHONPATH": path}, text=True)
+
+
+def test_it_installs_and_imports_with_no_c_compiler(tmp_path):
     code = "import dumpd.compare.measures, dumpd.kernels as kernels; print(kernels.pair_sums, kernels.summary_sums)"
-    printed = subprocess.check_output([sys.executable, "-S", "-c", code], cwd=tmp_path, env={"PYTHONPATH": path})
-    assert printed == b"None None\n"
+    assert printed_when_built_with(tmp_path, code, CC="false") == "None None\n"
+
+
+def test_fast_math_in_the_builders_flags_hides_no_nan_and_flushes_no_subnormal(tmp_path):
+    code = (
+        "import numpy as np; from dumpd.kernels import pair_sums; nan, tiny = np.float32([[np.nan], [1e-40]]); "
+        "print(pair_sums(tiny, 0, nan, 0, np.zeros(9)), (tiny + tiny).view(np.uint32).all())"
+    )
+    flags = "-Ofast -ffast-math -funsafe-math-optimizations -ffinite-math-only"
+    assert printed_when_built_with(tmp_path, code, CFLAGS=flags) == "None True\n"
