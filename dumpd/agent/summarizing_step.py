@@ -2,10 +2,11 @@
 
 import functools
 
+import torch
 import xxhash
 from torch import Tensor
 
-from dumpd.agent import summary, torch_private
+from dumpd.agent import snapshot, summary, torch_private
 from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Step, no_snapshot
 from dumpd.store.records import Entry, Statistics
 
@@ -30,6 +31,11 @@ class SummarizingStep(Step):
             self._append(entry, 0, no_snapshot, may_block)
 
     def _add_copy(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
+        # A sparse tensor is summarized from a dense copy, which may be any number of times as large.
+        is_live = self._make_room is None
+        if tensor.layout is not torch.strided and is_live and snapshot.snapshot_size(tensor) > self._budget.limit:
+            super()._count_drop(entry, 0)
+            return
         self._summarize(entry, tensor)
         if self.keeps_values or entry.role:
             super()._add_copy(entry, tensor, may_block)

@@ -1,7 +1,9 @@
 """Works out a tensor's statistics where it lies. dumpd/store/statistics.py defines them."""
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from dumpd import kernels
 from dumpd.agent import cuda, host_sums, snapshot
+from dumpd.agent.chunks import flat_chunks
 from dumpd.store.dtypes import Array
 from dumpd.store.records import Statistics
 from dumpd.store.statistics import ROW, weights, within_range
@@ -18,7 +21,7 @@ _DEVICE_CHUNK = 8192 * ROW
 _FIGURES = 9
 _SMALLEST, _LARGEST = 1e-12, 1e15
 """With the largest value between these, float32 holds every square that counts, and a row's sum of them."""
-_WIDE = (torch.float64, torch.int32, torch.int64)
+_WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 _EMPTY = Statistics(None, None, None, None, 0.0, None)
 
 
@@ -34,22 +37,24 @@ def summarize(tensor: Tensor) -> "Statistics | DeviceSummary":
     """For any tensor that `check_capturable` passes. On CUDA it only queues work, in stream order."""
     if not tensor.numel():
         return _EMPTY
-    flat = _as_real_numbers(tensor)
-    if flat.is_cuda:
-        return DeviceSummary(flat)
-    if flat.dtype not in _WIDE and (found := _if_ordinary(_sums_as_float32(flat), len(flat))) is not None:
+    numbers = _as_real_numbers(tensor)
+    if numbers.is_cuda:
+        return DeviceSummary(numbers)
+    if numbers.dtype not in _WIDE and (found := _if_ordinary(_sums_as_float32(numbers), numbers.numel())) is not None:
         return found
-    return from_figures(figures_of(flat).numpy(), flat.numel())
+    # Small tensors that were kept among the temporaries would stop malloc from using that memory again.
+    figures = itertools.chain.from_iterable(map(Tensor.tolist, _figures_of(numbers, host_sums.CHUNK)))
+    return _from_figures(np.fromiter(figures, np.float64), numbers.numel(), host_sums.CHUNK)
 
 
 class DeviceSummary:
-    def __init__(self, flat: Tensor) -> None:
-        self._count = flat.numel()
-        self._figures = cuda.DeviceCopy(figures_of(flat))
+    def __init__(self, numbers: Tensor) -> None:
+        self._count = numbers.numel()
+        self._figures = cuda.DeviceCopy(torch.cat(list(_figures_of(numbers, _DEVICE_CHUNK))))
 
     def wait(self) -> Statistics:
         """Called by the writer, and never by a serving thread."""
-        return from_figures(np.frombuffer(self._figures.wait(), np.float64), self._count)
+        return _from_figures(np.frombuffer(self._figures.wait(), np.float64), self._count, _DEVICE_CHUNK)
 
 
 def pending_size(tensor: Tensor) -> int:
@@ -57,10 +62,9 @@ def pending_size(tensor: Tensor) -> int:
     return cuda.pinned_size(8 * (_FIGURES + 1) + tensor.numel() // 64) if tensor.is_cuda else 0
 
 
-def figures_of(flat: Tensor) -> Tensor:
+def _figures_of(numbers: Tensor, chunk_size: int) -> Iterator[Tensor]:
     """For each chunk, nine figures and then a weighted sum of each row. No branch depends on a value."""
-    parts = []
-    for chunk in flat.split(_DEVICE_CHUNK):
+    for chunk in flat_chunks(numbers, chunk_size):
         values = chunk.to(torch.float64 if chunk.dtype in _WIDE else torch.float32)
         low = values.nan_to_num(math.inf, math.inf, math.inf).amin()
         high = values.nan_to_num(-math.inf, -math.inf, -math.inf).amax()
@@ -69,23 +73,23 @@ def figures_of(flat: Tensor) -> Tensor:
         scaled = values.nan_to_num(0, 0, 0).div_(scale)
         rows = torch.nn.functional.pad(scaled, (0, spare)) if (spare := -len(scaled) % ROW) else scaled
         # Not a matrix product, which TF32 and autocast would round.
-        sums = (rows.view(-1, ROW) * _column_weights(flat.device, cuda.stream_of(flat))).sum(1)
+        sums = (rows.view(-1, ROW) * _column_weights(chunk.device, cuda.stream_of(chunk))).sum(1)
         totals = torch.stack([low, high, scale, scaled.sum(), scaled.mul_(scaled).sum()])
-        parts += [totals.double(), counts.double(), sums.double()]
-    return torch.cat(parts)
+        yield from (totals.double(), counts.double(), sums.double())
 
 
-def from_figures(figures: Array, count: int) -> Statistics:
-    stride = _FIGURES + _DEVICE_CHUNK // ROW
+def _from_figures(figures: Array, count: int, chunk_size: int) -> Statistics:
+    stride = _FIGURES + chunk_size // ROW
     chunks = [figures[start : start + stride] for start in range(0, figures.size, stride)]
     low, high, scales, sums, squares, *counts = np.stack([chunk[:_FIGURES] for chunk in chunks], 1)
     zeros, nan, positive, negative = (int(each.sum()) for each in counts)
     if not (finite := count - nan - positive - negative):
         return Statistics(None, None, None, None, 0.0, None, nan, positive + negative, negative)
-    shares = scales / (scale := float(scales.max()))
-    rows = np.concatenate([chunk[_FIGURES:] * share for chunk, share in zip(chunks, shares, strict=True)])
-    mean, norm = float(sums @ shares) / finite * scale, math.sqrt(squares @ shares**2) * scale
-    fingerprint = within_range(float(rows @ _weights_for(count)[ROW : ROW + rows.size]) * scale)
+    with np.errstate(all="ignore"):  # The share of a chunk of zeros underflows.
+        shares = scales / (scale := float(scales.max()))
+        rows = np.concatenate([chunk[_FIGURES:] * share for chunk, share in zip(chunks, shares, strict=True)])
+        mean, norm = float(sums @ shares) / finite * scale, math.sqrt(squares @ shares**2) * scale
+        fingerprint = within_range(float(rows @ _weights_for(count)[ROW : ROW + rows.size]) * scale)
     extremes = float(low.min()), float(high.max())
     return Statistics(
         *extremes, mean, within_range(norm), zeros / count, fingerprint, nan, positive + negative, negative
@@ -99,12 +103,13 @@ def _if_ordinary(sums: kernels.SummarySums, count: int) -> Statistics | None:
     return None
 
 
-def _sums_as_float32(flat: Tensor) -> kernels.SummarySums:
-    def of_chunk(start: int) -> kernels.SummarySums:
-        chunk = flat[start : start + host_sums.CHUNK].float().contiguous()
-        return host_sums.of_chunk(snapshot.memory_of(chunk), _weights_for(len(flat)), start // ROW)
+def _sums_as_float32(numbers: Tensor) -> kernels.SummarySums:
+    def of_chunk(chunk: Tensor, first_row: int) -> kernels.SummarySums:
+        chunk = chunk.float().contiguous()
+        return host_sums.of_chunk(snapshot.memory_of(chunk), _weights_for(numbers.numel()), first_row)
 
-    return functools.reduce(host_sums.joined, map(of_chunk, range(0, len(flat), host_sums.CHUNK)))
+    first_rows = itertools.count(0, host_sums.CHUNK // ROW)
+    return functools.reduce(host_sums.joined, map(of_chunk, flat_chunks(numbers, host_sums.CHUNK), first_rows))
 
 
 def _as_real_numbers(tensor: Tensor) -> Tensor:
@@ -113,9 +118,7 @@ def _as_real_numbers(tensor: Tensor) -> Tensor:
         tensor = torch.view_as_real(tensor)
     elif (name := snapshot.dtype_name(tensor.dtype)).startswith("bits") or name.endswith("_x2"):
         tensor = snapshot.as_integers(tensor)
-    elif name in ("uint32", "uint64"):
-        tensor = tensor.double()
-    return tensor.reshape(-1)
+    return tensor
 
 
 def _weights_for(count: int) -> Array:
