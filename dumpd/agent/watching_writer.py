@@ -34,6 +34,7 @@ class WatchingWriter(Writer):
         self._ring = Ring(trigger.keep, self._budget.limit, _HEARING_SECONDS if ballot.is_shared else 0.0)
         self._finished = -1
         self._examined = self._unexamined = 0
+        self._why_unexamined = ""
         self._last: int | None = None
         self._heard_at = 0.0
 
@@ -44,7 +45,7 @@ class WatchingWriter(Writer):
         if self._last is not None and number > self._last:
             return
         self._resolve(batch, number)
-        self._unexamined += sum(batch.dropped.values())
+        self._count_unexamined(batch)
         fired = self._ballot.earliest
         is_aftermath = fired is not None and all((number, each.order) > fired.precedence[:2] for each, _ in batch.items)
         for entry, _ in batch.items if self._ballot.voted_at is None else ():
@@ -55,6 +56,12 @@ class WatchingWriter(Writer):
                 break
         self._ring.add(number, dataclasses.replace(batch, items=list(batch.items)), is_aftermath=is_aftermath)
         self._finished = max(self._finished, number if batch.finishes_step else -1)
+
+    def _count_unexamined(self, batch: Batch) -> None:
+        """Only one reason is kept, since an error's words may change with every step of a long watch."""
+        unread = [entry.dropped for entry, _ in batch.items if entry.dropped and entry.selected and not entry.stats]
+        self._unexamined += len(unread) + batch.dropped.total()
+        self._why_unexamined = self._why_unexamined or next(iter([*unread, *batch.dropped]), "")
 
     def _tick(self) -> None:
         self._ballot.poll()
@@ -74,7 +81,8 @@ class WatchingWriter(Writer):
         self._await_votes(end)
         problems = list(end.problems)
         if self._unexamined:
-            problems.append(f"the trigger missed {counted(self._unexamined, 'tensor')}, since the queue was full.")
+            missed = counted(self._unexamined, "tensor")
+            problems.append(f"the trigger missed {missed}. The first reason was that {self._why_unexamined}.")
         if self._conditions.is_full:
             problems.append("the trigger had no room for the history of every tensor. Narrow the filter.")
         if (fired := self._ballot.earliest) is None:

@@ -84,6 +84,12 @@ def test_a_step_that_raises_is_still_saved(tmp_path):
     assert (capture.fired.name, capture.tensor("input.0", step=2).item()) == ("root.output", -1)
 
 
+def test_a_watch_that_could_not_read_a_tensor_does_not_pass_for_a_quiet_one(tmp_path):
+    capture = recorded(tmp_path, Function(lambda x: x.to("meta")), torch.ones(2), settings={"trigger": "nan"})
+    assert capture.status == "incomplete"
+    assert "missed 1 tensor. The first reason was that a tensor on the meta device" in capture.problems[0]
+
+
 def test_a_full_ring_keeps_the_newest_values_and_says_what_it_shed(tmp_path, monkeypatch):
     def run(model):
         for step in range(10):
