@@ -2,12 +2,12 @@
 
 import math
 
-from dumpd.analysis.scanning.origins import Onset, place_of
+from dumpd.analysis.scanning.origins import Onset, place_of, senders_of
 from dumpd.analysis.scanning.sightings import Sighting
 from dumpd.compare.operators import kind_of
 from dumpd.compare.records import Cause
 from dumpd.protocol.wording import counted, numbered
-from dumpd.store.records import OWN_SUFFIX, Entry, Manifest
+from dumpd.store.records import OWN_SUFFIX, Manifest
 
 _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
 """These may reduce, but that leaves a NaN on every rank."""
@@ -105,7 +105,7 @@ def _across_ranks(onsets: list[Onset], ranks: list[int], manifest: Manifest, has
     sentences = []
     if not has_all_ranks:
         sentences.append("A rank that the capture lacks may have sent it.")
-    elif _is_received(entry):
+    elif senders_of(entry):
         sentences.append("No rank was seen to give it any, so the reduction may have overflowed.")
     elif entry.kind in ("input", "output") and not entry.is_of_root("input"):
         advice = "" if manifest.settings.get("ops") else ' "ops": true shows which.'
@@ -115,10 +115,6 @@ def _across_ranks(onsets: list[Onset], ranks: list[int], manifest: Manifest, has
             sentences.append(f"If ranks exchange tensors here, another may have made it.{advice}")
     if later:
         who, first = numbered("rank", sorted(each.rank for each in later)), later[0].entry
-        how = f"through {first.op.name}" if first.op and _is_received(first) else f"later, at {first.name}"
+        how = f"through {first.op.name}" if first.op and senders_of(first) else f"later, at {first.name}"
         sentences.append(f"It reaches {who} {how}.")
     return " ".join(sentences)
-
-
-def _is_received(entry: Entry) -> bool:
-    return entry.op is not None and entry.op.group is not None and entry.of == "output"

@@ -7,7 +7,7 @@ from functools import cached_property
 from dumpd.analysis.scanning.sightings import Sighting
 from dumpd.compare.judging.backward import is_backward
 from dumpd.compare.operators import kind_of
-from dumpd.store.records import Entry
+from dumpd.store.records import Entry, Group
 from dumpd.store.roles import last_word
 
 _MASK_WORDS = ("mask", "bias", "where", "full", "fill")
@@ -75,6 +75,11 @@ def place_of(entry: Entry) -> Hashable:
     return entry.name, entry.call, entry.recompute
 
 
+def senders_of(entry: Entry) -> Group | None:
+    """The group whose collective returned it, if one did."""
+    return entry.op.group if entry.op and entry.of == "output" else None
+
+
 def _precedence(
     onset: Onset, onsets: list[Onset], ranks: Sequence[list[Sighting]], stage_of: Mapping[int, int]
 ) -> tuple[int, ...]:
@@ -93,8 +98,8 @@ def _precedence(
 
 def _was_sent(onset: Onset, onsets: list[Onset]) -> bool:
     entry, others = onset.entry, [each for each in onsets if each is not onset]
-    if entry.op is not None and entry.op.group is not None and entry.of == "output":
-        return any(each.rank in entry.op.group.ranks for each in others)
+    if senders := senders_of(entry):
+        return any(each.rank in senders.ranks for each in others)
     # A stage that nothing declares is still given the very tensor that the one before it returned.
     return entry.is_of_root("input") and any(
         each.entry.is_of_root("output") and each.stats == onset.first.stats
