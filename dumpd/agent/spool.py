@@ -1,6 +1,7 @@
 """Where a rank keeps its files until the controller has them, when the two share no folder."""
 
 import contextlib
+import itertools
 import math
 import os
 import shutil
@@ -25,6 +26,7 @@ SPOOL_FOLDER = ".spool"
 
 _TICKET_FILE = "ticket.json"
 _LINES_PER_ROUND = 64
+_BYTES_PER_ROUND = 2**20
 
 Send = Callable[[Path, int, int], None]
 """Delivers a file's first `size` bytes, of which `offset` are known to have arrived, or raises."""
@@ -65,41 +67,55 @@ class Parcel:
 
     def deliver_more(self, send: Send) -> bool:
         """Returns whether there was more. A journal line follows its file, so the copy is readable at any moment."""
-        lines = self._new_lines()
+        files, journal_bytes = self._next_round()
         # After the journal is read, since only a line there proves that the manifest has been written.
         if not self._journal_bytes:
-            self._hand_over(MANIFEST_FILE, send)
-        for line in lines:
-            with contextlib.suppress(msgspec.DecodeError):  # Readers will name the damaged journal.
-                if file := msgspec.json.decode(line, type=_Line).file:
-                    self._hand_over(Path(file).name, send)
-        if lines:
-            size = self._journal_bytes + sum(map(len, lines))
-            send(self._files / JOURNAL_FILE, size, self._journal_bytes)
-            self._journal_bytes = size
-        return bool(lines)
+            self._hand_over(self._files / MANIFEST_FILE, send)
+        for file in files:
+            self._hand_over(file, send)
+        if journal_bytes == self._journal_bytes:
+            return False
+        send(self._files / JOURNAL_FILE, journal_bytes, self._journal_bytes)
+        self._journal_bytes = journal_bytes
+        return True
 
     def remove(self) -> None:
         shutil.rmtree(self.lease.folder, ignore_errors=True)
         self.lease.close()
         self.is_gone = True
 
-    def _hand_over(self, name: str, send: Send) -> None:
+    def _hand_over(self, path: Path, send: Send) -> None:
         # One that is no longer here was handed over before an interruption.
-        if (path := self._files / name).exists():
+        if path.exists():
             send(path, path.stat().st_size, 0)
             with contextlib.suppress(OSError):  # A disk that has turned read-only must still be emptied.
                 path.unlink()
 
-    def _new_lines(self) -> list[bytes]:
-        try:
-            with (self._files / JOURNAL_FILE).open("rb") as journal:
-                journal.seek(self._journal_bytes)
-                lines = [journal.readline() for _ in range(_LINES_PER_ROUND)]
-        except FileNotFoundError:
-            return []
-        # The writer may be in the middle of a line, and finish it between two reads.
-        return lines[: next((index for index, line in enumerate(lines) if not line.endswith(b"\n")), None)]
+    def _next_round(self) -> tuple[list[Path], int]:
+        """The files to send, and the size of the journal that lists them.
+
+        A file cannot be read until its round has ended, so only small ones share a round.
+        """
+        files: list[Path] = []
+        journal_bytes, file_bytes = self._journal_bytes, 0
+        with contextlib.suppress(FileNotFoundError), (self._files / JOURNAL_FILE).open("rb") as journal:
+            journal.seek(journal_bytes)
+            for line in itertools.islice(journal, _LINES_PER_ROUND):
+                if not line.endswith(b"\n"):  # The writer is in the middle of it.
+                    break
+                if file := self._file_of(line):
+                    file_bytes += file.stat().st_size if file.exists() else 0
+                    if files and file_bytes > _BYTES_PER_ROUND:
+                        break
+                    files.append(file)
+                journal_bytes += len(line)
+        return files, journal_bytes
+
+    def _file_of(self, line: bytes) -> Path | None:
+        with contextlib.suppress(msgspec.DecodeError):  # Readers will name the damaged journal.
+            if name := msgspec.json.decode(line, type=_Line).file:
+                return self._files / Path(name).name
+        return None
 
 
 def abandoned_parcels(spool: Path, job: str) -> Iterator[Parcel]:
