@@ -94,7 +94,7 @@ class Parcel:
     def _next_round(self) -> tuple[list[Path], int]:
         """The files to send, and the size of the journal that lists them.
 
-        A file cannot be read until its round has ended, so only small ones share a round.
+        Nothing of a round can be read until it has ended, so no line waits behind a large file.
         """
         files: list[Path] = []
         journal_bytes, file_bytes = self._journal_bytes, 0
@@ -105,7 +105,7 @@ class Parcel:
                     break
                 if file := self._file_of(line):
                     file_bytes += file.stat().st_size if file.exists() else 0
-                    if files and file_bytes > _BYTES_PER_ROUND:
+                    if file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
                         break
                     files.append(file)
                 journal_bytes += len(line)

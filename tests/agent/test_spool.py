@@ -34,10 +34,19 @@ def spooled(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("widths", "cut_at"), [([4, LARGE, LARGE], 1), ([4, LARGE, LARGE], 2), ([4, 4, 4, LARGE], 3), ([LARGE, 4], 1)]
+    ("widths", "cut_at", "lines_at_first"),
+    [
+        *(([4, LARGE, LARGE], 1, lines) for lines in range(3)),
+        ([4, LARGE, LARGE], 2, 0),
+        ([4, 4, 4, LARGE], 3, 0),
+        ([LARGE, LARGE], 1, 1),
+        ([LARGE, 4], 1, 0),
+    ],
 )
-def test_a_cut_around_a_large_file_leaves_every_earlier_step_readable(spooled, widths, cut_at):
+def test_a_cut_around_a_large_file_leaves_every_earlier_step_readable(spooled, widths, cut_at, lines_at_first):
     parcel, files = spooled(widths)
+    journal = parcel.lease.folder / files.name / "journal.jsonl"
+    lines = journal.read_bytes().splitlines(keepends=True)
 
     def send(path, size, offset):
         (files / path.name).write_bytes(path.read_bytes()[:size])
@@ -53,13 +62,18 @@ def test_a_cut_around_a_large_file_leaves_every_earlier_step_readable(spooled, w
 
     def arrived():
         capture = dumpd.load(files.parent)
-        return capture.status, [capture.tensor("output", step=step)[0].item() for step in range(capture.steps)]
+        requests = [capture.tensor("output", step=step)[0].item() for step in range(capture.steps)]
+        return [problem.split(": ")[1] for problem in capture.problems], requests
 
+    # The courier may look while the writer is anywhere in the first step.
+    journal.write_bytes(b"".join(lines[:lines_at_first]) + lines[lines_at_first][:10])
+    deliver(send)
+    journal.write_bytes(b"".join(lines))
     with pytest.raises(ConnectionError):
         deliver(send_until_the_cut)
-    assert arrived() == ("incomplete", list(range(cut_at)))
+    assert arrived() == (["did not finish"], list(range(cut_at)))
     deliver(send)
-    assert arrived() == ("complete", list(range(len(widths))))
+    assert arrived() == ([], list(range(len(widths))))
 
 
 def test_small_files_share_one_delivery_of_the_journal(spooled):
