@@ -20,7 +20,7 @@ from tests.support.processes import ROOT, run_python
         ("import dumpd", "torch fastapi httpx numpy zmq"),
         ("from dumpd import DumpClient", "torch fastapi numpy zmq"),
         ("import dumpd_client", "dumpd torch fastapi numpy zmq msgspec"),
-        ("from dumpd import attach, record", "fastapi httpx dumpd.controller dumpd.compare"),
+        ("from dumpd import attach, record", "fastapi httpx dumpd.controller dumpd.comparator"),
         ("import dumpd.cli.main", "torch fastapi numpy"),
         ("import dumpd.controller.server, dumpd.controller.worker", "torch"),
     ],
@@ -70,7 +70,7 @@ def printed_when_built_with(folder, code, **environment):
 
 
 def test_it_installs_and_imports_with_no_c_compiler(tmp_path):
-    code = "import dumpd.compare.measures, dumpd.kernels as kernels; print(kernels.pair_sums, kernels.summary_sums)"
+    code = "import dumpd.comparator.measure.metrics, dumpd.kernels as it; print(it.pair_sums, it.summary_sums)"
     assert printed_when_built_with(tmp_path, code, CC="false") == "None None\n"
 
 

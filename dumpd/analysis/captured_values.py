@@ -7,16 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dumpd.compare.bundles import Bundle, Side
-from dumpd.compare.judging.batching import is_an_address
-from dumpd.compare.judging.precision import Precision
-from dumpd.compare.layouts.meshes import UnalignedError
-from dumpd.compare.layouts.plans import assemble, flat_indices
-from dumpd.compare.matching import NAMINGS, Pair
-from dumpd.compare.measures import widened
-from dumpd.compare.pairs import PairComparer
-from dumpd.compare.tokens.rounds import Round
-from dumpd.compare.tokens.rows import NoCommonRowsError
+from dumpd.comparator.align.layouts.meshes import UnalignedError
+from dumpd.comparator.align.layouts.plans import assemble, flat_indices
+from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.align.tokens.rows import NoCommonRowsError
+from dumpd.comparator.judging.batching import is_an_address
+from dumpd.comparator.judging.precision import Precision
+from dumpd.comparator.measure.metrics import widened
+from dumpd.comparator.measure.pairs import PairComparer
+from dumpd.comparator.pairing.bundles import Bundle, Side
+from dumpd.comparator.pairing.matching import NAMINGS, Pair
 from dumpd.errors import DumpdError
 from dumpd.store.completeness import Replica
 from dumpd.store.dtypes import Array, element_type

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from dumpd.compare.bundles import Bundle, Place, Side
-from dumpd.compare.options import Options
-from dumpd.compare.tokens.batches import Batch
-from dumpd.compare.tokens.pairing import Match
-from dumpd.compare.tokens.rounds import Round, blocks_of
-from dumpd.compare.tokens.runs import Run
-from dumpd.compare.tokens.schedule import likeliest_reading
-from dumpd.compare.tokens.sequences import Sequence
+from dumpd.comparator.align.tokens.batches import Batch
+from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.rounds import Round, blocks_of
+from dumpd.comparator.align.tokens.runs import Run
+from dumpd.comparator.align.tokens.schedule import likeliest_reading
+from dumpd.comparator.align.tokens.sequences import Sequence
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pairing.bundles import Bundle, Place, Side
 from dumpd.errors import InvalidValueError
 from dumpd.store.as_torch import to_tensor
 

@@ -15,14 +15,14 @@ from dumpd.analysis.forcing import Forcing
 from dumpd.analysis.passes import plan_passes
 from dumpd.analysis.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
 from dumpd.analysis.stability import unstable_modules
-from dumpd.compare.bundles import Side
-from dumpd.compare.comparison import calibrate, compare, part_of
-from dumpd.compare.figures import Illustrator
-from dumpd.compare.inventory import Decode
-from dumpd.compare.options import Options, Sensitivity
-from dumpd.compare.presets.vllm import as_transformers
-from dumpd.compare.records import Config, Record, Summary
-from dumpd.compare.verdict import Progress
+from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.explain.inventory import Decode
+from dumpd.comparator.model.options import Options, Sensitivity
+from dumpd.comparator.model.records import Config, Record, Summary
+from dumpd.comparator.pairing.bundles import Side
+from dumpd.comparator.pairing.presets.vllm import as_transformers
+from dumpd.comparator.pipeline.comparison import calibrate, compare, part_of
+from dumpd.comparator.pipeline.verdict import Progress
 from dumpd.errors import DumpdError, InvalidValueError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.wording import first_line, listing, suggestion

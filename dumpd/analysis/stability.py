@@ -1,8 +1,8 @@
 """Lists the modules that turn rounding-sized noise into much more."""
 
-from dumpd.compare.judging.calibration import Calibration
-from dumpd.compare.judging.tolerance import rounding
-from dumpd.compare.records import Unstable
+from dumpd.comparator.judging.calibration import Calibration
+from dumpd.comparator.judging.tolerance import rounding
+from dumpd.comparator.model.records import Unstable
 
 _UNSTABLE_GAIN = 4
 _MAX_LISTED = 50

@@ -8,7 +8,7 @@ import typer
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import local_capture
-from dumpd.compare.measuring.garbage import collect_seldom
+from dumpd.comparator.measure.garbage import collect_seldom
 from dumpd.errors import InvalidValueError
 
 
@@ -62,9 +62,9 @@ def compare(
     """
     collect_seldom()
     options = flags.options_from(dict(locals()), config)
-    from dumpd.compare import comparison
-    from dumpd.compare.measuring.scheduler import open_executor
-    from dumpd.compare.tokenizer import load_decoder
+    from dumpd.comparator.explain.tokenizer import load_decoder
+    from dumpd.comparator.measure.scheduler import open_executor
+    from dumpd.comparator.pipeline import comparison
     from dumpd.store.capture import load
 
     given = [word for word in (baseline, target) if word is not None]

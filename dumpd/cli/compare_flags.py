@@ -13,7 +13,7 @@ from dumpd.errors import InvalidValueError
 from dumpd.protocol.wording import shortened
 
 if TYPE_CHECKING:
-    from dumpd.compare.options import Options
+    from dumpd.comparator.model.options import Options
 
 _TAKE_SEVERAL = ("--diff-threshold", "--grouping-skip-keys")
 _RENAME_SIDES = {"rename": "both", "rename_baseline": "baseline", "rename_target": "target"}
@@ -71,8 +71,8 @@ class TakesLists(TyperCommand):
 
 def options_from(flags: Mapping[str, Any], config: Path | None) -> "Options":
     """`flags` are a command's arguments, of which those that are no option are passed over."""
-    from dumpd.compare.option_files import read_options
-    from dumpd.compare.options import Options
+    from dumpd.comparator.model.option_files import read_options
+    from dumpd.comparator.model.options import Options
     from dumpd.protocol.validation import validated
 
     values = read_options(config) if config else {}

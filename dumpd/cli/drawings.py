@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dumpd.cli.output import remark, writable
-from dumpd.compare.figures import MAX_THUMBNAILS, Illustrator
-from dumpd.compare.inventory import Decode
+from dumpd.comparator.explain.figures import MAX_THUMBNAILS, Illustrator
+from dumpd.comparator.explain.inventory import Decode
 from dumpd.protocol.wording import counted
 from dumpd.report import pictures
 from dumpd.report.html import HtmlReport

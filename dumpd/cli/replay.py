@@ -46,14 +46,14 @@ def replay(
     Each module is judged on its own error, against MODEL in high precision. Exits as compare does.
     """
     options = flags.options_from(dict(locals()), config)
-    from dumpd.compare.options import Sensitivity
+    from dumpd.comparator.model.options import Sensitivity
     from dumpd.store.capture import load
 
     if sensitivity not in (choices := get_args(Sensitivity)):
         raise InvalidValueError(f"The sensitivity {sensitivity!r} is not known. Choose from: {', '.join(choices)}.")
     from dumpd.analysis.replay import replay as run
     from dumpd.cli.drawings import Drawings
-    from dumpd.compare.tokenizer import load_decoder
+    from dumpd.comparator.explain.tokenizer import load_decoder
 
     sys.path.append(str(Path.cwd()))  # For a factory in the user's own folder.
     how, decode = cast(Sensitivity, sensitivity), load_decoder(tokenizer) if tokenizer else None

@@ -17,8 +17,8 @@ from dumpd.protocol.wording import without_token
 
 if TYPE_CHECKING:
     from dumpd.cli.drawings import Drawings
-    from dumpd.compare.options import Verbosity
-    from dumpd.compare.records import Record
+    from dumpd.comparator.model.options import Verbosity
+    from dumpd.comparator.model.records import Record
 
 _EXIT_CODES = {"match": 0, "diverged": 1, "incomplete": 2}
 _PROGRESS_AFTER_SECONDS = 1.0
@@ -42,7 +42,7 @@ def report_and_exit(
     drawings: "Drawings | None" = None,
 ) -> None:
     """`references` are the captures as the user named them, by their keys in the config record."""
-    from dumpd.compare.records import Config, Summary
+    from dumpd.comparator.model.records import Config, Summary
     from dumpd.report.json_lines import json_line
     from dumpd.report.terminal import TerminalReport, stdout_console
 

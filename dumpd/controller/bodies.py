@@ -7,7 +7,7 @@ from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, model_validator
 
-from dumpd.compare.options import Options, Sensitivity
+from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.errors import InvalidValueError, TooLargeError
 from dumpd.protocol.settings import Count, Settings
 from dumpd.protocol.validation import Model, UserInput, validated

@@ -15,8 +15,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from dumpd.compare.measuring.cores import allowed_cores
-from dumpd.compare.options import Options
+from dumpd.comparator.measure.cores import allowed_cores
+from dumpd.comparator.model.options import Options
 from dumpd.controller.bodies import CompareBody
 from dumpd.controller.catalog import Catalog
 from dumpd.controller.database import Database

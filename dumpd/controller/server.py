@@ -17,7 +17,7 @@ from typing import Any
 
 import uvicorn
 
-from dumpd.compare.measuring.scheduler import check_scheduler
+from dumpd.comparator.measure.scheduler import check_scheduler
 from dumpd.controller.app import create_app
 from dumpd.controller.controller import Controller
 from dumpd.controller.database import Database

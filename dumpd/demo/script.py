@@ -15,7 +15,7 @@ import msgspec
 from rich.console import Console
 from rich.text import Text
 
-from dumpd.compare.records import Summary
+from dumpd.comparator.model.records import Summary
 from dumpd.demo.cluster import Cluster
 from dumpd.environment import read_environment
 from dumpd.errors import DumpdError

@@ -10,8 +10,8 @@ from typing import Any
 import jinja2
 import msgspec
 
-from dumpd.compare.figures import DECADES, Figures
-from dumpd.compare.records import Cause, Coverage
+from dumpd.comparator.explain.figures import DECADES, Figures
+from dumpd.comparator.model.records import Cause, Coverage
 from dumpd.protocol.wording import printable, shortened
 from dumpd.report import wording
 

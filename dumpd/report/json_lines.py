@@ -2,7 +2,7 @@
 
 import msgspec
 
-from dumpd.compare.records import Record
+from dumpd.comparator.model.records import Record
 
 
 def json_line(record: Record) -> bytes:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dumpd.compare.figures import DECADES, Elements, Figures
+from dumpd.comparator.explain.figures import DECADES, Elements, Figures
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.wording import printable
 

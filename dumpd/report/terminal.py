@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from rich.console import Console
 from rich.text import Text
 
-from dumpd.compare.options import Verbosity
-from dumpd.compare.records import (
+from dumpd.comparator.model.options import Verbosity
+from dumpd.comparator.model.records import (
     Cause,
     Comparison,
     Config,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from dumpd.compare.records import (
+from dumpd.comparator.model.records import (
     Cause,
     Comparison,
     Coverage,

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from dumpd.analysis.replay import replay
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
 from dumpd.errors import InvalidValueError
 from dumpd_client import DumpClientError
 from tests.support.architectures import RANDOM

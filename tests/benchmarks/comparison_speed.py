@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 import dumpd
-from dumpd.compare.comparison import compare
-from dumpd.compare.measures import measure
-from dumpd.compare.options import Options
+from dumpd.comparator.measure.metrics import measure
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pipeline.comparison import compare
 from tests.benchmarks.timing import conditions, interleaved, ratios, spread
 
 try:

@@ -10,12 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import dumpd
-from dumpd.compare.bundles import Side
-from dumpd.compare.layouts.alignment import alignments
-from dumpd.compare.layouts.inference import Hints
-from dumpd.compare.matching import pair_bundles
-from dumpd.compare.options import Options
-from dumpd.compare.tokens.schedule import plan_rounds
+from dumpd.comparator.align.layouts.alignment import alignments
+from dumpd.comparator.align.layouts.inference import Hints
+from dumpd.comparator.align.tokens.schedule import plan_rounds
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pairing.bundles import Side
+from dumpd.comparator.pairing.matching import pair_bundles
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 

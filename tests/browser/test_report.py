@@ -7,7 +7,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from dumpd.compare.figures import Figures
+from dumpd.comparator.explain.figures import Figures
 from dumpd.report.html import HtmlReport
 from tests.support.captures import compared, dumped, recorded
 from tests.support.models import llama, prompt

@@ -3,9 +3,9 @@ import json
 import pytest
 import torch
 
-from dumpd.compare.comparison import compare
-from dumpd.compare.figures import Illustrator
-from dumpd.compare.options import Options
+from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pipeline.comparison import compare
 from tests.support.captures import dumped
 from tests.support.processes import run_dumpd
 

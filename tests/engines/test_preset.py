@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from dumpd.analysis.replay import replay
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, during, recorded
 from tests.support.vllm_shaped import like_vllms, prefill, reference
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dumpd.analysis.replay import replay
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, recorded
 from tests.support.processes import Controller, wait_until
 from tests.support.programs import VLLM_KIT, Program, free_port, needs_vllm, vllm_environment

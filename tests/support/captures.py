@@ -8,8 +8,8 @@ import torch
 from msgspec.structs import asdict
 
 import dumpd
-from dumpd.compare.comparison import compare
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pipeline.comparison import compare
 
 _numbers = itertools.count()
 

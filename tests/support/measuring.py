@@ -5,8 +5,8 @@ import math
 import torch
 
 import dumpd
-from dumpd.compare.comparison import compare
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pipeline.comparison import compare
 from dumpd.report.json_lines import json_line
 from tests.support.captures import new_folder
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 import torch
 
 from dumpd.analysis.replay import replay
-from dumpd.compare.comparison import compare
-from dumpd.compare.options import Options
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pipeline.comparison import compare
 from tests.support.bugs import BUGS, Site
 from tests.support.captures import Report
 from tests.support.deployments import Deployment, capture, one_rank_of

@@ -4,8 +4,8 @@ import math
 
 from dumpd.analysis.scanning.origins import Onset, place_of, senders_of
 from dumpd.analysis.scanning.sightings import Sighting
-from dumpd.compare.operators import kind_of
-from dumpd.compare.records import Cause
+from dumpd.comparator.model.operators import kind_of
+from dumpd.comparator.model.records import Cause
 from dumpd.protocol.wording import counted, numbered
 from dumpd.store.records import OWN_SUFFIX, Manifest
 

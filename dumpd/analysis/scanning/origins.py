@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dumpd.analysis.scanning.sightings import Sighting
-from dumpd.compare.judging.backward import is_backward
-from dumpd.compare.operators import kind_of
+from dumpd.comparator.judging.backward import is_backward
+from dumpd.comparator.model.operators import kind_of
 from dumpd.store.records import Entry, Group
 from dumpd.store.roles import last_word
 

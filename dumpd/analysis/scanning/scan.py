@@ -6,12 +6,23 @@ from collections.abc import Iterator
 from dumpd.analysis.scanning.explaining import cause_of, holding
 from dumpd.analysis.scanning.origins import onsets_in
 from dumpd.analysis.scanning.sightings import Sighting, sightings_of
-from dumpd.compare.gaps import Gaps
-from dumpd.compare.measured import Progress
-from dumpd.compare.operators import in_any_layer
-from dumpd.compare.records import Cause, Comparison, Config, Error, Location, NotFinite, Record, Skip, Status, Summary
-from dumpd.compare.stages import Stages
-from dumpd.compare.summary import summary_of
+from dumpd.comparator.explain.gaps import Gaps
+from dumpd.comparator.explain.summary import summary_of
+from dumpd.comparator.measure.measured import Progress
+from dumpd.comparator.model.operators import in_any_layer
+from dumpd.comparator.model.records import (
+    Cause,
+    Comparison,
+    Config,
+    Error,
+    Location,
+    NotFinite,
+    Record,
+    Skip,
+    Status,
+    Summary,
+)
+from dumpd.comparator.pairing.stages import Stages
 from dumpd.protocol.wording import counted, listing, numbered
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica

@@ -3,7 +3,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
-from dumpd.compare.records import Status
+from dumpd.comparator.model.records import Status
 from dumpd.controller.bodies import CompareBody, ScanBody, documented, read_body
 from dumpd.controller.controller import Controller
 from dumpd.controller.retries import Retry

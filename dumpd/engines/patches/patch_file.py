@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import Field, field_validator, model_validator
 
-from dumpd.compare.option_files import read_options
+from dumpd.comparator.model.option_files import read_options
 from dumpd.errors import InvalidValueError
 from dumpd.protocol.validation import UserInput, validated
 from dumpd.protocol.wording import shortened

@@ -1,0 +1,1 @@
+"""Lines two sides up: their shards, and their tokens."""

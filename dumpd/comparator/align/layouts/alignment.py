@@ -1,0 +1,196 @@
+"""Lists, from metadata alone, the ways in which two sides' shards can make the same tensor, likeliest first."""
+
+import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from dumpd.comparator.align.layouts.arrangement import misfit, orders, transposed
+from dumpd.comparator.align.layouts.folds import apply_folds
+from dumpd.comparator.align.layouts.inference import Hints, Recipe
+from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError, mesh_of
+from dumpd.comparator.align.layouts.padding import cut_to, lengths_to_try, unequal_dims
+from dumpd.comparator.align.layouts.plans import Arrange, Plan, Shape, shape_of
+from dumpd.comparator.pairing.bundles import Bundle
+from dumpd.protocol.wording import listing, numbered
+from dumpd.store.dtypes import Array
+
+MAX_TRIED = 48
+_LIKELY_DOUBT = 1.75
+
+_Turns = tuple[Shape | None, Shape | None]
+
+
+class ShapeError(UnalignedError):
+    """Both sides are there, and no layout gives them one shape."""
+
+
+@dataclass(frozen=True)
+class Padding:
+    plan: Plan
+    kept: tuple[int, bool]
+    """The length that is left, and whether it is that of features: the last of several dimensions."""
+    is_declared: bool
+    is_slight: bool
+    """No more than it takes to make the shards even."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    copies: tuple[Plan, ...]
+    """Each should give the whole tensor. There are several where ranks replicate it."""
+    description: str
+    source: str = "inferred"
+    inferred_sum: bool = False
+    inferred_join: bool = False
+    declares_replicas: bool = False
+    padding: tuple[Padding, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Alignment:
+    baseline: Layout
+    target: Layout
+    rank_by_rank: bool = False
+    """Each side's copies are its ranks' own shards, to be compared with the same rank's on the other side."""
+    tokens: Array | None = None
+    """Where rows were picked: the index of each among the target's tokens."""
+    is_part: bool = False
+    """Whether one side lacks rows for some of the paired tokens, as with logits for the last one only."""
+
+
+def mesh_for(bundle: Bundle, hints: Hints) -> Mesh:
+    hints = replace(hints, is_weight=True) if bundle.entry.is_per_weight else hints
+    return mesh_of(bundle.shards, bundle.dims, hints, is_one_rank=bundle.side.is_rank_by_rank)
+
+
+def layout_of(mesh: Mesh, recipe: Recipe, bundle: Bundle) -> Layout:
+    copies, cut_off = apply_folds(mesh.shards, recipe.folds)
+    inferred = [fold for fold in recipe.folds if not fold.axis]
+    shown = [fold for fold in recipe.folds if fold.axis or fold.kind != "replicate"]
+    words = "; ".join(fold.describe() for fold in shown) or ("replicated" if inferred else "whole")
+    if shown and (times := [fold.size for fold in inferred if fold.kind == "replicate"]):
+        words += f", held {' x '.join(map(str, times))} times"
+    dims, padding = bundle.dims, []
+    for plan, fold in itertools.product(cut_off, (fold for fold in recipe.folds if fold.length)):
+        is_slight = shape_of(plan)[fold.dim] < fold.size * (1 + fold.zigzag)
+        kept = fold.length or 0, 0 < fold.dim == len(recipe.shape) - 1 and bundle.entry.role is None
+        padding.append(Padding(plan, kept, bool(dims and dims.is_padded(fold.dim)), is_slight))
+    return Layout(
+        copies,
+        words,
+        " and ".join(filter(None, (mesh.source, "inferred" * bool(inferred)))) or ("dims" if dims else "whole"),
+        any(fold.kind == "sum" for fold in inferred),
+        any(fold.kind == "join" for fold in inferred),
+        any(fold.axis and fold.kind == "replicate" for fold in recipe.folds),
+        tuple(padding),
+    )
+
+
+def alignments(baseline: Bundle, target: Bundle, hints: tuple[Hints, Hints]) -> Iterator[Alignment]:
+    """Raises `UnalignedError` if there is none."""
+    is_unsharded = len(baseline.shards) == len(target.shards) == 1 and not (
+        baseline.entry.placements or target.entry.placements
+    )
+    if is_unsharded and baseline.entry.shape == target.entry.shape and not (baseline.dims or target.dims):
+        left, right = (Layout((bundle.shards[0],), "whole", "whole") for bundle in (baseline, target))
+        yield Alignment(left, right, rank_by_rank=_held_alike(baseline, target))
+        return
+    turns = orders(baseline.dims, target.dims)
+    is_plain = not any(turns) and not any(dims and dims.axes for dims in (baseline.dims, target.dims))
+    if goes_rank_by_rank := is_plain and hints[0].zigzag == hints[1].zigzag and _held_alike(baseline, target):
+        left, right = (Layout(tuple(bundle.shards), "rank by rank") for bundle in (baseline, target))
+        yield Alignment(left, right, rank_by_rank=True)
+    try:
+        meshes = mesh_for(baseline, hints[0]), mesh_for(target, hints[1])
+    except UnalignedError:
+        # A shard is not missing if the user left its rank out of both captures.
+        if goes_rank_by_rank and len(target.ranks) == len(target.replica.ranks):
+            return
+        raise
+    tried = _likeliest(meshes, turns, goes_rank_by_rank, hints[1])
+    for recipes in tried:
+        shape = transposed(recipes[1].shape, turns[1])
+        layouts = map(layout_of, meshes, recipes, (baseline, target))
+        left, right = (arranged(layout, shape, order) for layout, order in zip(layouts, turns, strict=True))
+        yield Alignment(left, right)
+    if not (tried or goes_rank_by_rank):
+        if baseline.lacks_ranks or target.lacks_ranks:
+            raise UnalignedError("sharded over ranks of which some are missing")
+        raise no_layout(baseline, target)
+
+
+def arranged(layout: Layout, shape: Shape, order: Shape | None = None) -> Layout:
+    if order is None and shape_of(layout.copies[0]) == shape:
+        return layout
+    words = layout.description + (f"; transposed to {list(order)}" if order else "")
+    return replace(layout, copies=tuple(Arrange(copy, shape, order) for copy in layout.copies), description=words)
+
+
+def no_layout(baseline: Bundle, target: Bundle) -> ShapeError:
+    return ShapeError(f"no layout joins the baseline's {_shapes(baseline)} with the target's {_shapes(target)}")
+
+
+@functools.lru_cache(maxsize=256)
+def _likeliest(
+    meshes: tuple[Mesh, Mesh], turns: _Turns, went_rank_by_rank: bool, hints: Hints
+) -> list[tuple[Recipe, Recipe]]:
+    """A model's layers ask this alike, one after the other."""
+    found = (each[1:] for each in sorted(_fitting(meshes, turns), key=lambda each: each[0]))
+    return [each for each in found if _tells_something(*each, went_rank_by_rank, hints)][:MAX_TRIED]
+
+
+def _fitting(meshes: tuple[Mesh, Mesh], turns: _Turns) -> Iterator[tuple[float, Recipe, Recipe]]:
+    by_shape: list[dict[Shape, list[Recipe]]] = [defaultdict(list), defaultdict(list)]
+    for mesh, turn, recipes in zip(meshes, turns, by_shape, strict=True):
+        for recipe in mesh.recipes:
+            recipes[transposed(recipe.shape, turn)].append(recipe)
+    dims = [mesh.dims for mesh in meshes]
+    for (left_shape, lefts), (right_shape, rights) in itertools.product(*(each.items() for each in by_shape)):
+        if (doubt := misfit(left_shape, right_shape)) is not None:
+            for left, right in itertools.product(lefts[:MAX_TRIED], rights[:MAX_TRIED]):
+                yield left.doubt + right.doubt + (0 if all(dims) else doubt), left, right
+        likely = ([recipe for recipe in recipes if recipe.doubt <= _LIKELY_DOUBT] for recipes in (lefts, rights))
+        for pair, along in itertools.product(itertools.product(*likely), unequal_dims(left_shape, right_shape)):
+            own = [dim if turn is None else turn[dim] for dim, turn in zip(along, turns, strict=True)]
+            for length in lengths_to_try(pair[0], pair[1], own[0], own[1]):
+                cuts = (list(cut_to(meshes[at], pair[at], own[at], length)) for at in (0, 1))
+                for left, right in itertools.product(*cuts):
+                    if (left, right) != pair:
+                        yield left.doubt + right.doubt, left, right
+
+
+def _tells_something(left: Recipe, right: Recipe, went_rank_by_rank: bool, hints: Hints) -> bool:
+    kinds = [{fold.kind for fold in recipe.folds if not fold.axis} - {"replicate"} for recipe in (left, right)]
+    # Joining both sides' ranks alike says nothing that rank by rank did not, and summing them hides swapped shards.
+    if went_rank_by_rank and kinds[0] & kinds[1]:
+        # But only the whole shows which tokens are padding.
+        return hints.has_padding and left.folds == right.folds and kinds[0] == {"join"} and not _is_cut(left)
+    if went_rank_by_rank and (_is_cut(left) or _is_cut(right)):
+        return False
+    return all(_inferred_blocks(right).get(dim, own) == own for dim, own in _inferred_blocks(left).items())
+
+
+def _is_cut(recipe: Recipe) -> bool:
+    return any(fold.length for fold in recipe.folds)
+
+
+def _inferred_blocks(recipe: Recipe) -> dict[int, tuple[int, ...]]:
+    joins = (fold for fold in recipe.folds if fold.kind == "join" and not fold.axis)
+    return {fold.dim - len(recipe.shape): fold.blocks for fold in joins}
+
+
+def _held_alike(baseline: Bundle, target: Bundle) -> bool:
+    def held(bundle: Bundle) -> object:
+        return bundle.replica.size, [(shard.rank, shard.entry.shape, shard.entry.placements) for shard in bundle.shards]
+
+    if target.replica.size == 1 or len(target.ranks) < len(target.shards) or held(baseline) != held(target):
+        return False
+    axes = zip(*([shard.parallel for shard in bundle.shards] for bundle in (baseline, target)), strict=True)
+    return all(left == right or len(left) < 2 or len(right) < 2 for left, right in axes)
+
+
+def _shapes(bundle: Bundle) -> str:
+    shapes = listing(dict.fromkeys(str(list(shard.entry.shape)) for shard in bundle.shards), 3)
+    return shapes if bundle.replica.size == 1 else f"{shapes} on {numbered('rank', bundle.ranks)}"

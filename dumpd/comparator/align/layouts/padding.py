@@ -1,0 +1,63 @@
+"""Shards that were padded to an even size: where to cut them, and whether what is cut off is really padding."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from dumpd.comparator.align.layouts.folds import Fold, folded_shapes
+from dumpd.comparator.align.layouts.inference import Recipe
+from dumpd.comparator.align.layouts.meshes import Mesh
+from dumpd.comparator.align.layouts.plans import Plan, Shape, assemble
+from dumpd.comparator.measure.metrics import widened
+
+_CUT_DOUBT = 1.5
+_MAX_SPARE = 8
+
+
+def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe]:
+    """The ways to give `recipe` that length along `dim`. Only what was split evenly has been padded."""
+    if recipe.shape[dim] == length:
+        yield recipe
+    if not 0 < length < recipe.shape[dim]:
+        return
+    dims, folds, shapes = mesh.dims, recipe.folds, [shard.entry.shape for shard in mesh.shards]
+    joins = [at for at, fold in enumerate(folds) if fold.kind == "join" and fold.dim == dim]
+    if not joins and dims and dims.is_padded(dim):
+        folds, joins = (*folds, Fold(1, "join", dim)), [len(folds)]
+    if not joins or len((fold := folds[at := joins[-1]]).blocks) > 1:
+        return
+    widths = {shape[dim] for shape in folded_shapes(shapes, folds[:at]) or ()}
+    # A rank that holds nothing but zeros is a finding, and a whole shard of padding takes very few elements.
+    spare, width = recipe.shape[dim] - length, max(widths)
+    swallows_a_shard = length <= width or (spare >= width and spare >= fold.size)
+    if len(widths) > 1 or (swallows_a_shard and not (dims and dims.is_padded(dim))):
+        return
+    for pads_each in (False, True) if fold.is_plain and spare > 1 else (False,):
+        cut = (*folds[:at], replace(fold, length=length, pads_each=pads_each), *folds[at + 1 :])
+        if made := folded_shapes(shapes, cut):
+            yield Recipe(cut, made[0], recipe.doubt + _CUT_DOUBT)
+
+
+def lengths_to_try(left: Recipe, right: Recipe, left_dim: int, right_dim: int) -> range:
+    """The shorter side's length, and a little less where that side may be padded too."""
+    shorter, dim = min((left, left_dim), (right, right_dim), key=lambda side: side[0].shape[side[1]])
+    parts = max((fold.size for fold in shorter.folds if fold.kind == "join" and fold.dim == dim), default=1)
+    return range(shorter.shape[dim], max(0, shorter.shape[dim] - min(parts, _MAX_SPARE)), -1)
+
+
+def unequal_dims(left: Shape, right: Shape) -> list[tuple[int, int]]:
+    """The pairs of dimensions along which cutting could make the shapes equal."""
+    pairs = list(zip(reversed(range(len(left))), reversed(range(len(right))), strict=False))
+    if {*left[: len(left) - len(pairs)], *right[: len(right) - len(pairs)]} - {1}:
+        return []
+    unequal = [(a, b) for a, b in pairs if left[a] != right[b]]
+    return (unequal or pairs) if len(unequal) < 2 else []
+
+
+def is_blank(plan: Plan) -> bool:
+    """One value throughout. A single element shows nothing, unless it is a usual filler."""
+    values = widened(assemble(plan))
+    if values.size == 1:
+        return values.item() in (0, -1, -np.inf)
+    return bool((values == values.flat[0]).all()) and values.flat[0] != np.inf if values.size else True

@@ -1,0 +1,187 @@
+"""A step's tokens as batches, one for each group of ranks that ran its own, and each batch as runs of sequences."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+import numpy as np
+
+from dumpd.comparator.align.layouts.folds import Fold
+from dumpd.comparator.align.layouts.inference import Hints
+from dumpd.comparator.align.layouts.plans import joined
+from dumpd.comparator.align.tokens.guides import Guides
+from dumpd.comparator.align.tokens.runs import Run, find_runs, positions_of
+from dumpd.comparator.pairing.bundles import Place, Side
+from dumpd.store.dtypes import Array
+
+Spread = Literal["apart", "natural", "zigzag"]
+"""How ranks that were given different ids relate: each has its own batch, or they are shards of one."""
+
+_DATA_AXES = ("dp", "attn_dp", "ddp", "fsdp", "dp_shard", "dp_replicate", "data")
+_CONTEXT_AXES = ("cp", "attn_cp", "sp", "context")
+
+
+@dataclass(eq=False)
+class Batch:
+    place: Place
+    ranks: set[int]
+    grid: tuple[int, int]
+    """Rows and columns. Packed tokens are one row. Everything else here is flat."""
+    runs: list[Run]
+    ids: Array | None = None
+    has_cache: bool = False
+    mask_width: int | None = None
+    hints: Hints = field(default_factory=Hints)
+    counts_padding: bool = False
+    """Whether the positions that the model used run on through left padding."""
+    logit_owners: Array | None = None
+    """For each row of the logits, the run whose last token it is for, where the engine says so."""
+    offset: int = 0
+    """Where its tokens begin among all of the step's."""
+    tokens_in_step: int = 0
+
+    def __post_init__(self) -> None:
+        self.size = self.grid[0] * self.grid[1]
+        self.tokens_in_step = self.tokens_in_step or self.size
+        self.is_real = np.zeros(self.size, bool)
+        """False for padding."""
+        self.position = np.zeros(self.size, np.int32)
+        """In its sequence, once runs have been linked."""
+        self.sequence = np.zeros(self.size, np.int32)
+        """The number of its run."""
+        for number, run in enumerate(self.runs):
+            self.position[run.tokens], self.sequence[run.tokens] = (run.start or 0) + np.arange(len(run.tokens)), number
+            self.is_real[run.tokens] = True
+
+    @property
+    def slot(self) -> Array:
+        """Where each token's own key lies in its row of attention."""
+        columns = np.arange(self.size) % max(1, self.grid[1])
+        if self.mask_width is not None:
+            return columns + self.mask_width - self.grid[1]
+        return columns if len(self.runs) > self.grid[0] else self.position
+
+    def is_like(self, other: "Batch") -> bool:
+        widths = {self.mask_width, other.mask_width} - {None}
+        is_same_form = (self.grid, self.counts_padding) == (other.grid, other.counts_padding) and len(widths) < 2
+        return is_same_form and np.array_equal(self.is_real, other.is_real)
+
+
+def spreads_of(steps: Sequence[list[Guides]]) -> list[Spread]:
+    """The readings worth trying, likeliest first."""
+    group = next((group for step in steps for group in _data_groups(step) if len(_shards(group)) > 1), None)
+    if group is None:
+        return ["apart"]
+    if (dims := group[0].dims) and (dim := dims.token_dim) is not None and dims.dims[dim].shardings:
+        return ["zigzag" if any("zigzag" in each.qualifiers for each in dims.dims[dim].shardings) else "natural"]
+    orders: list[Spread] = ["zigzag", "natural"]
+    # Shards of one batch, once joined, count up from 0.
+    for order in orders:
+        whole = _joined(_shards(group), order)
+        if whole and (positions := positions_of(whole)) is not None:
+            is_counting = ((np.diff(positions) == 1) | (positions[:, 1:] == 0)).all() and not positions[:, 0].any()
+            is_cut = any((own := positions_of(shard)) is not None and own[:, 0].any() for shard in _shards(group))
+            if is_counting and is_cut:
+                return [order, "apart"]
+    return [*orders, "apart"] if _context_axes(group[0]) else ["apart", *reversed(orders)]
+
+
+def batches_of(side: Side, place: Place, guides: list[Guides], spread: Spread) -> list[Batch]:
+    batches: list[Batch] = []
+    for group in _data_groups(guides):
+        shards = _shards(group)
+        if len(shards) > 1 and spread != "apart" and (whole := _joined(shards, spread)):
+            batches.append(_batch(place, whole, group, spread == "zigzag"))
+            continue
+        by_content: dict[Hashable, list[Guides]] = defaultdict(list)
+        for each in group:
+            by_content[each.content].append(each)
+        batches += (_batch(place, alike[0], alike, None) for alike in by_content.values())
+    _add_other_ranks(side, place, batches, guides)
+    batches, offset = [batch for batch in batches if batch.size], 0
+    for batch in batches:
+        batch.offset, offset = offset, offset + batch.size
+    for batch in batches:
+        batch.tokens_in_step = offset
+    return batches
+
+
+def _batch(place: Place, guides: Guides, group: list[Guides], zigzag: bool | None) -> Batch:
+    runs, mask_width = find_runs(guides)
+    rows, columns = guides.ids.shape
+    hints = Hints(tuple(len(run.tokens) for run in runs) if rows == 1 else (), zigzag)
+    ranks = {each.rank for each in group}
+    stated = positions_of(guides)
+    is_shifted = stated is not None and any(stated.flat[run.tokens[0]] != run.start for run in runs)
+    flat = guides.ids.reshape(-1)
+    owners = guides.arrays.get("logit_owners")
+    owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
+    return Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted, owners)
+
+
+def _data_place(parallel: Mapping[str, tuple[int, int]]) -> Hashable:
+    return tuple(parallel.get(axis) for axis in _DATA_AXES)
+
+
+def _data_groups(guides: list[Guides]) -> Iterator[list[Guides]]:
+    """Data-parallel ranks that were all given the same batch are replicas like any others."""
+    is_one_batch = len({each.content for each in guides}) == 1
+    groups: dict[Hashable, list[Guides]] = defaultdict(list)
+    for each in guides:
+        groups[None if is_one_batch else _data_place(each.parallel)].append(each)
+    yield from groups.values()
+
+
+def _context_axes(guides: Guides) -> list[str]:
+    dims = guides.dims
+    if dims and (dim := dims.token_dim) is not None and dims.dims[dim].shardings:
+        return [each.axis for each in dims.dims[dim].shardings if each.axis in guides.parallel]
+    return [axis for axis in _CONTEXT_AXES if guides.parallel.get(axis, (0, 1))[1] > 1][:1]
+
+
+def _shards(group: list[Guides]) -> list[Guides]:
+    """One for each part of the ids, in order."""
+    by_content = {each.content: each for each in group}
+    if len(by_content) > 1 and (axes := _context_axes(group[0])):
+        by_place = {tuple(each.parallel.get(axis, (0, 1))[0] for axis in axes): each for each in group}
+        if len(by_place) >= len(by_content):
+            return [by_place[place] for place in sorted(by_place)]
+    return list(by_content.values())
+
+
+def _joined(shards: list[Guides], order: Spread) -> Guides | None:
+    first = shards[0]
+    widths = [shard.ids.shape[1] for shard in shards]
+    ends, lengths = first.arrays.get("ends"), first.arrays.get("lengths")
+    packed = np.diff(ends.reshape(-1)) if ends is not None else lengths
+    sequences = tuple(packed.reshape(-1).tolist()) if packed is not None and len(first.ids) == 1 else ()
+    with contextlib.suppress(ValueError):
+        fold = Fold(len(shards), "join", 1, zigzag=order == "zigzag", sequences=sequences if order == "zigzag" else ())
+        slices, arrays = fold.slices(widths), dict(first.arrays)
+        for key in ("positions", "mask"):
+            parts = [positions_of(shard) if key == "positions" else shard.arrays.get(key) for shard in shards]
+            if all(
+                part is not None and part.shape == shard.ids.shape for part, shard in zip(parts, shards, strict=True)
+            ):
+                arrays[key] = joined([part for part in parts if part is not None], 1, slices)
+        return replace(first, ids=joined([shard.ids for shard in shards], 1, slices), arrays=arrays)
+    return None
+
+
+def _add_other_ranks(side: Side, place: Place, batches: list[Batch], guides: list[Guides]) -> None:
+    """A rank that saw no ids, like a later pipeline stage, ran the batch of its counterpart in the first."""
+    stages = side.stages[place.replica].of_rank
+    by_stage: dict[int, list[int]] = defaultdict(list)
+    for number, stage in stages.items():
+        by_stage[stage].append(number)
+    batch_of = {rank: batch for batch in batches for rank in batch.ranks}
+    by_data_place = {_data_place(each.parallel): batch_of[each.rank] for each in guides}
+    for rank in (rank for rank in place.replica.ranks if rank.rank not in batch_of):
+        if len(by_data_place) == len(batches):
+            batch = by_data_place.get(_data_place(rank.manifest.parallel), batches[0] if len(batches) == 1 else None)
+        else:
+            batch = batch_of.get(dict(zip(by_stage[stages[rank.rank]], by_stage[0], strict=False)).get(rank.rank, -1))
+        if batch is not None:
+            batch.ranks.add(rank.rank)

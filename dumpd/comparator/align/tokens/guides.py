@@ -1,0 +1,122 @@
+"""Reads what a rank was told about a step's tokens: ids, positions, a mask, sequence bounds and request ids."""
+
+import contextlib
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+import xxhash
+
+from dumpd.comparator.align.layouts.plans import content_of
+from dumpd.comparator.model.dims import Dims, parse_dims
+from dumpd.comparator.pairing.bundles import Place, Side
+from dumpd.errors import DumpdError
+from dumpd.store.dtypes import Array, epsilon, is_exact
+from dumpd.store.rank_reader import Stored
+from dumpd.store.roles import last_word, role_by_name
+
+_MAX_SAMPLES = 4096
+_WORDS = {
+    "positions": ("positions", "position_ids", "cache_position"),
+    "mask": ("attention_mask",),
+    "lengths": ("seq_lens",),
+    "ends": ("cu_seqlens_q", "cu_seq_lens_q", "cu_seqlens"),
+    "padded_ends": ("cu_seqlens_q_padded",),
+    "logit_owners": ("logit_owners",),
+    "requests": ("rids", "request_ids", "req_pool_indices"),
+}
+
+
+@dataclass(eq=False)
+class Guides:
+    ids: Array
+    rank: int
+    parallel: Mapping[str, tuple[int, int]]
+    dims: Dims | None = None
+    has_cache: bool = False
+    """Whether the root was passed an object, which is how a key-value cache is passed."""
+    arrays: dict[str, Array] = field(default_factory=dict)
+    """By the keys of `_WORDS`."""
+
+    @property
+    def content(self) -> Hashable:
+        return self.ids.shape, *(each.tobytes() for each in (self.ids, *self.arrays.values()) if each.dtype.kind != "U")
+
+
+def read_guides(side: Side, place: Place, *, as_samples: bool = False) -> list[Guides]:
+    return guides_in(side, stored_guides(side, place), as_samples=as_samples)
+
+
+def stored_guides(side: Side, place: Place) -> list[list[Stored]]:
+    """Of each rank of the first stage."""
+    stage_of = side.stages[place.replica].of_rank
+    return [rank.read_guides(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
+
+
+def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:
+    """What `as_samples` would read, by checksum."""
+    return {content_of(item) for stored in ranks for item in _first_inputs(stored)}
+
+
+def guides_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = False) -> list[Guides]:
+    """For each rank that has them. Nothing where a rank ran several batches in the step, as it cannot be told apart."""
+    found: list[Guides] = []
+    for stored in ranks:
+        ids = _first_inputs(stored) if as_samples else [item for item in stored if _holds_ids(item)]
+        if len({item.entry.checksum or repr(item.entry.value) for item in ids}) > 1:
+            return []
+        # A damaged file or bad dims are reported with that tensor's own record.
+        with contextlib.suppress(DumpdError):
+            if ids and (guides := _samples(ids[0]) if as_samples else _guides(side, ids[0], stored)):
+                twin = next((other for other in found[-1:] if other.content == guides.content), None)
+                if twin:  # Ranks share their arrays, since every step's are kept.
+                    guides.ids, guides.arrays = twin.ids, twin.arrays
+                found.append(guides)
+    return found
+
+
+def _holds_ids(item: Stored) -> bool:
+    return item.entry.role == "token_ids" and not (item.entry.dropped or epsilon(item.entry.dtype or ""))
+
+
+def _first_inputs(stored: list[Stored]) -> list[Stored]:
+    inputs = [item for item in stored if item.entry.is_of_root("input") and item.entry.key and item.entry.shape]
+    first = [item for item in inputs if item.entry.name == inputs[0].entry.name]
+    return [item for item in first if len(item.entry.shape) > 1 and item.entry.shape[0] <= _MAX_SAMPLES]
+
+
+def _samples(item: Stored) -> Guides:
+    """Without tokens, each sample of the first input counts as one, and its bytes are its id."""
+    ids = np.array([xxhash.xxh3_64_intdigest(np.asarray(row).tobytes()) >> 1 for row in item.array()], np.int64)
+    return Guides(ids.reshape(-1, 1), item.rank, item.parallel, arrays={"positions": np.zeros((len(ids), 1), np.int64)})
+
+
+def _guides(side: Side, ids: Stored, stored: list[Stored]) -> Guides | None:
+    if (values := _array(ids)) is None or not is_exact(values) or values.ndim > 2:
+        return None
+    text = side.override_for(ids.entry.name) or ids.entry.dims
+    dims = parse_dims(text) if text else None
+    dims = dims if dims and len(dims.dims) == values.ndim else None
+    is_tokens_first = values.ndim == 2 and dims is not None and dims.token_dim == 0
+    guides = Guides(values.astype(np.int64), ids.rank, ids.parallel, dims)
+    guides.has_cache = any(item.entry.opaque and item.entry.is_of_root("input") for item in stored)
+    for key, words in _WORDS.items():
+        # transformers works out positions inside the model, so they may show only at a child.
+        named = [(item, last_word(item.entry.alias or item.entry.name)) for item in stored]
+        named = [each for each in named if each[1] in words and (each[0].entry.role or key == "positions")]
+        for item, _ in sorted(named, key=lambda each: (not each[0].entry.role, words.index(each[1])))[:4]:
+            if role_by_name(item.entry.alias or item.entry.name) and (array := _array(item)) is not None:
+                guides.arrays[key] = array.T if is_tokens_first else array
+                break
+    guides.ids = np.atleast_2d(guides.ids.T if is_tokens_first else guides.ids)
+    return guides
+
+
+def _array(item: Stored) -> Array | None:
+    if item.entry.key is not None:
+        return np.array(item.array())
+    try:
+        array = np.array(item.entry.value) if isinstance(item.entry.value, list) else None
+    except ValueError:
+        return None
+    return None if array is None or array.dtype.kind == "O" else array.astype(np.int64) if not array.size else array

@@ -1,0 +1,114 @@
+"""Splits a batch into runs: the tokens that one sequence has in it."""
+
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import numpy as np
+
+from dumpd.comparator.align.tokens.guides import Guides
+from dumpd.store.dtypes import Array, is_exact
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    tokens: Array
+    """Indices into the flattened batch."""
+    start: int | None = None
+    """The first one's position in its sequence, if the capture says."""
+    request: Hashable = None
+
+
+def find_runs(guides: Guides) -> tuple[list[Run], int | None]:
+    """Also the width of the attention mask, where that can be trusted."""
+    rows, columns = guides.ids.shape
+    positions, mask, lengths = positions_of(guides), _mask(guides), _flat(guides, "lengths")
+    is_real = np.ones((rows, columns), bool) if mask is None else mask[:, mask.shape[1] - columns :]
+    if mask is None and lengths is not None and len(lengths) == rows > 1 and lengths.max() <= columns:
+        is_real = np.arange(columns) < lengths[:, None]
+    elif mask is None and positions is not None and rows > 1:
+        is_real = ~_left_padding(guides.ids, positions)
+    if (ends := _ends(guides, lengths, positions) if is_real.all() else None) is not None:
+        groups = [np.arange(start, stop) for start, stop in itertools.pairwise([0, *ends])]
+        # Megatron may pad each packed sequence, and then says where each begins.
+        if (starts := _flat(guides, "padded_ends")) is not None and len(starts) == len(groups) + 1:
+            groups = [group - group[:1] + start for group, start in zip(groups, starts, strict=False)]
+            groups = [group[group < guides.ids.size] for group in groups]
+    else:
+        groups = []
+        for row in range(rows):
+            tokens = np.flatnonzero(is_real[row])
+            steps = np.diff(positions[row, tokens]) if positions is not None else np.zeros(0)
+            # In a padded row a jump is a mistake in the positions. Among packed tokens it is another request.
+            breaks = steps != 1 if rows == 1 and mask is None else steps < 0
+            groups += np.split(tokens + row * columns, np.flatnonzero(breaks) + 1)
+    requests = guides.arrays.get("requests")
+    names = requests.reshape(-1).tolist() if requests is not None and requests.size == len(groups) else None
+
+    def start(token: int) -> int | None:
+        row, column = divmod(token, columns)
+        if mask is not None and len(groups) == rows:
+            return int(mask[row, : mask.shape[1] - columns + column].sum())
+        return None if positions is None else int(positions[row, column])
+
+    runs = [Run(group, start(group[0]), names[at] if names else None) for at, group in enumerate(groups) if len(group)]
+    return runs, None if mask is None else mask.shape[1]
+
+
+def positions_of(guides: Guides) -> Array | None:
+    """In the shape of the ids."""
+    positions, ids = guides.arrays.get("positions"), guides.ids
+    if positions is None or not is_exact(positions) or not ids.size:
+        return None
+    if positions.ndim > 1 and positions.size > ids.size:  # One set for each rotary axis. The first is time.
+        positions = positions[0]
+    if positions.size not in (ids.size, ids.shape[1]):
+        return None
+    return np.broadcast_to(positions.reshape(-1, ids.shape[1]), ids.shape).astype(np.int64)
+
+
+def _flat(guides: Guides, key: str) -> Array | None:
+    values = guides.arrays.get(key)
+    return values.reshape(-1).astype(np.int64) if values is not None and values.size and is_exact(values) else None
+
+
+def _ends(guides: Guides, lengths: Array | None, positions: Array | None) -> list[int] | None:
+    size = guides.ids.size
+    if (
+        (ends := _flat(guides, "ends")) is not None
+        and ends[0] == 0
+        and (np.diff(ends) >= 0).all()
+        and 0 < ends[-1] <= size
+    ):
+        return list(ends[1:].tolist())
+    if lengths is None or (lengths < 0).any():
+        return None
+    if lengths.sum() == size:
+        return list(np.cumsum(lengths).tolist())
+    if len(lengths) == size:
+        return list(range(1, size + 1))
+    # SGLang's lengths count cached tokens too, so each says at which position its run ends.
+    stops = [0]
+    for length in lengths.tolist() if positions is not None else ():
+        if positions is None or stops[-1] >= size or length <= (first := int(positions.flat[stops[-1]])):
+            return None
+        stops.append(stops[-1] + length - first)
+    return stops[1:] if stops[-1] == size else None
+
+
+def _left_padding(ids: Array, positions: Array) -> Array:
+    """Where the mask is not of the simple kind: one id over and over, ahead of the row's position 0."""
+    is_repeat = np.logical_and.accumulate((ids == ids[:, :1]) & (positions == positions[:, :1]), axis=1)
+    return np.asarray(is_repeat & (np.cumsum((positions == 0)[:, ::-1], axis=1)[:, ::-1] > (positions == 0)))
+
+
+def _mask(guides: Guides) -> Array | None:
+    """With a cache it also covers earlier steps' tokens."""
+    mask, ids = guides.arrays.get("mask"), guides.ids
+    if mask is None or mask.ndim != 2 or len(mask) != len(ids) or not 0 < ids.shape[1] <= mask.shape[1]:
+        return None
+    if mask.dtype.kind == "U" or not ((mask == 0) | (mask == 1)).all() or not mask.any():
+        return None
+    attends = np.asarray(mask == 1)
+    # A mask of bools may mean the opposite, as torch's own do. Real padding is one token over and over.
+    return attends if mask.dtype.kind != "b" or len(np.unique(ids[~attends[:, -ids.shape[1] :]])) <= 1 else None

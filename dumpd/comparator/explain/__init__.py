@@ -1,0 +1,1 @@
+"""Turns decisions into what a reader gets: causes, gaps, notes, figures and the summary."""

@@ -1,0 +1,66 @@
+"""Records that were skipped or errored, as a line for each reason."""
+
+import difflib
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import regex
+
+from dumpd.comparator.model.records import Comparison
+from dumpd.protocol.wording import counted, listing, numbered
+
+_ONE_SIDED = ("only in the baseline", "only in the target")
+_MAX_NAMES = 2000
+
+
+@dataclass
+class _Group:
+    count: int = 0
+    names: dict[str, None] = field(default_factory=dict)
+    steps: set[int] = field(default_factory=set)
+
+
+class Gaps:
+    def __init__(self) -> None:
+        self._groups: dict[str, _Group] = defaultdict(_Group)
+
+    def add(self, record: Comparison) -> None:
+        group = self._groups[record.reason or record.status]
+        group.count += 1
+        group.names[record.name] = None
+        group.steps.add(record.location.step)
+
+    def lines(self) -> Iterator[str]:
+        for reason, group in self._groups.items():
+            where = f"{counted(group.count, 'tensor')} of {numbered('step', sorted(group.steps))}"
+            is_whole_file = not any(group.names)
+            advice = self._pairing_advice() if reason == _ONE_SIDED[1] else ""
+            sentence = reason if reason.endswith((".", "?")) else f"{reason}."
+            yield reason if is_whole_file else f"{where} ({listing(group.names, 3)}): {sentence}{advice}"
+
+    def _pairing_advice(self) -> str:
+        """The baseline's nearest unpaired name, and the rule that would pair the most."""
+        baseline, target = (list(self._groups.get(side, _Group()).names)[:_MAX_NAMES] for side in _ONE_SIDED)
+        for name in target[:20]:
+            if name in baseline:
+                return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."
+            for other in difflib.get_close_matches(name[:200], baseline[:200], n=1, cutoff=0.5):
+                return f" Is {name!r} the baseline's {other!r}? Then pass --rename-target {_rule(name, other)!r}."
+        return ""
+
+
+def _rule(name: str, other: str) -> str:
+    """Replaces the parts between the dots that differ."""
+    ours, theirs = name.split("."), other.split(".")
+    head = _alike(ours, theirs)
+    tail = _alike(ours[head:][::-1], theirs[head:][::-1])
+    if head + tail in (len(ours), len(theirs)):  # One only adds parts, so a neighbour has to anchor the rule.
+        head, tail = (head - 1, tail) if head else (head, tail - 1)
+    old, new = (".".join(parts[head : len(parts) - tail]) for parts in (ours, theirs))
+    return f"{'^' if not head else ''}{regex.escape(old)}=>{new}"
+
+
+def _alike(ours: list[str], theirs: list[str]) -> int:
+    return len(list(itertools.takewhile(bool, map(str.__eq__, ours, theirs))))

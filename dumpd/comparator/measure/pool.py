@@ -1,0 +1,93 @@
+"""The executor for this machine's cores.
+
+multiprocessing's pools would not do: they fork a process that has threads or import the main script again, make the
+caller wait while they start, and leave workers and semaphores behind when it is killed.
+"""
+
+import contextlib
+import multiprocessing
+import os
+import queue
+import subprocess
+import sys
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+
+from dumpd.comparator.measure.cores import allowed_cores
+from dumpd.comparator.measure.executors import Collect, Executor
+from dumpd.comparator.measure.jobs import Figures, Job, run_jobs
+
+_SECONDS_A_WORKER = 0.4
+"""About what one costs to start."""
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+_Answer = Future[list[Figures | None] | None]
+
+
+class Pool(Executor):
+    """Starts its workers as the work proves long enough for them. The caller runs whatever none of them has taken."""
+
+    def __init__(self, cores: int | None = None) -> None:
+        self._cores = allowed_cores() if cores is None else cores
+        self._seconds = 0.0
+        self._waiting: queue.SimpleQueue[tuple[list[Job], _Answer] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._processes: list[subprocess.Popen[bytes]] = []
+
+    @property
+    def workers(self) -> int:
+        return sum(thread.is_alive() for thread in self._threads)
+
+    def start(self, jobs: list[Job], seconds: float) -> Collect:
+        self._seconds += seconds
+        wanted = min(self._cores, int(self._seconds / _SECONDS_A_WORKER))
+        while wanted > 1 and len(self._threads) < wanted:
+            try:
+                self._add_worker()
+            except (OSError, RuntimeError):  # A limit on processes or on memory.
+                self._cores = wanted = len(self._threads)
+        answer: _Answer = Future()
+        if self.workers:
+            self._waiting.put((jobs, answer))
+        return lambda: (not answer.cancel() and answer.result()) or run_jobs(jobs)
+
+    def close(self) -> None:
+        for process in self._processes:
+            process.kill()
+            self._waiting.put(None)
+        for process in self._processes:
+            process.wait()
+        for thread in self._threads:
+            thread.join()
+
+    def _add_worker(self) -> None:
+        ours, theirs = multiprocessing.Pipe()
+        search_path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
+        with theirs:
+            # Not in the user's folder, whose files would shadow modules, nor in reach of the terminal's Ctrl-C.
+            process = subprocess.Popen(
+                [sys.executable, "-m", "dumpd.comparator.measure.worker"],
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                cwd="/",
+                start_new_session=True,
+                env={**os.environ, **_ONE_THREAD, "PYTHONPATH": search_path},
+            )
+        self._processes.append(process)
+
+        def feed() -> None:
+            with ours, contextlib.suppress(EOFError, OSError):
+                ours.recv()  # It is ready.
+                for jobs, answer in iter(self._waiting.get, None):
+                    if answer.set_running_or_notify_cancel():
+                        try:
+                            ours.send(jobs)
+                            answer.set_result(ours.recv())
+                        except Exception:  # It was killed, or these jobs cannot be sent.
+                            answer.set_result(None)
+                            return
+
+        thread = threading.Thread(target=feed, daemon=True)
+        thread.start()
+        self._threads.append(thread)

@@ -1,0 +1,141 @@
+"""Which pairs of a round are compared, and which are differences in set-up with nothing to compare."""
+
+import re
+from collections.abc import Iterator
+
+from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.model.regexes import found_in
+from dumpd.comparator.pairing.bundles import Bundle
+from dumpd.comparator.pairing.matching import Pair
+from dumpd.protocol.wording import shortened
+from dumpd.store.records import OWN_SUFFIX, Entry
+from dumpd.store.roles import last_word, role_by_name
+
+HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
+BEYOND_SGLANG = "SGLang's hooks cannot dump"
+BEYOND_REPLAY = "A replay checks modules' forward passes, and no gradient, optimizer or operator. It left out"
+
+_MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
+
+
+class Scope:
+    def __init__(
+        self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False
+    ) -> None:
+        self._is_replay = is_replay
+        self._round = round
+        self._filter = options.filter
+        self._has_foreign_side = has_foreign_side
+        self._paired_calls = {_call_of(pair.target) for pair in pairs if pair.baseline and pair.target}
+        self.compared: list[Pair] = []
+        self.setup: list[Pair] = []
+        self.remarks: list[tuple[str, str]] = []
+        """Why something was left out, and its name."""
+        left_out: set[tuple[str, int]] = set()
+        for pair in pairs:
+            entry, before = pair.entry, len(self.setup) + len(self.remarks)
+            # The gradient of what has no counterpart has none either.
+            if entry.kind == "grad" and (entry.value_name, entry.call) in left_out:
+                continue
+            self._sort(pair)
+            if len(self.setup) + len(self.remarks) > before:
+                left_out.update((each.entry.name, entry.call) for each in pair.bundles)
+
+    def is_selected(self, pair: Pair) -> bool:
+        if not pair.selected or not self._filter:
+            return pair.selected
+        return any(found_in(self._filter, text) for each in pair.bundles for text in _spellings(each, self._filter))
+
+    def _sort(self, pair: Pair) -> None:
+        entry, is_one_sided = pair.entry, len(pair.bundles) == 1
+        role = next(filter(None, (bundle.entry.role for bundle in pair.bundles)), None)
+        if any(bundle.entry.is_placeholder for bundle in pair.bundles) and not (
+            opaque_result(pair) and not _is_handoff(pair)
+        ):
+            if not all(bundle.entry.is_placeholder for bundle in pair.bundles):
+                self.setup.append(pair)
+        elif self._is_replay and entry.kind in ("grad", "optimizer", "op"):
+            self.remarks += [(BEYOND_REPLAY, entry.name)] * self.is_selected(pair)
+        elif _is_handoff(pair):
+            if self.is_selected(pair) and entry.is_tensor and not role:
+                self.remarks.append((HANDOFF, entry.name))
+        elif role:
+            # What guides alignment is checked whatever the filter says, and is no gap where one side lacks it.
+            is_settled = role in ("bounds", "requests") or (role == "token_ids" and self._round.has_equal_ids)
+            if not is_one_sided and not (self._round.blocks and is_settled):
+                self.compared.append(pair)
+        elif (
+            not self.is_selected(pair)
+            or (is_one_sided and entry.kind == "grad" and entry.name.endswith(OWN_SUFFIX))
+            or (is_one_sided and entry.of == "param" and self._is_due_later(pair))
+        ):
+            return
+        elif not (is_one_sided and self._round.baseline and self._round.target):
+            self.compared.append(pair)
+        elif self._has_foreign_side and not pair.bundles[0].is_foreign and _is_beyond_sglang(entry):
+            self.remarks.append((BEYOND_SGLANG, entry.name))
+        elif is_a_setting(entry) and _call_of(pair.bundles[0]) in self._paired_calls:
+            self.setup.append(pair)
+        else:
+            self.compared.append(pair)
+
+    def _is_due_later(self, pair: Pair) -> bool:
+        """One batch of the baseline is several of the target's. The weights' gradients are compared at the last."""
+        place = self._round.place
+        is_accumulating = place.step in place.replica.accumulating_steps
+        is_finished = any(
+            step not in place.replica.accumulating_steps for step in range(place.step, place.replica.steps)
+        )
+        return pair.target is None and bool(self._round.blocks) and is_accumulating and is_finished
+
+
+def opaque_result(pair: Pair) -> str | None:
+    """Unlike other opaque objects, the model's own result has to be compared."""
+    is_result = pair.entry.is_of_root("output") and pair.entry.name in ("output", "output.0")
+    return next((bundle.entry.opaque for bundle in pair.bundles if is_result and bundle.entry.opaque), None)
+
+
+def is_a_setting(entry: Entry) -> bool:
+    """An argument that says how to run a batch, and carries none of the model's values."""
+    if entry.kind != "input" or entry.dropped:
+        return False
+    is_float = (entry.dtype or "").startswith(("float", "bfloat", "complex"))
+    return not is_float or "mask" in (entry.alias or entry.name).rpartition("input")[2]
+
+
+def describe(entry: Entry | None) -> str:
+    if entry is None:
+        return "not passed"
+    if entry.is_tensor:
+        return "a tensor"
+    return f"a {entry.opaque}" if entry.opaque else shortened(entry.value, 30)
+
+
+def _is_handoff(pair: Pair) -> bool:
+    """Two runs that are cut into the same stages do have counterparts."""
+    bundles = pair.bundles
+    return bundles[0].is_handoff and (len(bundles) == 1 or bundles[0].side.splits != bundles[1].side.splits)
+
+
+def _is_beyond_sglang(entry: Entry) -> bool:
+    """They take tensors, alone or in a tuple, and give ids and positions names of their own."""
+    if entry.module is None:
+        return False
+    keys = entry.name.removeprefix(entry.module).strip(".").split(".")[1 + (entry.kind == "input") :]
+    is_in_a_mapping = len(keys) > 1 or not all(map(str.isdecimal, keys))
+    return not entry.is_tensor or is_in_a_mapping or role_by_name(last_word(entry.name)) is not None
+
+
+def _call_of(bundle: Bundle) -> tuple[str, int]:
+    return _MODULE_PART.split(bundle.side.common_name(bundle.entry.name))[0], bundle.call
+
+
+def _spellings(bundle: Bundle, pattern: str) -> Iterator[str]:
+    """SGLang's filter is searched in a file's name, which spells out the tags."""
+    entry = bundle.entry
+    yield from {entry.name, bundle.side.common_name(entry.name)}
+    for shard in bundle.shards if "=" in pattern or bundle.is_foreign else ():
+        layer = {} if entry.layer_id is None else {"layer_id": entry.layer_id}
+        tags = {"step": shard.step, "rank": shard.rank, "name": entry.name, **layer, **(shard.entry.tags or {})}
+        yield shard.file.path.name if bundle.is_foreign else "___".join(f"{k}={v}" for k, v in tags.items()) + ".pt"

@@ -1,0 +1,1 @@
+"""What a comparison is asked, and the records that it answers with."""

@@ -1,0 +1,1 @@
+"""Groups each side's shards by name, and pairs the two sides."""

@@ -1,0 +1,212 @@
+"""One side of a comparison, read a few steps at a time and grouped into bundles of shards."""
+
+import functools
+from collections import Counter
+from collections.abc import Container, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import msgspec
+
+from dumpd.comparator.model.dims import Dims, parse_dims
+from dumpd.comparator.model.options import Label, Options
+from dumpd.comparator.model.regexes import found_in, replaced
+from dumpd.comparator.pairing.stages import Stages
+from dumpd.errors import UnreadableError
+from dumpd.store.capture import Capture
+from dumpd.store.completeness import Replica
+from dumpd.store.rank_reader import Stored
+from dumpd.store.records import Entry
+from dumpd.store.sglang import dumpd_name
+
+Item = TypeVar("Item", bound=Hashable)
+_CACHED_NAMES = 2**16
+
+
+@dataclass(frozen=True)
+class Place:
+    replica: Replica
+    step: int
+
+
+@dataclass(eq=False)
+class Bundle:
+    """One tensor or value, as each rank of a replica held it."""
+
+    shards: list[Stored]
+    side: "Side"
+    replica: Replica
+    tags: dict[str, Any]
+    """Those that tell it from others of its name."""
+    call: int
+    lacks_ranks: bool
+    """Some of the replica's ranks left no full account of this step, so they may hold more of it."""
+    is_handoff: bool = False
+    entry: Entry = field(init=False)
+    """The first shard's."""
+
+    def __post_init__(self) -> None:
+        if self.shards:
+            self.entry = self.shards[0].entry
+
+    @property
+    def ranks(self) -> list[int]:
+        return list({shard.rank: None for shard in self.shards})
+
+    @property
+    def is_foreign(self) -> bool:
+        return self.replica.ranks[0].is_foreign
+
+    @property
+    def dims(self) -> Dims | None:
+        """Raises `InvalidValueError` for dims that were dumped with a mistake in them."""
+        text = self.side.override_for(self.entry.name) or self.entry.dims
+        return parse_dims(text) if text and self.entry.shape else None
+
+    @property
+    def topology(self) -> Hashable:
+        return self.side.topologies[self.replica]
+
+    @functools.cached_property
+    def by_step(self) -> dict[int, list[Stored]]:
+        found: dict[int, list[Stored]] = {}
+        for shard in self.shards:
+            found.setdefault(shard.step, []).append(shard)
+        return found
+
+    def within(self, step: int, ranks: Container[int] | None = None) -> "Bundle":
+        kept = [shard for shard in self.by_step.get(step, ()) if ranks is None or shard.rank in ranks]
+        return self if len(kept) == len(self.shards) else replace(self, shards=kept)
+
+
+def topology_of(replica: Replica) -> Hashable:
+    axes = replica.ranks[0].manifest.parallel
+    return replica.size, tuple(sorted((axis, size) for axis, (_, size) in axes.items() if size > 1))
+
+
+@dataclass(frozen=True)
+class _Step:
+    ranks: list[list[Stored]]
+    handoffs: set[Stored]
+    whole_ranks: int
+
+
+class Side:
+    def __init__(self, label: Label, capture: Capture, options: Options) -> None:
+        self.label = label
+        self.capture = capture
+        self.replicas = [replica for replica in capture.replicas if replica.steps]
+        self.stages = {replica: Stages(replica) for replica in self.replicas}
+        self.topologies = {replica: topology_of(replica) for replica in capture.replicas}
+        self.places = [Place(replica, step) for replica in self.replicas for step in replica.step_numbers]
+        self.splits = [stages.split for stages in self.stages.values()][:1]
+        self.is_foreign = any(replica.ranks[0].is_foreign for replica in self.replicas)
+        self.is_rank_by_rank = "rank" not in options.skip_keys
+        self.override_for = functools.lru_cache(_CACHED_NAMES)(self._override_for)
+        self.common_name = functools.lru_cache(_CACHED_NAMES)(self._common_name)
+        self.used_overrides: set[str] = set()
+        self.unfinished: dict[Replica, list[str]] = {}
+        """The weights' gradients that were left out as still accumulating, until a step is read that finishes them."""
+        self._skip_keys = options.skip_keys
+        self._overrides, self._renames = options.overrides_of(label), options.renames_of(label)
+        self._recent: dict[Place, _Step] = {}
+
+    def bundles(self, places: Sequence[Place]) -> tuple[list[Bundle], list[UnreadableError]]:
+        """In execution order, for steps of one replica; and an error for each file that cannot be read."""
+        errors: list[UnreadableError] = []
+        self._recent = {place: self._recent.get(place) or self._read(place, errors) for place in places}
+        shards: dict[Hashable, list[Stored]] = {}
+        tags_of: dict[Hashable, tuple[dict[str, Any], int]] = {}
+        orders: list[list[Hashable]] = []
+        for place, step in self._recent.items():
+            for stored in step.ranks:
+                repeats: Counter[Hashable] = Counter()
+                orders.append([])
+                for item in stored:
+                    entry, tags = item.entry, self._telling_tags(item)
+                    if item in step.handoffs:
+                        tags = {**tags, "stage": self.stages[place.replica].of_rank[item.rank]}
+                    series = entry.alias or entry.name, entry.kind, encoded(tags), entry.call
+                    # Two leaves can spell one name, as {"a.b": x, "a": {"b": y}} do. They pair in order.
+                    repeats[variant := (series, entry.layer_id, encoded(entry.tags))] += 1
+                    orders[-1].append(key := (series, repeats[variant]))
+                    shards.setdefault(key, []).append(item)
+                    tags_of[key] = tags, entry.call
+        whole_ranks = min((step.whole_ranks for step in self._recent.values()), default=0)
+        handoffs = set[Stored]().union(*(step.handoffs for step in self._recent.values()))
+
+        def bundle(key: Hashable) -> Bundle:
+            # A rank that was passed None holds no part of what the others were passed.
+            held = [shard for shard in shards[key] if not shard.entry.is_placeholder] or shards[key]
+            replica = places[0].replica
+            lacks_ranks = max(whole_ranks, len(held) // len(places)) < replica.size and not self.is_rank_by_rank
+            return Bundle(held, self, replica, *tags_of[key], lacks_ranks, held[0] in handoffs)
+
+        return list(map(bundle, merge_orders(orders))), errors
+
+    def _read(self, place: Place, errors: list[UnreadableError]) -> _Step:
+        stages, ranks, whole_ranks = self.stages[place.replica], [], 0
+        is_accumulating = place.step in place.replica.accumulating_steps
+        unfinished = self.unfinished[place.replica] = []
+        for rank in place.replica.ranks:
+            stored, unreadable = rank.read_step(place.step)
+            unfinished += [each.entry.name for each in stored if each.entry.of == "param"] if is_accumulating else []
+            # A recompute was checked against its first pass when it was captured.
+            stored = [
+                each for each in stored if not (each.entry.recompute or (is_accumulating and each.entry.of == "param"))
+            ]
+            errors += unreadable
+            whole_ranks += rank.has_all_of(place.step) and not unreadable
+            ranks.append([stages.with_global_layer(item, rank.is_foreign) for item in stored])
+        handoffs = set() if self.is_rank_by_rank else stages.handoffs([item for stored in ranks for item in stored])
+        return _Step(ranks, handoffs, whole_ranks)
+
+    def _telling_tags(self, item: Stored) -> dict[str, Any]:
+        entry = item.entry
+        tags = dict(entry.tags or {})
+        if entry.module is None and entry.layer_id is not None:
+            tags["layer_id"] = entry.layer_id
+        if tags:
+            tags = {tag: value for tag, value in tags.items() if tag not in self._skip_keys}
+        return {**tags, "rank": item.rank} if self.is_rank_by_rank else tags
+
+    def _override_for(self, name: str) -> str | None:
+        rule = next((rule for rule in self._overrides if found_in(rule.match, name)), None)
+        if rule:
+            self.used_overrides.add(rule.match)
+        return rule.dims if rule else None
+
+    def _common_name(self, name: str) -> str:
+        """The name by which it pairs."""
+        return self.renamed(dumpd_name(name) if self.is_foreign else name)
+
+    def renamed(self, name: str) -> str:
+        for rule in self._renames:
+            name = replaced(rule.match, rule.replacement, name)
+        return name
+
+
+def encoded(tags: dict[str, Any] | None) -> bytes:
+    return msgspec.json.encode(tags, order="sorted") if tags else b""
+
+
+def merge_orders(orders: Iterable[Sequence[Item]]) -> list[Item]:
+    """One order that keeps the first's. An item new to it goes before the next item that it knows."""
+    before: dict[Item, list[Item]] = {}
+    last: list[Item] = []
+    for order in orders:
+        new: list[Item] = []
+        for item in dict.fromkeys(order):
+            if item not in before:
+                new.append(item)
+            elif new:
+                before[item] += new
+                before.update((each, []) for each in new)
+                new = []
+        last += new
+        before.update((each, []) for each in new)
+    merged, waiting = [], last
+    while waiting:
+        merged.append(item := waiting.pop())
+        waiting += before[item]
+    return merged[::-1]

@@ -1,0 +1,1 @@
+"""Runs the stages of a comparison in turn."""

@@ -1,0 +1,155 @@
+"""How far apart two tensors must be, to have these statistics. Shards are joined or summed as statistics allow."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from dumpd.comparator.measure.bands import MASKED_BELOW
+from dumpd.store.dtypes import epsilon
+from dumpd.store.records import Entry, Statistics
+from dumpd.store.statistics import count_of
+
+_FINGERPRINT_SPREAD = 2.0
+"""Fingerprints differ by the tensors' distance times a number near a standard normal one. The rest are lower bounds."""
+_MASK_OVER_VALUES = 30
+_LEAST_INTEGER_CHANGE = 0.1
+"""What a change of 1 does to a fingerprint at the least, after its gain."""
+_WIDE = ("float64", "complex128", "int32", "int64", "uint32", "uint64")
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Of one tensor. None is what cannot be known of it."""
+
+    count: int
+    dtype: str
+    low: float | None
+    high: float | None
+    mean: float | None
+    norm: float | None
+    fingerprint: float | None
+    zeros: int | None
+    non_finite: tuple[int, int, int] | None
+    """NaN, Inf and -inf."""
+
+    @classmethod
+    def of(cls, entry: Entry, stats: Statistics) -> "Figures":
+        dtype, count = entry.dtype or "", count_of(entry)
+        counts = stats.nan, stats.inf - stats.negative_inf, stats.negative_inf
+        sizes = stats.min, stats.max, stats.mean, stats.norm, stats.fingerprint
+        return cls(count, dtype, *sizes, round(stats.zeros * count), counts)
+
+    @property
+    def finite(self) -> int:
+        return self.count - sum(self.non_finite or ())
+
+    @property
+    def size(self) -> float:
+        """The root mean square."""
+        return (self.norm or 0.0) / math.sqrt(self.finite or 1)
+
+    @property
+    def is_masked(self) -> bool:
+        """Entries far below zero drown the others in every sum."""
+        low, high = self.low or 0.0, abs(self.high or 0.0)
+        return low <= MASKED_BELOW and -low > _MASK_OVER_VALUES * high
+
+
+@dataclass(frozen=True)
+class Distance:
+    error: float = 0.0
+    """About the relative L2 error. Infinite for what must be equal and is not."""
+    evidence: str = ""
+    checks_order: bool = True
+    is_non_finite: bool = False
+
+
+def joined(parts: Sequence[Figures]) -> Figures:
+    """A fingerprint depends on where each element lies, so the whole's does not follow from its shards'."""
+    if len(held := [part for part in parts if part.count] or parts[:1]) == 1:
+        return held[0]
+    finite = [part for part in held if part.finite]
+    total, norms = sum(part.finite for part in finite), [part.norm for part in finite if part.norm is not None]
+    nan, inf, negative = map(sum, zip(*(part.non_finite or (0, 0, 0) for part in held), strict=True))
+    return Figures(
+        sum(part.count for part in held),
+        held[0].dtype,
+        min((part.low or 0.0 for part in finite), default=None),
+        max((part.high or 0.0 for part in finite), default=None),
+        sum((part.mean or 0.0) * (part.finite / total) for part in finite) if finite else None,
+        math.hypot(*norms) if finite and len(norms) == len(finite) else None,
+        None,
+        sum(part.zeros or 0 for part in held),
+        (nan, inf, negative),
+    )
+
+
+def summed(parts: Sequence[Figures]) -> Figures:
+    """Only the mean and the fingerprint are linear."""
+    mean, fingerprint = (sum(getattr(part, key) or 0.0 for part in parts) for key in ("mean", "fingerprint"))
+    worst = max((part.non_finite or (0, 0, 0) for part in parts), key=sum)
+    return replace(
+        parts[0], low=None, high=None, mean=mean, norm=None, fingerprint=fingerprint, zeros=None, non_finite=worst
+    )
+
+
+def own_rounding(*sides: Figures) -> float:
+    """What working out the statistics adds, on any device."""
+    return 1e-11 if all(side.dtype in _WIDE for side in sides) else 2e-6
+
+
+def distance(baseline: Figures, target: Figures) -> Distance:
+    checks_order = not target.finite or (baseline.fingerprint is not None and target.fingerprint is not None)
+    # A fingerprint takes NaN and Inf for zeros, so among zeros alone they may lie anywhere.
+    checks_order &= not (0 < target.finite < target.count and target.norm == 0)
+    if baseline.non_finite != target.non_finite:
+        left, right = (_in_words(side.non_finite or (0, 0, 0)) for side in (baseline, target))
+        return Distance(math.inf, f"It has {left} in the baseline, and {right} in the target", is_non_finite=True)
+    is_exact = not (epsilon(baseline.dtype) and epsilon(target.dtype))
+    is_masked = not is_exact and (baseline.is_masked or target.is_masked)
+    if baseline == target:
+        return Distance(checks_order=checks_order and not is_masked)
+    if is_masked and baseline.is_masked and target.is_masked and not target.high:
+        baseline, target = map(_as_plain_mask, (baseline, target))
+    root = math.sqrt(target.finite)
+    scale = max(side.norm or 0.0 for side in (baseline, target))
+    scale = scale or max(
+        abs(each or 0.0) for side in (baseline, target) for each in (side.low, side.high, side.fingerprint)
+    )
+    # Among large integers, a small change can pass for the sums' own rounding.
+    checks_order &= not (is_exact and scale * own_rounding(baseline, target) > _LEAST_INTEGER_CHANGE)
+    # Each gives a distance between the tensors. A masked tensor's largest value is all that shows of its real ones.
+    gains = {"norm": 1.0, "mean": root, "low": 1.0, "high": 1.0, "fingerprint": 1 / _FINGERPRINT_SPREAD}
+    if is_masked:
+        gains["high"] = scale / (4 * max(abs(baseline.high or 0.0), abs(target.high or 0.0), 1.0))
+    error, evidence = 0.0, ""
+    for key, gain in (gains | {"zeros": 1.0} if is_exact else gains).items():
+        ours, theirs = getattr(baseline, key), getattr(target, key)
+        if ours is None or theirs is None or ours == theirs:
+            continue
+        found = abs(ours / (scale or 1) - theirs / (scale or 1)) * gain
+        if is_exact:
+            is_sum = key in ("norm", "mean", "fingerprint")
+            found = 0.0 if is_sum and found <= own_rounding(baseline, target) else math.inf
+        if found > error:
+            word = {"low": "minimum", "high": "maximum", "zeros": "number of zeros"}.get(key, key)
+            digits = next((count for count in range(4, 17) if f"{ours:.{count - 1}g}" != f"{theirs:.{count - 1}g}"), 17)
+            error, evidence = (
+                found,
+                f"Its {word} is {ours:.{digits}g} in the baseline and {theirs:.{digits}g} in the target",
+            )
+    return Distance(error, evidence, checks_order and not is_masked)
+
+
+def _as_plain_mask(side: Figures) -> Figures:
+    """Each dtype masks with its own lowest value."""
+    unit = -(side.low or -1.0)
+    mean, norm, fingerprint = (
+        None if each is None else each / unit for each in (side.mean, side.norm, side.fingerprint)
+    )
+    return replace(side, low=-1.0, high=(side.high or 0.0) / unit, mean=mean, norm=norm, fingerprint=fingerprint)
+
+
+def _in_words(counts: tuple[int, int, int]) -> str:
+    words = [f"{count:,} {word}" for count, word in zip(counts, ("NaN", "Inf", "-inf"), strict=True) if count]
+    return " and ".join(words) or "no NaN or Inf"

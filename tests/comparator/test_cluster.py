@@ -1,0 +1,156 @@
+"""A real Dask scheduler and two workers, on loopback, give the report of a local run."""
+
+import contextlib
+import json
+import os
+import shutil
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+
+from dumpd.comparator.measure.scheduler import open_executor
+from dumpd.errors import DumpdError
+from tests.support.measuring import report_lines, zero_some_bytes
+from tests.support.processes import Controller, run_dumpd, wait_until
+
+distributed = pytest.importorskip("distributed")
+cluster_module = pytest.importorskip("dumpd.comparator.measure.cluster")
+pytestmark = pytest.mark.faults
+
+
+@contextlib.contextmanager
+def dask_cluster(workers=2):
+    """With any other settings, Dask listens beyond loopback or probes a public address."""
+    addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **addresses) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+    ):
+        yield cluster.scheduler_address, client
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with dask_cluster() as running:
+        yield running
+
+
+def tasks_run(client):
+    return list(client.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+def test_the_workers_do_all_the_measuring_and_the_bytes_are_the_same(folders, cluster, run_here):
+    expected = report_lines(folders)
+    run_here.clear()
+    with contextlib.closing(open_executor(cluster[0], folders)) as executor:
+        assert report_lines(folders, executor) == expected
+    assert not run_here
+    assert all(count > 1 for count in tasks_run(cluster[1]))
+
+
+def test_the_command_and_the_controller_take_a_scheduler(folders, cluster, tmp_path):
+    address, client = cluster
+    for name, folder in zip(("stable", "canary"), folders, strict=True):
+        shutil.copytree(folder, tmp_path / name / "c1")
+    zero_some_bytes(next(tmp_path.glob("canary/c1/*rank1/step000001*")))
+    arguments = "compare", "stable/c1", "canary/c1", "--output-format", "json"
+    local, counts = run_dumpd(*arguments, cwd=tmp_path), [sum(tasks_run(client))]
+    remote = run_dumpd(*arguments, "--scheduler", address, cwd=tmp_path)
+    counts.append(sum(tasks_run(client)))
+    assert (remote.returncode, remote.stdout) == (1, local.stdout)
+    assert "Measuring here" not in remote.stderr
+    with Controller(tmp_path, "--scheduler", address) as controller:
+        summary = controller.client.compare("stable/c1", "canary/c1")
+        records = controller.http.get(f"/compare/{summary.id}/records", params={"status": "passed", "limit": 1000})
+    expected = [each for each in map(json.loads, local.stdout.splitlines()) if each.get("status") == "passed"]
+    assert (summary.errored, records.json()["records"]) == (1, expected)
+    assert counts[0] + 1 < counts[1] < sum(tasks_run(client)) - 1
+
+
+def test_a_worker_is_killed_while_it_holds_batches(folders, run_here):
+    expected = report_lines(folders)
+    run_here.clear()
+    with dask_cluster() as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
+        worker, pid = next(iter(client.run(os.getpid).items()))
+        os.kill(pid, signal.SIGSTOP)  # So that it cannot finish them first.
+
+        def kill_when_it_has_work():
+            try:
+                wait_until(lambda: client.processing()[worker])
+            finally:
+                os.kill(pid, signal.SIGKILL)
+
+        with ThreadPoolExecutor() as thread:
+            killing = thread.submit(kill_when_it_has_work)
+            assert report_lines(folders, executor) == expected
+            killing.result()
+        assert worker not in client.nthreads()
+    assert not run_here
+
+
+@pytest.mark.parametrize("lost", ["every worker", "the scheduler"])
+def test_the_comparison_ends_here_when_the_cluster_is_lost(folders, run_here, caplog, lost):
+    expected = report_lines(folders)
+    run_here.clear()
+    with dask_cluster(1) as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
+        blows = [(lambda: client.cluster.scale(0)) if lost == "every worker" else client.cluster.close]
+
+        def strike(fraction):
+            if fraction > 0.3 and blows:
+                blows.pop()()
+                wait_until(lambda: not executor.workers)
+
+        assert report_lines(folders, executor, strike) == expected
+    assert run_here
+    assert caplog.text.count("Measuring here what the cluster") == 1
+
+
+def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeypatch):
+    with pytest.raises(DumpdError, match=r"cannot read .*unmounted: No such file.* under the same path"):
+        open_executor(cluster[0], [tmp_path / "unmounted"])
+    with pytest.raises(DumpdError, match="It is empty there"):
+        open_executor(cluster[0], [tmp_path])
+    monkeypatch.setattr(cluster_module, "RELEASE", "0.0.1")
+    with pytest.raises(DumpdError, match=r"and this process 0\.0\.1\. Install the same release"):
+        open_executor(cluster[0], [tmp_path])
+
+
+def test_a_worker_that_lacks_the_files_is_reported_and_damage_is_not(folders, cluster, tmp_path, monkeypatch, caplog):
+    for name, folder in zip("ab", folders, strict=True):
+        shutil.copytree(folder, tmp_path / name)
+    zero_some_bytes(next(tmp_path.glob("b/*rank1/step000001*")))
+    monkeypatch.chdir(tmp_path)
+    for parent, warnings in ((tmp_path, 0), (Path("/proc/self/cwd"), 1)):  # The second is elsewhere for a worker.
+        sides = parent / "a", parent / "b"
+        with contextlib.closing(open_executor(cluster[0], [])) as executor:
+            assert report_lines(sides, executor) == report_lines(sides)
+        assert caplog.text.count("a worker failed on") == warnings
+
+
+def test_a_silent_scheduler_is_not_asked_again_at_once(cluster, monkeypatch):
+    with contextlib.closing(open_executor(cluster[0], [])) as executor:
+        monkeypatch.setattr(distributed.Client, "nthreads", asked := Mock(side_effect=TimeoutError))
+        monkeypatch.setattr(cluster_module, "_RECOUNT_SECONDS", 0)
+        wait_until(lambda: not executor.workers)
+        assert (executor.workers, asked.call_count) == (0, 1)
+
+
+def test_an_address_that_needs_certificates_ends_with_one_line(folders, cluster):
+    done = run_dumpd("compare", *folders, "--scheduler", cluster[0].replace("tcp", "tls"))
+    assert (done.returncode, len(done.stderr.splitlines())) == (2, 1)
+    assert "TLS configuration" in done.stderr
+
+
+@pytest.mark.parametrize("is_listening", [False, True])
+def test_a_scheduler_that_is_not_there(monkeypatch, is_listening):
+    monkeypatch.setattr(cluster_module, "_PATIENCE_SECONDS", 0.5)
+    with socket.socket() as port:
+        port.bind(("127.0.0.1", 0))
+        if is_listening:  # And silent, as a web server is until it has read a line.
+            port.listen()
+        with pytest.raises(DumpdError, match=r"Cannot reach a Dask scheduler at 127\.0\.0\.1:.* leave out --scheduler"):
+            open_executor(f"127.0.0.1:{port.getsockname()[1]}", [])
