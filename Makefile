@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub lint bench bench-faults
+.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -34,6 +34,9 @@ bench: .venv/installed
 
 bench-faults: .venv/installed
 	$(BIN)/python -m tests.benchmarks.faults $(FLAGS)
+
+bench-zoo: .venv/installed
+	$(BIN)/python -m tests.benchmarks.zoo $(FLAGS)
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard dumpd/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
