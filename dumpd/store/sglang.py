@@ -15,9 +15,11 @@ from dumpd.store.rank_reader import RankReader, Stored
 from dumpd.store.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 from dumpd.store.roles import role_by_name
 from dumpd.store.sglang_files import DumpFile
+from dumpd.store.sglang_places import absent_place, without_pseudo_axes
 
 _REPLICA = "sglang"
 _HOOK = re.compile(rf"{HOOK_PREFIX}(?:(.+?)\.)??(inputs(?=\.)|output)(\..+)?", re.DOTALL)
+_DUMP_INDEX = re.compile(r"(?:^|___)dump_index=(\d+)(?=___|\.pt$)")
 _KINDS = {"grad__": "grad", "param__": "param"}
 _OWN_FIELDS = ("step", "rank", "dump_index", "name", "pp_rank", "tp_rank", "cp_rank", "ep_rank", "etp_rank")
 
@@ -43,11 +45,22 @@ def sglang_ranks(folder: Path) -> list[RankReader]:
     for name in _dump_names(folder):
         tags = _tags_in(name)
         files[_number(tags, "rank")][_number(tags, "step")].append(name)
-    ranks: list[RankReader] = [SglangRank(folder, rank, by_step) for rank, by_step in files.items()]
+    ranks = [SglangRank(folder, rank, by_step) for rank, by_step in files.items()]
     size = max((max(rank.manifest.size, rank.rank + 1) for rank in ranks), default=0)
+    # A gap in the ranks' own numbers is reported as in any capture.
+    absent = _absent_place(ranks) if len(ranks) == size else None
     for rank in ranks:
         rank.manifest.size = size
-    return ranks
+        if absent and rank.end:
+            rank.end.problems.append(f"the dumps tell of {absent}, which wrote nothing here. Add its files.")
+    return list(ranks)
+
+
+def _absent_place(ranks: list["SglangRank"]) -> str | None:
+    if absent_place((rank.rank, _parallel(meta)) for rank in ranks for meta in rank.sampled_metadata) is None:
+        return None
+    # Workers that share a rank's number may share a folder too, which only all of its files can show.
+    return absent_place((rank.rank, _parallel(meta)) for rank in ranks for meta in rank.all_metadata())
 
 
 class SglangRank(RankReader):
@@ -55,6 +68,10 @@ class SglangRank(RankReader):
 
     def __init__(self, folder: Path, rank: int, files: dict[int, list[str]]) -> None:
         self.folder, self.replica, self.rank, self._files = folder, _REPLICA, rank, files
+        # A process repeats the same facts in each file, but its first may precede its process groups.
+        ends = (files[step] for step in (min(files), max(files)))
+        names = dict.fromkeys(pick(names, key=_place_in_dump) for names in ends for pick in (min, max))
+        self.sampled_metadata = [DumpFile(folder / name).read_metadata() for name in names]
         self.manifest = self._manifest()
         counts = {step: len(names) for step, names in files.items()}
         self.segments = {step: [Segment(step, tensors=count, selected=count)] for step, count in counts.items()}
@@ -69,10 +86,13 @@ class SglangRank(RankReader):
         names = [name for name in self._files.get(step, []) if role_by_name(str(_tags_in(name)["name"]))]
         return list(self._read(step, names))
 
+    def all_metadata(self) -> Iterator[Tags]:
+        return (DumpFile(self.folder / name).read_metadata() for names in self._files.values() for name in names)
+
     def _read(self, step: int, names: list[str]) -> Iterator[Stored]:
         calls: Counter[object] = Counter()
-        for tags, name in sorted(((_tags_in(name), name) for name in names), key=_dump_order):
-            file = DumpFile(self.folder / name)
+        for name in sorted(names, key=_place_in_dump):
+            file, tags = DumpFile(self.folder / name), _tags_in(name)
             leaves, meta = file.read_entries()
             entry = _entry({key: meta.get(key, value) for key, value in tags.items()}, meta)
             series = entry.name, entry.layer_id, repr(entry.tags)
@@ -82,12 +102,11 @@ class SglangRank(RankReader):
                 yield Stored(leaf, _REPLICA, self.rank, step, file, _parallel(meta))
 
     def _manifest(self) -> Manifest:
-        first = min(self._files[min(self._files)])
-        meta = DumpFile(self.folder / first).read_entries()[1]
-        parallel = {axis: place for axis, place in _parallel(meta).items() if axis != "recompute_pseudo"}
-        # Data-parallel ranks may be dumped one at a time, and virtual stages are no ranks.
-        needed = (size for axis, (_, size) in parallel.items() if not axis.endswith(("dp", "vpp")))
-        size = max([_number(meta, "world_size"), *needed])
+        fullest = max(map(_parallel, self.sampled_metadata), key=len)
+        parallel = {axis: place for axis, place in fullest.items() if axis != "recompute_pseudo"}
+        # Data-parallel workers may each number their ranks from 0.
+        needed = (size for axis, (_, size) in without_pseudo_axes(parallel).items() if not axis.endswith("dp"))
+        size = max([*(_number(meta, "world_size") for meta in self.sampled_metadata), *needed])
         return Manifest(FORMAT_VERSION, 0.0, _REPLICA, _REPLICA, self.rank, size, parallel, "", 0, {}, {}, [])
 
 
@@ -113,8 +132,8 @@ def _number(tags: Tags, key: str) -> int:
     return value if type(value := tags.get(key)) is int else 0
 
 
-def _dump_order(item: tuple[Tags, str]) -> tuple[int, str]:
-    return _number(item[0], "dump_index"), item[1]
+def _place_in_dump(file_name: str) -> tuple[int, str]:
+    return int(found[1]) if (found := _DUMP_INDEX.search(file_name)) else 0, file_name
 
 
 def _entry(tags: Tags, meta: Tags) -> Entry:

@@ -57,6 +57,13 @@ class DumpFile:
             self._fault = error if isinstance(error, UnreadableError) else damaged(self.path, "it is nested too deep")
             return [("", {"dropped": str(self._fault)})], {}
 
+    def read_metadata(self) -> dict[str, Any]:
+        """Without reading the value. A file that cannot be read has none, and says why when its entries are read."""
+        try:
+            return dict(_plain(self._load(is_archive=zipfile.is_zipfile(self.path))[1]))
+        except (UnreadableError, RecursionError):
+            return {}
+
     def verify(self, entry: Entry) -> None:
         if self._fault:
             raise UnreadableError(*self._fault.args)

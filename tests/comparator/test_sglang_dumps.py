@@ -66,6 +66,49 @@ def test_the_same_shard_missing_on_both_sides(tmp_path, dims, others):
     assert compared(capture, capture).verdict == "incomplete"
 
 
+def at_places(tmp_path, sizes, *places):
+    """A dump for each place, which is a rank's number and then its index along each axis."""
+    files = []
+    for rank, *indices in places:
+        info = {f"{axis}_rank": index for axis, index in zip(sizes, indices, strict=True)}
+        info |= {f"{axis}_size": size for axis, size in sizes.items()}
+        files.append(("x", HIDDEN, {"rank": rank, "meta": {"world_size": 1, "sglang_parallel_info": info}}))
+    return dumps(tmp_path, *files)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "places", "absent"),
+    [
+        ({"dp": 2}, [(0, 0)], "dp rank 1 of 2"),
+        ({"attn_dp": 3}, [(0, 0), (1, 2)], "attn_dp rank 1 of 3"),
+        ({"dp": 10**12}, [(0, 0)], "dp rank 1 of"),
+        ({"tp": 2}, [(0, 0), (1, 0)], "tp rank 1 of 2"),
+        ({"tp": 2, "dp": 2}, [(0, 0, 0), (1, 1, 0), (2, 0, 1)], "a peer of dp rank 1 of 2"),
+        ({"pp": 2, "tp": 2}, [(0, 0, 0), (1, 1, 1)], "pp rank 0 of 2 with tp rank 1 of 2"),
+    ],
+)
+def test_a_rank_that_only_the_metadata_tells_of(tmp_path, sizes, places, absent):
+    report = compared(*(at_places(tmp_path, sizes, *places) for _ in range(2)))
+    assert report.verdict == "incomplete"
+    assert absent in report.gaps
+
+
+@pytest.mark.parametrize(
+    ("sizes", "places"),
+    [
+        ({"tp": 2, "attn_dp": 2}, [(0, 0, 0), (1, 1, 1)]),
+        ({"dp": 3}, [(0, 0), (0, 1), (0, 2)]),
+        ({"vpp": 2}, [(0, 0)]),
+    ],
+)
+def test_axes_that_overlap_and_workers_that_share_a_number_lack_no_rank(tmp_path, sizes, places):
+    assert at_places(tmp_path, sizes, *places).problems == []
+
+
+def test_a_first_dump_from_before_the_process_groups_hides_no_rank(tmp_path):
+    assert dumps(tmp_path, ("early", HIDDEN, {}), ("x", HIDDEN, on_axis("dp", 0, 2))).status == "incomplete"
+
+
 def test_two_data_parallel_ranks_that_both_hold_tokens(tmp_path):
     def step(rows, keywords):
         ids, positions = torch.arange(64)[rows], torch.cat([torch.arange(40), torch.arange(24)])[rows]
