@@ -18,6 +18,7 @@ _DEPTH = re.compile(
 # The first pattern that fits a name gives the most that its value may be.
 _CEILINGS = {
     r".*vocab_size.*|.*_group_vocab": VOCABULARY,
+    r"attention_hidden_size": 2 * WIDTH,
     r"hidden_size_per_layer_input|.*_rank|router_hidden_size": 32,
     r"mamba_(d_head|head_?dim)": 2 * WIDTH // 8,
     r"mamba_(n|num)_heads|n_mamba_heads": 8,
@@ -50,7 +51,19 @@ _CEILINGS = {
     r"window_size": 8,
 }
 # Left unset by some families, whose models then fail or lose what makes them special.
-_FILLED = {"num_experts_per_tok": 2, "n_routed_experts": 8, "n_shared_experts": 1, "num_key_value_heads": 2}
+_FILLED = {
+    "vocab_size": VOCABULARY,
+    "head_dim": HEAD,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "n_routed_experts": 8,
+    "n_shared_experts": 1,
+    "indexer_n_heads": HEADS,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": HEAD,
+    "indexer_budget": 12,
+    "indexer_compress_ratio": 4,
+}
 _TOKEN = re.compile(r".*token_(id|index)|.*_(start|end|patch|newline)_id")
 
 
@@ -86,7 +99,9 @@ class _Shrinker:
             new["num_key_value_heads"] = min(HEADS, old.get("num_attention_heads", HEADS))
         if "is_decoder" not in old:
             settings.pop("is_decoder", None)
-        _fit_rope_sections(new)
+        if "window_size" in new and "spatial_merge_size" in new:  # This one is in pixels.
+            new["window_size"] = IMAGE // 2
+        _fit_rope_sections(new, "mrope_section" in (config.ignore_keys_at_rope_validation or ()))
         override = OVERRIDES.get(config.model_type, lambda depth: {})
         return type(config)(**{**new, **settings, **override(self.depth)})
 
@@ -132,9 +147,10 @@ def _each_kind(layers, depth):
     return kept
 
 
-def _fit_rope_sections(values):
+def _fit_rope_sections(values, is_multimodal):
     """Multimodal rotary embeddings share a head's frequencies among time, height and width."""
     rope = values.get("rope_parameters")
-    if isinstance(rope, dict) and "mrope_section" in rope:
-        pairs = int(HEAD * rope.get("partial_rotary_factor", 1)) // 2
+    # Where a config names no sections, the model has some for its full size.
+    if isinstance(rope, dict) and ("mrope_section" in rope or (is_multimodal and "rope_theta" in rope)):
+        pairs = values.get("qk_rope_head_dim", int(HEAD * rope.get("partial_rotary_factor", 1))) // 2
         rope["mrope_section"] = [pairs - 2 * (pairs // 3), pairs // 3, pairs // 3]

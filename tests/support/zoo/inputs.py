@@ -35,9 +35,10 @@ def _images(config, accepted):
         for shape in ((2 * 3 * PATCH**2,), (3 * PATCH**2,), (3, PATCH, PATCH)):
             yield {"pixel_values": torch.randn(side**2, *shape), **grid}
         return
-    sizes = {"image_sizes": torch.tensor([[IMAGE, IMAGE]])} if "image_sizes" in accepted else {}
-    yield {"pixel_values": torch.randn(1, 3, IMAGE, IMAGE), **sizes}
-    yield {"pixel_values": torch.randn(1, 1, 3, IMAGE, IMAGE), **sizes}
+    for shape in ((1, 3, IMAGE, IMAGE), (1, 1, 3, IMAGE, IMAGE)):
+        yield {"pixel_values": torch.randn(shape)}
+        if "image_sizes" in accepted:
+            yield {"pixel_values": torch.randn(shape), "image_sizes": torch.tensor([[IMAGE, IMAGE]])}
 
 
 def _prompts(config, accepted, ids):

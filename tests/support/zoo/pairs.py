@@ -77,7 +77,7 @@ class _Runs:
             # No rounding does this to float32, so it is a bug in the family's code, and an alarm would be right.
             if target[0] == "float32" and error[0] > 1e-3:
                 self._index.left_out += [f"eager and sdpa compute different things: {error[0]:.1e} in float32"] * 2
-                del self._results["bfloat16", "eager"]
+                self._results.pop(("bfloat16", "eager"), None)
                 break
             self._index.pairs.append(Pair(label, "-".join(baseline), "-".join(target), error))
         self._target = ("bfloat16", usual)

@@ -42,7 +42,8 @@ def _draw(weight, is_matrix):
     if is_matrix:
         weight.normal_(0, weight[0].numel() ** -0.5)
     elif weight.squeeze().ndim > 1 and is_small:
-        weight.normal_(0, weight.shape[-1] ** -0.5)
+        # Stacks of experts are made weaker. Or one flipped tie would swamp a token, as it does in no trained model.
+        weight.normal_(0, weight.shape[-1] ** -0.5 * (0.7 if weight.ndim == 3 else 1))
     elif not weight.any():
         weight.normal_(0, 0.1)
     elif (weight == weight.flatten()[0]).all():
