@@ -10,16 +10,17 @@ def floor_cause(baseline, target):
 
     A tensor fails if its median token's error is far above every earlier median, or if a token's is far above every
     earlier error of that token and those before it. A token whose integer outputs differ is set aside from there on.
-    Tensors with as many rows are taken to have the same tokens.
+    Tensors with as many rows are taken to have the same tokens. After a router has chosen differently, those with
+    another number of rows are passed over, as they may be sorted by expert.
     """
     median, worst, aside = LEAST, {}, {}
     for tags, ours, theirs in _in_order(baseline, target):
         count = len(ours)
         if not ours.is_floating_point():
-            if tags["kind"] == "output":
+            if tags["kind"] == "output" and not torch.equal(ours, theirs):
                 differs = (ours.long().sort().values != theirs.long().sort().values).any(1)
                 aside[count] = differs | aside.get(count, False)
-        elif ours.shape[1] >= COLUMNS:
+        elif ours.shape[1] >= COLUMNS and (count in aside or not aside):
             ours, theirs = (each.float().where(ours.abs() < 1e30, 0) for each in (ours, theirs))
             error = ((ours - theirs).norm(dim=1) / ours.norm(dim=1).clamp(min=1e-30)).nan_to_num(torch.inf)
             is_kept = ~aside.get(count, torch.tensor(False)).expand(count)
@@ -44,5 +45,7 @@ def _in_order(baseline, target):
             ours, theirs = (each.tensor(name, step=tags["step"], call=call) for each in (baseline, target))
             if not (torch.is_tensor(ours) and torch.is_tensor(theirs)) or ours.is_complex():
                 continue
-            if ours.shape == theirs.shape and ours.ndim and ours.numel():
+            # A mask is of floats for one attention, and of booleans for another.
+            is_alike = ours.shape == theirs.shape and ours.is_floating_point() == theirs.is_floating_point()
+            if is_alike and ours.ndim and ours.numel():
                 yield tags, ours.reshape(-1, ours.shape[-1]), theirs.reshape(-1, ours.shape[-1])

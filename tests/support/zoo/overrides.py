@@ -27,6 +27,7 @@ OVERRIDES = {
     "dory": lambda depth: {
         "num_hidden_layers": 2 * depth,
         "layer_types": _in_turn(2 * depth, "sliding_attention", "mlp", "full_attention", "mlp"),
+        "initializer_range": 0.1,  # Its scales start at this, and smaller ones would be taken for layer scales.
         "n_input_layers": 2,
         "n_recurrent_layers": max(2, 2 * depth - 4),
         "n_output_layers": 2 * (depth > 2),
