@@ -79,13 +79,13 @@ class DeviceCopy:
         """Called by the writer, and never by a serving thread."""
         # Otherwise this thread would use device 0, and make a context there.
         torch.cuda.set_device(self._device)
-        _allow_waiting_beside_graph_capture(threading.current_thread())
+        allow_waiting_beside_graph_capture(threading.current_thread())
         self._copied.synchronize()
         return memoryview(self._host.numpy().data)
 
 
 @functools.lru_cache(maxsize=8)
-def _allow_waiting_beside_graph_capture(thread: threading.Thread) -> None:
+def allow_waiting_beside_graph_capture(thread: threading.Thread) -> None:
     """By default, waiting on an event in any thread invalidates a graph capture under way in another."""
     with contextlib.suppress(OSError, AttributeError):
         mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)

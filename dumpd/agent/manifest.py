@@ -9,26 +9,35 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 
+from dumpd.agent.holdings import attributes_of, holdings_of
 from dumpd.agent.sites import Site
 from dumpd.agent.snapshot import dtype_name
 from dumpd.agent.torch_private_autograd import computing_dtypes
 from dumpd.protocol.messages import RELEASE, Identity
 from dumpd.protocol.settings import Settings
-from dumpd.store.records import FORMAT_VERSION, Manifest
+from dumpd.store.records import FORMAT_VERSION, Manifest, ModuleInfo
 
 _LIBRARIES = ("transformers", "vllm", "sglang", "megatron.core", "triton", "flash_attn")
 
 
-def build_manifest(identity: Identity, settings: Settings, sites: list[Site]) -> Manifest:
+def build_manifest(identity: Identity, settings: Settings, sites: list[Site], selected: list[Site]) -> Manifest:
+    # An attribute may hold something of an earlier request, such as its length or its last token.
+    with_attributes = set(selected if settings.request_id is None else ())
     return Manifest(
         format=FORMAT_VERSION,
         created=time.time(),
         settings=settings.model_dump(exclude={"enable"}),
         setup=_setup(sites[0].module if sites else None) | ({"forced_eager": True} if settings.eager else {}),
-        modules=[site.info for site in sites],
+        modules=[_described(site, has_attributes=site in with_attributes) for site in sites],
         **identity.model_dump(),
     )
+
+
+def _described(site: Site, *, has_attributes: bool) -> ModuleInfo:
+    weights = {each.key: each.shape for each in holdings_of(site.module) if not each.is_buffer}
+    return replace(site.info, weights=weights, attributes=attributes_of(site.module) if has_attributes else {})
 
 
 def _setup(model: Any) -> dict[str, Any]:

@@ -129,7 +129,7 @@ class Orders:
         try:
             plan, sites, attempt.warnings = self.draw_up(order.read_settings(), model, identity, order.token)
             destination = find_destination(order, self._environment, timeout=order.seal_within / 4)
-            manifest = build_manifest(identity, plan.settings, sites)
+            manifest = build_manifest(identity, plan.settings, sites, plan.selected)
             attempt.recorder = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
         except Exception as error:
             attempt.failure = str(error) if isinstance(error, DumpdError) else f"arming failed with {describe(error)}."

@@ -35,6 +35,7 @@ class Plan:
         if settings.ops:
             dispatch.prepare_modes()
         self.weighted = sites if settings.params else []
+        self.selected = [site for site in sites if self.selection.selects_module(site)]
         self.expected_paths = [site.info.path for site in self.hooked if self.selection.is_likely_to_match(site)]
         self.problems = list(self.selection.blind_spots(sites))
         self.awaited_request = settings.request_id if topology.shares_requests(identity) else None

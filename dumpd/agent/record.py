@@ -58,7 +58,7 @@ def record(
     if chosen.trigger:
         _watches[name] += 1
     plan = Plan(chosen, sites, identity, shared_key=f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None)
-    folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites))
+    folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites, plan.selected))
     tracker = Tracker(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
     recorder = tracker.arm(plan, lambda: folder)
     writer, window = recorder.writer, recorder.window

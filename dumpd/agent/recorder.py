@@ -10,6 +10,7 @@ import torch
 from dumpd.agent import cuda
 from dumpd.agent.budget import Budget
 from dumpd.agent.call_recorder import CallRecorder, Owner
+from dumpd.agent.fingerprints.taking import Fingerprinter
 from dumpd.agent.meter import Meter
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.passes import FirstPass
@@ -45,6 +46,7 @@ class Recorder(CallRecorder):
         open_folder: Callable[[], RankWriter],
         owner: Owner,
         *,
+        fingerprinter: Fingerprinter | None,
         waits_for_disk: bool,
     ) -> None:
         settings = plan.settings if waits_for_disk else plan.settings.with_default_limits()
@@ -54,7 +56,8 @@ class Recorder(CallRecorder):
         self._saw_request = False
         self._settings, self._selection = settings, plan.selection
         limits, halt = (settings.max_bytes, plan.min_free_bytes), functools.partial(owner.halt, self)
-        writing = (self.window, plan.selection, budget, meter, *limits, open_folder, halt)
+        self._fingerprinter = fingerprinter
+        writing = (self.window, plan.selection, budget, meter, *limits, open_folder, halt, fingerprinter)
         if settings.trigger and plan.ballot:
             self.writer: Writer = WatchingWriter(settings.trigger, plan.ballot, plan.rank, *writing)
         else:
@@ -185,6 +188,8 @@ class Recorder(CallRecorder):
             yield '"ops" was on, and no operator was selected. Filter by `module` or `layer_id`, which they share.'
 
     def _new_step(self, counter: int) -> Step:
+        if self._fingerprinter is not None:
+            self._fingerprinter.begin()
         make_room = self._flush_all if self._waits_for_disk else None
         step = self._step_class(counter, self._budget, self.writer.submit, make_room)
         # A reentrant checkpoint around the root turns autograd off for its first pass.

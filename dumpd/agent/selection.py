@@ -55,6 +55,9 @@ class Selection:
     def is_likely_to_match(self, site: Site) -> bool:
         return self._matches_usual_names(site, self._open_tags)
 
+    def selects_module(self, site: Site) -> bool:
+        return self.is_likely_to_match(site) or self._matches_a_weight(site, self._open_tags)
+
     def decide(self, site: Site, kind: str, name: str) -> bool | None:
         """Whether a module's tensor is selected, or None if that depends on its step or tags."""
         try:

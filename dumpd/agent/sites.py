@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dumpd.agent import adapters, torch_private
+from dumpd.agent.holdings import can_be_called
 from dumpd.agent.plain_data import plain_text
 from dumpd.errors import InvalidValueError
 from dumpd.store.records import ModuleInfo
@@ -77,7 +78,7 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
         while (wrapped := torch_private.wrapped_module(inner)) is not None:
             inner, obstacle_within = wrapped, obstacle_within or hides_children(wrapped)
         forward = inspect.getattr_static(type(inner), "forward")
-        if parent is None or forward is not nn.Module.forward or "forward" in vars(inner):
+        if parent is None or can_be_called(inner):
             info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
             sites.append(Site(module, info, *_parameter_names(forward), obstacle))
             parent = path

@@ -36,6 +36,18 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
     return [(name, child) for name, child in list(module._modules.items()) if child is not None]
 
 
+def own_tensors(module: nn.Module) -> list[list[tuple[str, Tensor]]]:
+    """Its parameters, and then its buffers. A module may override the public methods that list them."""
+    kinds = (module._parameters, module._buffers)
+    return [[(name, each) for name, each in list(kind.items()) if isinstance(each, Tensor)] for kind in kinds]
+
+
+def version_of(tensor: Tensor) -> int | None:
+    """Counts its changes in place. A tensor made in inference mode keeps no count."""
+    with torch._C.DisableTorchFunction():
+        return None if tensor.is_inference() else tensor._version
+
+
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     for base in type(module).__mro__:
         if base.__name__ in _WRAPPERS:

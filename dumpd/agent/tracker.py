@@ -11,6 +11,7 @@ from torch import nn
 from dumpd.agent import optimizers, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.eager import AgreedEagerSteps, EagerSteps
+from dumpd.agent.fingerprints.taking import Fingerprinter
 from dumpd.agent.interception import ForwardInterception
 from dumpd.agent.plan import Plan
 from dumpd.agent.recorder import Recorder
@@ -56,12 +57,22 @@ class Tracker(StepCounter):
         return self.counter + (3 * passed + 2 if passed or self._running else 0)
 
     def arm(self, plan: Plan, open_folder: Callable[[], RankWriter]) -> Recorder:
+        fingerprinter = Fingerprinter.of(plan, model_waits=self._offline)  # Outside the lock, which steps need.
         earliest = self.safe_step() if plan.agreement_key else 0
         with self._lock:
             # Where steps call neither the root nor `dump`, one may be under way unseen, with no hooks in place.
             unseen = not self._seen_activity and self.counter > 1 and not self._is_at_rest
             first = max(earliest, self.counter + (unseen and self._between_steps))
-            recorder = Recorder(plan, first, self.budget, self.meter, open_folder, self, waits_for_disk=self._offline)
+            recorder = Recorder(
+                plan,
+                first,
+                self.budget,
+                self.meter,
+                open_folder,
+                self,
+                fingerprinter=fingerprinter,
+                waits_for_disk=self._offline,
+            )
             self._recorders.active.append(recorder)
             if self._offline:
                 recorder.seal(first)

@@ -69,7 +69,9 @@ class Training:
 
     def read_weights(self, step: Step) -> None:
         if (progress := self._steps.get(step)) and progress.weights:
-            _noting_failure(step, "the weights", progress.weights.read_values)
+            # A buffer may hold something of another request.
+            read = functools.partial(progress.weights.read_values, with_buffers=self._follows_weights)
+            _noting_failure(step, "the weights", read)
             step.gradients = "unsynced" if autograd.is_ddp_accumulating() else None
             if self._follows_weights and torch.is_grad_enabled():
                 optimizers.listen(self._on_optimizer)

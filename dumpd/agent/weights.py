@@ -8,11 +8,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Literal
 
+from msgspec.structs import replace
 from torch import Tensor
 from torch.optim import Optimizer
 
 from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.flatten import flatten
+from dumpd.agent.holdings import holdings_of
 from dumpd.agent.sites import Site
 from dumpd.agent.step import Step
 from dumpd.store.records import Entry
@@ -29,10 +31,13 @@ class Weights:
         self._applied: set[str] = set()
         self._thread = threading.current_thread()
 
-    def read_values(self) -> None:
+    def read_values(self, *, with_buffers: bool) -> None:
         for site in self._sites:
             for name, weight in site.own_weights():
                 self._add(_entry(site, name, "param"), weight)
+            for held in holdings_of(site.module) if with_buffers else ():
+                if held.is_buffer and not held.may_be_a_cache:
+                    self._add(replace(_entry(site, held.key, "param"), of="buffer"), held.tensor)
 
     def after_backward(self) -> None:
         self._read_gradients(self._last_first(), "step")

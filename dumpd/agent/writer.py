@@ -13,6 +13,7 @@ import msgspec
 
 from dumpd.agent.budget import Budget
 from dumpd.agent.cuda import DeviceCopy
+from dumpd.agent.fingerprints.taking import Fingerprinter
 from dumpd.agent.meter import Meter
 from dumpd.agent.repeats import settle_repeats
 from dumpd.agent.selection import Selection
@@ -21,6 +22,7 @@ from dumpd.agent.step import Batch, describe
 from dumpd.agent.window import Window
 from dumpd.errors import DumpdError
 from dumpd.protocol.filter_operators import SlowRegexError
+from dumpd.store.fingerprints import encode_fingerprints
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import End, Segment, Skip, StopReason
 from dumpd.store.segments import Item
@@ -44,6 +46,7 @@ class Writer:
         min_free_bytes: int,
         open_folder: Callable[[], RankWriter],
         halt: Callable[[StopReason, int | None], None],
+        fingerprinter: Fingerprinter | None,
     ) -> None:
         self.selected = 0
         self.dropped = 0
@@ -62,6 +65,7 @@ class Writer:
         self._min_free_bytes = min_free_bytes
         self._open_folder = open_folder
         self._halt = halt
+        self._fingerprinter = fingerprinter
         self._problems: list[str] = []
         self._batches: queue.SimpleQueue[Batch | End] = queue.SimpleQueue()
         self._accepting = True
@@ -109,9 +113,24 @@ class Writer:
             except Exception as error:
                 self._fail(error)
                 end = msgspec.structs.replace(batch, reason="failed")
+            end = self._with_fingerprints(end, folder)
             folder.append(msgspec.structs.replace(end, problems=end.problems + self._problems))
             self.failure = folder.journal_error
+        if self._fingerprinter is not None:
+            self._fingerprinter.close()
         self._budget.arena.release()
+
+    def _with_fingerprints(self, end: End, folder: RankWriter) -> End:
+        if self._fingerprinter is None or not end.steps:
+            return end
+        try:
+            folder.flush(even_if_early=True)
+            data = encode_fingerprints(self._fingerprinter.result(lambda: self.is_hurried))
+        except Exception as error:
+            return msgspec.structs.replace(end, no_fingerprints=f"taking them failed with {describe(error)}")
+        if len(data) > min(self._max_bytes or math.inf, folder.spare_bytes(self._min_free_bytes)):
+            return msgspec.structs.replace(end, no_fingerprints="max_bytes or the disk left no room for them")
+        return folder.with_fingerprints(end, data)
 
     def _next(self) -> Batch | End | None:
         try:

@@ -19,10 +19,13 @@ Name = Annotated[str | None, flag("The capture's name. Default: c1, c2 and so on
 Ranks = Annotated[str | None, flag('The ranks that capture, such as 0,1, or "all".', "LIST")]
 Params = Annotated[
     bool | None,
-    typer.Option("--params/--no-params", help="Also keep the weights, their gradients and optimizer state."),
+    typer.Option("--params/--no-params", help="Also keep weights, buffers, gradients and optimizer state."),
 ]
 Mode = Annotated[str | None, flag('"tensors", or "stats" to keep only their statistics.', "MODE", "--mode")]
 Grads = Annotated[bool | None, typer.Option("--grads/--no-grads", help="Also keep the activations' gradients.")]
+Fingerprints = Annotated[
+    bool | None, typer.Option("--fingerprints/--no-fingerprints", help="Keep a small fingerprint of each weight.")
+]
 Ops = Annotated[bool | None, typer.Option("--ops/--no-ops", help="Also keep each operator in the selected modules.")]
 Trigger = Annotated[
     str | None,
@@ -54,6 +57,7 @@ def enable(
     mode: Mode = None,
     grads: Grads = None,
     params: Params = None,
+    fingerprints: Fingerprints = None,
     ops: Ops = None,
     trigger: Trigger = None,
     request_id: RequestId = None,
@@ -79,6 +83,7 @@ def step(
     mode: Mode = None,
     grads: Grads = None,
     params: Params = None,
+    fingerprints: Fingerprints = None,
     ops: Ops = None,
     trigger: Trigger = None,
     request_id: RequestId = None,

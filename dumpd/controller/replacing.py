@@ -7,6 +7,7 @@ from pathlib import Path
 from dumpd.controller.controller import Controller
 from dumpd.errors import ConflictError
 from dumpd.protocol.wording import listing
+from dumpd.store.fingerprints import FINGERPRINTS_FILE
 from dumpd.store.folders import rank_folders
 from dumpd.store.records import CHARTER_FILE, JOURNAL_FILE, MANIFEST_FILE
 
@@ -40,6 +41,7 @@ class Replacer:
 
 def _foreign_files(capture: Path) -> list[str]:
     ranks = rank_folders(capture)
-    own = {capture / CHARTER_FILE, *ranks, *(rank / name for rank in ranks for name in (MANIFEST_FILE, JOURNAL_FILE))}
+    names = MANIFEST_FILE, JOURNAL_FILE, FINGERPRINTS_FILE
+    own = {capture / CHARTER_FILE, *ranks, *(rank / name for rank in ranks for name in names)}
     others = (path for folder in (capture, *ranks) for path in folder.iterdir() if path not in own)
     return sorted(str(path.relative_to(capture)) for path in others if not _STEP_OR_PARTIAL_FILE.fullmatch(path.name))

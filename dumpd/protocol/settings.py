@@ -36,7 +36,10 @@ class Settings(UserInput):
     )
     mode: Literal["tensors", "stats"] = Field(default="tensors", description="Keep tensors, or only their statistics.")
     grads: bool = Field(default=False, description="Also keep the gradients of the selected tensors.")
-    params: bool = Field(default=False, description="Also keep the weights, their gradients and optimizer state.")
+    params: bool = Field(default=False, description="Also keep weights, buffers, gradients and optimizer state.")
+    fingerprints: bool = Field(
+        default=True, description="Keep a small fingerprint of each weight and buffer of the selected modules."
+    )
     ops: bool = Field(default=False, description="Also keep each operator's result inside the selected modules.")
     trigger: Trigger | None = Field(
         default=None, description='Save only the last few steps, once a condition such as "nan" holds.'

@@ -14,6 +14,7 @@ import msgspec
 from dumpd.errors import UnreadableError
 from dumpd.store.dtypes import Array
 from dumpd.store.files import damaged, read_versioned
+from dumpd.store.fingerprints import Fingerprints, read_fingerprints
 from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Entry, Manifest, Segment, Skip, Statistics
 from dumpd.store.roles import role_by_name
 from dumpd.store.segments import Payload, SegmentFile
@@ -142,6 +143,11 @@ class RankReader:
             if item.entry.role or item.entry.is_of_root("input") or role_by_name(item.entry.alias or item.entry.name)
         ]
 
+    def read_fingerprints(self) -> Fingerprints | None:
+        """Raises `UnreadableError` for a damaged file."""
+        end = self.end
+        return read_fingerprints(self.path_of(end.file), end.checksum) if end and end.file else None
+
     def has_all_of(self, step: int) -> bool:
         return step in self.finished_steps and not any(segment.dropped for segment in self.segments.get(step, ()))
 
@@ -151,6 +157,8 @@ class RankReader:
         sizes = {
             self.path_of(part.file): part.bytes for part in listed if part.file and (part.bytes or part.part is None)
         }
+        if self.end and self.end.file:
+            sizes[self.path_of(self.end.file)] = self.end.file_bytes
         return [path for path, size in sizes.items() if not path.is_file() or path.stat().st_size != size]
 
     def path_of(self, file: str) -> Path:

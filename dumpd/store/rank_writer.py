@@ -10,9 +10,10 @@ from pathlib import Path
 import msgspec
 
 from dumpd.errors import ConflictError, DumpdError
-from dumpd.store.files import FOLDER_MODE, make_folder, private_opener, write_versioned
+from dumpd.store.files import FOLDER_MODE, make_folder, private_opener, write_atomically, write_versioned
+from dumpd.store.fingerprints import FINGERPRINTS_FILE
 from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, Skip
-from dumpd.store.segments import Item, checksum, write_segment
+from dumpd.store.segments import Item, Payload, checksum, write_segment
 from dumpd.store.shared_files import SharedFile
 from dumpd.store.space import spare_bytes
 
@@ -88,6 +89,14 @@ class RankWriter:
                     segment.token_ids.append(entry.checksum)
         segment.dropped = dropped
         self.append(segment)
+
+    def with_fingerprints(self, end: End, data: Payload) -> End:
+        """Stores them, and returns the `end` line that lists their file."""
+        try:
+            write_atomically(self._folder / FINGERPRINTS_FILE, [data])
+        except OSError as error:
+            return msgspec.structs.replace(end, no_fingerprints=f"the disk refused the write ({error.strerror})")
+        return msgspec.structs.replace(end, file=FINGERPRINTS_FILE, checksum=checksum(data), file_bytes=len(data))
 
     def append(self, line: Segment | Skip | End) -> None:
         if self._shared and not isinstance(line, End):

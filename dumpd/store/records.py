@@ -97,7 +97,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
     """The class of an argument that is neither a tensor nor plain data."""
     dropped: str | None = None
     of: str | None = None
-    """For a gradient or optimizer state, the kind of its tensor. For an operator, `input` or `output`."""
+    """For a gradient or optimizer state, the kind of its tensor. For an operator, `input` or `output`.
+    For a `param` that is no parameter, `buffer`."""
     recompute: int = 0
     """Which of activation checkpointing's repeats of the call made it. 0 is the first pass."""
     differs: bool = False
@@ -165,6 +166,10 @@ class ModuleInfo(Struct, omit_defaults=True):
     module_class: str
     parent: str | None = None
     layer_id: int | None = None
+    weights: dict[str, tuple[int, ...]] = {}
+    """The shapes of its own parameters, as this rank holds them."""
+    attributes: dict[str, Any] = {}
+    """A selected module's plain attributes, such as an epsilon."""
 
 
 class Manifest(Struct):
@@ -250,6 +255,12 @@ class End(Struct, tag="end", omit_defaults=True):
     fired: Firing | None = None
     watched: int = 0
     """How many steps a trigger saw."""
+    file: str | None = None
+    """That of the weights' fingerprints, with its `checksum` and its size in `file_bytes`."""
+    checksum: str | None = None
+    file_bytes: int = 0
+    no_fingerprints: str | None = None
+    """Why there is no such file, where one was asked for."""
 
 
 class Charter(Struct):

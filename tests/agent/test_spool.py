@@ -80,4 +80,4 @@ def test_small_files_share_one_delivery_of_the_journal(spooled):
     parcel, _ = spooled([4] * 10)
     sent = []
     assert parcel.deliver_more(lambda path, *span: sent.append(path.suffix))
-    assert sent == [".json", *[".safetensors"] * 10, ".jsonl"]
+    assert sent == [".json", *[".safetensors"] * 10, ".msgpack", ".jsonl"]

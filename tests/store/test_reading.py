@@ -64,7 +64,8 @@ def test_the_manifest_describes_the_run(tmp_path):
     manifest = json.loads(file.read_text())
     assert manifest["format"] == 1
     assert manifest["setup"].items() >= {"torch": torch.__version__, "attention": "sdpa", "dtypes": ["float32"]}.items()
-    assert {"path": "model.norm", "module_class": "LlamaRMSNorm", "parent": "model"} in manifest["modules"]
+    norm = {"path": "model.norm", "module_class": "LlamaRMSNorm", "parent": "model", "weights": {"weight": [96]}}
+    assert {**norm, "attributes": {"training": False, "variance_epsilon": 1e-6}} in manifest["modules"]
     assert not file.stat().st_mode & stat.S_IRWXO
 
 

@@ -7,6 +7,7 @@ import msgspec
 from dumpd.errors import UnreadableError
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
+from dumpd.store.fingerprints import Fingerprint, Fingerprints
 from dumpd.store.rank_reader import RankReader, Stored
 from dumpd.store.records import ModuleInfo
 
@@ -16,6 +17,9 @@ class Translation(Protocol):
 
     def step(self, stored: list[Stored], shard: int) -> list[Stored]:
         """`shard` is the rank's index along the tensor-parallel axis."""
+
+    def fingerprints(self, own: list[Fingerprint], modules: list[ModuleInfo]) -> list[Fingerprint]:
+        """`modules` are the rank's, as it has them."""
 
 
 class _TranslatedRank(RankReader):
@@ -30,6 +34,12 @@ class _TranslatedRank(RankReader):
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         stored, errors = self._rank.read_step(step)
         return self._translation.step(stored, self.manifest.parallel.get("tp", (0, 1))[0]), errors
+
+    def read_fingerprints(self) -> Fingerprints | None:
+        if (found := self._rank.read_fingerprints()) is None:
+            return None
+        weights = self._translation.fingerprints(found.weights, self._rank.manifest.modules)
+        return msgspec.structs.replace(found, weights=weights)
 
     def read_guides(self, step: int) -> list[Stored]:
         return self._rank.read_guides(step)

@@ -9,8 +9,10 @@ from collections.abc import Callable, Collection, Iterator
 import msgspec
 
 from dumpd.comparator.pairing.presets.derived import changed, lost, part, total, transposed
+from dumpd.comparator.pairing.presets.derived_weights import columns_of, rows_of, transposed_matrix
 from dumpd.comparator.pairing.presets.views import TranslatedCapture
 from dumpd.store.capture import Capture
+from dumpd.store.fingerprints import Fingerprint
 from dumpd.store.rank_reader import Stored
 from dumpd.store.records import Entry, ModuleInfo
 from dumpd.store.roles import last_word
@@ -73,6 +75,7 @@ class _Trimmed:
 
     def __init__(self, vllms: list[ModuleInfo]) -> None:
         self._rescaled = _rescaled_in(vllms)
+        self._fused = [module.path for module in vllms if last_word(module.path) in _FUSED]
 
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]:
         return [module for module in own if not _TRANSFORMERS_OWN.fullmatch(module.path)]
@@ -84,6 +87,14 @@ class _Trimmed:
             if not (_TRANSFORMERS_OWN.fullmatch(item.entry.module or "") or _UNMATCHED_VALUE.fullmatch(item.entry.name))
             and item.entry.name not in self._rescaled
         ]
+
+    def fingerprints(self, own: list[Fingerprint], modules: list[ModuleInfo]) -> list[Fingerprint]:
+        kept = {each.name: each for each in own if not _TRANSFORMERS_OWN.fullmatch(each.module)}
+        for parent, _, word in (path.rpartition(".") for path in self._fused):
+            parts = [found for each in _FUSED[word] if (found := kept.get(f"{parent}.{each}.weight")) and found.data]
+            if len(parts) == len(_FUSED[word]) and {part.shape[1:] for part in parts} == {parts[0].shape[-1:]}:
+                kept[f"{parent}.{word}.weight"] = columns_of(parts, parent, f"{word}.weight")
+        return list(kept.values())
 
 
 class _AsTransformers:
@@ -125,6 +136,17 @@ class _AsTransformers:
         ]
         in_order = sorted(range(len(items)), key=places.__getitem__)
         return [changed(items[at], order=order) for order, at in enumerate(in_order)]
+
+    def fingerprints(self, own: list[Fingerprint], modules: list[ModuleInfo]) -> list[Fingerprint]:
+        shapes = {module.path: module.weights.get("weight", ()) for module in modules}
+        found: list[Fingerprint] = []
+        for weight in (each for each in own if not _VLLMS_OWN.fullmatch(each.module)):
+            if len(paths := self._parts_of(weight.module)) > 1:
+                found += _split_weight(weight, paths, shapes)
+            else:
+                is_transposed = len(weight.shape) == 2 and _STORED_TRANSPOSED.fullmatch(weight.name)
+                found.append(transposed_matrix(weight) if is_transposed else weight)
+        return found
 
     def _translated(self, item: Stored, by_name: dict[tuple[str, int], Stored], defers: bool) -> Iterator[Stored]:
         entry, module = item.entry, item.entry.module
@@ -228,6 +250,26 @@ def _split(item: Stored, paths: list[str], query_size: int | None) -> Iterator[S
         else:
             own = part(item, axis, ends[at], ends[at + 1])
         yield _moved(own, path, rest)
+
+
+def _split_weight(weight: Fingerprint, paths: list[str], shapes: dict[str, tuple[int, ...]]) -> Iterator[Fingerprint]:
+    """The parts have the rows' sums, and the columns' stay under the fused name."""
+    parent, _, word = weight.module.rpartition(".")
+    hidden = shapes.get(f"{parent.rpartition('.')[0]}.input_layernorm", ())
+    if len(weight.shape) == 2 and weight.shape[:1] == hidden != weight.shape[1:]:
+        weight = transposed_matrix(weight)  # As its 8-bit kernels want it.
+    height, output = (weight.shape or (0,))[0], shapes.get(f"{parent}.o_proj", ())
+    first = height // 2 if len(paths) == 2 else next((size for size in output[::-1] if (size,) != hidden), sum(hidden))
+    is_plain = weight.key in ("weight", "bias") and weight.shape[1:] in ((), hidden or weight.shape[-1:])
+    if not (is_plain and 0 < first < height):
+        unknown = msgspec.structs.replace(weight, unread="the sizes of its fused parts are unknown")
+        yield from (msgspec.structs.replace(unknown, module=path) for path in paths)
+        return
+    ends = [0, first, *([(height + first) // 2] if len(paths) == 3 else []), height]
+    for at, path in enumerate(paths):
+        yield msgspec.structs.replace(rows_of(weight, ends[at], ends[at + 1]), module=path)
+    if weight.data and not weight.is_vector:
+        yield columns_of([weight], parent, f"{word}.weight")
 
 
 def _with_residual(item: Stored, sibling: Sibling, defers: bool) -> Iterator[Stored]:

@@ -1,0 +1,1 @@
+"""Decides for each measurement whether it agrees, differs or is undecided. No decision is revised."""
