@@ -11,6 +11,7 @@ import dumpd
 from tests.support.captures import compared, new_folder, on_a_mesh, recorded
 from tests.support.models import llama, mlp
 from tests.support.parallel_styles import BATCH, BROKEN, SIZE, STYLES
+from tests.support.weights import Judged
 
 pytestmark = pytest.mark.models
 
@@ -37,6 +38,16 @@ def test_it_matches_one_rank_and_every_other_style_until_a_rank_is_wrong(runs, t
         assert (report.verdict, report.problems, report.cause) == ("match", [], None), baseline.path
         cause = compared(baseline, broken).cause
         assert (cause.module, cause.ranks) == (BROKEN, [1]), baseline.path
+
+
+@pytest.mark.parametrize("style", [style.__name__ for style in STYLES])
+def test_its_weights_are_put_together_and_the_wrong_rank_is_named(runs, tmp_path, style):
+    clean, broken = (dumpd.load(runs / style / state) for state in ("clean", "broken"))
+    others = [dumpd.load(runs / other.__name__ / "clean") for other in STYLES]
+    for baseline in (recorded(tmp_path, llama(), BATCH), *others):
+        assert Judged(baseline, clean).all_agree, baseline.path
+        found = Judged(baseline, broken).difference
+        assert (found.module, found.ranks) == (BROKEN, [1]), baseline.path
 
 
 def test_stages_that_look_alike_are_told_by_what_they_hand_on(tmp_path):

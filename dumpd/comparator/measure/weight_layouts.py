@@ -16,6 +16,8 @@ _FUSED = [(1, 1), (1, 1, 1, 1), *((queries, 1, 1) for queries in (*range(1, 17),
 """Gate and up, or queries, keys and values."""
 _CLOSE = 0.3
 """Rounding, even to 4 bits, seldom leaves more. A wrong layout leaves about 1."""
+_CLEARLY = 0.8
+"""Among so many fused layouts, one is a little closer by chance."""
 _MAX_MESH_AXES = 4
 
 Shape = tuple[int, ...]
@@ -69,10 +71,9 @@ def line_up(baseline: Weight, target: Weight) -> LinedUp | None:
             choices = [(left, right) for a, left in options[0] for b, right in options[1] if fits(a, b)]
             best = _closest(shards, choices, fits is _is_transposed)
             if best is None or best.error > _CLOSE:
-                fused = [each for choice in choices for each in _with_blocks(shards, choice)]
-                best = min(
-                    filter(None, (best, _closest(shards, fused, fits is _is_transposed))), key=_error, default=None
-                )
+                in_blocks = [each for choice in choices for each in _with_blocks(shards, choice)]
+                fused = _closest(shards, in_blocks, fits is _is_transposed)
+                best = fused if best is None or (fused and fused.error < _CLEARLY * best.error) else best
             if best is not None:
                 return best
     return None
@@ -115,10 +116,6 @@ def _nearest(gaps: Array) -> list[int] | None:
     """For each place a shard, or None if that is no permutation or moves nothing. A tie leaves a shard where it is."""
     order = [at if row[at] <= row.min() else int(row.argmin()) for at, row in enumerate(gaps)]
     return order if sorted(order) == list(range(len(order))) != order else None
-
-
-def _error(lined: LinedUp) -> float:
-    return lined.error
 
 
 def _paired(baseline: Marginals, target: Marginals) -> Pairing:
