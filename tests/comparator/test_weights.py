@@ -143,12 +143,13 @@ def test_shards_are_put_together_and_the_odd_rank_is_named(tmp_path, layout, dty
 
 
 @pytest.mark.parametrize("layout", ["rows", "columns", "gate and up"])
-def test_shards_on_the_wrong_ranks_are_told_as_such(tmp_path, layout):
+@pytest.mark.parametrize(("order", "ranks"), [((0, 3, 2, 1), [1, 3]), ((0, 2, 1, 3), [1, 2])])
+def test_shards_on_the_wrong_ranks_are_told_as_such(tmp_path, layout, order, ranks):
     shards = LAYOUTS[layout](weight := random(96, 40))
-    wrong = held(tmp_path, *(holder(w=shards[at].to(BF16)) for at in (0, 3, 2, 1)))
+    wrong = held(tmp_path, *(holder(w=shards[at].to(BF16)) for at in order))
     for baseline in ([weight], shards):
         found = Judged(held(tmp_path, *(holder(w=each) for each in baseline)), wrong).difference
-        assert (found.kind, found.ranks) == ("permuted_shards", [1, 3])
+        assert (found.kind, found.ranks) == ("permuted_shards", ranks)
 
 
 def test_every_rank_with_the_first_shard_differs(tmp_path):

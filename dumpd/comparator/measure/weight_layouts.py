@@ -90,13 +90,11 @@ def with_shards_moved(baseline: Weight, target: Weight, lined: LinedUp) -> tuple
         moved = [target.ranks[at] for at, shard in enumerate(order) if shard != at]
         return LinedUp([_paired(place, shards[at]) for place, at in zip(places, order, strict=True)]), moved
     theirs, own = lined.layouts
-    if not own.cuts or lined.is_transposed or len({shard.shape for shard in shards}) > 1:
+    if len(own.cuts) != 1 or lined.is_transposed or len({shard.shape for shard in shards}) > 1:
         return None
     whole, axis, found = _wholes(_shards(baseline), theirs)[0], own.cuts[-1], []
     # With shards out of place, the closest layout is no sign of which blocks they hold.
-    for layout in (
-        filter(None, (own, *(_fused(shards, own, blocks) for blocks in [(1,), *_FUSED]))) if len(own.cuts) == 1 else ()
-    ):
+    for layout in filter(None, (_fused(shards, own, blocks) for blocks in [(1,), *_FUSED])):
         slots = places_of([shards[0].shape[axis]] * layout.grid.shape[1], layout.blocks)
         if sum(map(len, slots)) != whole.shape[axis]:
             continue
@@ -207,12 +205,14 @@ def _declared(weight: Weight) -> Layout | None:
 def _inferred(shapes: tuple[Shape, ...], places: tuple[Shape, ...]) -> list[tuple[Shape, Layout]]:
     """Each axis of the mesh either cuts one axis of the weight, or holds copies."""
     found: dict[object, tuple[Shape, Layout]] = {}
-    for mesh in _meshes(places) if len(set(map(len, shapes))) == 1 else ():
+    for is_guessed, mesh in enumerate(_meshes(places) if len(set(map(len, shapes))) == 1 else ()):
         for count in range(min(mesh.ndim, 2) + 1):
             for cutting in itertools.permutations(range(mesh.ndim), count):
                 copying = [axis for axis in range(mesh.ndim) if axis not in cutting]
                 grid = mesh.transpose(*copying, *cutting).reshape(-1, *(mesh.shape[axis] for axis in cutting))
                 for cuts in itertools.product(range(len(shapes[0])), repeat=count):
+                    if is_guessed and len(set(cuts)) < count:
+                        continue  # It would put shards that are on the wrong ranks back in order.
                     if shape := _shape(shapes, layout := Layout(grid, cuts)):
                         # Two cuts of one axis are the same as one cut into more parts.
                         how = (len(grid), cuts[0]) if len(set(cuts)) == 1 else (grid.shape, cuts)
