@@ -98,7 +98,7 @@ class DumpClient:
 
     @contextlib.contextmanager
     def capture(self, *, job: str | None = None, wait: float = 60.0, **settings: Any) -> Iterator[CaptureInfo]:
-        """Capture one job during the block. Leaving it waits up to `wait` seconds for the files."""
+        """Capture one job during the block, with `settings` for it alone. Leaving waits `wait` s for the files."""
         capture = self._run(operations.begin_capture(job, settings))
         try:
             yield capture
@@ -190,7 +190,7 @@ class AsyncDumpClient:
     async def capture(
         self, *, job: str | None = None, wait: float = 60.0, **settings: Any
     ) -> AsyncIterator[CaptureInfo]:
-        """Capture one job during the block. Leaving it waits up to `wait` seconds for the files."""
+        """Capture one job during the block, with `settings` for it alone. Leaving waits `wait` s for the files."""
         capture = await self._run(operations.begin_capture(job, settings))
         try:
             yield capture

@@ -50,6 +50,12 @@ class CaptureInfo(_Answer):
     settings: dict[str, Any] = {}
     """Those that it was recorded with."""
     pinned: bool = False
+    outdated: bool = False
+    """Its job has missed a command to capture since, so a comparison must name it in full."""
+    successors: list[str] = []
+    """Jobs that came after an outdated capture. For a target of theirs, its bare job still names it."""
+    folder_id: str = ""
+    """The same by whatever path or URL it is reached, and different for a copy."""
 
 
 class CaptureList(_Answer):

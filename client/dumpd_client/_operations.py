@@ -77,7 +77,7 @@ def disable(*, job: str | None = None) -> Operation[State]:
 def step(count: int = 1, *, job: str | None = None, **settings: Any) -> Operation[State]:
     """Capture the next `count` steps, then stop. It returns once they are armed, and never pauses the model.
 
-    Calls that pass the same `idempotency_key` start one capture between them.
+    `settings` hold for this capture alone. Calls that pass the same `idempotency_key` start one capture.
     """
     return (yield from _command("/step", job, {**settings, "count": count}))
 
@@ -233,7 +233,7 @@ def begin_capture(job: str | None, settings: dict[str, Any]) -> Operation[Captur
     if live and live[0].enabled and not live[0].settings.get("steps"):
         raise ConflictError(409, f"{live[0].capture} is already being captured. Disable it first.")
     chosen = live[0].job if live else job
-    started = (yield from enable(job=chosen, **settings)).jobs
+    started = (yield from enable(job=chosen, **settings, once=True)).jobs
     return CaptureInfo(
         id=next(each.capture or "" for each in started if chosen in (None, each.job)), status="recording"
     )

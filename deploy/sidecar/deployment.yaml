@@ -39,7 +39,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 6
           resources:
-            requests: {cpu: 100m, memory: 256Mi, ephemeral-storage: 20Gi}
+            requests: {cpu: 100m, memory: 256Mi, ephemeral-storage: 28Gi}
             limits: {cpu: "2", memory: 4Gi}  # Comparisons run in this container.
           securityContext:
             runAsUser: 10001
@@ -68,8 +68,8 @@ spec:
             - {name: dumps, mountPath: /dumps}
             - {name: dumpd-token, mountPath: /secrets/dumpd, readOnly: true}
       volumes:
-        # Going over this evicts the pod. It is more than --quota and DUMPD_MAX_BYTES for each of 8 ranks.
+        # Going over this evicts the pod. It is more than twice --quota, and DUMPD_MAX_BYTES for each of 8 ranks.
         - name: dumps
-          emptyDir: {sizeLimit: 20Gi}
+          emptyDir: {sizeLimit: 28Gi}
         - name: dumpd-token
           secret: {secretName: dumpd-token, defaultMode: 0440}

@@ -107,9 +107,10 @@ def _captures_in(folder: Path, job: str | None) -> list[CaptureInfo]:
 def _read_folder(reference: str, filter: str, offset: int, limit: int) -> tuple[CaptureInfo, TensorPage]:
     from dumpd.controller.descriptions import describe_capture, list_tensors
     from dumpd.store.folders import find_capture
+    from dumpd.store.leases import Lease
 
-    folder = find_capture(reference, read_environment().dir)
-    return describe_capture(folder, str(folder)), list_tensors(folder, filter, offset, limit)
+    with Lease(find_capture(reference, read_environment().dir)) as folder:
+        return describe_capture(folder, str(folder)), list_tensors(folder, filter, offset, limit)
 
 
 def _tensor_row(tensor: TensorInfo, has_replicas: bool) -> tuple[object, ...]:

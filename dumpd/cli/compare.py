@@ -7,7 +7,7 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import local_capture
+from dumpd.cli.transfer import captures_to_judge
 from dumpd.comparator.measure.garbage import collect_seldom
 from dumpd.errors import InvalidValueError
 
@@ -76,7 +76,7 @@ def compare(
         )
     decode = load_decoder(tokenizer) if tokenizer else None
     with contextlib.ExitStack() as leases:
-        folders = [leases.enter_context(local_capture(each)) for each in sides + ([noise] if noise else [])]
+        folders = leases.enter_context(captures_to_judge(sides[1], sides[0], noise or None))
         left, right, clean = load(folders[0]), load(folders[1]), load(folders[2]) if noise else None
         drawings = None
         if html or viz_bundle_details or visualize_per_token:

@@ -93,7 +93,7 @@ def step(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """Capture the next steps, then stop. It never pauses the model."""
+    """Capture the next steps, then stop. Its settings hold for this capture alone."""
     settings = _given({**locals(), "steps": None})
     with DumpClient(url) as client:
         _show(client.step(count if steps is None else steps, job=job, **settings), job, as_json)

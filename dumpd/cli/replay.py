@@ -8,7 +8,7 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import local_capture
+from dumpd.cli.transfer import captures_to_judge
 from dumpd.errors import InvalidValueError
 
 
@@ -57,7 +57,7 @@ def replay(
 
     sys.path.append(str(Path.cwd()))  # For a factory in the user's own folder.
     how, decode = cast(Sensitivity, sensitivity), load_decoder(tokenizer) if tokenizer else None
-    with local_capture(capture) as folder:
+    with captures_to_judge(capture) as (folder,):
         drawings = Drawings([folder], decode, html) if html else None
         illustrator = drawings.illustrator if drawings else None
         report_and_exit(

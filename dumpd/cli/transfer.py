@@ -5,7 +5,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 from urllib.parse import unquote
 
 import typer
@@ -16,6 +16,9 @@ from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import check_name
 from dumpd.protocol.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient
+
+if TYPE_CHECKING:
+    from dumpd.store.sides import Side
 
 _CAPTURE_URL = re.compile(r"(?P<controller>https?://[^?#]+?)/captures/(?P<id>[^/?#]+(/[^/?#]+)?)(/archive)?/?")
 _CONTROLLER_URL = re.compile(r"https?://[^/?#]+/?")
@@ -29,7 +32,7 @@ def pull(
     """Copy a capture from a controller into a folder."""
     from dumpd.controller.descriptions import describe_capture
 
-    folder = _fetch(*_locate(capture, url), read_environment().dir, folder)
+    folder = _fetch(*_locate(capture, url), read_environment().dir, folder).folder
     _report(describe_capture(folder, str(folder)), "Pulled")
 
 
@@ -56,16 +59,40 @@ def push(
 @contextlib.contextmanager
 def local_capture(reference: str) -> Iterator[Path]:
     """A folder, a job or a capture's URL, as a capture's folder that no controller deletes during the block."""
+    with _local_side(reference) as side:
+        yield side.folder
+
+
+@contextlib.contextmanager
+def captures_to_judge(target: str, baseline: str | None = None, noise: str | None = None) -> Iterator[list[Path]]:
+    """As `local_capture`, for those given of the baseline, the target and the noise, in that order."""
+    from dumpd.store.sides import check_sides
+
+    given = {"baseline": baseline, "target": target, "noise": noise}
+    with contextlib.ExitStack() as held:
+        sides = {
+            role: held.enter_context(_local_side(reference))
+            for role, reference in given.items()
+            if reference is not None
+        }
+        check_sides(**sides)
+        yield [side.folder for side in sides.values()]
+
+
+@contextlib.contextmanager
+def _local_side(reference: str) -> Iterator["Side"]:
     from dumpd.store.folders import find_capture, wait_while_finishing
     from dumpd.store.leases import Lease
+    from dumpd.store.sides import Side
 
     if is_url(reference):
         with tempfile.TemporaryDirectory(prefix="dumpd-") as scratch:
             yield _fetch(*_locate(reference, None), Path(scratch), None)
     else:
-        with Lease(find_capture(reference, read_environment().dir)) as folder:
+        root = read_environment().dir
+        with Lease(find_capture(reference, root)) as folder:
             wait_while_finishing(folder)
-            yield folder
+            yield Side.of(folder, by_job=folder not in (Path(reference), root / reference))
 
 
 def is_url(reference: str) -> bool:
@@ -84,13 +111,14 @@ def _locate(reference: str, url: str | None) -> tuple[str | None, str]:
     return parts["controller"], unquote(parts["id"])
 
 
-def _fetch(url: str | None, capture: str, root: Path, folder: Path | None) -> Path:
+def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> "Side":
     from dumpd.store.archive import refuse_existing, unpack
     from dumpd.store.files import make_folder
+    from dumpd.store.sides import Side
     from dumpd.store.space import spare_bytes
 
     with DumpClient(url) as client:
-        capture = client.get_capture(capture).id
+        capture = client.get_capture(reference).id
         job, _, name = capture.partition("/")
         # The id is another machine's word, and must not choose the folder freely.
         folder = folder or root / check_name(job, "job") / check_name(name, "capture")
@@ -100,7 +128,11 @@ def _fetch(url: str | None, capture: str, root: Path, folder: Path | None) -> Pa
             client.download_archive(capture, file)
             file.seek(0)
             unpack(file.read, folder, spare_bytes(folder.parent, 0), folder.parent)
-    return folder
+        # Asked again, since its folder may have changed while its last files were waited for.
+        info = client.get_capture(capture)
+        is_outdated = info.outdated and "/" not in reference
+        choices = [each.id for each in reversed(client.captures(job=job))] if is_outdated else []
+    return Side(folder, capture, job, info.folder_id or str(folder), is_outdated, info.successors, choices)
 
 
 def _report(capture: CaptureInfo, verb: str) -> None:

@@ -22,13 +22,23 @@ class JobBody(UserInput):
     job: str | None = Field(default=None, description="One job. Without it, every job that has live ranks.")
 
 
-class ConfigureBody(Settings, JobBody):
+class _SettingsBody(Settings, JobBody):
     def changes(self) -> dict[str, Any]:
         """The settings that were given."""
         return self.model_dump(include=self.model_fields_set & set(Settings.model_fields))
 
 
-class StepBody(ConfigureBody):
+class ConfigureBody(_SettingsBody):
+    once: bool = Field(default=False, description="With `enable`: these settings hold for this capture alone.")
+
+    @model_validator(mode="after")
+    def _once_starts_a_capture(self) -> "ConfigureBody":
+        if self.once and not self.enable:
+            raise InvalidValueError('"once" is for the settings of one capture. Add "enable": true, or leave it out.')
+        return self
+
+
+class StepBody(_SettingsBody):
     count: Count | None = Field(default=None, description="How many steps to capture. The default is 1.")
 
     def changes(self) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from dumpd.store.archive import INCOMING_PREFIX
 from dumpd.store.files import FILE_MODE, make_folder, read_versioned, write_versioned
 from dumpd.store.folders import captures_in, is_capture
 from dumpd.store.leases import Lease
+from dumpd.store.missed import MISSED_FILE, Missed, mark_missed
 from dumpd.store.records import CHARTER_FILE, FORMAT_VERSION, Charter
 
 logger = logging.getLogger("dumpd")
@@ -23,6 +24,9 @@ logger = logging.getLogger("dumpd")
 PIN_FILE = ".pinned"
 """In the capture's own folder, so that a pin outlives the database."""
 _DOOMED_PREFIX = ".deleted-"
+_ASIDE_PREFIX = ".replaced-"
+PASSING_PREFIXES = (INCOMING_PREFIX, _DOOMED_PREFIX, _ASIDE_PREFIX)
+"""Of folders that have not been accepted, or are on their way out. No capture must give way to them."""
 
 
 class Catalog:
@@ -98,6 +102,13 @@ class Catalog:
         if self.charter(run.job, run.name, run.token):
             _remove(Path(run.folder))
 
+    def set_missed(self, job: str, missed: Missed | None) -> None:
+        if (folder := self.root / job).is_dir() and not folder.is_symlink():
+            if missed is None:
+                (folder / MISSED_FILE).unlink(missing_ok=True)
+            elif any(folder.iterdir()):
+                mark_missed(folder, missed)
+
     def set_pin(self, reference: str, pinned: bool) -> None:
         with self.borrow(reference) as folder:
             try:
@@ -121,8 +132,23 @@ class Catalog:
         with contextlib.suppress(FileNotFoundError), self.claim(folder):
             _remove(folder)
 
+    def set_aside(self, folder: Path) -> None:
+        """Frees its name. `settle` must follow, once it is known whether another capture has taken that."""
+        with contextlib.suppress(FileNotFoundError), self.claim(folder):
+            folder.rename(_aside(folder))
+
+    def settle(self, folder: Path, *, is_replaced: bool) -> None:
+        if is_replaced:
+            shutil.rmtree(_aside(folder), ignore_errors=True)
+        elif _aside(folder).exists():
+            _aside(folder).rename(folder)
+
     def clear_leftovers(self) -> None:
-        """Of uploads and deletions that a killed controller did not finish."""
+        """Of uploads, deletions and replacements that a killed controller did not finish."""
+        for aside in self.root.glob(f"*/{_ASIDE_PREFIX}*"):
+            if not aside.parent.is_symlink():
+                folder = aside.with_name(aside.name.removeprefix(_ASIDE_PREFIX))
+                self.settle(folder, is_replaced=folder.exists())
         for folder in (*self.root.glob(f"{INCOMING_PREFIX}*"), *self.root.glob(f"*/{_DOOMED_PREFIX}*")):
             if not folder.parent.is_symlink() or folder.parent == self.root:
                 shutil.rmtree(folder, ignore_errors=True)
@@ -145,6 +171,10 @@ def refuse_symlinks(capture: Path) -> None:
 
 def _symlink_error(path: Path) -> UnreadableError:
     return UnreadableError(f"{path} is a symlink, and the controller follows none. Move the files there, or push them.")
+
+
+def _aside(folder: Path) -> Path:
+    return folder.with_name(_ASIDE_PREFIX + folder.name)
 
 
 def _remove(folder: Path) -> None:

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from dumpd.controller.disk import DiskQueue
@@ -25,8 +26,12 @@ _REQUESTS_KEPT = 64
 @dataclass(frozen=True)
 class _Change:
     settings: Settings
+    returns_to: Settings | None = None
+    """The settings after the capture, if `settings` hold for it alone."""
+    goes_on: bool = False
+    """The running capture is already the one that was asked for."""
     forget: bool = False
-    free_name: Callable[[], Awaitable[None]] | None = None
+    free_name: Callable[[], AbstractAsyncContextManager[object]] = contextlib.nullcontext
 
 
 class Replacing(Protocol):
@@ -34,10 +39,10 @@ class Replacing(Protocol):
 
     async def check(self, job: str, name: str) -> None: ...
 
-    async def delete(self, job: str, name: str) -> None: ...
+    def freed(self, job: str, name: str) -> AbstractAsyncContextManager[None]: ...
 
 
-_Plan = Callable[[Job], Awaitable[_Change | None]]
+_Plan = Callable[[Job], Awaitable[_Change]]
 
 
 class Commands:
@@ -53,11 +58,12 @@ class Commands:
         return State(jobs=jobs, warnings=self._warnings())
 
     async def configure(
-        self, job: str | None, changes: Mapping[str, Any], retry: Retry | None, *, restart: bool = False
+        self, job: str | None, changes: Mapping[str, Any], retry: Retry | None, *, once: bool = False
     ) -> State:
-        """`restart` begins a new capture even if the running one has these very settings."""
-        plan = functools.partial(self._change, changes=changes, restart=restart)
-        return await self._apply(job, plan, retry, only_stops=dict(changes) == {"enable": False})
+        """`once` begins a new capture even if one runs with these very settings, and they hold for it alone."""
+        plan = functools.partial(self._change, changes=changes, once=once)
+        only_stops = dict(changes) == {"enable": False}
+        return await self._apply(job, plan, retry, only_stops=only_stops, enables=bool(changes.get("enable")))
 
     async def configure_each(
         self,
@@ -65,19 +71,21 @@ class Commands:
         changes_for: Callable[[Job], Mapping[str, Any]],
         retry: Retry | None,
         replacing: Replacing | None,
+        *,
+        enables: bool,
     ) -> State:
         """For changes that depend on what a job's settings are once it is this command's turn."""
 
-        async def plan(job: Job) -> _Change | None:
-            return await self._change(job, changes_for(job), restart=False, replacing=replacing)
+        async def plan(job: Job) -> _Change:
+            return await self._change(job, changes_for(job), once=False, replacing=replacing)
 
-        return await self._apply(job, plan, retry, only_stops=False)
+        return await self._apply(job, plan, retry, only_stops=False, enables=enables)
 
     async def reset(self, job: str | None, retry: Retry | None) -> State:
         async def plan(job: Job) -> _Change:
             return _Change(Settings(), forget=True)
 
-        return await self._apply(job, plan, retry, only_stops=True)
+        return await self._apply(job, plan, retry, only_stops=True, enables=False)
 
     def live_jobs(self, name: str | None) -> list[Job]:
         """Raises where there is none, as a command does."""
@@ -102,19 +110,21 @@ class Commands:
         return " ".join([*absences[:4], *(self._hub.complaints or [advice])])
 
     async def _change(
-        self, job: Job, changes: Mapping[str, Any], restart: bool, replacing: Replacing | None = None
-    ) -> _Change | None:
+        self, job: Job, changes: Mapping[str, Any], once: bool, replacing: Replacing | None = None
+    ) -> _Change:
         current = job.settings
-        # Enabling during a counted capture asks for one that goes on.
-        restart |= bool(changes.get("enable") and current.steps and "steps" not in changes)
-        if current.enable and not restart and current.model_dump(include=set(changes)) == changes:
-            return None
-        base = current.after_capture() if current.enable else current
-        settings = validated(Settings, {**base.model_dump(), "enable": current.enable, **changes})
+        # Enabling during a counted capture asks for one that goes on, and with the settings that last.
+        is_brief = job.returns_to is not None or (current.steps and "steps" not in changes)
+        restart = once or (changes.get("enable") and is_brief)
+        is_as_asked = current.enable and not restart and current.model_dump(include=set(changes)) == changes
+        settings = validated(Settings, {**job.lasting.model_dump(), "enable": current.enable, **changes})
+        if is_as_asked:
+            return _Change(current, job.returns_to and settings.after_capture(), goes_on=True)
+        returns_to = job.lasting.after_capture() if once else None
         # The next steps are still the very steps that the capture waits for.
         if current.enable and settings == current and self._jobs.has_not_begun(job):
-            return None
-        free_name = None
+            return _Change(current, returns_to, goes_on=True)
+        change = _Change(settings, returns_to)
         if (
             settings.name
             and (settings.enable or "name" in changes)
@@ -126,24 +136,34 @@ class Commands:
                     "overwrites a capture. Choose another name, or delete that capture."
                 )
             await replacing.check(job.name, settings.name)
-            free_name = functools.partial(replacing.delete, job.name, settings.name)
+            change = replace(change, free_name=functools.partial(replacing.freed, job.name, settings.name))
         size = max((rank.identity.size for rank in self._roster.live(job.name)), default=0)
         if (settings.enable or "ranks" in changes) and (absent := [r for r in settings.ranks or () if r >= size]):
             raise InvalidValueError(
                 f"The job {job.name!r} has {counted(size, 'rank')} and so no {numbered('rank', absent)}. "
                 'Change "ranks", or set it to null for all.'
             )
-        return _Change(settings, free_name=free_name)
+        return change
 
-    async def _apply(self, name: str | None, plan: _Plan, retry: Retry | None, *, only_stops: bool) -> State:
+    async def _apply(
+        self, name: str | None, plan: _Plan, retry: Retry | None, *, only_stops: bool, enables: bool
+    ) -> State:
         def still_due(jobs: list[Job]) -> list[Job]:
             return [job for job in jobs if not (retry and retry.repeats(job.requests.get(retry.key)))]
 
+        async def note_misses(takers: set[str]) -> None:
+            for job in still_due([job for job in known if name in (None, job.name) and job.name not in takers]):
+                self._jobs.note_miss(job, takers)
+            await self._disk.catch_up()
+
+        known = list(self._jobs.by_name.values())
         try:
             targets = still_due(self._targets(name, only_stops))
         except ConflictError:
             # Just after a restart, a retry can arrive before the ranks do.
-            if len(still_due(known := list(self._jobs.by_name.values()))) == len(known):
+            if len(still_due(known)) == len(known):
+                if enables:
+                    await note_misses(set())
                 raise
             targets = []
         if only_stops:
@@ -159,8 +179,11 @@ class Commands:
                 await asyncio.gather(*map(self._jobs.refresh, targets))
             changes = [(job, await plan(job)) for job in targets]
             faults = await asyncio.gather(*(self._carry_out(job, change, retry) for job, change in changes))
-        await self._disk.catch_up()
         failed = {job.name: fault for job, fault in zip(targets, faults, strict=True) if fault}
+        if any(change.settings.enable and (enables or not change.goes_on) for _, change in changes):
+            await note_misses({job.name for job in targets} - failed.keys())
+        else:
+            await self._disk.catch_up()
         if failed:
             applied = [job.name for job in targets if job.name not in failed]
             details = [f"Job {name!r}: {fault}" for name, fault in failed.items()]
@@ -169,19 +192,22 @@ class Commands:
             raise type(next(iter(failed.values())))(" ".join(details))
         return self.state()
 
-    async def _carry_out(self, job: Job, change: _Change | None, retry: Retry | None) -> DumpdError | None:
+    async def _carry_out(self, job: Job, change: _Change, retry: Retry | None) -> DumpdError | None:
         def remember() -> None:
             if retry is not None:
                 job.requests = latest({**job.requests, retry.key: retry.digest}, _REQUESTS_KEPT)
 
         try:
-            if change is not None and change.free_name is not None:
-                await change.free_name()
-            if change is not None and change.settings.enable:
-                await self._jobs.start(job, change.settings, remember)
-                return None
-            if change is not None:
-                await self._jobs.stop(job, change.settings, forget=change.forget)
+            async with change.free_name():
+                if change.goes_on and job.settings.enable:
+                    job.returns_to = change.returns_to
+                elif change.goes_on:  # It has ended since the plan was made.
+                    job.rest(change.returns_to or change.settings.after_capture())
+                elif change.settings.enable:
+                    await self._jobs.start(job, change.settings, change.returns_to, remember)
+                    return None
+                else:
+                    await self._jobs.stop(job, change.settings, forget=change.forget)
         except DumpdError as fault:
             return fault
         remember()

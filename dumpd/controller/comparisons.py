@@ -25,6 +25,7 @@ from dumpd.controller.retries import Retry
 from dumpd.errors import ConflictError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.protocol.wording import listing, shortened
 from dumpd.store.files import make_folder
+from dumpd.store.sides import Side, check_sides
 from dumpd_client import PendingComparison, RecordPage, Summary
 
 _WORKERS = min(4, allowed_cores())
@@ -63,7 +64,8 @@ class Comparisons:
         self._known = {each.id: each for each in database.load("comparisons", _Comparison)}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(_WORKERS)
-        database.disk.later(self._clear_leftovers)
+        if database.was_read:
+            database.disk.later(self._clear_leftovers)
 
     @property
     def running(self) -> int:
@@ -82,9 +84,12 @@ class Comparisons:
                 key: leases.enter_context(await asyncio.to_thread(self._catalog.borrow, name))
                 for key, name in named.items()
             }
-            for earlier in self._known.values():
-                if retry and earlier.retry and earlier.retry.key == retry.key and retry.repeats(earlier.retry.digest):
-                    return earlier.id
+            is_scan = body.baseline is None and body.reference is None
+            if not (is_scan or self._started_by(retry)):
+                await asyncio.to_thread(self._check_sides, named, folders)
+            # Asked after the last wait, during which the first try may have started.
+            if earlier := self._started_by(retry):
+                return earlier
             if self.running >= _MAX_RUNNING:
                 raise ConflictError(f"{self.running} comparisons are under way already. Wait for some, or delete them.")
             ids = {key: self._catalog.id_of(folder) for key, folder in folders.items()}
@@ -147,6 +152,16 @@ class Comparisons:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _started_by(self, retry: Retry | None) -> str | None:
+        for earlier in self._known.values():
+            if retry and earlier.retry and earlier.retry.key == retry.key and retry.repeats(earlier.retry.digest):
+                return earlier.id
+        return None
+
+    def _check_sides(self, named: dict[str, str], folders: dict[str, Path]) -> None:
+        root = self._catalog.root
+        check_sides(**{key: Side.of(folders[key], by_job="/" not in name, root=root) for key, name in named.items()})
 
     async def _finished(self, comparison_id: str) -> Summary:
         if isinstance(result := await self.result(comparison_id, 0), PendingComparison):

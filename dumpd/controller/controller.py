@@ -13,6 +13,7 @@ from dumpd.controller.commands import Commands
 from dumpd.controller.comparisons import Comparisons
 from dumpd.controller.database import Database
 from dumpd.controller.disk import DiskQueue
+from dumpd.controller.foreign_reader import ForeignReader
 from dumpd.controller.housekeeping import Housekeeping, Limits
 from dumpd.controller.hub import Hub
 from dumpd.controller.jobs import Jobs
@@ -37,12 +38,13 @@ class Controller:
         self.hub = hub
         self.is_closing = False
         self.catalog = Catalog(root)
+        self.foreign = ForeignReader()
         self.collector = Collector(self.catalog, limits.min_free_bytes)
         self.housekeeping = Housekeeping(self.catalog, database, limits, hub.roster.patience)
         self.jobs = Jobs(hub, self.catalog, database, self.housekeeping)
         self.commands = Commands(self.jobs, hub, database.disk, self.warnings)
         self.comparisons = Comparisons(self.catalog, database, self.until_written, references, scheduler)
-        self._state_disk = database.disk
+        self.database = database
         self._collecting = DiskQueue("collector", hub.roster.patience)
         self._duties: list[asyncio.Task[None]] = []
 
@@ -52,12 +54,12 @@ class Controller:
 
     def warnings(self) -> list[str]:
         """Those that belong to no job."""
-        return [*self.hub.complaints, *filter(None, [self.housekeeping.fault])]
+        return [*self.hub.complaints, *filter(None, [self.housekeeping.fault, self.database.fault])]
 
     async def wait(self, condition: Callable[[], bool], timeout: float) -> None:
         """For requests that hold their answer. Afterwards, what is known of each capture is also in its files."""
         await self.hub.until(lambda: self.is_closing or condition(), timeout)
-        await self._state_disk.catch_up()
+        await self.database.disk.catch_up()
 
     async def until_written(self, capture: str, timeout: float = _WRITING_SECONDS) -> None:
         """A capture that is asked for right after the last request must not be read with its files on their way."""
@@ -91,6 +93,7 @@ class Controller:
     async def _keep_house(self) -> None:
         while True:
             await asyncio.sleep(_ROUND_SECONDS)
+            self.database.retry()
             await self.comparisons.expire(self.housekeeping.limits.retention_seconds)
             jobs = self.jobs.by_name.values()
             await self.housekeeping.do_round(is_capturing=any(job.settings.enable for job in jobs))

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import functools
 import logging
 import sqlite3
 from pathlib import Path
@@ -24,13 +25,23 @@ Row = TypeVar("Row", bound=BaseModel)
 _TABLES = "".join(
     f"CREATE TABLE IF NOT EXISTS {table} (key TEXT PRIMARY KEY, document TEXT NOT NULL);" for table in get_args(Table)
 )
+_SETUP = (
+    "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
+    f"BEGIN; {_TABLES} PRAGMA user_version = {DATABASE_VERSION}; COMMIT;"
+)
 
 
 class Database:
-    """Read once at the start. Writes are queued, and one that fails costs only what a restart would remember."""
+    """Read once at the start. Writes are queued, and one that fails is held and tried again."""
 
     def __init__(self, root: Path, patience: float) -> None:
         self.folder = root / STATE_FOLDER
+        self.fault: str | None = None
+        """Why the latest changes are not on the disk."""
+        self._connection: sqlite3.Connection | None = None
+        self._unwritten: dict[tuple[Table, str], str | None] = {}
+        """Each row's document, or None to delete it. Only the disk's thread touches this."""
+        self._has_tables = self._is_retry_due = False
         try:
             make_folder(self.folder, parents=True, exist_ok=True)
             self._lock = open(self.folder / "lock", "w", opener=private_opener)  # noqa: SIM115
@@ -40,7 +51,7 @@ class Database:
             ) from None
         try:
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._connection = _open_or_replace(self.folder / "state.db")
+            self._flush()
         except BlockingIOError:
             self._lock.close()
             raise ConflictError(
@@ -49,11 +60,15 @@ class Database:
         except BaseException:
             self._lock.close()
             raise
+        self.was_read = self._connection is not None
+        """If not, the file may list what `load` does not."""
         self.disk = DiskQueue("state", patience)
 
     def load(self, table: Table, kind: type[Row]) -> list[Row]:
-        rows = []
-        for key, document in self._connection.execute(f"SELECT key, document FROM {table} ORDER BY rowid"):
+        connection, rows = self._connection, []
+        if not (connection and connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone()):
+            return []
+        for key, document in connection.execute(f"SELECT key, document FROM {table} ORDER BY rowid"):
             try:
                 rows.append(kind.model_validate_json(document))
             except ValidationError:
@@ -61,44 +76,68 @@ class Database:
         return rows
 
     def save(self, table: Table, key: str, row: BaseModel) -> None:
-        self._write(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", key, row.model_dump_json())
+        self.disk.later(functools.partial(self._write, table, key, row.model_dump_json()))
 
     def delete(self, table: Table, key: str) -> None:
-        self._write(f"DELETE FROM {table} WHERE key = ?", key)
+        self.disk.later(functools.partial(self._write, table, key, None))
+
+    def retry(self) -> None:
+        """Writes what the disk has refused so far."""
+        if self._is_retry_due:
+            self._is_retry_due = False
+            self.disk.later(self._flush)
 
     def close(self) -> None:
+        self.retry()
         self.disk.close()
-        self._connection.close()
+        if self._connection is not None:
+            self._connection.close()
         self._lock.close()
 
-    def _write(self, statement: str, *values: str) -> None:
-        def write() -> None:
-            try:
-                self._connection.execute(statement, values)
-            except sqlite3.Error as error:
-                logger.warning("Cannot write to %s (%s). A restart would lose the latest changes.", self.folder, error)
+    def _write(self, table: Table, key: str, document: str | None) -> None:
+        self._unwritten[table, key] = document
+        self._flush()
 
-        self.disk.later(write)
+    def _flush(self) -> None:
+        try:
+            self._connection = self._connection or _open_or_replace(self.folder / "state.db")
+            if not self._has_tables:
+                self._connection.executescript(_SETUP)
+                self._has_tables = True
+            for (table, key), document in list(self._unwritten.items()):
+                if document is None:
+                    self._connection.execute(f"DELETE FROM {table} WHERE key = ?", (key,))
+                else:
+                    self._connection.execute(f"INSERT OR REPLACE INTO {table} VALUES (?, ?)", (key, document))
+                del self._unwritten[table, key]
+            self.fault = None
+        except (sqlite3.Error, OSError) as error:
+            if self._connection is not None:
+                self._connection.rollback()
+            fault = (
+                f"Cannot use {self.folder}/state.db ({error}). Settings and results are held in memory until that "
+                "works, and a restart would lose them. Free some space there, or check the file's owner and mode."
+            )
+            if self.fault is None:
+                logger.warning("%s", fault)
+            self.fault, self._is_retry_due = fault, True
 
 
 def _open_or_replace(path: Path) -> sqlite3.Connection:
     """A controller that cannot start cannot stop a capture or delete one, and captures do not need the database."""
     try:
-        try:
-            return _open(path)
-        except sqlite3.OperationalError:
-            raise
-        except sqlite3.DatabaseError as error:
-            aside = path.replace(path.with_suffix(".damaged"))
-            path.with_suffix(".db-wal").unlink(missing_ok=True)
-            logger.warning("The database is damaged (%s). It is now %s, and all settings are reset.", error, aside)
-            return _open(path)
-    except (sqlite3.Error, OSError) as error:
-        logger.warning("Cannot use %s (%s). Nothing will be remembered after a restart.", path, error)
-        return _open(":memory:")
+        return _open(path)
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError as error:
+        aside = path.replace(path.with_suffix(".damaged"))
+        path.with_suffix(".db-wal").unlink(missing_ok=True)
+        logger.warning("The database is damaged (%s). It is now %s, and all settings are reset.", error, aside)
+        return _open(path)
 
 
-def _open(path: Path | str) -> sqlite3.Connection:
+def _open(path: Path) -> sqlite3.Connection:
+    """It writes nothing, so that the controller starts on a full disk and can make room there."""
     with contextlib.ExitStack() as on_failure:
         connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         on_failure.callback(connection.close)
@@ -111,9 +150,5 @@ def _open(path: Path | str) -> sqlite3.Connection:
             )
         if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise sqlite3.DatabaseError(verdict)
-        connection.executescript(
-            "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;"
-            f"BEGIN; {_TABLES} PRAGMA user_version = {DATABASE_VERSION}; COMMIT;"
-        )
         on_failure.pop_all()
         return connection

@@ -1,34 +1,50 @@
 """Describes a capture and its tensors, for the HTTP API and for `dumpd ls` and `dumpd show`."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dumpd.controller.catalog import PIN_FILE, refuse_symlinks
+from dumpd.controller.foreign_reader import ForeignReader
 from dumpd.controller.long_captures import state_if_long, totals_so_far
 from dumpd.errors import UnreadableError
 from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
 from dumpd.store.files import read_versioned
-from dumpd.store.folders import created, rank_folders
+from dumpd.store.folders import created, is_foreign, rank_folders
+from dumpd.store.missed import missed_after
 from dumpd.store.non_finite import statistics_of_number
 from dumpd.store.rank_reader import Stored
 from dumpd.store.records import MANIFEST_FILE, Entry, Manifest
+from dumpd.store.sides import folder_id
 from dumpd.store.statistics import count_of, deviation
 from dumpd_client import CaptureInfo, TensorInfo, TensorPage
 
 
 def describe_capture(
-    folder: Path, capture_id: str, *, is_recording: bool = False, follows_symlinks: bool = True
+    folder: Path,
+    capture_id: str,
+    *,
+    is_recording: bool = False,
+    follows_symlinks: bool = True,
+    foreign: ForeignReader | None = None,
 ) -> CaptureInfo:
+    """Without `foreign`, other tools' dumps are read in this process."""
     marks: dict[str, Any] = {"id": capture_id, "created": created(folder), "pinned": (folder / PIN_FILE).exists()}
     try:
         if not follows_symlinks:
             refuse_symlinks(folder)
-        if (state := state_if_long(folder)) is None:
-            facts = _facts_of(folder, is_recording)
+        with contextlib.suppress(OSError):  # It has just been deleted.
+            marks["folder_id"] = folder_id(folder)
+        if missed := missed_after(folder):
+            marks |= {"outdated": True, "successors": missed.successors}
+        if foreign is not None and is_foreign(folder):
+            facts = foreign.facts(folder)
+        elif (state := state_if_long(folder)) is None:
+            facts = facts_of(folder, is_recording)
         else:
             facts = _facts_so_far(folder, marks["created"]) if is_recording else _remembered_facts(folder, state)
     except UnreadableError as error:
@@ -36,7 +52,7 @@ def describe_capture(
     return CaptureInfo(**facts, **marks)
 
 
-def _facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
+def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
     capture = Capture(folder)
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
@@ -54,7 +70,7 @@ def _facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _remembered_facts(folder: Path, state: object) -> dict[str, Any]:
-    return _facts_of(folder, is_recording=False)
+    return facts_of(folder, is_recording=False)
 
 
 def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:

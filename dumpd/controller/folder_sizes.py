@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+from dumpd.controller.catalog import PASSING_PREFIXES
 from dumpd.controller.database import STATE_FOLDER
 
 _SETTLED_SECONDS = 10.0
@@ -51,7 +52,7 @@ def _list(folder: str) -> tuple[int, list[str]]:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
-                    folders.append(entry.path)
+                    folders += [] if entry.name.startswith(PASSING_PREFIXES) else [entry.path]
                 else:
                     size += entry.stat(follow_symlinks=False).st_size
     return size, folders

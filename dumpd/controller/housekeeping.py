@@ -3,8 +3,9 @@
 import contextlib
 import logging
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +55,7 @@ class Housekeeping:
         self._catalog = catalog
         self._database = database
         self._made = {made.id: made for made in database.load("captures", _Made)}
+        self._spared: set[str] = set()
         self._has_grown = False
         self._sizes = FolderSizes()
         self.disk = DiskQueue("housekeeping", patience)
@@ -75,9 +77,31 @@ class Housekeeping:
         if self._made.pop(capture, None):
             self._database.delete("captures", capture)
 
-    async def make_room(self, needed: int = 1) -> int:
-        """Before a capture or an upload. Returns how many bytes may be added."""
-        return await self._sweep(self._deletable(), needed)
+    @contextlib.contextmanager
+    def sparing(self, capture: str) -> Iterator[None]:
+        """Its record is kept although its folder is away."""
+        self._spared.add(capture)
+        try:
+            yield
+        finally:
+            self._spared.discard(capture)
+
+    async def find_room(self, wanted: int = sys.maxsize) -> int:
+        """How many bytes a capture or an upload may bring, and an error if none. Nothing is deleted for them yet."""
+        quota = await self.find_quota(wanted)
+        return min(quota, await self.disk.now(lambda: require_room(self._catalog.root, self.limits.min_free_bytes)))
+
+    async def find_quota(self, wanted: int) -> int:
+        """What would be left of the quota if captures gave way. It looks no further once that is `wanted`."""
+        if (quota := self.limits.quota_bytes) is None:
+            return sys.maxsize
+        deletable = self._deletable()
+        return await self.disk.now(lambda: _left_of(quota, self._bytes_that_stay(deletable, quota - wanted)))
+
+    async def make_room(self) -> None:
+        """For a capture or an upload that has been accepted. If that fails, the next round says so."""
+        with contextlib.suppress(NoRoomError, StalledDiskError):
+            await self._sweep(self._deletable(), 1)
 
     async def do_round(self, *, is_capturing: bool) -> None:
         # Each job's latest is spared until its room is needed, or one that filled the quota would vanish unseen.
@@ -103,7 +127,8 @@ class Housekeeping:
 
     def _forget_all(self, gone: list[_Made]) -> None:
         for made in gone:
-            if self._made.get(made.id) is made:  # A new capture may have taken its name meanwhile.
+            # A new capture may have taken its name meanwhile.
+            if self._made.get(made.id) is made and made.id not in self._spared:
                 self.forget(made.id)
 
     def _deletable(self) -> list[_Made]:
@@ -114,20 +139,18 @@ class Housekeeping:
     def _is_expired(self, made: _Made) -> bool:
         return time.time() - made.created > (self.limits.retention_seconds or float("inf"))
 
-    async def _sweep(self, oldest_first: list[_Made], needed: int) -> int:
+    async def _sweep(self, oldest_first: list[_Made], needed: int) -> None:
         gone: list[_Made] = []
         try:
-            return await self.disk.now(lambda: self._sweep_disk(oldest_first, needed, gone))
+            await self.disk.now(lambda: self._sweep_disk(oldest_first, needed, gone))
         finally:
             self._forget_all(list(gone))
 
-    def _sweep_disk(self, oldest_first: list[_Made], needed: int, gone: list[_Made]) -> int:
+    def _sweep_disk(self, oldest_first: list[_Made], needed: int, gone: list[_Made]) -> None:
         root, quota = self._catalog.root, self.limits.quota_bytes
         used = self._sizes.of_root(root) if quota else 0
-        # What will be refused anyway must cost no capture.
-        is_in_vain = bool(quota and needed) and not self._can_free(oldest_first, used + needed - (quota or 0))
         for made in oldest_first:
-            is_in_the_way = quota is not None and quota < used + needed and not is_in_vain
+            is_in_the_way = quota is not None and quota < used + needed
             if is_in_the_way or self._is_expired(made):
                 with contextlib.suppress(DumpdError, OSError):  # It is pinned, being read, or not ours to delete.
                     if self._catalog.charter(made.job, made.name, made.token):
@@ -140,23 +163,29 @@ class Housekeeping:
         self.used_bytes = used if quota else None
         with contextlib.suppress(OSError):
             self.free_bytes = spare_bytes(root, 0)
-        spare = require_room(root, self.limits.min_free_bytes)
-        if quota is not None and used >= quota:
-            raise NoRoomError(
-                f"The controller's folder holds {size_in_words(used)}, and its quota is {size_in_words(quota)}. "
-                "Unpin or delete captures, delete comparisons, or raise --quota."
-            )
-        return spare if quota is None else min(spare, quota - used)
+        require_room(root, self.limits.min_free_bytes)
+        if quota is not None:
+            _left_of(quota, used)
 
-    def _can_free(self, candidates: list[_Made], size: int) -> bool:
-        for made in candidates:
-            if size <= 0:
+    def _bytes_that_stay(self, deletable: list[_Made], few_enough: int) -> int:
+        used = self._sizes.of_root(self._catalog.root)
+        for made in deletable:
+            if used <= few_enough:
                 break
             with contextlib.suppress(DumpdError, OSError):
                 if self._catalog.charter(made.job, made.name, made.token):
                     with self._catalog.claim(self._catalog.root / made.id) as folder:
-                        size -= self._sizes.of(folder)
-        return size <= 0
+                        used -= self._sizes.of(folder)
+        return used
+
+
+def _left_of(quota: int, used: int) -> int:
+    if used >= quota:
+        raise NoRoomError(
+            f"The controller's folder must keep {size_in_words(used)}, and its quota is {size_in_words(quota)}. "
+            "Unpin or delete captures, delete comparisons, or raise --quota."
+        )
+    return quota - used
 
 
 def _vanished(root: Path, known: list[_Made]) -> list[_Made]:

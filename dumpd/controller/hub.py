@@ -144,7 +144,9 @@ class Hub:
             sender, message, *data = await self._socket.recv_multipart(copy=False)
             try:
                 if not data:
-                    self._notify(self.roster.hear(sender.bytes.hex(), decode(Status, message.bytes), time.monotonic()))
+                    status = decode(Status, message.bytes)
+                    if not _was_handed_over(sender.bytes):
+                        self._notify(self.roster.hear(sender.bytes.hex(), status, time.monotonic()))
                 elif isinstance(header := decode_header(message.bytes), Answer):
                     self._questions.hear(sender.bytes.hex(), header, data[0].bytes)
                     self._wake_waiters()
@@ -194,6 +196,11 @@ class Hub:
     def _wake_waiters(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
+
+
+def _was_handed_over(sender: bytes) -> bool:
+    """When a rank dials again, libzmq gives its old connection a made-up id, and still delivers what waited there."""
+    return sender.startswith(b"\0")
 
 
 def _address_of(frame: zmq.Frame) -> str:

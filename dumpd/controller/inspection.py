@@ -53,7 +53,7 @@ class Inspection:
 
     async def preview(self, job: str, text: str, offset: int, limit: int) -> answers.JobPreview:
         """Every rank that would capture is asked, since pipeline stages differ and a filter can name ranks."""
-        settings = self._jobs.by_name[job].settings
+        settings = self._jobs.by_name[job].lasting
         chosen = [rank for rank in self.ranks(job) if settings.selects_rank(rank.identity.rank)]
         draft = Draft(settings={**settings.model_dump(mode="json", exclude_defaults=True), "filter": text})
         replies = await self._hub.ask(chosen, PREVIEW, draft)

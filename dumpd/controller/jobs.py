@@ -22,6 +22,7 @@ from dumpd.controller.run import Run
 from dumpd.errors import DumpdError
 from dumpd.protocol.messages import REDIAL_SECONDS, Desired
 from dumpd.protocol.settings import Settings
+from dumpd.store.missed import Missed
 
 logger = logging.getLogger("dumpd")
 
@@ -36,6 +37,8 @@ _SAVED_AT_ONCE = 32
 class Job(BaseModel):
     name: str
     settings: Settings = Settings()
+    returns_to: Settings | None = None
+    """The settings after the running capture, if that came with settings of its own."""
     capture: str | None = None
     warnings: list[str] = []
     last_number: int = 0
@@ -44,6 +47,18 @@ class Job(BaseModel):
     """For the latest captures' tokens, the replicas that were stopped on purpose."""
     requests: dict[str, str] = {}
     """The latest commands that were applied: a digest of each, by its Idempotency-Key."""
+    captured_beside: set[str] | None = None
+    """The jobs that were live when its latest capture began."""
+    missed_to: set[str] | None = None
+    """The successors that the mark in its folder lists, if it has missed a command since its latest capture."""
+
+    @property
+    def lasting(self) -> Settings:
+        """What the next capture starts from."""
+        return self.returns_to or (self.settings.after_capture() if self.settings.enable else self.settings)
+
+    def rest(self, settings: Settings) -> None:
+        self.settings, self.returns_to = settings, None
 
 
 def latest(entries: dict[str, Value], count: int) -> dict[str, Value]:
@@ -65,7 +80,7 @@ class Jobs:
         self._started_at = time.monotonic()
         for job in self.by_name.values():
             if job.settings.enable and job.capture not in self._sealed:  # It was killed between two writes.
-                job.settings = job.settings.after_capture()
+                job.rest(job.lasting)
         hub.desired_for, hub.on_change = self._desired_for, self._reconcile
         housekeeping.is_recording = self.is_recording
 
@@ -96,11 +111,13 @@ class Jobs:
         if job.settings.enable:
             await self._hub.roll_call(self._hub.roster.live(job.name), _REFRESH_SECONDS)
 
-    async def start(self, job: Job, settings: Settings, on_start: Callable[[], None]) -> None:
+    async def start(
+        self, job: Job, settings: Settings, returns_to: Settings | None, on_start: Callable[[], None]
+    ) -> None:
         """End the job's capture, if it has one, and begin another. `on_start` changes the job in the same write."""
         arming = Arming(self._hub, job.name, settings)
         members = await arming.muster()
-        await self._housekeeping.make_room()
+        await self._housekeeping.find_room(1)
         number = job.last_number if settings.name else await self._free_number(job)
         name = settings.name or f"c{number}"
         run = Run(
@@ -123,7 +140,10 @@ class Jobs:
             raise
         else:
             self._sealed[run.id] = run
-            job.settings, job.capture, job.last_number = settings, run.id, number
+            job.settings, job.returns_to, job.capture, job.last_number = settings, returns_to, run.id, number
+            job.captured_beside = {rank.identity.job for rank in self._hub.roster.ranks.values() if not rank.gone}
+            job.missed_to = None
+            self._database.disk.later(functools.partial(self._catalog.set_missed, job.name, None))
             on_start()
             self._store(run)
             self._housekeeping.adopt(run)
@@ -132,11 +152,12 @@ class Jobs:
         finally:
             self._arming.pop(run.id, None)
             await self._hub.publish(self._hub.roster.live(job.name))
+        await self._housekeeping.make_room()
 
     async def stop(self, job: Job, settings: Settings, *, forget: bool) -> None:
         """End the job's capture, if it has one, and keep `settings` for the next."""
         self.withdraw(job)
-        job.settings = settings
+        job.rest(settings)
         if forget:
             job.capture, job.warnings = None, []
         self.save(job)
@@ -151,6 +172,15 @@ class Jobs:
             run.problems += [problem] if problem else []
             run.call_off(run.capturing_replicas)
             self._store(run)
+
+    def note_miss(self, job: Job, takers: set[str]) -> None:
+        """It was told to capture and did not, so its newest capture is no longer the one that its name suggests."""
+        successors = set() if job.captured_beside is None else takers - job.captured_beside
+        if job.missed_to is None or not successors <= job.missed_to:
+            job.missed_to = successors | (job.missed_to or set())
+            missed = Missed(time.time(), sorted(job.missed_to))
+            self._database.disk.later(functools.partial(self._catalog.set_missed, job.name, missed))
+            self.save(job)
 
     def save(self, job: Job) -> None:
         self._database.save("jobs", job.name, job)
@@ -196,7 +226,7 @@ class Jobs:
         if job.capture == run.id:
             job.warnings = [*run.problems, *run.warnings]
             if job.settings.enable and not run.capturing_replicas:
-                job.settings = job.settings.after_capture()
+                job.rest(job.lasting)
         if may_wait and not run.has_ended:
             self._unsaved.add(run.id)
             return

@@ -1,7 +1,10 @@
 """Frees a capture's name for a new one, where all that would go is this controller's own work."""
 
 import asyncio
+import contextlib
+import functools
 import re
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from dumpd.controller.controller import Controller
@@ -18,6 +21,7 @@ class Replacer:
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._catalog = controller.catalog
+        self._disk = controller.database.disk
 
     async def check(self, job: str, name: str) -> None:
         capture = f"{job}/{name}"
@@ -26,9 +30,23 @@ class Replacer:
             raise ConflictError(f"{capture} is still recording. Disable it first, or choose another name.")
         await asyncio.to_thread(self._check_files, job, name, self._controller.housekeeping.token_of(capture))
 
-    async def delete(self, job: str, name: str) -> None:
-        await asyncio.to_thread(lambda: self._catalog.delete(self._catalog.place(job, name)))
-        self._controller.housekeeping.forget(f"{job}/{name}")
+    @contextlib.asynccontextmanager
+    async def freed(self, job: str, name: str) -> AsyncIterator[None]:
+        """The earlier capture is deleted only if the block succeeds."""
+        housekeeping, capture = self._controller.housekeeping, f"{job}/{name}"
+        folder, token = await asyncio.to_thread(self._catalog.place, job, name), housekeeping.token_of(capture)
+        is_replaced = False
+        with housekeeping.sparing(capture):
+            await asyncio.to_thread(self._catalog.set_aside, folder)
+            try:
+                yield
+                is_replaced = True
+                if housekeeping.token_of(capture) == token:
+                    housekeeping.forget(capture)
+            finally:
+                # On the queue that also removes the folder of a capture that was refused.
+                self._disk.later(functools.partial(self._catalog.settle, folder, is_replaced=is_replaced))
+                await self._disk.catch_up()
 
     def _check_files(self, job: str, name: str, token: str | None) -> None:
         folder, remedy = self._catalog.place(job, name), "Move that away, or choose another name."

@@ -1,5 +1,6 @@
 """The ranks that the controller has heard from. Plain data, with the time passed in."""
 
+import math
 from dataclasses import dataclass
 
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Identity, Status, WindowReport
@@ -14,6 +15,7 @@ class Rank:
     """Its socket's id, which a restarted rank does not share with its predecessor."""
     status: Status
     heard_at: float
+    joined_at: float
     connected: bool = True
     silent: bool = False
     gone: bool = False
@@ -42,11 +44,11 @@ class Roster:
 
     def hear(self, boot: str, status: Status, now: float) -> Rank:
         is_new = boot not in self.ranks
-        rank = self.ranks.setdefault(boot, Rank(boot, status, now))
+        rank = self.ranks.setdefault(boot, Rank(boot, status, now, now))
         rank.status, rank.heard_at, rank.silent = status, now, False
         rank.connected, rank.gone = not status.leaving, status.leaving
         if is_new and not all(other.alive for other in self.ranks.values()):
-            self._forget_replaced(status.identity.job)
+            self._forget_replaced([other for other in self.ranks.values() if not other.alive])
         return rank
 
     def age(self, now: float) -> None:
@@ -56,6 +58,8 @@ class Roster:
             rank.gone |= not rank.alive and silence > _RECONNECT_SECONDS
             if silence > _FORGET_SECONDS:
                 self.ranks.pop(rank.boot, None)
+        # A successor may have come while the rank still passed for alive.
+        self._forget_replaced([rank for rank in self.ranks.values() if rank.gone])
 
     def excuse(self, seconds: float, now: float) -> None:
         """The controller itself was held up that long, so that much silence is not the ranks'."""
@@ -77,15 +81,17 @@ class Roster:
             if rank.alive or (rank.connected and any(window.phase != "flushing" for window in rank.open_windows))
         ]
 
-    def _forget_replaced(self, job: str) -> None:
+    def _forget_replaced(self, dead: list[Rank]) -> None:
         """A dead rank stays listed until its place is taken, or its whole replica has a successor."""
-        live = self.live(job)
-        places = {(rank.identity.replica, rank.identity.rank) for rank in live}
-        replicas = {replica for replica, _ in places}
-        for rank in self.of_job(job):
-            replica = rank.identity.replica
-            if not rank.alive and ((replica, rank.identity.rank) in places or (live and replica not in replicas)):
-                del self.ranks[rank.boot]
+        for job in {rank.identity.job for rank in dead}:
+            live = self.live(job)
+            places = {(rank.identity.replica, rank.identity.rank) for rank in live}
+            replicas = {replica for replica, _ in places}
+            newest = max((rank.joined_at for rank in live), default=-math.inf)
+            for rank in (rank for rank in dead if rank.identity.job == job):
+                replica = rank.identity.replica
+                if (replica, rank.identity.rank) in places or (replica not in replicas and newest >= rank.heard_at):
+                    del self.ranks[rank.boot]
 
 
 def by_replica(ranks: list[Rank]) -> dict[str, list[Rank]]:

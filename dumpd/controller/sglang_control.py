@@ -35,7 +35,9 @@ class SglangControl:
             await self._commands.configure(body.job, {"enable": body.enable}, retry)
         else:
             replacer = Replacer(self._controller) if body.cleanup_previous else None
-            await self._commands.configure_each(body.job, lambda job: _changes(body, job), retry, replacer)
+            await self._commands.configure_each(
+                body.job, lambda job: _changes(body, job), retry, replacer, enables=bool(body.enable)
+            )
         return [self._outcome(body, job, asked_for) for job, _ in self._ranks(body.job)]
 
     async def reset(self, job: str | None, retry: Retry | None) -> list[Item]:
@@ -125,10 +127,10 @@ def _changes(body: DumperBody, job: Job) -> dict[str, Any]:
     # A script that stops with the body it started with does not ask for its capture to be replaced.
     is_stopping_it = given.get("enable") is False and body.exp_name and body.exp_name == _latest_name(job)
     name = {"name": body.exp_name} if "exp_name" in given and not is_stopping_it else {}
-    current = SglangSelection.of(job.settings)
+    current = SglangSelection.of(job.lasting)
     wanted = dataclasses.replace(current, **{key: given[key] for key in _SELECTING_KEYS & given.keys()})
     if wanted == current and "filter" not in given:
         return {**changes, **name}
     if "filter" not in given:
-        refuse_to_reread(job.settings)
+        refuse_to_reread(job.lasting)
     return {**changes, **name, **wanted.as_settings()}

@@ -1,5 +1,6 @@
 """A capture as one plain tar stream, which ends with a checksum for each file."""
 
+import contextlib
 import io
 import json
 import os
@@ -60,14 +61,19 @@ def pack(capture: Path) -> Iterator[bytes]:
 def unpack(read: Callable[[int], bytes], capture: Path, max_bytes: int, staging: Path) -> None:
     """The capture appears whole and verified, or not at all. It is built under `staging`, on the same disk."""
     refuse_existing(capture)
+    with staged(read, capture, max_bytes, staging) as incoming:
+        check_capture(incoming)
+        publish(incoming, capture)
+
+
+@contextlib.contextmanager
+def staged(read: Callable[[int], bytes], capture: Path, max_bytes: int, staging: Path) -> Iterator[Path]:
+    """The archive's files, in a hidden folder that goes unless it is published during the block."""
     incoming = staging / f"{INCOMING_PREFIX}{uuid.uuid4().hex}"
     try:
         make_folder(incoming)
         _extract(_Metered(read), incoming, max_bytes)
-        _check_capture(incoming)
-        make_folder(capture.parent, exist_ok=True)
-        refuse_existing(capture)
-        incoming.rename(capture)
+        yield incoming
     except (FileExistsError, IsADirectoryError, NotADirectoryError):
         raise InvalidValueError(f"The archive names one path twice. {_HOW_TO_MAKE}") from None
     except OSError as error:
@@ -76,12 +82,10 @@ def unpack(read: Callable[[int], bytes], capture: Path, max_bytes: int, staging:
         shutil.rmtree(incoming, ignore_errors=True)
 
 
-def refuse_other_formats(start: bytes) -> None:
-    """By the first block alone, so that nothing is deleted to make room for the wrong file."""
-    try:
-        tarfile.TarInfo.frombuf(start, tarfile.ENCODING, "surrogateescape")
-    except tarfile.HeaderError as error:
-        raise _not_a_tar(error) from None
+def publish(incoming: Path, capture: Path) -> None:
+    make_folder(capture.parent, exist_ok=True)
+    refuse_existing(capture)
+    incoming.rename(capture)
 
 
 def refuse_existing(capture: Path) -> None:
@@ -212,7 +216,7 @@ def _verify(found: dict[str, str], listed: Path) -> None:
     listed.unlink()
 
 
-def _check_capture(folder: Path) -> None:
+def check_capture(folder: Path) -> None:
     """What is let in will be opened by every later listing, so it must open, and quickly."""
     if not is_capture(folder):
         raise InvalidValueError(f"The archive holds no capture at its top. {_HOW_TO_MAKE}")
@@ -220,7 +224,10 @@ def _check_capture(folder: Path) -> None:
         for rank in map(RankReader, rank_folders(folder)):
             if rank.manifest.size > MAX_RANKS or WILD_STEP in (rank.damage or ""):
                 raise ValueError(f"{rank.folder.name} claims far more ranks or steps than it holds")
-        _ = Capture(folder).problems
+        capture = Capture(folder)
+        if any(replica.size > MAX_RANKS for replica in capture.replicas):
+            raise ValueError("its dumps claim far more ranks than it holds")
+        _ = capture.problems
     except Exception as error:  # Foreign JSON can fit its schema and still be nonsense.
         reason = str(error).replace(f"{folder}/", "").rstrip(".")
         raise InvalidValueError(f"The archive's capture does not open: {reason[:500]}.") from None

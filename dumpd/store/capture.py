@@ -10,8 +10,9 @@ from typing import Any, Literal
 from dumpd.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.protocol.wording import listing, numbered, suggestion
 from dumpd.store.completeness import Replica
-from dumpd.store.files import read_versioned
+from dumpd.store.files import damaged, read_versioned
 from dumpd.store.folders import rank_folders, require_capture
+from dumpd.store.leases import Lease
 from dumpd.store.rank_reader import RankReader, Stored
 from dumpd.store.records import CHARTER_FILE, Charter, Firing, Statistics
 from dumpd.store.sglang import sglang_ranks
@@ -20,14 +21,24 @@ _PLACE = ("step", "rank", "replica", "call")
 
 
 def load(path: str | os.PathLike[str]) -> "Capture":
-    """Open the capture, or the dumps of SGLang's dumper, in the folder `path`."""
-    return Capture(require_capture(Path(path)))
+    """Open the capture, or the dumps of SGLang's dumper, in the folder `path`.
+
+    No controller deletes it until it is closed, or nothing refers to it any more.
+    """
+    folder = require_capture(Path(path))
+    try:
+        lease = Lease(folder)
+    except OSError as error:
+        raise damaged(folder, error) from None
+    # It may have been deleted before the lease was taken.
+    return Capture(require_capture(folder), lease)
 
 
 class Capture:
     """Reads manifests and journals when opened, and tensors only when asked."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+        self._lease = lease
         self.path = path
         charter_file = path / CHARTER_FILE
         self._charter = read_versioned(charter_file, Charter) if charter_file.exists() else None
@@ -46,6 +57,18 @@ class Capture:
 
     def __repr__(self) -> str:
         return f"<Capture {self.path}: {self.status}, {self.steps} steps>"
+
+    def close(self) -> None:
+        """Let the controller delete it."""
+        if self._lease is not None:
+            self._lease.close()
+            self._lease = None
+
+    def __enter__(self) -> "Capture":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
     @property
     def steps(self) -> int:

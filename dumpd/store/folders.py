@@ -21,6 +21,11 @@ def is_capture(path: Path) -> bool:
     return (path / CHARTER_FILE).is_file() or holds_dumps(path) or bool(rank_folders(path))
 
 
+def is_foreign(capture: Path) -> bool:
+    """Whether another tool wrote it, so that opening it loads torch."""
+    return holds_dumps(capture) and not rank_folders(capture)
+
+
 def created(capture: Path) -> float:
     """When the capture began. File times would not survive a copy, so they are the last resort."""
     try:

@@ -2,24 +2,37 @@
 
 import fcntl
 import os
+import time
 from pathlib import Path
+from typing import Any
 
 from dumpd.errors import ConflictError
 
+_READER_WAITS_SECONDS = 1.0
+"""The controller takes a capture for a moment just to see whether it could delete it."""
+
 
 class Lease:
-    """Readers share one. Whoever deletes or takes over the folder needs it alone. It never waits."""
+    """Readers share one. Whoever deletes or takes over the folder needs it alone, and never waits."""
 
     def __init__(self, folder: Path, *, alone: bool = False) -> None:
         self.folder = folder
-        self._descriptor: int | None = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            fcntl.flock(self._descriptor, (fcntl.LOCK_EX if alone else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            self.close()
-            raise ConflictError(f"{folder} is being {'read' if alone else 'deleted'}. Try again later.") from None
-        except OSError:
-            pass  # Some filesystems have no locks, and their captures must still open.
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._descriptor: int | None = descriptor
+        deadline = time.monotonic() + (0 if alone else _READER_WAITS_SECONDS)
+        while not _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
+            if time.monotonic() >= deadline:
+                self.close()
+                raise ConflictError(
+                    f"{folder} is being read, by a comparison, a download or dumpd.load. Try again once that has ended."
+                    if alone
+                    else f"{folder} is being deleted. Choose another capture."
+                )
+            time.sleep(0.01)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy takes a reader's lease of its own, since a descriptor must be closed only once."""
+        return Lease, (self.folder.absolute(),)
 
     def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, None
@@ -36,3 +49,13 @@ class Lease:
         # A request that is cancelled may never reach its own `close`.
         if hasattr(self, "_descriptor"):
             self.close()
+
+
+def _lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # Some filesystems have no locks, and their captures must still open.
+    return True

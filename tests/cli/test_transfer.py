@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import tarfile
 
+import psutil
 import pytest
 import torch
 
@@ -187,6 +188,10 @@ def test_every_file_of_sglangs_dumper_travels_whatever_its_name(controller, tmp_
     assert controller.client.upload_archive(f"{job}/c1", io.BytesIO(b"".join(pack(tmp_path)))).tensors == 4
     with local_capture(f"{controller.url}/captures/{job}") as folder:
         assert dumpd.load(folder).names() == names
+    assert [tensor.max for tensor in controller.client.tensors(job).tensors] == [1] * 4
+    with pytest.raises(InvalidRequestError, match="filter"):
+        controller.client.tensors(job, filter="(")
+    assert not [each for each in psutil.Process(controller.process.pid).memory_maps() if "libtorch" in each.path]
 
     (tmp_path / "new\nline").touch()
     with pytest.raises(dumpd.DumpdError, match="cannot hold the path"):

@@ -37,7 +37,7 @@ def test_the_async_client_captures_and_compares(controller):
         async with AsyncDumpClient(controller.url) as client:
             async with client.capture(job=job) as capture:
                 model(torch.ones(4))
-            return capture, await client.compare(job, capture.id)
+            return capture, await client.compare(controller.copy_of(job), capture.id)
 
     capture, summary = asyncio.run(main())
     assert (capture.status, capture.steps, summary.verdict, summary.cause) == ("complete", 1, "match", None)

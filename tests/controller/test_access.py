@@ -196,9 +196,10 @@ def test_no_capture_is_written_through_a_symlink(controller, tmp_path):
 
 def test_everything_is_private_and_the_group_can_write_each_folder(own_controller):
     job = own_controller.attach(model := mlp())
-    own_controller.client.step()
-    model(torch.ones(4))
-    own_controller.client.compare(job, job)
+    for _ in range(2):
+        own_controller.client.step()
+        model(torch.ones(4))
+    own_controller.client.compare(f"{job}/c1", job)
     paths = [own_controller.folder, *own_controller.folder.rglob("*")]
 
     assert [path for path in paths if path.stat().st_mode & stat.S_IRWXO] == []

@@ -12,10 +12,10 @@ from tests.support.processes import run_dumpd, wait_until
 
 def test_a_restart_keeps_settings_results_and_the_running_capture(own_controller):
     job = own_controller.attach(model := mlp())
-    own_controller.client.step(job=job, filter='kind == "output"')
+    own_controller.client.step(job=job)
     model(torch.ones(4))
-    summary = own_controller.client.compare(job, job)
-    own_controller.client.enable(job=job)
+    summary = own_controller.client.compare(own_controller.copy_of(job), job)
+    own_controller.client.enable(job=job, filter='kind == "output"')
     model(torch.ones(4))
 
     own_controller.kill()
@@ -30,6 +30,26 @@ def test_a_restart_keeps_settings_results_and_the_running_capture(own_controller
     capture = own_controller.finished(job)
     assert (capture.status, capture.steps) == ("complete", 3)
     assert own_controller.client.get_comparison(summary.id) == summary
+
+
+def test_a_database_that_cannot_be_opened_is_shown_and_costs_no_result(own_controller):
+    job = own_controller.attach(model := mlp())
+    own_controller.client.step()
+    model(torch.ones(4))
+    summary = own_controller.client.compare(own_controller.copy_of(job), job)
+    own_controller.process.terminate()
+    own_controller.process.wait()
+    own_controller.kill()
+    aside = (file := own_controller.folder / ".dumpd" / "state.db").rename(file.with_name("aside"))
+    file.mkdir()
+    own_controller.start()
+    assert "state.db" in own_controller.client.state().warnings[0]
+
+    own_controller.kill()
+    file.rmdir()
+    aside.rename(file)
+    own_controller.start()
+    assert own_controller.client.records(summary.id).total
 
 
 def test_an_agent_may_start_first_and_ends_its_capture_without_a_controller(own_controller):

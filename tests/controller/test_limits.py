@@ -1,7 +1,11 @@
 """The quota, the retention time, pins, and the limits that agents hold by themselves."""
 
+import copy
 import gzip
+import io
+import re
 import shutil
+import tarfile
 
 import pytest
 import torch
@@ -68,16 +72,79 @@ def test_a_capture_that_fills_the_quota_is_stopped_and_kept_until_its_room_is_ne
         assert names(controller) == ["c2"]
 
 
-def test_an_upload_that_is_no_tar_or_cannot_fit_costs_no_capture(tmp_path):
+def tar_of_notes(size):
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w") as archive:
+        (member := tarfile.TarInfo("notes.txt")).size = size
+        archive.addfile(member, io.BytesIO(bytes(size)))
+    return stream.getvalue()
+
+
+def test_an_upload_costs_a_capture_only_once_it_is_accepted(tmp_path):
     small, large = (b"".join(pack(dumped(tmp_path, {"x": torch.rand(mib * 2**18)}).path)) for mib in (2, 3))
     with Controller(tmp_path / "dumps", "--quota", "3.5MiB") as controller:
         job = controller.attach(model := torch.nn.Identity())
         for _ in range(2):
             capture_a_mib(controller, job, model)
         controller.client.pin(f"{job}/c1")
-        for archive, status, left in [(gzip.compress(small), 400, "c2"), (large, 413, "c2"), (small, 201, "new")]:
+        for archive, status, left in [
+            (gzip.compress(small), 400, "c2"),
+            (large, 413, "c2"),
+            (iter([large]), 413, "c2"),
+            (tar_of_notes(2**21), 400, "c2"),
+            (small[:-4000], 400, "c2"),
+            (small[: 2**20] + bytes(8) + small[2**20 + 8 :], 400, "c2"),
+            (iter([small]), 201, "new"),
+        ]:
             answer = controller.http.put(f"/captures/{job}/new/archive", content=archive)
             assert (answer.status_code, sorted(names(controller))) == (status, ["c1", left])
+
+
+def test_an_upload_under_way_counts_for_nothing_and_yields_to_a_late_pin(tmp_path):
+    archive = b"".join(pack(dumped(tmp_path, {"x": torch.rand(3 * 2**18)}).path))
+    with Controller(tmp_path / "dumps", "--quota", "3.5MiB") as controller:
+        job = controller.attach(model := torch.nn.Identity())
+        for _ in range(2):
+            capture_a_mib(controller, job, model)
+
+        def used():
+            return re.search(r"\ndumpd_quota_used_bytes (\S+)", controller.client.metrics())[1]
+
+        def slowly():
+            yield archive[:-4000]
+            wait_until(lambda: sum(file.stat().st_size for file in controller.folder.glob(".incoming-*/*/*")) > 2**20)
+            before = used()
+            (controller.folder / "sign-of-a-round").write_bytes(bytes(1000))
+            wait_until(lambda: used() != before)
+            controller.client.pin(f"{job}/c2")
+            yield archive[-4000:]
+
+        assert controller.http.put(f"/captures/{job}/new/archive", content=slowly()).status_code == 413
+        assert names(controller) == ["c1", "c2"]
+
+
+def test_a_capture_that_is_refused_costs_neither_the_latest_nor_the_one_of_its_name(tmp_path):
+    with Controller(tmp_path / "dumps", "--quota", "1MiB") as controller:
+        job = controller.attach(model := Function(lambda x: x, **{"a" * 60: torch.nn.ReLU()}))
+        capture_a_mib(controller, job, model)
+        slow = {"enable": True, "filter": 'match("(non_intrusive__)?(a|aa)+$", name)'}
+        replacing = {**slow, "exp_name": "c1", "cleanup_previous": True}
+        for route, body in (("/configure", slow), ("/dumper/configure", replacing)):
+            assert "takes too long to match" in controller.http.post(route, json=body).json()["detail"]
+            assert controller.finished(f"{job}/c1").tensor("output").shape == MIB.shape
+        capture_a_mib(controller, job, model)
+        assert names(controller) == ["c2"]
+
+
+def test_a_capture_stays_while_it_or_a_copy_of_its_object_is_open(controller):
+    job = controller.attach(model := torch.nn.Identity())
+    folder = capture_a_mib(controller, job, model)
+    with dumpd.load(folder) as first:
+        assert controller.http.delete(f"/captures/{job}/c1").status_code == 409
+        second = copy.deepcopy(first)
+    assert controller.http.delete(f"/captures/{job}/c1").status_code == 409
+    assert torch.equal(second.tensor("output"), MIB)
+    del second
+    controller.client.delete_capture(f"{job}/c1")
 
 
 def test_another_jobs_latest_capture_gives_way_to_one_that_runs(tmp_path):
@@ -101,7 +168,7 @@ def test_the_retention_time_spares_what_is_pinned_running_or_not_its_own(tmp_pat
         running = controller.attach(mlp())
         controller.client.enable(job=running, name="running")
         model(torch.ones(4))
-        comparison = controller.client.compare(f"{job}/recorded", f"{job}/recorded")
+        comparison = controller.client.compare(f"{job}/recorded", f"{job}/pinned")
         controller.client.disable(job=job)
 
         wait_until(lambda: controller.http.get(f"/compare/{comparison.id}").status_code == 404)

@@ -26,19 +26,21 @@ def jobs(controller):
 
 @pytest.fixture
 def stuck(controller):
-    """A capture whose reader waits for ever, on a pipe where its journal should be."""
-    folder = controller.folder / new_job() / "c1"
-    with dumpd.record(folder):
-        dumpd.dump("x", 1)
+    """Two captures, whose reader waits for ever on a pipe where a journal should be."""
+    job = new_job()
+    for name in ("c1", "c2"):
+        with dumpd.record(folder := controller.folder / job / name):
+            dumpd.dump("x", 1)
     (journal,) = folder.rglob("journal.jsonl")
     journal.unlink()
     os.mkfifo(journal)
-    yield f"{folder.parent.name}/c1"
+    yield {"baseline": f"{job}/c1", "target": f"{job}/c2"}
     journal.unlink()
 
 
 def workers(controller):
-    return psutil.Process(controller.process.pid).children()
+    children = psutil.Process(controller.process.pid).children()
+    return [child for child in children if "dumpd.controller.foreign_worker" not in child.cmdline()]
 
 
 def test_compare_right_after_the_last_request(controller, jobs):
@@ -54,7 +56,7 @@ def test_compare_right_after_the_last_request(controller, jobs):
 
 
 def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(controller, stuck):
-    answer = controller.http.post("/compare", json={"baseline": stuck, "target": stuck, "wait": 0})
+    answer = controller.http.post("/compare", json={**stuck, "wait": 0})
     assert (answer.status_code, answer.json()["type"]) == (202, "progress")
     wait_until(lambda: workers(controller))
 
@@ -66,7 +68,7 @@ def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(co
 
 def test_a_crashed_worker_fails_only_its_own_comparison(controller, stuck):
     with pytest.raises(TimeoutError, match="goes on") as pending:
-        controller.client.compare(stuck, stuck, timeout=0)
+        controller.client.compare(**stuck, timeout=0)
     wait_until(lambda: workers(controller))[0].kill()
     with pytest.raises(ConflictError, match="worker exited with code -9"):
         controller.client.get_comparison(str(pending.value).split()[1], wait=60)

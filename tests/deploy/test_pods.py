@@ -1,6 +1,7 @@
 """The manifests' own commands and variables capture a model, and their limits keep a pod from being evicted."""
 
 import contextlib
+import io
 
 import distributed
 import httpx
@@ -19,6 +20,12 @@ def pod_spec(objects, name):
     return next(
         o["spec"]["template"]["spec"] for o in objects if o["metadata"]["name"] == name and "template" in o["spec"]
     )
+
+
+def copy_of(client, capture):
+    client.download_archive(capture, archive := io.BytesIO())
+    archive.seek(0)
+    return client.upload_archive("copies/c1", archive).id
 
 
 def live_ranks(client):
@@ -47,7 +54,7 @@ def test_the_pods_capture_compare_delete_and_stop_cleanly(build, token, name, se
             client.step(3)
             capture = client.get_capture(job, wait=60)
             assert (capture.status, capture.steps, capture.tensors) == ("complete", 3, 30 * ranks)
-            assert client.compare(job, job).verdict == "match"
+            assert client.compare(copy_of(client, job), job).verdict == "match"
             assert ("dumpd_collected_bytes_total 0.0" in client.metrics()) == (name == "sidecar")
             client.delete_capture(capture.id)
             assert list((cluster.disks[f"{workload}-0"] / "dumps" / job).iterdir()) == []
@@ -69,7 +76,7 @@ def test_the_controller_has_the_dask_workers_read_its_volume(build, token):
             wait_until(lambda: live_ranks(client) == 2 and len(dask.nthreads()) == 2, 120)
             client.step(3)
             assert client.get_capture("model", wait=60).status == "complete"
-            assert client.compare("model", "model").verdict == "match"
+            assert client.compare(copy_of(client, "model"), "model").verdict == "match"
             tasks = dask.run(lambda dask_worker: dask_worker.state.executed_count)
             assert sum(tasks.values()) > 1, "The first task only checks the set-up."
 
@@ -81,6 +88,7 @@ def test_eight_ranks_cannot_overfill_the_volume_of_a_pod_that_serves(build, name
         parse_size(each["value"]) for each in spec["containers"][0]["env"] if each["name"] == "DUMPD_MAX_BYTES"
     )
     flags = (flag for container in containers_of(spec) for flag in container.get("args", ()))
-    kept = next((parse_size(flag.partition("=")[2]) for flag in flags if flag.startswith("--quota")), ceiling)
+    # An upload is verified beside the captures that will give way to it.
+    kept = next((2 * parse_size(flag.partition("=")[2]) for flag in flags if flag.startswith("--quota")), ceiling)
     assert kept + 8 * ceiling < parse_size(spec["volumes"][0]["emptyDir"]["sizeLimit"])
     assert not any({"readinessProbe", "startupProbe"} & sidecar.keys() for sidecar in spec.get("initContainers", ()))

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 import dumpd
+from dumpd.protocol.messages import REDIAL_SECONDS
 from dumpd_client import ConflictError, DumpClient, InvalidRequestError
 from tests.support.cable import Cable
 from tests.support.models import mlp
@@ -66,6 +67,31 @@ def test_a_frozen_controller_blames_no_rank_when_it_wakes(own_controller, server
     assert (own_controller.finished(job).problems, own_controller.job(job).warnings) == ([], [])
 
 
+def test_a_controller_that_was_frozen_until_its_ranks_dialled_again_knows_each_once(own_controller, servers):
+    job, ranks = servers.replica(own_controller)
+    own_controller.client.step(2)
+    own_controller.process.send_signal(signal.SIGSTOP)
+    serve(ranks, 1)
+    with pytest.raises(TimeoutError):
+        DumpClient(own_controller.url, timeout=2 * REDIAL_SECONDS + 2).health()
+    own_controller.process.send_signal(signal.SIGCONT)
+    serve(ranks, 2)
+
+    assert own_controller.finished(job).problems == []
+    assert own_controller.client.diagnose(job=job).jobs[0].verdict == "healthy"
+    state = own_controller.job(job)
+    assert ([rank.alive for rank in state.ranks], state.warnings) == ([True, True], [])
+
+
+def test_a_rank_that_is_replaced_before_it_is_missed_leaves_no_twin(own_controller, servers):
+    job, (first,) = servers.replica(own_controller, size=1)
+    (second,) = servers.take(1)
+    second.join(own_controller.address, job)
+    wait_until(lambda: own_controller.live_ranks(job) == 2)
+    first.kill()
+    wait_until(lambda: [rank.alive for rank in own_controller.job(job).ranks] == [True], timeout=20)
+
+
 def test_a_request_whose_answer_is_lost_starts_one_capture(own_controller, servers):
     job, ranks = servers.replica(own_controller, size=1)
     lost = []
@@ -109,12 +135,13 @@ def test_a_bare_step_is_repeated_harmlessly_until_its_first_step_has_begun(contr
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
 def test_an_interrupted_comparison_is_marked_and_leaves_no_worker(own_controller, ending):
-    with dumpd.record(folder := own_controller.folder / "stuck" / "c1"):
-        dumpd.dump("x", 1)
+    for name in ("c1", "c2"):
+        with dumpd.record(folder := own_controller.folder / "stuck" / name):
+            dumpd.dump("x", 1)
     (journal,) = folder.rglob("journal.jsonl")
     journal.unlink()
     os.mkfifo(journal)
-    request = {"json": {"baseline": "stuck/c1", "target": "stuck/c1", "wait": 0}, "headers": {"Idempotency-Key": "k"}}
+    request = {"json": {"baseline": "stuck/c1", "target": "stuck/c2", "wait": 0}, "headers": {"Idempotency-Key": "k"}}
     first, again = (own_controller.http.post("/compare", **request).json()["id"] for _ in range(2))
     (worker,) = wait_until(psutil.Process(own_controller.process.pid).children)
 

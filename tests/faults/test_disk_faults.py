@@ -3,10 +3,12 @@
 import contextlib
 import os
 import shutil
+import signal
 import threading
 
 import pytest
 
+import dumpd
 from dumpd.agent import destination
 from dumpd_client import ConflictError, ControllerError
 from tests.support.hosts import Host
@@ -24,6 +26,12 @@ ONLY_INPUT = 'name == "input.0"'
 def host():
     with Host() as running:
         yield running
+
+
+def fill(path):
+    with contextlib.suppress(OSError), path.open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(4096))
 
 
 def test_a_rank_whose_disk_hangs_serves_on_obeys_and_counts_its_drops(own_controller, servers):
@@ -106,9 +114,7 @@ def test_a_disk_that_something_else_fills_loses_no_finished_step_and_no_command(
         controller.client.enable()
         serve(ranks, 1, 2)
         wait_for_steps(controller.folder / job / "c1", 2, ranks=2)
-        with contextlib.suppress(OSError), (controller.folder / "filler").open("wb", buffering=0) as filler:
-            while True:
-                filler.write(bytes(4096))
+        fill(controller.folder / "filler")
         serve(ranks, 3, 4)
 
         assert not controller.client.disable().jobs[0].enabled
@@ -119,6 +125,36 @@ def test_a_disk_that_something_else_fills_loses_no_finished_step_and_no_command(
         controller.start()
         assert controller.client.get_capture(job).status == "incomplete"
         controller.client.delete_capture(f"{job}/c1")
+
+
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
+def test_a_controller_that_starts_on_a_full_disk_keeps_its_results_and_catches_up(host, servers, tmp_path, ending):
+    disk, inside = host.mount(tmp_path / "disk", "8m"), [word for word in host.launcher if word != "--net"]
+    for name in ("c1", "c2"):
+        with dumpd.record(disk / "earlier" / name):
+            dumpd.dump("x", 1)
+    with Controller(tmp_path / "disk", log=tmp_path / "log", launcher=inside) as controller:
+        job, _ = servers.replica(controller, size=1)
+        summary = controller.client.compare("earlier/c1", "earlier/c2")
+        controller.process.send_signal(ending)
+        controller.process.wait()
+        controller.kill()
+        fill(filler := disk / "filler")
+        controller.start()
+
+        def is_behind():
+            return any("state.db" in warning for warning in controller.client.state().warnings)
+
+        wait_until(lambda: controller.live_ranks(job))
+        controller.client.configure(filter=ONLY_INPUT)
+        assert is_behind()
+        assert controller.client.records(summary.id).total
+        filler.unlink()
+        wait_until(lambda: not is_behind())
+        controller.kill()
+        controller.start()
+        assert controller.job(job).settings["filter"] == ONLY_INPUT
+        assert controller.client.get_comparison(summary.id) == summary
 
 
 def test_a_disk_that_turns_read_only_keeps_its_steps_and_takes_no_new_capture(host, servers, tmp_path):

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import time
@@ -44,9 +45,9 @@ def run_python(code, **environment):
 
 
 class Controller:
-    def __init__(self, folder, *flags, log=None, tls=None, **environment):
+    def __init__(self, folder, *flags, log=None, tls=None, launcher=(), **environment):
         """`log` is a file for its stderr, and `tls` the clients' SSLContext."""
-        self.folder, self._flags, self._agents = folder, flags, []
+        self.folder, self._flags, self._launcher, self._agents = folder, flags, launcher, []
         self.environment, self.log, self._tls = environment, log, tls
         self._ports = ("0", "0")
         self.start()
@@ -55,6 +56,7 @@ class Controller:
         """On the same ports as before, if it has run before."""
         ports = ("--port", self._ports[0], "--agent-port", self._ports[1])
         command = [sys.executable, "-m", "dumpd.demo.leash", "dumpd", "serve", "--dir", self.folder, *ports]
+        command = [*self._launcher, *command]
         with self.log.open("a") if self.log else contextlib.nullcontext() as log:
             streams = {"stdin": -1, "stdout": -1, "stderr": log, "text": True}
             self.process = subprocess.Popen([*command, *self._flags], env={**os.environ, **self.environment}, **streams)
@@ -112,7 +114,14 @@ class Controller:
         """A capture, or a job's newest, opened once it has ended."""
         info = self.client.get_capture(capture, wait=60)
         assert info.status != "recording"
-        return dumpd.load(self.folder / info.id)
+        with dumpd.load(self.folder / info.id) as opened:  # Closed, so that the test may go on to delete it.
+            return opened
+
+    def copy_of(self, capture):
+        """The id of a copy, in a job of its own. No capture may be compared with itself."""
+        copy = f"{new_job()}/copy"
+        shutil.copytree(self.finished(capture).path, self.folder / copy)
+        return copy
 
 
 class Ranks:

@@ -2,8 +2,8 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
-import tarfile
 from collections.abc import Iterator
+from pathlib import Path
 
 from fastapi import APIRouter, Request
 from fastapi.responses import StreamingResponse
@@ -15,6 +15,8 @@ from dumpd.controller.descriptions import describe_capture
 from dumpd.controller.routes.parameters import Wait
 from dumpd.errors import ConflictError, InvalidValueError
 from dumpd.store import archive
+from dumpd.store.folders import is_foreign
+from dumpd.store.space import bytes_under
 from dumpd_client import CaptureInfo
 
 _TAR = "application/x-tar"
@@ -37,6 +39,7 @@ class _Download(StreamingResponse):
 
 def archive_routes(controller: Controller) -> APIRouter:
     router, catalog = APIRouter(prefix="/captures/{job}/{name}/archive", tags=["captures"]), controller.catalog
+    housekeeping = controller.housekeeping
     # Each upload is measured against the room that is left, so they take turns.
     turn = asyncio.Lock()
 
@@ -59,13 +62,21 @@ def archive_routes(controller: Controller) -> APIRouter:
         folder = await asyncio.to_thread(catalog.place, job, name)
         await asyncio.to_thread(archive.refuse_existing, folder)
         async with turn:
-            length, body = declared_length(request), _BlockingBody(request)
-            archive.refuse_other_formats(await asyncio.to_thread(body.peek, tarfile.BLOCKSIZE))
-            if length > (room := await controller.housekeeping.make_room(length)):
+            if declared_length(request) > (room := await housekeeping.find_room()):
                 raise archive.too_large(room)
-            await asyncio.to_thread(archive.unpack, body.read, folder, room, catalog.root)
-        controller.housekeeping.forget(f"{job}/{name}")
-        return await asyncio.to_thread(describe_capture, folder, f"{job}/{name}")
+            await asyncio.to_thread(receive, _BlockingBody(request), folder, room, asyncio.get_running_loop())
+            housekeeping.forget(f"{job}/{name}")
+            await housekeeping.make_room()
+        return await asyncio.to_thread(describe_capture, folder, f"{job}/{name}", foreign=controller.foreign)
+
+    def receive(body: _BlockingBody, folder: Path, room: int, loop: asyncio.AbstractEventLoop) -> None:
+        with archive.staged(body.read, folder, room, catalog.root) as incoming:
+            (controller.foreign.check if is_foreign(incoming) else archive.check_capture)(incoming)
+            # What would have given way may have been pinned or opened while the archive arrived.
+            size = bytes_under(incoming)
+            if size > (room := asyncio.run_coroutine_threadsafe(housekeeping.find_quota(size), loop).result()):
+                raise archive.too_large(room)
+            archive.publish(incoming, folder)
 
     return router
 
@@ -87,11 +98,6 @@ class _BlockingBody:
     def __init__(self, request: Request) -> None:
         self._loop, self._pieces, self._held = asyncio.get_running_loop(), request.stream(), bytearray()
 
-    def peek(self, size: int) -> bytes:
-        while len(self._held) < size and self._take_piece():
-            pass
-        return bytes(self._held[:size])
-
     def read(self, size: int) -> bytes:
         if not self._held:
             self._take_piece()
@@ -99,14 +105,13 @@ class _BlockingBody:
         del self._held[:size]
         return block
 
-    def _take_piece(self) -> bool:
+    def _take_piece(self) -> None:
         arriving = asyncio.run_coroutine_threadsafe(self._next_piece(), self._loop)
         try:
-            self._held.extend(piece := arriving.result(_STALLED_SECONDS))
+            self._held.extend(arriving.result(_STALLED_SECONDS))
         except concurrent.futures.TimeoutError:
             arriving.cancel()
             raise InvalidValueError(f"The upload stalled for {_STALLED_SECONDS:g} s. Send it again.") from None
-        return bool(piece)
 
     async def _next_piece(self) -> bytes:
         return await anext(self._pieces, b"")

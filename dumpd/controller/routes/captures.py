@@ -1,4 +1,5 @@
 import asyncio
+import functools
 from pathlib import Path
 
 from fastapi import APIRouter
@@ -7,6 +8,7 @@ from dumpd.controller.controller import Controller
 from dumpd.controller.descriptions import describe_capture, list_tensors
 from dumpd.controller.routes.parameters import Limit, MaxSteps, Offset, Wait
 from dumpd.errors import ConflictError
+from dumpd.store.folders import is_foreign
 from dumpd_client import CaptureInfo, TensorPage
 from dumpd_client._models import CaptureList
 
@@ -19,9 +21,8 @@ def capture_routes(controller: Controller) -> APIRouter:
         await controller.wait(lambda: not any(map(jobs.is_recording, ids)), wait)
         # Asked before the files are read, so that a capture which ends meanwhile is not called incomplete.
         known = [(folder, id_, jobs.is_recording(id_)) for folder, id_ in zip(folders, ids, strict=True)]
-        return await asyncio.to_thread(
-            lambda: [describe_capture(*each[:2], is_recording=each[2], follows_symlinks=False) for each in known]
-        )
+        describe = functools.partial(describe_capture, follows_symlinks=False, foreign=controller.foreign)
+        return await asyncio.to_thread(lambda: [describe(*each[:2], is_recording=each[2]) for each in known])
 
     @router.get("")
     async def list_captures(job: str | None = None, wait: Wait = 0) -> CaptureList:
@@ -64,6 +65,7 @@ def capture_routes(controller: Controller) -> APIRouter:
     ) -> TensorPage:
         """Names, shapes, dtypes and statistics. `filter` is in the capture filter's language."""
         with catalog.borrow(f"{job}/{name}") as folder:
-            return list_tensors(folder, filter, offset, limit, max_steps)
+            read = controller.foreign.tensors if is_foreign(folder) else list_tensors
+            return read(folder, filter, offset, limit, max_steps)
 
     return router

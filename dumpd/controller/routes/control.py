@@ -14,13 +14,13 @@ def control_routes(controller: Controller) -> APIRouter:
     async def configure(request: Request, key: RetryKey = None) -> State:
         """Change settings, and answer once every rank has acknowledged. A key left out keeps its value."""
         body = await read_body(request, ConfigureBody)
-        return await commands.configure(body.job, body.changes(), Retry.of(key, body))
+        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=body.once)
 
     @router.post("/step", openapi_extra=documented(StepBody, {"count": 3}))
     async def step(request: Request, key: RetryKey = None) -> State:
-        """Capture the next `count` steps, then stop. It never pauses the model."""
+        """Capture the next `count` steps, then stop. Its settings hold for this capture alone."""
         body = await read_body(request, StepBody)
-        return await commands.configure(body.job, body.changes(), Retry.of(key, body), restart=True)
+        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=True)
 
     @router.post("/reset", openapi_extra=documented(JobBody, {}))
     async def reset(request: Request, key: RetryKey = None) -> State:

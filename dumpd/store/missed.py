@@ -1,0 +1,33 @@
+"""The mark of a job that was told to capture and did not. It lies in the job's folder, so it needs no controller."""
+
+import math
+from pathlib import Path
+
+import msgspec
+
+from dumpd.store.files import write_atomically
+from dumpd.store.folders import created
+
+MISSED_FILE = ".missed"
+
+
+class Missed(msgspec.Struct):
+    since: float
+    successors: list[str]
+    """The jobs that did capture, and that came only after this one's last capture."""
+
+
+def mark_missed(job_folder: Path, missed: Missed) -> None:
+    write_atomically(job_folder / MISSED_FILE, [msgspec.json.encode(missed), b"\n"])
+
+
+def missed_after(capture: Path) -> Missed | None:
+    """None unless its job has missed a command since this capture began."""
+    path = capture.absolute().parent / MISSED_FILE
+    try:
+        missed = msgspec.json.decode(path.read_bytes(), type=Missed)
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, RecursionError):
+        return Missed(math.inf, [])  # The mark says that much by being there.
+    return missed if created(capture) < missed.since else None
