@@ -168,6 +168,15 @@ def test_a_live_capture_reads_beside_the_model_and_drops_what_changed(controller
     wait_until(lambda: "dumpd-weights" not in [thread.name for thread in threading.enumerate()])
 
 
+def test_a_rank_that_spools_delivers_them(controller, tmp_path, monkeypatch):
+    monkeypatch.setenv("DUMPD_SPOOL", "1")
+    monkeypatch.setenv("DUMPD_DIR", str(tmp_path / "own"))
+    controller.client.step(1, job=(job := controller.attach(model := llama())), mode="stats")
+    with torch.inference_mode():
+        model(prompt())
+    assert Judged(held(tmp_path, model), controller.finished(job)).all_agree
+
+
 def test_a_live_capture_of_training_raises_no_alarm(controller, tmp_path):
     baseline, job = recorded(tmp_path, mlp(), X), controller.attach(model := mlp().train())
     model[0].bias.data += 1

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import dumpd
+from tests.support import sharded_weights
 from tests.support.captures import compared, new_folder, on_a_mesh, recorded
 from tests.support.models import llama, mlp
 from tests.support.parallel_styles import BATCH, BROKEN, SIZE, STYLES
@@ -16,17 +17,20 @@ from tests.support.weights import Judged
 pytestmark = pytest.mark.models
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("styles")
-    command = [sys.executable, "-m", "tests.support.parallel_styles", folder]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(SIZE)]
+def run_ranks(program, size, folder):
+    command = [sys.executable, "-m", f"tests.support.{program}", folder]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(size)]
     try:
-        assert [rank.wait() for rank in ranks] == [0] * SIZE
+        assert [rank.wait() for rank in ranks] == [0] * size
     finally:
         for rank in ranks:
             rank.kill()
     return folder
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return run_ranks("parallel_styles", SIZE, tmp_path_factory.mktemp("styles"))
 
 
 @pytest.mark.parametrize("style", [style.__name__ for style in STYLES])
@@ -48,6 +52,17 @@ def test_its_weights_are_put_together_and_the_wrong_rank_is_named(runs, tmp_path
         assert Judged(baseline, clean).all_agree, baseline.path
         found = Judged(baseline, broken).difference
         assert (found.module, found.ranks) == (BROKEN, [1]), baseline.path
+
+
+def test_weights_under_fsdp_are_put_together_from_their_placements(tmp_path):
+    run_ranks("sharded_weights", sharded_weights.SIZE, tmp_path)
+    whole = recorded(tmp_path, sharded_weights.network(), torch.ones(2, 8))
+    clean = [dumpd.load(tmp_path / style / "clean") for style in sharded_weights.STYLES]
+    for style, target in zip(sharded_weights.STYLES, clean, strict=True):
+        for baseline in (whole, *clean):
+            assert Judged(baseline, target).all_agree, (baseline.path, style)
+            found = Judged(baseline, dumpd.load(tmp_path / style / "broken")).difference
+            assert (found.name, found.ranks) == ("0.weight", [1]), (baseline.path, style)
 
 
 def test_stages_that_look_alike_are_told_by_what_they_hand_on(tmp_path):

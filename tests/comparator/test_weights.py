@@ -99,9 +99,10 @@ def test_with_equal_dtypes_one_last_bit_is_found_across_shards(tmp_path):
     assert ("The element at [200, 9]" in found.evidence, found.ranks) == (True, [1])
 
 
-def test_a_scale_smaller_than_one_rounding_is_found(tmp_path):
-    weight = random(256, 256)
-    assert "times 1.002" in pair(tmp_path, weight, (weight * 1.002).to(BF16)).difference.evidence
+def test_a_scale_smaller_than_one_rounding_is_found_unless_the_dtypes_explain_it(tmp_path):
+    weight = random(256, 256).to(BF16)
+    assert "times 1.001" in pair(tmp_path, weight.float(), weight.float() * 1.001).difference.evidence
+    assert pair(tmp_path, weight.float() * 1.001, weight).all_agree
 
 
 @pytest.mark.parametrize("edit", [lambda w: swap(w, 1, 6), lambda w: w[3, 2].zero_(), lambda w: swap(w[3].T, 0, 1)])

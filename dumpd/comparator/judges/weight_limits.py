@@ -40,12 +40,13 @@ class Rounding:
     relative: float
     """The largest error of one element."""
     absolute: float
-    coherence: float
-    """The share of that error which the whole norm may show, as it does where many elements are equal."""
+    coherence: float | None
+    """The share of that error which the whole norm may show, as it does where many elements are equal.
+    None where the dtypes differ: values that were once on the coarser grid all round back one way."""
     is_narrowed: bool
 
 
-NO_ROUNDING = Rounding(0.0, 0.0, 0.0, False)
+NO_ROUNDING = Rounding(0.0, 0.0, None, False)
 
 
 def rounding_between(baseline: Weight, target: Weight, *, models_match: bool) -> Rounding:
@@ -59,9 +60,8 @@ def rounding_between(baseline: Weight, target: Weight, *, models_match: bool) ->
     may_underflow = (len(dtypes) > 1 and "float16" in dtypes) or (fewer < more and fewer == _SIGNIFICANDS["float16"])
     repeats = max(shard.repeats for each in (baseline, target) for shard in each.shards)
     is_narrowed = models_match and (fewer < more or len({_SIGNIFICANDS.get(each, 0) for each in dtypes}) > 1)
-    return Rounding(
-        relative + _COMPUTED * is_computed, _FLOAT16_UNDERFLOW * may_underflow, 3 * repeats**0.5, is_narrowed
-    )
+    coherence = 3 * repeats**0.5 if is_alike else None
+    return Rounding(relative + _COMPUTED * is_computed, _FLOAT16_UNDERFLOW * may_underflow, coherence, is_narrowed)
 
 
 def _bits(weight: Weight, *, trusts_round_numbers: bool) -> int:
@@ -97,7 +97,7 @@ def _beyond_rounding(pairing: Pairing, rounding: Rounding) -> Marks:
         in_sums = (unit * min(_DEVIATIONS, root) + _OWN_SUM) * norms + leaning * totals + floor
         marks[at] = np.abs(left[0] - right[0]) > in_sums
         marks[at] |= np.abs(norms - others) > (unit + _OWN_DRIFT / 2) * norms + floor
-    if marks := _any(marks):
+    if (marks := _any(marks)) or rounding.coherence is None:
         return marks
     # A scale too small to show in one row shows in the whole, where rounding cancels further.
     drift = abs(pairing.distance.ratio - 1) - _OWN_DRIFT - rounding.absolute / (baseline.size or 1)
@@ -131,7 +131,9 @@ def _odd_lines(left: Array, right: Array, error: float) -> Array:
     largest = np.maximum.reduceat(norms, np.arange(0, len(norms), _GROUP)).repeat(_GROUP)[: len(norms)]
     noise = error * np.maximum(largest, math.sqrt(left[1].mean()))
     is_odd: Array = np.abs(np.sqrt(right[1]) - norms) > 3 * noise + _SCALE_ROUNDING * norms
-    is_odd |= np.abs(right[0] - left[0]) > 12 * noise + _SCALE_ROUNDING * (norms + np.abs(left[0]))
+    # Small values that lean one way may all become zero, and take their sum with them.
+    lost = np.abs(left[0]) * np.minimum(1, _SCALE_ROUNDING + 6 * noise / norms)
+    is_odd |= np.abs(right[0] - left[0]) > 12 * noise + _SCALE_ROUNDING * norms + np.nan_to_num(lost)
     return is_odd
 
 

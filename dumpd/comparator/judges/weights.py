@@ -185,8 +185,10 @@ class _Judge:
 
     def _quantized_marks(self, found: Discrepancy, lined: LinedUp) -> list[Marks]:
         def marks(pairing: Pairing) -> Marks:
-            if pairing.distance.residual <= self._usual.limit(*found.both, pairing):
-                return beyond_quantization(pairing)
+            if (apart := pairing.distance).residual <= self._usual.limit(*found.both, pairing):
+                # One huge element can make the step so large that whole rows become zero.
+                is_destroyed = apart.error > _DESTROYED and apart.residual > _DESTROYED * apart.ratio
+                return {} if is_destroyed else beyond_quantization(pairing)
             # Its own error is no yardstick, so the others' says where it differs.
             return beyond_rounding(pairing, replace(NO_ROUNDING, relative=2 * self._usual.relative)) or UNLOCATED
 

@@ -10,6 +10,10 @@ import numpy as np
 from dumpd.store.dtypes import Array
 from dumpd.store.fingerprints import EXTREME, Fingerprint
 
+_LEANING = 9.0
+"""A squared sum over the sum of squares. Values of random signs seldom reach it."""
+_TINY = 1e-100
+
 
 @dataclass(frozen=True, eq=False)
 class Marginals:
@@ -86,7 +90,7 @@ class Marginals:
 
 def joined(parts: Sequence[Marginals], axis: int, blocks: tuple[int, ...] = (1,)) -> Marginals:
     """Side by side along `axis`. With `blocks`, each part holds its share of several fused weights, in that ratio."""
-    places = places_of([part.shape[axis] for part in parts], blocks)
+    places = places_of(tuple(part.shape[axis] for part in parts), blocks)
     along = np.empty((2, sum(map(len, places))))
     owners: list[tuple[int, dict[int, Array]]] = []
     for part, place in zip(parts, places, strict=True):
@@ -96,7 +100,8 @@ def joined(parts: Sequence[Marginals], axis: int, blocks: tuple[int, ...] = (1,)
     return Marginals(tuple(axes), sum(part.extremes for part in parts), tuple(owners))
 
 
-def places_of(lengths: Sequence[int], blocks: tuple[int, ...]) -> list[Array]:
+@functools.lru_cache(maxsize=256)
+def places_of(lengths: tuple[int, ...], blocks: tuple[int, ...]) -> list[Array]:
     """Where each part's indices lie in the whole."""
     if len(blocks) == 1:
         return [np.arange(start := sum(lengths[:at]), start + length) for at, length in enumerate(lengths)]
@@ -128,8 +133,11 @@ def distance(baseline: Marginals, target: Marginals) -> Distance:
     squares, least, lines = 0.0, 0.0, 0
     for at in common_axes(baseline, target):
         left, right = baseline.axes[at], target.axes[at]
+        # Where a line's values lean one way its errors may too, and then they say little about the elements'.
+        trust = 1 / (1 + left[0] ** 2 / (_LEANING * left[1] + _TINY))
+        estimate = (trust * (right[0] - ratio * left[0]) ** 2).sum() * total / ((trust * left[1]).sum() + _TINY)
         # An axis with more indices gives the better estimate.
-        squares, lines = squares + left.shape[1] * _squared(right[0] - ratio * left[0]), lines + left.shape[1]
+        squares, lines = squares + left.shape[1] * float(estimate), lines + left.shape[1]
         least = max(least, _squared(np.sqrt(right[1]) - ratio * np.sqrt(left[1])))
     residual = math.sqrt(min(max(squares / max(1, lines), least), 4 * other) / total)
     return Distance(ratio, residual, math.hypot(ratio - 1, residual))

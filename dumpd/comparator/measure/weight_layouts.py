@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -65,7 +65,7 @@ def rank_by_rank(baseline: Weight, target: Weight) -> LinedUp:
 def line_up(baseline: Weight, target: Weight) -> LinedUp | None:
     """None where no layout gives the two one shape."""
     shards = _shards(baseline), _shards(target)
-    for declared in (True, False):
+    for declared in (True, False) if baseline.first.placements or target.first.placements else (False,):
         options = [_layouts(weight, may_infer=not declared) for weight in (baseline, target)]
         for fits in (_is_same_shape, _is_transposed, _may_be_padded):
             choices = [(left, right) for a, left in options[0] for b, right in options[1] if fits(a, b)]
@@ -92,21 +92,20 @@ def with_shards_moved(baseline: Weight, target: Weight, lined: LinedUp) -> tuple
     theirs, own = lined.layouts
     if len(own.cuts) != 1 or lined.is_transposed or len({shard.shape for shard in shards}) > 1:
         return None
-    whole, axis, found = _wholes(_shards(baseline), theirs)[0], own.cuts[-1], []
+    whole, axis = _wholes(_shards(baseline), theirs)[0], own.cuts[0]
+    found: list[tuple[LinedUp, list[int]]] = []
     # With shards out of place, the closest layout is no sign of which blocks they hold.
     for layout in filter(None, (_fused(shards, own, blocks) for blocks in [(1,), *_FUSED])):
-        slots = places_of([shards[0].shape[axis]] * layout.grid.shape[1], layout.blocks)
+        slots = places_of((shards[0].shape[axis],) * layout.grid.shape[1], layout.blocks)
         if sum(map(len, slots)) != whole.shape[axis]:
             continue
         wanted = np.array([whole.axes[axis][0, slot] for slot in slots])
         held = (np.array([shards[at].axes[axis][0] for at in copy]) for copy in layout.grid)
         orders = [_nearest(((wanted[:, None] - each) ** 2).sum(2)) for each in held]
-        grid = np.array(
-            [copy if order is None else copy[order] for copy, order in zip(layout.grid, orders, strict=True)]
-        )
-        again = _closest((_shards(baseline), shards), [(theirs, Layout(grid, layout.cuts, layout.blocks))], False)
-        if again and (moved := sorted(target.ranks[at] for at in grid[grid != layout.grid])):
-            found.append((again, moved))
+        if any(orders):
+            grid = np.array([copy[order or ...] for copy, order in zip(layout.grid, orders, strict=True)])
+            again = _closest((_shards(baseline), shards), [(theirs, replace(layout, grid=grid))], False)
+            found += [(again, sorted(target.ranks[at] for at in grid[grid != layout.grid]))] if again else []
     return min(found, key=lambda each: each[0].error, default=None)
 
 
@@ -174,7 +173,7 @@ def _fused(shards: list[Marginals], layout: Layout, blocks: tuple[int, ...]) -> 
     lengths = {shard.shape[layout.cuts[-1]] for shard in shards} if layout.cuts else set()
     if len(lengths) != 1 or min(lengths) % sum(blocks) or not min(lengths):
         return None
-    return Layout(layout.grid, layout.cuts, blocks, layout.is_declared)
+    return replace(layout, blocks=blocks)
 
 
 def _layouts(weight: Weight, *, may_infer: bool) -> Sequence[tuple[Shape, Layout]]:
