@@ -22,6 +22,7 @@ class Holding:
     key: str
     tensor: Tensor
     is_buffer: bool
+    is_computed: bool
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,7 +94,9 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 def _holdings(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[Holding]:
     seen.add(id(module))
     for is_buffer, tensors in enumerate(torch_private.own_tensors(module)):
-        yield from (Holding(plain_text(prefix + key), each, bool(is_buffer)) for key, each in tensors)
+        for key, tensor in tensors:
+            is_computed = torch_private.is_left_out_of_checkpoints(module, key)
+            yield Holding(plain_text(prefix + key), tensor, bool(is_buffer), is_computed)
     for name, child in torch_private.children(module):
         if id(child) not in seen and not can_be_called(inner := _unwrapped(child)):
             yield from _holdings(inner, f"{prefix}{name}.", seen)

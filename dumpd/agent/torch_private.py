@@ -42,6 +42,10 @@ def own_tensors(module: nn.Module) -> list[list[tuple[str, Tensor]]]:
     return [[(name, each) for name, each in list(kind.items()) if isinstance(each, Tensor)] for kind in kinds]
 
 
+def is_left_out_of_checkpoints(module: nn.Module, buffer: str) -> bool:
+    return buffer in vars(module).get("_non_persistent_buffers_set", ())
+
+
 def version_of(tensor: Tensor) -> int | None:
     """Counts its changes in place. A tensor made in inference mode keeps no count."""
     with torch._C.DisableTorchFunction():

@@ -28,6 +28,8 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True, gc=False):
     dtype: str
     shape: tuple[int, ...]
     is_buffer: bool = False
+    is_computed: bool = False
+    """A buffer that checkpoints leave out, such as a rotary table."""
     placements: tuple[Placement, ...] = ()
     data: bytes = b""
     """A vector's values. Otherwise the sum at each index of each axis in turn, and then the norms likewise."""

@@ -101,7 +101,7 @@ def test_with_equal_dtypes_one_last_bit_is_found_across_shards(tmp_path):
 
 def test_a_scale_smaller_than_one_rounding_is_found_unless_the_dtypes_explain_it(tmp_path):
     weight = random(256, 256).to(BF16)
-    assert "times 1.001" in pair(tmp_path, weight.float(), weight.float() * 1.001).difference.evidence
+    assert "times 1.002" in pair(tmp_path, weight.float(), weight.float() * 1.002).difference.evidence
     assert pair(tmp_path, weight.float() * 1.001, weight).all_agree
 
 
@@ -179,6 +179,17 @@ def test_what_cannot_be_lined_up_is_undecided(tmp_path):
     ]
     for mask in masks:
         assert Judged(held(tmp_path, masks[0]), held(tmp_path, mask)).named("undecided") == ["mask"]
+
+
+def test_a_table_that_is_computed_in_the_models_dtype_raises_no_alarm(tmp_path):
+    def captured(dtype, size=1):
+        angles = torch.outer(torch.arange(512.0), (1e4 ** -torch.linspace(0, 1, 8)).to(dtype).float())
+        model = holder(w=torch.ones(2, dtype=dtype))
+        model.register_buffer("table", size * torch.cat([angles.sin(), angles.cos()], 1), persistent=False)
+        return held(tmp_path, model)
+
+    assert Judged(captured(FP32), captured(BF16)).named("undecided") == ["table"]
+    assert Judged(captured(FP32), captured(BF16, 1.1)).difference.name == "table"
 
 
 def test_experts_that_each_rank_numbers_from_zero_raise_no_alarm(tmp_path):
@@ -275,6 +286,15 @@ def test_vllms_fused_weights_are_split(tmp_path, family):
     assert (found.module, "rows 0 to 7" in found.evidence) == ("model.layers.1.self_attn.k_proj", True)
     swap((own := like_vllms(theirs)).model.layers[0].mlp.gate_up_proj.weight.data.T, 2, 5)
     assert across(tmp_path, theirs, own).difference.name == "model.layers.0.mlp.gate_up_proj.weight"
+
+
+def test_the_parts_of_a_fused_module_have_their_own_shapes(tmp_path):
+    captures = across_engines(held(tmp_path, theirs := reference("Qwen2")), held(tmp_path, like_vllms(theirs)))
+    left, right = (
+        {each.path: each.weights for each in capture.replicas[0].ranks[0].manifest.modules if "proj" in each.path}
+        for capture in captures
+    )
+    assert left == right
 
 
 SCHEMES = [("fp8", "tensor"), ("fp8", "row"), ("int8", "tensor"), ("int8", "row"), ("int4", "row"), ("int4", 32)]

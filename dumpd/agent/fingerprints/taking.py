@@ -175,12 +175,12 @@ class Fingerprinter:
 
 
 def _outline(site: Site, held: Holding) -> Fingerprint:
-    fields: dict[str, Any] = {"dtype": ""}
+    fields: dict[str, Any] = {"dtype": "", "is_buffer": held.is_buffer, "is_computed": held.is_computed}
     with contextlib.suppress(Exception), torch_private.unobserved():
         fields["dtype"] = snapshot.dtype_name(held.tensor.dtype)
         if torch_private.is_dtensor(held.tensor):
             fields["placements"] = snapshot.placements_of(held.tensor)
-    return Fingerprint(site.info.path, held.key, shape=held.shape, is_buffer=held.is_buffer, **fields)
+    return Fingerprint(site.info.path, held.key, shape=held.shape, **fields)
 
 
 def _local(tensor: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
 from dumpd.store.completeness import never_ran
 
 _LARGEST_FLOAT16 = 65504.0
+_TABLE_NORM = 0.01
 _MANY_LINES = 0.25
 _NUMBER = re.compile(r"\d+")
 
@@ -44,6 +45,8 @@ def doubt_of(found: Discrepancy, runs: tuple[ReplicaWeights, ReplicaWeights], *,
         return "It is quantized in a way that cannot be lined up with the other run's."
     if is_buffer and "float16" in dtypes and len(dtypes) > 1 and max(map(_peak, found.both)) >= _LARGEST_FLOAT16:
         return "It has values beyond the range of float16."
+    if _is_table(found) and runs[0].main_dtype != runs[1].main_dtype:
+        return "It is a table that each model computed in its own dtype."
     if is_buffer and any(each.first.module in never_ran(each.holders) for each in found.both):
         return "Its module did not run, so nothing shows that it is not left over from earlier requests."
     if found.baseline.module_class != found.target.module_class and is_transposed(found.worst, found.rounding.relative):
@@ -73,6 +76,13 @@ def _doubt_of_layout(
     if not layout.cuts and _is_added_in_parts(found, weight, own):
         return "Its copies add up to the other run's, as those of a bias do that is added before a reduction."
     return None
+
+
+def _is_table(found: Discrepancy) -> bool:
+    """A rounded frequency shifts the late positions' phases by any amount, and leaves the norm as it is."""
+    first = found.target.first
+    keeps_norm = abs(found.worst.distance.ratio - 1) < _TABLE_NORM
+    return first.is_computed and not first.is_vector and "float" in first.dtype and keeps_norm
 
 
 def _is_cut_unlike(lined: LinedUp) -> bool:

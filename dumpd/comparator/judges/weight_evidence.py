@@ -73,8 +73,9 @@ def _factor(left: Array, right: Array, noise: float) -> str | None:
         return None
     factor = np.copysign(np.sqrt(right[1].sum() / total), (left[0] * right[0]).sum())
     gaps = right[0] - factor * left[0], np.sqrt(right[1]) - abs(factor) * np.sqrt(left[1])
-    rest = max((each**2).sum() for each in gaps)
-    if rest > (max(3 * noise, 0.005) * factor) ** 2 * max(total, (left[0] ** 2).sum()):
+    rest = np.sqrt(max((each**2).sum() for each in gaps) / max(total, (left[0] ** 2).sum()))
+    # What remains must be rounding, and too little to have made the factor.
+    if rest > max(3 * noise, 0.005) * abs(factor) or abs(factor - 1) < rest / 4:
         return None
     texts = (f"{factor:.{digits}g}" for digits in range(2 if noise > 0.05 else 3 if noise > 1e-3 else 4, 9))
     return next((text for text in texts if text != "1"), None)

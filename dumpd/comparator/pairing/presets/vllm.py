@@ -39,6 +39,8 @@ _VOCABULARY_WEIGHT = re.compile(r"(.*\.(embed_tokens|wte)|lm_head)\.weight")
 _QUERY_SIZED = ("attn.input.0", "attn.output", "o_proj.input.0")
 _STORED_TRANSPOSED = re.compile(r".*\.h\.\d+\.\w+\.c_\w+\.weight")
 
+Shapes = dict[str, tuple[int, ...]]
+"""Of each module's `weight`, by its path."""
 Sibling = Callable[[str], Stored | None]
 """Finds another tensor of the same step by its name."""
 
@@ -106,11 +108,12 @@ class _AsTransformers:
 
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]:
         modules = [msgspec.structs.replace(own[0], module_class=f"vllm.{own[0].module_class}")]
+        shapes, head = _weight_shapes(own), next((each.weights for each in own if each.path == "lm_head"), {})
         for module in own[1:]:
             if module.path == _HEAD:
-                modules.append(ModuleInfo("lm_head", "Linear", ""))
+                modules.append(ModuleInfo("lm_head", "Linear", "", weights=head))
             elif module.path != "lm_head" and not _VLLMS_OWN.fullmatch(module.path):
-                modules += (msgspec.structs.replace(module, path=path) for path in self._parts_of(module.path))
+                modules += _parts(module, paths, shapes) if len(paths := self._parts_of(module.path)) > 1 else [module]
         return modules
 
     def step(self, stored: list[Stored], shard: int) -> list[Stored]:
@@ -138,7 +141,7 @@ class _AsTransformers:
         return [changed(items[at], order=order) for order, at in enumerate(in_order)]
 
     def fingerprints(self, own: list[Fingerprint], modules: list[ModuleInfo]) -> list[Fingerprint]:
-        shapes = {module.path: module.weights.get("weight", ()) for module in modules}
+        shapes = _weight_shapes(modules)
         found: list[Fingerprint] = []
         for weight in (each for each in own if not _VLLMS_OWN.fullmatch(each.module)):
             if len(paths := self._parts_of(weight.module)) > 1:
@@ -252,24 +255,45 @@ def _split(item: Stored, paths: list[str], query_size: int | None) -> Iterator[S
         yield _moved(own, path, rest)
 
 
-def _split_weight(weight: Fingerprint, paths: list[str], shapes: dict[str, tuple[int, ...]]) -> Iterator[Fingerprint]:
+def _split_weight(weight: Fingerprint, paths: list[str], shapes: Shapes) -> Iterator[Fingerprint]:
     """The parts have the rows' sums, and the columns' stay under the fused name."""
     parent, _, word = weight.module.rpartition(".")
-    hidden = shapes.get(f"{parent.rpartition('.')[0]}.input_layernorm", ())
+    hidden = _hidden_shape(weight.module, shapes)
     if len(weight.shape) == 2 and weight.shape[:1] == hidden != weight.shape[1:]:
         weight = transposed_matrix(weight)  # As its 8-bit kernels want it.
-    height, output = (weight.shape or (0,))[0], shapes.get(f"{parent}.o_proj", ())
-    first = height // 2 if len(paths) == 2 else next((size for size in output[::-1] if (size,) != hidden), sum(hidden))
-    is_plain = weight.key in ("weight", "bias") and weight.shape[1:] in ((), hidden or weight.shape[-1:])
-    if not (is_plain and 0 < first < height):
+    if not (ends := _ends_of_parts(weight.module, weight.key, weight.shape, shapes)):
         unknown = msgspec.structs.replace(weight, unread="the sizes of its fused parts are unknown")
         yield from (msgspec.structs.replace(unknown, module=path) for path in paths)
         return
-    ends = [0, first, *([(height + first) // 2] if len(paths) == 3 else []), height]
     for at, path in enumerate(paths):
         yield msgspec.structs.replace(rows_of(weight, ends[at], ends[at + 1]), module=path)
     if weight.data and not weight.is_vector:
         yield columns_of([weight], parent, f"{word}.weight")
+
+
+def _weight_shapes(modules: list[ModuleInfo]) -> Shapes:
+    return {module.path: module.weights.get("weight", ()) for module in modules}
+
+
+def _hidden_shape(fused: str, shapes: Shapes) -> tuple[int, ...]:
+    return shapes.get(f"{fused.rsplit('.', 2)[0]}.input_layernorm", ())
+
+
+def _ends_of_parts(fused: str, key: str, shape: tuple[int, ...], shapes: Shapes) -> list[int]:
+    """The rows at which a fused weight's parts begin and end. Empty for a packed one."""
+    parent, _, word = fused.rpartition(".")
+    height, hidden, output = (shape or (0,))[0], _hidden_shape(fused, shapes), shapes.get(f"{parent}.o_proj", ())
+    queries = next((size for size in output[::-1] if (size,) != hidden), sum(hidden))
+    middles = [height // 2] if len(_FUSED[word]) == 2 else [queries, (height + queries) // 2]
+    is_plain = key in ("weight", "bias") and shape[1:] in ((), hidden or shape[-1:])
+    return [0, *middles, height] if is_plain and 0 < middles[0] < height else []
+
+
+def _parts(module: ModuleInfo, paths: list[str], shapes: Shapes) -> Iterator[ModuleInfo]:
+    ends = {key: _ends_of_parts(module.path, key, shape, shapes) for key, shape in module.weights.items()}
+    for at, path in enumerate(paths):
+        weights = {key: (own[at + 1] - own[at], *module.weights[key][1:]) for key, own in ends.items() if own}
+        yield msgspec.structs.replace(module, path=path, weights=weights)
 
 
 def _with_residual(item: Stored, sibling: Sibling, defers: bool) -> Iterator[Stored]:
