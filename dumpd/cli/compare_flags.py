@@ -77,7 +77,7 @@ def options_from(flags: Mapping[str, Any], config: Path | None) -> "Options":
 
     values = read_options(config) if config else {}
     try:
-        kept = validated(Options, values).model_dump(exclude_unset=True)
+        kept = validated(Options, values, from_text=True).model_dump(exclude_unset=True)
     except InvalidValueError as error:
         raise InvalidValueError(f"{config}: {error}") from None
     given = {key: value for key, value in flags.items() if key in Options.model_fields and value not in (None, [], ())}

@@ -18,9 +18,10 @@ class UserInput(BaseModel):
 Model = TypeVar("Model", bound=UserInput)
 
 
-def validated(model: type[Model], values: Mapping[str, Any]) -> Model:
+def validated(model: type[Model], values: Mapping[str, Any], *, from_text: bool = False) -> Model:
+    """With `from_text`, numbers and switches may be spelled out, as a YAML file's are."""
     try:
-        return model.model_validate(dict(values))
+        return model.model_validate(dict(values), strict=False if from_text else None)
     except ValidationError as error:
         raise InvalidValueError(" ".join(_explain(model, fault) for fault in error.errors()[:3])) from None
 

@@ -380,6 +380,21 @@ def test_a_bad_file_is_refused(tmp_path, text, words):
     assert words in str(refusal.value)
 
 
+def test_unquoted_code_keeps_what_follows_a_hash(program):
+    program.source.write_text("def f(seen):\n    seen.append(1)\n    seen.append(1)  # again\n    return seen\n")
+    program.file.write_text(f"""
+patches:
+  - target: {program.package}.code.f  # a comment
+    edits:
+      - match: seen.append(1)  # again
+        append: seen.append("t h # tp:replicated")
+      - match: return seen  # a comment
+        prepend: seen.append(1.10)  # a comment
+""")
+    Patcher(read_patches(program.file), program.refusals.append)
+    assert (program.load().f([]), program.refusals) == ([1, 1, "t h # tp:replicated", 1.1], [])
+
+
 def test_reading_and_waiting_import_neither_torch_nor_a_target(tmp_path):
     (path := tmp_path / "patches.yaml").write_text("patches: [{target: torch.nn.Linear.forward, edits: []}]")
     code = f"""

@@ -1,6 +1,7 @@
 """Applies edits to the lines of a function. Lines are matched whole, at any indentation."""
 
 import difflib
+import re
 from dataclasses import dataclass
 
 from dumpd.engines.patches.patch_file import Edit
@@ -36,7 +37,10 @@ def edited(lines: list[Line], edit: Edit) -> list[Line]:
 
 def _only_match(lines: list[Line], wanted: list[str]) -> tuple[int, int]:
     texts, size = [line.text.strip() for line in lines], len(wanted)
-    starts = [start for start in range(len(texts)) if texts[start : start + size] == wanted]
+    # A comment after an unquoted match may be the line's own, or the YAML file's.
+    for spelling in (wanted, [*wanted[:-1], re.split(r"\s+#", wanted[-1])[0]]):
+        if starts := [start for start in range(len(texts)) if texts[start : start + size] == spelling]:
+            break
     if len(starts) == 1:
         return starts[0], starts[0] + size
     whole = "\n".join(wanted)

@@ -79,6 +79,6 @@ class _PatchFile(UserInput):
 def read_patches(path: str | os.PathLike[str]) -> list[Patch]:
     values = read_options(Path(path), "patches")
     try:
-        return validated(_PatchFile, values).patches
+        return validated(_PatchFile, values, from_text=True).patches
     except InvalidValueError as error:
         raise InvalidValueError(f"{path} is not a valid file of patches. {error}") from None
