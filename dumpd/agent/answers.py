@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from dumpd.agent import torch_distributed
+from dumpd.agent import adapters, torch_distributed
 from dumpd.agent.flight_recorder import read_groups
 from dumpd.agent.link import Link
 from dumpd.agent.orders import Orders
 from dumpd.agent.sites import check_model
-from dumpd.agent.stacks import read_threads
+from dumpd.agent.stacks import read_threads, read_threads_with_roles
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.tracker import Tracker
@@ -100,12 +100,15 @@ class Answers:
 
     def _look(self, depth: topics.Depth) -> topics.Look:
         at, step, in_model = time.time(), self._tracker.counter, not self._tracker.quiet_seconds
-        threads, (world_rank, world_size) = read_threads(), torch_distributed.place_in_world()
+        is_idle = adapters.ask(lambda adapter: adapter.is_idle())
+        threads = read_threads_with_roles(self._tracker.paths, is_idle)
+        world_rank, world_size = torch_distributed.place_in_world()
         groups, blind_spots = read_groups(depth.limit)
         return topics.Look(
             at=at,
             step=step,
             in_model=in_model,
+            has_work=is_idle is False,
             world_rank=world_rank,
             world_size=world_size,
             groups=groups,

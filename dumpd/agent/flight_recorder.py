@@ -8,14 +8,13 @@ from typing import Any, Literal
 import torch
 
 from dumpd.agent import torch_distributed
-from dumpd.agent.torch_distributed import Registered
+from dumpd.agent.torch_distributed import SELF_RECORDING, Registered
 from dumpd.protocol.topics import Entry, Group
 
 Raw = Mapping[str, Any]
 
 _MAX_UNFINISHED = 2000
-_RECORDING_BACKENDS = ("gloo", "nccl", "xccl")
-_TITLE = re.compile(r"(?:\w+:)?(?P<op>\S*)(?: \d+(?:->|<-)(?P<peer>\d+))?")
+_TITLE = re.compile(r"(?:[\w-]+:)?(?P<op>\S*)(?: \d+(?:->|<-)(?P<peer>\d+))?")
 _DTYPES = {
     "Byte": "uint8",
     "Char": "int8",
@@ -44,9 +43,12 @@ def read_groups(limit: int) -> tuple[list[Group], list[str]]:
     groups: list[Group] = []
     blind_spots: list[str] = []
     for backend, dump in sorted(dumps.items()):
+        own = [each for each in after if each.backend == backend]
+        if not torch_distributed.is_safe_to_read(backend):
+            groups += (Group(**vars(each), reached=each.counter, is_unread=True) for each in own)
+            continue
         if blind_spot := _blind_spot(backend, dump, [each for each in before if each.backend == backend]):
             blind_spots.append(blind_spot)
-        own = [each for each in after if each.backend == backend]
         groups += groups_in(backend, None if blind_spot else dump, own, limit)
     return groups, list(dict.fromkeys(blind_spots))
 
@@ -56,8 +58,11 @@ def _blind_spot(backend: str, dump: Raw | None, registered: list[Registered]) ->
         return None
     if dump is None:
         return f"torch {torch.__version__} keeps no record of {backend}'s collectives. Use a newer one."
-    if backend not in _RECORDING_BACKENDS and not _entries_of(backend, dump):
-        return f"The {backend} back end has left nothing in torch's flight recorder. gloo and NCCL do."
+    if backend not in SELF_RECORDING and not (dump.get("pg_config") or _entries_of(backend, dump)):
+        return (
+            f"The {backend} back end has left nothing in torch's flight recorder. "
+            "Use torch 2.15 or later, with TORCH_FR_BUFFER_SIZE=2000."
+        )
     # The variable is read once and may have changed since. gloo notes a group when it is made, NCCL when it is used.
     is_due = backend == "gloo" or any(each.counter for each in registered)
     return _OFF if is_due and not (dump.get("pg_config") or dump.get("entries")) else None
@@ -122,8 +127,8 @@ def _state(raw: Raw) -> Literal["unfinished", "finished", "failed"]:
         return "finished"
     if not raw["retired"]:
         return "unfinished"
-    # gloo's entries stay "scheduled", and retire however they end.
-    return "finished" if raw["profiling_name"].startswith("gloo:") else "failed"
+    # Other back ends' entries may stay "scheduled", and retire however they end.
+    return "failed" if raw["profiling_name"].startswith(("nccl:", "xccl:")) else "finished"
 
 
 def _entry(raw: Raw, members: list[int]) -> Entry:

@@ -22,6 +22,7 @@ from dumpd.agent.packing import EngineStep
 from dumpd.agent.recorder import Recorder
 from dumpd.agent.recorders import QUIET_SECONDS, Captured, Recorders
 from dumpd.agent.step import Step, describe
+from dumpd.agent.step_paths import StepPaths
 from dumpd.agent.tags import current_request
 from dumpd.agent.training import BACKWARD_SECONDS
 from dumpd.protocol.messages import SETTLE_SECONDS
@@ -62,6 +63,7 @@ class StepCounter:
     def _start_afresh(self) -> None:
         self._lock = threading.RLock()
         self.meter = Meter()
+        self.paths = StepPaths()
         self._thread = _ThreadState()
         self._recorders = Recorders()
         self._running = 0
@@ -172,6 +174,7 @@ class StepCounter:
         thread = self._thread
         if thread.running or thread.is_warming_up:
             return False
+        self._note_path()
         with self._lock:
             if self._between_steps or (self._auto_step and self._root_ran):
                 self._close(thread.captured)
@@ -220,6 +223,10 @@ class StepCounter:
         with self._lock:
             self._complain(f"failed with {describe(error)}, and stops capturing. The model runs on.")
             self._recorders.fail(self.counter, f"stopped because dumpd itself failed with {describe(error)}.")
+
+    @contained
+    def _note_path(self) -> None:
+        self.paths.note()
 
     @contained
     def _note_silence(self, recorder: Recorder, step: Step) -> None:

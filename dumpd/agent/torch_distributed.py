@@ -7,9 +7,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.torch_version import TorchVersion
 
 from dumpd.agent.topology import in_process_group
 from dumpd.protocol.topics import Call
+
+_ON_DEVICES = ("nccl", "xccl")
+SELF_RECORDING = ("gloo", *_ON_DEVICES)
 
 
 @dataclass(frozen=True)
@@ -33,27 +37,43 @@ def registered_groups() -> list[Registered]:
     world = dist.distributed_c10d._world
     for group, ranks in list(world.pg_group_ranks.items()) if in_process_group() else ():
         for pair in world.pg_backend_config.get(group, "").split(","):
-            device, _, backend = pair.partition(":")
-            if backend and (group.group_name, backend) not in found:
-                found[group.group_name, backend] = Registered(
-                    group.group_name, group.group_desc, backend, list(ranks), _counter(group, device)
-                )
+            device, _, asked_for = pair.partition(":")
+            if asked_for:
+                backend, counter = _backend_of(group, device, asked_for)
+                registered = Registered(group.group_name, group.group_desc, backend, list(ranks), counter)
+                found.setdefault((group.group_name, backend), registered)
     return list(found.values())
 
 
-def _counter(group: Any, device: str) -> int | None:
+def _backend_of(group: Any, device: str, asked_for: str) -> tuple[str, int | None]:
+    """Its own name and its count of operations. What was asked for as "nccl" may be "nccl2", with another recorder."""
+    name = asked_for
     try:
-        return int(group._get_backend(torch.device(device))._get_sequence_number_for_group())
+        backend = group._get_backend(torch.device(device))
+        name = backend.name().lower() if asked_for.startswith("nccl") else asked_for
+        # torch numbers the other back ends' entries by itself, and not by their counters.
+        return name, int(backend._get_sequence_number_for_group()) if name in SELF_RECORDING else None
     except (RuntimeError, AttributeError):
-        return None
+        return name, None
+
+
+def is_safe_to_read(backend: str) -> bool:
+    """Earlier releases query a device's events after they have let go of the lock that keeps those alive."""
+    return backend not in _ON_DEVICES or TorchVersion(torch.__version__) >= "2.14.1"
 
 
 def dump_recorder(backend: str) -> dict[str, Any] | None:
-    """NCCL and XCCL each have a recorder of their own, and the other back ends share one. None if torch has none."""
-    bindings = torch._C._distributed_c10d
-    dump = getattr(bindings, f"_dump_{backend}_trace_json", None) or getattr(bindings, "_dump_fr_trace_json", None)
+    """None if torch has no recorder for it, or none that is safe to read."""
+    name = f"_dump_{backend if backend in _ON_DEVICES else 'fr'}_trace_json"
+    if not is_safe_to_read(backend) or (dump := getattr(torch._C._distributed_c10d, name, None)) is None:
+        return None
     # Its `onlyActive` would leave out nothing of gloo's, whose entries never count as completed.
-    return None if dump is None else dict(json.loads(dump(True, False)))
+    if backend in SELF_RECORDING:
+        return dict(json.loads(dump(True, False)))
+    try:
+        return dict(json.loads(dump(True, False, backend=backend)))
+    except TypeError:  # Before torch 2.15 they share gloo's recorder, whose groups say nothing of theirs.
+        return {"entries": json.loads(dump(True, False)).get("entries", [])}
 
 
 def call_in(frame: FrameType) -> Call | None:

@@ -75,7 +75,8 @@ def _worded(job: str, diagnosis: Diagnosis, witnesses: list[Witness], limits: Li
     findings = [Finding(**dataclasses.asdict(each)) for each in diagnosis.findings]
     if not findings:
         evidence = (
-            f"{counted(len(witnesses), 'rank')} answered. None is stuck in a collective, or late again and again."
+            f"{counted(len(witnesses), 'rank')} answered. Each makes progress or waits for a request, "
+            "and none is stuck in a collective, or late again and again."
         )
         return JobDiagnosis(
             job=job, verdict="healthy", replica=None, ranks=[], evidence=evidence, findings=[], notes=notes

@@ -168,7 +168,7 @@ class Hub:
             if (overslept := time.monotonic() - slept_at - _TICK_SECONDS) > _TICK_SECONDS:
                 self.roster.excuse(overslept, time.monotonic())
             # Sending is also how a closed connection comes to light.
-            await self.publish([rank for rank in self.roster.ranks.values() if rank.alive])
+            await self.publish(self.roster.to_address(time.monotonic()))
             self.roster.age(now := time.monotonic())
             self.complaints = {text: at for text, at in self.complaints.items() if now - at < _COMPLAINT_SECONDS}
             self._notify(None)

@@ -8,7 +8,7 @@ from dumpd.controller.questions import Reply
 from dumpd.controller.roster import Rank, by_replica
 from dumpd.errors import ConflictError
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
-from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, Depth, Draft, Group, Nothing
+from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, UNREAD, Depth, Draft, Group, Nothing
 from dumpd.protocol.wording import numbered
 from dumpd_client import _inspection as answers
 
@@ -42,8 +42,10 @@ class Inspection:
             for look in (reply.result for reply in replies)
         ]
         ranks = _by_rank(replies, told)
-        blind_spots = dict.fromkeys(spot for reply in replies if reply.result for spot in reply.result.blind_spots)
-        return answers.JobCollectives(job=job, ranks=ranks, warnings=[*blind_spots, *_unanswered(ranks)])
+        looks = [reply.result for reply in replies if reply.result]
+        warnings = [spot for look in looks for spot in look.blind_spots]
+        warnings += (UNREAD for look in looks for group in look.groups if group.is_unread)
+        return answers.JobCollectives(job=job, ranks=ranks, warnings=[*dict.fromkeys(warnings), *_unanswered(ranks)])
 
     async def stacks(self, job: str) -> answers.JobStacks:
         replies = await self._hub.ask(self.ranks(job), STACKS, Nothing())

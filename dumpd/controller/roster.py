@@ -7,6 +7,7 @@ from dumpd.protocol.messages import HEARTBEAT_SECONDS, Identity, Status, WindowR
 
 _RECONNECT_SECONDS = 3 * HEARTBEAT_SECONDS
 _FORGET_SECONDS = 600.0
+_PROBE_SECONDS = 300.0
 
 
 @dataclass(eq=False)
@@ -16,6 +17,7 @@ class Rank:
     status: Status
     heard_at: float
     joined_at: float
+    addressed_at: float = 0.0
     connected: bool = True
     silent: bool = False
     gone: bool = False
@@ -56,10 +58,18 @@ class Roster:
             silence = now - rank.heard_at
             rank.silent = silence > self.patience
             rank.gone |= not rank.alive and silence > _RECONNECT_SECONDS
-            if silence > _FORGET_SECONDS:
+            # A frozen rank keeps its connection, and its job must not turn healthy by forgetting it.
+            if silence > _FORGET_SECONDS and not rank.connected:
                 self.ranks.pop(rank.boot, None)
         # A successor may have come while the rank still passed for alive.
         self._forget_replaced([rank for rank in self.ranks.values() if rank.gone])
+
+    def to_address(self, now: float) -> list[Rank]:
+        """The live ranks, and now and then a silent one, since only sending shows that a connection has closed."""
+        due = [rank for rank in self.ranks.values() if rank.alive or now - rank.addressed_at > _PROBE_SECONDS]
+        for rank in due:
+            rank.addressed_at = now
+        return [rank for rank in due if rank.connected]
 
     def excuse(self, seconds: float, now: float) -> None:
         """The controller itself was held up that long, so that much silence is not the ranks'."""

@@ -53,6 +53,10 @@ class Adapter:
         """True where the engine has its own way to compile a module."""
         return None
 
+    def is_idle(self) -> bool | None:
+        """Whether the engine has no request in hand, where its stack cannot show that. Asked from another thread."""
+        return None
+
     def after_import(self, module_name: str, prepare: Callable[[ModuleType], None]) -> None:
         def guarded_prepare(module: ModuleType) -> None:
             with self.guarded():

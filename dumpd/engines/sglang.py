@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
@@ -12,6 +13,8 @@ from dumpd.engines.adapter import Adapter, Hook
 _AXES = ("tp", "pp", "attn_dp", "attn_cp", "moe_ep")
 _GRAPH_RUNNERS = ("decode_cuda_graph_runner", "prefill_cuda_graph_runner")
 _HEALTH_CHECK = "HEALTH_CHECK"
+_IDLE_SECONDS = 2.0
+"""An idle scheduler spins, or sleeps for a second at a time."""
 
 
 class SglangAdapter(Adapter):
@@ -20,12 +23,24 @@ class SglangAdapter(Adapter):
     def __init__(self, package: str) -> None:
         super().__init__(package)
         self._axes: dict[str, tuple[int, int]] | None = None
+        self._idled_at: float | None = None
 
     def install(self) -> None:
+        self.after_import(
+            "sglang.srt.managers.scheduler", lambda it: self.wrap(it.Scheduler, "maybe_sleep_on_idle", self._note_idle)
+        )
         self.after_import("sglang.srt.model_executor.model_runner", self._prepare)
 
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         return self._axes
+
+    def is_idle(self) -> bool | None:
+        return None if self._idled_at is None else time.monotonic() - self._idled_at < _IDLE_SECONDS
+
+    def _note_idle(self, scheduler: Any) -> Hook:
+        """The scheduler comes here only when it holds no request at all."""
+        self._idled_at = time.monotonic()
+        yield None
 
     def _prepare(self, module: ModuleType) -> None:
         self.wrap(module.ModelRunner, "load_model", self._load_model)

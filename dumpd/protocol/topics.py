@@ -44,6 +44,8 @@ class Thread(_Part):
     name: str
     frames: list[Frame]
     call: Call | None = None
+    role: Literal["idle", "working"] | None = None
+    """Whether it is known to wait for a request. None for one that has no part in the model's work."""
 
 
 class Threads(_Part):
@@ -80,6 +82,14 @@ class Group(_Part):
     counter: int | None = None
     """The back end's own count of operations. gloo's includes sends and recvs, which leave no other trace."""
     entries: list[Entry] = []
+    is_unread: bool = False
+    """Its recorder is not safe to read, so only its counter is known."""
+
+
+UNREAD = (
+    "Before torch 2.14.1, reading the flight recorder of NCCL or XCCL can crash a rank, so dumpd only counts their "
+    "collectives. Upgrade torch to have them listed, and to find mismatches and stragglers among them."
+)
 
 
 class Depth(_Part):
@@ -93,6 +103,8 @@ class Look(_Part):
     at: float
     step: Whole
     in_model: bool
+    has_work: bool = False
+    """Its engine says that it is not idle."""
     world_rank: int | None = None
     world_size: int | None = None
     groups: list[Group] = []

@@ -158,6 +158,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14.1", reason="reading NCCL's recorder is not safe before torch 2.14.1")
 def test_the_collectives_of_nccl_are_listed_while_the_device_is_busy(controller):
     printed = run_python(NCCL_RANK, ADDRESS=controller.address, URL=controller.url, NCCL_SOCKET_IFNAME="lo")
     calls = [[1, "all_reduce", [[4]], "float32", "finished"], [2, "broadcast", [[4]], "float32", "unfinished"]]

@@ -1,15 +1,19 @@
 """The diagnosis on made-up recorders: NCCL's, as its source fills it, and schedules that are too many to run."""
 
 import itertools
+import json
+from types import SimpleNamespace
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dumpd.agent.flight_recorder import groups_in
+from dumpd.agent import torch_distributed
+from dumpd.agent.flight_recorder import groups_in, read_groups
 from dumpd.agent.torch_distributed import Registered
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
-from dumpd.protocol.topics import Call, Look, Thread
+from dumpd.protocol.topics import Call, Group, Look, Thread
 
 GROUPS = {"0": [0, 1, 2], "1": [0, 1], "2": [1, 2], "3": [0, 2], "4": [0, 1, 2]}
 STATES = {"open": ("scheduled", False), "done": ("completed", True), "timed out": ("started", True)}
@@ -82,6 +86,67 @@ def test_a_rank_that_never_joined(state):
     for rank in ranks[:2]:
         rank.issue(state=state).issue(state=state)
     assert verdicts(ranks, times=(10, 10.3)) == [("never_joined", [2])]
+
+
+def counted_only(counts, role="working", call=None):
+    """The verdicts where NCCL's recorder is not read."""
+
+    def witness(rank, at):
+        group = Group(name="0", description="", backend="nccl", members=[0, 1, 2], is_unread=True)
+        group = group.model_copy(update={"reached": counts[rank], "counter": counts[rank]})
+        is_ahead = counts[rank] > min(counts)
+        thread = Thread(id=7, name="", frames=[], role="working" if is_ahead else role, call=call if is_ahead else None)
+        look = Look(at=at, step=1, in_model=False, world_rank=rank, world_size=3, groups=[group], threads=[thread])
+        return Witness("a", rank, 3, "n", look)
+
+    diagnosis = diagnose([[witness(rank, at) for rank in range(3)] for at in (10, 16)], Limits())
+    assert "2.14.1" in diagnosis.notes[0]
+    return [(finding.verdict, finding.ranks) for finding in diagnosis.findings]
+
+
+def test_counters_alone_show_who_never_joined_and_are_no_sign_of_health():
+    assert counted_only([5, 4, 5]) == [("never_joined", [1])]
+    assert counted_only([5, 5, 5]) == [("unknown", [])]
+    assert counted_only([5, 5, 5], "idle") == []
+    assert counted_only([4, 5, 5], "idle", Call(op="broadcast_object_list", group="0", peer=0)) == []
+
+
+@pytest.fixture
+def nccl(monkeypatch):
+    """Stands in for torch's side of one group that was asked for as "nccl"."""
+
+    def install(version, name, **recorders):
+        backend = SimpleNamespace(name=lambda: name, _get_sequence_number_for_group=lambda: 2)
+        group = type("Group", (), {"group_name": "0", "group_desc": "", "_get_backend": lambda *_: backend})()
+        world = SimpleNamespace(pg_group_ranks={group: [0, 1, 2]}, pg_backend_config={group: "cuda:nccl"})
+        monkeypatch.setattr(torch, "__version__", version)
+        monkeypatch.setattr(torch.distributed.distributed_c10d, "_world", world)
+        monkeypatch.setattr(torch_distributed, "in_process_group", lambda: True)
+        for binding, dump in recorders.items():
+            monkeypatch.setattr(torch._C._distributed_c10d, binding, dump, raising=False)
+        return read_groups(10)
+
+    return install
+
+
+def dump_of(backend):
+    return json.dumps({"entries": Recorder(0, backend).issue(state="done").issue().entries, "pg_config": {"0": {}}})
+
+
+@pytest.mark.parametrize(("version", "is_read"), [("2.13.0+cu130", False), ("2.14.0", False), ("2.14.1+cu130", True)])
+def test_nccls_recorder_is_read_only_where_that_cannot_crash_the_rank(nccl, version, is_read):
+    calls = []
+    [group], blind_spots = nccl(version, "nccl", _dump_nccl_trace_json=lambda *_: calls.append(1) or dump_of("nccl"))
+    assert (len(calls), len(group.entries), group.reached, blind_spots) == (is_read, 2 * is_read, 2, [])
+
+
+def test_nccl2_is_read_from_its_own_recorder_under_the_name_of_nccl(nccl):
+    [group], blind_spots = nccl("2.15.0", "nccl2", _dump_fr_trace_json=lambda *_, backend: dump_of(backend))
+    assert [(entry.op, entry.state) for entry in group.entries] == [
+        ("all_reduce", "finished"),
+        ("all_reduce", "unfinished"),
+    ]
+    assert (group.reached, blind_spots) == (2, [])
 
 
 def test_a_first_collective_that_waits_for_its_connection_has_no_entry():

@@ -68,6 +68,9 @@ def finding(controller, job):
         (hangs.recv_between_steps, {}, "deadlock", [0, 2], "in recv_between_steps (hangs.py"),
         (hangs.skips_its_transfers, {}, "deadlock", [0, 1], "Rank 2 is inside step 1, in wait"),
         (hangs.skips_a_new_group, {}, "unknown", [], "Rank 1 is outside the model, after step 0, in wait"),
+        (hangs.stands_after_the_model, {}, "unknown", [], "Ranks 0, 1, 2 are outside the model, after step 3, in wait"),
+        (hangs.stands_while_others_idle, {}, "unknown", [], "Rank 0 made no progress"),
+        (hangs.stands_beside_a_heartbeat, {}, "unknown", [], "< stands_beside_a_heartbeat (hangs.py"),
         (hangs.stands_in_the_model, {}, "unknown", [], "Ranks 0, 1, 2 stood in one module's call"),
     ],
     ids=lambda value: (
@@ -137,6 +140,13 @@ def test_a_straggler_and_not_the_rank_that_it_holds_up(controller, replica):
     assert diagnosis(controller, job.job, late_after={"pair01": 1}).verdict == "healthy"
     assert diagnosis(controller, job.job, late_after={"*": 1, "pair01": 0.1}).ranks == [1]
     assert "Did you mean 'pair02'?" in diagnosis(controller, job.job, late_after={"pair_02": 1}).notes[0]
+
+
+def test_a_stage_that_waited_for_its_input_is_not_blamed(controller, replica):
+    job = replica()
+    job.run(hangs.waits_for_an_earlier_stage)
+    found = diagnosis(controller, job.job)
+    assert (found.verdict, found.ranks, "waited for another stage" in found.evidence) == ("unknown", [], True)
 
 
 @pytest.mark.parametrize(

@@ -221,9 +221,39 @@ def straggles(rank, model):
         model(layer)
 
 
+def waits_for_an_earlier_stage(rank, model):
+    """Rank 2 is slow, and only rank 1, which receives from it, is seen to be late."""
+    group, one = pairs()[0, 1], torch.ones(1)
+
+    def stage():
+        time.sleep(0.25 * (rank == 2))
+        dist.send(one, 1) if rank == 2 else dist.recv(one, 2) if rank == 1 else None
+        reduce(group) if rank < 2 else None
+
+    for _ in range(7):
+        model(stage)
+
+
 def stands_in_the_model(rank, model):
     """As in an engine's own all-reduce, which torch.distributed does not see."""
     model(forever)
+
+
+def stands_after_the_model(rank, model):
+    """As a host does that has run ahead of its device, and waits for the sampled tokens."""
+    steps(rank, model)
+    forever()
+
+
+def stands_while_others_idle(rank, model):
+    steps(rank, model)
+    next_request() if rank else forever()
+
+
+def stands_beside_a_heartbeat(rank, model):
+    group = dist.new_group()
+    threading.Thread(target=lambda: [(reduce(group), time.sleep(0.05)) for _ in itertools.count()], daemon=True).start()
+    stands_after_the_model(rank, model)
 
 
 def skips_a_new_group(rank, model):

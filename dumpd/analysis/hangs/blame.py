@@ -117,6 +117,6 @@ def _why_unexplained(alike: list[Wait], at_work: set[int], world: World) -> str:
         return f"Nothing is known of {ranks_in_words(unseen)} of the process group. Call dumpd.attach there too."
     views = {rank: group for rank in needed for group in world[rank].groups if key_of(group) == key_of(wait.group)}
     lacking = [rank for rank, view in views.items() if all(entry.seq != wait.seq for entry in view.entries)]
-    if wait.kind == "collective" and lacking:
+    if wait.kind == "collective" and lacking and not wait.group.is_unread:
         return f"The recorder of {ranks_in_words(lacking)} does not reach back to it. Raise TORCH_FR_BUFFER_SIZE."
     return "No rank is missing from it, so it is slow, or a link or a device has failed. Ask again later."

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 
 from dumpd.analysis.hangs.blame import find_hangs, in_words
 from dumpd.analysis.hangs.findings import Fault, Kind, World, ranks_in_words, sentence, whereabouts
+from dumpd.analysis.hangs.liveness import find_lifeless
 from dumpd.analysis.hangs.mismatches import find_mismatches
 from dumpd.analysis.hangs.stalls import find_stall
 from dumpd.analysis.hangs.standstill import follow
 from dumpd.analysis.hangs.stragglers import Clocks, find_stragglers
 from dumpd.protocol.thresholds import EVERY_GROUP
-from dumpd.protocol.topics import Group, Look
+from dumpd.protocol.topics import UNREAD, Group, Look
 
 STUCK_AFTER_SECONDS = 5.0
 LATE_AFTER_SECONDS = 0.1
@@ -120,8 +121,10 @@ def _examine(rounds: list[list[Witness]], limits: Limits) -> tuple[list[tuple[st
     faults = [*mismatches, *hangs, *(Fault("unknown", frozenset(), spot) for spot in blind_spots)]
     is_settled = standstill.is_settled or is_explained
     if not (is_explained or hangs):
-        waiting = {wait.rank for wait in (*standstill.stuck, *standstill.others, *standstill.idle)}
-        stall, is_stall_settled = find_stall(worlds, waiting, limits.stuck_after)
+        waits = [*standstill.stuck, *standstill.others, *standstill.idle]
+        stall, is_stall_settled = find_stall(worlds, {wait.rank for wait in waits}, limits.stuck_after)
+        if stall is None and is_stall_settled and not blind_spots:
+            stall, is_stall_settled = find_lifeless(worlds, waits, limits.stuck_after)
         faults += [stall] if stall else []
         is_settled &= is_stall_settled
     faults += find_stragglers(world, _clocks(places), limits.late_in)
@@ -134,7 +137,7 @@ def _examine(rounds: list[list[Witness]], limits: Limits) -> tuple[list[tuple[st
             ranks = sorted(places[rank].rank for rank in fault.ranks if places[rank].replica == name)
             found.append(("past" if fault.is_past else fault.kind, Finding(fault.kind, name, ranks, evidence)))
 
-    notes = []
+    notes = [UNREAD] if any(group.is_unread for look in world.values() for group in look.groups) else []
     if standstill.idle:
         sources = sorted({rank for wait in standstill.idle for rank in wait.absent})[:2]
         where = (sentence(f"rank {rank} is {whereabouts(world[rank])}") for rank in sources)

@@ -74,7 +74,7 @@ def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def whereabouts(look: Look, thread_id: int | None = None) -> str:
+def whereabouts(look: Look, thread_id: int | None = None, depth: int = _FRAMES_SHOWN) -> str:
     """Where that thread is. By default the one that issued the rank's last collective, or else the main one."""
     if thread_id is None:
         entries = [group.entries[-1] for group in look.groups if group.entries]
@@ -82,6 +82,6 @@ def whereabouts(look: Look, thread_id: int | None = None) -> str:
     thread = next((each for each in look.threads if each.id == thread_id), look.threads[0] if look.threads else None)
     place = f"inside step {look.step}" if look.in_model else f"outside the model, after step {look.step}"
     frames = [frame for frame in (thread.frames[::-1] if thread else []) if not _MACHINERY.search(frame.file)]
-    shown = [*frames[:1], *(frame for frame in frames[1:] if not _STANDARD_LIBRARY.search(frame.file))][:_FRAMES_SHOWN]
+    shown = [*frames[:1], *(frame for frame in frames[1:] if not _STANDARD_LIBRARY.search(frame.file))][:depth]
     calls = " < ".join(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" for frame in shown)
     return f"{place}, in {calls}" if calls else place

@@ -32,8 +32,13 @@ def find_stall(worlds: Sequence[World], waiting: Collection[int], stuck_after: f
 def _places(look: Look) -> dict[int, object]:
     """For each thread inside a module, what stays the same until it leaves that call or exchanges anything."""
     traffic = [(group.counter, group.reached) for group in look.groups]
+    return {thread: (look.step, traffic, calls) for thread, calls in module_calls(look).items()}
+
+
+def module_calls(look: Look) -> dict[int, list[Frame]]:
+    """For each thread inside a module, its frames down to the innermost module's call."""
     return {
-        thread.id: (look.step, traffic, thread.frames[: calls[-1]])
+        thread.id: thread.frames[: calls[-1]]
         for thread in look.threads
         if look.in_model and (calls := [at for at, frame in enumerate(thread.frames) if _calls_a_module(frame)])
     }

@@ -56,7 +56,8 @@ def _traffic(look: Look, awaited_in: GroupKey) -> object:
     """Changes with each send, recv and collective, but for the collectives of threads that never use that group."""
     threads = {entry.thread for group in look.groups if key_of(group) == awaited_in for entry in group.entries}
     issued = (entry.issued_at for g in look.groups for entry in g.entries if entry.thread in threads or not threads)
-    return max(issued, default=None), [(group.counter or 0) - (group.reached or 0) for group in look.groups]
+    unlisted = [(group.counter or 0) - (0 if group.is_unread else group.reached or 0) for group in look.groups]
+    return max(issued, default=None), unlisted
 
 
 def _mark(wait: Wait, look: Look) -> object:

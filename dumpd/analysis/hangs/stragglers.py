@@ -7,12 +7,16 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dumpd.analysis.hangs.findings import FROM_A_SOURCE, Fault, World, by_seq, title_of, views_by_group
-from dumpd.protocol.topics import Group
+from dumpd.protocol.topics import Group, Look
 
 _RECENT_SECONDS = 60.0
 _MIN_TIMES = 5
 _MIN_SHARE_OF_TIME = 0.1
 _TIMES_MORE_THAN_OTHERS = 3
+_MAY_HAVE_WAITED = (
+    "It also sends or receives, which gloo does not record, so it may only have waited for another stage. "
+    "If that is usual, give this group a 'late_after' of its own."
+)
 
 Arrivals = dict[int, float]
 
@@ -44,13 +48,19 @@ def find_stragglers(world: World, clocks: Clocks, late_after: Callable[[Group], 
             others = statistics.median_high(len(each) for other, each in delays.items() if other != rank)
             # On a crowded machine every rank is late now and then.
             if len(late) >= _TIMES_MORE_THAN_OTHERS * others and lost >= _MIN_SHARE_OF_TIME * span:
-                yield Fault(
-                    "straggler",
-                    frozenset({rank}),
+                evidence = (
                     f"Rank {rank} came more than {threshold:g} s late to {len(late)} of the last {len(rows)} "
                     f"collectives of {title_of(group)}, by {statistics.median(d for _, d in late):.3f} s at the "
-                    f"median. That cost the others {lost:.1f} s of {span:.1f} s.",
+                    f"median. That cost the others {lost:.1f} s of {span:.1f} s."
                 )
+                if _unrecorded_transfers(world[rank]) < len(late):
+                    yield Fault("straggler", frozenset({rank}), evidence)
+                else:
+                    yield Fault("unknown", frozenset(), f"{evidence} {_MAY_HAVE_WAITED}")
+
+
+def _unrecorded_transfers(look: Look) -> int:
+    return sum((group.counter or 0) - (group.reached or 0) for group in look.groups if group.backend == "gloo")
 
 
 def _arrivals(views: dict[int, Group], world: World, clocks: Clocks) -> list[tuple[str, Arrivals]]:

@@ -64,7 +64,9 @@ def find_waits(world: World) -> list[Wait]:
             absent = _absent_from_call(wait, views.get(key_of(wait.group), {}), own)
             wait = replace(wait, kind="collective", absent=absent) if absent else wait
         waits.append(wait)
-    return [*waits, *(wait for each in views.values() for wait in _ended_alone(each))]
+    known = {(wait.rank, key_of(wait.group)) for wait in waits}
+    counted = (wait for key, each in views.items() for wait in _ahead(each, world) if (wait.rank, key) not in known)
+    return [*waits, *counted, *(wait for each in views.values() for wait in _ended_alone(each))]
 
 
 def _recorded(rank: int, look: Look) -> Iterator[Wait]:
@@ -104,12 +106,14 @@ def _group_of(call: Call, look: Look) -> Group | None:
 
 
 def _from_call(rank: int, thread: Thread, call: Call, group: Group) -> Wait:
+    # With no entries to go by, a call that moves objects stands for the operation inside it.
+    op, dtype = call.op, call.dtype
+    if group.is_unread and op.endswith("_object_list"):
+        op, dtype = op.removesuffix("_object_list"), None
     # The counter tells one call from the next of a loop.
-    if call.op not in _P2P_CALLS:
-        return Wait(rank, "unrecorded", group, call.op, group.counter, thread.id, peer=call.peer)
-    return Wait(
-        rank, "p2p", group, _P2P_CALLS[call.op], group.counter, thread.id, None, call.peer, call.tag, call.dtype
-    )
+    if op not in _P2P_CALLS:
+        return Wait(rank, "unrecorded", group, op, group.counter, thread.id, peer=call.peer)
+    return Wait(rank, "p2p", group, _P2P_CALLS[op], group.counter, thread.id, None, call.peer, call.tag, dtype)
 
 
 def _absent_from(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]) -> frozenset[int]:
@@ -148,6 +152,16 @@ def _with_peers(wait: Wait, own: dict[int, list[Wait]]) -> Wait:
     batch = [each for each in own[wait.rank] if wait.entry and each.entry and each.group is wait.group]
     peers |= {e.peer for e in batch if e.peer is not None and not counterpart(e, own.get(e.peer, []))}
     return replace(wait, absent=frozenset(peers & own.keys()), is_for_any=len(peers) > 1)
+
+
+def _ahead(views: dict[int, Group], world: World) -> Iterator[Wait]:
+    """By the counters alone: a rank with work in hand that has issued more collectives than others waits for those."""
+    reached = {rank: view.reached for rank, view in views.items() if view.is_unread and view.reached is not None}
+    least = min(reached.values(), default=0)
+    behind = frozenset(rank for rank, count in reached.items() if count == least)
+    for rank in sorted(reached.keys() - behind):
+        if any(thread.role == "working" for thread in world[rank].threads):
+            yield Wait(rank, "collective", views[rank], "a collective", least + 1, None, absent=behind)
 
 
 def _ended_alone(views: dict[int, Group]) -> Iterator[Wait]:

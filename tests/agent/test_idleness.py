@@ -1,0 +1,209 @@
+"""`healthy` takes progress, or a thread that is known to wait for its next request."""
+
+import asyncio
+import contextlib
+import http.server
+import multiprocessing
+import queue
+import socket
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from types import ModuleType, SimpleNamespace
+
+import httpx
+import pytest
+import torch
+
+from dumpd.engines.sglang import SglangAdapter
+from tests.support.models import mlp
+from tests.support.processes import wait_until
+
+
+class Server:
+    """What a thread can wait for. All of it ends with the test."""
+
+    def __init__(self, controller):
+        self.controller, self.net = controller, mlp()
+        self.job = controller.attach(self.net)
+        self.requests, self.replies, self.simple_queue = queue.Queue(), queue.Queue(), queue.SimpleQueue()
+        self.lock, self.ended, self.future = threading.RLock(), threading.Event(), Future()
+        self.sockets, self.pipes, self.threads = socket.socketpair(), multiprocessing.Pipe(), []
+        self.lock.acquire()
+
+    def model(self):
+        self.net(torch.ones(4))
+
+    def start(self, target):
+        self.threads.append(threading.Thread(target=target, args=(self,), daemon=True))
+        self.threads[-1].start()
+
+    def diagnosis(self):
+        wait_until(lambda: self.controller.job(self.job).ranks[0].step)
+        return self.controller.client.diagnose(job=self.job, stuck_after=0.5).jobs[0]
+
+    def close(self):
+        self.ended.set()
+        self.lock.release()
+        self.future.set_result(None)
+        for each in (self.requests, self.replies, self.simple_queue):
+            each.put(None)
+        self.pipes[1].send(None)
+        self.sockets[1].close()
+        for thread in self.threads:
+            thread.join()
+        self.sockets[0].close()
+
+
+@pytest.fixture
+def server(controller):
+    with contextlib.closing(Server(controller)) as running:
+        yield running
+
+
+def on_a_lock(server):
+    with server.lock:
+        pass
+
+
+def on_an_event(server):
+    server.ended.wait()
+
+
+def on_a_future(server):
+    server.future.result()
+
+
+def on_a_reply(server):
+    server.replies.get()
+
+
+def on_a_socket(server):
+    server.sockets[0].recv(1)
+
+
+def in_an_endless_loop(server):
+    while not server.ended.is_set():
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("wait", [on_a_lock, on_an_event, on_a_future, on_a_reply, on_a_socket, in_an_endless_loop])
+def test_a_thread_that_is_stuck_after_the_model_is_named(server, wait):
+    def serve(server):
+        while server.requests.get():
+            server.model()
+            wait(server)
+
+    server.requests.put(True)
+    server.start(serve)
+    found = server.diagnosis()
+    assert found.verdict == "unknown"
+    assert f"{wait.__name__} (test_idleness.py" in found.evidence
+
+
+def from_a_queue(server):
+    while server.requests.get():
+        server.model()
+
+
+def from_a_simple_queue(server):
+    while server.simple_queue.get():
+        server.model()
+
+
+def from_a_pipe(server):
+    while server.pipes[0].recv():
+        server.model()
+
+
+def from_a_socket(server):
+    while server.sockets[0].recv(1):
+        server.model()
+
+
+def after_a_warm_up(server):
+    server.model()
+    while server.replies.get():
+        server.model()
+
+
+def without_a_pause(server):
+    while not server.ended.wait(0.05):
+        server.model()
+
+
+@pytest.mark.parametrize(
+    "serve", [from_a_queue, from_a_simple_queue, from_a_pipe, from_a_socket, after_a_warm_up, without_a_pause]
+)
+def test_a_server_that_waits_for_a_request_or_takes_steps_is_healthy(server, serve):
+    for send in (server.requests.put, server.simple_queue.put, server.pipes[1].send, server.sockets[1].send):
+        send(b"1")
+    server.start(serve)
+    assert server.diagnosis().findings == []
+
+
+def test_a_thread_that_waits_for_the_device_counts_while_the_serving_one_is_idle(server):
+    event = SimpleNamespace(synchronize=server.sockets[0].recv)
+
+    def copy_out(server):
+        event.synchronize(1)
+
+    server.requests.put(True)
+    server.start(from_a_queue)
+    server.start(copy_out)
+    assert "in copy_out" in server.diagnosis().evidence
+
+
+def test_sglangs_scheduler_is_idle_only_while_it_says_so(monkeypatch):
+    adapter, scheduler = SglangAdapter("sglang"), type("Scheduler", (), {"maybe_sleep_on_idle": lambda self: None})
+    module = ModuleType("sglang.srt.managers.scheduler")
+    module.Scheduler = scheduler
+    monkeypatch.setattr(adapter, "after_import", lambda name, prepare: name == module.__name__ and prepare(module))
+    adapter.install()
+    assert adapter.is_idle() is None
+    scheduler().maybe_sleep_on_idle()
+    assert adapter.is_idle()
+    wait_until(lambda: adapter.is_idle() is False)
+
+
+def test_a_pool_is_healthy_until_one_of_its_workers_is_stuck(server):
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(server.model).result()
+        assert server.diagnosis().findings == []
+        pool.submit(on_a_reply, server)
+        evidence = server.diagnosis().evidence
+        server.replies.put(None)
+    assert "on_a_reply" in evidence
+
+
+def test_a_requests_own_thread_that_is_stuck_before_the_model(server):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            server.model() if self.path == "/" else on_an_event(server)
+            self.send_error(418)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as web, socket.socket() as client:
+        server.start(lambda _: web.serve_forever())
+        try:
+            httpx.get(f"http://127.0.0.1:{web.server_port}/", trust_env=False)
+            assert server.diagnosis().findings == []
+            client.connect(web.server_address)
+            client.send(b"GET /stuck HTTP/1.0\r\n\r\n")
+            assert "on_an_event" in wait_until(lambda: server.diagnosis().findings)[0].evidence
+        finally:
+            web.shutdown()
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+def test_an_event_loop_is_idle_unless_a_task_is_on_its_way_back_from_a_step(server, is_stuck):
+    async def answer():
+        server.model()
+        if is_stuck:
+            await asyncio.wrap_future(server.future)
+
+    async def main():
+        await asyncio.gather(answer(), asyncio.wrap_future(server.future))
+
+    server.start(lambda _: asyncio.run(main()))
+    found = server.diagnosis()
+    assert (found.verdict, "in answer (" in found.evidence) == ("unknown" if is_stuck else "healthy", is_stuck)
