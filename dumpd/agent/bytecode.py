@@ -30,7 +30,7 @@ def loops_around(code: CodeType, offset: int) -> set[int]:
     """The offset at which each begins. They are found by lines, since a `while` has its condition twice."""
     instructions, line, found = list(dis.get_instructions(code)), line_at(code, offset), set()
     for each in instructions:
-        if each.opname == "PUSH_EXC_INFO" and sys.version_info >= (3, 12):
+        if each.opname in ("PUSH_EXC_INFO", "CLEANUP_THROW") and sys.version_info >= (3, 12):
             break  # Handlers lie at the function's end, and jump back without being loops.
         if each.opcode in _JUMPS and each.argval <= each.offset and each.opname != _END_OF_AN_AWAIT:
             lines = [at for start, end, at in code.co_lines() if at and start <= each.offset and end > each.argval]

@@ -118,7 +118,8 @@ def test_the_size_of_a_step_follows_the_settings_and_names_cannot_reorder_text(p
     model.add_module("a\u202eb", torch.nn.Linear(256, 256))
     with Controller(tmp_path / "dumps") as controller:
         job = controller.attach(model)
-        with controller.client.capture(job=job, mode="stats"), torch.no_grad():
+        controller.client.configure(mode="stats")
+        with controller.client.capture(job=job), torch.no_grad():
             model(torch.ones(1024, 256))
         page.goto(controller.url)
         expect(page.locator("#preview")).to_contain_text("B a step, as in")
