@@ -5,16 +5,18 @@ import functools
 import itertools
 import json
 import weakref
+from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_dynamo_compiling, is_exporting
+from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent import torch_private
 from dumpd.agent.flatten import Lost, Opaque
 from dumpd.agent.interception import Call, ForwardInterception
+from dumpd.agent.torch_private import is_exporting
 
 _ENTER, _LEAVE, _DUMP = range(3)
 
@@ -73,7 +75,7 @@ def _outline(value: Any, tensors: list[Tensor], numbers: list[int], depth: int) 
 
         local = value.to_local() if isinstance(value, DTensor) else value
         if local.is_nested or local.layout is not torch.strided:
-            return '["lost"]'
+            return '["lost","a sparse or nested tensor"]'
         tensors.append(local.detach())
         return '["tensor"]'
     if value is None or isinstance(value, bool | str | float):
@@ -83,8 +85,10 @@ def _outline(value: Any, tensors: list[Tensor], numbers: list[int], depth: int) 
         return '["number"]'
     if depth < 8 and isinstance(value, list | tuple):
         return '["list",[' + ",".join([_outline(each, tensors, numbers, depth + 1) for each in value]) + "]]"
-    if depth < 8 and isinstance(value, Mapping):
-        members = list(value.items())
+    if depth < 8 and isinstance(value, dict | UserDict):
+        members = list((value.data if isinstance(value, UserDict) else value).items())
+    elif isinstance(value, Mapping):
+        return '["lost","a mapping that is no dict"]'
     elif depth < 8 and hasattr(type(value), "__dataclass_fields__"):
         members = [(field.name, getattr(value, field.name, None)) for field in dataclasses.fields(value)]
     else:
@@ -116,8 +120,8 @@ def _rebuilt(outline: list[Any], parts: dict[str, Any]) -> Any:
             return value
         case ["opaque", name]:
             return Opaque(name)
-        case ["lost"]:
-            return Lost("a sparse or nested tensor cannot leave a compiled graph")
+        case ["lost", what]:
+            return Lost(f"{what} cannot leave a compiled graph")
     return next(parts[outline[0]])
 
 

@@ -2,7 +2,7 @@
 
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 import numpy as np
@@ -22,18 +22,23 @@ def plain_data(value: Any, depth: int = 0) -> Any:
     """A copy of a scalar, or of nested lists of scalars. Anything else gives `NOT_PLAIN`."""
     if value is None or type(value) is bool:
         return value
-    if isinstance(value, np.generic):
+    if issubclass(type(value), np.generic):
         value = value.item()
-    if value is None or isinstance(value, _SCALARS):
+    if value is None or issubclass(type(value), _SCALARS):
         return _plain_scalar(value)
-    if not isinstance(value, (list, tuple)) or depth == _MAX_DEPTH:
+    if not issubclass(type(value), (list, tuple)) or depth == _MAX_DEPTH:
         return NOT_PLAIN
     items = []
-    for item in value:
+    for item in stored_elements(value):
         if (converted := plain_data(item, depth + 1)) is NOT_PLAIN:
             return NOT_PLAIN
         items.append(converted)
     return items
+
+
+def stored_elements(sequence: Any) -> Iterator[Any]:
+    """Of a list or a tuple, whose subclass may have a lazy `__iter__`."""
+    return list.__iter__(sequence) if issubclass(type(sequence), list) else tuple.__iter__(sequence)
 
 
 def _plain_scalar(value: Any) -> Any:

@@ -118,9 +118,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+without_overrides = torch._C.DisableTorchFunction
+"""Enough of `unobserved` for code that only asks for shapes."""
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 """What `torch.jit.is_tracing` asks, without its two Python calls."""
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
+"""torch 2.6 cannot tell."""
 
 
 def autocast_dtype() -> torch.dtype | None:
