@@ -87,9 +87,12 @@ class CallRecorder:
             self._training.read_weights(step)
         try:
             if step.rows is not None:
-                step.rows.read_packing()
+                names = (*site.parameters, *map(str, range(len(site.parameters), len(args))))
+                step.rows.read_packing(dict(zip(names, args, strict=False)) | kwargs)
         except Exception as error:
-            step.note_problem(f"the engine's adapter could not describe the batch ({describe(error)}).")
+            # An adapter words its own refusals. Any other error may quote a request.
+            why = describe(error) if type(error) is ValueError else type(error).__name__
+            step.note_problem(f"the engine's adapter could not describe the batch ({why}).")
         begun = self.observer.enter(step, site, args, kwargs)
         try:
             step.add_guides()

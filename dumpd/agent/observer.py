@@ -119,7 +119,7 @@ class Observer:
         for key, value in values:
             try:
                 slot = slots.get(key) or slots.setdefault(key, self._new_slot(site, key, within))
-                if step.rows and value is not None and slot.parameter in step.rows.bookkeeping:
+                if step.rows and value is not None and step.rows.is_bookkeeping(slot.parameter):
                     value = Opaque(type(value).__name__)
                 # Most values take a short way. It runs in caches that the model has just emptied, so each call counts.
                 held, is_kept = type(value), slot.is_always_kept

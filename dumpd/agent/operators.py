@@ -97,18 +97,22 @@ class _Mode(dispatch.QuietMode):
             self.guarded(self._note_weights, args)
             return NotImplemented  # It comes back as the operators and collectives that this rank really runs.
         if self.is_paused or not self.sites or (name := _name_of(func)) is None or dispatch.is_faking():
-            return func(*args, **kwargs)
+            return dispatch.run_as_called(func, args, kwargs)
         if self.collectives.is_any_pending:
             self.guarded(self.collectives.before_use, func, (args, kwargs))
         if is_collective(func):
             given = self.guarded(self.collectives.begin, func, args, kwargs, self._entry(name))
             self.guarded(self._add_all, given.inputs if given else ())
-            result = func(*args, **kwargs)
+            result = dispatch.run_as_called(func, args, kwargs)
             self.guarded(self.collectives.follow, given, result, self._is_selected)
         else:
-            result = func(*args, **kwargs)
+            result = dispatch.run_as_called(func, args, kwargs)
             self.guarded(self._add_result, func, name, args, result)
         return result
+
+    def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        if not self.is_paused and self.sites:
+            self.guarded(self._add_result, func, _name_of(func), args, result)
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:

@@ -3,6 +3,7 @@
 from dumpd.agent import topology, torch_private
 from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ballot import Ballot
+from dumpd.agent.ownership.vocabulary import vocabulary_of
 from dumpd.agent.selection import Selection
 from dumpd.agent.sites import Site
 from dumpd.errors import InvalidValueError
@@ -32,8 +33,9 @@ class Plan:
         self.operator_paths = {
             site.info.path for site in (*sites[:1], *self.hooked) if self.selection.can_match_operators(site)
         }
-        if settings.ops:
+        if settings.ops or settings.request_id is not None:
             dispatch.prepare_modes()
+        self.vocabulary = vocabulary_of(sites, settings.filter) if settings.request_id is not None else frozenset()
         self.weighted = sites if settings.params else []
         self.selected = [site for site in sites if self.selection.selects_module(site)]
         self.expected_paths = [site.info.path for site in self.hooked if self.selection.is_likely_to_match(site)]

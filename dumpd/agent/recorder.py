@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-from dumpd.agent import cuda
+from dumpd.agent import cuda, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.call_recorder import CallRecorder, Owner
 from dumpd.agent.fingerprints.taking import Fingerprinter
 from dumpd.agent.meter import Meter
+from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.passes import FirstPass
 from dumpd.agent.plan import Plan
@@ -53,6 +54,7 @@ class Recorder(CallRecorder):
         self.window = Window(first, settings.steps, is_selective=plan.awaited_request is not None)
         super().__init__(plan, self.window, meter, owner)
         self._request, self._is_eager = settings.request_id, settings.eager
+        self._vocabulary = plan.vocabulary
         self._saw_request = False
         self._settings, self._selection = settings, plan.selection
         limits, halt = (settings.max_bytes, plan.min_free_bytes), functools.partial(owner.halt, self)
@@ -134,16 +136,21 @@ class Recorder(CallRecorder):
             self.close_step(step)
             return None
         self._saw_request = True
-        if described.packing is not None or (self._request is not None and len(described.requests) > 1):
-            step.rows = Rows(described, self._request)
+        if self._request is None:
+            step.rows = Rows(described) if described.packing is not None else None
+        elif described.packing is not None or len(described.requests) > 1:
+            may_run_compiled = not runs_eagerly and torch_private.has_compiled_anything()
+            step.rows = RequestRows(described, self._request, self._vocabulary, may_run_compiled=may_run_compiled)
         if self._is_eager and not runs_eagerly:
             step.note_problem(_TOO_LATE)
         return step
 
     def may_keep(self, step: Step, *, is_its_pass: bool) -> bool:
         """Whether what this thread does now is the wanted request's, or can be cut down to it."""
-        if self._request is None or step.rows is not None:
+        if self._request is None:
             return True
+        if isinstance(step.rows, RequestRows):
+            return step.rows.claimant in (None, self._request)
         return is_its_pass if (request := current_request()) is None else request == self._request
 
     def note_silence(self, step: Step) -> None:

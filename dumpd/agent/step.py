@@ -17,9 +17,10 @@ from dumpd.agent import collectives, snapshot, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.cuda import DeviceCopy
 from dumpd.agent.flatten import Lost, Opaque
+from dumpd.agent.ownership.request_rows import NotShownError, RequestRows
 from dumpd.agent.passes import FirstPass
 from dumpd.agent.plain_data import plain_text
-from dumpd.agent.rows import MIXED_ROWS, Rows
+from dumpd.agent.rows import Rows
 from dumpd.agent.snapshot import Snapshot, UncapturableError
 from dumpd.store.records import Entry, Role, Statistics
 
@@ -90,19 +91,20 @@ class Step:
                 entry.dtype = snapshot.dtype_name(value.dtype)
                 entry.shape = tuple(value.shape)
                 self._add_host_memory(entry, value, memory, may_block)
-            elif value is None:
-                self._add_plain(entry, value, may_block)
+            elif isinstance(self.rows, RequestRows) and not self._screen(self.rows, entry, value):
+                return
             elif isinstance(value, Tensor):
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
                 self._add_tensor(entry, torch.from_numpy(np.array(value, order="C")), may_block)
-            elif self.rows and self.rows.is_private and _may_be_a_prompt(entry, value):
-                raise UncapturableError(MIXED_ROWS)
             else:
                 self._add_plain(entry, value, may_block)
         except Exception as error:
             reason = str(error) if isinstance(error, UncapturableError) else f"copying failed with {describe(error)}"
-            self._add_plain(entry, Lost(reason), may_block)
+            if isinstance(self.rows, RequestRows):
+                self._withhold(self.rows, entry, reason, may_block)
+            else:
+                self._add_plain(entry, Lost(reason), may_block)
 
     def add_when_waited(self, entry: Entry, buffer: Tensor) -> None:
         """For a buffer that a functional collective is filling."""
@@ -142,6 +144,31 @@ class Step:
             self._return_credit()
             batch, self._batch = self._batch, Batch(self)
         return batch
+
+    def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
+        """Whether there is anything to store. A tensor's rows are seen to later."""
+        if rows.is_claimed:
+            return True
+        if entry.tags and rows.is_shared:
+            tags, entry.tags = entry.tags, rows.screen.safe_tags(entry.tags) or None
+            for tag in sorted(tags.keys() - {*(entry.tags or ()), "request_id"}):
+                self.note_problem(f"the tag {tag!r} may be another request's. To keep a value, name it in the filter.")
+        if entry.kind != "manual" and (value is None or isinstance(value, Opaque)):
+            return rows.screen.safe_name(entry) == entry.name
+        if not (isinstance(value, Tensor | np.ndarray) or rows.screen.passes(entry, value)):
+            raise NotShownError
+        return True
+
+    def _withhold(self, rows: RequestRows, entry: Entry, reason: str, may_block: bool) -> None:
+        if entry.role:  # The engine's own account takes its place.
+            self.roles.discard(entry.role)
+        if not entry.selected:
+            return
+        entry.role = None
+        if (name := rows.screen.safe_name(entry)) != entry.name:
+            entry.name, entry.alias, entry.call = name, None, self.calls["withheld", name]
+            self.calls["withheld", name] += 1
+        self._add_plain(entry, Lost(reason), may_block)
 
     def _add_plain(self, entry: Entry, value: Any, may_block: bool) -> None:
         size = 0
@@ -271,10 +298,6 @@ def _giving(data: Snapshot) -> Callable[[], Snapshot]:
 
 def no_snapshot() -> None:
     return None
-
-
-def _may_be_a_prompt(entry: Entry, value: Any) -> bool:
-    return isinstance(value, list | str if entry.kind == "manual" else list) and bool(value)
 
 
 def describe(error: BaseException) -> str:

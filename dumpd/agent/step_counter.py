@@ -18,6 +18,7 @@ from dumpd.agent.containment import contained
 from dumpd.agent.eager import EagerSwitch
 from dumpd.agent.interception import Call
 from dumpd.agent.meter import Meter
+from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.recorder import Recorder
 from dumpd.agent.recorders import QUIET_SECONDS, Captured, Recorders
@@ -183,7 +184,9 @@ class StepCounter:
             self._running += 1
             thread.captured = self._recorders.latest
             if self._recorders.latest is not None:
-                self.hold(self._recorders.latest[1])
+                self.hold(step := self._recorders.latest[1])
+                if isinstance(step.rows, RequestRows):
+                    step.rows.begin_pass()
         return True
 
     def leave_step(self) -> None:
@@ -193,6 +196,8 @@ class StepCounter:
             self._running -= 1
             self._last_ran = thread.left_at = time.monotonic()
             if (captured := thread.captured) is not None:
+                if isinstance(rows := captured[1].rows, RequestRows):
+                    rows.end_pass()
                 self._note_silence(*captured)
                 self.release(*captured, flush=True)
             if self.eager.is_on:

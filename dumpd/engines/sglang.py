@@ -63,8 +63,12 @@ class SglangAdapter(Adapter):
         if runner.is_draft_worker or (is_alone and requests and all(rid.startswith(_HEALTH_CHECK) for rid in requests)):
             return
         lengths = _lengths(forward_batch, len(requests))  # Before the runner pads the batch.
+        # Beam search appends a row for each further beam, and does not say whose it is.
+        requests += [f"beam {number}" for number in range(len(lengths or ()) - len(requests))]
 
         def packing() -> Packing:
+            if lengths is None:
+                raise ValueError("only the device knows how many tokens each request has verified")
             return Packing(requests, lengths, forward_batch.input_ids, forward_batch.positions)
 
         with (
@@ -74,11 +78,14 @@ class SglangAdapter(Adapter):
             yield None
 
 
-def _lengths(batch: Any, requests: int) -> list[int]:
-    mode = batch.forward_mode
-    if mode.is_extend() and not mode.is_target_verify():
-        return list(batch.extend_seq_lens_cpu[:requests])
-    return [len(batch.input_ids) // max(1, requests)] * requests
+def _lengths(batch: Any, requests: int) -> list[int] | None:
+    mode, tokens = batch.forward_mode, len(batch.input_ids)
+    if not mode.is_target_verify():
+        return list(batch.extend_seq_lens_cpu) if mode.is_extend() else [1] * tokens
+    if (ragged := getattr(batch, "ragged_verify_layout", None)) is not None:
+        return None if ragged.verify_lens_cpu is None else list(ragged.verify_lens_cpu)
+    rows = max(1, requests, getattr(batch, "batch_size", 0))
+    return None if tokens % rows else [tokens // rows] * rows
 
 
 @contextlib.contextmanager

@@ -1,19 +1,25 @@
 """The model cannot tell that it is being captured."""
 
 import copy
+import dataclasses
 import gc
 import inspect
 import pickle
 import threading
 import weakref
+from collections import ChainMap, UserDict
+from collections.abc import Mapping
+from types import MappingProxyType
 
 import pytest
 import torch
 from torch import nn
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dumpd
 from dumpd.agent.recorder import Recorder
+from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import run_python, wait_until
 
@@ -154,14 +160,99 @@ def test_an_attached_model_can_be_scripted_and_traced(tmp_path):
 
 
 def test_a_result_that_raises_when_looked_at_does_not_reach_the_model(tmp_path):
-    class Touchy(dict):
-        def items(self):
+    class Touchy(torch.Tensor):
+        @property
+        def is_nested(self):
             raise KeyError("no")
 
     model = Function(Touchy)
     with dumpd.record(tmp_path, model):
         assert type(model()) is Touchy
     assert "capturing output failed with KeyError" in dumpd.load(tmp_path).problems[0]
+
+
+def draw(*_):
+    return torch.rand(2)
+
+
+class LazyMapping(Mapping):
+    __getitem__, __iter__, __len__ = draw, lambda _: iter("x"), lambda _: 1
+
+
+class LazyDict(dict):
+    __getitem__, items = draw, lambda _: [("x", draw())]
+
+
+class LazyUserDict(UserDict):
+    __getitem__ = draw
+
+
+class LazyList(list):
+    def __iter__(self):
+        yield draw()
+
+
+@dataclasses.dataclass
+class LazyField:
+    x: object
+
+    __getattribute__ = draw
+
+
+class Proxy:
+    __class__ = property(draw)
+
+
+@pytest.mark.parametrize(
+    ("make", "stored"),
+    [
+        (LazyMapping, None),
+        (lambda: MappingProxyType(LazyMapping()), None),
+        (lambda: LazyDict(x=draw), None),
+        (lambda: LazyUserDict(x=draw), None),
+        (lambda: LazyDict(x=torch.ones(1)), ["output.x"]),
+        (lambda: LazyUserDict(x=torch.ones(1)), ["output.x"]),
+        (lambda: ChainMap({"x": torch.ones(1)}, {"x": None}), ["output.x"]),
+        (lambda: LazyList([torch.ones(1)]), ["output.0"]),
+        (lambda: LazyField(torch.ones(1)), ["output.x"]),
+        (Proxy, []),
+    ],
+)
+def test_reading_a_lazy_result_runs_none_of_its_code(tmp_path, make, stored):
+    model, state = Function(make), torch.get_rng_state()
+    with dumpd.record(tmp_path, model, grads=stored is None):
+        model()
+    assert torch.equal(torch.get_rng_state(), state)
+    capture = dumpd.load(tmp_path)
+    assert capture.names() == (stored or [])
+    assert any("only by running code" in problem for problem in capture.problems) == (stored is None)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("settings", [{"ops": True}, {"request_id": "probe"}], ids=["ops", "request_id"])
+def test_following_operators_changes_no_bit(tmp_path, mode, autocast, settings):
+    def run(x):
+        square = x[0, :, :17]
+        return (
+            model.head(x[:, -1:]),
+            model.pair(x[0, :, :8], x[1, :, :8]),
+            functional.scaled_dot_product_attention(x, x, x),
+            torch.linalg.svdvals(x[0]),
+            torch.linalg.matrix_norm(x[0], "nuc"),
+            torch.linalg.eigvalsh(square + square.T),
+            torch.linalg.pinv(torch.complex(square, square.T)),
+            torch.pinverse(square),
+        )
+
+    torch.manual_seed(0)
+    model, x = Function(run, head=nn.Linear(256, 256), pair=nn.Bilinear(8, 8, 8)), torch.randn(3, 17, 256)
+    step = EngineStep(["probe"], lambda: Packing(["probe"], [3], torch.arange(3)))
+    with mode(), torch.autocast("cpu", enabled=autocast):
+        bare = model(x)
+        with dumpd.record(tmp_path, model, **settings), Adapter("ours").step(model, step):
+            assert [torch.equal(*both) for both in zip(model(x), bare, strict=True)] == [True] * len(bare)
+    assert "ops" not in settings or "op.aten.linalg_svdvals.output" in dumpd.load(tmp_path).names()
 
 
 @pytest.mark.parametrize("method", ["begin_step", "update_hooks", "note_silence", "close_step"])

@@ -11,25 +11,8 @@ import dumpd
 from dumpd.engines import Adapter, EngineStep, Packing
 from dumpd.engines.vllm import VllmAdapter
 from tests.support.captures import compared, during, recorded
+from tests.support.continuous import PROMPTS, generate_together
 from tests.support.models import Function, llama, mlp
-
-PROMPTS = {"before": [9, 8, 7, 6, 5], "probe": [1, 2, 3, 4, 5, 6, 7], "after": [200, 201, 202]}
-
-
-def generate_together(model, new_tokens):
-    from transformers import ContinuousBatchingConfig, GenerationConfig
-
-    generation = GenerationConfig(do_sample=False, eos_token_id=-1, pad_token_id=0)
-    batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)
-    manager = model.init_continuous_batching(generation, continuous_batching_config=batching)
-    for name, tokens in PROMPTS.items():
-        manager.add_request(tokens, request_id=name, max_new_tokens=new_tokens[name])
-    manager.start()
-    try:
-        results = [manager.get_result(timeout=120) for _ in PROMPTS]
-    finally:
-        manager.stop(block=True)
-    return {result.request_id: result.generated_tokens for result in results}
 
 
 def test_one_request_of_a_continuous_batch_is_captured_alone_and_matches_a_plain_pass(controller, tmp_path):
@@ -84,8 +67,10 @@ def test_what_cannot_be_told_apart_is_left_out_and_counted(tmp_path):
     model = embedding(summed=lambda x: x.sum(0), turned=lambda x: x.T, listed=lambda x: x[:, 0].tolist(), same=abs)
     capture = during(tmp_path, model, lambda _: serve(model, {77: 3, 2: 2}), request_id="r2")
 
-    assert capture.names() == ["input.0", "cu_seqlens_q", "request_ids", "same.input.0", "same.output", "output"]
-    assert "dropped 6 tensors: the request's rows could not be told" in capture.problems[0]
+    kept = ["turned.input.0", "turned.output", "same.input.0", "same.output"]
+    assert capture.names() == ["input.0", "cu_seqlens_q", "request_ids", *kept, "output"]
+    assert capture.tensor("turned.output").tolist() == [[2, 2]] * 4
+    assert "dropped 4 tensors: the request's rows could not be told" in capture.problems[0]
     stored = b"".join(path.read_bytes() for path in capture.path.rglob("*.safetensors"))
     assert not any(secret in stored for secret in (b"77.0", b"r77", torch.tensor(77.0).numpy().tobytes()))
 

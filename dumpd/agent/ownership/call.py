@@ -1,0 +1,43 @@
+"""One call of an operator, as the rules for rows see it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from dumpd.agent import torch_private_dispatch as dispatch
+from dumpd.agent.ownership.marks import Marks
+
+
+@dataclass
+class OperatorCall:
+    func: Any
+    args: Any
+    kwargs: dict[str, Any]
+    marks: Callable[[Tensor], Marks | None]
+    by_shape: Callable[[Tensor], Marks | None]
+    """The marks of a tensor that begins with the step's tokens, if it has them in their order."""
+    token_count: int
+    results: list[Tensor] = field(default_factory=list)
+
+    @functools.cached_property
+    def named(self) -> dict[str, Any]:
+        return dispatch.arguments_with_defaults(self.func, self.args, self.kwargs)
+
+    @functools.cached_property
+    def inputs(self) -> list[Tensor]:
+        keywords = [value for name, value in self.kwargs.items() if name not in dispatch.written_arguments(self.func)]
+        return list(tensors_in([self.args, keywords]))
+
+    def broadcast(self, tensor: Tensor, ndim: int) -> Marks | None:
+        return (marks := self.marks(tensor)) and marks.shifted(ndim - tensor.ndim)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for each in value:
+            yield from tensors_in(each)

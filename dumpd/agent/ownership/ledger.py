@@ -1,0 +1,149 @@
+"""Keeps marks by where a tensor lies in its storage, so that every view and every change in place shares them."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dumpd.agent import torch_private_dispatch as dispatch
+from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks
+
+
+@dataclass
+class _Region:
+    """The byte at `start + n` lies in the row `n % period // stride`."""
+
+    start: int
+    end: int
+    stride: int
+    period: int
+    marks: Marks
+    is_lent: bool = False
+    """The engine's own memory, which it will fill with the next batch."""
+
+    def rows_of(self, tensor: Tensor) -> tuple[int | None, Any, Any]:
+        """A view's outermost axis that crosses rows, and the first and last row that each index of it touches."""
+        size, shape = tensor.element_size(), tensor.shape
+        offset = (int(tensor.storage_offset()) * size - self.start) % self.period
+        steps = [(step * size, axis) for axis, step in enumerate(tensor.stride()) if shape[axis] > 1]
+        steps = sorted(each for each in steps if each[0] % self.period)
+        reach = sum(step * (shape[axis] - 1) for step, axis in steps) + size - 1
+        if not steps or offset // self.stride == (offset + reach) // self.stride:
+            return None, np.array([offset // self.stride]), np.array([(offset + reach) // self.stride])
+        step, axis = steps[-1]
+        starts = (offset + step * np.arange(shape[axis])) % self.period
+        return axis, starts // self.stride, (starts + reach - step * (shape[axis] - 1)) // self.stride
+
+    def read(self, tensor: Tensor) -> Marks:
+        marks = self.marks
+        if marks.is_constant:
+            return CONSTANT
+        if marks.axis is None:
+            return marks
+        if tensor.nbytes == self.period == self.end - self.start and tensor.is_contiguous():  # Most are whole.
+            place = len(marks.foreign), self.stride // tensor.element_size()
+            if place in (places := list(zip(tensor.shape, tensor.stride(), strict=True))):
+                return marks.at(places.index(place))
+        axis, first, last = self.rows_of(tensor)
+        if last.max() >= len(marks.foreign):
+            return marks.mixed()
+        seen = np.concatenate([[0], marks.foreign.cumsum()])
+        return Marks(seen[last + 1] > seen[first], axis, False, marks.columns)
+
+    def add(self, tensor: Tensor, written: Marks | None) -> None:
+        """The rest of each row stays as it was, so a row that was foreign stays so."""
+        if written is not None and written.is_constant:
+            return
+        axis, first, last = self.rows_of(tensor)
+        count = len(self.marks.foreign)
+        hit = np.ones(len(first), bool) if written is None else written.along(-1 if axis is None else axis, len(first))
+        if last.max() >= count:
+            foreign: Flags = np.full(count, hit.any())
+        else:
+            edges = np.bincount(first[hit], minlength=count + 1) - np.bincount(last[hit] + 1, minlength=count + 1)
+            foreign = edges.cumsum()[:count] > 0
+        columns = self.marks.columns if written is None or written.columns is None else written.columns
+        self.marks = Marks(self.marks.foreign | foreign, self.marks.axis, False, columns)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._storages: dict[int, tuple[object, list[_Region]]] = {}
+
+    def read(self, tensor: Tensor) -> Marks | None:
+        if not dispatch.has_plain_storage(tensor):
+            return CONSTANT if isinstance(tensor, nn.Parameter) else None
+        if not tensor.numel():
+            return CONSTANT
+        if (region := self._region_of(tensor)) is not None:
+            return region.read(tensor)
+        if isinstance(tensor, nn.Parameter):  # Noted for its views. A buffer may be a key-value cache.
+            self.lend(tensor, CONSTANT)
+            return CONSTANT
+        return None
+
+    def write(self, tensor: Tensor, marks: Marks | None) -> None:
+        if not dispatch.has_plain_storage(tensor) or not tensor.numel():
+            return
+        if tensor.nbytes != tensor.untyped_storage().nbytes():
+            if (region := self._region_of(tensor)) is not None:
+                region.add(tensor, marks)
+                return
+            if (known := self._storages.get(dispatch.storage_address(tensor))) is not None:
+                start, end = _bounds(tensor)
+                known[1][:] = [each for each in known[1] if each.end <= start or each.start >= end]
+        else:
+            self._storages.pop(dispatch.storage_address(tensor), None)
+        if marks is not None:
+            self._regions_of(tensor).append(_region(tensor, marks))
+
+    def lend(self, tensor: Tensor, marks: Marks) -> None:
+        """For memory that was filled before the step."""
+        if dispatch.has_plain_storage(tensor) and tensor.numel():
+            self._regions_of(tensor).insert(0, region := _region(tensor, marks))
+            region.is_lent = not marks.is_constant
+
+    def give_back(self) -> None:
+        """Forgets what the engine lent, and what has been freed."""
+        kept = ((address, *known) for address, known in list(self._storages.items()))
+        self._storages = {
+            address: (pin, [region for region in regions if not region.is_lent])
+            for address, pin, regions in kept
+            if not dispatch.is_freed(pin)
+        }
+
+    def _regions_of(self, tensor: Tensor) -> list[_Region]:
+        if (address := dispatch.storage_address(tensor)) not in self._storages:
+            self._storages[address] = dispatch.pin_address(tensor), []
+        return self._storages[address][1]
+
+    def _region_of(self, tensor: Tensor) -> _Region | None:
+        if (known := self._storages.get(dispatch.storage_address(tensor))) is None:
+            return None
+        start, end = _bounds(tensor)
+        return next((region for region in known[1] if region.start <= start and end <= region.end), None)
+
+
+def _bounds(tensor: Tensor) -> tuple[int, int]:
+    start, size = int(tensor.storage_offset()), tensor.element_size()
+    if tensor.is_contiguous():
+        return start * size, start * size + tensor.nbytes
+    reach = sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return start * size, (start + reach + 1) * size
+
+
+def _region(tensor: Tensor, marks: Marks) -> _Region:
+    start, end = _bounds(tensor)
+    axis, size = marks.axis, tensor.element_size()
+    if axis is not None and tensor.layout is torch.strided and tensor.shape[axis] == len(marks.foreign) > 1:
+        stride = tensor.stride(axis)
+        others = [(step, count) for at, (step, count) in enumerate(zip(tensor.stride(), tensor.shape, strict=True))
+                  if at != axis and count > 1]  # fmt: skip
+        outer = [step for step, _ in others if step >= stride]
+        period = min(outer, default=stride * len(marks.foreign))
+        inner_reach = sum(step * (count - 1) for step, count in others if step < stride)
+        if inner_reach < stride and period >= stride * len(marks.foreign) and not any(step % period for step in outer):
+            return _Region(start, end, stride * size, period * size, marks)
+    return _Region(start, end, end - start, end - start, marks.mixed())

@@ -1,0 +1,156 @@
+"""Cuts a step down to what is shown to be one request's."""
+
+import re
+from collections.abc import Iterator, Set
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dumpd.agent import torch_private
+from dumpd.agent import torch_private_dispatch as dispatch
+from dumpd.agent.flatten import flatten
+from dumpd.agent.ownership.marks import Flags, Marks
+from dumpd.agent.ownership.screen import Screen
+from dumpd.agent.ownership.watch import Watch
+from dumpd.agent.packing import EngineStep
+from dumpd.agent.rows import Rows, is_inside_experts, narrowed
+from dumpd.agent.snapshot import UncapturableError
+from dumpd.agent.tags import current_request
+from dumpd.store.records import Entry
+from dumpd.store.roles import is_of_head, last_word, role_by_name
+
+_BY_TOKEN = re.compile(r"(inputs?_embed(ding)?s|hidden_states?|residual|token_type_ids)$")
+_HANDED_ON = ("intermediate_tensors", "pp_proxy_tensors")
+_RESULTS = ("output", "output.0", "output.logits", "output.last_hidden_state")
+
+
+class NotShownError(UncapturableError):
+    def __init__(self) -> None:
+        super().__init__("the request's rows could not be told from other requests'. Leave it out with the filter")
+
+
+class RequestRows(Rows):
+    def __init__(self, step: EngineStep, wanted: str, vocabulary: Set[object], *, may_run_compiled: bool) -> None:
+        super().__init__(step)
+        self.screen = Screen({*vocabulary, wanted})
+        self.is_shared = not all(wanted in step.names_of(request) for request in step.requests)
+        self._wanted = wanted
+        self._outer_request = current_request()
+        self._may_run_compiled = may_run_compiled
+        self._watch = Watch(lambda tensor: self._axis(tensor.shape, self._counts[0]))
+        self._has_watched = self._is_watching = False
+        self._foreign: Flags = np.ones(0, bool)
+
+    @property
+    def claimant(self) -> str | None:
+        """Whose request this thread says it works on. A block around the whole step says nothing of its parts."""
+        return None if (request := current_request()) == self._outer_request else request
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.claimant == self._wanted
+
+    def begin_pass(self) -> None:
+        """The packing describes the step's first pass alone."""
+        if not self._has_watched:
+            self._has_watched = self._is_watching = True
+            dispatch.push_mode(self._watch)
+
+    def end_pass(self) -> None:
+        if self._is_watching:
+            self._is_watching = False
+            dispatch.remove_mode(self._watch)
+            self._watch.end()
+
+    def is_bookkeeping(self, parameter: object) -> bool:
+        """The request's own bounds and id are stored in place of the batch's."""
+        is_replaced = self._packing is not None and role_by_name(str(parameter)) in ("bounds", "requests")
+        return is_replaced or super().is_bookkeeping(parameter)
+
+    def read_packing(self, arguments: dict[str, Any]) -> None:
+        super().read_packing(arguments)
+        packing, count = self._packing, self._counts[0]
+        assert packing is not None
+        self._foreign = np.ones(count, bool)
+        for span in self._tokens:
+            self._foreign[span.start : span.stop] = False
+        self.screen.vocabulary |= {count, sum(map(int, packing.lengths)), len(packing.requests)}
+        given = [each for each in (packing.token_ids, packing.positions) if each is not None]
+        with torch_private.unobserved():
+            numbers = torch.from_numpy(np.repeat(np.arange(len(packing.lengths)), [*map(int, packing.lengths)]))
+            self._watch.begin(self._foreign, [*given, numbers])
+            for tensor in given:
+                if tensor.shape[-1:] == (count,):
+                    self._watch.vouch_for(tensor, tensor.ndim - 1)
+            for tensor, is_last in _by_token(arguments):
+                last = tensor.ndim - 1 if is_last and tensor.shape[-1:] == (count,) else None
+                if (axis := self._axis(tensor.shape, count) if last is None else last) is not None:
+                    self._watch.vouch_for(tensor, axis)
+
+    def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
+        """Raises `NotShownError` for a tensor that must be left out."""
+        if entry.kind == "param" or (not tensor.numel() and self.screen.safe_name(entry) == entry.name):
+            return tensor
+        marks = self._watch.marks_of(tensor) if tensor.numel() else None
+        if marks is None and self.is_claimed:
+            return tensor
+        if self._packing is None or tensor.layout is not torch.strided or is_inside_experts(entry):
+            raise NotShownError
+        if marks is not None and not marks.is_constant:
+            own = self._shown_rows(entry, tensor, marks)
+        elif marks is not None or self._has_the_engines_word(entry):
+            own = self._rows_by_shape(entry, tensor)
+            own = tensor if own is None and isinstance(tensor, torch.nn.Parameter) else own
+        else:
+            own = None
+        if own is None:
+            raise NotShownError
+        return own
+
+    def _is_wanted(self, request: str) -> bool:
+        return self._wanted in self._step.names_of(request)
+
+    def _shown_rows(self, entry: Entry, tensor: Tensor, marks: Marks) -> Tensor | None:
+        foreign, count = marks.foreign, self._counts[0]
+        if marks.columns is not None:
+            is_square = tensor.shape[-2:] == (count, count) and marks.axis in (None, tensor.ndim - 2, tensor.ndim - 1)
+            if not (is_square and all(np.array_equal(each, self._foreign) for each in (foreign, marks.columns))):
+                return None
+            return narrowed(narrowed(tensor, -1, self._tokens), -2, self._tokens)
+        if not foreign.any():
+            return tensor
+        if marks.axis is None:
+            return None
+        # Each token may have several rows in a row, as when heads are normalized one by one.
+        each, rest = divmod(len(foreign), count)
+        choices = [[range(span.start * each, span.stop * each) for span in self._tokens]] * (not rest)
+        if len(foreign) == self._counts[1] and (is_of_head(entry) or len(foreign) != count):
+            choices.insert(0, self._logits)
+        for spans in choices:
+            is_own = not any(foreign[span.start : span.stop].any() for span in spans)
+            if is_own and sum(map(len, spans)) == len(foreign) - foreign.sum():
+                return narrowed(tensor, marks.axis, spans)
+        return None
+
+    def _has_the_engines_word(self, entry: Entry) -> bool:
+        """The engine itself hands out the rows of the logits and of the root's result, by its packing."""
+        if entry.kind == "manual":
+            return last_word(entry.name) == "logits" and is_of_head(entry)
+        if self._may_run_compiled and (entry.name in _RESULTS or not self.is_shared):
+            return True
+        return is_of_head(entry) and not entry.is_of_root("input")
+
+
+def _by_token(arguments: dict[str, Any]) -> Iterator[tuple[Tensor, bool]]:
+    """The root's arguments that run over the tokens, and whether they may do so along their last axis."""
+    for place, (name, value) in enumerate(arguments.items()):
+        held = getattr(value, "tensors", value) if name in _HANDED_ON else value
+        for leaf_name, leaf in flatten(name, held):
+            role = role_by_name(leaf_name)
+            is_named = role in ("token_ids", "positions") or _BY_TOKEN.match(last_word(leaf_name)) or name in _HANDED_ON
+            # A number among the keys is a place in a list, whose items may be requests.
+            is_listed = any(key.isdecimal() for key in leaf_name.split(".")[1:])
+            if isinstance(leaf, Tensor) and not is_listed and (is_named or (not place and leaf is value)):
+                yield leaf, role == "positions"

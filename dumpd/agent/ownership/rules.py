@@ -1,0 +1,225 @@
+"""What each of torch's operators does to rows. One that has no rule here may carry any row into any other."""
+
+import functools
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dumpd.agent import torch_private_dispatch as dispatch
+from dumpd.agent.ownership import picks
+from dumpd.agent.ownership.call import OperatorCall, tensors_in
+from dumpd.agent.ownership.marks import CONSTANT, Marks, merged, of_requests
+
+Rule = Callable[[OperatorCall, Tensor], Marks | None]
+"""Gives the marks of one result."""
+
+_REORDERS = re.compile(r"permute|sort|shuffle|scatter|(?<!all_)gather|dispatch|all_?to_?all")
+_MASKED_BELOW = -9000
+
+
+@functools.lru_cache(maxsize=4096)
+def rule_for(func: Any) -> Rule:
+    namespace, _, name = dispatch.operator_name(func).rpartition("::")
+    if namespace not in ("aten", "higher_order"):
+        return _unknown_origin if _REORDERS.search(name) else _kernel
+    if (rule := _BY_NAME.get(name := name.removesuffix("_"))) is not None:
+        return rule
+    if "attention" in name or name == "_transformer_encoder_layer_fwd":
+        return _attention
+    if dispatch.is_pointwise(func):
+        return _pointwise
+    return _along_dims if {"dim", "dims"} & dispatch.argument_names(func) else _mixing
+
+
+def _unknown_origin(call: OperatorCall, result: Tensor) -> None:
+    return None
+
+
+def _mixing(call: OperatorCall, result: Tensor) -> Marks | None:
+    every = [call.marks(each) for each in call.inputs]
+    found = merged([marks and marks.mixed() for marks in every])
+    return None if found is None or (any(marks is None for marks in every) and not found.foreign.any()) else found
+
+
+def _pointwise(call: OperatorCall, result: Tensor) -> Marks | None:
+    return merged([call.broadcast(each, result.ndim) for each in call.inputs])
+
+
+def _like_first(call: OperatorCall, result: Tensor) -> Marks | None:
+    return call.broadcast(call.inputs[0], result.ndim)
+
+
+def _copy(call: OperatorCall, result: Tensor) -> Marks | None:
+    return call.broadcast(call.args[1], result.ndim) if isinstance(call.args[1], Tensor) else _filled(call, result)
+
+
+def _blank(call: OperatorCall, result: Tensor) -> Marks:
+    """With rows, for the model to fill one request at a time."""
+    sizes = list(result.shape)
+    if not (axes := [axis for axis, size in enumerate(sizes) if size > 1]):
+        return CONSTANT
+    axis = next((axis for axis in axes if sizes[axis] == call.token_count), axes[0])
+    return Marks(np.zeros(sizes[axis], bool), axis, is_constant=True)
+
+
+def _filled(call: OperatorCall, result: Tensor) -> Marks | None:
+    """Any number but those of masks may be a user's."""
+    value = call.args[-1]
+    is_usual = isinstance(value, int | float) and (value in (0, 1, -1) or value < _MASKED_BELOW)
+    return _blank(call, result) if is_usual else None
+
+
+def _unwritten(call: OperatorCall, result: Tensor) -> Marks | None:
+    """A kernel that torch does not see, such as Triton's, may fill it. With the tokens' shape, it has their order."""
+    return call.by_shape(result)
+
+
+def _along_dims(call: OperatorCall, result: Tensor) -> Marks | None:
+    dims = call.named.get("dim", call.named.get("dims"))
+    return merged([_without(call.marks(each), each, dims, result) for each in call.inputs])
+
+
+def _without(marks: Marks | None, given: Tensor, dims: Any, result: Tensor) -> Marks | None:
+    """After an operator that mixes the elements along `dims`, and may remove those."""
+    if marks is None or marks.axis is None:
+        return marks
+    mixed = {dim % given.ndim for dim in ([dims] if isinstance(dims, int) else dims or range(given.ndim))}
+    axis = marks.axis - (sum(dim < marks.axis for dim in mixed) if result.ndim < given.ndim else 0)
+    is_kept = marks.axis not in mixed and result.shape[axis : axis + 1] == (len(marks.foreign),)
+    return marks.at(axis) if is_kept else marks.mixed()
+
+
+def _over(dims: Callable[[OperatorCall], Any]) -> Rule:
+    return lambda call, result: _without(call.marks(call.args[0]), call.args[0], dims(call), result)
+
+
+def _convolved(call: OperatorCall) -> list[int]:
+    return [1, *(axis for axis, size in enumerate(call.args[1].shape) if axis > 1 and size > 1)]
+
+
+def _batch_norm(call: OperatorCall, result: Tensor) -> Marks | None:
+    return (_mixing if call.named.get("training") or result is not call.results[0] else _like_first)(call, result)
+
+
+def _repeated(call: OperatorCall, result: Tensor) -> Marks | None:
+    marks = _like_first(call, result)
+    if marks is None or marks.axis is None:
+        return marks
+    return marks._replace(foreign=np.resize(marks.foreign, result.shape[marks.axis]))
+
+
+def _padded(call: OperatorCall, result: Tensor) -> Marks | None:
+    if (marks := call.marks(call.args[0])) is None or marks.axis is None:
+        return marks
+    place = 2 * (result.ndim - 1 - marks.axis)
+    ends = tuple(call.args[1][place : place + 2]) or (0, 0)
+    return marks._replace(foreign=np.pad(marks.foreign, ends)) if min(ends) >= 0 else marks.mixed()
+
+
+def _joined(call: OperatorCall, result: Tensor) -> Marks | None:
+    """`cat` and `stack`."""
+    dim = call.named.get("dim", 0) % result.ndim
+    parts = [each for each in call.args[0] if each.numel()]
+    every = [call.marks(each) for each in parts]
+    is_stacked = bool(parts) and parts[0].ndim < result.ndim
+    if is_stacked:
+        every = [marks and marks.shifted(marks.axis is not None and marks.axis >= dim) for marks in every]
+    if not (known := of_requests(every)):
+        return merged(every)
+    if any(marks.axis not in (dim, None) for marks in known):
+        return None if any(marks is None for marks in every) else merged(every)
+    sizes = [1 if is_stacked else part.shape[dim] for part in parts]
+    flags = [marks.along(dim, size) if marks else np.ones(size, bool) for marks, size in zip(every, sizes, strict=True)]
+    foreign = np.concatenate(flags)
+    joined = Marks(foreign, dim, False, next((marks.columns for marks in known if marks.columns is not None), None))
+    has_rows = any(marks.axis is not None for marks in known) or foreign.any() != foreign.all()
+    return joined if has_rows else joined.mixed()
+
+
+@dataclass(frozen=True)
+class _Product:
+    left: int
+    """The place of the first factor among the arguments. Any before it is added."""
+
+    def __call__(self, call: OperatorCall, result: Tensor) -> Marks | None:
+        added = [call.broadcast(each, result.ndim) for each in call.args[: self.left]]
+        a, b = call.args[self.left : self.left + 2]
+        return merged([_product(a, b, call.marks(a), call.marks(b), result), *added])
+
+
+def _product(a: Tensor, b: Tensor, left: Marks | None, right: Marks | None, result: Tensor) -> Marks | None:
+    if left is not None and left.columns is not None and left.axis != a.ndim - 1 and not (right and right.is_constant):
+        return left._replace(columns=None)  # Attention's weights, whose mask keeps the requests apart.
+    if left is not None and left.axis == a.ndim - 1:
+        left = left.mixed()
+    if right is not None and right.axis is not None:
+        is_summed = right.axis == max(0, b.ndim - 2)
+        right = right.mixed() if is_summed else right.shifted(result.ndim - b.ndim)
+        if is_summed:
+            return merged([left, right])
+    # Scores of a single query, or against a single key.
+    if left and right and len(of_requests([left, right])) == 2 and None in (left.axis, right.axis):
+        return left._replace(columns=right.foreign)
+    return merged([left, right])
+
+
+def _attention(call: OperatorCall, result: Tensor) -> Marks | None:
+    """Its mask keeps the requests apart."""
+    return _like_first(call, result) if result is call.results[0] and result.ndim == call.inputs[0].ndim else None
+
+
+def _kernel(call: OperatorCall, result: Tensor) -> Marks | None:
+    """An engine's own kernel, such as a fused norm or paged attention, gives a row for each row that it is given."""
+    read = [each for each in call.inputs if each.ndim and not any(each is out for out in call.results)]
+    if any(each.is_floating_point() and call.by_shape(each) and call.marks(each) is None for each in read[:1]):
+        return None
+    found = [rows for each in call.inputs for rows in _rows_in(result, each, call.marks(each))]
+    is_cache = any(result is each for each in call.inputs) and call.marks(result) is None
+    return None if is_cache or not found else merged([each for each in found if each.axis == found[0].axis])
+
+
+def _rows_in(result: Tensor, given: Tensor, marks: Marks | None) -> Iterator[Marks]:
+    if marks is not None and not marks.is_constant and given.ndim:
+        axis = marks.axis or 0
+        fitting = (each for each in (axis, 0, 1) if result.shape[each : each + 1] == (given.shape[axis],))
+        if (own := next(fitting, None)) is not None:
+            yield marks.at(own)
+
+
+def written_by(func: Any, call: OperatorCall, result: Any) -> list[Tensor]:
+    """What the operator changed in place, and its results but for views."""
+    changed = [each for name in dispatch.written_arguments(func) for each in tensors_in(call.named.get(name))]
+    given = {dispatch.storage_address(each) for each in (*call.inputs, *changed)}
+    return [*(each for each in tensors_in(result) if dispatch.storage_address(each) not in given), *changed]
+
+
+_NAMES: dict[Rule, str] = {
+    _pointwise: """_to_copy clone masked_fill tril triu where lerp rsub floor_divide polar complex _conj_physical gelu
+        elu celu leaky_relu softplus mish hardtanh hardswish hardsigmoid threshold log_sigmoid_forward _prelu_kernel
+        native_dropout""",
+    _like_first: "empty_like isin bucketize _grouped_mm _scaled_mm _int_mm _weight_int8pack_mm _weight_int4pack_mm",
+    _copy: "copy fill",
+    _blank: "zeros ones zero zeros_like ones_like new_zeros new_ones arange eye linspace",
+    _filled: "full full_like new_full scalar_tensor",
+    _unwritten: "empty new_empty empty_strided new_empty_strided",
+    _unknown_origin: "set resize lift_fresh_copy",
+    _over(lambda call: range(-len(call.args[1]), 0)): "native_layer_norm _fused_rms_norm rms_norm",
+    _over(lambda call: range(1, call.args[0].ndim)): "native_group_norm",
+    _over(_convolved): "convolution",
+    _batch_norm: "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",
+    _repeated: "repeat",
+    _padded: "constant_pad_nd",
+    _joined: "cat stack",
+    _Product(0): "mm bmm mv",
+    _Product(1): "addmm baddbmm addmv _addmm_activation",
+    picks.indexed: "index _unsafe_index index_select embedding",
+    picks.gathered: "gather",
+    picks.put: "index_put _index_put_impl",
+    picks.scattered: "scatter scatter_add scatter_reduce index_add index_copy index_reduce index_fill",
+    picks.masked_in: "masked_scatter",
+}
+_BY_NAME = {name: rule for rule, names in _NAMES.items() for name in names.split()}

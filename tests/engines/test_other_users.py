@@ -1,0 +1,291 @@
+"""A capture of one request holds nothing of the others, and all of its own where the model keeps tokens in order."""
+
+import contextlib
+import struct
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional
+
+import dumpd
+from dumpd.engines import Adapter, EngineStep, Packing
+from dumpd.engines.sglang import SglangAdapter
+from tests.support.captures import compared, during, new_folder, recorded
+from tests.support.continuous import PROMPTS, generate_together
+from tests.support.models import Function
+
+MARKER, WORD, WIDTH = 7_654_321, "hunter2", 4
+SPELLINGS = [WORD.encode(), b"7654321", *(struct.pack(code, MARKER) for code in "ifd")]
+MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
+
+
+@dataclass
+class Request:
+    name: str
+    prompt: str
+    seed: int
+    tokens: list
+    embedded: torch.Tensor
+
+
+def request_of(number, length):
+    """Number 0 is the probe, whose tokens count from 1. Each part of any other request holds a marker."""
+    tokens = [MARKER] * length if number else list(range(1, length + 1))
+    words = (f"{WORD}-{number}", WORD, MARKER) if number else ("probe", "hello", 5)
+    return Request(*words, tokens, torch.tensor(tokens).float()[:, None].repeat(1, WIDTH))
+
+
+def written_into(buffer, rows, order):
+    for place, row in enumerate(order.tolist()):
+        buffer[place] = rows[row]
+    return buffer
+
+
+def in_place(rows, order):
+    rows = rows.clone()
+    rows[:, :2].copy_(rows[order, :2])
+    return rows
+
+
+def others(batch):
+    return [request for request in batch.requests if request.name != "probe"]
+
+
+def with_tags(x, batch):
+    with dumpd.context(users=[each.name for each in batch.requests], latest=others(batch)[0].prompt):
+        dumpd.dump("tagged", x, seed=others(batch)[0].seed)
+
+
+def for_each_user(x, batch):
+    for request in batch.requests:
+        with dumpd.context(request_id=request.name):
+            dumpd.dump("prompt", request.prompt)
+            dumpd.dump("everything", x.flip(0))
+
+
+# What a model or a server may do with a batch's rows `x`, and hand to a module or a dump.
+DEEDS = {
+    "routed": lambda x, b: x[b.order],
+    "routed and transformed": lambda x, b: functional.linear(x.index_select(0, b.order).relu(), torch.eye(WIDTH)),
+    "routed in a batch of one": lambda x, b: x[None][:, b.order],
+    "gathered": lambda x, b: x.gather(0, b.order[:, None].expand_as(x)),
+    "scattered": lambda x, b: torch.zeros_like(x).scatter(0, b.order[:, None].expand_as(x), x),
+    "added by index": lambda x, b: torch.zeros_like(x).index_add_(0, b.order, x),
+    "put": lambda x, b: torch.empty_like(x).index_put_((b.order,), x),
+    "looked up": lambda x, b: functional.embedding(b.order, x),
+    "by a one-hot product": lambda x, b: torch.eye(len(x))[b.order] @ x,
+    "row by row": lambda x, b: written_into(torch.zeros(x.shape), x, b.order),
+    "in place": lambda x, b: in_place(x, b.order),
+    "by a mask": lambda x, b: torch.cat([x[b.order % 2 == 0], x[b.order % 2 == 1]]),
+    "through Python": lambda x, b: torch.tensor(x.tolist()[::-1]),
+    "through numpy": lambda x, b: x.detach().numpy()[::-1],
+    "sorted": lambda x, b: x.sort(0, descending=True).values,
+    "flipped": lambda x, b: x.flip(0),
+    "rolled": lambda x, b: x.roll(1, 0),
+    "shifted": lambda x, b: functional.pad(x, (0, 0, 1, -1)),
+    "rotated": lambda x, b: torch.cat([x[1:], x[:1]]),
+    "stacked backwards": lambda x, b: torch.stack(x.unbind()[::-1]),
+    "transposed and reshaped": lambda x, b: x.T.reshape(x.shape),
+    "transposed": lambda x, b: x.T.contiguous(),
+    "pairs": lambda x, b: x[:, :1] + x[:, 0] * 0 + x[:, 0],
+    "scores": lambda x, b: x @ x.T,
+    "summed up": lambda x, b: x.cumsum(0),
+    "the largest, for all": lambda x, b: x.amax(0).expand_as(x),
+    "convolved": lambda x, b: functional.conv1d(x.T, torch.ones(WIDTH, WIDTH, 3), padding=1).T,
+    "one row, for all": lambda x, b: x[b.order[0]].repeat(len(x), 1),
+    "a cache": lambda x, b: b.cache,
+    "a part of a cache": lambda x, b: torch.empty_like(x).copy_(b.cache),
+    "filled": lambda x, b: torch.full_like(x, others(b)[0].seed),
+    "requests": lambda x, b: b.requests,
+    "a number": lambda x, b: others(b)[0].seed,
+    "a number in a tensor": lambda x, b: x.max(),
+    "a text": lambda x, b: others(b)[0].prompt,
+    "bytes": lambda x, b: others(b)[0].prompt.encode(),
+    "keys": lambda x, b: {each.name: None for each in b.requests} | {each.seed: x[:0] for each in b.requests},
+    "rows by name": lambda x, b: dict(zip((each.name for each in b.requests), x.split(b.lengths), strict=False)),
+    "an error": lambda x, b: dumpd.dump("failing", lambda: {}[others(b)[0].prompt]),
+    "a dump's name": lambda x, b: dumpd.dump(others(b)[0].name, 1),
+    "tags": with_tags,
+    "for each user": for_each_user,
+}
+
+
+def serve(model, requests, padding, *arguments):
+    lengths, names = [len(each.tokens) for each in requests], [each.name for each in requests]
+    ids = torch.tensor([token for each in requests for token in each.tokens] + [MARKER] * padding)
+    with Adapter("ours").step(model, EngineStep(names, lambda: Packing(names, lengths, ids))):
+        return model(ids, *arguments)
+
+
+def assert_no_marker(capture):
+    stored = b"".join(path.read_bytes() for path in capture.path.rglob("*") if path.is_file())
+    assert [spelling for spelling in SPELLINGS if spelling in stored] == []
+    for tags in capture.tags():
+        with contextlib.suppress(dumpd.DumpdError):  # Dropped.
+            value = capture.tensor(tags["name"], order=tags["order"])
+            assert not isinstance(value, torch.Tensor) or (value.abs() < MARKER / 100).all(), tags["name"]
+
+
+@settings(max_examples=40)
+@given(
+    lengths=st.lists(st.integers(1, 4), min_size=2, max_size=4),
+    padding=st.integers(0, 2),
+    shuffler=st.randoms(),
+    mode=st.sampled_from(MODES),
+    kept=st.sampled_from(["tensors", "stats"]),
+)
+def test_no_stored_byte_holds_another_requests_marker(tmp_path, lengths, padding, shuffler, mode, kept):
+    requests = [request_of(number, length) for number, length in enumerate(lengths)]
+    shuffler.shuffle(requests)
+    count = sum(lengths) + padding
+    batch = SimpleNamespace(
+        requests=requests,
+        lengths=[*(len(each.tokens) for each in requests), padding],
+        order=torch.tensor(shuffler.sample(range(count), count)),
+        cache=torch.full((count, WIDTH), float(MARKER)),
+    )
+
+    def run(ids, batch):
+        x = ids[:, None].float().repeat(1, WIDTH)
+        for name, deed in DEEDS.items():
+            dumpd.dump(name, model.anything(deed(x, batch)))
+        return x
+
+    model = Function(run, anything=Function(lambda value: value))
+    with mode(), dumpd.record(folder := new_folder(tmp_path), model, request_id="probe", mode=kept):
+        serve(model, requests, padding, batch)
+
+    assert_no_marker(capture := dumpd.load(folder))
+    assert capture.stats("output").max == lengths[0]
+    assert any("could not be told from other requests'" in problem for problem in capture.problems)
+
+
+def test_tokens_that_the_model_takes_out_of_request_objects_are_known_by_their_values(tmp_path):
+    requests, names = [request_of(1, 3), request_of(0, 2)], [f"{WORD}-1", "probe"]
+    ids = torch.tensor([MARKER] * 3 + [1, 2])
+    model = Function(lambda requests: torch.tensor([token for each in requests for token in each.tokens]) * 2)
+
+    def run(model):
+        with Adapter("ours").step(model, EngineStep(names, lambda: Packing(names, [3, 2], ids))):
+            model(requests)
+
+    assert_no_marker(capture := during(tmp_path, model, run, request_id="probe"))
+    assert (capture.tensor("input_ids").tolist(), capture.tensor("output").tolist()) == ([1, 2], [2, 4])
+    assert capture.status == "incomplete"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_rows_that_come_back_from_routing_order_are_kept_again(tmp_path, mode):
+    def run(ids):
+        order = ids.argsort(descending=True)
+        return model.ffn(ids[order, None].float())[order.argsort()]
+
+    model = Function(run, ffn=Function(torch.neg))
+    with mode(), dumpd.record(tmp_path, model, request_id="probe"):
+        serve(model, [request_of(0, 2), request_of(1, 2)], 0)
+    assert (capture := dumpd.load(tmp_path)).tensor("output").tolist() == [[-1], [-2]]
+    assert "dropped 2 tensors" in capture.problems[0]
+
+
+def test_a_block_inside_the_step_says_whose_a_dump_is(tmp_path):
+    requests = [request_of(1, 2), request_of(0, 2)]
+    model = Function(lambda ids: for_each_user(ids, SimpleNamespace(requests=requests)))
+    capture = during(tmp_path, model, lambda _: serve(model, requests, 0), request_id="probe")
+    assert capture.tensor("prompt") == "hello"
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.scale = nn.LayerNorm(6), nn.Linear(6, 18), 0.4
+
+    def forward(self, x, mask, scale, phase):
+        query, key, value = self.qkv(self.norm(x)).view(-1, 3, 2, 3).permute(1, 2, 0, 3)
+        weights = (torch.einsum("htd,hsd->hts", query, key) * scale).masked_fill(~mask, -torch.inf).softmax(-1)
+        return x + (weights @ value).transpose(0, 1).flatten(1)
+
+
+class Dense(nn.Module):
+    """As wide as the batch is long."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.block, self.lm_head = nn.Embedding(9, 6), Block(), nn.Linear(6, 9)
+
+    def forward(self, input_ids, positions):
+        sequence = torch.arange(len(positions)) - positions
+        mask = (sequence[:, None] == sequence) & (positions[:, None] >= positions)
+        return self.lm_head(self.block(self.embed(input_ids), mask, self.block.scale, "whole"))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_dense_model_with_its_own_attention_is_complete_and_matches(tmp_path, mode):
+    model, ids, positions = Dense().eval(), torch.tensor([7, 8, 1, 2, 3, 4]), torch.tensor([0, 1, 0, 1, 2, 3])
+    step = EngineStep(["other", "probe"], lambda: Packing(["other", "probe"], [2, 4], ids, positions))
+    with mode():
+        expected = model(ids, positions)
+        with dumpd.record(tmp_path / "probe", model, request_id="probe"), Adapter("ours").step(model, step):
+            assert model(ids, positions).equal(expected)
+    report = compared(recorded(tmp_path, model, ids[2:], positions[2:]), dumpd.load(tmp_path / "probe"))
+    assert (report.verdict, report.problems) == ("match", [])
+
+
+@pytest.mark.models
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {}),
+        ("gemma3_text", {}),
+        ("phi3", {}),
+        ("olmo2", {}),
+        ("cohere", {}),
+        ("mixtral", {"experts_implementation": "eager"}),
+        ("mixtral", {"experts_implementation": "grouped_mm"}),
+    ],
+)
+def test_a_continuous_batch_lacks_only_what_lies_inside_experts(tmp_path, family, options):
+    sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    config = transformers.AutoConfig.for_model(
+        family, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0, **sizes
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+    new_tokens = dict.fromkeys(PROMPTS, 3)
+    with dumpd.record(tmp_path, model, request_id="probe", filter='not search("experts\\.act", name)'):
+        generate_together(model, new_tokens)
+    assert dumpd.load(tmp_path).problems == []
+
+
+def sglang_step(model, mode, rids, ids, **fields):
+    forward_mode = SimpleNamespace(is_extend=lambda: mode != "decode", is_target_verify=lambda: mode == "verify")
+    batch = SimpleNamespace(rids=rids, input_ids=torch.tensor(ids), positions=None, forward_mode=forward_mode, **fields)
+    runner = SimpleNamespace(model=model, is_draft_worker=False, forward=lambda _, batch: model(batch.input_ids))
+    (adapter := SglangAdapter("sglang")).wrap(runner, "forward", adapter._forward)
+    runner.forward(runner, batch)
+
+
+@pytest.mark.parametrize(
+    ("mode", "ids", "fields", "kept"),
+    [
+        ("decode", [MARKER, 1, MARKER, MARKER], {}, [1]),
+        ("verify", [MARKER, MARKER, 1, 2], {}, [1, 2]),
+        ("verify", [MARKER] * 3 + [1], {"ragged_verify_layout": SimpleNamespace(verify_lens_cpu=[3, 1])}, [1]),
+        ("verify", [MARKER] * 3 + [1], {"ragged_verify_layout": SimpleNamespace(verify_lens_cpu=None)}, None),
+    ],
+    ids=["beams", "even drafts", "ragged drafts", "lengths on the device"],
+)
+def test_sglangs_rows_are_not_divided_evenly(tmp_path, mode, ids, fields, kept):
+    capture = during(
+        tmp_path,
+        Function(torch.clone),
+        lambda model: sglang_step(model, mode, [WORD, "probe"], ids, **fields),
+        request_id="probe",
+    )
+    assert_no_marker(capture)
+    assert capture.tensor("output").tolist() == kept if kept else capture.status == "incomplete"
