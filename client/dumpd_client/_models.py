@@ -40,6 +40,12 @@ class CaptureInfo(_Answer):
     id: str
     status: Literal["recording", "complete", "incomplete"]
     steps: int = 0
+    steps_asked: int | None = None
+    """None for a capture that was to run until it was stopped."""
+    stop_reason: str | None = None
+    """`steps`, `closed`, `triggered`, `replaced`, `disabled`, `max_bytes`, `max_seconds`, `detached` or `failed`."""
+    ending: str = ""
+    """How it ended, in words. Empty until it has."""
     tensors: int = 0
     bytes: int = 0
     dropped: int = 0

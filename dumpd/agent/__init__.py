@@ -6,4 +6,5 @@ BUILT_IN_ADAPTERS = {
     "sglang": "dumpd.engines.sglang:SglangAdapter",
     "megatron": "dumpd.engines.megatron:MegatronAdapter",
     "transformers": "dumpd.engines.transformers:TransformersAdapter",
+    "torch": "dumpd.engines.pipelining:PipeliningAdapter",
 }

@@ -99,7 +99,7 @@ class Agent:
         self._ordinal = _attaches_per_job[environment.job]
         _attaches_per_job[environment.job] += 1
         self._tracker = Tracker(model, auto_step=auto_step, offline=False, queue_bytes=environment.queue_bytes)
-        self._tracker.is_tapped = compiled
+        self._tracker.is_tapped, self._tracker.on_news = compiled, self._wake
         # The taps keep it alive, and it must not keep the model alive.
         self._taps = weakref.ref(GraphCalls(model, self._tracker)) if compiled else lambda: None
         adapters.active()

@@ -10,6 +10,7 @@ from torch import nn
 from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.deep_observer import DeepObserver
 from dumpd.agent.interception import Call, CallInterception
+from dumpd.agent.latecomers import Latecomers
 from dumpd.agent.meter import Meter
 from dumpd.agent.observer import Observer, OpenCall
 from dumpd.agent.passes import Occasion
@@ -27,16 +28,19 @@ class Owner(Protocol):
 
     def hold(self, step: Step) -> None: ...
 
+    def stands_in_here(self, module: nn.Module) -> bool: ...
+
     def release(self, recorder: Any, step: Step) -> None: ...
 
     def halt(self, recorder: Any, reason: StopReason, step: int | None) -> None: ...
 
 
 class CallRecorder:
-    def __init__(self, plan: Plan, window: Window, meter: Meter, owner: Owner) -> None:
+    def __init__(self, plan: Plan, window: Window, meter: Meter, owner: Owner, latecomers: Latecomers) -> None:
+        self.latecomers = latecomers
         settings = plan.settings
         is_training = settings.grads or settings.params
-        deep = DeepObserver(plan, window, self._held) if is_training or settings.ops else None
+        deep = DeepObserver(plan, window, self._held, latecomers) if is_training or settings.ops else None
         self.observer = deep or Observer(plan, window)
         self._training = deep.training if deep and is_training else None
         self._operators = deep.operators if deep and settings.ops else None
@@ -103,7 +107,7 @@ class CallRecorder:
     def around(self, site: Site, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if autograd.backward_task() >= 0:
             return self._recompute(site, call, args, kwargs)
-        current = self._owner.current()
+        current = None if self._owner.stands_in_here(site.module) else self._owner.current()
         if current is None or current[0] is not self:
             return call(*args, **kwargs)
         if self.observer.is_inside_a_call:

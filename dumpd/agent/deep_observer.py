@@ -3,6 +3,7 @@
 import threading
 from typing import Any
 
+from dumpd.agent.latecomers import Latecomers
 from dumpd.agent.observer import Observer, OpenCall
 from dumpd.agent.operators import Operators
 from dumpd.agent.passes import Occasion
@@ -21,9 +22,9 @@ class _OpenCalls(threading.local):
 
 
 class DeepObserver(Observer):
-    def __init__(self, plan: Plan, window: Window, held: Held) -> None:
+    def __init__(self, plan: Plan, window: Window, held: Held, latecomers: Latecomers) -> None:
         super().__init__(plan, window)
-        self.training = Training(plan, self.selects, held)
+        self.training = Training(plan, self.selects, held, latecomers)
         self.operators = Operators(plan, self.selects)
         self._open = _OpenCalls()
 

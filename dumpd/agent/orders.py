@@ -66,6 +66,7 @@ class Orders:
         order = desired.order
         for token, attempt in self._attempts.items():
             if attempt.recorder and not attempt.is_written() and (order is None or order.token != token):
+                attempt.recorder.was_replaced |= order is not None
                 self._tracker.halt(
                     attempt.recorder, "disabled", None, None if token in desired.called_off else _ABANDONED
                 )
@@ -121,6 +122,7 @@ class Orders:
             dropped=writer.dropped if phase == "done" else 0,
             warnings=attempt.warnings,
             fired=writer.account,
+            late=attempt.recorder.late_problem,
             failure=attempt.failure or writer.failure,
         )
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from torch import nn
 
+from dumpd.agent import adapters
 from dumpd.agent.manifest import build_manifest
 from dumpd.agent.plan import Plan
 from dumpd.agent.sites import check_model, find_sites
@@ -47,6 +48,7 @@ def record(
     """
     chosen = validated(Settings, {"enable": True, **settings})
     environment = read_environment()
+    adapters.active()
     sites = [] if model is None else find_sites(check_model(model), sees_compiled=chosen.eager)
     identity = identify(model, check_name(environment.job, "job"), check_parallel(parallel), environment.replica)
     if not (chosen.enable and chosen.selects_rank(identity.rank)):

@@ -4,6 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
@@ -11,29 +12,28 @@ from dumpd.agent import cuda, torch_private
 from dumpd.agent.budget import Budget
 from dumpd.agent.call_recorder import CallRecorder, Owner
 from dumpd.agent.fingerprints.taking import Fingerprinter
+from dumpd.agent.latecomers import Latecomers
 from dumpd.agent.meter import Meter
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.passes import FirstPass
+from dumpd.agent.plain_data import plain_tags
 from dumpd.agent.plan import Plan
 from dumpd.agent.rows import Rows
 from dumpd.agent.silence import Silence
 from dumpd.agent.step import Step
 from dumpd.agent.summarizing_step import SummarizingStep, WatchedStep
-from dumpd.agent.tags import current_request
+from dumpd.agent.tags import current_request, current_tags
 from dumpd.agent.watching_writer import WatchingWriter
 from dumpd.agent.window import Window
 from dumpd.agent.writer import Writer
 from dumpd.protocol.wording import counted
+from dumpd.store.endings import in_words
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import End, StopReason
+from dumpd.store.records import End, Entry, StopReason
 
 CUT_OFF = "the capture ended in the middle of it."
-_CUT_SHORT = {
-    "detached": "its process ended or dumpd was detached",
-    "max_bytes": "it reached max_bytes",
-    "max_seconds": "it reached max_seconds",
-}
+_CUT_SHORT = ("disabled", "detached", "max_bytes", "max_seconds")
 _TOO_LATE = 'it ran compiled, since the capture was sealed too late for "eager". Capture again.'
 
 
@@ -46,13 +46,14 @@ class Recorder(CallRecorder):
         meter: Meter,
         open_folder: Callable[[], RankWriter],
         owner: Owner,
+        latecomers: Latecomers,
         *,
         fingerprinter: Fingerprinter | None,
         waits_for_disk: bool,
     ) -> None:
         settings = plan.settings if waits_for_disk else plan.settings.with_default_limits()
         self.window = Window(first, settings.steps, is_selective=plan.awaited_request is not None)
-        super().__init__(plan, self.window, meter, owner)
+        super().__init__(plan, self.window, meter, owner, latecomers)
         self._request, self._is_eager = settings.request_id, settings.eager
         self._vocabulary = plan.vocabulary
         self._saw_request = False
@@ -69,9 +70,14 @@ class Recorder(CallRecorder):
         self.problems = list(plan.problems)
         self._wanted_steps = plan.settings.steps
         self._budget = budget
+        self._expected_paths = plan.expected_paths
         self._silence = Silence(plan.expected_paths, self.window)
         self._ahead: Step | None = None
-        self.stopped_at_rest = False
+        self.stopped_at_rest = self.was_replaced = self._is_finished = False
+        self._preludes: set[object] = set()
+        """The modules and dumps that have been seen to come before the root."""
+        self._last_step: Step | None = None
+        self._told_late: str | None = None
         self._waits_for_disk = waits_for_disk
         cuda.watch_replays(self._note_replay)
 
@@ -80,6 +86,12 @@ class Recorder(CallRecorder):
         """Though its last step has begun, a gradient or a trigger's verdict is to come."""
         is_training = self._training is not None and any(step.first_pass for step in list(self.open_steps))
         return is_training or self._settings.trigger is not None
+
+    @property
+    def late_problem(self) -> str | None:
+        """What has been lost since the rank's own files were finished."""
+        problem = self.latecomers.problem
+        return problem if self._is_finished and problem != self._told_late else None
 
     def update_hooks(self, counter: int, *, runs_eagerly: bool) -> None:
         """Compiled code is compiled again if it meets a hook, so with `eager` they are there for those steps alone."""
@@ -124,6 +136,7 @@ class Recorder(CallRecorder):
         return self._ahead
 
     def begin_step(self, counter: int, described: EngineStep, *, runs_eagerly: bool) -> Step | None:
+        self.latecomers.expect_optimizer(set())
         for earlier in self.open_steps:
             if earlier.first_pass and earlier.ended:
                 earlier.first_pass.end()
@@ -131,6 +144,8 @@ class Recorder(CallRecorder):
         if not ((is_wanted or not self.window.is_selective) and self.window.admit(counter)) or self._skips(counter):
             return None
         step, self._ahead = self._ahead or self._new_step(counter), None
+        self._preludes.update(series[0] if isinstance(series, tuple) else series for series in list(step.calls))
+        self._last_step = step if is_wanted else None
         self.open_steps.append(step)
         if not is_wanted:
             self.close_step(step)
@@ -167,15 +182,37 @@ class Recorder(CallRecorder):
             self.open_steps.remove(step)
             step.flush(close=True)
 
-    def finish(self) -> None:
+    def note_late_dump(self, name: str, tags: dict[str, Any]) -> None:
+        step, tags = self._last_step, {**(current_tags() or {}), **plain_tags(tags)}
+        layer_id = tags.get("layer_id") if type(tags.get("layer_id")) is int else None
+        entry = Entry(name, "manual", 0, None, None, layer_id, None, 0, tags)
+        is_ours = step is not None and name not in self._preludes and self.may_keep(step, is_its_pass=False)
+        if is_ours and self._selection.selects(entry, self.window.steps - 1):
+            self.latecomers.note("a dump" if self._request else f"the dump {name[:200]!r}")
+
+    def finish(self, counter: int, *, may_linger: bool = False) -> None:
+        """With `may_linger`, no later step has begun, so the last one may yet turn out not to be over."""
+        has_final_weights = self._keep_final_weights(counter)
+        step, sites = self._last_step, list(self._sites.values())
         self.remove_hooks()
+        if not (may_linger and step is not None and self.window.stop_reason == "steps" and not self._settings.trigger):
+            self.latecomers.stop()
+        elif not torch_private.has_compiled_anything():  # Compiled code is compiled again if it meets a hook.
+            due = set(self._expected_paths) - self._preludes - step.calls.keys()
+            is_ours = functools.partial(self.may_keep, step, is_its_pass=False)
+            self.latecomers.expect_calls((site for site in sites if site.info.path in due), is_ours)
+        self._told_late, self._is_finished = self.latecomers.problem, True
         for step in filter(None, (*self.open_steps, self._ahead)):
             step.note_problem(CUT_OFF)
             step.flush()
-        problems = list(self.problems)
+        problems = [*self.problems, *filter(None, [self._told_late])]
         reason, steps = self.window.stop_reason, self.window.steps
-        if self._wanted_steps and steps < self._wanted_steps and reason in _CUT_SHORT:
-            problems.append(f"stopped after {steps} of {counted(self._wanted_steps, 'step')}: {_CUT_SHORT[reason]}.")
+        was_replaced = self.was_replaced and reason == "disabled"
+        # A replica that got no request is called off, and a watch ends whenever its user has seen enough.
+        is_spare = reason == "disabled" and (not steps or self._settings.trigger)
+        if self._wanted_steps and steps < self._wanted_steps and reason in _CUT_SHORT and not is_spare:
+            why = in_words("replaced" if was_replaced else reason)
+            problems.append(f"stopped after {steps} of {counted(self._wanted_steps, 'step')}: {why}.")
         never_ran = self._silence.never_ran(self.observer.called)
         if self._request is not None and self.window.is_selective and not self._saw_request:
             problems.append(f"no step held the request {self._request!r}. Send it with that id while capture is on.")
@@ -183,7 +220,19 @@ class Recorder(CallRecorder):
             keeps_first_step = self._settings.trigger is None and not self._selection.skips(0)
             problems += self._silence.at_the_end(never_ran, keeps_first_step=keeps_first_step)
             problems += self._unmet_settings()
-        self.writer.finish(End(steps, reason, problems, self.stopped_at_rest, never_ran))
+        end = End(steps, reason, problems, self.stopped_at_rest, never_ran)
+        end.replaced, end.final_weights = was_replaced, has_final_weights
+        self.writer.finish(end)
+
+    def _keep_final_weights(self, counter: int) -> bool:
+        """A step's update shows in the next step's weights, and the last step has no next."""
+        if self._training is None or not self._training.has_trained or self._settings.trigger or not self.window.steps:
+            return False
+        if self.window.end == counter and not self.open_steps:
+            step = self._step_class(counter, self._budget, self.writer.submit, self._make_room)
+            self._training.read_final_weights(step)
+            step.flush(close=True)
+        return True
 
     def _skips(self, counter: int) -> bool:
         return self._selection.skips(self.window.index(counter))
@@ -194,11 +243,14 @@ class Recorder(CallRecorder):
         if self._operators and self._operators.is_idle:
             yield '"ops" was on, and no operator was selected. Filter by `module` or `layer_id`, which they share.'
 
+    @property
+    def _make_room(self) -> Callable[[], None] | None:
+        return self._flush_all if self._waits_for_disk else None
+
     def _new_step(self, counter: int) -> Step:
         if self._fingerprinter is not None:
             self._fingerprinter.begin()
-        make_room = self._flush_all if self._waits_for_disk else None
-        step = self._step_class(counter, self._budget, self.writer.submit, make_room)
+        step = self._step_class(counter, self._budget, self.writer.submit, self._make_room)
         # A reentrant checkpoint around the root turns autograd off for its first pass.
         is_training = self.root and self.root.module.training and not torch.is_inference_mode_enabled()
         if torch.is_grad_enabled() or is_training:

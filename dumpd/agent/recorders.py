@@ -2,6 +2,7 @@
 
 import time
 
+from dumpd.agent.latecomers import LINGER_SECONDS
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.recorder import CUT_OFF, Recorder
 from dumpd.agent.step import Step
@@ -9,6 +10,7 @@ from dumpd.store.records import StopReason
 
 QUIET_SECONDS = 0.5
 """How long after its last activity a step closes on a server that has gone idle."""
+_MOST_PATIENCE = 15.0
 
 Captured = tuple[Recorder, Step]
 
@@ -18,6 +20,18 @@ class Recorders:
         self.active: list[Recorder] = []
         self.latest: Captured | None = None
         """The step that began last, if it is captured."""
+        self.lingering: Recorder | None = None
+        """One that has ended on an idle server, whose last step may yet show that it was not over."""
+        self._lingers_from = 0.0
+        self._patience = QUIET_SECONDS
+        """How long a capture's last step stays open, which grows once that has been too short."""
+
+    def stop_lingering(self) -> None:
+        if (recorder := self.lingering) is not None:
+            self.lingering = None
+            recorder.latecomers.stop()
+            if (delay := recorder.latecomers.noted_at - self._lingers_from) > 0:
+                self._patience = min(_MOST_PATIENCE, 2 * (self._patience + delay))
 
     def begin_step(self, counter: int, described: EngineStep, *, runs_eagerly: bool) -> None:
         for recorder in self.active:
@@ -41,13 +55,16 @@ class Recorders:
             for step in list(recorder.open_steps):
                 # Only `step` ends a manual step, unless the user has called the capture off.
                 may_end = auto_step or step.ended or recorder.window.stop_reason != "steps"
-                is_idle = not step.running and now - step.last_active >= QUIET_SECONDS
+                is_last = recorder.window.stop_reason == "steps" and recorder.window.is_over(step.counter + 1)
+                is_idle = not step.running and now - step.last_active >= (self._patience if is_last else QUIET_SECONDS)
                 if may_end and is_idle and not recorder.is_waiting(step):
                     if not (auto_step or step.ended):
                         step.note_problem(CUT_OFF)
                     recorder.close_step(step)
 
-    def retire(self, counter: int) -> None:
+    def retire(self, counter: int, *, is_idle: bool = False) -> None:
+        if self.lingering is not None and time.monotonic() - self._lingers_from > LINGER_SECONDS:
+            self.stop_lingering()
         for recorder in list(self.active):
             if time.monotonic() >= recorder.deadline:
                 recorder.stop(counter, "max_seconds")
@@ -55,7 +72,9 @@ class Recorders:
                 recorder.close_step(step)  # It may have waited for a backward pass that will not come.
             if recorder.window.is_over(counter) and not recorder.open_steps:
                 self.active.remove(recorder)
-                recorder.finish()
+                recorder.finish(counter, may_linger=is_idle and recorder.window.end == counter and not self.active)
+                if recorder.latecomers.is_watching:
+                    self.lingering, self._lingers_from = recorder, time.monotonic()
                 if self.latest is not None and self.latest[0] is recorder:
                     self.latest = None
 
@@ -66,9 +85,10 @@ class Recorders:
             recorder.problems += [problem] * (problem not in recorder.problems)
 
     def close(self, counter: int, reason: StopReason) -> None:
+        self.stop_lingering()
         for recorder in self.active:
             recorder.stop(counter, reason)
             for step in list(recorder.open_steps):
                 recorder.close_step(step)
-            recorder.finish()
+            recorder.finish(counter)
         self.active, self.latest = [], None

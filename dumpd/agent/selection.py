@@ -33,6 +33,7 @@ class Selection:
         self._open_tags = dict.fromkeys(self._user_tags, UNKNOWN)
         self._by_name: dict[str, bool | None] = {}
         self.uses_step = "step" in self._filter.tags
+        self.keeps_final_weights = settings.params and settings.trigger is None and settings.request_id is None
         self.may_skip = self.uses_step and settings.runs_for_long
         self._all_open = dict.fromkeys(self._filter.tags, UNKNOWN)
 

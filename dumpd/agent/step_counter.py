@@ -1,6 +1,7 @@
 """Counts a model's steps, and tells each thread which captured step it is in, if any."""
 
 import contextlib
+import functools
 import math
 import threading
 import time
@@ -16,10 +17,11 @@ from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.complaints import Complaints
 from dumpd.agent.containment import contained
 from dumpd.agent.eager import EagerSwitch
-from dumpd.agent.interception import Call
+from dumpd.agent.interception import Call, Interception
 from dumpd.agent.meter import Meter
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.packing import EngineStep
+from dumpd.agent.plain_data import plain_text
 from dumpd.agent.recorder import Recorder
 from dumpd.agent.recorders import QUIET_SECONDS, Captured, Recorders
 from dumpd.agent.step import Step, describe
@@ -51,6 +53,8 @@ class StepCounter:
         """Whether its modules report by themselves, and need no hooks."""
         self.eager = EagerSwitch()
         self.model = weakref.ref(model) if model is not None else lambda: None
+        self._stand_ins: dict[int, weakref.ref[Interception]] = {}
+        """By their ids, the models inside a wrapper."""
         self._awaits_backward = False
         self._auto_step = auto_step
         # With `record` or with manual steps, any activity begins a step. Otherwise only the root does.
@@ -148,6 +152,12 @@ class StepCounter:
             finally:
                 self.meter.hook_seconds += time.perf_counter() - since
                 self.release(*captured)
+        elif (lingering := self._recorders.lingering) is not None and not self._thread.is_warming_up:
+            self._note_late_dump(lingering, name, tags)
+
+    @contained
+    def _note_late_dump(self, recorder: Recorder, name: str, tags: dict[str, Any]) -> None:
+        recorder.note_late_dump(plain_text(str(name)), tags)
 
     def end_step(self) -> None:
         if not self._begins_on_activity:
@@ -224,6 +234,24 @@ class StepCounter:
             if is_outermost:
                 self.leave_step()
 
+    def stands_in_here(self, module: nn.Module) -> bool:
+        """Whether a call of this module now would go past the root's `forward`, and take its place."""
+        thread = self._thread
+        return id(module) in self._stand_ins and not (thread.running or thread.is_warming_up or self.only_engine_steps)
+
+    def _around_stand_in(
+        self, module: Callable[[], Any], call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if not self.stands_in_here(inner := module()) or autograd.backward_task() >= 0:
+            return call(*args, **kwargs)
+        return self._around_root(functools.partial(self._as_itself, inner, call), args, kwargs)
+
+    def _as_itself(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:
+        captured = None if self.is_tapped else self.current()
+        if captured is None or (site := captured[0].site_of(module)) is None or site is captured[0].root:
+            return call(*args, **kwargs)
+        return captured[0].around(site, call, args, kwargs)
+
     def give_up(self, error: Exception) -> None:
         with self._lock:
             self._complain(f"failed with {describe(error)}, and stops capturing. The model runs on.")
@@ -245,6 +273,8 @@ class StepCounter:
 
     @contained
     def _prepare_step(self, described: EngineStep | None) -> None:
+        if self._recorders.lingering is not None:
+            self._recorders.stop_lingering()
         if self.on_next_step is not None:
             callback, self.on_next_step = self.on_next_step, None
             callback()

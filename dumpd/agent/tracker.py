@@ -1,6 +1,7 @@
 """Begins and ends one model's captures. Its base class is the side that the serving threads run."""
 
 import contextlib
+import functools
 import os
 import time
 import weakref
@@ -13,8 +14,10 @@ from dumpd.agent.budget import Budget
 from dumpd.agent.eager import AgreedEagerSteps, EagerSteps
 from dumpd.agent.fingerprints.taking import Fingerprinter
 from dumpd.agent.interception import ForwardInterception
+from dumpd.agent.latecomers import Latecomers
 from dumpd.agent.plan import Plan
 from dumpd.agent.recorder import Recorder
+from dumpd.agent.stand_ins import stand_ins_of
 from dumpd.agent.step_counter import StepCounter
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.records import StopReason
@@ -31,6 +34,11 @@ class Tracker(StepCounter):
         self.budget = Budget(queue_bytes)
         self._offline = offline
         self._root = weakref.ref(ForwardInterception(model, self._around_root)) if model is not None else None
+        for inner in stand_ins_of(model) if model is not None else ():
+            around = functools.partial(self._around_stand_in, weakref.ref(inner))
+            self._stand_ins[id(inner)] = weakref.ref(ForwardInterception(inner, around))
+        self.on_news: Callable[[], None] = lambda: None
+        """Called on a serving thread, when there is more to report of a capture that has ended."""
         trackers.append(self)
 
     @property
@@ -63,6 +71,7 @@ class Tracker(StepCounter):
             # Where steps call neither the root nor `dump`, one may be under way unseen, with no hooks in place.
             unseen = not self._seen_activity and self.counter > 1 and not self._is_at_rest
             first = max(earliest, self.counter + (unseen and self._between_steps))
+            self._recorders.stop_lingering()
             recorder = Recorder(
                 plan,
                 first,
@@ -70,6 +79,7 @@ class Tracker(StepCounter):
                 self.meter,
                 open_folder,
                 self,
+                Latecomers(self.on_news),
                 fingerprinter=fingerprinter,
                 waits_for_disk=self._offline,
             )
@@ -104,7 +114,7 @@ class Tracker(StepCounter):
             steps.follow(self.safe_step)
         with self._lock:
             self._recorders.close_idle_steps(auto_step=self._auto_step)
-            self._recorders.retire(self.counter)
+            self._recorders.retire(self.counter, is_idle=self._auto_step and not self._running)
             self._switch_between_steps()
 
     def close(self, reason: StopReason) -> None:
@@ -112,13 +122,15 @@ class Tracker(StepCounter):
             self._recorders.close(self.counter, reason)
             optimizers.tidy_if_safe()
             self.eager.close()
-            if self._root is not None and (root := self._root()) is not None:
-                root.remove()
+            for reference in (self._root, *self._stand_ins.values()):
+                if reference is not None and (interception := reference()) is not None:
+                    interception.remove()
         with contextlib.suppress(ValueError):
             trackers.remove(self)
 
     def forget_parent_process(self) -> None:
         """After a fork: the writers did not come along, and any lock may have been held."""
+        self._recorders.stop_lingering()
         for recorder in self._recorders.active:
             recorder.remove_hooks()
         self.eager.close()

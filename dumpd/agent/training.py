@@ -2,6 +2,7 @@
 
 import functools
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from dumpd.agent import optimizers, torch_private
 from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.flatten import flatten
 from dumpd.agent.gradients import Backward, Input, follow_own_shares
+from dumpd.agent.latecomers import Latecomers
 from dumpd.agent.passes import Occasion
 from dumpd.agent.plan import Plan
 from dumpd.agent.sites import Site
@@ -46,15 +48,18 @@ class WatchedCall:
 
 
 class Training:
-    def __init__(self, plan: Plan, selects: Callable[[Entry, Step], bool], held: Held) -> None:
+    def __init__(self, plan: Plan, selects: Callable[[Entry, Step], bool], held: Held, latecomers: Latecomers) -> None:
         self.is_stopped = False
-        self.saw_backward = False
+        self.saw_backward = self.has_trained = False
         self.weighted = plan.weighted
         self._wants_grads = plan.settings.grads
         # A weight's gradient holds every request of the batch.
         self._follows_weights = plan.settings.params and plan.settings.request_id is None
         self._selects = selects
         self._held = held
+        self._latecomers = latecomers
+        self._given_up: weakref.WeakSet[Step] = weakref.WeakSet()
+        """Those whose backward pass was waited for in vain."""
         self._steps: dict[Step, _Progress] = {}
         self._saw_optimizer = False
         self._calls = 0
@@ -75,6 +80,10 @@ class Training:
             step.gradients = "unsynced" if autograd.is_ddp_accumulating() else None
             if self._follows_weights and torch.is_grad_enabled():
                 optimizers.listen(self._on_optimizer)
+
+    def read_final_weights(self, step: Step) -> None:
+        weights = Weights(step, self.weighted, self._selects)
+        _noting_failure(step, "the weights", functools.partial(weights.read_values, with_buffers=True, may_block=False))
 
     def enter(self, step: Step, site: Site, call: Occasion, values: Iterable[tuple[Any, Any]]) -> WatchedCall | None:
         if not self._wants_grads or (progress := self._steps.get(step)) is None:
@@ -130,10 +139,14 @@ class Training:
 
     def close(self, step: Step) -> None:
         if (progress := self._steps.pop(step, None)) is not None:
+            if progress.backward.is_awaited and not self.is_stopped:
+                self._given_up.add(step)
             progress.backward.close()
             self.saw_backward |= progress.backward.has_begun
             if progress.weights and progress.has_gradients:
                 _noting_failure(step, "the weights' gradients", progress.weights.at_end)
+                if step.gradients != "applied" and not (self._steps or self.is_stopped):
+                    self._latecomers.expect_optimizer(progress.weights.ids())
                 if optimizers.stepped_in_a_graph():
                     _noting_failure(step, "the optimizer's state", progress.weights.miss_state)
 
@@ -165,7 +178,11 @@ class Training:
         return self._selects(entry, step)
 
     def _guard(self, step: Step, action: Callable[[], None]) -> None:
-        if not (is_dynamo_compiling() or self.is_stopped or step.closed):
+        if is_dynamo_compiling():
+            return
+        if step in self._given_up:
+            self._latecomers.note("a backward pass")
+        elif not (self.is_stopped or step.closed):
             # Between the graphs of a compiled optimizer, Dynamo would go on to compile the capture's own code.
             held = torch.compiler.disable(self._held) if torch_private.is_in_compiled_region() else self._held
             held(step, functools.partial(_noting_failure, step, "a gradient", action))
@@ -175,7 +192,7 @@ class Training:
         if self._follows_weights and (steps := list(self._steps.items())):
             latest, progress = steps[-1]
             if progress.weights and (latest is step or not progress.backward.is_awaited):
-                progress.has_gradients = True
+                progress.has_gradients = self.has_trained = True
                 progress.weights.after_backward()
         step.flush()
 

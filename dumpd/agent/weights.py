@@ -31,13 +31,17 @@ class Weights:
         self._applied: set[str] = set()
         self._thread = threading.current_thread()
 
-    def read_values(self, *, with_buffers: bool) -> None:
+    def read_values(self, *, with_buffers: bool, may_block: bool = True) -> None:
         for site in self._sites:
             for name, weight in site.own_weights():
-                self._add(_entry(site, name, "param"), weight)
+                self._add(_entry(site, name, "param"), weight, may_block)
             for held in holdings_of(site.module) if with_buffers else ():
                 if held.is_buffer and not held.may_be_a_cache:
-                    self._add(replace(_entry(site, held.key, "param"), of="buffer"), held.tensor)
+                    self._add(replace(_entry(site, held.key, "param"), of="buffer"), held.tensor, may_block)
+
+    def ids(self) -> set[int]:
+        """As an optimizer knows them, which may hold copies in their place."""
+        return {id(getattr(weight, "main_param", weight)) for _, _, weight in _weights_of(self._sites)}
 
     def after_backward(self) -> None:
         self._read_gradients(self._last_first(), "step")

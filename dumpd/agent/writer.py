@@ -151,7 +151,10 @@ class Writer:
             if batch.finishes_step:
                 self._collect_unused_collectives(batch)
             number = self._window.index(batch.step.counter) or 0
-            if self._window.covers(batch.step.counter) and not self._skips(number):
+            # The weights of the step after the last show what its update did.
+            if is_next := self._selection.keeps_final_weights and number and batch.step.counter == self._window.end:
+                batch.items = [item for item in batch.items if item[0].kind == "param"]
+            if (is_next or self._window.covers(batch.step.counter)) and not self._skips(number):
                 if self._folder is None:
                     self._count_drops(len(batch.items))
                 else:

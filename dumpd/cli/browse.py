@@ -42,7 +42,8 @@ def ls(
             (
                 c.id,
                 c.status + ",pinned" * c.pinned,
-                c.steps,
+                f"{c.steps}/{c.steps_asked}" if c.steps_asked not in (None, c.steps) else c.steps,
+                _how_it_ended(c),
                 c.tensors,
                 size_in_words(c.bytes),
                 c.dropped,
@@ -51,7 +52,7 @@ def ls(
             )
             for c in captures
         )
-        print_table(("capture", "status", "steps", "tensors", "size", "dropped", "created", "filter"), rows)
+        print_table(("capture", "status", "steps", "ended", "tensors", "size", "dropped", "created", "filter"), rows)
 
 
 def show(
@@ -82,6 +83,8 @@ def show(
         return
     size = f"{counted(info.steps, 'step')}, {counted(info.tensors, 'tensor')}, {size_in_words(info.bytes)}"
     print(printable(f"{info.id}: {info.status}; {size}" + (f"; filter={info.filter!r}" if info.filter else "")))
+    if info.ending:
+        print(f"  {printable(info.ending)}")
     for problem in dict.fromkeys([*info.problems, *(tensor.error for tensor in page.tensors if tensor.error)]):
         print(f"  problem: {printable(problem)}")
     if page.tensors:
@@ -121,6 +124,11 @@ def _tensor_row(tensor: TensorInfo, has_replicas: bool) -> tuple[object, ...]:
     counts = ("-" if count is None else count for count in (tensor.nan, tensor.inf))
     shape = "x".join(map(str, tensor.shape)) or "scalar"
     return (name, tensor.step, tensor.rank, tensor.dtype, shape, *figures, *counts)
+
+
+def _how_it_ended(capture: CaptureInfo) -> str:
+    is_unfired = capture.stop_reason and capture.settings.get("trigger") and not capture.steps
+    return f"{capture.stop_reason}, never fired" if is_unfired else capture.stop_reason or "-"
 
 
 def _when(seconds: float) -> str:

@@ -98,6 +98,11 @@ class Catalog:
         if self.charter(run.job, run.name, run.token):
             write_versioned(Path(run.folder) / CHARTER_FILE, _charter_of(run))
 
+    def add_problem(self, job: str, name: str, token: str, problem: str) -> None:
+        if (charter := self.charter(job, name, token)) and problem not in charter.problems:
+            charter.problems.append(problem)
+            write_versioned(self.place(job, name) / CHARTER_FILE, charter)
+
     def abort(self, run: Run) -> None:
         if self.charter(run.job, run.name, run.token):
             _remove(Path(run.folder))

@@ -59,6 +59,8 @@ def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
     return {
         "status": "recording" if is_recording else capture.status,
         "steps": capture.steps,
+        "steps_asked": capture.steps_asked,
+        **({} if is_recording else {"stop_reason": capture.stop_reason, "ending": capture.ending}),
         "tensors": sum(segment.tensors for segment in segments),
         "bytes": sum(segment.bytes for segment in segments),
         "dropped": sum(sum(segment.dropped.values()) for segment in segments),
@@ -78,6 +80,7 @@ def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:
     return {
         "status": "recording",
         "steps": max(rank.steps for rank in ranks),
+        "steps_asked": manifest.settings.get("steps"),
         **{key: sum(getattr(rank, key) for rank in ranks) for key in ("tensors", "bytes", "dropped")},
         "filter": str(manifest.settings.get("filter") or ""),
         "settings": manifest.settings,

@@ -30,6 +30,7 @@ Value = TypeVar("Value")
 
 _REFRESH_SECONDS = 0.5
 _CALLED_OFF_KEPT = 4
+_LATE_LOSSES_KEPT = 4096
 _SAVED_AT_ONCE = 32
 """A capture of more ranks is not written out for each that stops. After a restart, they say so again."""
 
@@ -77,6 +78,7 @@ class Jobs:
         self._sealed = {run.id: run for run in database.load("runs", Run) if run.job in self.by_name}
         self._arming: dict[str, Run] = {}
         self._unsaved: set[str] = set()
+        self._late_losses: dict[str, None] = {}
         self._started_at = time.monotonic()
         for job in self.by_name.values():
             if job.settings.enable and job.capture not in self._sealed:  # It was killed between two writes.
@@ -207,6 +209,8 @@ class Jobs:
         if rank is not None and (name := rank.identity.job) not in self.by_name:
             self.by_name[name] = Job(name=name)
             self.save(self.by_name[name])
+        if rank is not None:
+            self._take_late_losses(rank)
         # After a restart, a capture's ranks need time to connect again.
         unknown_is_gone = time.monotonic() - self._started_at > self._hub.roster.patience + REDIAL_SECONDS
         for run in list(self._sealed.values()):
@@ -217,6 +221,18 @@ class Jobs:
             # Going through every member at each one's heartbeat would take the square of their number.
             elif _has_stopped(rank, run) and run.observe({rank.boot: rank}, time.time(), unknown_is_gone=False):
                 self._store(run, may_wait=len(run.members) > _SAVED_AT_ONCE)
+
+    def _take_late_losses(self, rank: Rank) -> None:
+        """A rank repeats them in every report, long after the capture has ended."""
+        job = rank.identity.job
+        for window in rank.status.windows:
+            if window.late and (key := f"{rank.boot}/{window.token}") not in self._late_losses:
+                self._late_losses = latest({**self._late_losses, key: None}, _LATE_LOSSES_KEPT)
+                problem = f"replica {rank.identity.replica}: {window.late[:1000]}"
+                if (run := self._sealed.get(f"{job}/{window.name}")) is not None and run.token == window.token:
+                    run.problems += [problem] * (problem not in run.problems)
+                add = functools.partial(self._catalog.add_problem, job, window.name, window.token, problem)
+                self._database.disk.later(add)
 
     def _store(self, run: Run, *, may_wait: bool = False) -> None:
         """With `may_wait`, the database learns of it at the next tick."""

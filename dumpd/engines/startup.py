@@ -21,7 +21,7 @@ def is_asked_for() -> bool:
 
 def start_if_asked() -> None:
     if is_asked_for() and _is_first_time("waiting"):
-        for package in ("torch", *BUILT_IN_ADAPTERS):
+        for package in BUILT_IN_ADAPTERS:
             when_imported(package, _prepare)
 
 

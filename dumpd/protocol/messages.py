@@ -85,6 +85,8 @@ class WindowReport(_Part):
     warnings: list[str] = []
     failure: str | None = None
     """Set when the rank could not arm, or could not leave its own account in the capture's folder."""
+    late: str | None = None
+    """What the last step turned out to lack, after the rank had written its account."""
 
 
 class Usage(_Part):

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from dumpd.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.protocol.wording import listing, numbered, suggestion
 from dumpd.store.completeness import Replica
+from dumpd.store.endings import Ending, Reason, ending_of
 from dumpd.store.files import damaged, read_versioned
 from dumpd.store.folders import rank_folders, require_capture
 from dumpd.store.leases import Lease
@@ -56,7 +57,8 @@ class Capture:
         self.replicas = [Replica(name, list(group)) for name, group in groupby(ranks, lambda rank: rank.replica)]
 
     def __repr__(self) -> str:
-        return f"<Capture {self.path}: {self.status}, {self.steps} steps>"
+        asked = f" of {self.steps_asked}" if self.steps_asked else ""
+        return f"<Capture {self.path}: {self.status}, {self.steps}{asked} steps>"
 
     def close(self) -> None:
         """Let the controller delete it."""
@@ -74,6 +76,25 @@ class Capture:
     def steps(self) -> int:
         """How many steps the capture covers. They are numbered from 0."""
         return max((replica.steps for replica in self.replicas), default=0)
+
+    @property
+    def steps_asked(self) -> int | None:
+        """None for a capture that was to run until it was stopped."""
+        return self._ending.steps_asked
+
+    @property
+    def stop_reason(self) -> Reason | None:
+        """None until every rank has finished."""
+        return self._ending.reason
+
+    @property
+    def ending(self) -> str:
+        """How it ended, and after how many of the steps that were asked for, in words."""
+        return self._ending.account
+
+    @cached_property
+    def _ending(self) -> Ending:
+        return ending_of(self.replicas)
 
     @property
     def fired(self) -> Firing | None:
@@ -181,9 +202,14 @@ class Capture:
         raise NotFoundError(f"No tensor named {name!r} has {wanted}. There is: {_choices(choices)}.")
 
     def _named(self, name: str, step: object) -> list[Stored]:
-        # An index of every step would not fit in memory, for a capture of hours.
-        if self.holds_only_statistics and isinstance(step, int):
-            ranks = (rank for replica in self.replicas if step < replica.steps for rank in replica.ranks)
+        # An index of every step would not fit in memory, for a capture of hours. Final weights are in no index.
+        if isinstance(step, int):
+            ranks = (
+                rank
+                for replica in self.replicas
+                if (self.holds_only_statistics and step < replica.steps) or step == replica.final_weights_step
+                for rank in replica.ranks
+            )
             if found := [each for rank in ranks for each in rank.read_step(step)[0] if each.entry.name == name]:
                 return found
         everything = (stored for found in self._by_name.values() for stored in found)

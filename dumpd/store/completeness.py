@@ -25,6 +25,10 @@ class Replica:
     name: str
     ranks: list[RankReader]
 
+    def __post_init__(self) -> None:
+        for rank in self.ranks:
+            rank.weights_only_step = self.final_weights_step if rank.end and rank.end.final_weights else None
+
     @cached_property
     def steps(self) -> int:
         if self.fired:
@@ -42,6 +46,13 @@ class Replica:
             return range(self.steps)
         starts, ends = [0, *(skip.first + skip.count for skip in skips)], [*(skip.first for skip in skips), self.steps]
         return [step for start, end in zip(starts, ends, strict=True) for step in range(start, min(end, self.steps))]
+
+    @cached_property
+    def final_weights_step(self) -> int | None:
+        """The step after the last, where that holds the weights as the last update left them."""
+        is_kept = self.steps and all(rank.end and rank.end.final_weights for rank in self.ranks)
+        has_any = any(part.selected for rank in self.ranks for part in rank.segments.get(self.steps, ()))
+        return self.steps if is_kept and has_any else None
 
     @cached_property
     def size(self) -> int:
@@ -101,13 +112,15 @@ class Replica:
         for step, segments in rank.segments.items():
             if step < self.steps:
                 yield from (f"step {step}: {text}" for segment in segments for text in segment.problems)
-        if damaged := rank.missing_or_cut_files(self.steps):
+        if damaged := rank.missing_or_cut_files(self.steps + (self.final_weights_step is not None)):
             yield f"missing or cut short: {listing(damaged, 3)}. Copy the capture again."
 
     def _drops(self) -> Iterator[str]:
         counts: Counter[str] = Counter()
         ranks: dict[str, set[int]] = defaultdict(set)
-        for rank, segment in self.segments():
+        last = self.final_weights_step
+        final = ((rank, part) for rank in self.ranks if last is not None for part in rank.segments.get(last, ()))
+        for rank, segment in (*self.segments(), *final):
             counts.update(segment.dropped)
             for reason in segment.dropped:
                 ranks[reason].add(rank.rank)

@@ -101,6 +101,8 @@ class RankReader:
     is_foreign = False
     """Whether another tool wrote it, which numbers steps from anywhere and may leave some out."""
     skips: Sequence[Skip] = ()
+    weights_only_step: int | None = None
+    """It lies after the capture's last. A rank that ran on holds more of it."""
     _shared: tuple[object, _Segment] | None = None
 
     def __init__(self, folder: Path) -> None:
@@ -129,6 +131,8 @@ class RankReader:
             else:
                 place = self.replica, self.rank, step, file, self.manifest.parallel
                 stored += [Stored(entry, *place) for entry in entries]
+        if step == self.weights_only_step:
+            stored = [item for item in stored if item.entry.kind == "param"]
         if replacing := {item.entry.name: item for item in stored if item.entry.replaces}:
             stored = [
                 item for item in stored if not item.entry.is_per_weight or item is replacing.get(item.entry.name, item)

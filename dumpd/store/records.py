@@ -255,6 +255,10 @@ class End(Struct, tag="end", omit_defaults=True):
     fired: Firing | None = None
     watched: int = 0
     """How many steps a trigger saw."""
+    replaced: bool = False
+    """It was disabled by a command that began another capture."""
+    final_weights: bool = False
+    """The model was trained, and the step after the last holds the weights that came of that."""
     file: str | None = None
     """That of the weights' fingerprints, with its `checksum` and its size in `file_bytes`."""
     checksum: str | None = None

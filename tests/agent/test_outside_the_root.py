@@ -2,12 +2,14 @@
 
 import time
 
+import pytest
 import torch
+from torch import nn
 
 import dumpd
 from dumpd.agent.recorders import QUIET_SECONDS
-from tests.support.captures import compared, recorded
-from tests.support.models import Function, mlp
+from tests.support.captures import compared, during, recorded
+from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import wait_until
 
 
@@ -68,3 +70,90 @@ def test_a_manual_step_that_disable_cuts_off_says_so(controller):
     with controller.client.capture(job=job) as capture:
         model(torch.ones(4))
     assert capture.problems == ["rank 0: step 0: the capture ended in the middle of it."]
+
+
+@pytest.mark.parametrize("what", ["the dump 'sampled'", "a call of head", "the optimizer's step", "a backward pass"])
+def test_what_comes_after_the_last_step_has_closed_is_counted(controller, monkeypatch, what):
+    monkeypatch.setattr("dumpd.agent.training.BACKWARD_SECONDS", QUIET_SECONDS)
+    monkeypatch.setattr("dumpd.agent.training._FIRST_OPTIMIZER_SECONDS", QUIET_SECONDS)
+    model = Function(lambda x: model.body(x), body=nn.Linear(4, 4), head=nn.Linear(4, 4))
+    job, optimizer = controller.attach(model), torch.optim.SGD(model.parameters())
+    controller.client.step(job=job, params=True)
+    result = model(torch.ones(4))
+    if what != "a backward pass":
+        result.sum().backward()
+    assert controller.finished(job).status == "complete"
+
+    {
+        "the dump 'sampled'": lambda: dumpd.dump("sampled", result),
+        "a call of head": lambda: model.head(result),
+        "the optimizer's step": optimizer.step,
+        "a backward pass": lambda: result.sum().backward(),
+    }[what]()
+    (problem,) = wait_until(lambda: controller.finished(job).problems)
+    assert f"{what} came after its step had been closed" in problem
+
+
+def test_the_next_capture_waits_for_a_dump_that_the_last_one_lost(controller):
+    job = controller.attach(model := mlp())
+    controller.client.step(job=job)
+    model(torch.ones(4))
+    controller.finished(job)
+    rest()
+    dumpd.dump("sampled", 1)
+
+    controller.client.step(job=job)
+    model(torch.ones(4))
+    rest()
+    dumpd.dump("sampled", 2)
+    assert controller.finished(job).tensor("sampled") == 2
+
+
+def test_the_next_requests_own_work_is_no_loss(controller):
+    job = controller.attach(model := Function(abs, encoder=nn.Identity()))
+    controller.client.step(job=job, filter='name != "unwanted"')
+    for _ in range(2):
+        dumpd.dump("prompt", "hello")
+        dumpd.dump("answer", model(model.encoder(torch.ones(1))))
+        first = controller.finished(job)
+        dumpd.dump("unwanted", 1)
+    controller.client.step(job=job)  # The rank has answered, so the controller has heard all that came before.
+    assert dumpd.load(first.path).problems == []
+
+
+class Adapted(nn.Module):
+    """As PEFT's two wrappers are: `generate` goes past their `forward`."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.inner = model
+
+    def forward(self, input_ids, **options):
+        return self.inner.forward(input_ids, **options)
+
+    def generate(self, *args, **kwargs):
+        return self.inner.generate(*args, **kwargs)
+
+
+class WithValueHead(Adapted):
+    def __init__(self, model):
+        super().__init__(model)
+        self.value = nn.Linear(96, 1)
+
+
+@pytest.mark.parametrize("wrap", [lambda model: Adapted(Adapted(model)), WithValueHead, nn.DataParallel])
+def test_a_wrapper_that_generate_goes_past_still_has_steps_with_tokens(controller, tmp_path, wrap):
+    def generate(_):
+        return bare.generate(prompt(5), max_new_tokens=3, do_sample=False)
+
+    wrapper = wrap(bare := llama("transformers"))
+    tokens = generate(bare)[0].tolist()
+    offline, job = during(tmp_path, wrapper, generate), controller.attach(wrapper)
+    controller.client.step(3, job=job)
+    generate(bare)
+
+    for capture in (offline, controller.finished(job)):
+        steps = [capture.tensor("input.input_ids", step=step)[0].tolist() for step in range(capture.steps)]
+        assert (steps, capture.problems) == ([tokens[:5], tokens[5:6], tokens[6:7]], [])
+    assert compared(offline, capture).verdict == "match"
+    assert recorded(tmp_path, wrapper, prompt()).steps == 1

@@ -19,7 +19,7 @@ function describeCapture(capture, jobs, chosen) {
     choice("baseline"),
     choice("target"),
     element("div", {}, element("code", {}, capture.id), capture.filter ? element("div", { class: "faint name" }, capture.filter) : null),
-    element("div", {}, badge(capture.status, TONES[capture.status]), capture.problems.slice(0, 3).map((text) => element("div", { class: "faint" }, text))),
+    element("div", {}, badge(capture.status, TONES[capture.status]), [...(capture.stop_reason === "steps" && capture.steps ? [] : [capture.ending].filter(Boolean)), ...capture.problems.slice(0, 3)].map((text) => element("div", { class: "faint" }, text))),
     wanted ? element("span", {}, element("progress", { value: capture.steps, max: wanted }), ` ${capture.steps} of ${wanted}`) : figure(capture.steps),
     figure(capture.tensors),
     bytes(capture.bytes).replace(" ", "\u00a0"),

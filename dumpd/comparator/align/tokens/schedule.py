@@ -61,7 +61,17 @@ def plan_rounds(baseline: Side, target: Side, options: Options) -> Schedule:
         schedule = _per_step(sides, (left, right), may_shift=options.token_aligner != "per_step")
         if aligner == "auto" and _may_be_rebatched(sides, samples):
             schedule = _by_samples(sides, options) or schedule
-    return replace(schedule, rounds=sorted(schedule.rounds, key=lambda each: each.place.step))
+    rounds = [*schedule.rounds, *_final_weights(schedule.rounds)]
+    return replace(schedule, rounds=sorted(rounds, key=lambda each: each.place.step))
+
+
+def _final_weights(rounds: list[Round]) -> Iterator[Round]:
+    """Where two runs ended on the same batch, what their last updates made of the weights."""
+    pairs = ((left, right) for each in rounds for left, right in itertools.product(each.baseline, each.target))
+    for pair in dict.fromkeys(pairs):
+        if all(place.step + 1 == place.replica.final_weights_step for place in pair):
+            left, right = ([Place(place.replica, place.step + 1)] for place in pair)
+            yield Round(left, right)
 
 
 def likeliest_reading(side: Side) -> tuple[Batches, list[Sequence]]:
