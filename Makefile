@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-versions test-hub lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -16,6 +16,10 @@ test-models test-engines test-browser test-faults test-fuzz test-soak test-hub: 
 
 test-deploy: .venv/installed .tools/kubernetes/installed
 	PATH="$(CURDIR)/.tools/kubernetes/bin:$$PATH" $(BIN)/python -m pytest -m deploy $(FLAGS)
+
+test-versions:
+	PYTHON=$(PYTHON) .ci/versions oldest
+	PYTHON=$(PYTHON) .ci/versions newest
 
 lint: .venv/installed
 	$(BIN)/ruff check .

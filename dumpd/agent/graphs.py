@@ -78,14 +78,14 @@ def _outline(value: Any, tensors: list[Tensor], numbers: list[int], depth: int) 
             return '["lost","a sparse or nested tensor"]'
         tensors.append(local.detach())
         return '["tensor"]'
-    if value is None or isinstance(value, bool | str | float):
+    if value is None or isinstance(value, (bool, str, float)):
         return f'["plain",{_as_json(value)}]'
     if isinstance(value, int):  # It may be a size that varies, which must not become a constant.
         numbers.append(value)
         return '["number"]'
-    if depth < 8 and isinstance(value, list | tuple):
+    if depth < 8 and isinstance(value, (list, tuple)):
         return '["list",[' + ",".join([_outline(each, tensors, numbers, depth + 1) for each in value]) + "]]"
-    if depth < 8 and isinstance(value, dict | UserDict):
+    if depth < 8 and isinstance(value, (dict, UserDict)):
         members = list((value.data if isinstance(value, UserDict) else value).items())
     elif isinstance(value, Mapping):
         return '["lost","a mapping that is no dict"]'

@@ -110,4 +110,5 @@ class ForwardInterception(Interception):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return self.__wrapped__.__class__
+        # Earlier releases of Dynamo would believe it, and then fail to trace `__call__`.
+        return type(self) if torch_private.is_dynamo_at_work() else self.__wrapped__.__class__

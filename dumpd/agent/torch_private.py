@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch._guards
 from torch import Tensor, nn
 
 # `Module.__call__` runs this attribute when it is set. Unlike a forward hook it costs one plain call, is left out
@@ -76,6 +77,11 @@ def has_compiled_anything() -> bool:
     return any(backends.values()) or bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
+def is_dynamo_at_work() -> bool:
+    """For code that Dynamo runs itself, and does not trace."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
 def force_eager() -> Callable[[], None] | None:
     """Makes compiled functions run as written, until the result is called. None if nothing can have been compiled.
 
@@ -118,13 +124,17 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def _is_exporting_in_torch_2_6() -> bool:
+    """There, only an export sets this flag."""
+    return torch.compiler._is_compiling_flag
+
+
 without_overrides = torch._C.DisableTorchFunction
 """Enough of `unobserved` for code that only asks for shapes."""
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 """What `torch.jit.is_tracing` asks, without its two Python calls."""
-is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", lambda: False)
-"""torch 2.6 cannot tell."""
+is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", _is_exporting_in_torch_2_6)
 
 
 def autocast_dtype() -> torch.dtype | None:

@@ -38,11 +38,27 @@ def is_node_made_since(node: Any, number: int) -> bool:
 
 def open_region() -> object:
     """The innermost non-reentrant checkpoint that is making its first pass, or else whatever hooks saved tensors."""
-    if not (hooks := _top_hooks and _top_hooks(True)) or not inspect.isfunction(pack := hooks[0]):
+    if _top_hooks is None:
+        return _region_on_the_stack()
+    if not (hooks := _top_hooks(True)) or not inspect.isfunction(pack := hooks[0]):
         return None
     if (code := pack.__code__).co_filename == _CHECKPOINT and "frame" in code.co_freevars and pack.__closure__:
         return pack.__closure__[code.co_freevars.index("frame")].cell_contents
     return pack
+
+
+def _region_on_the_stack() -> object:
+    """Before torch 2.8, which shows its hooks."""
+    for frame in (each for each in _frames() if each.f_code.co_filename == _CHECKPOINT):
+        if frame.f_code.co_name == "recompute_fn":
+            return frame.f_back and frame.f_back.f_locals.setdefault("dumpd_region", _Region())
+        if frame.f_code.co_name == "checkpoint" and (running := frame.f_locals.get("gen")) and running.gi_frame:
+            return running.gi_frame.f_locals.get("new_frame")
+    return None
+
+
+class _Region:
+    """Stands for a recompute."""
 
 
 def open_function() -> object:

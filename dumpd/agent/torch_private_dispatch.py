@@ -21,6 +21,9 @@ _SHY_OF_MODES = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "pinvers
 """Under any mode the first three expect a backward pass, and work out vectors too, which rounds differently.
 The last turns autocast off for its parts, which a mode cannot tell."""
 
+MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+"""In earlier releases, code that meets a mode is compiled again."""
+
 
 class QuietMode(TorchDispatchMode):
     """Compiled code still runs compiled under it, and so rounds as it would without."""
@@ -78,6 +81,8 @@ def _keys_for_its_parts(func: Any) -> Any:
     undone = [key for key in ("AutocastCPU", "AutocastCUDA") if not _has_kernel(func, key)]
     if (func.namespace != "aten" or _is_composite(func)) and not _has_kernel(func, "ADInplaceOrView"):
         undone.append("ADInplaceOrView")
+    if has_parts(func):  # Each part must come to a mode with a note of the keys of its call.
+        undone.append("PythonTLSSnapshot")
     keys = (torch._C.DispatchKeySet(getattr(_Key, key)) for key in (*undone, "Conjugate", "Negative", "ZeroTensor"))
     return functools.reduce(operator.or_, keys)
 

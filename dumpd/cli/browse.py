@@ -42,17 +42,17 @@ def ls(
             (
                 c.id,
                 c.status + ",pinned" * c.pinned,
-                f"{c.steps}/{c.steps_asked}" if c.steps_asked not in (None, c.steps) else c.steps,
-                _how_it_ended(c),
+                c.steps,
                 c.tensors,
                 size_in_words(c.bytes),
                 c.dropped,
                 _when(c.created),
+                _how_it_ended(c),
                 c.filter,
             )
             for c in captures
         )
-        print_table(("capture", "status", "steps", "ended", "tensors", "size", "dropped", "created", "filter"), rows)
+        print_table(("capture", "status", "steps", "tensors", "size", "dropped", "created", "ended", "filter"), rows)
 
 
 def show(
@@ -127,8 +127,12 @@ def _tensor_row(tensor: TensorInfo, has_replicas: bool) -> tuple[object, ...]:
 
 
 def _how_it_ended(capture: CaptureInfo) -> str:
-    is_unfired = capture.stop_reason and capture.settings.get("trigger") and not capture.steps
-    return f"{capture.stop_reason}, never fired" if is_unfired else capture.stop_reason or "-"
+    if capture.stop_reason is None:
+        return "-"
+    if capture.settings.get("trigger"):
+        return capture.stop_reason if capture.steps else f"{capture.stop_reason}, never fired"
+    is_short = capture.steps < (capture.steps_asked or 0)
+    return f"{capture.stop_reason} at {capture.steps} of {capture.steps_asked}" if is_short else capture.stop_reason
 
 
 def _when(seconds: float) -> str:

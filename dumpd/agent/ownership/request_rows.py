@@ -54,7 +54,7 @@ class RequestRows(Rows):
 
     def begin_pass(self) -> None:
         """The packing describes the step's first pass alone."""
-        if not self._has_watched:
+        if not self._has_watched and (dispatch.MODES_SPARE_COMPILED_CODE or not self._may_run_compiled):
             self._has_watched = self._is_watching = True
             dispatch.push_mode(self._watch)
 
@@ -62,7 +62,7 @@ class RequestRows(Rows):
         if self._is_watching:
             self._is_watching = False
             dispatch.remove_mode(self._watch)
-            self._watch.end()
+        self._watch.end()
 
     def is_bookkeeping(self, parameter: object) -> bool:
         """The request's own bounds and id are stored in place of the batch's."""
@@ -77,6 +77,8 @@ class RequestRows(Rows):
         for span in self._tokens:
             self._foreign[span.start : span.stop] = False
         self.screen.vocabulary |= {count, sum(map(int, packing.lengths)), len(packing.requests)}
+        if not self._is_watching:  # A change in place would go unseen.
+            return
         given = [each for each in (packing.token_ids, packing.positions) if each is not None]
         with torch_private.unobserved():
             numbers = torch.from_numpy(np.repeat(np.arange(len(packing.lengths)), [*map(int, packing.lengths)]))
@@ -100,7 +102,7 @@ class RequestRows(Rows):
             raise NotShownError
         if marks is not None and not marks.is_constant:
             own = self._shown_rows(entry, tensor, marks)
-        elif marks is not None or self._has_the_engines_word(entry):
+        elif marks is not None or self._is_of_the_packing(tensor) or self._has_the_engines_word(entry):
             own = self._rows_by_shape(entry, tensor)
             own = tensor if own is None and isinstance(tensor, torch.nn.Parameter) else own
         else:
@@ -133,6 +135,11 @@ class RequestRows(Rows):
             if is_own and sum(map(len, spans)) == len(foreign) - foreign.sum():
                 return narrowed(tensor, marks.axis, spans)
         return None
+
+    def _is_of_the_packing(self, tensor: Tensor) -> bool:
+        """For where no operator can be followed."""
+        packing, is_unwatched = self._packing, not self._has_watched
+        return is_unwatched and packing is not None and (tensor is packing.token_ids or tensor is packing.positions)
 
     def _has_the_engines_word(self, entry: Entry) -> bool:
         """The engine itself hands out the rows of the logits and of the root's result, by its packing."""
