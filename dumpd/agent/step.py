@@ -147,12 +147,12 @@ class Step:
 
     def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
         """Whether there is anything to store. A tensor's rows are seen to later."""
-        if rows.is_claimed:
-            return True
         if entry.tags and rows.is_shared:
             tags, entry.tags = entry.tags, rows.screen.safe_tags(entry.tags) or None
             for tag in sorted(tags.keys() - {*(entry.tags or ()), "request_id"}):
                 self.note_problem(f"the tag {tag!r} may be another request's. To keep a value, name it in the filter.")
+        if rows.is_claimed:
+            return True
         if entry.kind != "manual" and (value is None or isinstance(value, Opaque)):
             return rows.screen.safe_name(entry) == entry.name
         if not (isinstance(value, Tensor | np.ndarray) or rows.screen.passes(entry, value)):

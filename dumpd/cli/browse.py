@@ -83,7 +83,8 @@ def show(
         return
     size = f"{counted(info.steps, 'step')}, {counted(info.tensors, 'tensor')}, {size_in_words(info.bytes)}"
     print(printable(f"{info.id}: {info.status}; {size}" + (f"; filter={info.filter!r}" if info.filter else "")))
-    if info.ending:
+    is_as_asked = info.stop_reason in ("steps", "closed", "disabled") and info.steps_asked in (None, info.steps)
+    if info.ending and not (is_as_asked and info.steps):
         print(f"  {printable(info.ending)}")
     for problem in dict.fromkeys([*info.problems, *(tensor.error for tensor in page.tensors if tensor.error)]):
         print(f"  problem: {printable(problem)}")

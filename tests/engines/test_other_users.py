@@ -64,7 +64,7 @@ def with_tags(x, batch):
 
 def for_each_user(x, batch):
     for request in batch.requests:
-        with dumpd.context(request_id=request.name):
+        with dumpd.context(request_id=request.name, latest=others(batch)[0].prompt):
             dumpd.dump("prompt", request.prompt)
             dumpd.dump("everything", x.flip(0))
 
@@ -173,7 +173,7 @@ def test_tokens_that_the_model_takes_out_of_request_objects_are_known_by_their_v
 
     def run(model):
         with Adapter("ours").step(model, EngineStep(names, lambda: Packing(names, [3, 2], ids))):
-            model(requests)
+            dumpd.context(request_id="probe")(model)(requests)  # Which says nothing of a shared step's parts.
 
     assert_no_marker(capture := during(tmp_path, model, run, request_id="probe"))
     assert (capture.tensor("input_ids").tolist(), capture.tensor("output").tolist()) == ([1, 2], [2, 4])

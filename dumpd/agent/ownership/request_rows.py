@@ -37,7 +37,7 @@ class RequestRows(Rows):
         self.screen = Screen({*vocabulary, wanted})
         self.is_shared = not all(wanted in step.names_of(request) for request in step.requests)
         self._wanted = wanted
-        self._outer_request = current_request()
+        self._outer_requests = {current_request()}
         self._may_run_compiled = may_run_compiled
         self._watch = Watch(lambda tensor: self._axis(tensor.shape, self._counts[0]))
         self._has_watched = self._is_watching = False
@@ -45,8 +45,8 @@ class RequestRows(Rows):
 
     @property
     def claimant(self) -> str | None:
-        """Whose request this thread says it works on. A block around the whole step says nothing of its parts."""
-        return None if (request := current_request()) == self._outer_request else request
+        """Whose request this thread says it works on. A block around the step or the root says nothing of its parts."""
+        return None if (request := current_request()) in self._outer_requests else request
 
     @property
     def is_claimed(self) -> bool:
@@ -70,6 +70,7 @@ class RequestRows(Rows):
         return is_replaced or super().is_bookkeeping(parameter)
 
     def read_packing(self, arguments: dict[str, Any]) -> None:
+        self._outer_requests.add(current_request())
         super().read_packing(arguments)
         packing, count = self._packing, self._counts[0]
         assert packing is not None
