@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Literal
 
 from torch import nn
 
@@ -66,7 +67,9 @@ class Orders:
         order = desired.order
         for token, attempt in self._attempts.items():
             if attempt.recorder and not attempt.is_written() and (order is None or order.token != token):
-                attempt.recorder.was_replaced |= order is not None
+                if not attempt.recorder.window.was_halted:
+                    replaced: Literal["replaced"] | None = None if order is None else "replaced"
+                    attempt.recorder.disabled_as = replaced if token in desired.called_off else "failed"
                 self._tracker.halt(
                     attempt.recorder, "disabled", None, None if token in desired.called_off else _ABANDONED
                 )

@@ -4,7 +4,7 @@ import functools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -73,7 +73,8 @@ class Recorder(CallRecorder):
         self._expected_paths = plan.expected_paths
         self._silence = Silence(plan.expected_paths, self.window)
         self._ahead: Step | None = None
-        self.stopped_at_rest = self.was_replaced = self._is_finished = False
+        self.stopped_at_rest = self._is_finished = False
+        self.disabled_as: Literal["replaced", "failed"] | None = None
         self._preludes: set[object] = set()
         """The modules and dumps that have been seen to come before the root."""
         self._last_step: Step | None = None
@@ -207,11 +208,11 @@ class Recorder(CallRecorder):
             step.flush()
         problems = [*self.problems, *filter(None, [self._told_late])]
         reason, steps = self.window.stop_reason, self.window.steps
-        was_replaced = self.was_replaced and reason == "disabled"
-        # A replica that got no request is called off, and a watch ends whenever its user has seen enough.
-        is_spare = reason == "disabled" and (not steps or self._settings.trigger)
-        if self._wanted_steps and steps < self._wanted_steps and reason in _CUT_SHORT and not is_spare:
-            why = in_words("replaced" if was_replaced else reason)
+        disabled_as = self.disabled_as if reason == "disabled" else None
+        # A replica that got no request is called off, a watch ends at its user's will, and a fault has its own words.
+        is_excused = reason == "disabled" and (not steps or self._settings.trigger or disabled_as == "failed")
+        if self._wanted_steps and steps < self._wanted_steps and reason in _CUT_SHORT and not is_excused:
+            why = in_words(disabled_as or reason)
             problems.append(f"stopped after {steps} of {counted(self._wanted_steps, 'step')}: {why}.")
         never_ran = self._silence.never_ran(self.observer.called)
         if self._request is not None and self.window.is_selective and not self._saw_request:
@@ -221,7 +222,7 @@ class Recorder(CallRecorder):
             problems += self._silence.at_the_end(never_ran, keeps_first_step=keeps_first_step)
             problems += self._unmet_settings()
         end = End(steps, reason, problems, self.stopped_at_rest, never_ran)
-        end.replaced, end.final_weights = was_replaced, has_final_weights
+        end.disabled_as, end.final_weights = disabled_as, has_final_weights
         self.writer.finish(end)
 
     def _keep_final_weights(self, counter: int) -> bool:

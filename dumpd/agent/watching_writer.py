@@ -89,7 +89,7 @@ class WatchingWriter(Writer):
             self._ring.clear()
             if end.steps and not self._examined:
                 problems.append("the filter left the trigger nothing to examine.")
-            return End(0, end.reason, problems, never_ran=end.never_ran, watched=end.steps, replaced=end.replaced)
+            return End(0, end.reason, problems, never_ran=end.never_ran, watched=end.steps, disabled_as=end.disabled_as)
         wanted = (number for number in range(fired.watched_step, -1, -1) if not self._skips(number))
         numbers = list(itertools.islice(wanted, self._trigger.keep))[::-1]
         for saved, number in enumerate(numbers):

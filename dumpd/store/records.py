@@ -255,8 +255,8 @@ class End(Struct, tag="end", omit_defaults=True):
     fired: Firing | None = None
     watched: int = 0
     """How many steps a trigger saw."""
-    replaced: bool = False
-    """It was disabled by a command that began another capture."""
+    disabled_as: Literal["replaced", "failed"] | None = None
+    """Where no user disabled it: a command began another capture, or the controller lost touch with a rank."""
     final_weights: bool = False
     """The model was trained, and the step after the last holds the weights that came of that."""
     file: str | None = None

@@ -104,7 +104,7 @@ def test_a_rank_that_freezes_for_long_ends_the_capture_which_says_so(controller,
     wait_until(lambda: controller.live_ranks(job) == 2)
 
     capture = controller.finished(job)
-    assert inputs(capture, rank=1) == [1, 2]
+    assert (inputs(capture, rank=1), capture.stop_reason) == ([1, 2], "failed")
     assert [problem.partition(": the")[0] for problem in capture.problems] == ["ranks 0, 1: was stopped by a fault"]
 
 
