@@ -200,6 +200,15 @@ def test_a_block_inside_the_step_says_whose_a_dump_is(tmp_path):
     assert capture.tensor("prompt") == "hello"
 
 
+def test_ids_that_compiled_code_has_masked_are_still_the_tokens(tmp_path):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    # Like Inductor's, this result is made by no operator.
+    model = Function(lambda ids: model.embed(torch.from_numpy(ids.numpy() % 3)).neg(), embed=nn.Embedding(3, 2))
+    requests, wanted = [request_of(1, 2), request_of(0, 2)], 'kind == "output"'
+    capture = during(tmp_path, model, lambda _: serve(model, requests, 0), request_id="probe", filter=wanted)
+    assert (capture.problems, capture.tensor("embed.output").equal(model.embed.weight[1:])) == ([], True)
+
+
 class Block(nn.Module):
     def __init__(self):
         super().__init__()

@@ -39,7 +39,7 @@ class RequestRows(Rows):
         self._wanted = wanted
         self._outer_requests = {current_request()}
         self._may_run_compiled = may_run_compiled
-        self._watch = Watch(lambda tensor: self._axis(tensor.shape, self._counts[0]))
+        self._watch = Watch(lambda tensor: self._axis(tensor.shape, self._counts[0]), may_run_compiled=may_run_compiled)
         self._has_watched = self._is_watching = False
         self._foreign: Flags = np.ones(0, bool)
 

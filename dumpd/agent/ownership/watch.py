@@ -16,13 +16,14 @@ from dumpd.agent.ownership.rules import rule_for, written_by
 class Watch(dispatch.QuietMode):
     """It reads shapes, and indices that are on the host, and runs nothing on a device."""
 
-    def __init__(self, token_axis: Callable[[Tensor], int | None]) -> None:
+    def __init__(self, token_axis: Callable[[Tensor], int | None], *, may_run_compiled: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._token_axis = token_axis
         self._ledger = Ledger()
         self._tokens: Flags | None = None
         self._known_values: list[Tensor] = []
         self._has_failed = False
+        self._awaits_lookup = may_run_compiled
 
     def begin(self, foreign: Flags, known_values: list[Tensor]) -> None:
         """A tensor that equals one of `known_values` is in the tokens' order, however the model came by it."""
@@ -71,6 +72,11 @@ class Watch(dispatch.QuietMode):
             self._has_failed = True
 
     def _follow(self, call: OperatorCall, result: Any) -> None:
+        # Engines mask a sharded vocabulary's ids in compiled code, which cannot be followed.
+        if self._awaits_lookup and dispatch.operator_name(call.func) == "aten::embedding":
+            self._awaits_lookup, ids = False, call.args[1]
+            if self.marks_of(ids) is None and (marks := self._by_shape(ids)) is not None:
+                self._ledger.lend(ids, marks)
         rule, call.results = rule_for(call.func), written_by(call.func, call, result)
         for tensor, marks in [(each, rule(call, each)) for each in call.results if each.numel()]:
             self._ledger.write(tensor, marks)
