@@ -115,6 +115,8 @@ class Cause(_Answer):
     evidence: str
     downstream: int
     """How many more tensors fail that this accounts for."""
+    tags: dict[str, Any] = {}
+    """Those that tell its tensor from others of that name."""
 
 
 class Summary(_Answer):
@@ -137,6 +139,10 @@ class Summary(_Answer):
     problems: list[str]
     notes: list[str]
     setup_differences: list[str]
+    scope: dict[str, Any] | None = None
+    """The filters, steps and ranks that the verdict is about, and the share of tokens checked. None for a scan."""
+    bitwise: dict[str, int] | None = None
+    """How many of the compared tensors have equal bits: `equal` of `total`."""
 
 
 class PendingComparison(_Answer):

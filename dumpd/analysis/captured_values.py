@@ -11,10 +11,9 @@ from dumpd.comparator.align.layouts.meshes import UnalignedError
 from dumpd.comparator.align.layouts.plans import assemble, flat_indices
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError
-from dumpd.comparator.judging.batching import is_an_address
-from dumpd.comparator.judging.precision import Precision
 from dumpd.comparator.measure.metrics import widened
-from dumpd.comparator.measure.pairs import PairComparer
+from dumpd.comparator.measure.pairs import PairMeasurer
+from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.comparator.pairing.matching import NAMINGS, Pair
 from dumpd.errors import DumpdError
@@ -22,6 +21,7 @@ from dumpd.store.completeness import Replica
 from dumpd.store.dtypes import Array, element_type
 from dumpd.store.rank_reader import Stored
 from dumpd.store.records import Entry
+from dumpd.store.roles import is_an_address
 
 _SAME_ROWS = 0.05
 
@@ -65,9 +65,9 @@ class CapturedValues:
         self.sought += 1
         memory.values = (own.float() if own.is_floating_point() and own.element_size() < 4 else own).cpu().numpy()
         try:
-            # A comparer of its own, since one keeps what it has seen.
-            finding = PairComparer(self._round, self._precision, None).find(Pair(theirs, ours), theirs, ours)
-            trial = finding.trials[0]
+            # A measurer of its own, since one keeps what it has seen.
+            tensor = PairMeasurer(self._round, self._precision).find(Pair(theirs, ours), theirs, ours)
+            trial = tensor.trials[0]
             values = assemble(trial.baseline)
         except (UnalignedError, NoCommonRowsError, DumpdError):
             return None

@@ -17,12 +17,12 @@ from dumpd.analysis.reference import hold_in, load_reference, mixes_dtypes, weig
 from dumpd.analysis.stability import unstable_modules
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.explain.inventory import Decode
+from dumpd.comparator.measure.rounds import Progress
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import as_transformers
 from dumpd.comparator.pipeline.comparison import calibrate, compare, part_of
-from dumpd.comparator.pipeline.verdict import Progress
 from dumpd.errors import DumpdError, InvalidValueError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.wording import first_line, listing, suggestion

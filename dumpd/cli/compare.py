@@ -32,6 +32,7 @@ def compare(
     grouping_skip_keys: flags.SkipKeys = None,
     token_aligner: flags.Aligner = None,
     common_tokens: flags.CommonTokens = None,
+    quantized: flags.Quantized = None,
     override_dims: flags.Overrides = None,
     override_baseline_dims: flags.SideOverrides = None,
     override_target_dims: flags.SideOverrides = None,

@@ -28,6 +28,7 @@ def replay(
     end_step: flags.EndStep = None,
     diff_threshold: flags.DiffThreshold = None,
     common_tokens: flags.CommonTokens = None,
+    quantized: flags.Quantized = None,
     override_target_dims: flags.SideOverrides = None,
     rename_baseline: flags.SideRenames = None,
     rename_target: flags.SideRenames = None,

@@ -14,11 +14,11 @@ import msgspec
 from dumpd.analysis.scanning.scan import scan
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.measure.garbage import collect_seldom
+from dumpd.comparator.measure.rounds import Progress
 from dumpd.comparator.measure.scheduler import open_executor
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Record
 from dumpd.comparator.pipeline.comparison import compare
-from dumpd.comparator.pipeline.verdict import Progress
 from dumpd.controller.leash import exit_with_parent
 from dumpd.errors import DumpdError
 from dumpd.report.json_lines import json_line

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from pydantic import ByteSize
 
@@ -51,3 +51,8 @@ def counted(count: int, noun: str) -> str:
 
 def size_in_words(size: int) -> str:
     return ByteSize(size).human_readable(separator=" ")
+
+
+def tagged(name: str, tags: Mapping[str, object]) -> str:
+    """Tags are part of a tensor's identity."""
+    return f"{name}[{', '.join(f'{tag}={value}' for tag, value in tags.items())}]" if tags else name

@@ -11,7 +11,7 @@ import jinja2
 import msgspec
 
 from dumpd.comparator.explain.figures import DECADES, Figures
-from dumpd.comparator.model.records import Cause, Coverage
+from dumpd.comparator.model.records import Cause, Coverage, Scope
 from dumpd.protocol.wording import printable, shortened
 from dumpd.report import wording
 
@@ -58,6 +58,7 @@ class HtmlReport:
         baseline, target = sides or (self._config.get("baseline_path"), self._config.get("target_path"))
         coverage = summary["tokens"] and wording.coverage_line(msgspec.convert(summary["tokens"], Coverage))
         facts = {"summary": summary, "causes": causes, "baseline": baseline, "target": target, "coverage": coverage}
+        facts["scope"] = summary.get("scope") and msgspec.convert(summary["scope"], Scope)
         parts = {"style": asset("theme.css") + asset("report.css"), "script": _script(), "script_hash": script_hash()}
         return _template().render(**facts, **parts, data=data, left_out=left_out, wording=wording)
 

@@ -19,7 +19,7 @@ from dumpd.comparator.model.records import (
     Summary,
     TensorComparison,
 )
-from dumpd.protocol.wording import counted, printable
+from dumpd.protocol.wording import counted, printable, tagged
 from dumpd.report.wording import (
     SCAN_HEADLINES,
     coverage_line,
@@ -28,8 +28,10 @@ from dumpd.report.wording import (
     inputs_line,
     kind_of,
     layouts_line,
+    named,
     place_of,
     rank_line,
+    scope_line,
     where_of,
 )
 
@@ -72,6 +74,7 @@ class TerminalReport:
     def show(self, summary: Summary, console: Console) -> None:
         headline = _headline(summary, self._is_by_statistics)
         headline = f": {SCAN_HEADLINES[summary.verdict]}" if self._is_scan and not summary.cause else headline
+        headline += printable(f" ({scope_line(summary.scope)})") if summary.scope else ""
         console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), headline), soft_wrap=True)
         if self._verbosity == "minimal":
             return
@@ -99,9 +102,12 @@ class TerminalReport:
         yield from _section("gaps", summary.problems, items)
         counts = (f"{getattr(summary, status):,} {status}" for status in ("passed", "failed", "skipped", "errored"))
         yield "scanned" if self._is_scan else "compared", self._sides
-        yield "", ", ".join(counts)
+        bits = f"; {summary.bitwise.equal:,} of {summary.bitwise.total:,} equal bit for bit" if summary.bitwise else ""
+        yield "", ", ".join(counts) + bits
         if summary.tokens:
             yield "tokens", coverage_line(summary.tokens)
+        if summary.scope and summary.scope.left_out:
+            yield "left out", ", ".join(summary.scope.left_out)
         yield from _section("input", self._inputs, len(self._inputs))
         yield from _section("set-up", summary.setup_differences, items)
         yield from _section("notes", summary.notes, items + 1)
@@ -111,14 +117,16 @@ def _headline(summary: Summary, is_by_statistics: bool) -> str:
     if summary.cause is None:
         agreeing = f"all {summary.total:,} tensors and values agree" if summary.total > 1 else "the one tensor agrees"
         if summary.passed < summary.total:
-            agreeing = f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest need not"
+            agreeing = (
+                f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest are covered or allowed"
+            )
         agreeing += ", as far as statistics show" * is_by_statistics
         return f": {agreeing}" if summary.verdict == "match" else ": nothing differs, but not everything was checked"
     return printable(f" at {place_of(summary.cause)}: {kind_of(summary.cause)}")
 
 
 def _cause_rows(cause: Cause) -> Iterator[Row]:
-    yield "tensor", cause.name
+    yield "tensor", named(cause)
     yield "where", f"{where_of(cause)}; replica {cause.replica}"
     yield "evidence", cause.evidence
 
@@ -129,7 +137,10 @@ def _record_rows(record: Record) -> Iterator[Row]:
     elif isinstance(record, InputIds):
         yield from _section("input", [f"{record.label}: {inputs_line(row)}" for row in record.rows], sys.maxsize)
     elif isinstance(record, Comparison):
-        yield record.status, f"step {record.location.step}: {record.name}: {gist_of(record)}"
+        yield (
+            record.status,
+            f"step {record.location.step}: {tagged(record.name, record.location.tags)}: {gist_of(record)}",
+        )
         yield from (("", line) for line in details(record))
 
 

@@ -1,5 +1,6 @@
 """Records in words."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,11 +10,12 @@ from dumpd.comparator.model.records import (
     Coverage,
     Held,
     InputRow,
+    Scope,
     StatisticsComparison,
     TensorComparison,
     ValueComparison,
 )
-from dumpd.protocol.wording import counted, listing, numbered, shortened
+from dumpd.protocol.wording import counted, listing, numbered, shortened, tagged
 
 SCAN_HEADLINES = {
     "match": "no NaN or Inf arose",
@@ -28,7 +30,31 @@ _ALIGNERS = {
 
 
 def place_of(cause: Cause) -> str:
-    return cause.name if cause.module is None else cause.module or "the root module"
+    place = cause.module or "the root module"
+    return named(cause) if cause.module is None else f"{place}, in {named(cause)}" if cause.tags else place
+
+
+def named(cause: Cause) -> str:
+    return tagged(cause.name, cause.tags)
+
+
+def scope_line(scope: Scope) -> str:
+    filters = scope.filters
+    if len(set(filters.values())) == 1 and {"baseline", "target"} <= filters.keys():
+        filters = {"capture": filters["target"]}
+    parts = [f"{whose} filter {shortened(text, 60)}" for whose, text in filters.items()] or ["no filter"]
+    parts += (
+        [f"step {scope.steps[0]}" if len(set(scope.steps)) == 1 else "steps {} to {}".format(*scope.steps)]
+        if scope.steps
+        else []
+    )
+    for side, ranks in scope.ranks.items():
+        if len(ranks) < scope.sizes[side]:
+            parts.append(f"{side}'s {numbered('rank', ranks)} of {scope.sizes[side]}")
+    parts += ["all ranks"] * all(len(ranks) == scope.sizes[side] for side, ranks in scope.ranks.items())
+    if (share := scope.tokens_checked) is not None:
+        parts.append(f"{math.floor(share * 100 + 1e-9)}% of tokens")
+    return "; ".join(parts)
 
 
 def kind_of(cause: Cause) -> str:

@@ -119,6 +119,16 @@ class Entry(Struct, omit_defaults=True, gc=False):
         return self.kind == "param" or self.of == "param"
 
     @property
+    def is_backward(self) -> bool:
+        """A gradient, or optimizer state."""
+        return self.kind in ("grad", "optimizer")
+
+    @property
+    def maker(self) -> str | None:
+        """The module whose own code made it. For a child's input that is the parent."""
+        return self.module if self.kind in ("output", "param") else self.parent
+
+    @property
     def value_name(self) -> str:
         """For a gradient, the name of its tensor."""
         return self.name.removesuffix(OWN_SUFFIX).removesuffix(".grad") if self.kind == "grad" else self.name

@@ -71,7 +71,7 @@ def test_a_bug_is_located_in_bfloat16(bench, trial):
 def test_each_module_is_judged_on_its_own_error(tmp_path):
     report = replayed(recorded(tmp_path, broken_llama(2, 1.001), prompt()), FACTORY)
     modules = [cause.module for cause in (report.cause, *report.other_causes)]
-    assert (modules, report.failed) == (["model.layers.0.mlp.gate_proj", "model.layers.1.mlp.up_proj"], 2)
+    assert (modules, report.failed) == (["model.layers.0.mlp.gate_proj", "model.layers.1.mlp.up_proj"], 4)
 
 
 def test_a_filtered_capture_with_other_names(tmp_path):
@@ -131,7 +131,7 @@ def test_the_command_takes_a_folder_that_transformers_saved(tmp_path):
     capture = recorded(tmp_path, model.bfloat16(), prompt())
     done = run_dumpd("replay", capture.path, "--reference", tmp_path / "model", "--output-format", "json")
     cause = json.loads(done.stdout.splitlines()[-1])["cause"]
-    assert (done.returncode, cause["module"], cause["kind"]) == (1, "model.layers.1.mlp.up_proj", "constant_scale")
+    assert (done.returncode, cause["module"], cause["kind"]) == (1, "model.layers.1.mlp.up_proj", "different_weights")
 
 
 def test_over_http_only_a_declared_reference_is_loaded(tmp_path, monkeypatch):

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import transformers
 
-from tests.support.architectures import HELD_OUT, RANDOM, TUNING
+from tests.support.architectures import HELD_OUT, RANDOM, TUNING, WHOLE
 from tests.support.bugs import BUGS
 from tests.support.trials import Bench, bug_trials, clean_trials
 
 METHODS = ("SGLang's threshold", "comparison", "--noise", "replay")
-MODELS = {**RANDOM, **TUNING, **HELD_OUT}
+MODELS = {**RANDOM, **TUNING, **HELD_OUT, **WHOLE}
 COLUMNS = ("located", "wrong place", "missed", "false alarm", "incomplete", "match")
 
 
@@ -54,19 +54,26 @@ def run(name, options, counts):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(HELD_OUT))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=[*HELD_OUT, *WHOLE])
     parser.add_argument(
         "--methods", nargs="+", type=lambda word: next(m for m in METHODS[1:] if word in m), default=METHODS[1:]
     )
     parser.add_argument("--dtypes", nargs="*", default=["float32", "bfloat16"], help="Those to plant bugs in.")
     parser.add_argument("--only", nargs="+", help="Words in the names of bugs, or `clean`.")
     parser.add_argument("--prompt", type=int, default=3, help="Chooses prompts and layers. The rule was set on 0 to 2.")
-    options, counts = parser.parse_args(), defaultdict(Counter)
+    options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    for name in options.models:
-        run(name, options, counts)
-    print("| Dtype | Method |", " | ".join(COLUMNS), "|")
+    for title, names in {"Models": MODELS.keys() - WHOLE.keys(), "Whole models": WHOLE}.items():
+        counts = defaultdict(Counter)
+        for name in (each for each in options.models if each in names):
+            run(name, options, counts)
+        if counts:
+            print_table(title, counts)
+
+
+def print_table(title, counts):
+    print(f"\n{title}\n\n| Dtype | Method |", " | ".join(COLUMNS), "|")
     for (dtype, method), outcomes in sorted(counts.items(), key=lambda item: (item[0][0], METHODS.index(item[0][1]))):
         print(f"| {dtype} | {method} |", " | ".join(str(outcomes[column]) for column in COLUMNS), "|")
 

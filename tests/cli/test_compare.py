@@ -59,9 +59,10 @@ def test_json_lines(folders):
     assert records[1]["rows"][0]["input_ids"] == prompt()[0].tolist()
     records = records[4:]
     assert (config["type"], summary["type"], summary["total"]) == ("config", "summary", len(records))
-    first = next(record for record in records if record["status"] == "failed")
+    weight, first, *_ = (record for record in records if record["status"] == "failed")
+    assert (weight["type"], weight["name"]) == ("comparison_statistics", "model.layers.1.mlp.up_proj.weight")
     assert (first["type"], first["location"]["step"], first["diff"]["passed"]) == ("comparison_tensor", 0, False)
-    assert first["name"] == summary["cause"]["name"]
+    assert weight["name"] == summary["cause"]["name"]
 
 
 def test_comparing_right_after_the_last_request_waits_for_its_files(controller, folders):

@@ -9,7 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from dumpd.comparator.measure.metrics import measure
-from dumpd.comparator.measure.scale_bias import leanings
+from dumpd.comparator.measure.scale_bias import scale_biases
 from dumpd.store.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
 
 EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
@@ -107,7 +107,7 @@ def test_bfloat16_as_bits_gives_what_it_does_as_numbers(sides, special, holders)
             side[-1, -1] = special
     bits = [side.view(BFLOAT16_BITS) if side.dtype.name == "bfloat16" else side for side in sides]
     np.testing.assert_equal(vars(measure(*bits)), vars(measure(*sides)))
-    assert repr(leanings(*bits)) == repr(leanings(*sides))
+    assert repr(scale_biases(*bits)) == repr(scale_biases(*sides))
 
 
 def test_the_limits_of_bfloat16_are_its_own():

@@ -131,7 +131,7 @@ def test_a_clean_run_widens_the_limit_for_a_noisy_kernel_and_narrows_it_for_a_qu
         values = {"noisy": noisy, "quiet": quiet}
         model = nn.ModuleDict(
             {
-                key: Function(lambda x, size=size: (x + size * torch.randn_like(x)).bfloat16())
+                key: Function(lambda x, size=size: (x.flip(1) + size * torch.randn_like(x)).bfloat16())
                 for key, size in values.items()
             }
         )
@@ -181,5 +181,5 @@ def test_a_run_with_a_bug_is_refused_as_noise(tmp_path):
     broken = llama()
     broken.lm_head.weight.data *= 1.01
     baseline, target = (recorded(tmp_path, model, prompt()) for model in (llama(), broken))
-    with pytest.raises(DumpdError, match=r"is not a clean run: at lm_head\.output"):
+    with pytest.raises(DumpdError, match=r"is not a clean run: at lm_head\.weight"):
         compared(baseline, target, noise=target)

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from dumpd.comparator.measure import pairs
+from dumpd.comparator.judges import threshold
 from dumpd.comparator.measure.cores import allowed_cores
 from dumpd.comparator.measure.pool import Pool
 from dumpd.comparator.measure.scheduler import check_scheduler
@@ -114,14 +114,14 @@ def test_a_scheduler_needs_an_address_and_dask(monkeypatch):
         check_scheduler("tcp://127.0.0.1:8786")
 
 
-def test_working_ahead_ends_at_the_first_name_on_which_a_regex_is_slow(tmp_path, monkeypatch):
+def test_a_comparison_ends_at_the_first_name_on_which_a_regex_is_slow(tmp_path, monkeypatch):
     names = []
 
     def too_slow(pattern, name):
         names.append(name)
         raise SlowRegexError(pattern, name)
 
-    monkeypatch.setattr(pairs, "is_whole_of", too_slow)
+    monkeypatch.setattr(threshold, "is_whole_of", too_slow)
     capture = dumped(tmp_path, {f"x{number}": torch.ones(number + 1) for number in range(9)})
     with pytest.raises(SlowRegexError):
         compared(capture, capture, diff_threshold=1.0)

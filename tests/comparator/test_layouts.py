@@ -105,7 +105,7 @@ def test_a_partial_sum_that_nothing_reduces_is_the_cause(tmp_path, baseline):
 
 
 def test_a_missing_reduction_that_the_residual_hides(tmp_path):
-    parts = [(part / 100).bfloat16() for part in PARTS]
+    parts = [(part / 400).bfloat16() for part in PARTS]
     report = compared(block(tmp_path, [sum(parts)], reduces=False), block(tmp_path, parts, reduces=False))
     assert (report.of("0.output").status, report.cause.module) == ("passed", "0.down")
 

@@ -58,7 +58,6 @@ ALIKE = {
     "rounding": (HIDDEN, HIDDEN * (1 + 1e-6)),
     "bfloat16 against float32": (HIDDEN, HIDDEN.bfloat16()),
     "the same -inf": (masked(SCORES, -math.inf), masked(SCORES * (1 + 1e-7), -math.inf)),
-    "the same NaN": (masked(SCORES, math.nan), masked(SCORES, math.nan)),
     "each dtype's lowest": (lowest(torch.float32), lowest(torch.float16)),
     "a mask of bools against one to add": (~FUTURE, masked(torch.zeros(16, 16), torch.finfo().min)),
     "lists of tensors": ([SCORES, HIDDEN], [SCORES, HIDDEN]),
@@ -94,7 +93,8 @@ def test_the_figures_and_the_place(tmp_path):
 
 def test_nan_is_reported_whether_or_not_it_agrees(tmp_path):
     clean, with_nan = (dumped(tmp_path, {"x": value}) for value in (SCORES, masked(SCORES, math.nan)))
-    assert "the same NaN in 1 tensor: x" in compared(with_nan, with_nan).notes[-1]
+    report = compared(with_nan, with_nan)
+    assert (report.verdict, "(x): NaN in both runs" in report.gaps) == ("incomplete", True)
     assert compared(clean, with_nan).cause.kind == "non_finite"
 
 

@@ -76,7 +76,7 @@ def test_unlike_tensors_never_match(tmp_path, case):
 
 
 @pytest.mark.parametrize(
-    "value", [X[:0], X * 0, with_one(X, math.nan), X.double() * 1e300, MASK, X.to(torch.float8_e5m2)]
+    "value", [X[:0], X * 0, with_one(X, -math.inf), X.double() * 1e300, MASK, X.to(torch.float8_e5m2)]
 )
 def test_odd_tensors_match_themselves_in_either_mode(tmp_path, value):
     with dumpd.record(whole := new_folder(tmp_path)):

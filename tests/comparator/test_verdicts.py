@@ -122,7 +122,7 @@ def wrong_weight(model):
         (wrong_epsilon, "model.layers.0.input_layernorm", "output", []),
         (wrong_rope, "model.layers.2.self_attn", "o_proj.input.0", None),
         (zeroed_token, "model.layers.1.mlp", "output", [700]),
-        (wrong_weight, "model.layers.3.self_attn.v_proj", "output", []),
+        (wrong_weight, "model.layers.3.self_attn.v_proj", "weight", []),
     ],
 )
 def test_a_planted_bug_is_located(tmp_path, plant, module, name, tokens):

@@ -51,8 +51,9 @@ def test_compare_right_after_the_last_request(controller, jobs):
     assert (summary["cause"]["module"], summary["problems"], summary["baseline"]) == ("2", [], f"{jobs[0]}/c1")
     assert controller.http.get(f"/compare/{summary['id']}").json() == summary
     failed = controller.client.records(summary["id"], status="failed", offset=1)
-    assert (failed.total, [record["name"] for record in failed.records]) == (2, ["output"])
-    assert controller.client.compare(*jobs, diff_threshold=2).verdict == "match"
+    assert (failed.total, [record["name"] for record in failed.records]) == (3, ["2.output", "output"])
+    lenient = controller.client.compare(*jobs, diff_threshold=2)
+    assert (lenient.verdict, "Weights differ, first 2.bias" in " ".join(lenient.notes)) == ("match", True)
 
 
 def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(controller, stuck):

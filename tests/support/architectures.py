@@ -150,3 +150,6 @@ HELD_OUT = {
     ),
 }
 """Cut to their first layers, so that the benchmark ends within the hour on two cores."""
+
+WHOLE = {f"whole {name}": replace(HELD_OUT[name], config={}) for name in ("SmolLM2-360M", "RoBERTa")}
+"""With all their 32 and 12 layers, over which noise builds up."""

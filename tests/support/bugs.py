@@ -98,7 +98,7 @@ bug("rope theta / 10", rotary)(scale_theta(0.1))
 bug("rope theta x 1.1", rotary)(scale_theta(1.1))
 
 
-@bug("one value head x 1.01", lambda parts: parts.projections[-1], "constant_scale", is_sharded=True)
+@bug("one value head x 1.01", lambda parts: parts.projections[-1], "different_weights", is_sharded=True)
 def scaled_head(site):
     width = site.model.config.hidden_size // site.model.config.num_attention_heads
     if site.rank == 1:
@@ -179,7 +179,7 @@ def double_reduction(site):
     site.change_output(lambda output: site.group.all_reduce(site.rank, output))
 
 
-@bug("one rank's norm differs", "norm", "replicas_disagree", is_sharded=True)
+@bug("one rank's norm differs", "norm", "different_weights", is_sharded=True)
 def unequal_norm(site):
     if site.rank == 1:
         site.change_weight(lambda weight: weight * (1 + 0.05 * torch.linspace(-1, 1, len(weight))))

@@ -2,9 +2,9 @@
 
 import math
 
+from dumpd.analysis.scanning.operators import kind_of
 from dumpd.analysis.scanning.origins import Onset, place_of, senders_of
 from dumpd.analysis.scanning.sightings import Sighting
-from dumpd.comparator.model.operators import kind_of
 from dumpd.comparator.model.records import Cause
 from dumpd.protocol.wording import counted, numbered
 from dumpd.store.records import OWN_SUFFIX, Manifest

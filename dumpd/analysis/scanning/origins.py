@@ -4,9 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from dumpd.analysis.scanning.operators import kind_of
 from dumpd.analysis.scanning.sightings import Sighting
-from dumpd.comparator.judging.backward import is_backward
-from dumpd.comparator.model.operators import kind_of
 from dumpd.store.records import Entry, Group
 from dumpd.store.roles import last_word
 
@@ -88,7 +87,7 @@ def _precedence(
     peers = [step for step in ranks if step and stage_of[step[0].stored.rank] == stage]
     common = set.intersection(*({place_of(each.entry) for each in step} for step in peers))
     passed = sum(place_of(each.entry) in common for each in onset.earlier)
-    is_late = is_backward(entry) or entry.recompute > 0
+    is_late = entry.is_backward or entry.recompute > 0
     phase = 0 if entry.kind == "param" else 3 if entry.is_per_weight else 1 + is_late
     flow = (phase, -stage if is_late else stage) if len(set(stage_of.values())) > 1 else (0, 0)
     # Between two such places, what a module returned was made there, and what it was given may have been sent.
@@ -111,7 +110,7 @@ def _was_sent(onset: Onset, onsets: list[Onset]) -> bool:
 
 def _back_to_negative_inf(onset: Onset) -> Onset:
     """An overflow or a log(0) gives -inf too. It is no mask if it is not used as one, and NaN comes of it."""
-    if is_backward(onset.entry) or _takes_masks(onset.entry):
+    if onset.entry.is_backward or _takes_masks(onset.entry):
         return onset
     given = [each for each in onset.sources if each.found.negative_inf]
     if not given or any(map(_is_a_mask, given)) or any(_takes_masks(each.entry) for each in given[:1]):

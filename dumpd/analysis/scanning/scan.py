@@ -8,8 +8,8 @@ from dumpd.analysis.scanning.origins import onsets_in
 from dumpd.analysis.scanning.sightings import Sighting, sightings_of
 from dumpd.comparator.explain.gaps import Gaps
 from dumpd.comparator.explain.summary import summary_of
-from dumpd.comparator.measure.measured import Progress
-from dumpd.comparator.model.operators import in_any_layer
+from dumpd.comparator.measure.rounds import Progress
+from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import (
     Cause,
     Comparison,

@@ -12,9 +12,8 @@ from msgspec import Struct
 from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.inventory import Decode
-from dumpd.comparator.measure.measured import MeasuredRound
+from dumpd.comparator.explain.results import Result
 from dumpd.comparator.measure.metrics import widened
-from dumpd.comparator.results import Result
 from dumpd.errors import DumpdError
 from dumpd.store.dtypes import Array
 
@@ -68,17 +67,16 @@ class Illustrator:
         self._budgets = {has_failed: [element_budget, _MAX_TENSORS] for has_failed in (False, True)}
         self._has_shown_failure = False
 
-    def add(self, measured: MeasuredRound) -> None:
-        """Once the round has been judged."""
-        results = [result for result in measured.results if result.finding and not result.is_setup]
+    def add(self, judged: list[Result], round: Round) -> None:
+        results = [result for result in judged if result.tensor]
         for result in results:
             with contextlib.suppress(DumpdError):  # The file was sound a moment ago, and its record stands.
                 self._add_elements(result)
-        self._add_tokens([each for each in results if each.pair.entry.kind in ("output", "manual")], measured.round)
+        self._add_tokens([each for each in results if each.entry.kind in ("output", "manual")], round)
 
     def _add_elements(self, result: Result) -> None:
-        assert result.finding is not None
-        trial, budget = result.finding.worst, self._budgets[result.has_failed]
+        assert result.tensor is not None
+        trial, budget = result.tensor.worst, self._budgets[result.has_failed]
         is_drawn = self._with_thumbnails and _MAX_TENSORS - budget[1] < MAX_THUMBNAILS
         if min(budget) <= 0 or not (trial.measure.max_abs or trial.measure.mismatches or is_drawn):
             return
@@ -106,7 +104,7 @@ class Illustrator:
         )
 
     def _add_tokens(self, results: list[Result], round: Round) -> None:
-        measures = [(_row_of(each), each.finding.worst) for each in results if each.finding]
+        measures = [(_row_of(each), each.tensor.worst) for each in results if each.tensor]
         measures = [(row, trial) for row, trial in measures if trial.tokens and len(trial.measure.tokens)]
         if not measures:
             return
@@ -146,7 +144,7 @@ class Illustrator:
 
 
 def _row_of(result: Result) -> str:
-    entry = result.pair.entry
+    entry = result.entry
     return (entry.module or entry.name) if entry.layer_id is None else f"layer {entry.layer_id}"
 
 

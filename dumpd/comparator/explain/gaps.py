@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import regex
 
 from dumpd.comparator.model.records import Comparison
-from dumpd.protocol.wording import counted, listing, numbered
+from dumpd.protocol.wording import counted, listing, numbered, tagged
 
 _ONE_SIDED = ("only in the baseline", "only in the target")
 _MAX_NAMES = 2000
@@ -19,6 +19,8 @@ _MAX_NAMES = 2000
 class _Group:
     count: int = 0
     names: dict[str, None] = field(default_factory=dict)
+    """With their tags."""
+    plain_names: dict[str, None] = field(default_factory=dict)
     steps: set[int] = field(default_factory=set)
 
 
@@ -29,7 +31,8 @@ class Gaps:
     def add(self, record: Comparison) -> None:
         group = self._groups[record.reason or record.status]
         group.count += 1
-        group.names[record.name] = None
+        group.names[tagged(record.name, record.location.tags)] = None
+        group.plain_names[record.name] = None
         group.steps.add(record.location.step)
 
     def lines(self) -> Iterator[str]:
@@ -42,7 +45,7 @@ class Gaps:
 
     def _pairing_advice(self) -> str:
         """The baseline's nearest unpaired name, and the rule that would pair the most."""
-        baseline, target = (list(self._groups.get(side, _Group()).names)[:_MAX_NAMES] for side in _ONE_SIDED)
+        baseline, target = (list(self._groups.get(side, _Group()).plain_names)[:_MAX_NAMES] for side in _ONE_SIDED)
         for name in target[:20]:
             if name in baseline:
                 return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."

@@ -3,12 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from dumpd.comparator.judging.experts import GATHERED
-from dumpd.comparator.measure.selection import describe
+from dumpd.comparator.explain.results import Result
+from dumpd.comparator.judges.batching import HEAD_ROWS
+from dumpd.comparator.judges.context import Context
+from dumpd.comparator.judges.excuses import GATHERED
 from dumpd.comparator.model.options import Options
+from dumpd.comparator.model.records import Cause
+from dumpd.comparator.pairing.attributes import AttributeDifference
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.comparator.results import Result
 from dumpd.protocol.wording import counted, listing, numbered, shortened
 from dumpd.store.completeness import never_ran
 
@@ -23,17 +26,21 @@ class Notes:
         self._names: dict[str, dict[str, None]] = defaultdict(dict)
 
     def add(self, result: Result) -> None:
-        if result.record.reason == GATHERED:
+        record, excuse = result.record, result.decision.excuse
+        if result.is_allowed:
+            self.remark(f"The verdict overlooks, as allowed, the {record.status} status of", record.name)
+        elif excuse == GATHERED and record.allowed:
             self.remark(
-                "Experts gather rows in their own order, so the mixture's output was checked in place of",
-                result.record.name,
+                "Experts gather rows in their own order, so the mixture's output was checked in place of", record.name
             )
-        elif result.record.allowed:
-            self.remark(f"The verdict overlooks, as allowed, the {result.record.status} status of", result.record.name)
-        if (finding := result.finding) is None:
-            return
-        for remark in _remarks_on(result) if finding.passed else ():
-            self.remark(remark, result.record.name)
+        elif excuse == HEAD_ROWS:
+            self.remark("One run computes rows only for its last tokens, so only those were compared in", record.name)
+        elif excuse and excuse.cover == "needed" and (record.allowed or record.status == "passed"):
+            words = "a part of" if excuse.is_partial else "all of"
+            self.remark(f"What they feed was checked in place of {words}", record.name)
+        if result.tensor and not result.decision.differs:
+            for remark in _remarks_on(result):
+                self.remark(remark, record.name)
 
     def remark(self, text: str, name: str) -> None:
         self._names[text][name] = None
@@ -61,17 +68,15 @@ class Notes:
 
 
 def _remarks_on(result: Result) -> Iterator[str]:
-    assert result.finding is not None
-    if any(result.finding.worst.measure.nans):
+    assert result.tensor is not None
+    if any(result.tensor.figures.nans):
         yield "Both runs have the same NaN in"
-    if result.finding.alignment.is_part:
-        yield "One run computes rows only for its last tokens, so only those were compared in"
     for bundle in result.pair.bundles:
         label, stage = bundle.side.label, bundle.side.stages[bundle.replica].of_rank
         ranks = bundle.ranks
         if len(ranks) < list(stage.values()).count(stage[ranks[0]]) and not bundle.side.is_rank_by_rank:
             yield f"Only some of the {label}'s ranks hold"
-        layout = result.finding.layouts[label]
+        layout = result.tensor.layouts[label]
         if result.pair.entry.is_of_root("output") and layout.inferred_join:
             yield f"The {label}'s ranks each return only a shard of"
         dims, axes = bundle.dims, bundle.shards[0].parallel
@@ -83,15 +88,13 @@ def _remarks_on(result: Result) -> Iterator[str]:
 
 
 class SetupDifferences:
-    def __init__(self, baseline: Side, target: Side, *, is_replay: bool) -> None:
-        self._sides, self._is_replay = (baseline, target), is_replay
+    def __init__(self, context: Context) -> None:
+        self._context, self._sides, self._is_replay = context, context.sides, context.is_replay
         self._names: dict[str, dict[str, None]] = defaultdict(dict)
 
-    def add(self, pair: Pair) -> None:
-        """For a pair that is itself the difference."""
-        left, right = (describe(bundle.entry if bundle else None) for bundle in (pair.baseline, pair.target))
-        words = f"{left} in the baseline, {right} in the target" if left != right else "differs with the batch"
-        self._names[words][pair.entry.name] = None
+    def add(self, name: str, words: str) -> None:
+        """For a value that is itself the difference."""
+        self._names[words][name] = None
 
     def add_compared(self, pair: Pair) -> None:
         if pair.baseline and pair.target and not self._is_replay:
@@ -101,12 +104,33 @@ class SetupDifferences:
             for tag in pair.baseline.tags.keys() ^ pair.target.tags.keys():
                 self._names[f"only one run has the tag {shortened(tag)}"][pair.entry.name] = None
 
-    def lines(self) -> Iterator[str]:
+    def lines(self, cause: Cause | None) -> Iterator[str]:
+        """The attributes that differ at the cause come first."""
+        attributes = self._context.attributes
+        at_the_cause = cause.module if cause else None
+        yield from (
+            f"{_path(at_the_cause, it)}: {in_words(it)}"
+            for it in attributes.get(at_the_cause or "", ())
+            if at_the_cause is not None
+        )
         baseline, target = map(_facts, self._sides)
         for key in baseline if target and not self._is_replay else ():
             if key in target and baseline[key] != target[key]:
                 yield f"{key}: {baseline[key]} in the baseline, {target[key]} in the target"
         yield from (f"{listing(names, 1)}: {words}" for words, names in self._names.items())
+        alike: dict[tuple[str, str], list[str]] = defaultdict(list)
+        for module, differences in attributes.items():
+            for each in differences if module != at_the_cause else ():
+                alike[each.name, in_words(each)].append(_path(module, each))
+        yield from (f"{listing(names, 1)}: {words}" for (_, words), names in alike.items())
+
+
+def in_words(difference: AttributeDifference) -> str:
+    return f"{shortened(difference.baseline, 40)} in the baseline, {shortened(difference.target, 40)} in the target"
+
+
+def _path(module: str | None, difference: AttributeDifference) -> str:
+    return f"{module}.{difference.name}" if module else difference.name
 
 
 def _facts(side: Side) -> dict[str, str]:

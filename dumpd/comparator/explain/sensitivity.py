@@ -6,46 +6,65 @@ from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.measure.metrics import median
+from dumpd.comparator.explain.results import Result
+from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL
 from dumpd.comparator.model.records import DetectionLimit, NearTie
-from dumpd.comparator.results import Result
 from dumpd.protocol.wording import counted, listing
 
 _MAX_TIES = 100
 _BINS_PER_DOUBLING = 8
+_SURE = 20
+"""How many times its limit an error must be, for a tensor's statistics to show it nine times in ten."""
 
 
 class Sensitivity:
-    def __init__(self) -> None:
+    """It gathers the limits and the ties of all rounds."""
+
+    def __init__(self, *, is_quantized: bool) -> None:
+        self._most = 1.0 if is_quantized else MOST_TYPICAL
+        self.tied: set[object] = set()
+        """The target's tokens that a tie has excused."""
         self.near_ties: list[NearTie] = []
-        self._tied_tokens = 0
+        self._choices = 0
         self._typical: Counter[int] = Counter()
         self._token: Counter[int] = Counter()
         self._gradient: Counter[int] = Counter()
 
     def add(self, result: Result, round: Round) -> None:
-        if (finding := result.finding) is None or result.record.status != "passed":
+        decision, tensor, limit = result.decision, result.tensor, result.decision.limit
+        if decision.differs:
             return
-        if result.ties is not None and len(result.ties) and (tokens := finding.worst.tokens):
-            self._tied_tokens += len(result.ties)
-            sequences, positions = place_of(round, tokens, result.ties.tolist())
+        if decision.tokens is not None and tensor and (tokens := tensor.worst.tokens):
+            self._choices += len(decision.tokens)
+            self.tied.update((round.place, number) for number in decision.tokens.tolist())
+            sequences, positions = place_of(round, tokens, decision.tokens.tolist())
             tie = NearTie(result.record.name, result.record.location.step, positions, sequences)
             self.near_ties += [tie] * (len(self.near_ties) < _MAX_TIES)
-        tolerance, entry = finding.tolerance, result.pair.entry
-        if tolerance.typical and not (tolerance.predicate or entry.kind in ("param", "grad", "optimizer")):
-            self._typical[_bin(tolerance.typical)] += 1
-            self._token[_bin(min(1.0, median(tolerance.token)))] += 1
-        elif entry.kind == "grad" and 0 < tolerance.whole < math.inf and not tolerance.predicate:
-            self._gradient[_bin(tolerance.whole)] += 1
+        if limit is None or not limit.typical or not (decision.is_measured_alike or result.measurement.reading):
+            return
+        if result.entry.kind == "grad":
+            self._gradient[_bin(limit.whole)] += 1
+        elif result.entry.kind not in ("param", "optimizer"):
+            # Nothing beyond these passes, however wide a limit is.
+            self._typical[_bin(min(limit.typical, self._most))] += 1
+            if tensor:
+                self._token[_bin(min(limit.token_gain * limit.expected, max(self._most, MOST_OF_A_TOKEN)))] += 1
 
     @property
     def limit(self) -> DetectionLimit | None:
         if not self._typical:
             return None
-        return DetectionLimit(_median(self._typical), _value(max(self._typical)), _median(self._token))
+        return DetectionLimit(
+            _median(self._typical), _value(max(self._typical)), _median(self._token) if self._token else math.inf
+        )
 
     def lines(self) -> Iterator[str]:
-        if limit := self.limit:
+        if (limit := self.limit) and not self._token:
+            yield (
+                f"Detection limit: a relative L2 error above {limit.typical:.2g} can show in a typical tensor, and "
+                f"above {limit.worst:.2g} in any. One that changes no norm or mean may take {_SURE} times that."
+            )
+        elif limit:
             yield (
                 f"Detection limit: a relative L2 error above {limit.typical:.2g} shows in a typical tensor, above "
                 f"{limit.worst:.2g} in any, and above {limit.one_token:.2g} in a single token. Less passes as rounding."
@@ -54,7 +73,7 @@ class Sensitivity:
             yield f"In a typical gradient, a relative L2 error above {_median(self._gradient):.2g} shows."
         if self.near_ties:
             yield (
-                f"Near-ties in top-k flipped within noise, which is no bug: {counted(self._tied_tokens, 'choice')} in "
+                f"Near-ties in top-k flipped within noise, which is no bug: {counted(self._choices, 'choice')} in "
                 f"{listing(dict.fromkeys(each.name for each in self.near_ties), 2)}. Those tokens differ from there on."
             )
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from dumpd.comparator.model.records import Cause, Coverage, DetectionLimit, NearTie, Status, Summary
+from dumpd.comparator.model.records import Bitwise, Cause, Coverage, DetectionLimit, NearTie, Scope, Status, Summary
 
 NOTHING_COMPARED = "Nothing was compared. Check the filters and the steps."
 
@@ -19,6 +19,8 @@ def summary_of(
     near_ties: Iterable[NearTie] = (),
     coverage: Coverage | None = None,
     setup_differences: Iterable[str] = (),
+    scope: Scope | None = None,
+    bitwise: Bitwise | None = None,
 ) -> Summary:
     """`nothing_checked` is None if what passed has earned a match, and otherwise says why it has not."""
     if nothing_checked and not (problems or causes):
@@ -38,4 +40,6 @@ def summary_of(
         problems=problems,
         notes=notes,
         setup_differences=list(setup_differences),
+        scope=scope,
+        bitwise=bitwise,
     )

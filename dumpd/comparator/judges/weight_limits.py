@@ -18,6 +18,7 @@ UNLOCATED: Marks = {0: np.zeros(0, bool)}
 """It differs, and no row or column shows where."""
 
 _SIGNIFICANDS = {"float64": 53, "complex128": 53, "float32": 24, "complex64": 24, "float16": 11, "bfloat16": 8}
+_BFLOAT16_UNDERFLOW = 2.0**-126
 _FLOAT16_UNDERFLOW = 2.0**-25
 _SQUARES_UNDERFLOW = 1e-18
 _COMPUTED = 2.0**-21
@@ -58,10 +59,11 @@ def rounding_between(baseline: Weight, target: Weight, *, models_match: bool) ->
     relative = 0.0 if fewer == more else 2.0**-fewer + 2.0**-more
     is_computed = target.first.is_buffer and target.first.is_vector and dtypes <= _SIGNIFICANDS.keys()
     may_underflow = (len(dtypes) > 1 and "float16" in dtypes) or (fewer < more and fewer == _SIGNIFICANDS["float16"])
+    underflow = _FLOAT16_UNDERFLOW if may_underflow else _BFLOAT16_UNDERFLOW * (fewer < more)
     repeats = max(shard.repeats for each in (baseline, target) for shard in each.shards)
     is_narrowed = models_match and (fewer < more or len({_SIGNIFICANDS.get(each, 0) for each in dtypes}) > 1)
     coherence = 3 * repeats**0.5 if is_alike else None
-    return Rounding(relative + _COMPUTED * is_computed, _FLOAT16_UNDERFLOW * may_underflow, coherence, is_narrowed)
+    return Rounding(relative + _COMPUTED * is_computed, underflow, coherence, is_narrowed)
 
 
 def _bits(weight: Weight, *, trusts_round_numbers: bool) -> int:

@@ -78,6 +78,10 @@ def judge_weights(baseline: Side, target: Side, options: Options, *, quantized: 
         judges = [_Judge(*pair, options, is_quantized=is_quantized, is_asked=quantized) for pair in pairs]
         decisions = {judge.target.replica: judge.decisions() for judge in judges}
         looks_rounded = not is_quantized and bool(judges) and all(judge.looks_rounded() for judge in judges)
+    wrong = [it.name for each in decisions.values() for it in each if it.outcome == "differs"]
+    if wrong and options.diff_threshold:
+        notes.append(f"Weights differ, first {wrong[0]}. With diff_threshold, only the values decide the verdict.")
+        decisions = {replica: [it for it in each if it.outcome != "differs"] for replica, each in decisions.items()}
     notes += [_IN_TRAINING] * any(judge.is_in_training for judge in judges)
     return Weights(decisions, is_quantized, looks_rounded, list(dict.fromkeys(notes)))
 
@@ -103,6 +107,8 @@ class _Judge:
         matrices = [self._found[name] for name, weight in target.by_name.items() if not weight.first.is_vector]
         self._beyond = [each for each in matrices if isinstance(each, Discrepancy)]
         self._matrices = sum(isinstance(each, Discrepancy) or each.outcome == "agrees" for each in matrices)
+        agreed = [each.error for each in matrices if isinstance(each, WeightDecision) and each.outcome == "agrees"]
+        self._agreed_error = float(np.median(agreed or [0.0]))
         self._usual = quantization.UsualError.among((each.baseline, each.worst) for each in self._beyond)
         self._is_mostly_on_grids = 2 * sum(quantization.is_on_a_grid(*x.both) for x in self._beyond) > len(self._beyond)
 
@@ -177,8 +183,8 @@ class _Judge:
             return False
         if any(quantization.is_narrow(each.first) for each in found.both):
             return True
-        # One matrix among many is no quantized model.
-        is_alone = len(self._beyond) == 1 and self._matrices > 3
+        # One matrix among many is no quantized model, unless the others only just pass as rounded to their dtype.
+        is_alone = len(self._beyond) == 1 and self._matrices > 3 and found.worst.distance.error > 2 * self._agreed_error
         return (
             self._is_asked and not is_alone and (quantization.is_on_a_grid(*found.both) or not self._is_mostly_on_grids)
         )

@@ -1,1 +1,1 @@
-"""The one pass over tensors' bytes, and where it runs: in this process, on other cores or on a cluster."""
+"""Measures how far apart two captures are, and judges nothing."""

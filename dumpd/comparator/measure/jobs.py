@@ -6,15 +6,15 @@ from dataclasses import dataclass
 
 from dumpd.comparator.align.layouts.plans import shape_of
 from dumpd.comparator.measure.metrics import Measure
-from dumpd.comparator.measure.scale_bias import Leaning
+from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.trials import Trial, worst_trial
 from dumpd.store.rank_reader import Stored
 
 _SECONDS_A_TRIAL, _SECONDS_AN_ELEMENT = 1e-4, 3e-9
-_SECONDS_A_LEANING = 0.03
+_SECONDS_A_BIAS = 0.03
 """At most, since it samples a large tensor's rows."""
 
-Figures = tuple[list[Measure], tuple[Leaning, Leaning] | None]
+Figures = tuple[list[Measure], tuple[ScaleBias, ScaleBias] | None]
 
 
 @dataclass(eq=False)
@@ -26,7 +26,7 @@ class Job:
     trials: list[Trial]
     """Of the layout that is expected to fit."""
     other_trials: list[Trial]
-    may_lean: tuple[float, float] | None
+    may_be_biased: tuple[float, float] | None
     """The errors between which the judge will ask how the worst of `trials` leans."""
     is_done: bool = False
 
@@ -34,8 +34,8 @@ class Job:
     def seconds(self) -> float:
         """Roughly."""
         sizes = [math.prod(shape_of(each.target)) for each in self.trials + self.other_trials]
-        leaning = min(_SECONDS_A_LEANING, sizes[0] * 4 * _SECONDS_AN_ELEMENT) if self.may_lean else 0
-        return len(sizes) * _SECONDS_A_TRIAL + sum(sizes) * _SECONDS_AN_ELEMENT + leaning
+        bias = min(_SECONDS_A_BIAS, sizes[0] * 4 * _SECONDS_AN_ELEMENT) if self.may_be_biased else 0
+        return len(sizes) * _SECONDS_A_TRIAL + sum(sizes) * _SECONDS_AN_ELEMENT + bias
 
     def run(self) -> Figures | None:
         """None if it fails. The pair is then compared without it, which meets the same error and reports it."""
@@ -44,18 +44,18 @@ class Job:
             for shard in self.shards:
                 shard.file.verify(shard.entry)
             worst = worst_trial(self.trials)
-            may_lean = self.may_lean and self.may_lean[0] < worst.measure.rel_l2 < self.may_lean[1]
-            return measures, worst.leanings if may_lean else None
+            may_be_biased = self.may_be_biased and self.may_be_biased[0] < worst.measure.rel_l2 < self.may_be_biased[1]
+            return measures, worst.biases if may_be_biased else None
         except Exception:
             return None
 
     def fill_in(self, figures: Figures | None) -> None:
         if figures is None:
             return
-        measures, leanings = figures
+        measures, biases = figures
         for trial, measure in zip(self.trials + self.other_trials, measures, strict=True):
             trial.known_measure = measure
-        worst_trial(self.trials).known_leanings = leanings
+        worst_trial(self.trials).known_biases = biases
         self.is_done = True
 
 

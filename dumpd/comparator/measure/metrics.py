@@ -1,5 +1,6 @@
 """How far apart two arrays of one shape are. A row is a run along the last dimension, which is usually a token."""
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +10,20 @@ import numpy as np
 from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.sums import Sums, sums_of
 from dumpd.comparator.measure.sums import widened as widened
+from dumpd.comparator.measure.unmasking import MIN_WIDTH, OFFSET_SHARE, without_huge_entries, without_offsets
 from dumpd.comparator.model.records import Stats
 from dumpd.store.dtypes import Array, as_numbers, is_exact
 
-_MIN_CENTRED_WIDTH = 16
-_OFFSET_SHARE = 1 / 8
+_SAMPLE_SIZE = 128
+_ARRAYS = 6
+"""How many of the fields of `Measure`, the last ones, are arrays."""
 _NO_TOKENS, _NO_FIGURES = np.zeros(0, np.int32), np.zeros(0, np.float32)
 
 
 @dataclass
 class Measure:
+    """The figures of one pair of arrays. A unit is a token or, where no tokens are known, a row."""
+
     exact: bool
     """Whether these are integers or bools."""
     rel_l2: float = 0.0
@@ -31,12 +36,15 @@ class Measure:
     worst_index: int = 0
     worst_values: tuple[float, float] = (0.0, 0.0)
     worst_row: float = 0.0
-    worst_token: float = 0.0
-    """The largest of `token_errors`, or the worst row's where no tokens are known."""
     typical: float = 0.0
-    """The relative L2 error of the median token, or row."""
+    """The relative L2 error of the median unit."""
     rows: int = 0
-    """How many tokens, or rows, that is the median of."""
+    """How many units that is the median of. Those that are zero in both runs do not count."""
+    median_error: float = 0.0
+    worst_error: float = 0.0
+    """These two are of `errors`."""
+    offset_ratio: float = 1.0
+    """How many times larger the rows are with their means than without. Their rounding grows by that."""
     size: float = 0.0
     """The root mean square of the median row."""
     mismatches: int = 0
@@ -46,23 +54,32 @@ class Measure:
     tokens: Array = field(default_factory=lambda: _NO_TOKENS)
     token_errors: Array = field(default_factory=lambda: _NO_FIGURES)
     """The relative L2 error of each of `tokens`, infinite where it has a mismatch."""
-    token_sizes: Array = field(default_factory=lambda: _NO_FIGURES)
-    """The norms that those are relative to."""
+    errors: Array = field(default_factory=lambda: _NO_FIGURES)
+    """Of each unit: the largest of its errors as it is, without its mean, and without its huge entries."""
+    sizes: Array = field(default_factory=lambda: _NO_FIGURES)
+    """The norms that those are relative to: its own, or a typical one if that is more. 0 if it does not count."""
+    own_errors: Array = field(default_factory=lambda: _NO_FIGURES)
+    """Relative to each unit's own norm, however small. That is the error which a normalization brings out."""
+    sample: Array = field(default_factory=lambda: _NO_FIGURES)
+    """Some of the baseline's elements, and then the target's, from places that depend on the size alone."""
 
     @property
     def error(self) -> float:
         return max(self.rel_l2, self.centred_l2)
 
+    @property
+    def is_equal(self) -> bool:
+        return not (self.max_abs or self.mismatches)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Workers send one for each pair, and arrays pickle several times more slowly than their bytes."""
-        *figures, tokens, errors, sizes = vars(self).values()
-        return _unpickled, (figures, tokens.tobytes(), errors.tobytes(), sizes.tobytes())
+        values = list(vars(self).values())
+        return _unpickled, (values[:-_ARRAYS], *(each.tobytes() for each in values[-_ARRAYS:]))
 
 
-def _unpickled(figures: list[Any], *arrays: bytes) -> Measure:
-    found = Measure(*figures)
-    found.tokens, found.token_errors, found.token_sizes = map(np.frombuffer, arrays, (np.int32, np.float32, np.float32))
-    return found
+def _unpickled(figures: list[Any], tokens: bytes, *arrays: bytes) -> Measure:
+    figures = [*figures, np.frombuffer(tokens, np.int32), *(np.frombuffer(each, np.float32) for each in arrays)]
+    return Measure(*figures)
 
 
 def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Measure:
@@ -80,26 +97,36 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
         sides = _as_rows(baseline, target, width)
         sums = sums_of(*sides)
         _set_whole_figures(result, sums, *sides)
-        rows = tokenwise = _Errors(*_sizes_and_gaps(sums), is_image=target.ndim >= 4)
-        result.worst_row = result.worst_token = rows.worst()
-        result.size = math.sqrt(rows.median_size / width)
+        rows = _Errors(*_sizes_and_gaps(sums), is_image=target.ndim >= 4)
+        result.worst_row, result.size = rows.worst(), math.sqrt(rows.median_size / width)
+        if tokens is not None and last is not None and tokens.shape[last] > 1:
+            sums = sums_of(*(sides := _as_rows(baseline, target, width := 1)))
+            rows = _Errors(*_sizes_and_gaps(sums))
+        unit_of_row = None
         if tokens is not None:
-            sizes, gaps = rows.sizes, rows.gaps
-            if last is not None and tokens.shape[last] > 1:
-                (sizes, gaps), width = _sizes_and_gaps(sums_of(*_as_rows(baseline, target, 1))), 1
-            has_one_each = tokens.size == len(sizes)
+            has_one_each = tokens.size == len(rows.sizes)
             of_row = tokens.reshape(-1) if has_one_each else np.broadcast_to(tokens, target.shape).flat[::width]
             result.tokens = of_row.astype(np.int32)
             if not has_one_each or np.count_nonzero(of_row[1:] <= of_row[:-1]):
-                result.tokens, index = np.unique(result.tokens, return_inverse=True)
-                sizes, gaps = (np.bincount(index, each) for each in (sizes, gaps))
-            if sizes is not rows.sizes or target.ndim >= 4:
-                tokenwise = _Errors(sizes, gaps)
-            result.token_errors = tokenwise.errors.astype(np.float32)
-            result.worst_token = float(np.float32(tokenwise.largest))
-            result.token_sizes = np.sqrt(np.maximum(sizes, tokenwise.median_size)).astype(np.float32)
-        counted = tokenwise.counted()
-        result.typical, result.rows = median(counted), len(counted)
+                result.tokens, unit_of_row = np.unique(result.tokens, return_inverse=True)
+
+        def by_unit(sizes: Array, gaps: Array) -> _Errors:
+            if unit_of_row is not None:
+                sizes, gaps = (np.bincount(unit_of_row, each) for each in (sizes, gaps))
+            return _Errors(sizes, gaps, is_image=tokens is None and target.ndim >= 4)
+
+        is_by_row = tokens is None or (unit_of_row is None and target.ndim < 4)
+        units = rows if is_by_row else by_unit(rows.sizes, rows.gaps)
+        others = []
+        if not (result.exact or result.is_equal):
+            if centred := without_offsets(sums, rows.sizes, rows.gaps, width):
+                others.append(by_unit(*centred))
+                result.offset_ratio = math.sqrt(_ratio(units.median_size, others[0].median_size)) or 1.0
+            if rest := without_huge_entries(sums, rows.sizes, rows.gaps, *sides):
+                others.append(by_unit(*rest))
+        _set_unit_figures(result, units, others)
+        if not result.exact and target.size >= MIN_WIDTH:
+            result.sample = _sample_of(*sides)
     return result
 
 
@@ -124,7 +151,8 @@ class _Errors:
         typical = self.median_size
         if is_image or self._has_zeros:
             typical = float(np.mean(alive) if is_image else median(alive)) if len(alive) else 1.0
-        self.errors: Array = np.sqrt(gaps / np.maximum(sizes, typical))
+        self.scales: Array = np.maximum(sizes, typical)
+        self.errors: Array = np.sqrt(gaps / self.scales)
         self.largest = float(self.errors.item(self.errors.argmax()))
 
     def worst(self) -> float:
@@ -132,10 +160,47 @@ class _Errors:
             return self.largest
         return float(self.errors.max(initial=0.0, where=np.isfinite(self.errors)))
 
-    def counted(self) -> Array:
-        if math.isfinite(self.largest) and not self._has_zeros:
-            return self.errors
-        return np.asarray(self.errors[(self.sizes > 0) & np.isfinite(self.errors)])
+    def counted(self) -> Array | slice:
+        is_all = math.isfinite(self.largest) and not self._has_zeros
+        return slice(None) if is_all else np.asarray((self.sizes > 0) & np.isfinite(self.errors))
+
+
+def _set_unit_figures(result: Measure, units: _Errors, others: list[_Errors]) -> None:
+    """`others` are the same units without what can hide an error."""
+    counted, errors, scales = units.counted(), units.errors, units.scales
+    result.typical = result.median_error = median(errors[counted])
+    result.rows, result.worst_error = len(errors[counted]), units.largest
+    result.errors = errors.astype(np.float32)
+    result.token_errors = result.errors if result.tokens.size else _NO_FIGURES
+    for other in others:
+        scales, errors = np.where(other.errors > errors, other.scales, scales), np.maximum(errors, other.errors)
+    if others:
+        result.median_error, result.worst_error = median(errors[counted]), float(errors.max())
+        result.errors = errors.astype(np.float32)
+    if not result.rows and result.rel_l2 and (stats := result.stats[0]) and stats.max < MASKED_BELOW:
+        # Values that all lie so far below zero are no mask.
+        result.errors = np.full_like(result.errors, result.rel_l2)
+        result.median_error = result.worst_error = result.rel_l2
+        counted, result.rows = slice(None), len(errors)
+    result.own_errors = result.errors
+    if result.worst_error:
+        own = (np.sqrt(each.gaps / (each.sizes + 1e-300)) for each in (units, *others))
+        result.own_errors = functools.reduce(np.maximum, own, result.errors).astype(np.float32)
+    result.sizes = np.zeros(len(errors), np.float32)
+    result.sizes[counted] = np.maximum(np.sqrt(scales[counted]), 1e-37)
+
+
+def _sample_of(baseline: Array, target: Array) -> Array:
+    places = _sample_places(*target.shape)
+    return np.concatenate([as_numbers(side[places]).real for side in (baseline, target)], dtype=np.float32)
+
+
+@functools.lru_cache(maxsize=256)
+def _sample_places(rows: int, width: int) -> tuple[Array, Array]:
+    """Multiples of the golden ratio spread evenly, and fall in step with no row or head."""
+    if (size := rows * width) <= _SAMPLE_SIZE:
+        return np.divmod(np.arange(size), width)
+    return np.divmod(np.sort(np.arange(_SAMPLE_SIZE) * (math.sqrt(5) - 1) / 2 % 1 * size).astype(np.int64), width)
 
 
 def _as_rows(baseline: Array, target: Array, width: int) -> tuple[Array, Array]:
@@ -153,10 +218,9 @@ def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Arr
         result.rel_l2 = max(result.rel_l2, math.sqrt(_ratio(gaps, max(xs, ys))))
         result.rel_diff = max(result.rel_diff, _ratio(gaps, xs + ys))
     result.cosine = min(1.0, _ratio(xs + ys - gaps, 2 * math.sqrt(xs) * math.sqrt(ys))) if gaps else 1.0
-    if target.shape[1] >= _MIN_CENTRED_WIDTH:
+    if target.shape[1] >= MIN_WIDTH:
         xs, ys, gaps = (max(whole - offset, 0) for whole, offset in zip(sums.squares, sums.offsets, strict=True))
-    # Rounding goes with the values' whole size, so the offset still counts for a part of it.
-    result.centred_l2 = math.sqrt(_ratio(gaps, max(xs, ys, max(sums.squares) * _OFFSET_SHARE**2)))
+    result.centred_l2 = math.sqrt(_ratio(gaps, max(xs, ys, max(sums.squares) * OFFSET_SHARE**2)))
     result.mean_abs, result.max_abs = sums.sizes[2] / target.size * sums.scale, sums.largest_gap * sums.scale
     result.mismatches, result.nans, result.infs = sums.mismatches, sums.nans, sums.infs
     result.stats = [_stats(sums, side) for side in (0, 1)]

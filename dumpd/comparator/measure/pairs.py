@@ -1,12 +1,11 @@
-"""Compares the pairs of one round, in execution order, and gives a first result for each, which the judge refines."""
+"""Measures the pairs of one round, in execution order."""
 
 import contextlib
 import functools
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator
-from dataclasses import replace
-from typing import Any
 
 from dumpd.comparator.align.layouts.alignment import Alignment, ShapeError, alignments, no_layout
 from dumpd.comparator.align.layouts.meshes import UnalignedError
@@ -16,27 +15,26 @@ from dumpd.comparator.align.tokens.locating import locate, picked_rows
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError, row_alignments
-from dumpd.comparator.judging.precision import Precision
-from dumpd.comparator.judging.tolerance import rounding, without_inputs
 from dumpd.comparator.measure.jobs import Job
-from dumpd.comparator.measure.selection import opaque_result
-from dumpd.comparator.measure.tensors import Finding, best_of
-from dumpd.comparator.measure.values import differing_values, value_of
-from dumpd.comparator.model.operators import in_any_layer, kind_of
-from dumpd.comparator.model.options import Threshold
-from dumpd.comparator.model.records import Error, Held, Location, Skip, TensorComparison, ValueComparison
-from dumpd.comparator.model.regexes import SlowRegexError, is_whole_of
-from dumpd.comparator.model.thresholds import Predicate
+from dumpd.comparator.measure.measurement import Measurement, Obstacle, ObstacleKind
+from dumpd.comparator.measure.precision import Precision, model_rounding, rounding
+from dumpd.comparator.measure.statistics.readings import Known, nearest_reading
+from dumpd.comparator.measure.tensors import TensorMeasurement, nearest_of
+from dumpd.comparator.measure.values import differing_values
+from dumpd.comparator.model.names import in_any_layer
+from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.comparator.results import Result
-from dumpd.errors import DumpdError, InvalidValueError
+from dumpd.errors import DumpdError
 from dumpd.store.rank_reader import Stored
-from dumpd.store.roles import last_word
 
 _NO_TOKEN_DIM = (
     "it has no dimension that runs over the tokens, and the runs batched them differently. "
     "Name that dimension with override_dims, or leave the tensor out"
+)
+_BATCHED_APART = (
+    "batched differently in the two runs, and statistics cannot be cut by token. "
+    'Send both the same batches, or capture with "mode": "tensors"'
 )
 _MAYBE_PADDING = "If the surplus is padding, say so with override_dims, as in h[tp:padded]"
 
@@ -45,34 +43,36 @@ Searches = dict[str, tuple[int, int]]
 """For each name in any layer that did not take its first layout: how many were tried, and which was kept."""
 
 
-class PairComparer:
+class PairMeasurer:
+    """It finds each pair's layout, and remembers within its round what that has shown."""
+
     def __init__(
-        self, round: Round, precision: Precision, thresholds: list[Threshold] | None, searches: Searches | None = None
+        self, round: Round, precision: Precision, searches: Searches | None = None, *, by_statistics: bool = False
     ) -> None:
         self._round = round
+        self._by_statistics, self._statistics = by_statistics, Known()
         self._searches = Searches() if searches is None else searches
         self._jobs: dict[Hashable, Job] = {}
         self._job_of: dict[Pair, Job] = {}
-        self._candidates_of: dict[Pair, Iterator[Finding]] = {}
+        self._candidates_of: dict[Pair, Iterator[TensorMeasurement]] = {}
         self._hints, self._token_count = round.hints, round.token_count
         self._precision = precision
-        self._rules = [(rule.match, Predicate(rule.predicate)) for rule in thresholds or ()]
         self._plans: dict[str, set[str]] = defaultdict(set)
         # One module's output is usually the next one's input, stored once. It is measured once too.
-        self._findings: dict[Hashable, Finding] = {}
+        self._found: dict[Hashable, TensorMeasurement] = {}
         batches = (*round.baseline_batches, *round.target_batches)
         self._unpadded_lengths = {(length, False) for batch in batches for length in (batch.size, batch.grid[1])}
 
     def job_for(self, pair: Pair) -> Job | None:
-        """What `compare` will likely measure, from metadata alone. Its result never depends on the job being run."""
+        """What `measure` will likely measure, from metadata alone. Its result never depends on the job being run."""
         baseline, target = pair.baseline, pair.target
-        if baseline is None or target is None or not pair.all_tensors:
+        if baseline is None or target is None or self._by_statistics or not pair.all_tensors:
             return None
         try:
             return self._new_job(pair, baseline, target)
         except SlowRegexError:
             raise
-        except Exception:  # It goes wrong again in `compare`, which reports it.
+        except Exception:  # It goes wrong again in `measure`, which reports it.
             return None
 
     def _new_job(self, pair: Pair, baseline: Bundle, target: Bundle) -> Job | None:
@@ -86,95 +86,84 @@ class PairComparer:
             return None
         expected = first[min(kept, len(first) - 1)]
         others = expected.replica_trials + [trial for each in first if each is not expected for trial in each.trials]
-        job = Job(baseline.shards + target.shards, expected.trials, others, _may_lean(pair, expected))
+        job = Job(baseline.shards + target.shards, expected.trials, others, self._may_be_biased(pair, expected))
         self._jobs[files] = self._job_of[pair] = job
         self._candidates_of[pair] = itertools.chain(first, rest)
         return job
 
-    def compare(self, pair: Pair) -> Result | None:
+    def measure(self, pair: Pair) -> Measurement | None:
         """None where the two sides hold it for different tokens of this round."""
-        bundle, place = pair.bundles[0], self._round.place
-        steps = [each.step for each in self._round.baseline]
-        location = Location(place.step, place.replica.name, bundle.call, bundle.tags, steps)
-        head: dict[str, Any] = {"name": pair.entry.name, "location": location}
         try:
-            return self._compare(pair, head)
+            return self._measure(pair)
         except NoCommonRowsError:
             return None
-        except ShapeError as error:
-            target, baseline = map(_as_stored, pair.bundles)
-            record = TensorComparison(
-                **head, status="skipped", reason=str(error), baseline=baseline, target=target, diff=None
-            )
-            return Result(pair, record)
         except UnalignedError as error:
-            return Result(pair, Skip(**head, reason=str(error)))
+            kind: ObstacleKind = "misshapen" if isinstance(error, ShapeError) else "unaligned"
+            return Measurement(pair, obstacle=Obstacle(kind, str(error)))
         except SlowRegexError:
             raise
         except Exception as error:  # One bad tensor must not stop the rest.
             message = str(error) if isinstance(error, DumpdError) else f"comparing it failed with {error!r}"
-            return Result(pair, Error(**head, reason=message, errors=[message]))
+            return Measurement(pair, obstacle=Obstacle("error", message))
 
-    def _compare(self, pair: Pair, head: dict[str, Any]) -> Result:
+    def _measure(self, pair: Pair) -> Measurement:
         baseline, target = pair.baseline, pair.target
         job = self._job_of.pop(pair, None)
-        for bundle in () if job and job.is_done else pair.bundles:
+        for bundle in () if self._by_statistics or (job and job.is_done) else pair.bundles:
             for shard in bundle.shards if bundle.is_foreign or (baseline and target) else ():
                 shard.file.verify(shard.entry)
         if dropped := [shard.entry.dropped for side in pair.bundles for shard in side.shards if shard.entry.dropped]:
-            raise UnalignedError(f"dropped: {dropped[0]}")
+            return Measurement(pair, obstacle=Obstacle("dropped", f"dropped: {dropped[0]}"))
         if baseline is None or target is None:
-            raise UnalignedError(f"only in the {'target' if baseline is None else 'baseline'}")
-        if opaque := opaque_result(pair):
-            raise UnalignedError(f"a {opaque}, which dumpd cannot look into. Return a tuple, a dict or a dataclass")
+            return Measurement(pair, obstacle=Obstacle("one_sided", f"only in the {pair.bundles[0].side.label}"))
+        if self._by_statistics and self._round.blocks:
+            raise UnalignedError(_BATCHED_APART)
+        if self._by_statistics and all(shard.entry.is_tensor for side in pair.bundles for shard in side.shards):
+            return Measurement(pair, reading=nearest_reading(baseline, target, self._statistics, self._near(pair)))
         if not pair.all_tensors:
-            return _values(pair, baseline, target, head)
-        finding = self.find(pair, baseline, target)
-        left, right = finding.held()
-        result = Result(
-            pair, TensorComparison(**head, status="passed", baseline=left, target=right, diff=None), finding
-        )
-        result.settle()
-        return result
+            return Measurement(pair, unequal_values=differing_values(baseline, target))
+        return Measurement(pair, self.find(pair, baseline, target))
 
-    def find(self, pair: Pair, baseline: Bundle, target: Bundle) -> Finding:
+    def find(self, pair: Pair, baseline: Bundle, target: Bundle) -> TensorMeasurement:
         """Raises `UnalignedError`, `NoCommonRowsError` or a `DumpdError`."""
-        name, predicate = in_any_layer(pair.entry.name), self._predicate_for(pair.entry.name)
+        name = in_any_layer(pair.entry.name)
         plans, candidates = self._plans[name], self._candidates_of.pop(pair, None)
-        key = _files_of(baseline), _files_of(target), predicate
-        if (finding := self._findings.get(key)) is None:
-            tried: list[Finding] = []
+        key = _files_of(baseline), _files_of(target)
+        if (found := self._found.get(key)) is None:
+            tried: list[TensorMeasurement] = []
 
-            def fits(candidate: Finding) -> bool:
+            def fits(candidate: TensorMeasurement) -> bool:
                 tried.append(candidate)
                 return self._cuts_only_padding(candidate.alignment)
 
             candidates = candidates or self._candidates(pair, baseline, target)
-            if (finding := best_of(filter(fits, candidates), plans)) is None:
+            if (found := nearest_of(filter(fits, candidates), plans)) is None:
                 if self._round.blocks:
                     raise UnalignedError(_NO_TOKEN_DIM)
                 raise ShapeError(f"{no_layout(baseline, target)}. {_MAYBE_PADDING}")
-            self._findings[key] = finding
+            self._found[key] = found
             if len(tried) > 1 or name in self._searches:
-                self._searches[name] = len(tried), tried.index(finding)
-        if finding.passed:
-            self._unpadded_lengths.update(each.kept for layout in finding.layouts.values() for each in layout.padding)
-            plans.add(finding.plan)
-        return finding
-
-    def _candidates(self, pair: Pair, baseline: Bundle, target: Bundle) -> Iterator[Finding]:
-        """One for each possible layout, likeliest first. None has been measured."""
-        loose = without_inputs(self._precision.of(pair), self._token_count)
-        predicate = self._predicate_for(pair.entry.name)
-        tolerance = replace(loose, predicate=predicate) if predicate else loose
-        locate = functools.partial(_tokens_of, self._round, target)
-        return (Finding(each, tolerance, loose, locate) for each in self._alignments(baseline, target))
-
-    def _predicate_for(self, name: str) -> Predicate | None:
-        found = next((predicate for pattern, predicate in self._rules if is_whole_of(pattern, name)), None)
-        if self._rules and found is None:
-            raise InvalidValueError("No regex of diff_threshold matches its whole name. Add a rule for '.*'.")
+                self._searches[name] = len(tried), tried.index(found)
+        if found.is_near:
+            self._unpadded_lengths.update(each.kept for layout in found.layouts.values() for each in layout.padding)
+            plans.add(found.plan)
         return found
+
+    def _candidates(self, pair: Pair, baseline: Bundle, target: Bundle) -> Iterator[TensorMeasurement]:
+        """One for each possible layout, likeliest first. None has been measured."""
+        locate, near = functools.partial(_tokens_of, self._round, target), self._near(pair)
+        return (TensorMeasurement(each, locate, near) for each in self._alignments(baseline, target))
+
+    def _near(self, pair: Pair) -> float:
+        # With few tokens, as in decoding, a noisy one is not averaged away.
+        return model_rounding(self._precision.of(pair)) * (1 + 1 / (self._token_count or math.inf))
+
+    def _may_be_biased(self, pair: Pair, expected: TensorMeasurement) -> tuple[float, float] | None:
+        """The judge asks that of a result with weights of its own, if it differs by rounding and no more."""
+        entry, dtype = pair.entry, self._precision.of(pair)
+        if entry.kind != "output" or dtype is None or not pair.bundles[0].side.tree.is_affine(entry):
+            return None
+        return rounding(dtype) / 8, 4 * expected.near
 
     def _alignments(self, baseline: Bundle, target: Bundle) -> Iterator[Alignment]:
         if not self._round.blocks:
@@ -206,37 +195,11 @@ class PairComparer:
         )
 
 
-def _values(pair: Pair, baseline: Bundle, target: Bundle, head: dict[str, Any]) -> Result:
-    differing = differing_values(baseline, target)
-    _, left, right = differing[0] if differing else (0, value_of(baseline.entry), value_of(target.entry))
-    record = ValueComparison(
-        **head,
-        status="failed" if differing else "passed",
-        baseline_value=left,
-        target_value=right,
-        values_equal=not differing,
-    )
-    return Result(pair, record)
-
-
 def _tokens_of(round: Round, target: Bundle, alignment: Alignment, plan: Plan) -> Tokens | None:
     if alignment.tokens is not None:
         return picked_rows(alignment.tokens, shape_of(plan))
     rank = plan.rank if alignment.rank_by_rank and isinstance(plan, Stored) else None
     return None if round.blocks else locate(round, shape_of(plan), target, rank)
-
-
-def _may_lean(pair: Pair, finding: Finding) -> tuple[float, float] | None:
-    """The judge asks that of a plain operator's result, if it differs by rounding and no more."""
-    entry, tolerance = pair.entry, finding.tolerance
-    if entry.kind != "output" or tolerance.predicate or tolerance.dtype is None:
-        return None
-    is_plain = kind_of(entry.module_class, last_word(entry.module or "")) in ("simple", "norm")
-    return (rounding(tolerance.dtype) / 8, 4 * tolerance.typical) if is_plain else None
-
-
-def _as_stored(bundle: Bundle) -> Held:
-    return Held(bundle.entry.shape, bundle.entry.dtype or "", bundle.ranks, "as the first rank stored it", "whole")
 
 
 def _files_of(bundle: Bundle) -> Hashable:

@@ -1,4 +1,4 @@
-"""Which pairs of a round are compared, and which are differences in set-up with nothing to compare."""
+"""Which pairs of a round are compared, and which of those are differences in set-up with nothing to measure."""
 
 import re
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.protocol.wording import shortened
 from dumpd.store.records import OWN_SUFFIX, Entry
-from dumpd.store.roles import last_word, role_by_name
+from dumpd.store.roles import is_a_setting, last_word, role_by_name
 
 HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
 BEYOND_SGLANG = "SGLang's hooks cannot dump"
@@ -19,7 +19,9 @@ BEYOND_REPLAY = "A replay checks modules' forward passes, and no gradient, optim
 _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
 
 
-class Scope:
+class Selection:
+    """What the filter and the kind of comparison leave of a round's pairs."""
+
     def __init__(
         self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False
     ) -> None:
@@ -29,9 +31,14 @@ class Scope:
         self._has_foreign_side = has_foreign_side
         self._paired_calls = {_call_of(pair.target) for pair in pairs if pair.baseline and pair.target}
         self.compared: list[Pair] = []
-        self.setup: list[Pair] = []
+        self.setup: set[Pair] = set()
+        """Those among them that are None or an opaque object in a run, or a setting that only one passes."""
         self.remarks: list[tuple[str, str]] = []
         """Why something was left out, and its name."""
+        self.given_objects = {
+            each.entry.opaque for pair in pairs for each in pair.bundles if each.entry.kind == "input"
+        }
+        """The classes of the opaque objects that modules were passed."""
         left_out: set[tuple[str, int]] = set()
         for pair in pairs:
             entry, before = pair.entry, len(self.setup) + len(self.remarks)
@@ -50,11 +57,11 @@ class Scope:
     def _sort(self, pair: Pair) -> None:
         entry, is_one_sided = pair.entry, len(pair.bundles) == 1
         role = next(filter(None, (bundle.entry.role for bundle in pair.bundles)), None)
-        if any(bundle.entry.is_placeholder for bundle in pair.bundles) and not (
-            opaque_result(pair) and not _is_handoff(pair)
-        ):
-            if not all(bundle.entry.is_placeholder for bundle in pair.bundles):
-                self.setup.append(pair)
+        if any(bundle.entry.is_placeholder for bundle in pair.bundles):
+            returns_an_object = entry.kind == "output" and any(bundle.entry.opaque for bundle in pair.bundles)
+            has_a_value = not all(bundle.entry.is_placeholder for bundle in pair.bundles)
+            if (has_a_value or returns_an_object) and not _is_handoff(pair):
+                self._add_to_setup(pair)
         elif self._is_replay and entry.kind in ("grad", "optimizer", "op"):
             self.remarks += [(BEYOND_REPLAY, entry.name)] * self.is_selected(pair)
         elif _is_handoff(pair):
@@ -76,9 +83,13 @@ class Scope:
         elif self._has_foreign_side and not pair.bundles[0].is_foreign and _is_beyond_sglang(entry):
             self.remarks.append((BEYOND_SGLANG, entry.name))
         elif is_a_setting(entry) and _call_of(pair.bundles[0]) in self._paired_calls:
-            self.setup.append(pair)
+            self._add_to_setup(pair)
         else:
             self.compared.append(pair)
+
+    def _add_to_setup(self, pair: Pair) -> None:
+        self.compared.append(pair)
+        self.setup.add(pair)
 
     def _is_due_later(self, pair: Pair) -> bool:
         """One batch of the baseline is several of the target's. The weights' gradients are compared at the last."""
@@ -90,23 +101,15 @@ class Scope:
         return pair.target is None and bool(self._round.blocks) and is_accumulating and is_finished
 
 
-def opaque_result(pair: Pair) -> str | None:
-    """Unlike other opaque objects, the model's own result has to be compared."""
-    is_result = pair.entry.is_of_root("output") and pair.entry.name in ("output", "output.0")
-    return next((bundle.entry.opaque for bundle in pair.bundles if is_result and bundle.entry.opaque), None)
+def forms_of(pair: Pair) -> str:
+    """What each run has in its place."""
+    left, right = (_described(bundle.entry if bundle else None) for bundle in (pair.baseline, pair.target))
+    return f"{left} in the baseline, {right} in the target" if left != right else f"{left} in both"
 
 
-def is_a_setting(entry: Entry) -> bool:
-    """An argument that says how to run a batch, and carries none of the model's values."""
-    if entry.kind != "input" or entry.dropped:
-        return False
-    is_float = (entry.dtype or "").startswith(("float", "bfloat", "complex"))
-    return not is_float or "mask" in (entry.alias or entry.name).rpartition("input")[2]
-
-
-def describe(entry: Entry | None) -> str:
+def _described(entry: Entry | None) -> str:
     if entry is None:
-        return "not passed"
+        return "absent"
     if entry.is_tensor:
         return "a tensor"
     return f"a {entry.opaque}" if entry.opaque else shortened(entry.value, 30)

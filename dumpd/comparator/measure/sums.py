@@ -52,6 +52,9 @@ class Sums:
         self._by_row = by_row = bands.by_row() if bands else np.zeros((3, 3, rows))
         self.row_squares: Array = by_row[0].copy() if unusual else by_row[0]
         """Without the masked entries."""
+        self.row_values: Array = by_row[1]
+        self.row_sizes: Array = by_row[2]
+        """These two are 0 for a row in a band that has a masked value, or one that is not finite."""
         totals = np.zeros((5, 3))
         np.add.reduce(by_row, -1, out=totals[:3])
         totals[3] = np.add.reduce(np.square(by_row[1]), -1) / self._width

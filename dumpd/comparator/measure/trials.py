@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dumpd.comparator.align.layouts.plans import Plan, are_identical, assemble, assemble_to_measure, shards_of
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.measure.metrics import Measure, measure
-from dumpd.comparator.measure.scale_bias import Leaning, leanings
+from dumpd.comparator.measure.scale_bias import ScaleBias, scale_biases
 from dumpd.store.dtypes import Array, is_exact
 
 
@@ -19,7 +19,7 @@ class Trial:
     tokens: Tokens | None
     # Not cached properties, which until Python 3.12 share one lock among all of a worker's threads.
     known_measure: Measure | None = None
-    known_leanings: tuple[Leaning, Leaning] | None = None
+    known_biases: tuple[ScaleBias, ScaleBias] | None = None
 
     @property
     def measure(self) -> Measure:
@@ -29,10 +29,10 @@ class Trial:
         return self.known_measure
 
     @property
-    def leanings(self) -> tuple[Leaning, Leaning]:
-        if self.known_leanings is None:
-            self.known_leanings = leanings(*self.arrays(assemble_to_measure))
-        return self.known_leanings
+    def biases(self) -> tuple[ScaleBias, ScaleBias]:
+        if self.known_biases is None:
+            self.known_biases = scale_biases(*self.arrays(assemble_to_measure))
+        return self.known_biases
 
     def arrays(self, read: Callable[[Plan], Array] = assemble) -> tuple[Array, Array]:
         """One array twice, where the checksums say so and the bytes bear them out."""

@@ -120,6 +120,7 @@ class Options(UserInput):
     )
     token_aligner: Aligner | None = Field(default=None, description="How tokens are paired. The default is auto.")
     common_tokens: bool = Field(default=False, description="Tokens that only one run has are no gap.")
+    quantized: bool = Field(default=False, description="The target's weights are a rounding of the baseline's.")
     override_dims: _ShortOverrides = Field(default=[], description="Each as regex:dims. The first match wins.")
     override_baseline_dims: _ShortOverrides = Field(default=[], description="The same, for the baseline alone.")
     override_target_dims: _ShortOverrides = Field(default=[], description="The same, for the target alone.")

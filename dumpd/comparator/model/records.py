@@ -151,6 +151,8 @@ class Error(Comparison, tag="comparison_error", kw_only=True):
 
 
 class Cause(Struct):
+    """Where the runs first differ, and how."""
+
     module: str | None
     name: str
     kind: CauseKind
@@ -163,6 +165,8 @@ class Cause(Struct):
     evidence: str
     downstream: int = 0
     """How many more tensors fail that this accounts for."""
+    tags: dict[str, Any] = {}
+    """Those that tell its tensor from others of that name."""
 
 
 class DetectionLimit(Struct):
@@ -208,6 +212,30 @@ class Unstable(Struct):
     amplification: float
 
 
+class Scope(Struct):
+    """What a verdict is about."""
+
+    filters: dict[str, str]
+    """Of the `baseline`, the `target` and the `comparison`, for those that have one."""
+    steps: list[int]
+    """The first and the last of the target's that were compared."""
+    ranks: dict[str, list[int]]
+    """For each side, those that were captured."""
+    sizes: dict[str, int]
+    """For each side, how many ranks it ran on."""
+    tokens_checked: float | None
+    """The share of the target's tokens that were paired, and that no tie excused. None where no tokens are known."""
+    left_out: list[str]
+    """What the results were not checked for, of the few things that may be."""
+
+
+class Bitwise(Struct):
+    """How many of the compared tensors have equal bits."""
+
+    equal: int
+    total: int
+
+
 class Summary(Struct, tag="summary"):
     verdict: Verdict
     total: int
@@ -226,6 +254,8 @@ class Summary(Struct, tag="summary"):
     """What the verdict does not rest on but a reader should know: its tolerance, and NaN on both sides."""
     setup_differences: list[str]
     unstable: list[Unstable] = []
+    scope: Scope | None = None
+    bitwise: Bitwise | None = None
 
 
 Record = Config | RankInfo | InputIds | Comparison | Summary

@@ -12,6 +12,7 @@ from dumpd.comparator.model.dims import Dims, parse_dims
 from dumpd.comparator.model.options import Label, Options
 from dumpd.comparator.model.regexes import found_in, replaced
 from dumpd.comparator.pairing.stages import Stages
+from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.errors import UnreadableError
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
@@ -97,6 +98,7 @@ class Side:
         self.capture = capture
         self.replicas = [replica for replica in capture.replicas if replica.steps]
         self.stages = {replica: Stages(replica) for replica in self.replicas}
+        self.tree = ModuleTree(self.replicas[:1])
         self.topologies = {replica: topology_of(replica) for replica in capture.replicas}
         self.places = [Place(replica, step) for replica in self.replicas for step in replica.step_numbers]
         self.splits = [stages.split for stages in self.stages.values()][:1]

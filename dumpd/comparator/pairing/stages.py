@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import msgspec
 
-from dumpd.comparator.model.operators import is_one_expert
+from dumpd.comparator.model.names import is_one_expert
 from dumpd.store.completeness import Replica
 from dumpd.store.dtypes import epsilon
 from dumpd.store.rank_reader import RankReader, Stored

@@ -1,27 +1,31 @@
 """Runs the stages over two captures, one round at a time, and ends with the verdict."""
 
-import math
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.schedule import Schedule, plan_rounds
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.explain.inventory import Decode, inventory
 from dumpd.comparator.explain.merging import Merger
-from dumpd.comparator.judging.calibration import Calibration, is_no_noise
+from dumpd.comparator.judges.calibration import Calibration
+from dumpd.comparator.judges.context import Context
+from dumpd.comparator.judges.decisions import Decision
+from dumpd.comparator.judges.driver import Judge
+from dumpd.comparator.judges.weights import judge_weights
 from dumpd.comparator.measure.executors import Executor
-from dumpd.comparator.measure.measured import Progress, measured_rounds
+from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.rounds import Progress, measured_rounds
 from dumpd.comparator.model.options import Options
-from dumpd.comparator.model.records import Comparison, Config, Record, StatisticsComparison, Status
+from dumpd.comparator.model.records import Comparison, Config, Record, Status
+from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import across_engines
-from dumpd.comparator.pipeline.verdict import Tally
-from dumpd.comparator.statistics.verdict import StatisticsTally
+from dumpd.comparator.pipeline.verdict import VerdictBuilder
 from dumpd.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
-_MOST_NOISE = 0.2
+_MOST_NOISE, _MOST_EXCESS = 0.2, 50
 
 
 def compare(
@@ -41,31 +45,34 @@ def compare(
     They are the same whichever executor measures the tensors. Without one, this process does.
     """
     progress, executor = progress or (lambda fraction: None), executor or Executor()
-    if baseline.holds_only_statistics or target.holds_only_statistics:
-        yield from _compare_statistics(baseline, target, options, progress, noise, decode)
-        return
     if isinstance(noise, Capture):
+        if noise.holds_only_statistics and not (baseline.holds_only_statistics or target.holds_only_statistics):
+            raise InvalidValueError(
+                f'{noise.path} holds only statistics. To calibrate tensors, capture it as "tensors".'
+            )
         noise = calibrate(baseline, noise, options, part_of(progress, 0, 0.5), executor=executor)
         progress = part_of(progress, 0.5, 1)
-    sides, schedule = yield from _opening(baseline, target, options, decode)
-    tally, merger, counts = Tally(sides, options, noise, is_replay=is_replay), Merger(), Counter[Status]()
+    paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
+    yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
+    context = _context(baseline, target, options, noise, is_replay)
+    schedule = plan_rounds(*context.sides, options)
+    for side, batches in zip(context.sides, schedule.batches, strict=True):
+        yield from inventory(side, batches, options, decode)
+    builder, merger, counts = VerdictBuilder(context, illustrator), Merger(), Counter[Status]()
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
         return record
 
-    for measured in measured_rounds(
-        sides, _wanted(schedule, options), options, executor, progress, is_replay=is_replay
-    ):
-        for record in tally.records_of(measured):
+    rounds = _wanted(schedule, options)
+    for measured in measured_rounds(context.sides, rounds, options, executor, progress, is_replay=is_replay):
+        for record in builder.records_of(measured):
             if "step" in options.skip_keys:
                 merger.add(record)
             else:
                 yield counted(record)
-        if illustrator:
-            illustrator.add(measured)
     yield from map(counted, merger.records())
-    yield tally.summary(schedule, counts)
+    yield builder.summary(schedule, counts)
 
 
 def calibrate(
@@ -78,18 +85,24 @@ def calibrate(
     executor: Executor | None = None,
 ) -> Calibration:
     """Learns each tensor's noise from a second run that is known to be right."""
-    if clean.holds_only_statistics:
-        raise InvalidValueError(f'{clean.path} holds only statistics. To calibrate tensors, capture it as "tensors".')
     options = _for_a_clean_run(options)
-    sides = _sides(baseline, clean, options)
-    tally, calibration = Tally(sides, options, None, is_replay=is_replay), Calibration()
-    rounds = _wanted(plan_rounds(*sides, options), options)
-    for measured in measured_rounds(sides, rounds, options, executor or Executor(), progress, is_replay=is_replay):
-        calibration.add(results := tally.as_noise(measured))
-        if not is_replay and (wrong := next(filter(is_no_noise, results), None)):
-            raise _not_clean(clean, wrong.record.name)
-    if not calibration.names:
-        raise _shows_no_noise(clean, "requests")
+    context = _context(baseline, clean, options, None, is_replay)
+    judge, calibration, rounds = Judge(context), Calibration(), _wanted(plan_rounds(*context.sides, options), options)
+    weights = [each for decisions in context.weights.decisions.values() for each in decisions]
+    if not is_replay and (weight := next((each for each in weights if each.outcome == "differs"), None)):
+        raise _not_clean(clean, weight.name)
+    for measured in measured_rounds(
+        context.sides, rounds, options, executor or Executor(), progress, is_replay=is_replay
+    ):
+        calibration.add(decisions := judge.decide(measured)[1])
+        for value, decision in () if is_replay else decisions.items():
+            if _is_no_noise(value, decision) and not is_whole_of(options.allow_failed_pattern, value.entry.name):
+                raise _not_clean(clean, value.entry.name)
+    if not (calibration.tensors or calibration.estimates):
+        raise InvalidValueError(
+            f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
+            "Give a second clean run of the same requests, with the same filter."
+        )
     return calibration
 
 
@@ -97,57 +110,26 @@ def part_of(progress: Progress, start: float, end: float) -> Progress:
     return lambda fraction: progress(start + fraction * (end - start))
 
 
-def _opening(
-    baseline: Capture, target: Capture, options: Options, decode: Decode | None
-) -> Generator[Record, None, tuple[tuple[Side, Side], Schedule]]:
-    paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
-    yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
+def _context(
+    baseline: Capture, target: Capture, options: Options, noise: Calibration | None, is_replay: bool
+) -> Context:
     sides = _sides(baseline, target, options)
-    schedule = plan_rounds(*sides, options)
-    for side, batches in zip(sides, schedule.batches, strict=True):
-        yield from inventory(side, batches, options, decode)
-    return sides, schedule
+    return Context(sides, options, judge_weights(*sides, options, quantized=options.quantized), noise, is_replay)
 
 
-def _compare_statistics(
-    baseline: Capture, target: Capture, options: Options, progress: Progress, noise: object, decode: Decode | None
-) -> Iterator[Record]:
-    errors = _noise_of_statistics(baseline, noise, options) if isinstance(noise, Capture) else {}
-    sides, schedule = yield from _opening(baseline, target, options, decode)
-    tally, counts, rounds = StatisticsTally(sides, options, errors), Counter[Status](), _wanted(schedule, options)
-    for done, round in enumerate(rounds, 1):
-        for record in tally.records_of(round):
-            counts[record.status] += 1
-            yield record
-        progress(done / len(rounds))
-    yield tally.summary(schedule, counts)
-
-
-def _noise_of_statistics(baseline: Capture, clean: Capture, options: Options) -> dict[str, float]:
-    options = _for_a_clean_run(options)
-    sides = _sides(baseline, clean, options)
-    tally = StatisticsTally(sides, options, {})
-    for round in _wanted(plan_rounds(*sides, options), options):
-        for record in tally.records_of(round):
-            error = record.estimate.rel_l2 if isinstance(record, StatisticsComparison) else math.inf
-            if record.status == "failed" and not record.allowed and error > _MOST_NOISE:
-                raise _not_clean(clean, record.name)
-    if not tally.errors:
-        raise _shows_no_noise(clean, "batches")
-    return tally.errors
+def _is_no_noise(value: Measurement, decision: Decision) -> bool:
+    if not decision.differs:
+        return False
+    if value.tensor is None:
+        return value.reading is not None and value.reading.worst.error > _MOST_NOISE
+    found, limit = value.tensor.figures, decision.limit
+    return found.median_error > _MOST_NOISE or limit is None or limit.excess(found) > _MOST_EXCESS
 
 
 def _not_clean(clean: Capture, name: str) -> InvalidValueError:
     return InvalidValueError(
         f"{clean.path} is not a clean run: at {name} it is further from the baseline than any rounding. "
         "Give a second run that is known to be right, or compare that one first."
-    )
-
-
-def _shows_no_noise(clean: Capture, inputs: str) -> InvalidValueError:
-    return InvalidValueError(
-        f"{clean.path} has no tensor that lines up with the baseline's, so it shows no noise. "
-        f"Give a second clean run of the same {inputs}, with the same filter."
     )
 
 

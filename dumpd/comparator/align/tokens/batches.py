@@ -38,6 +38,8 @@ class Batch:
     """Whether the positions that the model used run on through left padding."""
     logit_owners: Array | None = None
     """For each row of the logits, the run whose last token it is for, where the engine says so."""
+    has_other_rows: bool = False
+    """Whether a tensor in its shape may hold something else, such as as many latents."""
     offset: int = 0
     """Where its tokens begin among all of the step's."""
     tokens_in_step: int = 0
@@ -118,7 +120,9 @@ def _batch(place: Place, guides: Guides, group: list[Guides], zigzag: bool | Non
     flat = guides.ids.reshape(-1)
     owners = guides.arrays.get("logit_owners")
     owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
-    return Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted, owners)
+    batch = Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted, owners)
+    batch.has_other_rows = guides.has_other_rows
+    return batch
 
 
 def _data_place(parallel: Mapping[str, tuple[int, int]]) -> Hashable:

@@ -37,6 +37,8 @@ class Guides:
     """Whether the root was passed an object, which is how a key-value cache is passed."""
     arrays: dict[str, Array] = field(default_factory=dict)
     """By the keys of `_WORDS`."""
+    has_other_rows: bool = False
+    """Whether the root was also given floats with as many rows, which need not be these tokens'."""
 
     @property
     def content(self) -> Hashable:
@@ -100,6 +102,8 @@ def _guides(side: Side, ids: Stored, stored: list[Stored]) -> Guides | None:
     is_tokens_first = values.ndim == 2 and dims is not None and dims.token_dim == 0
     guides = Guides(values.astype(np.int64), ids.rank, ids.parallel, dims)
     guides.has_cache = any(item.entry.opaque and item.entry.is_of_root("input") for item in stored)
+    given = (item.entry for item in stored if item.entry.is_of_root("input") and not item.entry.role)
+    guides.has_other_rows = any(each.shape[:-1] == values.shape and epsilon(each.dtype or "") for each in given)
     for key, words in _WORDS.items():
         # transformers works out positions inside the model, so they may show only at a child.
         named = [(item, last_word(item.entry.alias or item.entry.name)) for item in stored]

@@ -42,6 +42,8 @@ def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Toke
     others = [other for other in round.baseline_batches if other.offset == batch.offset and other.is_like(batch)]
     if not others or batch.is_real.all():
         return Tokens(numbers[0] + batch.offset)
+    if dims is None and (batch.has_other_rows or (views[0].kind == "flat" and _may_be_a_weight(bundle))):
+        return Tokens(numbers[0] + batch.offset, doubtful=np.flatnonzero(~batch.is_real) + batch.offset)
     complete = [each for each, view in zip(numbers, views, strict=True) if view.is_complete]
     padding = functools.reduce(np.logical_and, (~batch.is_real[each] for each in complete)) if complete else None
     return Tokens(numbers[0] + batch.offset, padding)
@@ -55,6 +57,14 @@ def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int
     earlier = np.cumsum([0, *(len(batch.runs) for batch in batches)])
     sequences = np.concatenate([batch.sequence + count for batch, count in zip(batches, earlier, strict=False)])
     return sequences[numbers].tolist(), np.concatenate([batch.position for batch in batches])[numbers].tolist()
+
+
+def _may_be_a_weight(bundle: Bundle) -> bool:
+    """One size that fits the batch does not make its rows tokens."""
+    entry = bundle.entry
+    if len(entry.shape) < 2 or bundle.is_foreign:
+        return False
+    return entry.module is None or entry.shape in bundle.side.tree.weight_shapes
 
 
 def _along(shape: Shape, dim: int) -> Array:

@@ -17,6 +17,8 @@ class Tokens:
     """A kernel may leave anything there."""
     columns: int | None = None
     """Where the capture has no batches and the tensor's shape was taken at its word: its tokens per sequence."""
+    doubtful: Array | None = None
+    """The numbers of the rows that are padding if its rows are tokens, which nothing shows."""
 
     def without_padding(self, array: Array) -> Array:
         return array if self.padding is None else np.where(self.padding, np.zeros((), array.dtype), array)

@@ -1,0 +1,174 @@
+"""Turns the differences that nothing before them explains into causes: module, kind, ranks, tokens and evidence."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.explain.evidence import diagnose
+from dumpd.comparator.explain.places import blame_gradient, line_of
+from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
+from dumpd.comparator.explain.remarks import in_words
+from dumpd.comparator.explain.results import Result
+from dumpd.comparator.explain.weight_gradients import culprit_first
+from dumpd.comparator.judges.context import Context
+from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.weights import WeightDecision
+from dumpd.comparator.model.names import in_any_layer
+from dumpd.comparator.model.records import Cause
+from dumpd.protocol.wording import counted, listing
+
+_MAX_CAUSES = 5
+_FILTERED = " It may start earlier, in something that the filter left out."
+
+
+class Causes:
+    """The first cause of a comparison, and the few others that are independent of it."""
+
+    def __init__(self, context: Context) -> None:
+        self.found: list[Cause] = []
+        self._context = context
+        self._blamed: dict[str, Cause] = {}
+        self._agreed: dict[tuple[str, str], tuple[int, list[object]]] = {}
+        """By replica and name: the last step in which a weight agreed, and its checksums in each run."""
+        self._latest: Cause | None = None
+
+    def add(self, items: Sequence[Result | WeightDecision], setup: list[Result], flow: Dataflow, round: Round) -> None:
+        """`items` are in execution order. `setup` holds the round's values that differ in set-up."""
+        results = [each for each in items if isinstance(each, Result)]
+        if not self.found and len(results) == len(items):
+            items = results = list(culprit_first(results))
+        self._latest, is_muddied, seen = None, False, 0
+        for item in items:
+            if isinstance(item, WeightDecision):
+                self._count(item.module, is_own=True, is_new=True, explain=partial(self._of_weight, item, round))
+                continue
+            entry, where, seen = item.entry, item.record.location, seen + 1
+            if entry.kind == "param" and item.record.status == "passed":
+                self._agreed[where.replica, entry.name] = where.step, _checksums(item)
+            if not item.has_failed:
+                continue
+            is_own = (
+                item.decision.is_new and not is_muddied and (item.measurement in flow.call_of or entry.kind == "param")
+            )
+            explain = partial(self._explain, results, seen - 1, setup, flow, round)
+            self._count(
+                entry.name if entry.maker is None else entry.maker,
+                is_own=is_own,
+                is_new=item.decision.is_new,
+                explain=explain,
+            )
+            is_muddied |= self._muddies(item)
+
+    def _count(self, maker: str, *, is_own: bool, is_new: bool, explain: Callable[[], Cause]) -> None:
+        # The same mistake in every layer, or in every step, is one cause.
+        place = in_any_layer(maker)
+        if not self.found or (is_own and place not in self._blamed and len(self.found) < _MAX_CAUSES):
+            self._latest = self._blamed[place] = self._with_attributes(explain())
+            self.found.append(self._latest)
+        else:
+            self._latest = (is_new and self._blamed.get(place)) or self._latest or self.found[0]
+            self._latest.downstream += 1
+
+    def _muddies(self, result: Result) -> bool:
+        """After these, what a module was given is no longer what its inputs' errors say."""
+        tensor = result.tensor
+        if tensor and (tensor.replica_trials or tensor.summed_sides):
+            return True
+        is_opaque = tensor is None or result.entry.role or tensor.figures.exact or result.decision.fault == "rerouted"
+        return bool(is_opaque) and not self._context.is_replay
+
+    def _with_attributes(self, cause: Cause) -> Cause:
+        if cause.module is not None and (differences := self._context.attributes.get(cause.module)):
+            words = listing((f"{each.name} is {in_words(each)}" for each in differences), 2)
+            cause.evidence += f" The module's {words}."
+        return cause
+
+    def _of_weight(self, weight: WeightDecision, round: Round) -> Cause:
+        where = round.place.step, round.place.replica.name
+        return Cause(weight.module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
+
+    def _explain(
+        self, results: Sequence[Result], index: int, setup: list[Result], flow: Dataflow, round: Round
+    ) -> Cause:
+        first, earlier = results[index], results[:index]
+        entry, tensor, where = first.entry, first.tensor, first.record.location
+        kind, evidence = diagnose(first)
+        sequences, tokens = wrong_tokens(tensor, first.decision, round) if tensor else ([], [])
+        # An input with nothing before it came from the caller, as an encoder's does ahead of the root.
+        is_first = all((each.entry.kind, each.entry.module) == ("input", entry.module) for each in earlier)
+        if entry.is_of_root("input") or entry.role or (entry.kind == "input" and is_first and not flow.is_filtered):
+            module: str | None = ""
+            kind = kind if kind == "shifted_positions" and tensor and tensor.figures.exact else "different_inputs"
+            evidence = f"The two runs were not given the same input. {evidence}"
+        elif entry.is_backward:
+            module, reason = blame_gradient(results, index)
+            evidence += reason + self._before_a_gradient(earlier)
+        else:
+            module = entry.maker
+            evidence += self._before(first, earlier, setup, flow) + line_of(first, earlier, module)
+        ranks = wrong_ranks(first.measurement, first.decision)
+        return Cause(
+            module, entry.name, kind, where.step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags
+        )
+
+    def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
+        if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):
+            return f" It may start earlier: {counted(unchecked, 'gradient')} before it could not be compared."
+        return _FILTERED * self._context.is_filtered
+
+    def _before(self, first: Result, earlier: Sequence[Result], setup: list[Result], flow: Dataflow) -> str:
+        entry, maker = first.entry, flow.maker_of(first.measurement)
+        if entry.kind == "param":
+            return self._what_moved(first)
+        if unchecked := sum(each.is_gap for each in earlier):
+            return f" It may start earlier: {counted(unchecked, 'tensor')} before it could not be compared."
+        if flow.is_filtered and not (maker and maker.inputs and not flow.unseen_children(maker)):
+            return _FILTERED
+        if first.measurement.reading:
+            return next(_earlier_signs(earlier), " The statistics before it agree.")
+        sources = set(flow.sources_of(first.measurement))
+        if unlike := [each.entry.name for each in setup if each.measurement in sources and each.entry.kind == "input"]:
+            return f" The runs also differ in how they pass {unlike[0]}."
+        if unchecked_names := [
+            it.entry.name for it in earlier if it.measurement in sources and it.record.status == "skipped"
+        ]:
+            return f" It may start inside, in what could not be compared: {listing(unchecked_names, 2)}."
+        if entry.kind == "input":
+            return " It first shows at a child's input, so it comes from this module's own code."
+        if entry.kind == "output" and self._context.is_replay:
+            return " The reference was given the same inputs."
+        if entry.kind == "output":
+            are_clean = not any(each.decision.differs for each in earlier if each.measurement in sources)
+            return " The module's inputs agree." if are_clean else " That is far more than its inputs' errors explain."
+        return ""
+
+    def _what_moved(self, weight: Result) -> str:
+        if (agreed := self._agreed.get((weight.record.location.replica, weight.entry.name))) is None:
+            return ""
+        step, before = agreed
+        sides = zip(weight.pair.bundles, before, _checksums(weight), strict=True)
+        if still := next((bundle.side.label for bundle, old, new in sides if old == new), None):
+            return f" It agreed in step {step}, and has not been updated since in the {still}."
+        return f" It agreed in step {step}, so the runs update it differently."
+
+
+def _checksums(result: Result) -> list[object]:
+    shards = (bundle.shards for bundle in result.pair.bundles)
+    return [{(each.rank, each.entry.checksum or each.entry.stats) for each in side} for side in shards]
+
+
+def _earlier_signs(earlier: Sequence[Result]) -> Iterator[str]:
+    """A tensor's statistics can miss a difference by chance, and those of shards do not show their order."""
+    readings = [(each, each.measurement.reading) for each in earlier if each.decision.limit]
+    noise, jumps = 0.0, []
+    for result, reading in readings:
+        error = reading.worst.error if reading else 0.0
+        if result.decision.limit and error > max(5 * noise, result.decision.limit.whole / 8):
+            jumps.append(
+                f" It may start earlier: the error jumps within its limit, to {error:.2g}, at {result.entry.name}."
+            )
+        noise = max(noise, error)
+    yield from reversed(jumps)
+    for result, reading in readings[-1:]:
+        if reading and not reading.worst.checks_order:
+            yield f" It may start earlier, in the order of the values of a sharded tensor such as {result.entry.name}."

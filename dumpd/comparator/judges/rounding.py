@@ -1,0 +1,213 @@
+"""Judges a float of the forward pass: it may have the error of what it was made from, times a gain, and no more."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.choices import Choices
+from dumpd.comparator.judges.context import Context
+from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
+from dumpd.comparator.judges.gains import Gains, by_a_clean_run
+from dumpd.comparator.judges.inheritance import History, Inheritance
+from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL, Limit
+from dumpd.comparator.judges.operations import Operation, operation_of
+from dumpd.comparator.judges.own_errors import own_error_of
+from dumpd.comparator.judges.peers import Peers
+from dumpd.comparator.judges.ties import TIED, Ties
+from dumpd.comparator.judges.training.updates import Updates
+from dumpd.comparator.judges.unknown_inputs import UNSEEN_INPUTS, UnknownInputs
+from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.metrics import Measure, median
+from dumpd.comparator.measure.precision import rounding
+from dumpd.comparator.measure.tensors import TensorMeasurement
+
+_NOISE_DOMINATED = Excuse(
+    "far apart, but the rounding before it can do that, and a bug cannot be told from it. Run both in float32",
+    is_noise=True,
+)
+_UNSEEN_CHOICE = Excuse(
+    "different in a few tokens, for which a choice that was not captured may have flipped. "
+    "Run both in float32, or return the chosen indices from a module",
+    "impossible",
+    is_noise=True,
+)
+_MAYBE_PADDING = Excuse(
+    "different in rows that are padding if its rows are tokens. If they are, say so with override_dims, as in 't h'"
+)
+_MOST_ROUNDINGS = 4096
+"""A bug that adds a little in every module must not pass as noise for ever."""
+_MOST_QUANTIZED, _MOST_SIZE_RATIO = 0.9, 1.5
+"""Four bits can move a value by half. It is then its size that a doubled value would fail by."""
+_QUANTIZED_OUTLIER = 4
+_NEW_CAUSE = 4
+
+
+class RoundingJudge:
+    """It keeps what earlier rounds have shown, since a cache carries their errors on."""
+
+    def __init__(self, context: Context, updates: Updates) -> None:
+        self.context, self.updates, self.history, self.gains = context, updates, History(), Gains()
+        self.has_differed = self.has_tied = False
+        self.rounds = 0
+
+
+class RoundingRound:
+    """The rule, over one round in execution order."""
+
+    def __init__(
+        self, judge: RoundingJudge, flow: Dataflow, choices: Choices, decisions: Decisions, round: Round
+    ) -> None:
+        self._judge, self._context, self._flow, self._choices = judge, judge.context, flow, choices
+        self._inheritance = Inheritance(judge.context, judge.history, judge.updates, flow, decisions, round)
+        self._peers, self._ties = Peers(flow, inherits=not judge.context.is_replay), Ties(flow, choices)
+        self._has_differed_before = judge.has_differed
+        self._unknown = UnknownInputs(flow, judge.context, self._inheritance, round, is_first=not judge.rounds)
+        judge.rounds += 1
+        self.activations: str | None = None
+        """The coarsest dtype in which the runs have differed so far."""
+
+    def decide(self, value: Measurement, tensor: TensorMeasurement, dtype: str) -> Decision:
+        operation, found = self._operation_of(value), tensor.figures
+        limit = self._limit(value, operation, dtype)
+        if _is_within(tensor, limit) or found.mismatches or not found.tokens.size:
+            return self._against(value, tensor, operation, limit)
+        doubtful = tensor.worst.tokens.doubtful if tensor.worst.tokens else None
+        if doubtful is not None and _is_within(tensor, limit.without(doubtful)):
+            return Decision("undecided", _MAYBE_PADDING, limit)
+        wrong = found.tokens[limit.unit_excess(found) > 1]
+        if len(wrong) and _is_within(tensor, limit.without(wrong)):
+            if (ties := self._ties.find_hidden(value, wrong)) is not None:
+                decision = self._against(value, tensor, operation, limit.without(ties))
+                return decision if decision.differs else replace(decision, tokens=ties)
+            if self._choices.may_hide_ties(value, wrong, limit.expected if operation else rounding(dtype)):
+                return Decision("undecided", _UNSEEN_CHOICE, limit)
+            if not operation and self._choices.may_follow_ties(value, wrong, rounding(dtype)):
+                return Decision("undecided", _UNSEEN_CHOICE, limit)
+        return self._against(value, tensor, operation, limit)
+
+    def learn(self, value: Measurement, decision: Decision) -> None:
+        """From the final decision on each value of the forward pass, whoever made it."""
+        self._inheritance.learn(value, decision)
+        self._unknown.learn(value, decision)
+        self._judge.has_differed |= decision.differs
+        if decision.tokens is not None and not decision.differs:
+            self._ties.note(decision.tokens)
+            self._judge.has_tied = True
+        tensor, limit = value.tensor, decision.limit
+        if tensor and limit and decision.is_measured_alike and self._flow.first_of(value) is value:
+            self._judge.gains.learn(value, limit)
+            # A coarse tensor that both runs rounded alike has added no noise.
+            if not tensor.is_equal and value.entry.kind != "manual":
+                self.activations = self._context.precision.carried(self.activations, limit.dtype)
+
+    def _operation_of(self, value: Measurement) -> Operation | None:
+        """None where too little of its maker was captured for its sources to say what error it may have."""
+        flow, maker = self._flow, self._flow.maker_of(value)
+        if maker is None or (unseen := flow.unseen_children(maker)) > len(maker.children):
+            return None
+        has_inputs = any(each.is_activation or each.entry.role for each in maker.inputs)
+        if flow.is_filtered and not (has_inputs or (maker.inputs and flow.is_leaf(maker))):
+            return None
+        operation = operation_of(value, maker, flow)
+        is_incomplete = unseen or any(map(self._inheritance.is_unknown, operation.sources))
+        return replace(operation, has_unseen_parts=True) if is_incomplete and operation.mixes_units else operation
+
+    def _limit(self, value: Measurement, operation: Operation | None, dtype: str) -> Limit:
+        aside, clean = self._ties.aside_in(value, operation), self._context.calibration.of(value)
+        if operation:
+            expected = self._inheritance.limit_for(value, operation, dtype, aside)
+            return self._judge.gains.applied_to(expected, value, operation, self._peers, clean)
+        limit = self._unknown.limit_for(value, dtype)
+        limit = limit if aside is None else limit.without(aside)
+        return by_a_clean_run(limit, clean) if clean and clean.typical > rounding(dtype) / 4 else limit
+
+    def _against(
+        self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit
+    ) -> Decision:
+        wrong, between = (
+            tuple(it for it in tensor.trials if not limit.accepts(it.measure)),
+            _for_replicas(operation, limit),
+        )
+        replicas = {side: all(between.accepts(it.measure) for it in apart) for side, apart in tensor.replicas.items()}
+        if wrong or not all(replicas.values()):
+            has_unseen_parts = operation and operation.has_unseen_parts
+            if has_unseen_parts and wrong and _is_within(tensor, self._unknown.limit_for(value, limit.dtype)):
+                return Decision("undecided", UNSEEN_INPUTS, limit)
+            is_new = self._is_new(tensor, operation, limit)
+            decision = Decision("differs", None, limit, None, wrong, replicas, is_new=is_new)
+            for choice in self._choices.behind(value) if wrong else ():
+                if len(choice.rerouted) and choice.picks in self._flow.siblings_of(value):
+                    return replace(decision, fault="rerouted", tokens=choice.rerouted, evidence=choice.evidence)
+            return decision
+        if tensor.is_equal:
+            return Decision("agrees", None, limit, replicas_agree=replicas)
+        # An optimizer's steps do lean.
+        is_clear = operation and not (self._inheritance.has_a_doubtful_source(operation) or self._judge.updates.noise)
+        if operation and is_clear and (fault := own_error_of(value, operation, limit, self._context)):
+            # What leans after a bug may well do so because of it.
+            is_new = self._context.is_replay or not self._judge.has_differed
+            return replace(fault, replicas_agree=replicas, is_new=is_new)
+        if not (operation or self._judge.updates.noise) and (bias := self._unknown.bias_of(value, limit)):
+            is_new = not self._judge.has_differed
+            return Decision("differs", None, limit, None, (tensor.worst,), replicas, bias=bias, is_new=is_new)
+        excuses = [self._if_too_far(value, tensor, trial.measure, limit) for trial in tensor.trials]
+        excuses += [None if limit.aside is None else TIED, None if operation else self._unknown.excuse_of(value, limit)]
+        excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
+        return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)
+
+    def _if_too_far(self, value: Measurement, tensor: TensorMeasurement, found: Measure, limit: Limit) -> Excuse | None:
+        """Where a limit is so wide that a doubled value would be within it too, being within it shows nothing."""
+        is_quantized, is_rounding_alone = self._context.weights.is_quantized, not self._judge.has_tied
+        most = min(MOST_TYPICAL, _MOST_ROUNDINGS * rounding(limit.dtype) if is_rounding_alone else 1)
+        if found.worst_error <= most:
+            return None
+        is_tied = np.isin(found.tokens, self._ties.tokens) if found.tokens.size else np.zeros(len(found.errors), bool)
+        errors = found.errors[limit.is_counted(found) & ~is_tied]
+        if is_quantized:
+            is_whole = median(errors) > _MOST_QUANTIZED or _size_ratio(found) > _MOST_SIZE_RATIO
+            is_part = bool((errors > max(MOST_OF_A_TOKEN, _QUANTIZED_OUTLIER * median(errors))).any())
+        else:
+            is_whole, is_part = median(errors) > most, bool((errors > MOST_OF_A_TOKEN).any())
+        if (is_whole or is_part) and (excuse := self._inheritance.excuse_of_inputs(value)):
+            return replace(excuse, is_partial=not is_whole)
+        if is_whole:
+            # What it feeds inherits its error, and so can vouch for it only if that has died down by the end.
+            results = [each.tensor for each in self._flow.enclosing_results(value) if each.tensor]
+            has_died_down = results and results[-1].figures.median_error <= results[-1].near
+            return _NOISE_DOMINATED if has_died_down else replace(_NOISE_DOMINATED, cover="impossible")
+        if is_part:
+            return replace(_NOISE_DOMINATED, is_partial=True)
+        return TIED if (found.errors[is_tied] > MOST_OF_A_TOKEN).any() else None
+
+    def _is_new(self, tensor: TensorMeasurement, operation: Operation | None, limit: Limit) -> bool:
+        is_replay = self._context.is_replay
+        if not self._judge.has_differed:
+            return True
+        if operation is None or (self._has_differed_before and operation.mixes_units and not is_replay):
+            return False
+        explained = self._inheritance.with_real_errors(limit, operation)
+        if tensor.figures.mismatches:
+            return all(each.worst < 1 for each in explained.inherited)
+        return explained.excess(tensor.figures) > (1 if is_replay else _NEW_CAUSE)
+
+
+def _for_replicas(operation: Operation | None, limit: Limit) -> Limit:
+    """They compute the same from the same, so they may differ only if what they were given did."""
+    if operation is None or not operation.is_leaf or limit.aside is not None:
+        return limit
+    tensors = [each.tensor for each in operation.sources if each.entry.is_tensor]
+    were_equal = all(each and not each.replica_trials for each in tensors)
+    return replace(limit, inherited=(), mixing=None) if were_equal else limit
+
+
+def _is_within(tensor: TensorMeasurement, limit: Limit) -> bool:
+    return all(limit.accepts(trial.measure) for trial in tensor.trials)
+
+
+def _size_ratio(found: Measure) -> float:
+    sizes = [each.abs_mean for each in found.stats if each]
+    low, high = min(sizes, default=0.0), max(sizes, default=0.0)
+    return high / low if low else math.inf

@@ -1,0 +1,1 @@
+"""Judges gradients, optimizer state, and the weights that an optimizer has moved."""

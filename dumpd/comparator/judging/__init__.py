@@ -1,1 +1,0 @@
-"""Tells bugs from rounding noise, and names the cause."""

@@ -1,0 +1,76 @@
+"""A value is no more precise than the weights and the activations that it was computed from."""
+
+import functools
+import math
+from collections.abc import Iterable
+
+from dumpd.comparator.pairing.bundles import Side
+from dumpd.comparator.pairing.matching import Pair
+from dumpd.store.dtypes import epsilon
+
+_BFLOAT16_EPSILON = 2.0**-7
+
+
+class Precision:
+    """The dtypes that two runs compute in."""
+
+    def __init__(self, *sides: Side) -> None:
+        setups = [rank.manifest.setup for side in sides for replica in side.replicas for rank in replica.ranks]
+        weights = {next(filter(epsilon, setup.get("dtypes", ())), None) for setup in setups}
+        # TF32 has float16's mantissa.
+        tf32 = ("float16" for each in setups if "cuda" in each.get("devices", ()) and each.get("tf32_matmul"))
+        self.working = coarsest([*map(_carried, weights), *tf32])
+        self.is_alike = len(weights) == 1
+        """Whether both runs hold their weights in one dtype."""
+        self._is_wide = all(setup.get("dtypes") == ["float32"] for setup in setups)
+        self.is_training = any(setup.get("training") for setup in setups)
+        buffers = {coarsest(setup.get("buffer_dtypes", ())) for setup in setups}
+        self.buffer_spacing = (epsilon(coarsest(buffers) or "") or 0.0) if len(buffers) > 1 else 0.0
+        """Where only one run has rounded its buffers, as `model.to(dtype)` does."""
+
+    def of(self, pair: Pair, activations: str | None = None) -> str | None:
+        """None for integers, which are exact, also against floats."""
+        own = [bundle.entry.dtype or "" for bundle in pair.bundles]
+        if not all(map(epsilon, own)):
+            return None
+        autocast = [bundle.entry.autocast for bundle in pair.bundles]
+        # Where all weights are wide, 16 bits in one run alone are a stray cast, and no allowance for it.
+        if self._is_wide and pair.entry.module is not None and not any(autocast) and self.working in own:
+            own = [dtype for dtype in own if dtype not in ("float16", "bfloat16")]
+        return coarsest([*own, *autocast, self.working, None if pair.entry.kind == "manual" else activations])
+
+    def carried(self, activations: str | None, dtype: str | None) -> str | None:
+        return coarsest([activations, _carried(dtype)])
+
+
+def is_coarse(dtype: str | None) -> bool:
+    """Whether it has 16 bits or fewer."""
+    return (epsilon(dtype or "") or 0.0) > 1e-5
+
+
+def rounding(dtype: str | None, terms: int = 0) -> float:
+    """The relative error that one operator adds, which sums over so many terms."""
+    spacing = min(epsilon(dtype or "") or 0.0, 4 * _BFLOAT16_EPSILON)
+    # 16-bit kernels accumulate in float32, so only their result is rounded.
+    return spacing / 2 if is_coarse(dtype) else spacing * max(12, math.sqrt(terms) / 2)
+
+
+def model_rounding(dtype: str | None) -> float:
+    """The relative error that rounding builds up over a whole model."""
+    spacing = epsilon(dtype or "") or 0.0
+    return 16 * min(spacing, _BFLOAT16_EPSILON) if is_coarse(dtype) else 256 * spacing
+
+
+def coarsest(dtypes: Iterable[str | None]) -> str | None:
+    return _coarsest(tuple(dtypes))
+
+
+@functools.lru_cache(maxsize=256)
+def _coarsest(dtypes: tuple[str | None, ...]) -> str | None:
+    spacings = {dtype: spacing for dtype in dtypes if dtype and (spacing := epsilon(dtype))}
+    return max(spacings, key=spacings.__getitem__, default=None)
+
+
+def _carried(dtype: str | None) -> str | None:
+    """An 8-bit float's own spacing would excuse any difference in what is computed from it."""
+    return "bfloat16" if dtype and dtype.startswith("float8") else dtype

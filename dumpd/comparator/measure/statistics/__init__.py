@@ -1,0 +1,1 @@
+"""Measures tensors of which at least one side holds only statistics."""

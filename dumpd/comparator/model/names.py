@@ -1,0 +1,18 @@
+"""What a name says about a value's place in the model. No limit depends on it."""
+
+import functools
+import re
+
+_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+_ONE_EXPERT = re.compile(r"(?<!shared_)experts?[._]\d+", re.IGNORECASE)
+
+
+def is_one_expert(name: str) -> bool:
+    """Ranks differ in which of these they have."""
+    return _ONE_EXPERT.search(name) is not None
+
+
+@functools.lru_cache(maxsize=2**14)
+def in_any_layer(name: str) -> str:
+    """The same for a module's or a tensor's counterparts in other layers."""
+    return _LAYER_NUMBER.sub("#", name, count=1)

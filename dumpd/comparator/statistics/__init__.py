@@ -1,1 +1,0 @@
-"""Compares two captures of which at least one holds only statistics."""

@@ -1,0 +1,184 @@
+"""An excuse goes no further than its evidence: ties, gathered rows, padding, quantization and unknown inputs."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.support.captures import compared, dumped, during, recorded
+from tests.support.models import Function
+
+BF16 = torch.bfloat16
+IDS = torch.randint(0, 200, (2, 40), generator=torch.Generator().manual_seed(1))
+LAYERS_ONLY = {"filter": "search('^layers.[0-9]+.output', name)"}
+
+
+class Mixture(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.gate = nn.Linear(64, count, bias=False)
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(64, 64), nn.SiLU()) for _ in range(count))
+
+    def forward(self, x):
+        rows = x.flatten(0, 1)
+        weights, picks = (3 * self.gate(rows).float()).softmax(-1).topk(2)
+        mixed = torch.zeros_like(rows)
+        for number, expert in enumerate(self.experts):
+            tokens, slots = torch.where(picks == number)
+            if len(tokens):
+                mixed.index_add_(0, tokens, expert(rows[tokens]) * weights[tokens, slots, None].to(x.dtype))
+        return mixed.view_as(x)
+
+
+class Layer(nn.Module):
+    def __init__(self, experts):
+        super().__init__()
+        self.norm1, self.qkv, self.norm2 = nn.LayerNorm(64), nn.Linear(64, 192), nn.LayerNorm(64)
+        self.mlp = Mixture(experts) if experts else nn.Linear(64, 64)
+        self._ahead = 0
+
+    def forward(self, x):
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).tril(self._ahead)
+        x = x + F.scaled_dot_product_attention(*self.qkv(self.norm1(x)).chunk(3, -1), mask)
+        return x + self.mlp(self.norm2(x))
+
+
+class Model(nn.Module):
+    def __init__(self, dtype=torch.float32, finish=lambda logits: logits, depth=1, experts=0, seed=0):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.table, self.head = nn.Embedding(200, 64), nn.Linear(64, 200)
+        self.layers, self._finish = nn.ModuleList(Layer(experts) for _ in range(depth)), finish
+        self.table.weight.data *= 0.3
+        self.to(dtype).eval()
+
+    def forward(self, input_ids):
+        x = self.table(input_ids)
+        for layer in self.layers:
+            x = layer(x)
+        return self._finish(self.head(x))
+
+
+def with_finishes(tmp_path, good, bad, ids=IDS):
+    return compared(recorded(tmp_path, Model(finish=good), ids), recorded(tmp_path, Model(BF16, bad), ids))
+
+
+def greedy(logits):
+    return logits.argmax(-1)
+
+
+@pytest.mark.parametrize("tokens", [1, 6, 40])
+def test_the_least_likely_token_is_no_tie_however_few_the_tokens(tmp_path, tokens):
+    def worst_last(logits):
+        return torch.cat([greedy(logits[:, :-1]), logits[:, -1:].argmin(-1)], 1)
+
+    assert with_finishes(tmp_path, greedy, greedy, IDS[:1, :tokens]).verdict == "match"
+    assert with_finishes(tmp_path, greedy, worst_last, IDS[:1, :tokens]).verdict == "diverged"
+
+
+def test_a_result_is_a_tie_only_where_scores_show_it(tmp_path):
+    def ranked(logits):
+        return logits.topk(5).indices
+
+    def overwritten(logits):
+        return logits.argmin(-1).index_fill(1, torch.tensor([3]), 7)
+
+    assert with_finishes(tmp_path, ranked, ranked).verdict == "match"
+    assert with_finishes(tmp_path, ranked, lambda logits: ranked(logits).flip(-1)).verdict == "incomplete"
+    assert with_finishes(tmp_path, lambda logits: logits.argmin(-1), overwritten).verdict == "incomplete"
+
+
+def test_a_few_small_values_are_not_small_by_chance(tmp_path):
+    def small(factor):
+        return lambda logits: logits[:, -1, :4] * 0.01 * factor
+
+    assert [with_finishes(tmp_path, small(1), small(each)).verdict for each in (1, 1.3)] == ["match", "diverged"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("settings", [{}, {"filter": "kind == 'output'"}])
+def test_a_router_is_not_forgotten_behind_many_experts(tmp_path, seed, settings):
+    models = (Model(dtype, experts=32, seed=seed) for dtype in (torch.float32, BF16))
+    assert compared(*(recorded(tmp_path, each, IDS, settings=settings) for each in models)).verdict == "match"
+
+
+def test_an_input_is_not_given_the_rounding_of_a_whole_model(tmp_path):
+    def run(*images):
+        torch.manual_seed(0)
+        linear = nn.Linear(64, 64).to(BF16)
+        model = Function(lambda x: linear(x.to(BF16)), linear=linear).eval()
+        return during(tmp_path, model, lambda _: [model(each) for each in images])
+
+    image, noise = torch.randn(2, 16, 64, generator=torch.Generator().manual_seed(2))
+    assert compared(run(image), run(image + 0.005 * noise)).verdict == "match"
+    assert compared(run(image), run(image + 0.1 * noise)).cause.kind == "different_inputs"
+    assert "drifted" in compared(run(image, -image), run(image, 0.1 * noise - image)).gaps
+
+
+def test_a_dump_may_be_noisy_and_may_not_lean_or_have_one_far_row(tmp_path):
+    value, noise = torch.randn(2, 80, 64, generator=torch.Generator().manual_seed(0))
+    targets = value + 0.05 * noise, value * 1.05, torch.cat([value[:79], value[79:] * 1.7])
+    baseline = dumped(tmp_path, {"x": value.to(BF16)})
+    verdicts = [compared(baseline, dumped(tmp_path, {"x": each.to(BF16)})).verdict for each in targets]
+    assert verdicts == ["match", "diverged", "incomplete"]
+
+
+@pytest.mark.parametrize("tokens", [slice(None), slice(9, 10)])
+def test_a_jump_between_two_layers_is_no_match_and_numbered_norms_are_no_experts(tmp_path, tokens):
+    def disturb(module, args, out):
+        noise = torch.zeros_like(out)
+        noise[:, tokens] = torch.randn_like(out[:, tokens]) * out.std() * (0.08 if tokens.start is None else 0.25)
+        return out + noise
+
+    baseline, model = recorded(tmp_path, Model(depth=3), IDS, settings=LAYERS_ONLY), Model(BF16, depth=3)
+    assert compared(baseline, recorded(tmp_path, model, IDS, settings=LAYERS_ONLY)).verdict == "match"
+    model.layers[1].register_forward_hook(disturb)
+    assert "layers.1.output" in compared(baseline, recorded(tmp_path, model, IDS, settings=LAYERS_ONLY)).gaps
+
+
+def test_latents_that_are_as_many_as_the_tokens_are_not_their_padding(tmp_path):
+    mask = (torch.arange(40) < torch.tensor([[6], [10]])).long()
+    latents = torch.randn(2, 40, 64, generator=torch.Generator().manual_seed(0))
+
+    def run(factor):
+        model = Function(lambda latents, input_ids, attention_mask: latents.tanh() * factor)
+        return recorded(tmp_path, model.eval(), latents, input_ids=IDS, attention_mask=mask)
+
+    assert [compared(run(1), run(each)).verdict for each in (1, mask[..., None])] == ["match", "incomplete"]
+
+
+def rounded(model, most):
+    model = copy.deepcopy(model)
+    for linear in (each for each in model.layers.modules() if isinstance(each, nn.Linear)):
+        groups = linear.weight.data.float().view(-1, 32)
+        steps = groups.abs().amax(1, keepdim=True) / most
+        linear.weight.data.copy_(((groups / steps).round() * steps).view_as(linear.weight))
+    return model
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_int8_that_is_hardly_coarser_than_bfloat16(tmp_path, seed):
+    models = Model(depth=4, seed=seed), rounded(Model(BF16, depth=4, seed=seed), 127)
+    assert compared(*(recorded(tmp_path, each, IDS) for each in models), quantized=True).verdict == "match"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weights_that_torch_has_packed_away(tmp_path):
+    models = Model(), torch.ao.quantization.quantize_dynamic(Model(), {nn.Linear})
+    assert compared(*(recorded(tmp_path, each, IDS) for each in models), quantized=True).verdict == "match"
+
+
+def test_four_bits_hide_no_token_that_sees_ahead(tmp_path):
+    baseline, model = recorded(tmp_path, Model(depth=2), IDS), rounded(Model(BF16, depth=2), 7)
+    assert compared(baseline, recorded(tmp_path, model, IDS), quantized=True).verdict == "match"
+    model.layers[0]._ahead = 1
+    assert compared(baseline, recorded(tmp_path, model, IDS), quantized=True).verdict != "match"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_tie_that_a_filter_hides_is_no_alarm_in_any_later_module(tmp_path, seed):
+    settings, models = {"filter": "search('norm1.output|qkv.output', name)"}, (torch.float32, BF16)
+    runs = (recorded(tmp_path, Model(each, depth=3, experts=32, seed=seed), IDS, settings=settings) for each in models)
+    assert compared(*runs).cause is None
