@@ -2,11 +2,13 @@
 
 import contextlib
 import struct
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -191,6 +193,80 @@ def test_rows_that_come_back_from_routing_order_are_kept_again(tmp_path, mode):
         serve(model, [request_of(0, 2), request_of(1, 2)], 0)
     assert (capture := dumpd.load(tmp_path)).tensor("output").tolist() == [[-1], [-2]]
     assert "dropped 2 tensors" in capture.problems[0]
+
+
+def handed_on(tmp_path, deed, requests):
+    """What a module is given and returns, where the root passes it `deed` of the batch's rows."""
+
+    def run(ids):
+        x = ids[:, None].float().repeat(1, WIDTH)
+        model.anything(deed(x))
+        return x
+
+    model = Function(run, anything=Function(lambda value: value))
+    return during(tmp_path, model, lambda _: serve(model, requests, 0), request_id="probe")
+
+
+def left_over(x):
+    """As the allocator may hand it out. No operator sees numpy's write."""
+    (buffer := torch.empty_like(x)).numpy().fill(MARKER)
+    return buffer
+
+
+def test_a_buffer_for_a_modules_result_is_not_read_before_it_is_filled(tmp_path):
+    assert_no_marker(capture := handed_on(tmp_path, left_over, [request_of(1, 2), request_of(0, 2)]))
+    assert "dropped 2 tensors" in capture.problems[0]
+
+
+def test_what_a_module_returns_from_an_unseen_kernel_is_kept(tmp_path):
+    def kernel(x):
+        (result := torch.empty_like(x)).numpy()[:] = -x.numpy()
+        return result
+
+    model = Function(lambda ids: model.b(model.a(ids[:, None].float())), a=Function(kernel), b=Function(kernel))
+    requests = [request_of(1, 2), request_of(0, 2)]
+    capture = during(tmp_path, model, lambda _: serve(model, requests, 0), request_id="probe")
+    assert (capture.problems, capture.tensor("b.input.0").tolist()) == ([], [[-1], [-2]])
+
+
+@pytest.mark.parametrize(
+    "update",
+    [lambda cache, row: cache.add_(row * 0), lambda cache, row: torch.where(torch.arange(8)[:, None] == 0, row, cache)],
+)
+def test_a_request_that_is_alone_does_not_own_the_cache_that_it_updates(tmp_path, update):
+    cache = torch.full((8, WIDTH), float(MARKER))
+    assert_no_marker(handed_on(tmp_path, lambda x: update(cache, x[0]), [request_of(0, 2)]))
+
+
+def test_a_cache_among_the_roots_arguments_is_left_out_beside_compiled_code_too(tmp_path):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    model, cache = Function(lambda ids, cache: ids * 2), torch.full((1, 8, WIDTH), float(MARKER))
+    capture = during(tmp_path, model, lambda _: serve(model, [request_of(0, 1)], 0, cache), request_id="probe")
+    assert_no_marker(capture)
+    assert capture.tensor("output").tolist() == [2]
+
+
+@pytest.mark.parametrize("shares_the_step", [False, True])
+def test_an_all_reduce_may_bring_the_rows_of_another_ranks_requests(tmp_path, shares_the_step):
+    store, gloo = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO
+
+    def join(rank):
+        (group := dist.ProcessGroup(store, rank, 2))._set_default_backend(gloo)
+        group._register_backend(torch.device("cpu"), gloo, dist.ProcessGroupGloo(store, rank, 2))
+        return group
+
+    def reduce(rank, x):
+        """As tensor parallelism does, or as data-parallel attention gathers its tokens."""
+        total = torch.zeros(2 if shares_the_step else 4, WIDTH)
+        total.narrow(0, 0 if shares_the_step else 2 * rank, 2).copy_(x)
+        groups[rank].allreduce([total]).wait()
+        return total
+
+    with ThreadPoolExecutor(2) as pool:
+        groups = list(pool.map(join, range(2)))
+        pool.submit(reduce, 1, torch.full((2, WIDTH), 10.0 if shares_the_step else float(MARKER)))
+        assert_no_marker(capture := handed_on(tmp_path, lambda x: reduce(0, x), [request_of(0, 2)]))
+    assert capture.status == ("complete" if shares_the_step else "incomplete")
 
 
 def test_a_block_inside_the_step_says_whose_a_dump_is(tmp_path):

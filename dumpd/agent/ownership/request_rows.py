@@ -96,6 +96,8 @@ class RequestRows(Rows):
         """Raises `NotShownError` for a tensor that must be left out."""
         if entry.kind == "param" or (not tensor.numel() and self.screen.safe_name(entry) == entry.name):
             return tensor
+        if self._watch.fresh.may_be_unfilled(tensor, is_input=entry.kind == "input"):
+            raise NotShownError
         marks = self._watch.marks_of(tensor) if tensor.numel() else None
         if marks is None and self.is_claimed:
             return tensor
@@ -146,9 +148,9 @@ class RequestRows(Rows):
         """The engine itself hands out the rows of the logits and of the root's result, by its packing."""
         if entry.kind == "manual":
             return last_word(entry.name) == "logits" and is_of_head(entry)
-        if self._may_run_compiled and (entry.name in _RESULTS or not self.is_shared):
-            return True
-        return is_of_head(entry) and not entry.is_of_root("input")
+        if entry.is_of_root("input"):  # It may be a cache, whoever is in the step.
+            return False
+        return is_of_head(entry) or (self._may_run_compiled and (entry.name in _RESULTS or not self.is_shared))
 
 
 def _by_token(arguments: dict[str, Any]) -> Iterator[tuple[Tensor, bool]]:

@@ -18,6 +18,7 @@ Rule = Callable[[OperatorCall, Tensor], Marks | None]
 """Gives the marks of one result."""
 
 _REORDERS = re.compile(r"permute|sort|shuffle|scatter|(?<!all_)gather|dispatch|all_?to_?all")
+_EXCHANGES = re.compile(r"all_?reduce|broadcast|recv|^reduce_$")
 _MASKED_BELOW = -9000
 
 
@@ -25,7 +26,7 @@ _MASKED_BELOW = -9000
 def rule_for(func: Any) -> Rule:
     namespace, _, name = dispatch.operator_name(func).rpartition("::")
     if namespace not in ("aten", "higher_order"):
-        return _unknown_origin if _REORDERS.search(name) else _kernel
+        return _unknown_origin if _REORDERS.search(name) else _exchanged if _EXCHANGES.search(name) else _kernel
     if (rule := _BY_NAME.get(name := name.removesuffix("_"))) is not None:
         return rule
     if "attention" in name or name == "_transformer_encoder_layer_fwd":
@@ -46,7 +47,15 @@ def _mixing(call: OperatorCall, result: Tensor) -> Marks | None:
 
 
 def _pointwise(call: OperatorCall, result: Tensor) -> Marks | None:
-    return merged([call.broadcast(each, result.ndim) for each in call.inputs])
+    every = [call.broadcast(each, result.ndim) for each in call.inputs]
+    found = merged(every)
+    if found is None or found.foreign.any() or all(marks is not None for marks in every):
+        return found
+    # A request's row that is spread over the rows of a cache does not make those its own.
+    pairs = list(zip(call.inputs, every, strict=True))
+    is_spread = all(each.numel() < result.numel() for each, marks in pairs if of_requests([marks]))
+    has_rows = any(sum(size > 1 for size in each.shape) > 1 for each, marks in pairs if marks is None)
+    return None if is_spread and has_rows else found
 
 
 def _like_first(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -182,6 +191,13 @@ def _kernel(call: OperatorCall, result: Tensor) -> Marks | None:
     return None if is_cache or not found else merged([each for each in found if each.axis == found[0].axis])
 
 
+def _exchanged(call: OperatorCall, result: Tensor) -> Marks | None:
+    """Ranks that share the step exchange its own rows. Any further row may be a request's on another rank."""
+    if (marks := _kernel(call, result)) is None or call.by_shape(result) is not None:
+        return marks
+    return marks if (marks.foreign.any() if marks.axis is None else len(marks.foreign) == call.token_count) else None
+
+
 def _rows_in(result: Tensor, given: Tensor, marks: Marks | None) -> Iterator[Marks]:
     if marks is not None and not marks.is_constant and given.ndim:
         axis = marks.axis or 0
@@ -193,6 +209,8 @@ def _rows_in(result: Tensor, given: Tensor, marks: Marks | None) -> Iterator[Mar
 def written_by(func: Any, call: OperatorCall, result: Any) -> list[Tensor]:
     """What the operator changed in place, and its results but for views."""
     changed = [each for name in dispatch.written_arguments(func) for each in tensors_in(call.named.get(name))]
+    if dispatch.operator_name(func).startswith("c10d::") and rule_for(func) is _exchanged:  # It does not declare them.
+        changed = call.inputs
     given = {dispatch.storage_address(each) for each in (*call.inputs, *changed)}
     return [*(each for each in tensors_in(result) if dispatch.storage_address(each) not in given), *changed]
 

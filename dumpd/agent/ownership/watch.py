@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dumpd.agent import torch_private
 from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ownership.call import OperatorCall
+from dumpd.agent.ownership.fresh import FreshMemory
 from dumpd.agent.ownership.ledger import Ledger
 from dumpd.agent.ownership.marks import Flags, Marks
 from dumpd.agent.ownership.rules import rule_for, written_by
@@ -20,6 +21,7 @@ class Watch(dispatch.QuietMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._token_axis = token_axis
         self._ledger = Ledger()
+        self.fresh = FreshMemory()
         self._tokens: Flags | None = None
         self._known_values: list[Tensor] = []
         self._has_failed = False
@@ -30,7 +32,7 @@ class Watch(dispatch.QuietMode):
         self._tokens, self._known_values = foreign, [each for each in known_values if each.is_cpu]
 
     def end(self) -> None:
-        self._known_values = []
+        self._known_values, self.fresh = [], FreshMemory()
         self._ledger.give_back()
 
     def vouch_for(self, tensor: Tensor, axis: int) -> None:
@@ -80,6 +82,10 @@ class Watch(dispatch.QuietMode):
         rule, call.results = rule_for(call.func), written_by(call.func, call, result)
         for tensor, marks in [(each, rule(call, each)) for each in call.results if each.numel()]:
             self._ledger.write(tensor, marks)
+        if dispatch.operator_name(call.func).startswith(("aten::empty", "aten::new_empty")):
+            self.fresh.note_made(call.results)
+        else:
+            self.fresh.note_used((*call.inputs, *call.results))
 
     def _by_shape(self, tensor: Tensor) -> Marks | None:
         axis = None if self._tokens is None or not dispatch.has_plain_storage(tensor) else self._token_axis(tensor)

@@ -1,0 +1,34 @@
+"""Memory from `torch.empty` holds whatever lay there before, which may be another request's rows."""
+
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from dumpd.agent import torch_private_dispatch as dispatch
+
+
+class FreshMemory:
+    """A kernel that torch does not see may fill it. That shows once an operator uses it or a module returns it."""
+
+    def __init__(self) -> None:
+        self._pins: dict[int, object] = {}
+        self._handed_on: set[int] = set()
+        """Given to a module, which may return it as it came."""
+
+    def note_made(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in filter(dispatch.has_plain_storage, tensors):
+            self._pins[dispatch.storage_address(tensor)] = dispatch.pin_address(tensor)
+
+    def note_used(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self._pins else ():
+            self._pins.pop(address := dispatch.storage_address(tensor), None)
+            self._handed_on.discard(address)
+
+    def may_be_unfilled(self, tensor: Tensor, *, is_input: bool) -> bool:
+        if (address := dispatch.storage_address(tensor)) not in self._pins:
+            return False
+        if is_input:
+            self._handed_on.add(address)
+        elif address not in self._handed_on:
+            del self._pins[address]
+        return address in self._handed_on
