@@ -23,9 +23,12 @@ _RECEIVING_FUNCTION = re.compile(
     r"/queues?\.py:get\b|/multiprocessing/connection\.py:(recv|poll|wait)|/ssl\.py:recv|:dequeue\b"
     r"|/concurrent/futures/thread\.py:_worker$|:serve_forever$"
 )
+_AWAITING_A_REPLY = re.compile(r"/(http/client\.py:getresponse|subprocess\.py:)|/(httpcore|urllib3)/")
+_EVENT_LOOP = re.compile(r"/asyncio/(runners|base_events)\.py:run|/uvloop/__init__\.py:run")
 _NATIVE_RECEIVE = re.compile(r"recv\w*|select|poll|zmq_poll|readline|stdin|input")
 _QUEUE = re.compile(r"q|\w*queue|inbox|requests|jobs", re.IGNORECASE)
 _HOLDING_CALLS = {"synchronize", "_cuda_synchronize", "cpu", "item", "tolist", "acquire"}
+_DEVICE_CALLS = (_HOLDING_CALLS - {"acquire"}) | {"copy_", "to", "cuda"}
 _LIBRARY = re.compile(r"/python3\.\d+/|/(site|dist)-packages/")
 
 
@@ -63,17 +66,33 @@ def _serving_threads(paths: StepPaths) -> dict[int, Path | None]:
 
 def _awaits_a_request(stack: Path, step: Path | None) -> bool:
     calls = _in_words(stack)
+    if step is not None and _runs_a_loop_for_the_step(stack, step):
+        return False
     if _LISTENING.search(calls) or _IN_A_NATIVE_LOOP.search(calls) or names_on_line(*stack[-1]) & {"accept", "_accept"}:
         return True
-    if "/torch/utils/data/" in calls:  # A trainer's next batch is due at once.
+    # A trainer's next batch is due at once, and so is another service's answer to the thread that runs steps.
+    if "/torch/utils/data/" in calls or (step is not None and _AWAITING_A_REPLY.search(calls)):
         return False
     return _receives(stack) if step is None else _has_come_round(stack, step) and _receives(stack[_fork(stack, step) :])
+
+
+def _runs_a_loop_for_the_step(stack: Path, step: Path) -> bool:
+    """As in `asyncio.run(send(model(x)))`, inside the serving loop. After a warm-up, an event loop is the server."""
+    at = _fork(stack, step)
+    if _EVENT_LOOP.search(_in_words(stack[: at + 1])) or not _EVENT_LOOP.search(_in_words(stack[at + 1 :])):
+        return False
+    (code, now), (same_code, then) = stack[at], step[at]
+    if code is not same_code or now < then:
+        return False
+    outer = (each for each in stack[:at] if not _LIBRARY.search(each[0].co_filename))
+    return bool(loops_around(code, now) & loops_around(code, then)) or any(loops_around(*each) for each in outer)
 
 
 def _receives(stack: Path) -> bool:
     if _RECEIVING_FUNCTION.search(_in_words(stack[1:] or stack)):
         return True
-    names = names_on_line(*stack[-1])
+    if (names := names_on_line(*stack[-1])) & _DEVICE_CALLS:  # As in `batch.input.cpu()`.
+        return False
     is_a_queues = "get" in names and any(map(_QUEUE.fullmatch, names_on_line(*stack[-1], with_variables=True)))
     return is_a_queues or any(map(_NATIVE_RECEIVE.fullmatch, names))
 

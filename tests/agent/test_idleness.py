@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import http.client
 import http.server
 import multiprocessing
 import queue
@@ -87,7 +88,16 @@ def in_an_endless_loop(server):
         time.sleep(0.001)
 
 
-@pytest.mark.parametrize("wait", [on_a_lock, on_an_event, on_a_future, on_a_reply, on_a_socket, in_an_endless_loop])
+def in_an_event_loop(server):
+    async def send():
+        await asyncio.wrap_future(server.future)
+
+    asyncio.run(send())
+
+
+@pytest.mark.parametrize(
+    "wait", [on_a_lock, on_an_event, on_a_future, on_a_reply, on_a_socket, in_an_endless_loop, in_an_event_loop]
+)
 def test_a_thread_that_is_stuck_after_the_model_is_named(server, wait):
     def serve(server):
         while server.requests.get():
@@ -99,6 +109,33 @@ def test_a_thread_that_is_stuck_after_the_model_is_named(server, wait):
     found = server.diagnosis()
     assert found.verdict == "unknown"
     assert f"{wait.__name__} (test_idleness.py" in found.evidence
+
+
+def on_another_service(server):
+    connection = http.client.HTTPConnection("unused")
+    connection.sock = server.sockets[0]
+    with contextlib.suppress(OSError):
+        connection.request("GET", "/image")
+        connection.getresponse()
+
+
+def on_the_device(server):
+    batch = SimpleNamespace(input=SimpleNamespace(cpu=server.sockets[0].recv))
+    batch.input.cpu(1)
+
+
+@pytest.mark.parametrize("wait", [on_another_service, on_the_device])
+def test_a_thread_that_is_stuck_between_a_request_and_the_model_is_named(server, wait):
+    def serve(server):
+        while prepare := server.requests.get():
+            prepare(server)
+            server.model()
+
+    server.requests.put(id)
+    server.requests.put(wait)
+    server.start(serve)
+    found = server.diagnosis()
+    assert (found.verdict, wait.__name__ in found.evidence) == ("unknown", True)
 
 
 def from_a_queue(server):
@@ -127,13 +164,28 @@ def after_a_warm_up(server):
         server.model()
 
 
+def in_an_event_loop_after_a_warm_up(server):
+    for _ in range(2):
+        server.model()
+    in_an_event_loop(server)
+
+
 def without_a_pause(server):
     while not server.ended.wait(0.05):
         server.model()
 
 
 @pytest.mark.parametrize(
-    "serve", [from_a_queue, from_a_simple_queue, from_a_pipe, from_a_socket, after_a_warm_up, without_a_pause]
+    "serve",
+    [
+        from_a_queue,
+        from_a_simple_queue,
+        from_a_pipe,
+        from_a_socket,
+        after_a_warm_up,
+        in_an_event_loop_after_a_warm_up,
+        without_a_pause,
+    ],
 )
 def test_a_server_that_waits_for_a_request_or_takes_steps_is_healthy(server, serve):
     for send in (server.requests.put, server.simple_queue.put, server.pipes[1].send, server.sockets[1].send):
