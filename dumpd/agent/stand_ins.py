@@ -24,7 +24,8 @@ def _wrapped_by(module: nn.Module) -> nn.Module | None:
     weighted = [child for _, child in torch_private.children(module) if _has_weights(child, recurse=True)]
     if len(generating := [child for child in weighted if _generates(child)]) == 1:
         return generating[0]
-    is_alone = len(weighted) == 1 and not _has_weights(module, recurse=False)
+    # A wrapper that generates may have weights of its own, such as a soft prompt.
+    is_alone = len(weighted) == 1 and (_generates(module) or not _has_weights(module, recurse=False))
     # A sequence's or a layer's own child is a part of it, and no model.
     is_a_model = is_alone and torch_private.children(weighted[0]) and not isinstance(module, nn.Sequential)
     return weighted[0] if is_a_model else None

@@ -157,3 +157,18 @@ def test_a_wrapper_that_generate_goes_past_still_has_steps_with_tokens(controlle
         assert (steps, capture.problems) == ([tokens[:5], tokens[5:6], tokens[6:7]], [])
     assert compared(offline, capture).verdict == "match"
     assert recorded(tmp_path, wrapper, prompt()).steps == 1
+
+
+def test_a_generating_wrapper_with_a_soft_prompt_still_has_steps(tmp_path):
+    class Prompted(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.soft = torch.nn.Parameter(torch.ones(4))
+            self.inner = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 4))
+
+        def generate(self, ids):
+            for _ in range(3):
+                ids = (self.inner(ids) + self.soft).argmax(-1)
+
+    capture = during(tmp_path, Prompted(), lambda model: model.generate(torch.tensor([1, 2])))
+    assert (capture.steps, capture.tensor("input.0", step=0).tolist()) == (3, [1, 2])
