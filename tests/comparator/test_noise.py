@@ -12,7 +12,9 @@ HIDDEN = torch.randn(64, 32)
 
 def chain(tmp_path, errors):
     """Modules whose inputs are not captured, and whose bfloat16 outputs are off by these fractions."""
-    model = torch.nn.Sequential(*(Function(lambda x, off=off: (HIDDEN * (1 - off)).bfloat16()) for off in errors))
+    # Turned, and not scaled, since rounding does not lean.
+    values = [(HIDDEN * (1 - off**2 / 2) + HIDDEN.roll(1, 1) * off).bfloat16() for off in errors]
+    model = torch.nn.Sequential(*(Function(lambda x, value=value: value) for value in values))
     return recorded(tmp_path, model, HIDDEN, settings={"filter": "kind == 'output'"})
 
 
