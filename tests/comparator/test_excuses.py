@@ -182,3 +182,15 @@ def test_a_tie_that_a_filter_hides_is_no_alarm_in_any_later_module(tmp_path, see
     settings, models = {"filter": "search('norm1.output|qkv.output', name)"}, (torch.float32, BF16)
     runs = (recorded(tmp_path, Model(each, depth=3, experts=32, seed=seed), IDS, settings=settings) for each in models)
     assert compared(*runs).cause is None
+
+
+def test_a_convolution_is_no_stack_of_experts_and_so_excuses_no_token(tmp_path):
+    def run(dtype, token=None):
+        torch.manual_seed(0)
+        conv, linear, factors = nn.Conv1d(32, 32, 3), nn.Linear(32, 32), torch.ones(40, 1, dtype=dtype)
+        factors[[] if token is None else token] = -1
+        model = Function(lambda x: linear(x) * factors, conv=conv, linear=linear).to(dtype).eval()
+        return recorded(tmp_path, model, torch.randn(40, 32).to(dtype))
+
+    baseline = run(torch.float32)
+    assert [compared(baseline, run(BF16, token)).cause.tokens for token in range(40)] == [[at] for at in range(40)]

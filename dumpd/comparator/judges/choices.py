@@ -127,7 +127,7 @@ class Choices:
             is_router = self._is_thinned_to(scores, value)
             if self._has_picks(maker) and not is_router:
                 continue
-            is_router = is_router or self._scores_experts(scores, maker)
+            is_router = is_router or (self._scores_experts(scores, maker) and _width(scores) != _width(value))
             is_narrow = _width(scores) < _width(value) and scores.tensor and not scores.tensor.is_equal
             if (is_router or is_narrow) and (ties := self._flips_of(scores, wrong, is_router=is_router)) is not None:
                 return ties

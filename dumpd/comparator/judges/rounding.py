@@ -78,7 +78,8 @@ class RoundingRound:
         if doubtful is not None and _is_within(tensor, limit.without(doubtful)):
             return Decision("undecided", _MAYBE_PADDING, limit)
         wrong = found.tokens[limit.unit_excess(found) > 1]
-        if len(wrong) and _is_within(tensor, limit.without(wrong)):
+        may_choose = operation is None or operation.kind != "handed_on"
+        if len(wrong) and may_choose and _is_within(tensor, limit.without(wrong)):
             if (ties := self._ties.find_hidden(value, wrong)) is not None:
                 decision = self._against(value, tensor, operation, limit.without(ties))
                 return decision if decision.differs else replace(decision, tokens=ties)

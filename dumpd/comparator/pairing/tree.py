@@ -10,6 +10,9 @@ from dumpd.store.records import Entry, ModuleInfo
 
 Shape = tuple[int, ...]
 
+_WIDEST_KERNEL = 7
+"""A convolution's weight has three dimensions too, and is no stack of experts."""
+
 
 class ModuleTree:
     """The modules of one run, over all its ranks."""
@@ -58,5 +61,7 @@ class ModuleTree:
         children = self.children.get(path, set())
         alike = (self.modules[child] for child in children if child[-1:].isdecimal() and self._holds_matrices(child))
         classes = Counter((each.module_class, *each.weights.values()) for each in alike)
-        counts = {shape[0] for shape in stacks if len(shape) == 3 and min(shape) > 1} | set(classes.values())
+        counts = {shape[0] for shape in stacks if len(shape) == 3 and min(shape[1:]) > _WIDEST_KERNEL} | set(
+            classes.values()
+        )
         return counts.union(*map(self.expert_counts, children)) - {1}
