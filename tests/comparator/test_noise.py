@@ -20,7 +20,7 @@ def chain(tmp_path, errors):
 
 @pytest.mark.parametrize(
     ("errors", "cause"),
-    [([0.02, 0.06, 0.15], None), ([0.0, 0.01, 0.15], "2"), ([0.05, 0.12, 0.3, 0.6], "3")],
+    [([0.02, 0.06, 0.15], None), ([0.0, 0.01, 0.15], "2"), ([0.03, 0.085, 0.22, 0.6], "3")],
     ids=["builds up", "jumps", "creeps past the ceiling"],
 )
 def test_noise_may_build_up_but_not_jump(tmp_path, errors, cause):
