@@ -114,12 +114,8 @@ def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | Non
     if not (np.isfinite(terms).all() and np.isfinite(made).all() and made[0].any()):
         return None
     sizes = np.abs(np.vstack([made[0], terms[:, 0]]))
-    weights = 1 / (
-        1
-        + (sizes / (np.median(sizes, axis=1, keepdims=True) + sizes.mean(axis=1, keepdims=True) / 64 + 1e-300)).sum(
-            axis=0
-        )
-    )
+    usual = np.array([[median(each) + each.mean() / 64 + 1e-300] for each in sizes])
+    weights = 1 / (1 + (sizes / usual).sum(axis=0))
     columns = terms[:, 0] * weights
     norms = np.linalg.norm(columns, axis=1) + 1e-300
     # Terms that others add up to, but for rounding, must not get large coefficients that cancel.

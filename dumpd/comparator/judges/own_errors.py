@@ -18,7 +18,7 @@ from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.store.dtypes import Array
 
 _SUM_ROUNDINGS, _SUM_TOKEN_FACTOR, _SUSPECT_GAIN = 2.0, 1.5, 2.0
-_CURVE_ROUNDINGS = 4.0
+_CURVE_ROUNDINGS, _REREAD_GAIN = 4.0, 2.5
 _NOISY_KERNEL = 2.0
 """A clean run with more gain than this shows that the module adds noise of its own."""
 _MISFIT = 0.15
@@ -83,7 +83,7 @@ def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong
 
 def _off_its_curve(tensor: TensorMeasurement, sources: Sequence[TensorMeasurement], limit: Limit) -> str | None:
     """An activation may amplify its input's error in one token, but it remains the same function."""
-    if len(sources) != 1 or tensor.figures.worst_error <= _SUSPECT_GAIN * limit.expected:
+    if len(sources) != 1 or not _has_a_suspect_unit(tensor, limit):
         return None
     allowed = math.hypot(_CURVE_ROUNDINGS * limit.own, _SUSPECT_GAIN * limit.expected)
     if (distance := distance_from_the_curve(tensor, sources[0])) <= allowed:
@@ -92,6 +92,12 @@ def _off_its_curve(tensor: TensorMeasurement, sources: Sequence[TensorMeasuremen
         f"The baseline's is an elementwise function of its input. In one row the target's is {distance:.2g} away from "
         f"that function of its own input, where rounding in {limit.dtype} allows {allowed:.2g}"
     )
+
+
+def _has_a_suspect_unit(tensor: TensorMeasurement, limit: Limit) -> bool:
+    """Only then is it worth reading the tensors again."""
+    found = tensor.figures
+    return found.worst_error > _SUSPECT_GAIN * limit.expected and limit.unit_gains(found).max() > _REREAD_GAIN
 
 
 def _lost_bits(value: Measurement, operation: Operation) -> str | None:
