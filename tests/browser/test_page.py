@@ -49,7 +49,7 @@ def test_from_filter_to_capture_to_report(page, tmp_path, monkeypatch, token):
         expect(page.locator("#captures .outcome")).to_contain_text("diverged at model.layers.1.mlp.up_proj")
         with page.context.expect_page() as opening:
             page.get_by_role("link", name="Open the report").press("Enter")
-        expect(opening.value.locator("#tensor")).to_contain_text("Worst elements")
+        expect(opening.value.locator("#tensor h3").first).to_contain_text("layers.1.mlp.up_proj.weight")
         expect(opening.value.locator(".verdict")).to_contain_text("canary/c1 against stable/c1")
 
         page.bring_to_front()
