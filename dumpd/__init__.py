@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from dumpd.agent.manual import dump, step
     from dumpd.agent.record import record
     from dumpd.agent.tags import context
-    from dumpd.errors import DumpdError
+    from dumpd.core.errors import DumpdError
     from dumpd.store.capture import load
     from dumpd_client import AsyncDumpClient, DumpClient
 
@@ -18,7 +18,7 @@ __all__ = ["AsyncDumpClient", "DumpClient", "DumpdError", "attach", "context", "
 _HOMES = {
     "AsyncDumpClient": "dumpd_client",
     "DumpClient": "dumpd_client",
-    "DumpdError": "dumpd.errors",
+    "DumpdError": "dumpd.core.errors",
     "attach": "dumpd.agent.agent",
     "context": "dumpd.agent.tags",
     "dump": "dumpd.agent.manual",

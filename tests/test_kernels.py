@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from dumpd import kernels
-from dumpd.store.dtypes import element_type
-from dumpd.store.statistics import ROW, weights
+from dumpd.store.format.dtypes import element_type
+from dumpd.store.format.statistics import ROW, weights
 
 FLOAT32, BFLOAT16 = kernels.FORMATS["float32"], kernels.FORMATS["bfloat16"]
 WEIGHTS = weights(0, ROW + 4)

@@ -22,7 +22,7 @@ from tests.support.processes import ROOT, run_python
         ("import dumpd_client", "dumpd torch fastapi numpy zmq msgspec"),
         ("from dumpd import attach, record", "fastapi httpx dumpd.controller dumpd.comparator"),
         ("import dumpd.cli.main", "torch fastapi numpy"),
-        ("import dumpd.controller.server, dumpd.controller.worker", "torch"),
+        ("import dumpd.controller.api.server, dumpd.controller.comparisons.worker", "torch"),
     ],
 )
 def test_imports_stay_light(statement, absent):

@@ -23,8 +23,8 @@ from dumpd.agent.link import Link
 from dumpd.agent.orders import Orders
 from dumpd.agent.sites import check_model
 from dumpd.agent.tracker import Tracker
-from dumpd.environment import Environment, read_environment
-from dumpd.errors import DumpdError
+from dumpd.core.environment import Environment, read_environment
+from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import (
     HEARTBEAT_SECONDS,
     REDIAL_SECONDS,

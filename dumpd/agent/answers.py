@@ -16,7 +16,8 @@ from dumpd.agent.stacks import read_threads, read_threads_with_roles
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.tracker import Tracker
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
+from dumpd.core.wording import shortened
 from dumpd.protocol import topics
 from dumpd.protocol.messages import (
     HEARTBEAT_SECONDS,
@@ -28,7 +29,6 @@ from dumpd.protocol.messages import (
     pack,
     read_settings,
 )
-from dumpd.protocol.wording import shortened
 
 
 @dataclass

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from dumpd.store.records import Firing
+from dumpd.store.format.records import Firing
 
 _POLL_SECONDS = 0.05
 

@@ -18,7 +18,7 @@ from dumpd.agent.plan import Plan
 from dumpd.agent.sites import Site
 from dumpd.agent.step import Step, describe
 from dumpd.agent.window import Window
-from dumpd.store.records import StopReason
+from dumpd.store.format.records import StopReason
 
 
 class Owner(Protocol):

@@ -2,13 +2,13 @@
 
 import math
 
+from dumpd.core.wording import counted
 from dumpd.protocol.triggers import Trigger
-from dumpd.protocol.wording import counted
-from dumpd.store.dtypes import epsilon
-from dumpd.store.non_finite import FINITE, is_a_view, non_finite_in, statistics_of_number
-from dumpd.store.records import Entry, Statistics
-from dumpd.store.roles import last_word
-from dumpd.store.statistics import count_of
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.format.non_finite import FINITE, is_a_view, non_finite_in, statistics_of_number
+from dumpd.store.format.records import Entry, Statistics
+from dumpd.store.format.roles import last_word
+from dumpd.store.format.statistics import count_of
 
 _MAX_SERIES = 500_000
 _MASKED_BELOW = -9000.0

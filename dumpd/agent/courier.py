@@ -11,10 +11,10 @@ from dumpd.agent.complaints import Complaints
 from dumpd.agent.link import Link
 from dumpd.agent.spool import SPOOL_FOLDER, Parcel, abandoned_parcels
 from dumpd.agent.step import describe
-from dumpd.environment import Environment
-from dumpd.errors import DumpdError
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Chunk, Receipt, Ticket, decode
-from dumpd.store.files import file_checksum
+from dumpd.store.format.files import file_checksum
 
 _LARGEST_CHUNK = 512 * 2**10
 _SMALLEST_CHUNK = 16 * 2**10

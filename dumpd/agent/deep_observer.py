@@ -12,7 +12,7 @@ from dumpd.agent.sites import Site
 from dumpd.agent.step import Step
 from dumpd.agent.training import Held, Training, WatchedCall
 from dumpd.agent.window import Window
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 
 class _OpenCalls(threading.local):

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dumpd.agent.spool import SPOOL_FOLDER
-from dumpd.environment import Environment
-from dumpd.errors import DumpdError, NoRoomError, UnreadableError
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError, NoRoomError, UnreadableError
+from dumpd.core.wording import size_in_words
 from dumpd.protocol.messages import Order
-from dumpd.protocol.wording import size_in_words
-from dumpd.store.files import make_folder, read_versioned
-from dumpd.store.records import CHARTER_FILE, Charter
+from dumpd.store.format.files import make_folder, read_versioned
+from dumpd.store.format.records import CHARTER_FILE, Charter
 from dumpd.store.space import bytes_under, require_room
 
 

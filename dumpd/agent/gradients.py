@@ -13,7 +13,7 @@ from torch import Tensor
 from dumpd.agent import torch_private
 from dumpd.agent import torch_private_autograd as autograd
 from dumpd.agent.snapshot import PLAIN_TYPES
-from dumpd.store.records import OWN_SUFFIX, Entry
+from dumpd.store.format.records import OWN_SUFFIX, Entry
 
 Gradients = Sequence[Tensor | None]
 Guard = Callable[[Callable[[], None]], None]

@@ -4,8 +4,8 @@ import numpy as np
 
 from dumpd import kernels
 from dumpd.kernels import SummarySums as Sums
-from dumpd.store.dtypes import Array
-from dumpd.store.statistics import ROW
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.statistics import ROW
 
 CHUNK = 128 * ROW
 """It stays in the cache from one pass to the next, and is too small for BLAS to start threads."""

@@ -7,8 +7,8 @@ import uuid
 
 import zmq
 
-from dumpd.environment import Environment
-from dumpd.errors import DumpdError
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError
 from dumpd.protocol.curve import keys_from
 from dumpd.protocol.messages import MAX_MESSAGE_BYTES
 

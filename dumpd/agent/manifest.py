@@ -17,7 +17,7 @@ from dumpd.agent.snapshot import dtype_name
 from dumpd.agent.torch_private_autograd import computing_dtypes
 from dumpd.protocol.messages import RELEASE, Identity
 from dumpd.protocol.settings import Settings
-from dumpd.store.records import FORMAT_VERSION, Manifest, ModuleInfo
+from dumpd.store.format.records import FORMAT_VERSION, Manifest, ModuleInfo
 
 _LIBRARIES = ("transformers", "vllm", "sglang", "megatron.core", "triton", "flash_attn")
 

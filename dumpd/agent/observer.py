@@ -18,7 +18,7 @@ from dumpd.agent.sites import Site
 from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_tags
 from dumpd.agent.window import Window
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 OpenCall = tuple[Site, Occasion]
 """A module's call that has begun."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.flatten import Lost, flatten
 from dumpd.agent.step import Step
-from dumpd.store.records import Entry, Group
+from dumpd.store.format.records import Entry, Group
 
 _STILL_RUNNING = "its collective was still running when the selected module returned. Select the module that waits"
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan", "barrier", "monitored_barrier_")

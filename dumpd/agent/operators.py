@@ -18,7 +18,7 @@ from dumpd.agent.snapshot import dtype_name
 from dumpd.agent.source_lines import calling_line
 from dumpd.agent.step import Step, describe
 from dumpd.agent.tags import current_tags
-from dumpd.store.records import Entry, Operator
+from dumpd.store.format.records import Entry, Operator
 
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
 """Memory that nothing has written yet, and autograd's own bookkeeping."""

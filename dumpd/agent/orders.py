@@ -20,12 +20,12 @@ from dumpd.agent.spool import Parcel
 from dumpd.agent.step import describe
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.tracker import Tracker
-from dumpd.environment import Environment
-from dumpd.errors import DumpdError, InvalidValueError
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.protocol.messages import Desired, Identity, Order, Phase, Ticket, WindowReport
 from dumpd.protocol.settings import DEFAULT_MAX_BYTES, Settings
+from dumpd.store.format.records import Manifest
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import Manifest
 
 _FINISHED_REPORTS_KEPT = 4
 _QUICK_TICK_SECONDS = 0.02

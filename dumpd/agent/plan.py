@@ -6,7 +6,7 @@ from dumpd.agent.ballot import Ballot
 from dumpd.agent.ownership.vocabulary import vocabulary_of
 from dumpd.agent.selection import Selection
 from dumpd.agent.sites import Site
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.messages import Identity
 from dumpd.protocol.settings import Settings
 

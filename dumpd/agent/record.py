@@ -17,14 +17,14 @@ from dumpd.agent.sites import check_model, find_sites
 from dumpd.agent.tags import tags_in_use
 from dumpd.agent.topology import check_parallel, identify
 from dumpd.agent.tracker import Tracker
-from dumpd.environment import read_environment
-from dumpd.errors import ConflictError
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import ConflictError
+from dumpd.core.wording import counted
 from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
-from dumpd.protocol.wording import counted
+from dumpd.store.format.records import CHARTER_FILE
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import CHARTER_FILE
 
 logger = logging.getLogger("dumpd")
 

@@ -27,10 +27,10 @@ from dumpd.agent.tags import current_request, current_tags
 from dumpd.agent.watching_writer import WatchingWriter
 from dumpd.agent.window import Window
 from dumpd.agent.writer import Writer
-from dumpd.protocol.wording import counted
+from dumpd.core.wording import counted
 from dumpd.store.endings import in_words
+from dumpd.store.format.records import End, Entry, StopReason
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import End, Entry, StopReason
 
 CUT_OFF = "the capture ended in the middle of it."
 _CUT_SHORT = ("disabled", "detached", "max_bytes", "max_seconds")

@@ -6,7 +6,7 @@ from dumpd.agent.latecomers import LINGER_SECONDS
 from dumpd.agent.packing import EngineStep
 from dumpd.agent.recorder import CUT_OFF, Recorder
 from dumpd.agent.step import Step
-from dumpd.store.records import StopReason
+from dumpd.store.format.records import StopReason
 
 QUIET_SECONDS = 0.5
 """How long after its last activity a step closes on a server that has gone idle."""

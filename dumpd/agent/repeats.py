@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumpd.agent.step import Step
-from dumpd.protocol.wording import listing
-from dumpd.store.dtypes import Array, epsilon, to_array
-from dumpd.store.records import Entry
-from dumpd.store.segments import Item, Payload, checksum
+from dumpd.core.wording import listing
+from dumpd.store.format.dtypes import Array, epsilon, to_array
+from dumpd.store.format.records import Entry
+from dumpd.store.format.segments import Item, Payload, checksum
 
 _SUMS = 61
 """A prime, so that the elements of one row or one column fall into different sums."""

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.packing import EngineStep, Packing
-from dumpd.store.records import Entry, Role
-from dumpd.store.roles import is_of_head
+from dumpd.store.format.records import Entry, Role
+from dumpd.store.format.roles import is_of_head
 
 _INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.")
 

@@ -6,12 +6,12 @@ from typing import Any
 from torch import Tensor
 
 from dumpd.agent.sites import Site
+from dumpd.core.wording import counted, listing, suggestion
 from dumpd.protocol.filter_operators import UNKNOWN, Prefix
 from dumpd.protocol.filters import BUILT_IN_TAGS, Filter
 from dumpd.protocol.settings import Settings
-from dumpd.protocol.wording import counted, listing, suggestion
-from dumpd.store.records import Entry, Role
-from dumpd.store.roles import last_word, role_by_name
+from dumpd.store.format.records import Entry, Role
+from dumpd.store.format.roles import last_word, role_by_name
 
 
 def role_of(name: str, value: Any, *, is_first_input: bool = False) -> Role | None:

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterator
 from dumpd.agent.sites import HOW_TO_SEE_COMPILED
 from dumpd.agent.step import Step
 from dumpd.agent.window import Window
-from dumpd.protocol.wording import counted, listing
+from dumpd.core.wording import counted, listing
 
 
 class Silence:

@@ -12,8 +12,8 @@ from torch import nn
 from dumpd.agent import adapters, torch_private
 from dumpd.agent.holdings import can_be_called
 from dumpd.agent.plain_data import plain_text
-from dumpd.errors import InvalidValueError
-from dumpd.store.records import ModuleInfo
+from dumpd.core.errors import InvalidValueError
+from dumpd.store.format.records import ModuleInfo
 
 HOW_TO_SEE_COMPILED = (
     'Set "eager": true to run the captured steps eagerly, or attach with compiled=True before compiling'

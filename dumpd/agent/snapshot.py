@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dumpd.agent import cuda, torch_private
-from dumpd.store.records import Placement
+from dumpd.store.format.records import Placement
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 

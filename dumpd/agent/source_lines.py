@@ -11,7 +11,7 @@ import msgspec
 import torch
 
 from dumpd.agent.plain_data import plain_text
-from dumpd.store.records import Operator
+from dumpd.store.format.records import Operator
 
 _AGENT = f"{Path(__file__).parent}{os.sep}"
 _TORCH = f"{Path(torch.__file__).parent}{os.sep}"

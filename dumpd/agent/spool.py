@@ -13,13 +13,13 @@ from pathlib import Path
 
 import msgspec
 
-from dumpd.errors import ConflictError
+from dumpd.core.errors import ConflictError
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Ticket
-from dumpd.store.files import make_folder, write_atomically
+from dumpd.store.format.files import make_folder, write_atomically
+from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE
+from dumpd.store.format.segments import checksum
 from dumpd.store.leases import Lease
 from dumpd.store.rank_writer import rank_folder
-from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE
-from dumpd.store.segments import checksum
 from dumpd.store.space import bytes_under
 
 SPOOL_FOLDER = ".spool"

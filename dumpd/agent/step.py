@@ -22,7 +22,7 @@ from dumpd.agent.passes import FirstPass
 from dumpd.agent.plain_data import plain_text
 from dumpd.agent.rows import Rows
 from dumpd.agent.snapshot import Snapshot, UncapturableError
-from dumpd.store.records import Entry, Role, Statistics
+from dumpd.store.format.records import Entry, Role, Statistics
 
 QUEUE_FULL = "the queue was full. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
 

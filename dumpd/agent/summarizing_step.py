@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dumpd.agent import snapshot, summary, torch_private
 from dumpd.agent.step import ENTRY_BYTES, QUEUE_FULL, Step, no_snapshot
-from dumpd.store.records import Entry, Statistics
+from dumpd.store.format.records import Entry, Statistics
 
 _MAX_KNOWN = 64
 

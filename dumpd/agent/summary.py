@@ -1,4 +1,4 @@
-"""Works out a tensor's statistics where it lies. dumpd/store/statistics.py defines them."""
+"""Works out a tensor's statistics where it lies. dumpd/store/format/statistics.py defines them."""
 
 import functools
 import itertools
@@ -12,9 +12,9 @@ from torch import Tensor
 from dumpd import kernels
 from dumpd.agent import cuda, host_sums, snapshot
 from dumpd.agent.chunks import flat_chunks
-from dumpd.store.dtypes import Array
-from dumpd.store.records import Statistics
-from dumpd.store.statistics import ROW, weights, within_range
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.records import Statistics
+from dumpd.store.format.statistics import ROW, weights, within_range
 
 _DEVICE_CHUNK = 8192 * ROW
 """Bounds the temporaries, which come out of the model's own memory."""

@@ -11,7 +11,7 @@ from torch import nn
 
 from dumpd.agent import adapters, torch_private
 from dumpd.agent.snapshot import mesh_places
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.messages import Identity
 
 Parallel = dict[str, tuple[int, int]]

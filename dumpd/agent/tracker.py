@@ -19,8 +19,8 @@ from dumpd.agent.plan import Plan
 from dumpd.agent.recorder import Recorder
 from dumpd.agent.stand_ins import stand_ins_of
 from dumpd.agent.step_counter import StepCounter
+from dumpd.store.format.records import StopReason
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import StopReason
 
 _PACE_SECONDS = 0.25
 

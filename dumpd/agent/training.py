@@ -22,7 +22,7 @@ from dumpd.agent.plan import Plan
 from dumpd.agent.sites import Site
 from dumpd.agent.step import Step, describe
 from dumpd.agent.weights import Weights
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 BACKWARD_SECONDS = 60.0
 """The longest that a backward pass is taken to follow its forward pass."""

@@ -12,9 +12,9 @@ from dumpd.agent.conditions import Conditions
 from dumpd.agent.ring import Ring
 from dumpd.agent.step import Batch
 from dumpd.agent.writer import Writer
+from dumpd.core.wording import counted
 from dumpd.protocol.triggers import Trigger
-from dumpd.protocol.wording import counted
-from dumpd.store.records import End, Firing
+from dumpd.store.format.records import End, Firing
 
 _HEARING_SECONDS = 5.0
 _VOTING_SECONDS = 60.0

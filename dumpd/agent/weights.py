@@ -17,7 +17,7 @@ from dumpd.agent.flatten import flatten
 from dumpd.agent.holdings import holdings_of
 from dumpd.agent.sites import Site
 from dumpd.agent.step import Step
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 _Weight = tuple[Site, str, Tensor]
 

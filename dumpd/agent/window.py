@@ -3,7 +3,7 @@
 import bisect
 from dataclasses import dataclass, field
 
-from dumpd.store.records import StopReason
+from dumpd.store.format.records import StopReason
 
 
 @dataclass

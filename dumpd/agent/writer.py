@@ -20,12 +20,12 @@ from dumpd.agent.selection import Selection
 from dumpd.agent.source_lines import with_code
 from dumpd.agent.step import Batch, describe
 from dumpd.agent.window import Window
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from dumpd.protocol.filter_operators import SlowRegexError
-from dumpd.store.fingerprints import encode_fingerprints
+from dumpd.store.format.fingerprints import encode_fingerprints
+from dumpd.store.format.records import End, Segment, Skip, StopReason
+from dumpd.store.format.segments import Item
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import End, Segment, Skip, StopReason
-from dumpd.store.segments import Item
 from dumpd.store.space import floor_reached
 
 logger = logging.getLogger("dumpd")

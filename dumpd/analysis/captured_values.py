@@ -16,12 +16,12 @@ from dumpd.comparator.measure.pairs import PairMeasurer
 from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.comparator.pairing.matching import NAMINGS, Pair
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from dumpd.store.completeness import Replica
-from dumpd.store.dtypes import Array, element_type
-from dumpd.store.rank_reader import Stored
-from dumpd.store.records import Entry
-from dumpd.store.roles import is_an_address
+from dumpd.store.format.dtypes import Array, element_type
+from dumpd.store.format.records import Entry
+from dumpd.store.format.roles import is_an_address
+from dumpd.store.readers.native import Stored
 
 _SAME_ROWS = 0.05
 

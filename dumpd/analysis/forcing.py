@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dumpd.agent.flatten import flatten
 from dumpd.agent.interception import Call, CallInterception
 from dumpd.agent.sites import Site
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 Lookup = Callable[[Entry, Tensor], Tensor | None]
 

@@ -18,8 +18,8 @@ from dumpd.comparator.align.tokens.schedule import likeliest_reading
 from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Bundle, Place, Side
-from dumpd.errors import InvalidValueError
-from dumpd.store.as_torch import to_tensor
+from dumpd.core.errors import InvalidValueError
+from dumpd.store.format.as_torch import to_tensor
 
 _NO_INPUTS = (
     "has neither token ids nor all of the root's inputs, so there is nothing to run the reference on. "

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import first_line
-from dumpd.store.dtypes import epsilon
-from dumpd.store.records import Manifest
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import first_line
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.format.records import Manifest
 
 _FACTORY = re.compile(r"([^\W\d][\w.]*):([^\W\d][\w.]*)")
 _FORMS = "Give a hub id, a folder that transformers saved, or package.module:factory."

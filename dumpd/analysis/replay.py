@@ -23,11 +23,11 @@ from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import as_transformers
 from dumpd.comparator.pipeline.comparison import calibrate, compare, part_of
-from dumpd.errors import DumpdError, InvalidValueError
+from dumpd.core.errors import DumpdError, InvalidValueError
+from dumpd.core.wording import first_line, listing, suggestion
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.wording import first_line, listing, suggestion
 from dumpd.store.capture import Capture, load
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
 _TRAINED = (

@@ -9,9 +9,9 @@ import typer
 
 from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.output import print_table, remark
-from dumpd.environment import read_environment
-from dumpd.errors import NotFoundError
-from dumpd.protocol.wording import counted, printable, size_in_words
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import NotFoundError
+from dumpd.core.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, UnreachableError
 
 _FIGURES = ("min", "max", "mean", "std", "norm")
@@ -97,7 +97,7 @@ def show(
 
 
 def _captures_in(folder: Path, job: str | None) -> list[CaptureInfo]:
-    from dumpd.controller.descriptions import describe_capture
+    from dumpd.controller.captures.descriptions import describe_capture
     from dumpd.store.folders import captures_under, is_capture
 
     if not folder.is_dir():
@@ -109,7 +109,7 @@ def _captures_in(folder: Path, job: str | None) -> list[CaptureInfo]:
 
 
 def _read_folder(reference: str, filter: str, offset: int, limit: int) -> tuple[CaptureInfo, TensorPage]:
-    from dumpd.controller.descriptions import describe_capture, list_tensors
+    from dumpd.controller.captures.descriptions import describe_capture, list_tensors
     from dumpd.store.folders import find_capture
     from dumpd.store.leases import Lease
 

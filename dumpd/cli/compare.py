@@ -9,7 +9,7 @@ from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import captures_to_judge
 from dumpd.comparator.measure.garbage import collect_seldom
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 
 
 def compare(

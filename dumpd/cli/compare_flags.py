@@ -9,8 +9,8 @@ from typer.core import TyperCommand
 
 from dumpd.cli.flags import flag
 from dumpd.cli.reporting import Format
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 
 if TYPE_CHECKING:
     from dumpd.comparator.model.options import Options

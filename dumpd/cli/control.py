@@ -7,10 +7,10 @@ import typer
 
 from dumpd.cli.flags import Job, Json, Url, flag, size_from
 from dumpd.cli.output import print_table
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import printable
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.settings import Settings
-from dumpd.protocol.wording import printable
 from dumpd_client import DumpClient, JobState, State
 
 Capture = Annotated[str, typer.Argument(help="job/name, or a job for its newest capture.")]

@@ -6,10 +6,10 @@ import typer
 
 from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.reporting import Format
-from dumpd.errors import ConflictError
+from dumpd.core.errors import ConflictError
+from dumpd.core.wording import numbered, printable
 from dumpd.protocol.names import HOW_TO_ATTACH
 from dumpd.protocol.thresholds import read_thresholds
-from dumpd.protocol.wording import numbered, printable
 from dumpd_client import DumpClient
 from dumpd_client._inspection import JobDiagnosis
 

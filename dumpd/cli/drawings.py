@@ -6,7 +6,7 @@ from pathlib import Path
 from dumpd.cli.output import remark, writable
 from dumpd.comparator.explain.figures import MAX_THUMBNAILS, Illustrator
 from dumpd.comparator.explain.inventory import Decode
-from dumpd.protocol.wording import counted
+from dumpd.core.wording import counted
 from dumpd.report import pictures
 from dumpd.report.html import HtmlReport
 

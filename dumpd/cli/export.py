@@ -10,8 +10,8 @@ import typer
 from dumpd.cli.flags import flag
 from dumpd.cli.output import remark, writable
 from dumpd.cli.transfer import local_capture
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import counted
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import counted
 
 
 def export(

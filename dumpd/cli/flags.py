@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 
 
 def flag(text: str, metavar: str | None = None, *names: str, **limits: Any) -> Any:
@@ -13,7 +13,7 @@ def flag(text: str, metavar: str | None = None, *names: str, **limits: Any) -> A
 
 
 def size_from(text: str | None, option: str) -> int | None:
-    from dumpd.environment import parse_size
+    from dumpd.core.environment import parse_size
 
     try:
         return None if text is None else parse_size(text)

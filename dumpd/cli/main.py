@@ -10,9 +10,9 @@ import typer
 
 from dumpd.cli import browse, compare, control, demo, diagnose, export, replay, run, scan, serve, transfer
 from dumpd.cli.compare_flags import TakesLists
+from dumpd.core.errors import DumpdError
+from dumpd.core.wording import without_token
 from dumpd.engines.startup import ATTACH_VARIABLE
-from dumpd.errors import DumpdError
-from dumpd.protocol.wording import without_token
 from dumpd_client import DumpClientError, __version__
 
 ERROR = 2

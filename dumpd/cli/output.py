@@ -5,8 +5,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import printable
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import printable
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], indent: str = "") -> None:

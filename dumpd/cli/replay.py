@@ -9,7 +9,7 @@ import typer
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import captures_to_judge
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 
 
 def replay(

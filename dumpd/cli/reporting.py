@@ -13,7 +13,7 @@ import typer
 
 from dumpd.cli.output import remark, writable
 from dumpd.cli.transfer import is_url
-from dumpd.protocol.wording import without_token
+from dumpd.core.wording import without_token
 
 if TYPE_CHECKING:
     from dumpd.cli.drawings import Drawings

@@ -11,11 +11,11 @@ import typer
 
 from dumpd import engines
 from dumpd.cli.flags import flag
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import printable
 from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
-from dumpd.environment import read_environment
-from dumpd.errors import InvalidValueError
 from dumpd.protocol.names import check_agent_address, check_name
-from dumpd.protocol.wording import printable
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
 

@@ -9,8 +9,8 @@ import typer
 
 from dumpd.cli.compare_flags import Scheduler
 from dumpd.cli.flags import flag, size_from
-from dumpd.environment import AGENT_PORT, HTTP_PORT, read_environment
-from dumpd.errors import InvalidValueError
+from dumpd.core.environment import AGENT_PORT, HTTP_PORT, read_environment
+from dumpd.core.errors import InvalidValueError
 
 _PORTS: dict[str, Any] = {"min": 0, "max": 65535}
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
@@ -54,8 +54,8 @@ def serve(
     """Run the controller."""
     tls = {name: value for name, value in locals().items() if name.startswith("ssl_") and value is not None}
 
-    from dumpd.controller.housekeeping import Limits
-    from dumpd.controller.server import Setup, serve
+    from dumpd.controller.api.server import Setup, serve
+    from dumpd.controller.captures.housekeeping import Limits
 
     environment = read_environment()
     setup = Setup(

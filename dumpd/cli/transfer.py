@@ -11,10 +11,10 @@ from urllib.parse import unquote
 import typer
 
 from dumpd.cli.flags import Url
-from dumpd.environment import read_environment
-from dumpd.errors import InvalidValueError
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import counted, printable, size_in_words
 from dumpd.protocol.names import check_name
-from dumpd.protocol.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def pull(
     url: Url = None,
 ) -> None:
     """Copy a capture from a controller into a folder."""
-    from dumpd.controller.descriptions import describe_capture
+    from dumpd.controller.captures.descriptions import describe_capture
 
     folder = _fetch(*_locate(capture, url), read_environment().dir, folder).folder
     _report(describe_capture(folder, str(folder)), "Pulled")
@@ -113,7 +113,7 @@ def _locate(reference: str, url: str | None) -> tuple[str | None, str]:
 
 def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> "Side":
     from dumpd.store.archive import refuse_existing, unpack
-    from dumpd.store.files import make_folder
+    from dumpd.store.format.files import make_folder
     from dumpd.store.sides import Side
     from dumpd.store.space import spare_bytes
 

@@ -7,16 +7,16 @@ import logging
 from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
 
-from dumpd.controller.catalog import Catalog
-from dumpd.controller.collector import Collector
-from dumpd.controller.commands import Commands
-from dumpd.controller.comparisons import Comparisons
-from dumpd.controller.database import Database
-from dumpd.controller.disk import DiskQueue
-from dumpd.controller.foreign_reader import ForeignReader
-from dumpd.controller.housekeeping import Housekeeping, Limits
-from dumpd.controller.hub import Hub
-from dumpd.controller.jobs import Jobs
+from dumpd.controller.captures.catalog import Catalog
+from dumpd.controller.captures.collector import Collector
+from dumpd.controller.captures.foreign_reader import ForeignReader
+from dumpd.controller.captures.housekeeping import Housekeeping, Limits
+from dumpd.controller.comparisons.runner import Comparisons
+from dumpd.controller.ranks.commands import Commands
+from dumpd.controller.ranks.hub import Hub
+from dumpd.controller.ranks.jobs import Jobs
+from dumpd.controller.state.database import Database
+from dumpd.controller.state.disk import DiskQueue
 from dumpd.protocol.messages import Chunk, Receipt
 
 logger = logging.getLogger("dumpd")

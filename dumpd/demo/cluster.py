@@ -8,8 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from dumpd.environment import AGENT_PORT, HTTP_PORT
-from dumpd.errors import DumpdError
+from dumpd.core.environment import AGENT_PORT, HTTP_PORT
+from dumpd.core.errors import DumpdError
 
 _START_SECONDS = 600.0
 

@@ -16,9 +16,9 @@ from rich.console import Console
 from rich.text import Text
 
 from dumpd.comparator.model.records import Summary
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import DumpdError
 from dumpd.demo.cluster import Cluster
-from dumpd.environment import read_environment
-from dumpd.errors import DumpdError
 from dumpd.report.terminal import TerminalReport, stdout_console
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

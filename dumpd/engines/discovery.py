@@ -183,7 +183,7 @@ def _note_other(chosen: nn.Module, other: nn.Module) -> None:
 
 @functools.cache
 def _wanted_class() -> str | None:
-    from dumpd.environment import read_environment
+    from dumpd.core.environment import read_environment
 
     return read_environment().model_class
 

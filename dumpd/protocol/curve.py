@@ -9,7 +9,7 @@ from typing import Any
 import zmq
 from zmq.utils import z85
 
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 
 
 @dataclass(frozen=True, repr=False)

@@ -13,8 +13,8 @@ from typing import Any, Final
 
 import regex
 
-from dumpd.errors import DumpdError
-from dumpd.protocol.wording import shortened
+from dumpd.core.errors import DumpdError
+from dumpd.core.wording import shortened
 
 _REGEX_SECONDS = 0.25
 _EARNED_SECONDS = 0.0002

@@ -9,10 +9,10 @@ from typing import Any, NoReturn
 
 import regex
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 from dumpd.protocol import filter_operators as ops
 from dumpd.protocol import sglang_filters
-from dumpd.protocol.wording import shortened
 
 BUILT_IN_TAGS = frozenset({"name", "module", "module_class", "kind", "layer_id", "step", "rank"})
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from dumpd.errors import DumpdError, InvalidValueError, TooLargeError
+from dumpd.core.errors import DumpdError, InvalidValueError, TooLargeError
+from dumpd.core.wording import listing, shortened
 from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
-from dumpd.protocol.wording import listing, shortened
 
 PROTOCOL_VERSION = 1
 HEARTBEAT_SECONDS = 1.0

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Collection
 
-from dumpd.errors import InvalidValueError, NotFoundError
-from dumpd.protocol.wording import listing, shortened, suggestion, without_token
+from dumpd.core.errors import InvalidValueError, NotFoundError
+from dumpd.core.wording import listing, shortened, suggestion, without_token
 
 HOW_TO_ATTACH = "Start the model with `dumpd run`, or call dumpd.attach(model) on each rank"
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.names import check_name
 from dumpd.protocol.triggers import Trigger, spelled_out

@@ -2,8 +2,8 @@
 
 import math
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 
 EVERY_GROUP = "*"
 

@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field, field_validator
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened, suggestion
 from dumpd.protocol.validation import UserInput
-from dumpd.protocol.wording import shortened, suggestion
 
 Condition = Literal["nonfinite", "nan", "inf", "min", "max", "mean", "norm", "zeros"]
 

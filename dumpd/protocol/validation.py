@@ -5,8 +5,8 @@ from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened, suggestion
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened, suggestion
 
 
 class UserInput(BaseModel):

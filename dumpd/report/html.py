@@ -12,7 +12,7 @@ import msgspec
 
 from dumpd.comparator.explain.figures import DECADES, Figures
 from dumpd.comparator.model.records import Cause, Coverage, Scope
-from dumpd.protocol.wording import printable, shortened
+from dumpd.core.wording import printable, shortened
 from dumpd.report import wording
 
 _MAX_DATA_BYTES = 9_000_000

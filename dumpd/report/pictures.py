@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from dumpd.comparator.explain.figures import DECADES, Elements, Figures
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import printable
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import printable
 
 _MAX_LABELS = 80
 _ZERO = 1e-12

@@ -19,7 +19,7 @@ from dumpd.comparator.model.records import (
     Summary,
     TensorComparison,
 )
-from dumpd.protocol.wording import counted, printable, tagged
+from dumpd.core.wording import counted, printable, tagged
 from dumpd.report.wording import (
     SCAN_HEADLINES,
     coverage_line,

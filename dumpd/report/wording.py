@@ -15,7 +15,7 @@ from dumpd.comparator.model.records import (
     TensorComparison,
     ValueComparison,
 )
-from dumpd.protocol.wording import counted, listing, numbered, shortened, tagged
+from dumpd.core.wording import counted, listing, numbered, shortened, tagged
 
 SCAN_HEADLINES = {
     "match": "no NaN or Inf arose",

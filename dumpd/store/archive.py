@@ -14,13 +14,13 @@ from typing import IO, cast
 
 import xxhash
 
-from dumpd.errors import ConflictError, InvalidValueError, TooLargeError, UnreadableError
+from dumpd.core.errors import ConflictError, InvalidValueError, TooLargeError, UnreadableError
+from dumpd.core.wording import listing, shortened, size_in_words
 from dumpd.protocol.messages import MAX_RANKS
-from dumpd.protocol.wording import listing, shortened, size_in_words
 from dumpd.store.capture import Capture
-from dumpd.store.files import FILE_MODE, damaged, make_folder, private_opener
 from dumpd.store.folders import is_capture, rank_folders
-from dumpd.store.rank_reader import WILD_STEP, RankReader
+from dumpd.store.format.files import FILE_MODE, damaged, make_folder, private_opener
+from dumpd.store.readers.native import WILD_STEP, RankReader
 
 CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"

@@ -7,16 +7,16 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal
 
-from dumpd.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
-from dumpd.protocol.wording import listing, numbered, suggestion
+from dumpd.core.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
+from dumpd.core.wording import listing, numbered, suggestion
 from dumpd.store.completeness import Replica
 from dumpd.store.endings import Ending, Reason, ending_of
-from dumpd.store.files import damaged, read_versioned
 from dumpd.store.folders import rank_folders, require_capture
+from dumpd.store.format.files import damaged, read_versioned
+from dumpd.store.format.records import CHARTER_FILE, Charter, Firing, Statistics
 from dumpd.store.leases import Lease
-from dumpd.store.rank_reader import RankReader, Stored
-from dumpd.store.records import CHARTER_FILE, Charter, Firing, Statistics
-from dumpd.store.sglang import sglang_ranks
+from dumpd.store.readers.native import RankReader, Stored
+from dumpd.store.readers.sglang.rank import sglang_ranks
 
 _PLACE = ("step", "rank", "replica", "call")
 
@@ -158,7 +158,7 @@ class Capture:
         **tags: Any,
     ) -> Any:
         """The one tensor that fits, on the CPU and as that rank held it. A plain value is returned as it is."""
-        from dumpd.store.as_torch import to_tensor
+        from dumpd.store.format.as_torch import to_tensor
 
         stored = self._kept(name, {"step": step, "rank": rank, "replica": replica, "call": call, **tags})
         entry = stored.entry

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dumpd.protocol.wording import counted, listing, numbered
-from dumpd.store.rank_reader import RankReader
-from dumpd.store.records import Firing, Segment
+from dumpd.core.wording import counted, listing, numbered
+from dumpd.store.format.records import Firing, Segment
+from dumpd.store.readers.native import RankReader
 
 # These stops reach each rank at a slightly different step, and the earliest one ends the window for all.
 _ASYNCHRONOUS_STOPS = ("disabled", "max_bytes", "max_seconds")

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-from dumpd.protocol.wording import counted
+from dumpd.core.wording import counted
 from dumpd.store.completeness import Replica
 
 Reason = Literal[

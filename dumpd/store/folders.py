@@ -3,12 +3,12 @@
 import time
 from pathlib import Path
 
-from dumpd.errors import NotFoundError, UnreadableError
-from dumpd.protocol.wording import listing
-from dumpd.store.files import read_versioned
-from dumpd.store.rank_reader import RankReader
-from dumpd.store.records import CHARTER_FILE, MANIFEST_FILE, Charter, Manifest
-from dumpd.store.sglang import holds_dumps
+from dumpd.core.errors import NotFoundError, UnreadableError
+from dumpd.core.wording import listing
+from dumpd.store.format.files import read_versioned
+from dumpd.store.format.records import CHARTER_FILE, MANIFEST_FILE, Charter, Manifest
+from dumpd.store.readers.native import RankReader
+from dumpd.store.readers.sglang.rank import holds_dumps
 
 _FINISHING_SECONDS = 2.0
 

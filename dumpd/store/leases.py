@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from dumpd.errors import ConflictError
+from dumpd.core.errors import ConflictError
 
 _READER_WAITS_SECONDS = 1.0
 """The controller takes a capture for a moment just to see whether it could delete it."""

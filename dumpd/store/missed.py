@@ -5,8 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from dumpd.store.files import write_atomically
 from dumpd.store.folders import created
+from dumpd.store.format.files import write_atomically
 
 MISSED_FILE = ".missed"
 

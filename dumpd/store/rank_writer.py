@@ -9,12 +9,12 @@ from pathlib import Path
 
 import msgspec
 
-from dumpd.errors import ConflictError, DumpdError
-from dumpd.store.files import FOLDER_MODE, make_folder, private_opener, write_atomically, write_versioned
-from dumpd.store.fingerprints import FINGERPRINTS_FILE
-from dumpd.store.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, Skip
-from dumpd.store.segments import Item, Payload, checksum, write_segment
-from dumpd.store.shared_files import SharedFile
+from dumpd.core.errors import ConflictError, DumpdError
+from dumpd.store.format.files import FOLDER_MODE, make_folder, private_opener, write_atomically, write_versioned
+from dumpd.store.format.fingerprints import FINGERPRINTS_FILE
+from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, Skip
+from dumpd.store.format.segments import Item, Payload, checksum, write_segment
+from dumpd.store.format.shared_files import SharedFile
 from dumpd.store.space import spare_bytes
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import xxhash
 
-from dumpd.errors import ConflictError, InvalidValueError
-from dumpd.protocol.wording import listing
+from dumpd.core.errors import ConflictError, InvalidValueError
+from dumpd.core.wording import listing
 from dumpd.store.folders import captures_in
 from dumpd.store.missed import missed_after
 

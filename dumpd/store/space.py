@@ -5,8 +5,8 @@ import os
 import shutil
 from pathlib import Path
 
-from dumpd.errors import NoRoomError
-from dumpd.protocol.wording import size_in_words
+from dumpd.core.errors import NoRoomError
+from dumpd.core.wording import size_in_words
 
 
 def bytes_under(folder: Path) -> int:

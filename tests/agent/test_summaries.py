@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from dumpd import kernels
 from dumpd.agent.chunks import flat_chunks
-from dumpd.store.statistics import ROW, statistics_of
+from dumpd.store.format.statistics import ROW, statistics_of
 from tests.support.captures import assert_same_statistics, compared, recorded
 from tests.support.models import Function, llama, prompt
 from tests.support.processes import run_python

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import dumpd
-from dumpd.controller.long_captures import totals_so_far
+from dumpd.controller.captures.long_captures import totals_so_far
 from tests.support.architectures import TEXTS
 from tests.support.captures import during, recorded
 from tests.support.models import Function, llama, mlp, prompt

@@ -9,7 +9,7 @@ from torch import nn
 
 from dumpd.analysis.replay import replay
 from dumpd.comparator.model.options import Options
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd_client import DumpClientError
 from tests.support.architectures import RANDOM
 from tests.support.bugs import BUGS

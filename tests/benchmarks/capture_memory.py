@@ -61,7 +61,7 @@ def main(url, address):
         run(model, lengths[:8])
         bare.append(resident_mib())
 
-    from dumpd.environment import read_environment
+    from dumpd.core.environment import read_environment
 
     limit = read_environment().queue_bytes / 2**20
     print(f"Peak memory over the bare model's: goal {limit + ALLOWANCE_MIB:.0f} MiB, for a queue of {limit:.0f} MiB")

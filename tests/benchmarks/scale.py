@@ -16,8 +16,8 @@ from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import pair_bundles
+from dumpd.store.format.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 from dumpd.store.rank_writer import RankWriter
-from dumpd.store.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 
 
 def write(folder, *, ranks, steps, names, tokens, width, chunks=1):

@@ -9,7 +9,7 @@ import yaml
 from typer.testing import CliRunner
 
 from dumpd.cli.main import app
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from tests.support.captures import in_steps
 
 torch.manual_seed(0)

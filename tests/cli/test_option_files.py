@@ -3,7 +3,7 @@
 import pytest
 
 from dumpd.cli.compare_flags import options_from
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 
 
 @pytest.fixture

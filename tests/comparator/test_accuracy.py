@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from dumpd.comparator.measure.metrics import measure
 from dumpd.comparator.measure.scale_bias import scale_biases
-from dumpd.store.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
+from dumpd.store.format.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
 
 EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
 SHAPES = [(3, 5), (1, 40_001), (40, 2049), (33, 4096), (5000, 7), (2, 70_001)]

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from tests.support.architectures import RANDOM
 from tests.support.bugs import BUGS, TOKEN
 from tests.support.captures import compared, during, in_steps, recorded

@@ -13,7 +13,7 @@ from unittest.mock import Mock
 import pytest
 
 from dumpd.comparator.measure.scheduler import open_executor
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import Controller, run_dumpd, wait_until
 

@@ -15,7 +15,7 @@ from dumpd.comparator.measure.cores import allowed_cores
 from dumpd.comparator.measure.pool import Pool
 from dumpd.comparator.measure.scheduler import check_scheduler
 from dumpd.comparator.model.regexes import SlowRegexError
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from tests.support.captures import compared, dumped
 from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import wait_until

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 import dumpd
 from dumpd.cli.main import app
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from dumpd.store.folders import find_capture
 from tests.support.captures import compared, in_steps, new_folder, recorded
 from tests.support.models import Function

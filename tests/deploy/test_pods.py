@@ -8,7 +8,7 @@ import httpx
 import pytest
 import yaml
 
-from dumpd.environment import parse_size
+from dumpd.core.environment import parse_size
 from dumpd_client import DumpClient, UnreachableError
 from tests.support.pods import Cluster, containers_of
 from tests.support.processes import wait_until

@@ -11,8 +11,8 @@ import torch
 import yaml
 
 import dumpd
+from dumpd.core.errors import InvalidValueError
 from dumpd.engines.patches import Patcher, read_patches
-from dumpd.errors import InvalidValueError
 from tests.support.processes import run_python
 
 _numbers = itertools.count()

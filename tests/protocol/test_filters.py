@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.filter_operators import UNKNOWN, Prefix, SlowRegexError
 from dumpd.protocol.filters import Filter
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dumpd.errors import TooLargeError
+from dumpd.core.errors import TooLargeError
 from dumpd.protocol.messages import (
     Answer,
     Chunk,

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dumpd
-from dumpd.errors import UnreadableError
+from dumpd.core.errors import UnreadableError
 from dumpd.store.archive import pack, unpack
 
 PLACES = [(step, rank) for step in range(2) for rank in range(2)]

@@ -1,1 +1,1 @@
-"""Takes a small fingerprint of each weight and buffer. dumpd/store/fingerprints.py defines it."""
+"""Takes a small fingerprint of each weight and buffer. dumpd/store/format/fingerprints.py defines it."""

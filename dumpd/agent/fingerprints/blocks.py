@@ -13,7 +13,7 @@ from torch import Tensor
 
 from dumpd.agent import cuda, snapshot
 from dumpd.agent.chunks import flat_chunks
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 Block = Array | Tensor
 

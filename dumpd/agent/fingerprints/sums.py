@@ -11,8 +11,8 @@ from torch import Tensor
 
 from dumpd.agent.fingerprints.blocks import Block, blocks_of, in_memory_order, squarest_split, values_of
 from dumpd.agent.snapshot import UncapturableError, dtype_name
-from dumpd.store.dtypes import Array
-from dumpd.store.fingerprints import EXTREME, vector_type
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.fingerprints import EXTREME, vector_type
 
 _MAX_INDICES = 2**20
 _BEYOND_BFLOAT16, _BEYOND_FLOAT16 = 0xFFFF, 0x1FFF

@@ -18,7 +18,7 @@ from dumpd.agent.plan import Plan
 from dumpd.agent.sites import Site
 from dumpd.agent.snapshot import UncapturableError
 from dumpd.agent.step import describe
-from dumpd.store.fingerprints import Fingerprint, Fingerprints
+from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 
 _PATIENCE_SECONDS = 60.0
 """How long the end of a live capture waits for the weights that are still unread."""

@@ -18,8 +18,8 @@ from dumpd.agent.packing import EngineStep
 from dumpd.agent.rows import Rows, is_inside_experts, narrowed
 from dumpd.agent.snapshot import UncapturableError
 from dumpd.agent.tags import current_request
-from dumpd.store.records import Entry
-from dumpd.store.roles import is_of_head, last_word, role_by_name
+from dumpd.store.format.records import Entry
+from dumpd.store.format.roles import is_of_head, last_word, role_by_name
 
 _BY_TOKEN = re.compile(r"(inputs?_embed(ding)?s|hidden_states?|residual|token_type_ids)$")
 _HANDED_ON = ("intermediate_tensors", "pp_proxy_tensors")

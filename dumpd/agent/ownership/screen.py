@@ -4,7 +4,7 @@ import re
 from collections.abc import Set
 from typing import Any
 
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 _ARGUMENT = re.compile(r"input\.[^.]+|output")
 _FEW_RESULTS = 10

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
+from dumpd.core.wording import numbered
 from dumpd.protocol.topics import Entry, Group, Look
-from dumpd.protocol.wording import numbered
 
 World = dict[int, Look]
 """One look at each rank that answered, by its rank in the default process group."""

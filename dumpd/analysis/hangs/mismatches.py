@@ -16,8 +16,8 @@ from dumpd.analysis.hangs.findings import (
     whereabouts,
 )
 from dumpd.analysis.hangs.waits import Wait, counterpart
+from dumpd.core.wording import counted
 from dumpd.protocol.topics import Entry, Group
-from dumpd.protocol.wording import counted
 
 _EQUAL_INPUTS = ("allreduce", "sparseallreduce", "allgather", "broadcast", "reduce", "gather", "send", "recv")
 """How the names begin, without their underscores, of the operations to which every rank gives as many elements."""

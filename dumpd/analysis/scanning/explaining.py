@@ -6,8 +6,8 @@ from dumpd.analysis.scanning.operators import kind_of
 from dumpd.analysis.scanning.origins import Onset, place_of, senders_of
 from dumpd.analysis.scanning.sightings import Sighting
 from dumpd.comparator.model.records import Cause
-from dumpd.protocol.wording import counted, numbered
-from dumpd.store.records import OWN_SUFFIX, Manifest
+from dumpd.core.wording import counted, numbered
+from dumpd.store.format.records import OWN_SUFFIX, Manifest
 
 _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
 """These may reduce, but that leaves a NaN on every rank."""

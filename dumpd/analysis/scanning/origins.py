@@ -6,8 +6,8 @@ from functools import cached_property
 
 from dumpd.analysis.scanning.operators import kind_of
 from dumpd.analysis.scanning.sightings import Sighting
-from dumpd.store.records import Entry, Group
-from dumpd.store.roles import last_word
+from dumpd.store.format.records import Entry, Group
+from dumpd.store.format.roles import last_word
 
 _MASK_WORDS = ("mask", "bias", "where", "full", "fill")
 

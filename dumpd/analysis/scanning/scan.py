@@ -23,7 +23,7 @@ from dumpd.comparator.model.records import (
     Summary,
 )
 from dumpd.comparator.pairing.stages import Stages
-from dumpd.protocol.wording import counted, listing, numbered
+from dumpd.core.wording import counted, listing, numbered
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
 

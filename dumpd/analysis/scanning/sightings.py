@@ -4,13 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.errors import UnreadableError
-from dumpd.store.dtypes import Array, epsilon
-from dumpd.store.non_finite import FINITE, NonFinite, non_finite_in
-from dumpd.store.rank_reader import Stored
-from dumpd.store.records import Entry, Statistics
-from dumpd.store.roles import last_word
-from dumpd.store.statistics import statistics_of
+from dumpd.core.errors import UnreadableError
+from dumpd.store.format.dtypes import Array, epsilon
+from dumpd.store.format.non_finite import FINITE, NonFinite, non_finite_in
+from dumpd.store.format.records import Entry, Statistics
+from dumpd.store.format.roles import last_word
+from dumpd.store.format.statistics import statistics_of
+from dumpd.store.readers.native import Stored
 
 _DISCARDING = ("aten.where", "aten.masked_fill", "aten.nan_to_num")
 

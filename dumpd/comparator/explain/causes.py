@@ -15,7 +15,7 @@ from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.weights import WeightDecision
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
-from dumpd.protocol.wording import counted, listing
+from dumpd.core.wording import counted, listing
 
 _MAX_CAUSES = 5
 _FILTERED = " It may start earlier, in something that the filter left out."

@@ -8,8 +8,8 @@ from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.model.records import TensorComparison
-from dumpd.protocol.wording import counted, shortened
-from dumpd.store.roles import role_by_name
+from dumpd.core.wording import counted, shortened
+from dumpd.store.format.roles import role_by_name
 
 
 def diagnose(result: Result) -> Pattern:

@@ -14,8 +14,8 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.measure.metrics import widened
-from dumpd.errors import DumpdError
-from dumpd.store.dtypes import Array
+from dumpd.core.errors import DumpdError
+from dumpd.store.format.dtypes import Array
 
 DECADES = range(-9, 2)
 """A histogram has a bin for equal elements, one that ends at each of these powers of ten, and one for the rest."""

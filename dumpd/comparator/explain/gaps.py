@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import regex
 
 from dumpd.comparator.model.records import Comparison
-from dumpd.protocol.wording import counted, listing, numbered, tagged
+from dumpd.core.wording import counted, listing, numbered, tagged
 
 _ONE_SIDED = ("only in the baseline", "only in the target")
 _MAX_NAMES = 2000

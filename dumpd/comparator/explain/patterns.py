@@ -9,8 +9,8 @@ from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.measure.metrics import widened
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.model.records import CauseKind
-from dumpd.protocol.wording import counted, listing
-from dumpd.store.dtypes import Array, element_type, epsilon
+from dumpd.core.wording import counted, listing
+from dumpd.store.format.dtypes import Array, element_type, epsilon
 
 Pattern = tuple[CauseKind, str]
 

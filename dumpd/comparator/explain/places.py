@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.explain.weight_gradients import are_all_wrong, is_weights_gradient, shared_factor
-from dumpd.store.records import OWN_SUFFIX
+from dumpd.store.format.records import OWN_SUFFIX
 
 Blame = tuple[str | None, str]
 

@@ -11,7 +11,7 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import measure
 from dumpd.comparator.measure.tensors import TensorMeasurement, ranks_of
 from dumpd.comparator.measure.trials import Trial
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _MAX_TOKENS = 256
 

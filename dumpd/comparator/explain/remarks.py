@@ -12,7 +12,7 @@ from dumpd.comparator.model.records import Cause
 from dumpd.comparator.pairing.attributes import AttributeDifference
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.protocol.wording import counted, listing, numbered, shortened
+from dumpd.core.wording import counted, listing, numbered, shortened
 from dumpd.store.completeness import never_ran
 
 

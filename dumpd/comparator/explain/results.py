@@ -31,7 +31,7 @@ from dumpd.comparator.model.records import (
 from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 _FAULTS = {
     "missing_reduction": "the ranks hold partial sums, and nothing reduces them",

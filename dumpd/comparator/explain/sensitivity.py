@@ -9,7 +9,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL
 from dumpd.comparator.model.records import DetectionLimit, NearTie
-from dumpd.protocol.wording import counted, listing
+from dumpd.core.wording import counted, listing
 
 _MAX_TIES = 100
 _BINS_PER_DOUBLING = 8

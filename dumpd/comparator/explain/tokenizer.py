@@ -3,8 +3,8 @@
 from typing import Any
 
 from dumpd.comparator.explain.inventory import Decode
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import first_line
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import first_line
 
 
 def load_decoder(name: str) -> Decode:

@@ -6,7 +6,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Excuse
 from dumpd.comparator.measure.measurement import Measurement
-from dumpd.store.roles import is_a_setting, is_an_address, last_word, role_by_name
+from dumpd.store.format.roles import is_a_setting, is_an_address, last_word, role_by_name
 
 HEAD_ROWS = Excuse("one run's head was asked for its last tokens only", "exempt", is_partial=True)
 _FEWER_ROWS = Excuse(

@@ -13,8 +13,8 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import widened
 from dumpd.comparator.measure.unmasking import MIN_WIDTH
 from dumpd.comparator.model.names import in_any_layer
-from dumpd.store.dtypes import Array, epsilon
-from dumpd.store.roles import is_an_address, role_by_name
+from dumpd.store.format.dtypes import Array, epsilon
+from dumpd.store.format.roles import is_an_address, role_by_name
 
 _FLIP_RATE = 3.0
 """Of each pick, per unit of the scores' relative error. Normally distributed scores give 0.7 to 1.5."""

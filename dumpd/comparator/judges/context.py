@@ -9,7 +9,7 @@ from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
 from dumpd.comparator.pairing.bundles import Side
-from dumpd.store.records import Manifest
+from dumpd.store.format.records import Manifest
 
 ASSUMED_QUANTIZATION_ERROR = 0.027
 """That of float8. It stands in where no fingerprints show how far quantization took the weights."""

@@ -7,7 +7,7 @@ from dumpd.comparator.judges.limits import Limit
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.trials import Trial
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 Outcome = Literal["agrees", "differs", "undecided"]
 Fault = Literal["missing_reduction", "unreduced_gradient", "unlike_replicas", "rerouted", "own_error"]

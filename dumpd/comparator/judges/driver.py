@@ -19,7 +19,7 @@ from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.measure.tensors import TensorMeasurement
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 
 _REORDERED = Excuse("the same picks in another order", is_partial=True)
 _UNSHOWN = Excuse(

@@ -18,8 +18,8 @@ from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median
 from dumpd.comparator.measure.precision import is_coarse, rounding
-from dumpd.store.dtypes import Array
-from dumpd.store.roles import role_by_name
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.roles import role_by_name
 
 _MIXING_ROUNDINGS = 1.5
 """Some kernels also round the scores and the probabilities."""

@@ -11,7 +11,7 @@ from dumpd.comparator.judges.mixing import Mixing
 from dumpd.comparator.judges.noise import Noise
 from dumpd.comparator.measure.metrics import Measure, median
 from dumpd.comparator.measure.precision import model_rounding
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 MOST_TYPICAL, MOST_OF_A_TOKEN = 0.35, 0.45
 """A doubled value has an error of 0.5, so no limit may be as wide as that."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from dumpd.comparator.judges.noise import Noise
 from dumpd.comparator.measure.metrics import Measure
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _SHARE_OF_SPREAD = 2 / 3
 """Even attention passes on the root mean square of the errors, less what the tokens have in common."""

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from dumpd.comparator.measure.metrics import Measure
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)

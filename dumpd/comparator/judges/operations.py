@@ -12,7 +12,7 @@ from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median, widened
 from dumpd.comparator.measure.tensors import TensorMeasurement
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 Kind = Literal["handed_on", "sum", "affine", "elementwise", "own_code", "opaque"]
 

@@ -15,7 +15,7 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.precision import is_coarse, rounding
 from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.tensors import TensorMeasurement
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _SUM_ROUNDINGS, _SUM_TOKEN_FACTOR, _SUSPECT_GAIN = 2.0, 1.5, 2.0
 _CURVE_ROUNDINGS, _REREAD_GAIN = 4.0, 2.5

@@ -9,7 +9,7 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.model.names import is_one_expert
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.protocol.wording import listing, numbered
+from dumpd.core.wording import listing, numbered
 
 _MAYBE_A_PART = "different, but perhaps one part of a tensor whose other ranks were not captured. Capture every rank"
 _RANK_LOCAL = (

@@ -18,8 +18,8 @@ from dumpd.comparator.measure.statistics.distance import own_rounding
 from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.thresholds import Predicate
-from dumpd.store.dtypes import epsilon
-from dumpd.store.roles import is_a_setting
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.format.roles import is_a_setting
 
 _PLAIN_ROUNDINGS = 3
 _GROWTH = 4

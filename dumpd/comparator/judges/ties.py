@@ -11,7 +11,7 @@ from dumpd.comparator.judges.operations import Operation
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.measure.unmasking import MIN_WIDTH
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 TIED = Excuse("a near-tie in a top-k choice flipped for some of its tokens", "exempt", is_partial=True, is_noise=True)
 

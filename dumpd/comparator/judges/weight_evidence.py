@@ -5,8 +5,8 @@ import numpy as np
 from dumpd.comparator.judges.weight_limits import Marks
 from dumpd.comparator.measure.marginals import Marginals, common_axes, distance
 from dumpd.comparator.measure.weight_layouts import Pairing
-from dumpd.protocol.wording import counted, listing
-from dumpd.store.dtypes import Array
+from dumpd.core.wording import counted, listing
+from dumpd.store.format.dtypes import Array
 
 _MOST = 0.9
 _LEAST_NOISE = 1e-5

@@ -9,7 +9,7 @@ import numpy as np
 from dumpd.comparator.measure.marginals import common_axes
 from dumpd.comparator.measure.weight_layouts import Pairing
 from dumpd.comparator.pairing.weights import Weight
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 Marks = dict[int, Array]
 """For each axis, whether each index is beyond its limit. Empty where none is."""

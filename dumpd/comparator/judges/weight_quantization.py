@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dumpd.comparator.measure.weight_layouts import Pairing
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
-from dumpd.store.fingerprints import Fingerprint
+from dumpd.store.format.fingerprints import Fingerprint
 
 _NARROW = ("int8", "uint8", "int32", "float8", "float4", "qint", "quint", "bits")
 """int32 holds packed values."""

@@ -23,7 +23,7 @@ from dumpd.comparator.model.records import CauseKind, Comparison, Estimate, Held
 from dumpd.comparator.model.regexes import found_in
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
-from dumpd.protocol.wording import numbered
+from dumpd.core.wording import numbered
 from dumpd.store.completeness import Replica
 
 Outcome = Literal["agrees", "differs", "undecided"]

@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from dumpd.store.dtypes import Array, as_numbers
+from dumpd.store.format.dtypes import Array, as_numbers
 
 MASKED_BELOW = -9000.0
 """Additive masks are -1e4 or lower. Such entries are measured apart, or their size would drown the others."""

@@ -15,9 +15,9 @@ import distributed
 
 from dumpd.comparator.measure.executors import Collect, Executor
 from dumpd.comparator.measure.jobs import Figures, Job, run_jobs
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
+from dumpd.core.wording import first_line
 from dumpd.protocol.messages import RELEASE
-from dumpd.protocol.wording import first_line
 
 logger = logging.getLogger("dumpd")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from dumpd import kernels
 from dumpd.comparator.measure.bands import MASKED_BELOW
-from dumpd.store.dtypes import BFLOAT16_BITS, Array
+from dumpd.store.format.dtypes import BFLOAT16_BITS, Array
 
 
 def can_fuse(baseline: Array, target: Array) -> bool:

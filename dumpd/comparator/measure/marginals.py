@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dumpd.store.dtypes import Array
-from dumpd.store.fingerprints import EXTREME, Fingerprint
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.fingerprints import EXTREME, Fingerprint
 
 _LEANING = 9.0
 """A squared sum over the sum of squares. Values of random signs seldom reach it."""

@@ -7,9 +7,9 @@ from typing import Any, Literal
 from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.store.dtypes import epsilon
-from dumpd.store.records import Entry
-from dumpd.store.roles import is_a_setting
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.format.records import Entry
+from dumpd.store.format.roles import is_a_setting
 
 ObstacleKind = Literal["setup", "one_sided", "misshapen", "unaligned", "dropped", "error"]
 

@@ -12,7 +12,7 @@ from dumpd.comparator.measure.sums import Sums, sums_of
 from dumpd.comparator.measure.sums import widened as widened
 from dumpd.comparator.measure.unmasking import MIN_WIDTH, OFFSET_SHARE, without_huge_entries, without_offsets
 from dumpd.comparator.model.records import Stats
-from dumpd.store.dtypes import Array, as_numbers, is_exact
+from dumpd.store.format.dtypes import Array, as_numbers, is_exact
 
 _SAMPLE_SIZE = 128
 _ARRAYS = 6

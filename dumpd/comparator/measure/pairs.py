@@ -25,8 +25,8 @@ from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.errors import DumpdError
-from dumpd.store.rank_reader import Stored
+from dumpd.core.errors import DumpdError
+from dumpd.store.readers.native import Stored
 
 _NO_TOKEN_DIM = (
     "it has no dimension that runs over the tokens, and the runs batched them differently. "

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.store.dtypes import epsilon
+from dumpd.store.format.dtypes import epsilon
 
 _BFLOAT16_EPSILON = 2.0**-7
 

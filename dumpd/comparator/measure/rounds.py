@@ -13,7 +13,7 @@ from dumpd.comparator.measure.selection import Selection, forms_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair, pair_bundles
-from dumpd.errors import UnreadableError
+from dumpd.core.errors import UnreadableError
 
 Progress = Callable[[float], None]
 """Given the fraction done."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.store.dtypes import Array, as_numbers
+from dumpd.store.format.dtypes import Array, as_numbers
 
 _MIN_ROWS, _MIN_WIDTH = 8, 16
 _STRETCHES = (32, 64, 128)

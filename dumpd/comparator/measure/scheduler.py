@@ -7,8 +7,8 @@ from pathlib import Path
 
 from dumpd.comparator.measure.executors import Executor
 from dumpd.comparator.measure.pool import Pool
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 
 _ADDRESS = re.compile(r"((tcp|tls)://)?([\w.-]+|\[[\da-fA-F:.]+\]):\d{1,5}")
 

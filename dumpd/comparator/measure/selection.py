@@ -8,9 +8,9 @@ from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.regexes import found_in
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.protocol.wording import shortened
-from dumpd.store.records import OWN_SUFFIX, Entry
-from dumpd.store.roles import is_a_setting, last_word, role_by_name
+from dumpd.core.wording import shortened
+from dumpd.store.format.records import OWN_SUFFIX, Entry
+from dumpd.store.format.roles import is_a_setting, last_word, role_by_name
 
 HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
 BEYOND_SGLANG = "SGLang's hooks cannot dump"

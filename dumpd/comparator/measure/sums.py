@@ -6,7 +6,7 @@ import numpy as np
 
 from dumpd.comparator.measure.bands import MASKED_BELOW, Bands
 from dumpd.comparator.measure.fused_bands import FusedBands, can_fuse
-from dumpd.store.dtypes import Array, as_numbers, is_exact, lowest
+from dumpd.store.format.dtypes import Array, as_numbers, is_exact, lowest
 
 _BAND_ELEMENTS = 2**16
 _MIN_NARROW_ELEMENTS = 2**14

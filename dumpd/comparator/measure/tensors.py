@@ -9,7 +9,7 @@ from dumpd.comparator.align.layouts.plans import Plan, Shape, addends, content_o
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.measure.metrics import Measure, measure, widened
 from dumpd.comparator.measure.trials import Trial, worst_trial
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _MISARRANGED = 0.5
 """Shards in a wrong arrangement are further apart than this."""

@@ -7,7 +7,7 @@ from dumpd.comparator.align.layouts.plans import Plan, are_identical, assemble, 
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.measure.metrics import Measure, measure
 from dumpd.comparator.measure.scale_bias import ScaleBias, scale_biases
-from dumpd.store.dtypes import Array, is_exact
+from dumpd.store.format.dtypes import Array, is_exact
 
 
 @dataclass(eq=False)

@@ -4,7 +4,7 @@ import numpy as np
 
 from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.sums import Sums, widened
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 MIN_WIDTH = 16
 OFFSET_SHARE = 1 / 8

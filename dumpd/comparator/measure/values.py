@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.store.records import Entry
+from dumpd.store.format.records import Entry
 
 _FLOAT32_NOISE = 3e-5
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from dumpd.comparator.measure.marginals import Distance, Marginals, distance, joined, places_of
 from dumpd.comparator.pairing.weights import Weight
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _FUSED = [(1, 1), (1, 1, 1, 1), *((queries, 1, 1) for queries in (*range(1, 17), 32, 64))]
 """Gate and up, or queries, keys and values."""

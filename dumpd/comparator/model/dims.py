@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import NoReturn
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened, suggestion
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened, suggestion
 
 _NAME = r"[^\W\d]\w*"
 _DIM = re.compile(

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 import yaml
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import first_line, shortened
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import first_line, shortened
 
 _MAX_BYTES = 2**20
 _CODE_KEYS = ("match", "replacement", "prepend", "append", "preamble")

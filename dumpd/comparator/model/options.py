@@ -6,10 +6,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, fie
 
 from dumpd.comparator.model.dims import parse_dims
 from dumpd.comparator.model.thresholds import Predicate
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 from dumpd.protocol.filters import compile_regex
 from dumpd.protocol.validation import UserInput
-from dumpd.protocol.wording import shortened
 
 Label = Literal["baseline", "target"]
 Preset = Literal["raw", "sglang_dev", "sglang_megatron", "vllm_transformers"]

@@ -2,9 +2,9 @@
 
 import functools
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 from dumpd.protocol.filters import compile_regex
-from dumpd.protocol.wording import shortened
 
 _SECONDS = 1.0
 

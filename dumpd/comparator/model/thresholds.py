@@ -1,8 +1,8 @@
 """A user's own rule for passing, such as `rel <= 1e-3 or max_abs <= 1e-4`."""
 
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened, suggestion
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.wording import shortened, suggestion
 
 _FIGURES = ("rel", "max_abs", "mean_abs", "rel_l2", "cosine")
 _FORM = f"Compare {', '.join(_FIGURES)} with numbers, and join with `and` or `or`: rel <= 1e-3 or max_abs <= 1e-4."

@@ -6,7 +6,7 @@ from typing import Any
 
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.weights import global_path
-from dumpd.store.records import ModuleInfo
+from dumpd.store.format.records import ModuleInfo
 
 _FLOAT32_ROUNDING = 2.0**-23
 """`d ** -0.5` and `1 / sqrt(d)` differ in their last bits."""

@@ -13,12 +13,12 @@ from dumpd.comparator.model.options import Label, Options
 from dumpd.comparator.model.regexes import found_in, replaced
 from dumpd.comparator.pairing.stages import Stages
 from dumpd.comparator.pairing.tree import ModuleTree
-from dumpd.errors import UnreadableError
+from dumpd.core.errors import UnreadableError
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
-from dumpd.store.rank_reader import Stored
-from dumpd.store.records import Entry
-from dumpd.store.sglang import dumpd_name
+from dumpd.store.format.records import Entry
+from dumpd.store.readers.native import Stored
+from dumpd.store.readers.sglang.rank import dumpd_name
 
 Item = TypeVar("Item", bound=Hashable)
 _CACHED_NAMES = 2**16

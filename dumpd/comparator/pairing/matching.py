@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 
 from dumpd.comparator.pairing.bundles import Bundle, encoded, merge_orders
-from dumpd.store.records import Entry
-from dumpd.store.roles import last_word, role_by_name
+from dumpd.store.format.records import Entry
+from dumpd.store.format.roles import last_word, role_by_name
 
 _MAX_CHOICES = 64
 

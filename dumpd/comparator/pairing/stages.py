@@ -9,8 +9,8 @@ import msgspec
 
 from dumpd.comparator.model.names import is_one_expert
 from dumpd.store.completeness import Replica
-from dumpd.store.dtypes import epsilon
-from dumpd.store.rank_reader import RankReader, Stored
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.readers.native import RankReader, Stored
 
 _AXES = ("pp", "pipe", "pipeline", "stage")
 _STAND_INS = ("Identity", "IdentityOp", "PPMissingLayer")

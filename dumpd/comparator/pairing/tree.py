@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.store.completeness import Replica
-from dumpd.store.records import Entry, ModuleInfo
+from dumpd.store.format.records import Entry, ModuleInfo
 
 Shape = tuple[int, ...]
 

@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from typing import cast
 
 from dumpd.comparator.pairing.bundles import Side
-from dumpd.errors import UnreadableError
-from dumpd.protocol.wording import numbered
+from dumpd.core.errors import UnreadableError
+from dumpd.core.wording import numbered
 from dumpd.store.completeness import Replica
-from dumpd.store.fingerprints import Fingerprint, Fingerprints
-from dumpd.store.rank_reader import RankReader, Stored, TensorFile
-from dumpd.store.records import Entry
+from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
+from dumpd.store.format.records import Entry
+from dumpd.store.readers.native import RankReader, Stored, TensorFile
 
 
 @dataclass(eq=False)

@@ -22,7 +22,7 @@ from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import across_engines
 from dumpd.comparator.pipeline.verdict import VerdictBuilder
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
 _MOST_NOISE, _MOST_EXCESS = 0.2, 50

@@ -26,7 +26,7 @@ from dumpd.comparator.judges.weights import WeightDecision
 from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.model.records import Bitwise, Comparison, Coverage, Error, Location, Status, Summary
 from dumpd.comparator.model.regexes import is_whole_of
-from dumpd.protocol.wording import counted, listing
+from dumpd.core.wording import counted, listing
 
 _ONLY_STATISTICS = (
     "Only statistics were compared. They show no token, element or pattern, and a difference in a few elements "

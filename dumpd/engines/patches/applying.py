@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, ModuleType
 
+from dumpd.core.errors import DumpdError
 from dumpd.engines.imports import when_imported
 from dumpd.engines.patches.patch_file import Patch
 from dumpd.engines.patches.recompiling import replace_code
 from dumpd.engines.patches.targets import find_function
-from dumpd.errors import DumpdError
 
 _applied: dict[FunctionType, tuple[CodeType, list[Patch]]] = {}
 _lock = threading.RLock()

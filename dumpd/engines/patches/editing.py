@@ -4,9 +4,9 @@ import difflib
 import re
 from dataclasses import dataclass
 
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 from dumpd.engines.patches.patch_file import Edit
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import shortened
 
 _LINES_AROUND = 2
 _PLACES_SHOWN = 4

@@ -8,9 +8,9 @@ from pathlib import Path
 from pydantic import Field, field_validator, model_validator
 
 from dumpd.comparator.model.option_files import read_options
-from dumpd.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import shortened
 from dumpd.protocol.validation import UserInput, validated
-from dumpd.protocol.wording import shortened
 
 
 class Edit(UserInput):

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import listing, suggestion
 from dumpd.engines.patches.editing import Line, edited
 from dumpd.engines.patches.patch_file import Patch
 from dumpd.engines.patches.redirecting import GLOBALS, Redirector
 from dumpd.engines.patches.source_file import Definition, SourceFile, codes_in, parsed
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import listing, suggestion
 
 _KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 

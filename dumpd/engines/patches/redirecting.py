@@ -4,8 +4,8 @@ import ast
 from collections.abc import Callable
 
 import dumpd
+from dumpd.core.errors import InvalidValueError
 from dumpd.engines import sglang_dumper
-from dumpd.errors import InvalidValueError
 
 # Names that end in two underscores are not mangled in a class, and hide nothing of the program's.
 _DUMPER, _DUMPER_MODULE, _DUMPD = "__dumpd_dumper__", "__dumpd_dumper_module__", "__dumpd__"

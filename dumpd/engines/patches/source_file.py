@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+from dumpd.core.errors import InvalidValueError
 from dumpd.engines.patches.editing import Line
-from dumpd.errors import InvalidValueError
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef
 

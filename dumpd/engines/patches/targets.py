@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from types import FunctionType, MethodType, ModuleType
 
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import suggestion
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import suggestion
 
 _MISSING = object()
 _MAX_WRAPPERS = 32

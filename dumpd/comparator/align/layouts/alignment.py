@@ -13,8 +13,8 @@ from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError, mesh_of
 from dumpd.comparator.align.layouts.padding import cut_to, lengths_to_try, unequal_dims
 from dumpd.comparator.align.layouts.plans import Arrange, Plan, Shape, shape_of
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.protocol.wording import listing, numbered
-from dumpd.store.dtypes import Array
+from dumpd.core.wording import listing, numbered
+from dumpd.store.format.dtypes import Array
 
 MAX_TRIED = 48
 _LIKELY_DOUBT = 1.75

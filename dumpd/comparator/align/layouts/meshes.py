@@ -8,9 +8,9 @@ from dumpd.comparator.align.layouts.folds import Fold, folded_shapes, groups_of
 from dumpd.comparator.align.layouts.inference import Hints, Recipe, infer
 from dumpd.comparator.align.layouts.plans import content_of
 from dumpd.comparator.model.dims import Dims
-from dumpd.errors import InvalidValueError
-from dumpd.protocol.wording import counted, listing, numbered
-from dumpd.store.rank_reader import Stored
+from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import counted, listing, numbered
+from dumpd.store.readers.native import Stored
 
 _RECOMPUTE = "recompute_pseudo"
 _Index = Callable[[Stored], int]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dumpd.store.dtypes import BFLOAT16_BITS, Array, is_exact
-from dumpd.store.rank_reader import Stored
+from dumpd.store.format.dtypes import BFLOAT16_BITS, Array, is_exact
+from dumpd.store.readers.native import Stored
 
 SHARED = -1
 """In `owners`: an element to which several ranks contribute."""

@@ -14,7 +14,7 @@ from dumpd.comparator.align.layouts.plans import joined
 from dumpd.comparator.align.tokens.guides import Guides
 from dumpd.comparator.align.tokens.runs import Run, find_runs, positions_of
 from dumpd.comparator.pairing.bundles import Place, Side
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 Spread = Literal["apart", "natural", "zigzag"]
 """How ranks that were given different ids relate: each has its own batch, or they are shards of one."""

@@ -17,7 +17,7 @@ from dumpd.comparator.align.tokens.runs import Run
 from dumpd.comparator.measure.metrics import measure
 from dumpd.comparator.pairing.bundles import Bundle, Place, Side
 from dumpd.comparator.pairing.matching import pair_bundles
-from dumpd.errors import DumpdError
+from dumpd.core.errors import DumpdError
 from dumpd.store.completeness import Replica
 
 _SAMPLED_TENSORS = 8

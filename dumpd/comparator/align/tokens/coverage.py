@@ -9,8 +9,8 @@ from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.align.tokens.rounds import Batches, Round
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Coverage, Parting
-from dumpd.protocol.wording import counted, numbered
-from dumpd.store.dtypes import Array
+from dumpd.core.wording import counted, numbered
+from dumpd.store.format.dtypes import Array
 
 _MAX_PARTINGS = 100
 

@@ -10,10 +10,10 @@ import xxhash
 from dumpd.comparator.align.layouts.plans import content_of
 from dumpd.comparator.model.dims import Dims, parse_dims
 from dumpd.comparator.pairing.bundles import Place, Side
-from dumpd.errors import DumpdError
-from dumpd.store.dtypes import Array, epsilon, is_exact
-from dumpd.store.rank_reader import Stored
-from dumpd.store.roles import last_word, role_by_name
+from dumpd.core.errors import DumpdError
+from dumpd.store.format.dtypes import Array, epsilon, is_exact
+from dumpd.store.format.roles import last_word, role_by_name
+from dumpd.store.readers.native import Stored
 
 _MAX_SAMPLES = 4096
 _WORDS = {

@@ -12,7 +12,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.views import View, views_of
 from dumpd.comparator.model.dims import Dims
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.store.dtypes import Array, epsilon
+from dumpd.store.format.dtypes import Array, epsilon
 
 
 def picked_rows(numbers: Array, shape: Shape) -> Tokens:

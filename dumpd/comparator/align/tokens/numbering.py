@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from dumpd.comparator.align.layouts.inference import Hints
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.pairing.bundles import Place, topology_of
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 _MAX_STEPS = 32
 """Of the baseline, in one round. It bounds how much metadata is in memory."""

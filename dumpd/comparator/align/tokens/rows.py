@@ -19,8 +19,8 @@ from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.rounds import Block, Round
 from dumpd.comparator.align.tokens.views import View, views_of
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.protocol.wording import numbered
-from dumpd.store.dtypes import Array
+from dumpd.core.wording import numbered
+from dumpd.store.format.dtypes import Array
 
 _MAX_RECIPES = 200
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumpd.comparator.align.tokens.guides import Guides
-from dumpd.store.dtypes import Array, is_exact
+from dumpd.store.format.dtypes import Array, is_exact
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,7 +10,7 @@ import numpy as np
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.runs import Run
 from dumpd.store.completeness import Replica
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,8 +10,8 @@ import numpy as np
 from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.store.dtypes import Array
-from dumpd.store.roles import is_of_head
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.roles import is_of_head
 
 
 @dataclass(frozen=True)

@@ -16,8 +16,8 @@ from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.model.regexes import found_in, is_whole_of
-from dumpd.protocol.wording import listing
-from dumpd.store.records import OWN_SUFFIX, Entry
+from dumpd.core.wording import listing
+from dumpd.store.format.records import OWN_SUFFIX, Entry
 
 _SHARP_SCORES = Excuse(
     "different, but attention's scores are so large that the error they were given can do that. "

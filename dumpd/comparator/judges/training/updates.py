@@ -17,7 +17,7 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.precision import rounding
 from dumpd.comparator.measure.sums import widened
 from dumpd.comparator.measure.tensors import TensorMeasurement
-from dumpd.store.dtypes import Array
+from dumpd.store.format.dtypes import Array
 
 UNSEEN_TRAINING = (
     "The model is in training mode. If an optimizer ran between the steps, it may have grown rounding into this "

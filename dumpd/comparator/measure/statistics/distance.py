@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from dumpd.comparator.measure.bands import MASKED_BELOW
-from dumpd.store.dtypes import epsilon
-from dumpd.store.records import Entry, Statistics
-from dumpd.store.statistics import count_of
+from dumpd.store.format.dtypes import epsilon
+from dumpd.store.format.records import Entry, Statistics
+from dumpd.store.format.statistics import count_of
 
 _FINGERPRINT_SPREAD = 2.0
 """Fingerprints differ by the tensors' distance times a number near a standard normal one. The rest are lower bounds."""

@@ -10,8 +10,8 @@ from dumpd.comparator.align.layouts.meshes import UnalignedError
 from dumpd.comparator.measure.statistics.distance import Distance, Figures, distance, joined, summed
 from dumpd.comparator.model.records import Held, Stats
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.protocol.wording import listing
-from dumpd.store.records import Statistics
+from dumpd.core.wording import listing
+from dumpd.store.format.records import Statistics
 
 Known = dict[object, Statistics]
 """Of the tensors that were read in this round, by file and key."""

@@ -9,10 +9,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from dumpd.store.dtypes import Array
-from dumpd.store.rank_reader import Stored
-from dumpd.store.records import Entry
-from dumpd.store.segments import checksum
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.records import Entry
+from dumpd.store.format.segments import checksum
+from dumpd.store.readers.native import Stored
 
 
 @dataclass(eq=False)

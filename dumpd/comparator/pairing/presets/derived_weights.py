@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from dumpd.store.fingerprints import Fingerprint
+from dumpd.store.format.fingerprints import Fingerprint
 
 
 def rows_of(weight: Fingerprint, start: int, stop: int) -> Fingerprint:

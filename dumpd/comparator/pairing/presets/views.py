@@ -4,12 +4,12 @@ from typing import Protocol
 
 import msgspec
 
-from dumpd.errors import UnreadableError
+from dumpd.core.errors import UnreadableError
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
-from dumpd.store.fingerprints import Fingerprint, Fingerprints
-from dumpd.store.rank_reader import RankReader, Stored
-from dumpd.store.records import ModuleInfo
+from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
+from dumpd.store.format.records import ModuleInfo
+from dumpd.store.readers.native import RankReader, Stored
 
 
 class Translation(Protocol):

@@ -12,10 +12,10 @@ from dumpd.comparator.pairing.presets.derived import changed, lost, part, total,
 from dumpd.comparator.pairing.presets.derived_weights import columns_of, rows_of, transposed_matrix
 from dumpd.comparator.pairing.presets.views import TranslatedCapture
 from dumpd.store.capture import Capture
-from dumpd.store.fingerprints import Fingerprint
-from dumpd.store.rank_reader import Stored
-from dumpd.store.records import Entry, ModuleInfo
-from dumpd.store.roles import last_word
+from dumpd.store.format.fingerprints import Fingerprint
+from dumpd.store.format.records import Entry, ModuleInfo
+from dumpd.store.format.roles import last_word
+from dumpd.store.readers.native import Stored
 
 NOTE = (
     "vLLM's tensors are compared under transformers' names: fused projections are split, and deferred residuals added. "

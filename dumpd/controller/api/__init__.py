@@ -1,0 +1,1 @@
+"""The HTTP server: access, routes and the operator's page."""

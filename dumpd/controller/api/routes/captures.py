@@ -1,0 +1,71 @@
+import asyncio
+import functools
+from pathlib import Path
+
+from fastapi import APIRouter
+
+from dumpd.controller.api.routes.parameters import Limit, MaxSteps, Offset, Wait
+from dumpd.controller.captures.descriptions import describe_capture, list_tensors
+from dumpd.controller.controller import Controller
+from dumpd.core.errors import ConflictError
+from dumpd.store.folders import is_foreign
+from dumpd_client import CaptureInfo, TensorPage
+from dumpd_client._models import CaptureList
+
+
+def capture_routes(controller: Controller) -> APIRouter:
+    router, catalog, jobs = APIRouter(prefix="/captures", tags=["captures"]), controller.catalog, controller.jobs
+
+    async def described(folders: list[Path], wait: float) -> list[CaptureInfo]:
+        ids = [catalog.id_of(folder) for folder in folders]
+        await controller.wait(lambda: not any(map(jobs.is_recording, ids)), wait)
+        # Asked before the files are read, so that a capture which ends meanwhile is not called incomplete.
+        known = [(folder, id_, jobs.is_recording(id_)) for folder, id_ in zip(folders, ids, strict=True)]
+        describe = functools.partial(describe_capture, follows_symlinks=False, foreign=controller.foreign)
+        return await asyncio.to_thread(lambda: [describe(*each[:2], is_recording=each[2]) for each in known])
+
+    @router.get("")
+    async def list_captures(job: str | None = None, wait: Wait = 0) -> CaptureList:
+        """Every capture, or one job's, oldest first."""
+        return CaptureList(captures=await described(await asyncio.to_thread(catalog.folders, job), wait))
+
+    @router.get("/{job}/{name}")
+    async def get_capture(job: str, name: str, wait: Wait = 0) -> CaptureInfo:
+        """One capture: its size, and all that it lacks."""
+        return (await described([await asyncio.to_thread(catalog.resolve, f"{job}/{name}")], wait))[0]
+
+    @router.delete("/{job}/{name}")
+    async def delete_capture(job: str, name: str) -> dict[str, str]:
+        """Delete a capture's files, unless it is running, pinned or being read."""
+        capture = f"{job}/{name}"
+        folder = await asyncio.to_thread(catalog.resolve, capture)
+        await controller.until_written(capture, controller.hub.roster.patience)
+        # One whose files are held up, as by a full disk, must not be kept from making room.
+        if jobs.is_recording(capture) and not jobs.is_finishing(capture):
+            raise ConflictError(f"{capture} is still recording. Disable it first.")
+        await asyncio.to_thread(catalog.delete, folder)
+        controller.housekeeping.forget(capture)
+        return {"deleted": capture}
+
+    @router.put("/{job}/{name}/pin")
+    async def pin(job: str, name: str) -> CaptureInfo:
+        """Keep a capture from the quota, the retention time and DELETE."""
+        await asyncio.to_thread(catalog.set_pin, f"{job}/{name}", True)
+        return await get_capture(job, name)
+
+    @router.delete("/{job}/{name}/pin")
+    async def unpin(job: str, name: str) -> CaptureInfo:
+        """Let it be deleted again."""
+        await asyncio.to_thread(catalog.set_pin, f"{job}/{name}", False)
+        return await get_capture(job, name)
+
+    @router.get("/{job}/{name}/tensors")
+    def tensors(
+        job: str, name: str, filter: str = "", offset: Offset = 0, limit: Limit = 100, max_steps: MaxSteps = None
+    ) -> TensorPage:
+        """Names, shapes, dtypes and statistics. `filter` is in the capture filter's language."""
+        with catalog.borrow(f"{job}/{name}") as folder:
+            read = controller.foreign.tensors if is_foreign(folder) else list_tensors
+            return read(folder, filter, offset, limit, max_steps)
+
+    return router

@@ -1,0 +1,36 @@
+from fastapi import APIRouter, Request
+
+from dumpd.controller.api.bodies import ConfigureBody, JobBody, StepBody, documented, read_body
+from dumpd.controller.api.routes.parameters import RetryKey
+from dumpd.controller.controller import Controller
+from dumpd.controller.state.retries import Retry
+from dumpd_client import State
+
+
+def control_routes(controller: Controller) -> APIRouter:
+    router, commands = APIRouter(tags=["control"]), controller.commands
+
+    @router.post("/configure", openapi_extra=documented(ConfigureBody, {"enable": True, "filter": "layer_id < 2"}))
+    async def configure(request: Request, key: RetryKey = None) -> State:
+        """Change settings, and answer once every rank has acknowledged. A key left out keeps its value."""
+        body = await read_body(request, ConfigureBody)
+        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=body.once)
+
+    @router.post("/step", openapi_extra=documented(StepBody, {"count": 3}))
+    async def step(request: Request, key: RetryKey = None) -> State:
+        """Capture the next `count` steps, then stop. Its settings hold for this capture alone."""
+        body = await read_body(request, StepBody)
+        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=True)
+
+    @router.post("/reset", openapi_extra=documented(JobBody, {}))
+    async def reset(request: Request, key: RetryKey = None) -> State:
+        """End the capture and restore the default settings. It deletes nothing."""
+        body = await read_body(request, JobBody)
+        return await commands.reset(body.job, Retry.of(key, body))
+
+    @router.get("/state")
+    async def state() -> State:
+        """Every job, with its settings and ranks."""
+        return commands.state()
+
+    return router

@@ -1,0 +1,59 @@
+import asyncio
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.concurrency import run_in_threadpool
+
+from dumpd.analysis.hangs.diagnosis import LATE_AFTER_SECONDS, STUCK_AFTER_SECONDS, Limits
+from dumpd.controller.api.routes.parameters import Limit, Offset
+from dumpd.controller.controller import Controller
+from dumpd.controller.ranks.diagnosing import watch
+from dumpd.controller.ranks.inspection import Inspection
+from dumpd.protocol.filters import Filter
+from dumpd.protocol.thresholds import read_thresholds
+from dumpd_client import Collectives, Diagnosis, Preview, Stacks
+
+Job = Annotated[str | None, Query(description="One job. Without it, every job that has not shut down.")]
+Past = Annotated[int, Query(ge=0, le=10_000, description="How many finished collectives to give for each group.")]
+StuckAfter = Annotated[float, Query(gt=0, le=600, description="The seconds after which a wait counts as a hang.")]
+LateAfter = Annotated[
+    list[str],
+    Query(
+        default_factory=list,
+        description=f"The seconds after which a rank is late for a collective ({LATE_AFTER_SECONDS}). "
+        "`GROUP=SECONDS` sets them for the process groups of that name or description.",
+    ),
+]
+
+
+def inspection_routes(controller: Controller) -> APIRouter:
+    router, inspection = APIRouter(tags=["inspection"]), Inspection(controller)
+
+    @router.get("/preview")
+    async def preview(filter: str = "", job: Job = None, offset: Offset = 0, limit: Limit = 1000) -> Preview:
+        """The modules that a filter matches, and the warnings that arming would give. It changes nothing."""
+        text = (await run_in_threadpool(Filter, filter)).text
+        asked = (inspection.preview(each, text, offset, limit) for each in inspection.jobs(job))
+        return Preview(jobs=await asyncio.gather(*asked))
+
+    @router.get("/collectives")
+    async def collectives(job: Job = None, limit: Past = 20) -> Collectives:
+        """Each rank's process groups, with their past, current and pending collectives."""
+        asked = (inspection.collectives(each, limit) for each in inspection.jobs(job))
+        return Collectives(jobs=await asyncio.gather(*asked))
+
+    @router.get("/stacks")
+    async def stacks(job: Job = None) -> Stacks:
+        """The Python stack of every thread of every rank."""
+        return Stacks(jobs=await asyncio.gather(*map(inspection.stacks, inspection.jobs(job))))
+
+    @router.get("/diagnose")
+    async def diagnose(
+        late_after: LateAfter, job: Job = None, stuck_after: StuckAfter = STUCK_AFTER_SECONDS
+    ) -> Diagnosis:
+        """One verdict for each job, with the ranks to blame and the evidence. It watches a wait until it can judge."""
+        limits = Limits(stuck_after, read_thresholds(late_after))
+        verdicts = await asyncio.gather(*(watch(controller, each, limits) for each in inspection.jobs(job)))
+        return Diagnosis(jobs=[verdict for verdict in verdicts if verdict is not None])
+
+    return router

@@ -1,0 +1,18 @@
+"""Query parameters that several routes share."""
+
+from typing import Annotated
+
+from fastapi import Header, Query
+
+from dumpd.controller.api.bodies import MAX_WAIT_SECONDS
+
+Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Hold the answer until it has ended, in seconds.")]
+Offset = Annotated[int, Query(ge=0)]
+Limit = Annotated[int, Query(ge=1, le=10_000)]
+MaxSteps = Annotated[int | None, Query(ge=2, description="Look at only this many steps, evenly spread.")]
+RetryKey = Annotated[
+    str | None,
+    Header(
+        alias="Idempotency-Key", max_length=200, description="A request that is sent again with it is applied once."
+    ),
+]

@@ -1,0 +1,1 @@
+"""The control methods of SGLang's dumper, translated into dumpd's commands."""

@@ -1,0 +1,197 @@
+"""The captures under the controller's folder, known by their ids. Every method here waits for the disk."""
+
+import contextlib
+import logging
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from dumpd.controller.ranks.run import Run
+from dumpd.core.errors import ConflictError, NotFoundError, UnreadableError
+from dumpd.core.wording import listing, suggestion
+from dumpd.protocol.names import check_name, is_name
+from dumpd.store.archive import INCOMING_PREFIX
+from dumpd.store.folders import captures_in, is_capture
+from dumpd.store.format.files import FILE_MODE, make_folder, read_versioned, write_versioned
+from dumpd.store.format.records import CHARTER_FILE, FORMAT_VERSION, Charter
+from dumpd.store.leases import Lease
+from dumpd.store.missed import MISSED_FILE, Missed, mark_missed
+
+logger = logging.getLogger("dumpd")
+
+PIN_FILE = ".pinned"
+"""In the capture's own folder, so that a pin outlives the database."""
+_DOOMED_PREFIX = ".deleted-"
+_ASIDE_PREFIX = ".replaced-"
+PASSING_PREFIXES = (INCOMING_PREFIX, _DOOMED_PREFIX, _ASIDE_PREFIX)
+"""Of folders that have not been accepted, or are on their way out. No capture must give way to them."""
+
+
+class Catalog:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    def id_of(self, folder: Path) -> str:
+        return folder.relative_to(self.root).as_posix()
+
+    def place(self, job: str, name: str) -> Path:
+        """Where that capture is or would be. No symlink is followed, since one could lead out of the root."""
+        folder = self.root / check_name(job, "job") / check_name(name, "capture")
+        for path in (folder.parent, folder):
+            if path.is_symlink():
+                raise _symlink_error(path)
+        return folder
+
+    def folders(self, job: str | None = None) -> list[Path]:
+        """Oldest first."""
+        jobs = [self.root / check_name(job, "job")] if job is not None else list(self.root.glob("*"))
+        found = captures_in(*(each for each in jobs if is_name(each.name) and not each.is_symlink()))
+        return [folder for folder in found if is_name(folder.name) and not folder.is_symlink()]
+
+    def resolve(self, reference: str) -> Path:
+        """`job/name`, or `job` for its newest capture."""
+        job, slash, name = reference.partition("/")
+        if slash and is_capture(folder := self.place(job, name)):
+            return folder
+        if not slash and (own := self.folders(job)):
+            return own[-1]
+        known = [self.id_of(each) for each in reversed(self.folders())]
+        choices = f"There is: {listing(known)}." if known else "There is none yet: make one with /configure or /step."
+        raise NotFoundError(f"No capture fits {reference!r}.{suggestion(reference, known, 0.8)} {choices}")
+
+    def borrow(self, reference: str) -> Lease:
+        """For reading. It cannot be deleted until the lease is closed."""
+        refuse_symlinks(folder := self.resolve(reference))
+        with contextlib.suppress(FileNotFoundError):
+            lease = Lease(folder)
+            if folder.is_dir():
+                return lease
+        raise NotFoundError(f"{reference} has just been deleted.")
+
+    def is_used(self, job: str, name: str) -> bool:
+        return os.path.lexists(self.root / job / name)
+
+    def charter(self, job: str, name: str, token: str) -> Charter | None:
+        """None unless that very capture is there, and not just one of its name."""
+        path = self.place(job, name) / CHARTER_FILE
+        if not path.exists():
+            return None
+        charter = read_versioned(path, Charter)
+        return charter if charter.token == token else None
+
+    def create(self, run: Run) -> None:
+        folder = self.place(run.job, run.name)
+        try:
+            make_folder(folder.parent, parents=True, exist_ok=True)
+            make_folder(folder)
+        except OSError as error:
+            raise ConflictError(f"Cannot make {folder}: {error.strerror}. Check the controller's --dir.") from None
+        try:
+            write_versioned(folder / CHARTER_FILE, _charter_of(run))
+        except OSError as error:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise ConflictError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from None
+
+    def amend(self, run: Run) -> None:
+        if self.charter(run.job, run.name, run.token):
+            write_versioned(Path(run.folder) / CHARTER_FILE, _charter_of(run))
+
+    def add_problem(self, job: str, name: str, token: str, problem: str) -> None:
+        if (charter := self.charter(job, name, token)) and problem not in charter.problems:
+            charter.problems.append(problem)
+            write_versioned(self.place(job, name) / CHARTER_FILE, charter)
+
+    def abort(self, run: Run) -> None:
+        if self.charter(run.job, run.name, run.token):
+            _remove(Path(run.folder))
+
+    def set_missed(self, job: str, missed: Missed | None) -> None:
+        if (folder := self.root / job).is_dir() and not folder.is_symlink():
+            if missed is None:
+                (folder / MISSED_FILE).unlink(missing_ok=True)
+            elif any(folder.iterdir()):
+                mark_missed(folder, missed)
+
+    def set_pin(self, reference: str, pinned: bool) -> None:
+        with self.borrow(reference) as folder:
+            try:
+                if pinned:
+                    (folder / PIN_FILE).touch(FILE_MODE)
+                else:
+                    (folder / PIN_FILE).unlink(missing_ok=True)
+            except OSError as error:
+                raise ConflictError(f"Cannot write to {folder}: {error.strerror}. Check its disk.") from None
+
+    @contextlib.contextmanager
+    def claim(self, folder: Path) -> Iterator[Path]:
+        """For deleting. Refuses one that is pinned or being read."""
+        # Asked first so that a pinned capture's readers never meet this lease, and again because pinning needs one.
+        self._refuse_pinned(folder)
+        with Lease(folder, alone=True):
+            self._refuse_pinned(folder)
+            yield folder
+
+    def delete(self, folder: Path) -> None:
+        with contextlib.suppress(FileNotFoundError), self.claim(folder):
+            _remove(folder)
+
+    def set_aside(self, folder: Path) -> None:
+        """Frees its name. `settle` must follow, once it is known whether another capture has taken that."""
+        with contextlib.suppress(FileNotFoundError), self.claim(folder):
+            folder.rename(_aside(folder))
+
+    def settle(self, folder: Path, *, is_replaced: bool) -> None:
+        if is_replaced:
+            shutil.rmtree(_aside(folder), ignore_errors=True)
+        elif _aside(folder).exists():
+            _aside(folder).rename(folder)
+
+    def clear_leftovers(self) -> None:
+        """Of uploads, deletions and replacements that a killed controller did not finish."""
+        for aside in self.root.glob(f"*/{_ASIDE_PREFIX}*"):
+            if not aside.parent.is_symlink():
+                folder = aside.with_name(aside.name.removeprefix(_ASIDE_PREFIX))
+                self.settle(folder, is_replaced=folder.exists())
+        for folder in (*self.root.glob(f"{INCOMING_PREFIX}*"), *self.root.glob(f"*/{_DOOMED_PREFIX}*")):
+            if not folder.parent.is_symlink() or folder.parent == self.root:
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _refuse_pinned(self, folder: Path) -> None:
+        if (folder / PIN_FILE).exists():
+            raise ConflictError(f"{self.id_of(folder)} is pinned. Unpin it first, with `dumpd unpin`.")
+
+
+def refuse_symlinks(capture: Path) -> None:
+    pending = [capture]
+    while pending:
+        with contextlib.suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_symlink():
+                    raise _symlink_error(Path(entry.path))
+                if entry.is_dir():
+                    pending.append(Path(entry.path))
+
+
+def _symlink_error(path: Path) -> UnreadableError:
+    return UnreadableError(f"{path} is a symlink, and the controller follows none. Move the files there, or push them.")
+
+
+def _aside(folder: Path) -> Path:
+    return folder.with_name(_ASIDE_PREFIX + folder.name)
+
+
+def _remove(folder: Path) -> None:
+    """Renamed first, so that no reader finds half a capture."""
+    # Not a Path, which interns its parts: some releases of Python 3.12 never free an interned string.
+    doomed = f"{folder.parent}/{_DOOMED_PREFIX}{uuid.uuid4().hex}"
+    try:
+        os.rename(folder, doomed)  # noqa: PTH104
+        shutil.rmtree(doomed)
+    except OSError as error:
+        raise ConflictError(f"Cannot delete {folder}: {error.strerror}. Check its owner and mode.") from None
+
+
+def _charter_of(run: Run) -> Charter:
+    return Charter(FORMAT_VERSION, run.token, run.created, run.ranks_by_replica(), run.problems)

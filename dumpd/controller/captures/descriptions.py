@@ -1,0 +1,156 @@
+"""Describes a capture and its tensors, for the HTTP API and for `dumpd ls` and `dumpd show`."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from dumpd.controller.captures.catalog import PIN_FILE, refuse_symlinks
+from dumpd.controller.captures.foreign_reader import ForeignReader
+from dumpd.controller.captures.long_captures import state_if_long, totals_so_far
+from dumpd.core.errors import UnreadableError
+from dumpd.protocol.filter_operators import UNKNOWN
+from dumpd.protocol.filters import Filter
+from dumpd.store.capture import Capture
+from dumpd.store.folders import created, is_foreign, rank_folders
+from dumpd.store.format.files import read_versioned
+from dumpd.store.format.non_finite import statistics_of_number
+from dumpd.store.format.records import MANIFEST_FILE, Entry, Manifest
+from dumpd.store.format.statistics import count_of, deviation
+from dumpd.store.missed import missed_after
+from dumpd.store.readers.native import Stored
+from dumpd.store.sides import folder_id
+from dumpd_client import CaptureInfo, TensorInfo, TensorPage
+
+
+def describe_capture(
+    folder: Path,
+    capture_id: str,
+    *,
+    is_recording: bool = False,
+    follows_symlinks: bool = True,
+    foreign: ForeignReader | None = None,
+) -> CaptureInfo:
+    """Without `foreign`, other tools' dumps are read in this process."""
+    marks: dict[str, Any] = {"id": capture_id, "created": created(folder), "pinned": (folder / PIN_FILE).exists()}
+    try:
+        if not follows_symlinks:
+            refuse_symlinks(folder)
+        with contextlib.suppress(OSError):  # It has just been deleted.
+            marks["folder_id"] = folder_id(folder)
+        if missed := missed_after(folder):
+            marks |= {"outdated": True, "successors": missed.successors}
+        if foreign is not None and is_foreign(folder):
+            facts = foreign.facts(folder)
+        elif (state := state_if_long(folder)) is None:
+            facts = facts_of(folder, is_recording)
+        else:
+            facts = _facts_so_far(folder, marks["created"]) if is_recording else _remembered_facts(folder, state)
+    except UnreadableError as error:
+        return CaptureInfo(status="incomplete", problems=[str(error)], **marks)
+    return CaptureInfo(**facts, **marks)
+
+
+def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
+    capture = Capture(folder)
+    segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
+    settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
+    return {
+        "status": "recording" if is_recording else capture.status,
+        "steps": capture.steps,
+        "steps_asked": capture.steps_asked,
+        **({} if is_recording else {"stop_reason": capture.stop_reason, "ending": capture.ending}),
+        "tensors": sum(segment.tensors for segment in segments),
+        "bytes": sum(segment.bytes for segment in segments),
+        "dropped": sum(sum(segment.dropped.values()) for segment in segments),
+        "problems": [] if is_recording else capture.problems,
+        "filter": str(settings.get("filter") or ""),
+        "settings": settings,
+    }
+
+
+@functools.lru_cache(maxsize=1024)
+def _remembered_facts(folder: Path, state: object) -> dict[str, Any]:
+    return facts_of(folder, is_recording=False)
+
+
+def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:
+    ranks, manifest = totals_so_far(folder, created), read_versioned(rank_folders(folder)[0] / MANIFEST_FILE, Manifest)
+    return {
+        "status": "recording",
+        "steps": max(rank.steps for rank in ranks),
+        "steps_asked": manifest.settings.get("steps"),
+        **{key: sum(getattr(rank, key) for rank in ranks) for key in ("tensors", "bytes", "dropped")},
+        "filter": str(manifest.settings.get("filter") or ""),
+        "settings": manifest.settings,
+    }
+
+
+def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_steps: int | None = None) -> TensorPage:
+    """With a filter it also lists dumped numbers, such as a loss, which the journal does not count."""
+    wanted = Filter(filter_text)
+    page: list[TensorInfo] = []
+    by_name: dict[str, bool | None] = {}
+    total = left_out = 0
+    for replica in Capture(folder).replicas:
+        steps = _spread(replica.step_numbers, max_steps)
+        left_out = max(left_out, len(replica.step_numbers) - len(steps))
+        for step, rank in ((step, rank) for step in steps for rank in replica.ranks):
+            if wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "step": step, "rank": rank.rank}) is False:
+                continue
+            count = sum(segment.tensors for segment in rank.segments.get(step, ()))
+            # Without a filter the journal's counts suffice, and only the page's own files are opened.
+            if filter_text or offset - count < total < offset + limit:
+                found = list(_matching(rank.read_step(step)[0], wanted, by_name, with_numbers=bool(filter_text)))
+                page += map(_describe_tensor, found[max(0, offset - total) : max(0, offset + limit - total)])
+                count = len(found) if filter_text else count
+            total += count
+    return TensorPage(total=total, offset=offset, tensors=page, steps_left_out=left_out)
+
+
+def _spread(steps: Sequence[int], count: int | None) -> Sequence[int]:
+    """Evenly, with the first and the last."""
+    if count is None or len(steps) <= count:
+        return steps
+    return [steps[at * (len(steps) - 1) // (count - 1)] for at in range(count)]
+
+
+def _matching(
+    stored: list[Stored], wanted: Filter, by_name: dict[str, bool | None], *, with_numbers: bool
+) -> Iterator[Stored]:
+    """`by_name` keeps what a name alone decides, which is most of a long capture's work."""
+    for item in stored:
+        if (name := item.entry.name) not in by_name:
+            by_name[name] = wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "name": name})
+        if by_name[name] is not False and _is_listed(item.entry, with_numbers):
+            yield from [item] * bool(by_name[name] or wanted.evaluate(item.entry.filter_tags(item.step, item.rank)))
+
+
+def _is_listed(entry: Entry, with_numbers: bool) -> bool:
+    return not entry.dropped and (entry.is_tensor or (with_numbers and statistics_of_number(entry) is not None))
+
+
+def _describe_tensor(stored: Stored) -> TensorInfo:
+    entry = stored.entry
+    own = {"module": entry.module, "module_class": entry.module_class, "kind": entry.kind, "layer_id": entry.layer_id}
+    own |= {"recompute": entry.recompute} if entry.recompute else {}
+    info = TensorInfo(
+        name=entry.name,
+        step=stored.step,
+        replica=stored.replica,
+        rank=stored.rank,
+        call=entry.call,
+        tags={**(entry.tags or {}), **own, "parent": entry.parent, "order": entry.order},
+        shape=list(entry.shape),
+        dtype=entry.dtype or "number",
+    )
+    try:
+        stats = statistics_of_number(entry) or stored.statistics()
+    except UnreadableError as error:
+        info.error = str(error)
+        return info
+    info.min, info.max, info.mean, info.norm, info.zeros = stats.min, stats.max, stats.mean, stats.norm, stats.zeros
+    info.nan, info.inf, info.negative_inf = stats.nan, stats.inf, stats.negative_inf
+    info.std = deviation(stats, count_of(entry))
+    return info

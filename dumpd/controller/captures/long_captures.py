@@ -1,0 +1,74 @@
+"""Spares the controller reading the journals of a capture of hours again for every listing."""
+
+import contextlib
+import functools
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from dumpd.store.folders import rank_folders
+from dumpd.store.format.records import CHARTER_FILE, JOURNAL_FILE
+
+LONG_JOURNAL_BYTES = 2**20
+
+
+class _Line(msgspec.Struct, gc=False):
+    step: int = -1
+    tensors: int = 0
+    bytes: int = 0
+    dropped: dict[str, int] | None = None
+
+
+_LINE = msgspec.json.Decoder(_Line)
+
+
+@dataclass
+class Totals:
+    """Of one journal, as far as it has been read."""
+
+    steps: int = 0
+    tensors: int = 0
+    bytes: int = 0
+    dropped: int = 0
+    _offset: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def read_on(self, journal: Path) -> "Totals":
+        with self._lock, contextlib.suppress(OSError, msgspec.DecodeError), journal.open("rb") as file:
+            file.seek(self._offset)
+            for text in file:
+                if not text.endswith(b"\n"):
+                    break
+                line = _LINE.decode(text)
+                self.steps = max(self.steps, line.step + 1)
+                self.tensors += line.tensors
+                self.bytes += line.bytes
+                self.dropped += sum(line.dropped.values()) if line.dropped else 0
+                self._offset += len(text)
+        return self
+
+
+def state_if_long(folder: Path) -> tuple[tuple[int, int], ...] | None:
+    """Changes with any journal, and with any file that comes or goes. None for a capture that is quick to read."""
+    try:
+        ranks = rank_folders(folder)
+        journals = [path.stat() for rank in ranks if (path := rank / JOURNAL_FILE).exists()]
+        if max((each.st_size for each in journals), default=0) < LONG_JOURNAL_BYTES:
+            return None
+        others = [path.stat() for path in (folder / CHARTER_FILE, *ranks) if path.exists()]
+    except OSError:
+        return None
+    return tuple((each.st_size, each.st_mtime_ns) for each in (*journals, *others))
+
+
+def totals_so_far(folder: Path, created: float) -> list[Totals]:
+    """For each rank of a capture that is recording. `created` tells it from an earlier one of its name."""
+    known = _totals(folder, created)
+    return [known.setdefault(rank.name, Totals()).read_on(rank / JOURNAL_FILE) for rank in rank_folders(folder)]
+
+
+@functools.lru_cache(maxsize=64)
+def _totals(folder: Path, created: float) -> dict[str, Totals]:
+    return {}

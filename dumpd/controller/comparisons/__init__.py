@@ -1,0 +1,1 @@
+"""Runs comparisons in worker processes, and keeps their results."""

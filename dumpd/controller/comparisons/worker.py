@@ -1,0 +1,91 @@
+"""One comparison or scan, in a process of its own. It reads its task on stdin, and reports on stdout in JSON Lines."""
+
+import contextlib
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from dumpd.analysis.scanning.scan import scan
+from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.measure.garbage import collect_seldom
+from dumpd.comparator.measure.rounds import Progress
+from dumpd.comparator.measure.scheduler import open_executor
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.model.records import Record
+from dumpd.comparator.pipeline.comparison import compare
+from dumpd.controller.leash import exit_with_parent
+from dumpd.core.errors import DumpdError
+from dumpd.report.json_lines import json_line
+from dumpd.store.capture import load
+
+_PROGRESS_SECONDS = 0.2
+_ELEMENT_BUDGET = 2**24
+"""Small, since every comparison pays for it and few reports are opened."""
+
+
+def main() -> None:
+    os.nice(10)  # A sidecar shares its cores with the served model.
+    collect_seldom()
+    task = json.loads(sys.stdin.readline())
+    exit_with_parent()
+    sys.stdout = sys.stderr  # A reference model may print, and the controller reads only reports.
+    reported_at = 0.0
+
+    def progress(fraction: float) -> None:
+        nonlocal reported_at
+        if time.monotonic() - reported_at > _PROGRESS_SECONDS:
+            reported_at = time.monotonic()
+            _report(progress=fraction)
+
+    illustrator = Illustrator(None, _ELEMENT_BUDGET)
+    try:
+        with Path(task["output"]).open("wb") as output:
+            for record in _records(task, progress, illustrator):
+                output.write(line := json_line(record))
+        Path(task["figures"]).write_bytes(msgspec.json.encode(illustrator.figures))
+        _report(summary=json.loads(line))
+    except BrokenPipeError:
+        pass  # The controller has gone, and the work with it.
+    except (DumpdError, OSError) as error:
+        _report(error=str(error))
+
+
+def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator) -> Iterator[Record]:
+    target, options = load(task["target"]), Options(**task["options"])
+    if task["reference"] is None and "baseline" not in task:
+        yield from scan(target, progress)
+        return
+    if task["reference"] is None:
+        baseline, noise = load(task["baseline"]), load(task["noise"]) if "noise" in task else None
+        folders = [each.path for each in (baseline, target, noise) if each]
+        with contextlib.closing(open_executor(task["scheduler"], folders)) as executor:
+            yield from compare(
+                baseline, target, options, progress, noise=noise, executor=executor, illustrator=illustrator
+            )
+        return
+    from dumpd.analysis.replay import replay
+
+    sys.path.append(task["started_in"])  # For a factory in the operator's own folder.
+    yield from replay(
+        target,
+        task["reference"],
+        options,
+        progress,
+        sensitivity=task["sensitivity"],
+        scratch=Path(task["scratch"]),
+        illustrator=illustrator,
+    )
+
+
+def _report(**news: Any) -> None:
+    print(json.dumps(news), file=sys.__stdout__, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,210 @@
+"""The socket that agents connect to. It sends each rank its whole desired state, on every command and heartbeat."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+
+import zmq
+import zmq.asyncio
+from fastapi.concurrency import run_in_threadpool
+from zmq.auth.asyncio import AsyncioAuthenticator
+
+from dumpd.controller.ranks.questions import Questions, Reply
+from dumpd.controller.ranks.roster import Rank, Roster
+from dumpd.core.errors import DumpdError
+from dumpd.protocol.curve import keys_from
+from dumpd.protocol.messages import (
+    HEARTBEAT_SECONDS,
+    MAX_MESSAGE_BYTES,
+    Answer,
+    Chunk,
+    Desired,
+    ProtocolError,
+    Receipt,
+    Result,
+    Status,
+    VersionError,
+    decode,
+    decode_header,
+)
+from dumpd.protocol.topics import Arguments, Topic
+
+logger = logging.getLogger("dumpd")
+
+_TICK_SECONDS = HEARTBEAT_SECONDS / 2
+_COMPLAINT_SECONDS = 30.0
+_MAX_COMPLAINTS = 8
+_MESSAGES_A_TURN = 32
+_MAX_CHUNKS_IN_MEMORY = 256
+_HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+
+
+class Hub:
+    def __init__(self, host: str, port: int, patience: float, token: str | None) -> None:
+        self.roster = Roster(patience)
+        self.desired_for: Callable[[Rank, int], Desired] = lambda rank, serial: Desired(serial=serial)
+        self.on_change: Callable[[Rank | None], None] = lambda rank: None
+        """Called with the rank that spoke, or with None as time passes."""
+        self.complaints: dict[str, float] = {}
+        """Why peers were turned away, and when that last happened."""
+        # Counted from the clock, so that an agent's answer to an earlier controller is never taken for a new one.
+        self._serial = time.time_ns() // 1000
+        self._changed = asyncio.Event()
+        self._questions = Questions()
+        self._chunks: set[asyncio.Task[None]] = set()
+        self._context = zmq.asyncio.Context()
+        self._socket = self._context.socket(zmq.ROUTER)
+        self._failures = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
+        self._authenticator = AsyncioAuthenticator(self._context)
+        self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
+        self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.setsockopt(zmq.RCVHWM, 16)
+        self._socket.setsockopt(zmq.BACKLOG, 4096)
+        self._socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
+        self._socket.setsockopt(zmq.IPV6, ":" in host)
+        if token is not None:
+            keys_from(token).secure_controller(self._socket)
+            self._authenticator.configure_curve_callback(credentials_provider=keys_from(token))
+            self._authenticator.start()
+        try:
+            self._socket.bind(f"tcp://{f'[{host}]' if ':' in host else host}:{port or '*'}")
+        except zmq.ZMQError as error:
+            self.close()
+            raise DumpdError(
+                f"Cannot listen for agents on {host}, port {port}: {zmq.strerror(error.errno or 0)}. "
+                "Stop what uses it, or choose another with --agent-port."
+            ) from None
+        self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+
+    async def run(self, collect: Callable[[Chunk, bytes], Awaitable[Receipt]]) -> None:
+        await asyncio.gather(self._listen(collect), self._beat(), self._watch_handshakes())
+
+    def close(self) -> None:
+        for task in self._chunks:
+            task.cancel()
+        self._socket.disable_monitor()
+        self._authenticator.stop()
+        self._context.destroy(linger=0)
+
+    async def roll_call(self, ranks: list[Rank], timeout: float | None = None) -> list[Rank]:
+        """Send these ranks their desired state and wait for their answers. Returns those that gave none."""
+        self._serial += 1
+        serial = self._serial
+        await self.publish(ranks)
+        await self.until(
+            lambda: all(rank.status.serial >= serial or not rank.alive for rank in ranks),
+            timeout or self.roster.patience,
+        )
+        return [rank for rank in ranks if rank.status.serial < serial]
+
+    async def ask(
+        self, ranks: list[Rank], topic: Topic[Arguments, Result], arguments: Arguments
+    ) -> list[Reply[Result]]:
+        """One reply for each rank, in their order. That of a rank which gave no answer says why."""
+        with self._questions.posed(ranks, topic, arguments) as inquiry:
+            await self.publish([rank for rank in ranks if rank.alive])
+            await self.until(inquiry.is_over, self.roster.patience)
+        # Not in asyncio's own threads, which a hung disk can use up.
+        return await run_in_threadpool(inquiry.replies)
+
+    async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while not condition():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            with contextlib.suppress(asyncio.TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), left)
+        return True
+
+    async def publish(self, ranks: Iterable[Rank]) -> None:
+        for rank in ranks:
+            desired = self.desired_for(rank, self._serial)
+            if questions := self._questions.open_for(rank):
+                desired = desired.model_copy(update={"questions": questions})
+            rank.connected &= await self._send(bytes.fromhex(rank.boot), desired)
+
+    async def _send(self, peer: bytes, message: Desired | Receipt) -> bool:
+        """False if the peer's connection has closed. A full queue loses nothing, since all is said again."""
+        try:
+            await self._socket.send_multipart([peer, message.encode()], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            return error.errno != zmq.EHOSTUNREACH
+        return True
+
+    async def _listen(self, collect: Callable[[Chunk, bytes], Awaitable[Receipt]]) -> None:
+        async def answer(peer: bytes, chunk: Chunk, data: bytes) -> None:
+            with contextlib.suppress(DumpdError):  # The disk is slow, and the rank will ask again.
+                await self._send(peer, await collect(chunk, data))
+
+        for count in itertools.count(1):
+            sender, message, *data = await self._socket.recv_multipart(copy=False)
+            try:
+                if not data:
+                    status = decode(Status, message.bytes)
+                    if not _was_handed_over(sender.bytes):
+                        self._notify(self.roster.hear(sender.bytes.hex(), status, time.monotonic()))
+                elif isinstance(header := decode_header(message.bytes), Answer):
+                    self._questions.hear(sender.bytes.hex(), header, data[0].bytes)
+                    self._wake_waiters()
+                elif len(self._chunks) < _MAX_CHUNKS_IN_MEMORY:
+                    task = asyncio.create_task(answer(sender.bytes, header, data[0].bytes))
+                    self._chunks.add(task)
+                    task.add_done_callback(self._chunks.discard)
+            except ProtocolError as error:
+                self._complain(f"Ignoring an agent at {_address_of(message)}. {error}")
+                if isinstance(error, VersionError):
+                    await self._send(sender.bytes, Desired(serial=self._serial))  # So that it can say so too.
+            if count % _MESSAGES_A_TURN == 0:
+                await asyncio.sleep(0)  # A steady stream of messages must not starve HTTP.
+
+    async def _beat(self) -> None:
+        while True:
+            slept_at = time.monotonic()
+            await asyncio.sleep(_TICK_SECONDS)
+            if (overslept := time.monotonic() - slept_at - _TICK_SECONDS) > _TICK_SECONDS:
+                self.roster.excuse(overslept, time.monotonic())
+            # Sending is also how a closed connection comes to light.
+            await self.publish(self.roster.to_address(time.monotonic()))
+            self.roster.age(now := time.monotonic())
+            self.complaints = {text: at for text, at in self.complaints.items() if now - at < _COMPLAINT_SECONDS}
+            self._notify(None)
+
+    async def _watch_handshakes(self) -> None:
+        while True:
+            await self._failures.recv_multipart()
+            self._complain("An agent failed its handshake. Give the agents and the controller the same DUMPD_TOKEN.")
+            await asyncio.sleep(0)
+
+    def _complain(self, complaint: str) -> None:
+        if complaint not in self.complaints:
+            if len(self.complaints) >= _MAX_COMPLAINTS:
+                return
+            logger.warning("%s", complaint)
+        self.complaints[complaint] = time.monotonic()
+
+    def _notify(self, rank: Rank | None) -> None:
+        try:
+            self.on_change(rank)
+        except Exception:
+            logger.exception("Could not apply a rank's status")
+        self._wake_waiters()
+
+    def _wake_waiters(self) -> None:
+        changed, self._changed = self._changed, asyncio.Event()
+        changed.set()
+
+
+def _was_handed_over(sender: bytes) -> bool:
+    """When a rank dials again, libzmq gives its old connection a made-up id, and still delivers what waited there."""
+    return sender.startswith(b"\0")
+
+
+def _address_of(frame: zmq.Frame) -> str:
+    try:
+        return str(frame.get("Peer-Address"))
+    except zmq.ZMQError:
+        return "an unknown address"

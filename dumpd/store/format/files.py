@@ -1,0 +1,87 @@
+"""Atomic writes and versioned JSON files, private to their owner and group."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import xxhash
+
+from dumpd.core.errors import UnreadableError
+from dumpd.store.format.records import FORMAT_VERSION, Charter, Manifest
+
+FOLDER_MODE = 0o770
+FILE_MODE = 0o660
+_BUFFER_BYTES = 2**20
+
+Versioned = TypeVar("Versioned", Manifest, Charter)
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def private_opener(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW, FILE_MODE)
+
+
+def make_folder(path: Path, *, parents: bool = False, exist_ok: bool = False) -> None:
+    if exist_ok and path.is_dir():
+        return
+    if parents:
+        make_folder(path.parent, parents=True, exist_ok=True)
+    path.mkdir(FOLDER_MODE, exist_ok=exist_ok)
+    # The usual umask would keep a controller and ranks that share only a group out of each other's folders.
+    with contextlib.suppress(OSError):
+        path.chmod(FOLDER_MODE | path.stat().st_mode & stat.S_ISGID)
+
+
+def file_checksum(path: Path, size: int, start: int = 0) -> str:
+    """Of the file's bytes from `start` up to `size`."""
+    digest = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        file.seek(start)
+        for offset in range(start, size, _BUFFER_BYTES):
+            digest.update(file.read(min(_BUFFER_BYTES, size - offset)))
+    return digest.hexdigest()
+
+
+def partial_path(path: Path) -> Path:
+    return path.with_name(f".{path.name}.partial")
+
+
+def write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
+    """The file appears whole under its name, or not at all."""
+    partial = partial_path(path)
+    try:
+        with open(partial, "wb", buffering=_BUFFER_BYTES, opener=private_opener) as file:
+            file.writelines(chunks)
+        partial.replace(path)
+    except BaseException:
+        partial.unlink(missing_ok=True)
+        raise
+
+
+def write_versioned(path: Path, record: Manifest | Charter) -> None:
+    write_atomically(path, [msgspec.json.encode(record), b"\n"])
+
+
+def read_versioned(path: Path, kind: type[Versioned]) -> Versioned:
+    try:
+        text = path.read_bytes()
+        version = msgspec.json.decode(text, type=_Version).format
+        if version > FORMAT_VERSION:
+            raise UnreadableError(
+                f"{path} has capture format {version}, and this dumpd reads up to {FORMAT_VERSION}. Upgrade dumpd."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
+
+
+def damaged(path: Path, cause: object) -> UnreadableError:
+    reason = cause.strerror if isinstance(cause, OSError) else cause
+    return UnreadableError(f"{path} cannot be read: {reason}. Copy the capture again, or record it again.")

@@ -1,0 +1,1 @@
+"""Reads each format that a capture may have."""

@@ -1,0 +1,1 @@
+"""Reads the folders that SGLang's dumper writes."""
