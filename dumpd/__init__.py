@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from dumpd.agent.agent import attach
-    from dumpd.agent.manual import dump, step
-    from dumpd.agent.record import record
-    from dumpd.agent.tags import context
+    from dumpd.agent.control.agent import attach
+    from dumpd.agent.control.record import record
+    from dumpd.agent.runtime.tags import context
+    from dumpd.agent.sources.dump import dump, step
     from dumpd.core.errors import DumpdError
     from dumpd.store.capture import load
     from dumpd_client import AsyncDumpClient, DumpClient
@@ -19,12 +19,12 @@ _HOMES = {
     "AsyncDumpClient": "dumpd_client",
     "DumpClient": "dumpd_client",
     "DumpdError": "dumpd.core.errors",
-    "attach": "dumpd.agent.agent",
-    "context": "dumpd.agent.tags",
-    "dump": "dumpd.agent.manual",
+    "attach": "dumpd.agent.control.agent",
+    "context": "dumpd.agent.runtime.tags",
+    "dump": "dumpd.agent.sources.dump",
     "load": "dumpd.store.capture",
-    "record": "dumpd.agent.record",
-    "step": "dumpd.agent.manual",
+    "record": "dumpd.agent.control.record",
+    "step": "dumpd.agent.sources.dump",
     "__version__": "dumpd_client._version",
 }
 

@@ -41,7 +41,7 @@ def _nothing_stays_compiled():
     """An agent warns of compiled code anywhere in its process."""
     yield
     if "torch._dynamo" in sys.modules:
-        from dumpd.agent.torch_private import has_compiled_anything
+        from dumpd.agent.runtime.torch_private import has_compiled_anything
 
         if has_compiled_anything():
             sys.modules["torch._dynamo"].reset()

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dumpd.agent.flatten import flatten
-from dumpd.agent.interception import Call, CallInterception
-from dumpd.agent.sites import Site
+from dumpd.agent.runtime.flatten import flatten
+from dumpd.agent.runtime.interception import Call, CallInterception
+from dumpd.agent.runtime.sites import Site
 from dumpd.store.format.records import Entry
 
 Lookup = Callable[[Entry, Tensor], Tensor | None]

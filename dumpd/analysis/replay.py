@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from dumpd.agent.record import record
-from dumpd.agent.sites import Site, find_sites
+from dumpd.agent.control.record import record
+from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.captured_values import CapturedValues
 from dumpd.analysis.forcing import Forcing
 from dumpd.analysis.passes import plan_passes

@@ -8,15 +8,15 @@ from collections.abc import Callable, Generator, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from dumpd.agent import adapters
-from dumpd.agent.packing import EngineStep
+from dumpd.agent.runtime import adapters
+from dumpd.agent.runtime.packing import EngineStep
 from dumpd.engines.imports import when_imported
 from dumpd.engines.startup import is_asked_for
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from dumpd.agent.tracker import Tracker
+    from dumpd.agent.session.tracker import Tracker
 
 Hook = Generator[Mapping[str, Any] | None, Any, Any]
 """Runs up to its `yield` before the call, and may yield keyword arguments to set. It is then sent the result, and may
@@ -140,7 +140,7 @@ class Adapter:
             f"dumpd's adapter does not fit {f'{self.package} {version}'.strip()} ({reason}). Capture is plain: it "
             "knows no requests, and takes warm-ups and padding for real. The docs list the versions that fit."
         )
-        if (trackers := sys.modules.get("dumpd.agent.tracker")) is not None:
+        if (trackers := sys.modules.get("dumpd.agent.session.tracker")) is not None:
             for tracker in trackers.trackers:
                 tracker.only_engine_steps = False
         if (discovery := sys.modules.get("dumpd.engines.discovery")) is not None and self.attaches_itself:
@@ -148,6 +148,6 @@ class Adapter:
 
 
 def _trackers_of(model: "nn.Module") -> list["Tracker"]:
-    from dumpd.agent.tracker import trackers_of
+    from dumpd.agent.session.tracker import trackers_of
 
     return trackers_of(model)

@@ -15,7 +15,7 @@ from typing import Any
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from dumpd.agent import adapters, torch_private
+from dumpd.agent.runtime import adapters, torch_private
 from dumpd.engines.startup import is_asked_for
 
 _SETTLED_CALLS = 16
@@ -42,7 +42,7 @@ class _Search:
         self.of_other_classes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
     def consider(self, model: nn.Module, *, is_called: bool) -> None:
-        from dumpd.agent.tracker import trackers_of
+        from dumpd.agent.session.tracker import trackers_of
 
         if id(model) in self.of_other_classes:
             return
@@ -102,7 +102,7 @@ def stand_down() -> None:
 
 
 def resume() -> None:
-    from dumpd.agent.tracker import trackers
+    from dumpd.agent.session.tracker import trackers
 
     _search.is_wanted = not trackers
     _set_watch()
@@ -110,7 +110,7 @@ def resume() -> None:
 
 def attach(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
     """False if the program has attached by itself."""
-    from dumpd.agent.agent import attach_found
+    from dumpd.agent.control.agent import attach_found
 
     return attach_found(model, only_engine_steps=only_engine_steps)
 

@@ -6,10 +6,10 @@ import weakref
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from dumpd.agent.recorder import Recorder
-from dumpd.agent.sites import find_sites
-from dumpd.agent.tags import current_tags
-from dumpd.agent.tracker import trackers
+from dumpd.agent.runtime.sites import find_sites
+from dumpd.agent.runtime.tags import current_tags
+from dumpd.agent.session.capture import Recorder
+from dumpd.agent.session.tracker import trackers
 
 _layers: "weakref.WeakKeyDictionary[Recorder, dict[int, int]]" = weakref.WeakKeyDictionary()
 

@@ -20,7 +20,7 @@ class PipeliningAdapter(Adapter):
                 self.wrap(module.PipelineStage, name, self._infer_shapes)
 
     def _infer_shapes(self, *_: Any, **__: Any) -> Hook:
-        from dumpd.agent.tracker import trackers
+        from dumpd.agent.session.tracker import trackers
 
         # Every one, since dumpd may have been given a part of the stage, or no model at all.
         with contextlib.ExitStack() as muted:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from dumpd.agent.packing import EngineStep, Packing
+from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.engines.adapter import Adapter, Hook
 
 _AXES = ("tp", "pp", "attn_dp", "attn_cp", "moe_ep")

@@ -20,7 +20,7 @@ class Dumper:
         **tags: Any,
     ) -> None:
         """The other parameters are named so that they do not become tags."""
-        from dumpd.agent.manual import dump
+        from dumpd.agent.sources.dump import dump
         from dumpd.engines.enclosing_layer import layer_tag
 
         if save:
@@ -41,7 +41,7 @@ class Dumper:
         """Tags what this thread captures from now on. None removes a tag."""
         from torch.compiler import is_dynamo_compiling
 
-        from dumpd.agent.tags import set_tags
+        from dumpd.agent.runtime.tags import set_tags
 
         if not is_dynamo_compiling():
             set_tags(tags)
@@ -50,7 +50,7 @@ class Dumper:
         self, _extractor: Callable[[Any], Mapping[str, Any]] | None = None, **tags: Any
     ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
         """A decorator that sets `tags`, or those that `_extractor` makes of the function's first argument."""
-        from dumpd.agent.tags import context
+        from dumpd.agent.runtime.tags import context
 
         def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
             @functools.wraps(function)
@@ -63,7 +63,7 @@ class Dumper:
         return decorate
 
     def step(self) -> None:
-        from dumpd.agent.manual import step
+        from dumpd.agent.sources.dump import step
 
         step()
 

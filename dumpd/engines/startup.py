@@ -28,7 +28,7 @@ def start_if_asked() -> None:
 def _patch(path: str) -> None:
     from pathlib import Path
 
-    from dumpd.agent import adapters
+    from dumpd.agent.runtime import adapters
     from dumpd.engines.patches import Patcher, read_patches
 
     try:
@@ -46,7 +46,7 @@ def _is_first_time(deed: str) -> bool:
 
 
 def _prepare(module: ModuleType) -> None:
-    from dumpd.agent import adapters
+    from dumpd.agent.runtime import adapters
 
     def load_adapter(package: ModuleType) -> None:
         adapters.load(package.__name__)

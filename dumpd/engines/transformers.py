@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
-from dumpd.agent.packing import EngineStep, Packing
+from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.engines.adapter import Adapter, Hook
 
 _BOOKKEEPING = frozenset(
@@ -35,7 +35,7 @@ class TransformersAdapter(Adapter):
 
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         """Its own tensor parallelism may keep plain shards, which have no mesh to ask."""
-        from dumpd.agent.snapshot import mesh_places
+        from dumpd.agent.staging.snapshot import mesh_places
 
         mesh = vars(model).get("_device_mesh") if model is not None else None
         return None if mesh is None else {"tp" if mesh.ndim == 1 else a: at for a, at in mesh_places(mesh).items()}
@@ -99,7 +99,7 @@ class TransformersAdapter(Adapter):
         yield None
 
     def _serve_one_by_one(self, runner: Any) -> Hook:
-        from dumpd.agent.tags import served_request
+        from dumpd.agent.runtime.tags import served_request
 
         def take_request(*_: Any, **__: Any) -> Hook:
             number, *_rest = yield None

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
-from dumpd.agent.packing import EngineStep, Packing
+from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.engines.adapter import Adapter, Hook
 
 # Parts of the second runner with which the batch does not say whose each row is.

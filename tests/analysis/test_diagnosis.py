@@ -9,9 +9,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dumpd.agent import torch_distributed
-from dumpd.agent.flight_recorder import groups_in, read_groups
-from dumpd.agent.torch_distributed import Registered
+from dumpd.agent.control.probes.flight_recorder import groups_in, read_groups
+from dumpd.agent.runtime import torch_distributed
+from dumpd.agent.runtime.torch_distributed import Registered
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
 from dumpd.protocol.topics import Call, Group, Look, Thread
 

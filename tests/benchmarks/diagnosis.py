@@ -6,9 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from dumpd.agent import torch_distributed
-from dumpd.agent.flight_recorder import read_groups
-from dumpd.agent.stacks import read_threads
+from dumpd.agent.control.probes.flight_recorder import read_groups
+from dumpd.agent.control.probes.stacks import read_threads
+from dumpd.agent.runtime import torch_distributed
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
 from dumpd.protocol.topics import Entry, Group, Look
 from tests.support import hangs

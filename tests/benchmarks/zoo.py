@@ -118,7 +118,11 @@ def main():
         cases = chosen(root, options)
         if not all(kept(folder, options) for *_, folder in cases):
             # Imported once here, and not again by each process.
-            for name in ("tests.support.zoo.pairs", "transformers.models.llama.modeling_llama", "dumpd.agent.record"):
+            for name in (
+                "tests.support.zoo.pairs",
+                "transformers.models.llama.modeling_llama",
+                "dumpd.agent.control.record",
+            ):
                 importlib.import_module(name)
         gc.freeze()  # Or each process would copy the parent's memory, by collecting it.
         report(each_apart(partial(run, options), cases, options.jobs, options.timeout), options)

@@ -111,7 +111,7 @@ class Engine:
     ],
 )
 def test_no_mistake_of_a_hook_reaches_the_engine(monkeypatch, code, result, fits):
-    monkeypatch.setattr("dumpd.agent.adapters.notices", [])
+    monkeypatch.setattr("dumpd.agent.runtime.adapters.notices", [])
     exec(f"def hook(x): {code}", names := {})
     (adapter := Adapter("ours")).wrap(engine := Engine(), "run", names["hook"])
     assert (engine.run(2), adapter.fits) == (result, fits)
@@ -126,7 +126,7 @@ def test_the_plugins_do_nothing_unless_dumpd_is_asked_for():
     finders = list(sys.meta_path)
     for group in ("vllm.general_plugins", "sglang.srt.plugins"):
         entry_points(group=group)["dumpd"].load()()
-    print(sys.meta_path == finders, "dumpd.agent.adapters" in sys.modules)
+    print(sys.meta_path == finders, "dumpd.agent.runtime.adapters" in sys.modules)
     """
     assert run_python(textwrap.dedent(code), DUMPD_JOB="set") == "True False\n"
 

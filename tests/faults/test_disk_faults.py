@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import dumpd
-from dumpd.agent import destination
+from dumpd.agent.output import destination
 from dumpd_client import ConflictError, ControllerError
 from tests.support.hosts import Host
 from tests.support.models import mlp

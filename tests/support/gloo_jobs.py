@@ -12,7 +12,7 @@ from tests.support.models import Function
 from tests.support.processes import new_job, wait_until
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "tests.support.hangs", "dumpd.agent.agent"])
+_context.set_forkserver_preload([__name__, "tests.support.hangs", "dumpd.agent.control.agent"])
 
 
 def _serve(pipe, rendezvous, rank, size, environment, options):

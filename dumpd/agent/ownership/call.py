@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ownership.marks import Marks
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from dumpd.agent import torch_private_dispatch as dispatch
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
 class FreshMemory:

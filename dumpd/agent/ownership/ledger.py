@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
 @dataclass

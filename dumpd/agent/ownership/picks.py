@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dumpd.agent import snapshot, torch_private
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks, merged, of_requests
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.staging import snapshot
 
 
 def indexed(call: OperatorCall, result: Tensor) -> Marks | None:

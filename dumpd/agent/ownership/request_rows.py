@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dumpd.agent import torch_private
-from dumpd.agent import torch_private_dispatch as dispatch
-from dumpd.agent.flatten import flatten
 from dumpd.agent.ownership.marks import Flags, Marks
+from dumpd.agent.ownership.rows import Rows, is_inside_experts, narrowed
 from dumpd.agent.ownership.screen import Screen
 from dumpd.agent.ownership.watch import Watch
-from dumpd.agent.packing import EngineStep
-from dumpd.agent.rows import Rows, is_inside_experts, narrowed
-from dumpd.agent.snapshot import UncapturableError
-from dumpd.agent.tags import current_request
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
+from dumpd.agent.runtime.flatten import flatten
+from dumpd.agent.runtime.packing import EngineStep
+from dumpd.agent.runtime.tags import current_request
+from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import is_of_head, last_word, role_by_name
 

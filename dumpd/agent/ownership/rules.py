@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ownership import picks
 from dumpd.agent.ownership.call import OperatorCall, tensors_in
 from dumpd.agent.ownership.marks import CONSTANT, Marks, merged, of_requests
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 Rule = Callable[[OperatorCall, Tensor], Marks | None]
 """Gives the marks of one result."""

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from dumpd.agent.plain_data import NOT_PLAIN, plain_data
-from dumpd.agent.sites import Site
+from dumpd.agent.runtime.plain_data import NOT_PLAIN, plain_data
+from dumpd.agent.runtime.sites import Site
 
 _USUAL = (0, 1, -1, "prefill", "decode", "extend", "draft", "verify")
 

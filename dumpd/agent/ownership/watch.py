@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dumpd.agent import torch_private
-from dumpd.agent import torch_private_dispatch as dispatch
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.fresh import FreshMemory
 from dumpd.agent.ownership.ledger import Ledger
 from dumpd.agent.ownership.marks import Flags, Marks
 from dumpd.agent.ownership.rules import rule_for, written_by
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
 class Watch(dispatch.QuietMode):

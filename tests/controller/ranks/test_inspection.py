@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from dumpd.agent import answers
-from dumpd.agent.link import Link
+from dumpd.agent.control.probes import answers
+from dumpd.agent.runtime.link import Link
 from dumpd_client import AsyncDumpClient, InvalidRequestError, NotFoundError
 from tests.support.models import Function, mlp
 from tests.support.processes import new_job, run_dumpd, wait_until

@@ -1,0 +1,188 @@
+"""Brings one rank in line with what the controller wants, and reports where it stands."""
+
+import functools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch import nn
+
+from dumpd.agent.output.destination import Destination, find_destination
+from dumpd.agent.output.spool import Parcel
+from dumpd.agent.output.uploader import Courier
+from dumpd.agent.planning.manifest import build_manifest
+from dumpd.agent.planning.plan import Plan
+from dumpd.agent.runtime import adapters
+from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site, find_sites
+from dumpd.agent.runtime.tags import tags_in_use
+from dumpd.agent.session.capture import Recorder
+from dumpd.agent.session.step import describe
+from dumpd.agent.session.tracker import Tracker
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError, InvalidValueError
+from dumpd.protocol.messages import Desired, Identity, Order, Phase, Ticket, WindowReport
+from dumpd.protocol.settings import DEFAULT_MAX_BYTES, Settings
+from dumpd.store.format.records import Manifest
+from dumpd.store.rank_writer import RankWriter
+
+_FINISHED_REPORTS_KEPT = 4
+_QUICK_TICK_SECONDS = 0.02
+_STEADY_TICK_SECONDS = 0.25
+"""Each tick takes the GIL from the model, so quick ones are kept for a capture's start and end."""
+_LAST_STEPS = 8
+_ABANDONED = "was stopped by a fault: the controller lost touch with a rank, or lost its record of this capture."
+
+
+@dataclass
+class _Attempt:
+    order: Order
+    seal_deadline: float
+    recorder: Recorder | None = None
+    parcel: Parcel | None = None
+    warnings: list[str] = field(default_factory=list)
+    failure: str | None = None
+
+    def is_written(self) -> bool:
+        return self.recorder is None or self.recorder.writer.done
+
+    def is_steady(self, counter: int) -> bool:
+        window = self.recorder.window if self.recorder else None
+        return window is not None and window.start is not None and not window.is_over(counter + _LAST_STEPS)
+
+    @property
+    def done(self) -> bool:
+        return self.is_written() and (self.parcel is None or self.parcel.is_gone)
+
+
+class Orders:
+    def __init__(self, tracker: Tracker, environment: Environment, courier: Courier) -> None:
+        self._tracker = tracker
+        self._environment = environment
+        self._courier = courier
+        self._attempts: dict[str, _Attempt] = {}
+
+    def apply(self, desired: Desired, model: nn.Module, identity: Identity) -> None:
+        order = desired.order
+        for token, attempt in self._attempts.items():
+            if attempt.recorder and not attempt.is_written() and (order is None or order.token != token):
+                if not attempt.recorder.window.was_halted:
+                    replaced: Literal["replaced"] | None = None if order is None else "replaced"
+                    attempt.recorder.disabled_as = replaced if token in desired.called_off else "failed"
+                self._tracker.halt(
+                    attempt.recorder, "disabled", None, None if token in desired.called_off else _ABANDONED
+                )
+        if order is None:
+            return
+        known = self._attempts.get(order.token)
+        if known is None and order.start is None:
+            finished = [token for token, attempt in self._attempts.items() if attempt.done]
+            for token in finished[:-_FINISHED_REPORTS_KEPT]:
+                del self._attempts[token]
+            self._attempts[order.token] = self._arm(order, model, identity)
+        elif known is not None and known.recorder and order.start is not None:
+            self._tracker.seal(known.recorder, order.start)
+
+    def tick(self) -> None:
+        for attempt in self._attempts.values():
+            recorder = attempt.recorder
+            if recorder and recorder.window.start is None and time.monotonic() > attempt.seal_deadline:
+                self._tracker.halt(recorder, "failed")
+                attempt.failure = "it was not sealed in time, and gave up."
+        self._tracker.tick()
+
+    @property
+    def seconds_until_tick(self) -> float:
+        unwritten = [each for each in self._attempts.values() if not each.is_written()]
+        if self._tracker.eager.captures or not all(each.is_steady(self._tracker.counter) for each in unwritten):
+            return _QUICK_TICK_SECONDS
+        return _STEADY_TICK_SECONDS if unwritten else math.inf
+
+    def wait_for_files(self, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        for attempt in self._attempts.values():
+            if attempt.recorder:
+                attempt.recorder.writer.join(max(0.0, deadline - time.monotonic()))
+        self._courier.stop(max(0.0, deadline - time.monotonic()))
+
+    def reports(self) -> list[WindowReport]:
+        return [self._report(attempt) for attempt in self._attempts.values()]
+
+    def _report(self, attempt: _Attempt) -> WindowReport:
+        report = functools.partial(WindowReport, token=attempt.order.token, name=attempt.order.name)
+        if attempt.recorder is None:
+            return report(phase="done", first=0, stop_reason="failed", failure=attempt.failure)
+        window, writer = attempt.recorder.window, attempt.recorder.writer
+        phase: Phase = "armed" if window.start is None else "recording"
+        # The controller takes back the order of a rank that is only flushing, which would stop its gradients.
+        if attempt.done or (window.is_over(self._tracker.counter) and not attempt.recorder.is_still_capturing):
+            phase = "done" if attempt.done else "flushing"
+        return report(
+            phase=phase,
+            first=window.first,
+            stop_reason=window.stop_reason if phase in ("flushing", "done") else None,
+            dropped=writer.dropped if phase == "done" else 0,
+            warnings=attempt.warnings,
+            fired=writer.account,
+            late=attempt.recorder.late_problem,
+            failure=attempt.failure or writer.failure,
+        )
+
+    def _arm(self, order: Order, model: nn.Module, identity: Identity) -> _Attempt:
+        attempt = _Attempt(order, seal_deadline=time.monotonic() + order.seal_within)
+        try:
+            plan, sites, attempt.warnings = self.draw_up(order.read_settings(), model, identity, order.token)
+            destination = find_destination(order, self._environment, timeout=order.seal_within / 4)
+            manifest = build_manifest(identity, plan.settings, sites, plan.selected)
+            attempt.recorder = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
+        except Exception as error:
+            attempt.failure = str(error) if isinstance(error, DumpdError) else f"arming failed with {describe(error)}."
+        return attempt
+
+    def draw_up(
+        self, settings: Settings, model: nn.Module, identity: Identity, token: str
+    ) -> tuple[Plan, list[Site], list[str]]:
+        """A capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
+        sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
+        for wanted in ("grads", "ops"):
+            if self._tracker.is_tapped and getattr(settings, wanted) and not settings.eager:
+                raise InvalidValueError(
+                    f'"{wanted}" cannot see into a compiled graph, and the model is attached with compiled=True. '
+                    f'Set "eager": true as well, or "{wanted}" to false.'
+                )
+        key = f"dumpd/{token}/{identity.replica}"
+        plan = Plan(self._capped(settings), sites, identity, self._environment.min_free_bytes, key)
+        return plan, sites, [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
+
+    def _doubts(self, plan: Plan) -> Iterator[str]:
+        """Why this capture may come out empty."""
+        if self._tracker.may_be_inside_a_graph and not plan.problems:
+            unseen = "The model has not been seen to run, and may be called from compiled code."
+            if not plan.settings.eager:
+                yield f"{unseen} {HOW_TO_SEE_COMPILED}."
+            elif plan.agreement_key:
+                yield f'{unseen} On several ranks "eager" needs dumpd attached to what torch.compile returned.'
+        knows_requests = "request_id" in tags_in_use or adapters.ask(lambda engine: engine.names_requests or None)
+        if plan.settings.request_id is not None and not knows_requests:
+            yield (
+                "Nothing here has named a request yet, so request_id may match no step. Serve with an engine that "
+                "dumpd has an adapter for, or wrap each request in dumpd.context(request_id=...)."
+            )
+
+    def _capped(self, settings: Settings) -> Settings:
+        """Whoever sized this rank's volume has the last word, and not whoever sends a command."""
+        if (ceiling := self._environment.max_bytes) is None:
+            return settings
+        return settings.model_copy(update={"max_bytes": min(int(ceiling), settings.max_bytes or DEFAULT_MAX_BYTES)})
+
+    def _open(self, attempt: _Attempt, destination: Destination, manifest: Manifest) -> RankWriter:
+        """On the writer's thread."""
+        folder, order = destination.folder, attempt.order
+        if destination.is_spool:
+            place = {"job": manifest.job, "replica": manifest.replica, "rank": manifest.rank}
+            ticket = Ticket.model_validate({**place, "name": order.name, "token": order.token})
+            attempt.parcel = Parcel.create(folder, ticket, attempt.is_written)
+            self._courier.take(attempt.parcel)
+            folder = attempt.parcel.lease.folder
+        return RankWriter(folder, manifest, makes_capture=False)

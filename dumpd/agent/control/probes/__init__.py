@@ -1,0 +1,1 @@
+"""Answers the controller's questions about this process, such as where it hangs."""

@@ -1,0 +1,153 @@
+"""Reads torch's flight recorder, and evens out how gloo and NCCL fill it."""
+
+import itertools
+import re
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+
+from dumpd.agent.runtime import torch_distributed
+from dumpd.agent.runtime.torch_distributed import SELF_RECORDING, Registered
+from dumpd.protocol.topics import Entry, Group
+
+Raw = Mapping[str, Any]
+
+_MAX_UNFINISHED = 2000
+_TITLE = re.compile(r"(?:[\w-]+:)?(?P<op>\S*)(?: \d+(?:->|<-)(?P<peer>\d+))?")
+_DTYPES = {
+    "Byte": "uint8",
+    "Char": "int8",
+    "Short": "int16",
+    "Int": "int32",
+    "Long": "int64",
+    "Half": "float16",
+    "Float": "float32",
+    "Double": "float64",
+    "ComplexHalf": "complex32",
+    "ComplexFloat": "complex64",
+    "ComplexDouble": "complex128",
+}
+_OFF = (
+    "torch's flight recorder is off, so collectives leave no record. Start the ranks with TORCH_FR_BUFFER_SIZE=2000, "
+    "or with TORCH_NCCL_TRACE_BUFFER_SIZE=2000 if their torch is older than 2.8."
+)
+
+
+def read_groups(limit: int) -> tuple[list[Group], list[str]]:
+    """Each group with its unfinished and last `limit` finished operations, and why any leave no record."""
+    before = torch_distributed.registered_groups()
+    dumps = {backend: torch_distributed.dump_recorder(backend) for backend in {each.backend for each in before}}
+    # Counters are read after the entries, so that they are never behind them.
+    after = torch_distributed.registered_groups()
+    groups: list[Group] = []
+    blind_spots: list[str] = []
+    for backend, dump in sorted(dumps.items()):
+        own = [each for each in after if each.backend == backend]
+        if not torch_distributed.is_safe_to_read(backend):
+            groups += (Group(**vars(each), reached=each.counter, is_unread=True) for each in own)
+            continue
+        if blind_spot := _blind_spot(backend, dump, [each for each in before if each.backend == backend]):
+            blind_spots.append(blind_spot)
+        groups += groups_in(backend, None if blind_spot else dump, own, limit)
+    return groups, list(dict.fromkeys(blind_spots))
+
+
+def _blind_spot(backend: str, dump: Raw | None, registered: list[Registered]) -> str | None:
+    if all(len(each.members) < 2 for each in registered):
+        return None
+    if dump is None:
+        return f"torch {torch.__version__} keeps no record of {backend}'s collectives. Use a newer one."
+    if backend not in SELF_RECORDING and not (dump.get("pg_config") or _entries_of(backend, dump)):
+        return (
+            f"The {backend} back end has left nothing in torch's flight recorder. "
+            "Use torch 2.15 or later, with TORCH_FR_BUFFER_SIZE=2000."
+        )
+    # The variable is read once and may have changed since. gloo notes a group when it is made, NCCL when it is used.
+    is_due = backend == "gloo" or any(each.counter for each in registered)
+    return _OFF if is_due and not (dump.get("pg_config") or dump.get("entries")) else None
+
+
+def _entries_of(backend: str, dump: Raw) -> list[Raw]:
+    return [raw for raw in dump.get("entries", ()) if raw["profiling_name"].startswith(f"{backend}:")]
+
+
+def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limit: int) -> list[Group]:
+    has_lost_entries = dump is None or any(raw["record_id"] for raw in dump.get("entries", ())[:1])
+    by_name: dict[str, list[Raw]] = {}
+    for raw in _entries_of(backend, dump or {}):
+        by_name.setdefault(raw["process_group"][0], []).append(raw)
+    groups = [_group(each, by_name.pop(each.name, []), has_lost_entries, limit) for each in registered]
+    strangers: dict[int, list[Raw]] = {}
+    for raw in itertools.chain(*by_name.values()):
+        strangers.setdefault(raw["pg_id"], []).append(raw)
+    for raws in strangers.values():
+        name, description = raws[-1]["process_group"]
+        stranger = _group(Registered(name, description, backend, [], None), raws, has_lost_entries, limit)
+        # One with a name has been destroyed. One without was made, or wrapped, behind torch.distributed's back.
+        if not name or any(entry.state == "unfinished" for entry in stranger.entries):
+            groups.append(stranger)
+    return groups
+
+
+def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: int) -> Group:
+    # After `destroy_process_group` a name is given out again, and the old group's entries stay.
+    newest = max((raw["pg_id"] for raw in raws), default=None)
+    raws = [raw for raw in raws if raw["pg_id"] == newest]
+    if raws and group.counter is not None and raws[-1]["collective_seq_id"] > group.counter:
+        raws = []
+    raws = _without_batches(raws, has_lost_entries)
+    reached = max((raw["collective_seq_id"] for raw in raws), default=group.counter if has_lost_entries else 0)
+    if group.backend != "gloo" and group.counter is not None:
+        reached = group.counter  # It also counts what a CUDA graph captured, and what still waits for its connection.
+    unfinished = [raw for raw in raws if _state(raw) == "unfinished"]
+    finished = [raw for raw in raws if _state(raw) != "unfinished"]
+    kept = sorted([*unfinished[:_MAX_UNFINISHED], *finished[::-1][:limit]], key=lambda raw: raw["record_id"])
+    return Group(**vars(group), reached=reached, entries=[_entry(raw, group.members) for raw in kept])
+
+
+def _without_batches(raws: list[Raw], has_lost_entries: bool) -> list[Raw]:
+    """NCCL's batch is entries that never retire, and then one without tensors which has the state of them all."""
+    kept: list[Raw] = []
+    for raw in raws:
+        if not raw["profiling_name"].endswith("coalesced") or raw["input_sizes"]:
+            kept.append(raw)
+        elif kept or not has_lost_entries:
+            batch: list[Raw] = []
+            while kept and all(kept[-1][key] == raw[key] for key in ("collective_seq_id", "p2p_seq_id")):
+                batch.insert(0, kept.pop())
+            state = {"state": raw["state"], "retired": raw["retired"]}
+            transfers: list[Raw] = [{**part, **state} for part in batch if part["is_p2p"]]
+            kept += transfers or [raw]
+    return kept
+
+
+def _state(raw: Raw) -> Literal["unfinished", "finished", "failed"]:
+    if raw["state"] == "completed":
+        return "finished"
+    if not raw["retired"]:
+        return "unfinished"
+    # Other back ends' entries may stay "scheduled", and retire however they end.
+    return "failed" if raw["profiling_name"].startswith(("nccl:", "xccl:")) else "finished"
+
+
+def _entry(raw: Raw, members: list[int]) -> Entry:
+    title = _TITLE.match(raw["profiling_name"])
+    assert title is not None
+    index = int(title["peer"]) if title["peer"] else len(members)
+    dtypes = dict.fromkeys(_DTYPES.get(name, name.lower()) for name in raw["input_dtypes"] or raw["output_dtypes"])
+    thread = str(raw.get("thread_id"))
+    return Entry(
+        order=raw["record_id"],
+        seq=raw["p2p_seq_id" if raw["is_p2p"] else "collective_seq_id"],
+        op=title["op"],
+        is_p2p=raw["is_p2p"],
+        peer=members[index] if index < len(members) else None,
+        input_sizes=raw["input_sizes"],
+        output_sizes=raw["output_sizes"],
+        dtype=", ".join(dtypes) or None,
+        state=_state(raw),
+        issued_at=raw["time_created_ns"] / 1e9,
+        duration=raw["duration_ms"] / 1000 if raw.get("duration_ms") else None,
+        thread=int(thread) if thread.isdecimal() else None,
+    )

@@ -1,0 +1,62 @@
+"""The Python stacks of this process. No source file is read, since a hung disk may be the very fault."""
+
+import sys
+import threading
+from types import FrameType
+
+from dumpd.agent.control.probes.bytecode import line_at, names_on_line
+from dumpd.agent.control.probes.idleness import read_roles, unfinished_tasks
+from dumpd.agent.runtime import torch_distributed
+from dumpd.agent.runtime.plain_data import plain_text
+from dumpd.agent.session.step_paths import Path, StepPaths, path_of
+from dumpd.protocol.topics import Call, Frame, Thread
+
+_MAX_FRAMES = 256
+_OTHER_WAITS = ("store", "fut")
+"""A store and a future also have a `wait` that is not written in Python."""
+
+
+def read_threads() -> list[Thread]:
+    """The main thread first, and without the one that asks."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    # Its own frame would refer to the others in a cycle, and keep the model's tensors until the collector runs.
+    frames = {ident: frame for ident, frame in sys._current_frames().items() if ident != threading.get_ident()}
+    return [
+        Thread(
+            id=ident,
+            name=plain_text(names.get(ident, f"thread {ident}")),
+            frames=_frames(path_of(frame)),
+            call=_call(frame),
+        )
+        for ident, frame in sorted(frames.items(), key=lambda item: item[0] != threading.main_thread().ident)
+    ]
+
+
+def read_threads_with_roles(paths: StepPaths, engine_is_idle: bool | None) -> list[Thread]:
+    """A task that still has a step's work in hand is listed as a thread."""
+    roles = read_roles(paths, engine_is_idle)
+    threads = [thread.model_copy(update={"role": roles.get(thread.id)}) for thread in read_threads()]
+    tasks = (
+        Thread(id=id(task), name=plain_text(task.get_name()), frames=_frames(stack), role="working")
+        for task, stack in unfinished_tasks(paths)
+    )
+    return [*threads, *tasks]
+
+
+def _frames(path: Path) -> list[Frame]:
+    return [
+        Frame(file=plain_text(code.co_filename), line=line_at(code, offset), function=plain_text(code.co_name))
+        for code, offset in path[-_MAX_FRAMES:]
+    ]
+
+
+def _call(frame: FrameType) -> Call | None:
+    return torch_distributed.call_in(frame) or (Call(op="wait") if _calls_native_wait(frame) else None)
+
+
+def _calls_native_wait(frame: FrameType) -> bool:
+    """As `work.wait()` does. One that is written in Python, such as an Event's, would have a frame of its own."""
+    if "wait" not in frame.f_code.co_names or frame.f_globals is vars(threading):
+        return False
+    names = names_on_line(frame.f_code, frame.f_lasti, with_variables=True)
+    return "wait" in names and not any(word in name.lower() for name in names for word in _OTHER_WAITS)

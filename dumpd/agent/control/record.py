@@ -1,0 +1,80 @@
+"""Capture without a controller: for scripts, notebooks and CI."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from dumpd.agent.planning.manifest import build_manifest
+from dumpd.agent.planning.plan import Plan
+from dumpd.agent.runtime import adapters
+from dumpd.agent.runtime.sites import check_model, find_sites
+from dumpd.agent.runtime.tags import tags_in_use
+from dumpd.agent.runtime.topology import check_parallel, identify
+from dumpd.agent.session.tracker import Tracker
+from dumpd.core.environment import read_environment
+from dumpd.core.errors import ConflictError
+from dumpd.core.wording import counted
+from dumpd.protocol.names import check_name
+from dumpd.protocol.settings import Settings
+from dumpd.protocol.validation import validated
+from dumpd.store.format.records import CHARTER_FILE
+from dumpd.store.rank_writer import RankWriter
+
+logger = logging.getLogger("dumpd")
+
+_watches: Counter[str] = Counter()
+"""For each path. With it, ranks that record together come to the same key in their store."""
+
+
+@contextmanager
+def record(
+    path: str | os.PathLike[str],
+    model: nn.Module | None = None,
+    *,
+    parallel: Mapping[str, tuple[int, int]] | None = None,
+    auto_step: bool = True,
+    **settings: Any,
+) -> Iterator[None]:
+    """Capture what runs inside the block into the folder `path`. Every rank passes the same path.
+
+    `settings` are the capture settings, such as `filter`. Unlike a live capture, this waits for the disk instead
+    of dropping tensors, and has no limit unless given one. Without a model, it captures `dump` calls alone.
+    """
+    chosen = validated(Settings, {"enable": True, **settings})
+    environment = read_environment()
+    adapters.active()
+    sites = [] if model is None else find_sites(check_model(model), sees_compiled=chosen.eager)
+    identity = identify(model, check_name(environment.job, "job"), check_parallel(parallel), environment.replica)
+    if not (chosen.enable and chosen.selects_rank(identity.rank)):
+        yield
+        return
+    if Path(path, CHARTER_FILE).exists():
+        raise ConflictError(f"{path} holds a capture that a controller made. Choose another path.")
+    name = os.fspath(path)
+    if chosen.trigger:
+        _watches[name] += 1
+    plan = Plan(chosen, sites, identity, shared_key=f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None)
+    folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites, plan.selected))
+    tracker = Tracker(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
+    recorder = tracker.arm(plan, lambda: folder)
+    writer, window = recorder.writer, recorder.window
+    try:
+        yield
+    finally:
+        tracker.close("closed")
+        writer.join(None)
+        warnings = [*plan.problems, *filter(None, [writer.failure, writer.account])]
+        if sites and not writer.selected:
+            warnings += plan.selection.warnings(sites, list(tags_in_use))
+        if window.stop_reason in ("max_bytes", "max_seconds"):
+            warnings.append(f"Stopped after {counted(window.steps, 'step')}, on reaching {window.stop_reason}.")
+        if writer.dropped:
+            warnings.append(f"Dropped {counted(writer.dropped, 'tensor')}. `dumpd show {path}` says why.")
+        for warning in dict.fromkeys(warnings):
+            logger.warning("dumpd: %s", warning)

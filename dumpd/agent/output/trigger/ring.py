@@ -1,0 +1,74 @@
+"""The last few steps of a watch, in memory that is bounded in bytes."""
+
+import itertools
+import time
+from dataclasses import dataclass, field
+
+from dumpd.agent.session.step import ENTRY_BYTES, Batch
+
+NO_ROOM = "the trigger's ring had no room for its values. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
+
+
+@dataclass
+class _Kept:
+    began_at: float = field(default_factory=time.monotonic)
+    batches: list[Batch] = field(default_factory=list)
+
+
+class Ring:
+    def __init__(self, keep: int, limit: int, spare_seconds: float) -> None:
+        """Steps stay for `spare_seconds` after they were last among the `keep` newest, as far as there is room.
+
+        That is the time in which word of another rank's firing must arrive.
+        """
+        self._keep = keep
+        self._limit = limit
+        self._spare_seconds = spare_seconds
+        self._steps: dict[int, _Kept] = {}
+        self._bytes = 0
+        self._last_forgotten = -1
+
+    def add(self, number: int, batch: Batch, *, is_aftermath: bool = False) -> None:
+        """What comes after a firing gets only the room that is left."""
+        if number > self._last_forgotten or number in self._steps:
+            self._steps.setdefault(number, _Kept()).batches.append(batch)
+            self._bytes += batch.cost
+        while len(self._steps) > self._keep and (self._bytes > self._limit or self._is_oldest_stale()):
+            self._forget(next(iter(self._steps)))
+        if is_aftermath and self._bytes > self._limit and number in self._steps:
+            self._shed_values(batch)
+            # Its statistics stay even so, which passes the limit by one step's entries at most.
+            return
+        # The newest values are those that led to a firing, so the oldest go first. Their statistics stay.
+        for held in (batch for kept in self._steps.values() for batch in kept.batches):
+            if self._bytes <= self._limit:
+                break
+            self._shed_values(held)
+        while len(self._steps) > 1 and self._bytes > self._limit:
+            self._forget(next(iter(self._steps)))
+
+    def end_at(self, last: int) -> None:
+        for number in [number for number in self._steps if number > last]:
+            self._bytes -= sum(batch.cost for batch in self._steps.pop(number).batches)
+
+    def take(self, number: int) -> list[Batch]:
+        return self._steps.pop(number, _Kept()).batches
+
+    def clear(self) -> None:
+        self._steps.clear()
+
+    def _is_oldest_stale(self) -> bool:
+        successor = next(itertools.islice(self._steps.values(), self._keep, None))
+        return time.monotonic() - successor.began_at >= self._spare_seconds
+
+    def _forget(self, number: int) -> None:
+        self._last_forgotten = max(self._last_forgotten, number)
+        self._bytes -= sum(batch.cost for batch in self.take(number))
+
+    def _shed_values(self, batch: Batch) -> None:
+        if batch.cost > (bare := ENTRY_BYTES * len(batch.items)):
+            for at, (entry, data) in enumerate(batch.items):
+                if data is not None and not entry.role:
+                    entry.dropped, batch.items[at] = NO_ROOM, (entry, None)
+            self._bytes -= batch.cost - bare
+            batch.cost = bare

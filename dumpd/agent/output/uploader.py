@@ -1,0 +1,147 @@
+"""Takes spooled files to the controller, on a thread and a connection of its own so that no command waits for them."""
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dumpd.agent.output.spool import SPOOL_FOLDER, Parcel, abandoned_parcels
+from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.warning_log import Complaints
+from dumpd.agent.session.step import describe
+from dumpd.core.environment import Environment
+from dumpd.core.errors import DumpdError
+from dumpd.protocol.messages import HEARTBEAT_SECONDS, Chunk, Receipt, Ticket, decode
+from dumpd.store.format.files import file_checksum
+
+_LARGEST_CHUNK = 512 * 2**10
+_SMALLEST_CHUNK = 16 * 2**10
+_RECEIPT_SECONDS = 5.0
+_POLL_SECONDS = 0.05
+
+
+class _RefusedError(DumpdError):
+    """The controller cannot take this parcel now, which says nothing of the others."""
+
+
+class _UnwantedError(DumpdError):
+    """The controller no longer has the capture."""
+
+
+class Courier:
+    """Its thread runs only while there is something to deliver."""
+
+    def __init__(self, environment: Environment, on_delivery: Callable[[], None]) -> None:
+        self.spool = environment.dir / SPOOL_FOLDER
+        self._environment = environment
+        self._on_delivery = on_delivery
+        self._parcels: list[Parcel] = []
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._stopping = threading.Event()
+        self._chunk_bytes = _LARGEST_CHUNK
+        self._complain = Complaints()
+
+    @property
+    def waiting_bytes(self) -> int:
+        return sum(parcel.waiting_bytes for parcel in list(self._parcels))
+
+    def take(self, *parcels: Parcel) -> None:
+        """Also with none, to look for what an earlier process left."""
+        with self._lock:
+            self._parcels += parcels
+            if self._thread is None:
+                thread = threading.Thread(target=self._run, name="dumpd-courier", daemon=True)
+                thread.start()
+                self._thread = thread
+
+    def stop(self, timeout: float) -> None:
+        """What is not delivered by then stays in the spool, for the job's next process on this host."""
+        if (thread := self._thread) is not None:
+            thread.join(timeout)
+            self._stopping.set()
+
+    def let_go_after_fork(self) -> None:
+        """A child that outlived its parent would keep the leases, and so keep a successor from delivering."""
+        for parcel in self._parcels:
+            parcel.lease.close()
+
+    def _run(self) -> None:
+        with contextlib.suppress(OSError):
+            self.take(*abandoned_parcels(self.spool, self._environment.job))
+        link: Link | None = None
+        while self._has_work():
+            try:
+                if not self._deliver(link := link or Link(self._environment, is_control=False)):
+                    self._stopping.wait(_POLL_SECONDS)
+            except Exception as error:
+                reason = str(error) if isinstance(error, DumpdError) else f"{describe(error)}."
+                self._complain(f"keeps captured files in {self.spool}, and will send them later. {reason}")
+                if link is not None:
+                    link.hang_up()
+                self._stopping.wait(HEARTBEAT_SECONDS)
+        if link is not None:
+            link.close()
+
+    def _has_work(self) -> bool:
+        with self._lock:
+            while self._stopping.is_set() and self._parcels:
+                self._parcels.pop().lease.close()
+            if not self._parcels:
+                self._thread = None
+            return bool(self._parcels)
+
+    def _deliver(self, link: Link) -> bool:
+        """One round over the parcels. Returns whether any had more."""
+        parcels, was_busy = list(self._parcels), False
+        held_up: Exception | None = None
+        for parcel in parcels:
+            parcel.measure_now_and_then()
+        for parcel in parcels:
+            was_written = parcel.is_written()
+            try:
+                had_more = parcel.deliver_more(functools.partial(self._send_file, link, parcel.ticket))
+            except _UnwantedError as refusal:
+                self._complain(f"discards its files of {parcel.ticket.job}/{parcel.ticket.name}. {refusal}")
+                had_more = False
+            except (_RefusedError, OSError) as error:
+                held_up = held_up or error
+                continue
+            was_busy |= had_more
+            if was_written and not had_more:
+                parcel.remove()
+                with self._lock:
+                    self._parcels.remove(parcel)
+                self._on_delivery()
+        if held_up and not was_busy:
+            raise held_up
+        return was_busy
+
+    def _send_file(self, link: Link, ticket: Ticket, path: Path, size: int, offset: int) -> None:
+        base, checksum = offset, file_checksum(path, size, offset)
+        with path.open("rb") as file:
+            while True:
+                file.seek(offset)
+                chunk = Chunk(ticket=ticket, file=path.name, size=size, checksum=checksum, offset=offset, base=base)
+                receipt = self._exchange(link, chunk.encode(), file.read(min(self._chunk_bytes, size - offset)))
+                if receipt.refusal:
+                    raise (_UnwantedError if receipt.is_final else _RefusedError)(receipt.refusal)
+                if (offset := receipt.have) >= size:
+                    return
+                if offset < base:  # The controller has lost what it had.
+                    base, checksum = 0, file_checksum(path, size)
+
+    def _exchange(self, link: Link, *frames: bytes) -> Receipt:
+        """One chunk is under way at a time, so that files never queue up in the network ahead of a heartbeat."""
+        deadline, is_sent = time.monotonic() + _RECEIPT_SECONDS, False
+        while (left := deadline - time.monotonic()) > 0 and not self._stopping.is_set():
+            is_sent = is_sent or link.send(*frames)
+            if answers := link.receive(left, until_writable=not is_sent):
+                if deadline - time.monotonic() > _RECEIPT_SECONDS * 3 / 4:
+                    self._chunk_bytes = min(_LARGEST_CHUNK, 2 * self._chunk_bytes)
+                return decode(Receipt, answers[-1])
+        # The link may only be too slow for a chunk of this size.
+        self._chunk_bytes = _SMALLEST_CHUNK
+        raise DumpdError("The controller does not answer.")

@@ -1,0 +1,1 @@
+"""Works out what a capture will keep: which modules, which tensors and which steps."""

@@ -1,0 +1,119 @@
+"""Walks nested arguments and results down to their tensors and plain values.
+
+It reads what a container holds, and calls none of its methods: a lazy one would run the user's code, which may draw
+random numbers. Even `isinstance` can do that, through a proxy's `__class__`.
+"""
+
+import contextlib
+import dataclasses
+import gc
+from collections import ChainMap, OrderedDict, UserDict
+from collections.abc import Iterable, Iterator, Mapping
+from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dumpd.agent.runtime.plain_data import NOT_PLAIN, plain_data, plain_text, stored_elements
+
+_MAX_DEPTH = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """An object that dumpd does not look into, such as a key-value cache."""
+
+    class_name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Lost:
+    reason: str
+
+
+_LEAVES = (np.ndarray, Opaque, Lost)
+
+
+def flatten(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Each leaf with its dotted name: a tensor, an array, plain data, `Opaque` or `Lost`."""
+    held = type(value)
+    if issubclass(held, _LEAVES) or (issubclass(held, Tensor) and not value.is_nested):
+        yield name, value
+    elif (data := plain_data(value)) is not NOT_PLAIN:
+        yield name, data
+    elif id(value) in ancestors or (members := _members(value)) is None:
+        yield name, Opaque(held.__name__)
+    elif isinstance(members, Lost):
+        yield name, members
+    elif len(ancestors) == _MAX_DEPTH:
+        yield name, Lost(f"it is nested more than {_MAX_DEPTH} deep")
+    else:
+        for place, (key, member) in enumerate(members):
+            member_name = f"{name}.{key if type(key) is int else _spelled(key, place)}"
+            if member is None or (type(member) is Tensor and not member.is_nested):
+                yield member_name, member
+            else:
+                yield from flatten(member_name, member, (*ancestors, id(value)))
+
+
+def _members(value: Any) -> Iterable[tuple[object, Any]] | Lost | None:
+    if (held := type(value)) is tuple:
+        return enumerate(value)
+    # A ModelOutput is both a mapping and a dataclass. As a mapping it leaves out its unset fields.
+    if issubclass(held, Mapping):
+        items = _stored_items(value)
+        return Lost(f"a {held.__name__} gives its values only by running code") if items is None else items
+    if issubclass(held, (list, tuple)):
+        return enumerate(stored_elements(value))
+    if issubclass(held, Tensor):
+        return enumerate(value.detach().unbind())
+    if issubclass(held, SimpleNamespace):
+        return list(_attributes(value).items())
+    if dataclasses.is_dataclass(held):
+        attributes = _attributes(value)
+        return [(field.name, attributes.get(field.name, _default(field))) for field in dataclasses.fields(held)]
+    return None
+
+
+def _stored_items(mapping: Any) -> list[tuple[object, Any]] | None:
+    """None for a mapping that keeps no dict of finished values."""
+    if (held := type(mapping)) is MappingProxyType:
+        return _stored_items(gc.get_referents(mapping)[0])
+    if issubclass(held, ChainMap):
+        layers = [_stored_items(each) for each in reversed(_attributes(mapping)["maps"])]
+        return None if None in layers else list({key: each for layer in layers for key, each in layer or ()}.items())
+    if issubclass(held, dict):
+        items = list(OrderedDict.items(mapping) if issubclass(held, OrderedDict) else dict.items(mapping))
+        if held.__getitem__ is dict.__getitem__:
+            return items
+    else:
+        dicts = [each for each in _attributes(mapping).values() if issubclass(type(each), dict)]
+        items = list(dict.items(dicts[0])) if len(dicts) == 1 else []
+        if not items and not (dicts and issubclass(held, UserDict)):
+            return None
+    return None if any(callable(each) for _, each in items) else items
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    """What the object holds, past any property or `__getattr__`."""
+    attributes: dict[str, Any] = {}
+    for base in type(value).__mro__:
+        for name, slot in vars(base).items():
+            if type(slot) in (MemberDescriptorType, GetSetDescriptorType) and name not in ("__class__", "__weakref__"):
+                with contextlib.suppress(AttributeError):
+                    found = slot.__get__(value)
+                    attributes.update(found if name == "__dict__" else {name: found})
+    return attributes
+
+
+def _default(field: "dataclasses.Field[Any]") -> Any:
+    return None if field.default is dataclasses.MISSING else field.default
+
+
+def _spelled(key: object, place: int) -> str:
+    if type(key) is str:
+        return plain_text(key)
+    if (data := plain_data(key)) is NOT_PLAIN:
+        return f"<{type(key).__name__} {place}>"
+    return str(tuple(data) if type(data) is list else data)

@@ -1,0 +1,114 @@
+"""Stands between a module and its callers, and leaves no trace when removed."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.torch_private import is_tracing
+
+Call = Callable[..., Any]
+Around = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Interception:
+    """Routes calls through `around(call, args, kwargs)`. Several can stack, and leave in any order."""
+
+    def __init__(self, module: nn.Module, attribute: str, default: Call, around: Around, *copiers: str) -> None:
+        """`copiers` name methods that copy the module's attributes. A copy must run its own, so they leave this out."""
+        self._module = module
+        self._attribute = attribute
+        self._default = default
+        self._inner: Call = vars(module).get(attribute) or default
+        self.__wrapped__: Call = getattr(module, attribute) or default
+        self._around: Around | None = around
+        self._guards = [
+            Interception(module, name, getattr(type(module), name).__get__(module), _copy_without_interceptions)
+            for name in copiers
+            if hasattr(type(module), name)
+        ]
+        vars(module)[attribute] = self
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or (around := self._around) is None or is_tracing():
+            return self._inner(*args, **kwargs)
+        return around(self._inner, args, kwargs)
+
+    def remove(self) -> None:
+        # Another library may have wrapped this object since. It then stays, and only passes calls on.
+        self._around = None
+        attributes = vars(self._module)
+        outer = attributes.get(self._attribute)
+        if outer is self:
+            self._uncover(attributes)
+        while isinstance(outer, Interception):
+            if outer._inner is self:
+                outer._inner = outer._default if self._inner is self._default else self._inner
+            outer = outer._inner
+        for guard in self._guards:
+            guard.remove()
+
+    def _uncover(self, attributes: dict[str, Any]) -> None:
+        if self._inner is self._default:
+            del attributes[self._attribute]
+        else:
+            attributes[self._attribute] = self._inner
+
+    # For classes that copy their attributes by their own means. A pickle must load without dumpd.
+    def __deepcopy__(self, memo: dict[int, Any]) -> Call:
+        return copy.deepcopy(self.__wrapped__, memo)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (self.__wrapped__,)
+
+
+def _copy_without_interceptions(copier: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _stripped(copier(*args, **kwargs))
+
+
+def _stripped(copied: Any) -> Any:
+    if type(copied) is tuple:
+        return tuple(map(_stripped, copied))
+    if type(copied) is dict:
+        copied = dict(copied)  # It may be the module's very own.
+    attributes = vars(copied) if isinstance(copied, nn.Module) else copied
+    for name in list(attributes) if type(attributes) is dict else ():
+        while isinstance(found := attributes.get(name), Interception) and found._attribute == name:
+            found._uncover(attributes)
+    return copied
+
+
+class CallInterception(Interception):
+    """Sees `module(...)` as the caller does: before any pre-hook, and after every hook."""
+
+    def __init__(self, module: nn.Module, around: Around) -> None:
+        plain = torch_private.plain_call(module)
+        super().__init__(module, torch_private.CALL_ATTRIBUTE, plain, around, torch_private.REPLICATE_METHOD)
+
+
+class ForwardInterception(Interception):
+    """Sees `module.forward(...)` too, which engines call directly. To introspection it is the method it replaces."""
+
+    def __init__(self, module: nn.Module, around: Around) -> None:
+        # Looked up on each call, so that a later patch of the class still takes effect.
+        is_method = inspect.isfunction(inspect.getattr_static(type(module), "forward", None))
+        default = self._class_forward if is_method else module.forward
+        pickler = "__getstate__" if type(module).__reduce__ is object.__reduce__ else "__reduce__"
+        super().__init__(module, "forward", default, around, torch_private.REPLICATE_METHOD, pickler)
+        self.__doc__ = self.__wrapped__.__doc__
+
+    def _class_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return type(self._module).forward(self._module, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        # Earlier releases of Dynamo would believe it, and then fail to trace `__call__`.
+        return type(self) if torch_private.is_dynamo_at_work() else self.__wrapped__.__class__

@@ -1,0 +1,102 @@
+"""What a module holds: its parameters, its buffers and its plain attributes. No code of the module's own runs."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.plain_data import plain_data, plain_text
+
+_MAX_ATTRIBUTES, _MAX_ITEMS, _MAX_CHARACTERS = 32, 8, 48
+_CACHE_DIMENSIONS = 3
+"""Requests, positions and channels. No table or statistic has as many."""
+
+
+@dataclass(frozen=True)
+class Holding:
+    key: str
+    tensor: Tensor
+    is_buffer: bool
+    is_computed: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of this rank's part. A lazy or a ragged tensor has none."""
+        with contextlib.suppress(Exception), torch_private.unobserved():
+            tensor = self.tensor
+            return tuple(
+                map(int, (torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor).shape)
+            )
+        return ()
+
+    @property
+    def is_packed(self) -> bool:
+        """Quantized weights are often kept as buffers, since they take no gradient."""
+        return self.tensor.dtype.itemsize == 1 and self.tensor.dtype is not torch.bool and len(self.shape) == 2
+
+    @property
+    def may_be_a_cache(self) -> bool:
+        return self.is_buffer and sum(size > 1 for size in self.shape) >= _CACHE_DIMENSIONS
+
+
+def can_be_called(module: nn.Module) -> bool:
+    owner = next(base for base in type(module).__mro__ if "forward" in vars(base))
+    return vars(owner)["forward"] is not nn.Module.forward or "forward" in vars(module)
+
+
+def holdings_of(module: nn.Module) -> list[Holding]:
+    """Also what it keeps in lists, dicts and other modules that have no `forward`."""
+    with contextlib.suppress(Exception):  # Another thread may be rebuilding the module.
+        return list(_holdings(_unwrapped(module), "", set()))
+    return []
+
+
+def scale_of(held: Holding, module: nn.Module) -> Holding | None:
+    """The tensor beside a weight in int8 or fp8 that turns it back into numbers, where that takes nothing else."""
+    if (dtype := held.tensor.dtype) is not torch.int8 and not (dtype.is_floating_point and dtype.itemsize == 1):
+        return None
+    beside = {each.key: each for each in holdings_of(module)}
+    if any("zero" in key for key in beside):
+        return None
+    keys = [f"{held.key}_{word}" for word in ("scale", "scales", "scale_inv")] + ["scale", "scales", "w_scale"]
+    return next((beside[key] for key in keys if key in beside and beside[key] is not held and key != held.key), None)
+
+
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """Such as an epsilon, a scale or a window."""
+    own = list(vars(_unwrapped(module)).items())
+    plain = [(key, value) for key, value in own if type(key) is str and key[:1] != "_" and _is_plain(value)]
+    return {plain_text(key): plain_data(value) for key, value in plain[:_MAX_ATTRIBUTES]}
+
+
+def _is_plain(value: object) -> bool:
+    """By exact types, since a subclass could run code of its own when it is read."""
+    if type(value) is tuple or type(value) is torch.Size:
+        return len(value) <= _MAX_ITEMS and all(type(item) is not tuple and _is_plain(item) for item in value)
+    if type(value) is str:
+        return len(value) <= _MAX_CHARACTERS
+    if type(value) is int:
+        return abs(value) < 2**63
+    return value is None or type(value) in (bool, float, np.float32, np.float64, np.int32, np.int64)
+
+
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while (wrapped := torch_private.wrapped_module(module)) is not None:
+        module = wrapped
+    return module
+
+
+def _holdings(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[Holding]:
+    seen.add(id(module))
+    for is_buffer, tensors in enumerate(torch_private.own_tensors(module)):
+        for key, tensor in tensors:
+            is_computed = torch_private.is_left_out_of_checkpoints(module, key)
+            yield Holding(plain_text(prefix + key), tensor, bool(is_buffer), is_computed)
+    for name, child in torch_private.children(module):
+        if id(child) not in seen and not can_be_called(inner := _unwrapped(child)):
+            yield from _holdings(inner, f"{prefix}{name}.", seen)

@@ -1,0 +1,104 @@
+"""The module tree, as the places where tensors can be captured."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from dumpd.agent.runtime import adapters, torch_private
+from dumpd.agent.runtime.module_state import can_be_called
+from dumpd.agent.runtime.plain_data import plain_text
+from dumpd.core.errors import InvalidValueError
+from dumpd.store.format.records import ModuleInfo
+
+HOW_TO_SEE_COMPILED = (
+    'Set "eager": true to run the captured steps eagerly, or attach with compiled=True before compiling'
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    module: nn.Module
+    """The outermost wrapper, which is what the parent calls."""
+    info: ModuleInfo
+    parameters: tuple[str, ...]
+    """The names of `forward`'s positional parameters."""
+    keywords: tuple[str, ...]
+    obstacle: str | None
+    """Why calls of this module cannot be seen, if so."""
+
+    @functools.cached_property
+    def prefix(self) -> str:
+        return f"{self.info.path}." if self.info.path else ""
+
+    def own_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """Also those that it keeps in a list or a dict, which is never called."""
+        inner = self.module
+        while (wrapped := torch_private.wrapped_module(inner)) is not None:
+            inner = wrapped
+        yield from inner.named_parameters(recurse=False)
+        for name, child in inner.named_children():
+            if isinstance(child, nn.ParameterList | nn.ParameterDict):
+                yield from child.named_parameters(name)
+
+
+def check_model(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InvalidValueError(f"dumpd needs a torch.nn.Module, and was given a {type(model).__name__}.")
+    return model
+
+
+def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
+    """Every module that can be called, the root first. A shared module appears once, under its first path."""
+    sites: list[Site] = []
+    seen: set[int] = set()
+    engines = adapters.active()
+
+    def hides_children(module: nn.Module) -> str | None:
+        if isinstance(module, torch.jit.ScriptModule):
+            return "they run inside TorchScript. Serve the model unscripted to capture them"
+        if isinstance(module, nn.DataParallel) and len(module.device_ids) > 1:
+            return "nn.DataParallel runs copies of them. Use one process per device to capture them"
+        if sees_compiled:
+            return None
+        is_compiled = torch_private.is_compiled(module) or adapters.ask(lambda it: it.is_compiled(module), engines)
+        return f"they run inside compiled code. {HOW_TO_SEE_COMPILED}" if is_compiled else None
+
+    def global_name(name: str, layer: nn.Module) -> str:
+        number = adapters.ask(lambda engine: engine.layer_number(layer), engines) if name.isdecimal() else None
+        return name if number is None else str(number)
+
+    def visit(module: nn.Module, path: str, parent: str | None, layer_id: int | None, obstacle: str | None) -> None:
+        seen.add(id(module))
+        inner, obstacle_within = module, obstacle or hides_children(module)
+        while (wrapped := torch_private.wrapped_module(inner)) is not None:
+            inner, obstacle_within = wrapped, obstacle_within or hides_children(wrapped)
+        forward = inspect.getattr_static(type(inner), "forward")
+        if parent is None or can_be_called(inner):
+            info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
+            sites.append(Site(module, info, *_parameter_names(forward), obstacle))
+            parent = path
+        for own_name, child in torch_private.children(inner):
+            if id(child) not in seen:
+                name = global_name(own_name, child) if layer_id is None else own_name
+                index = int(name) if layer_id is None and name.isdecimal() else layer_id
+                visit(child, plain_text(f"{path}.{name}" if path else name), parent, index, obstacle_within)
+
+    visit(root, "", None, None, None)
+    return sites
+
+
+@functools.lru_cache(maxsize=1024)
+def _parameter_names(forward: Callable[..., Any]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    try:
+        parameters = list(inspect.signature(forward).parameters.values())[1:]
+    except (TypeError, ValueError):
+        return (), ()
+    return (
+        tuple(p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)),
+        tuple(p.name for p in parameters if p.kind is p.KEYWORD_ONLY),
+    )

@@ -1,0 +1,247 @@
+"""The private torch APIs that following operators needs."""
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from dumpd.agent.runtime import torch_private
+
+_Key = torch._C.DispatchKey
+_keys_of_the_call = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
+_OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+_SHY_OF_MODES = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "pinverse")
+"""Under any mode the first three expect a backward pass, and work out vectors too, which rounds differently.
+The last turns autocast off for its parts, which a mode cannot tell."""
+
+MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
+"""In earlier releases, code that meets a mode is compiled again."""
+
+
+class QuietMode(TorchDispatchMode):
+    """Compiled code still runs compiled under it, and so rounds as it would without."""
+
+    supports_higher_order_operators = True
+
+    def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """Of an operator that had to run with the mode off. It must not raise."""
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def run_as_called(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs an operator that has come to a mode, just as it would have run without."""
+    with _as_at_the_call(func):
+        return func(*args, **kwargs)
+
+
+def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs a composite operator so that `mode` sees the operators that it is made of."""
+    push_mode(mode)
+    try:
+        # The first guard has torch take each part for a call of its own.
+        as_called = _as_at_the_call(func)
+        with _keys_of_the_call(), as_called:
+            return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+    finally:
+        remove_mode(mode)
+
+
+@functools.lru_cache(maxsize=4096)
+def has_parts(func: Any) -> bool:
+    """Whether `run_in_parts` gives its usual result."""
+    return _is_composite(func) and func.namespace == "aten" and func.__name__.partition(".")[0] not in _SHY_OF_MODES
+
+
+def _is_composite(func: Any) -> bool:
+    return _has_kernel(func, "CompositeImplicitAutograd") and not any(_has_kernel(func, key) for key in _OWN_KERNELS)
+
+
+def _has_kernel(func: Any, key: str) -> bool:
+    is_registered = hasattr(func, "_schema") and torch._C._dispatch_has_kernel(func.name())
+    return is_registered and torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), getattr(_Key, key))
+
+
+@functools.lru_cache(maxsize=4096)
+def _keys_for_its_parts(func: Any) -> Any:
+    """torch turns autocast, views' bookkeeping and conjugation off around a mode, as if they had been seen to.
+
+    An operator that calls others still needs them: a linear, which comes whole in inference mode, picks another
+    kernel if its transposed weight does not require a gradient.
+    """
+    undone = [key for key in ("AutocastCPU", "AutocastCUDA") if not _has_kernel(func, key)]
+    if (func.namespace != "aten" or _is_composite(func)) and not _has_kernel(func, "ADInplaceOrView"):
+        undone.append("ADInplaceOrView")
+    if has_parts(func):  # Each part must come to a mode with a note of the keys of its call.
+        undone.append("PythonTLSSnapshot")
+    keys = (torch._C.DispatchKeySet(getattr(_Key, key)) for key in (*undone, "Conjugate", "Negative", "ZeroTensor"))
+    return functools.reduce(operator.or_, keys)
+
+
+def _as_at_the_call(func: Any) -> Any:
+    if not hasattr(func, "_schema"):
+        return contextlib.nullcontext()
+    try:
+        with _keys_of_the_call():
+            were_on = _keys_for_its_parts(func) - torch._C._dispatch_tls_local_exclude_set()
+    except RuntimeError:  # The call came from Python, and not through the dispatcher, which turned nothing off.
+        return contextlib.nullcontext()
+    excluded = torch._C._dispatch_tls_local_exclude_set() - were_on
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
+
+
+@functools.cache
+def prepare_modes() -> object:
+    """Away from the serving thread, since a mode's first operator imports Dynamo, which takes seconds.
+
+    Returns a library, which unregisters its kernels when freed.
+    """
+    import torch._dynamo
+
+    library = torch.library.Library("aten", "IMPL")
+    for name in _SHY_OF_MODES:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl(name, functools.partial(_hidden_from_modes, getattr(torch.ops.aten, name).default), key)
+    return library
+
+
+def _hidden_from_modes(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """dumpd's modes see the operator whole, with the result that it has without them. For others nothing changes."""
+    hidden: list[QuietMode] = []
+    while (count := torch._C._len_torch_dispatch_stack()) and isinstance(
+        top := torch._C._get_dispatch_stack_at(count - 1), QuietMode
+    ):
+        hidden.append(top)
+        torch._C._pop_torch_dispatch_stack(None)
+    try:
+        result = func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+        for mode in hidden:
+            mode.note_result(func, args, kwargs, result)
+        return result
+    finally:
+        for mode in reversed(hidden):
+            push_mode(mode)
+
+
+def push_mode(mode: TorchDispatchMode) -> None:
+    """`with mode` also sets flags for the whole process, which two threads could leave set."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def remove_mode(mode: TorchDispatchMode) -> None:
+    """Modes that the model has entered since, and not left, stay."""
+    later = []
+    while torch._C._len_torch_dispatch_stack() and (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
+        later.append(top)
+    for other in reversed(later):
+        push_mode(other)
+
+
+def is_faking() -> bool:
+    """DTensor works out shapes by running operators on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@functools.lru_cache(maxsize=64)
+def runs_local_operators(tensor_class: type) -> bool:
+    return any(base.__name__ in ("DTensor", "AsyncCollectiveTensor") for base in tensor_class.__mro__)
+
+
+def operator_name(func: Any) -> str:
+    return str(func._schema.name if hasattr(func, "_schema") else f"higher_order::{func.name()}")
+
+
+def arguments_by_name(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return {each.name: value for each, value in zip(func._schema.arguments, args, strict=False)} | kwargs
+
+
+def arguments_with_defaults(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    return _defaults(func) | arguments_by_name(func, args, kwargs) if hasattr(func, "_schema") else {}
+
+
+@functools.lru_cache(maxsize=4096)
+def _defaults(func: Any) -> dict[str, Any]:
+    return {each.name: each.default_value for each in func._schema.arguments if each.has_default_value()}
+
+
+def argument_names(func: Any) -> set[str]:
+    return {each.name for each in func._schema.arguments} if hasattr(func, "_schema") else set()
+
+
+@functools.lru_cache(maxsize=4096)
+def written_arguments(func: Any) -> tuple[str, ...]:
+    """c10d's operators do not declare theirs."""
+    arguments = func._schema.arguments if hasattr(func, "_schema") else ()
+    return tuple(
+        each.name
+        for each in arguments
+        if (each.alias_info and each.alias_info.is_write) or (func.namespace == "c10d" and each.name.startswith("out"))
+    )
+
+
+def is_pointwise(func: Any) -> bool:
+    """Only some overloads of an operator carry the tag, and `max` has it for one that is no reduction."""
+    if not hasattr(func, "_schema"):
+        return False
+    packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), func.overloadpacket)
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    alike = (each for each in overloads if argument_names(each) - {"out"} == argument_names(func) - {"out"})
+    return any(torch.Tag.pointwise in each.tags for each in (func, *alike))
+
+
+@functools.lru_cache(maxsize=4096)
+def only_makes_a_view(func: Any) -> bool:
+    if not hasattr(func, "_schema"):
+        return False
+    changes_strides = torch.Tag.inplace_view in func.tags and not func.__name__.startswith(("set_", "resize"))
+    return changes_strides or (func.is_view and not _is_composite(func))
+
+
+def process_group_of(arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
+    """A collective's group, as its name and its ranks."""
+    group = arguments.get("process_group", arguments.get("group_name"))
+    if isinstance(group, str):
+        group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type,attr-defined]
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    return str(group.group_name), tuple(dist.distributed_c10d._world.pg_group_ranks.get(group, ()))  # type: ignore[union-attr,arg-type]
+
+
+def completion_of(result: Any) -> Callable[[], bool]:
+    """Whether a c10d operator's work is done. A back end that ran it on the model's own stream gives no work."""
+    boxed = result[-1] if isinstance(result, tuple) else result
+    work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
+    return (lambda: True) if work is None else work.is_completed
+
+
+def storage_address(tensor: Tensor) -> int:
+    local = torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
+    return int(local.untyped_storage()._cdata) if has_plain_storage(local) else id(local)
+
+
+def has_plain_storage(tensor: Tensor) -> bool:
+    is_wrapped = torch_private.has_own_dispatch(tensor) or not torch._C._has_storage(tensor)
+    return tensor.layout is torch.strided and not (is_wrapped or tensor.is_nested)
+
+
+def are_plain(types: Any, args: Any) -> bool:
+    """Others may have kernels of their own for a composite operator."""
+    return not types and all(has_plain_storage(each) and not each.is_quantized for each in args if type(each) is Tensor)
+
+
+def pin_address(tensor: Tensor) -> StorageWeakRef:
+    """While it lives, no other storage has this one's `storage_address`. The memory is freed as usual."""
+    return StorageWeakRef(tensor.untyped_storage())
+
+
+def is_freed(pin: Any) -> bool:
+    return bool(pin.expired())

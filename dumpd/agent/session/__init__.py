@@ -1,0 +1,1 @@
+"""Counts a model's steps, and begins and ends its captures and their steps."""

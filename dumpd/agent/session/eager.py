@@ -1,0 +1,116 @@
+"""The `eager` setting: which steps leave their compiled code, and the switch itself."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+
+from dumpd.agent.planning.window import Window
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.packing import EngineStep
+
+_POLL_SECONDS = 0.1
+
+
+class EagerSteps:
+    """Those of one capture. On a single rank they are just the captured ones."""
+
+    def __init__(self, window: Window, request: str | None) -> None:
+        self.window = window
+        self.request = request
+
+    def takes(self, counter: int, step: EngineStep) -> bool:
+        return (self.request is None or step.holds(self.request)) and self.window.admit(counter)
+
+    def is_sure_of(self, counter: int) -> bool:
+        """Whether it is known, before that step begins, that it will be taken."""
+        return self.request is None and self.window.covers(counter)
+
+    def follow(self, safe_step: Callable[[], int]) -> None:
+        """On the control thread. `safe_step` gives a step that no rank will reach before it has heard of it."""
+
+
+class AgreedEagerSteps(EagerSteps):
+    """Eager code may issue other collectives than compiled code, so ranks switch, and switch back, on the same step.
+
+    A stop reaches each rank at another step, and may reach only one. So both ends are agreed on through the process
+    group's store, which needs neither a collective nor the controller.
+    """
+
+    def __init__(self, captured: Window, request: str | None, key: str) -> None:
+        super().__init__(Window(captured.first, captured.length, captured.is_selective), request)
+        self._captured = captured
+        self._key = key
+        self._polled_at = 0.0
+
+    def takes(self, counter: int, step: EngineStep) -> bool:
+        # Selective windows must note the steps before the seal too, to count as the other ranks do.
+        return super().takes(counter, step) and self.window.start is not None
+
+    def is_sure_of(self, counter: int) -> bool:
+        return False
+
+    def follow(self, safe_step: Callable[[], int]) -> None:
+        window, captured = self.window, self._captured
+        has_news = (captured.start is not None and window.start is None) or captured.was_halted
+        if window.was_halted or not (has_news or time.monotonic() - self._polled_at >= _POLL_SECONDS):
+            return
+        self._polled_at = time.monotonic()
+        if window.start is None and (start := self._agreed("start", captured.start)) is not None:
+            window.seal(start)
+        if (end := self._agreed("end", safe_step() if captured.was_halted else None)) is not None:
+            window.halt(end, "disabled")
+
+    def _agreed(self, what: str, own: int | None) -> int | None:
+        try:
+            agreed = torch_private.first_proposal(f"{self._key}/{what}", None if own is None else str(own))
+        except Exception:  # The store has gone, and with it the other ranks.
+            return own
+        return int(agreed) if agreed else None
+
+
+class EagerSwitch:
+    """One model's. The tracker's lock guards it."""
+
+    def __init__(self) -> None:
+        self.captures: list[EagerSteps] = []
+        self.is_on = False
+        self.root_is_visible = False
+        """Whether the root has run outside any graph. If not, it can only be reached by switching ahead of it."""
+
+    def begin_step(self, counter: int, step: EngineStep, *, is_in_use: bool) -> None:
+        """`is_in_use`: another thread is inside a captured step, which must end as it began."""
+        taken = [steps.takes(counter, step) for steps in self.captures]
+        self._turn(any(taken) or (is_in_use and self.is_on))
+
+    def between_steps(self, counter: int) -> None:
+        """Not to be called ahead of a backward pass, which must recompute in the way that it computed."""
+        self.captures = [steps for steps in self.captures if not steps.window.is_over(counter)]
+        self._turn(not self.root_is_visible and any(steps.is_sure_of(counter) for steps in self.captures))
+
+    def close(self) -> None:
+        self.captures = []
+        self._turn(False)
+
+    def _turn(self, on: bool) -> None:
+        self.is_on = on
+        with _lock:
+            (_holders.add if on else _holders.discard)(self)
+            if _holders and not _undo:
+                _undo.extend(filter(None, [torch_private.force_eager()]))
+            elif _undo and not _holders:
+                _undo.pop()()
+
+
+# The switch holds for the whole process.
+_lock = threading.Lock()
+_holders: set[EagerSwitch] = set()
+_undo: list[Callable[[], None]] = []
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_after_fork)

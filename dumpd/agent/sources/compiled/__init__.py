@@ -1,0 +1,1 @@
+"""Captures module calls from inside a compiled graph, for `attach(compiled=True)`."""

@@ -1,0 +1,1 @@
+"""Captures gradients, weights and the optimizer's state."""

@@ -1,0 +1,34 @@
+"""Bounds, in bytes, what has been captured and not yet written."""
+
+import threading
+
+from dumpd.agent.staging.arena import Arena
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.used = 0
+        self._lock = threading.Lock()
+        self._freed = threading.Condition(self._lock)
+        self.arena = Arena(lambda: limit - self.used)
+
+    def take(self, size: int, *, overdraw: bool = False) -> bool:
+        with self._lock:
+            if self.used + size > self.limit and not overdraw:
+                return False
+            self.used += size
+            return True
+
+    def wait_and_take(self, size: int, timeout: float) -> bool:
+        """An item larger than the whole budget gets in when it is alone."""
+        with self._freed:
+            if not self._freed.wait_for(lambda: self.used + size <= self.limit or not self.used, timeout):
+                return False
+            self.used += size
+            return True
+
+    def give_back(self, size: int) -> None:
+        with self._freed:
+            self.used -= size
+            self._freed.notify_all()

@@ -1,0 +1,120 @@
+"""Reads a weight a few rows at a time, while the model may be using it, replacing it or freeing its memory."""
+
+import contextlib
+import functools
+import itertools
+import math
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dumpd.agent.staging import cuda, snapshot
+from dumpd.agent.staging.chunks import flat_chunks
+from dumpd.store.format.dtypes import Array
+
+Block = Array | Tensor
+
+_HOST_ELEMENTS = 2**18
+"""A block stays in the cache between passes, and copying it holds the GIL for a tenth of a millisecond."""
+_DEVICE_ELEMENTS = 2**22
+"""Bounds the temporaries, which come out of the model's own memory."""
+_MAX_ROWS = 2**10
+"""A longer sum in float32 would round enough to pass for a difference."""
+
+
+def blocks_of(tensor: Tensor, width: int) -> Iterator[Block]:
+    """Its values in float32, as whole rows of `width`. On the host they are numpy's, which starts no threads."""
+    rows = min(max(1, (_HOST_ELEMENTS if tensor.is_cpu else _DEVICE_ELEMENTS) // width), _MAX_ROWS)
+    if _is_plain_memory(tensor):
+        for start in range(0, tensor.numel(), rows * width):
+            values = _numbers(_copied(tensor, start, start + rows * width), tensor.dtype)
+            yield values.astype(np.float32, copy=False).reshape(-1, width)
+    else:
+        for chunk in flat_chunks(_pinned(tensor), rows * width):
+            yield chunk.float().reshape(-1, width)
+
+
+def values_of(tensor: Tensor) -> Array:
+    """All of a small tensor, flat and on the host."""
+    if _is_plain_memory(tensor):
+        return _numbers(_copied(tensor, 0, tensor.numel()), tensor.dtype)
+    return _pinned(tensor).to("cpu", copy=True).double().reshape(-1).numpy()
+
+
+def ends_of(tensor: Tensor, count: int) -> bytes:
+    """Its first and last elements in memory, which change when it is loaded again or trained."""
+    size = tensor.numel()
+    if not (size and tensor.is_contiguous()):
+        return b""
+    if _is_plain_memory(tensor):
+        return _copied(tensor, 0, count) + _copied(tensor, max(0, size - count), size)
+    flat = snapshot.as_integers(_pinned(tensor)).view(-1)
+    return torch.cat([flat[:count], flat[-count:]]).cpu().numpy().tobytes()
+
+
+def in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
+    """A transposed weight is read as it lies. The list has the weight's own axis for each of the result's."""
+    if tensor.is_contiguous():
+        return tensor, list(range(tensor.ndim))
+    order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
+    return tensor.permute(order), order
+
+
+def squarest_split(shape: tuple[int, ...]) -> int:
+    """How many leading axes count as rows, so that the rows' and the columns' sums take the least memory."""
+    return min(range(1, len(shape)), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
+
+
+def beside_the_model(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    """For a background thread: a CUDA stream of its own, so that the model's kernels never queue behind its work."""
+    torch.cuda.set_device(device)  # Otherwise this thread would make a context on device 0.
+    cuda.allow_waiting_beside_graph_capture(threading.current_thread())
+    return torch.cuda.stream(_side_stream(device))
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _is_plain_memory(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.is_contiguous()
+
+
+def _copied(tensor: Tensor, start: int, stop: int) -> bytes:
+    """FSDP frees a weight's memory between any two lines of this thread, and reading it then would be a crash.
+
+    So one call checks the storage and copies from it. It runs only C iterators, and never lets go of the GIL.
+    """
+    storage, size = tensor.untyped_storage(), tensor.element_size()
+    place = storage.data_ptr(), storage.nbytes()
+    memory = snapshot.memory_of(tensor)[start * size : stop * size]
+    kind = torch._C.StorageBase
+    places = zip(map(kind.data_ptr, [storage]), map(kind.nbytes, [storage]), strict=True)  # type: ignore[attr-defined]
+    if (copy := next(map(bytes, itertools.compress([memory], map(place.__eq__, places))), None)) is None:
+        raise snapshot.UncapturableError("its storage was freed")
+    return copy
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """A view that keeps its address if the storage is resized. A kernel that met a null one would end the process."""
+    if not tensor.is_cuda:
+        return tensor
+    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return empty.set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _numbers(data: bytes, dtype: torch.dtype) -> Array:
+    if dtype is torch.bfloat16:
+        return np.left_shift(np.frombuffer(data, np.uint16), 16, dtype=np.uint32).view(np.float32)
+    if dtype.is_floating_point and dtype.itemsize == 1:
+        return _every_value(dtype).take(np.frombuffer(data, np.uint8))
+    return np.frombuffer(data, snapshot.dtype_name(dtype))
+
+
+@functools.cache
+def _every_value(dtype: torch.dtype) -> Array:
+    return torch.arange(256, dtype=torch.uint8, device="cpu").view(dtype).float().numpy()
