@@ -52,7 +52,7 @@ def replay(
 
     if sensitivity not in (choices := get_args(Sensitivity)):
         raise InvalidValueError(f"The sensitivity {sensitivity!r} is not known. Choose from: {', '.join(choices)}.")
-    from dumpd.analysis.replay import replay as run
+    from dumpd.analysis.replay.replay import replay as run
     from dumpd.cli.drawings import Drawings
     from dumpd.comparator.explain.tokenizer import load_decoder
 

@@ -19,7 +19,7 @@ def scan(
 ) -> None:
     """Name the module and rank where NaN or Inf arose. Exits 0 for none, 1 for some, 2 for incomplete or an error."""
     options = flags.options_from(dict(locals()), None)
-    from dumpd.analysis.scanning.scan import scan as run
+    from dumpd.analysis.scan.scan import scan as run
     from dumpd.cli.drawings import Drawings
     from dumpd.store.capture import load
 

@@ -14,7 +14,7 @@ import torch
 
 import dumpd
 from dumpd.analysis.export import Export
-from dumpd.analysis.scanning.scan import scan
+from dumpd.analysis.scan.scan import scan
 from dumpd.demo.small_llama import SmallLlama
 from tests.benchmarks.timing import conditions, spread
 from tests.support import memory

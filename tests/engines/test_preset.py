@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, during, recorded
 from tests.support.vllm_shaped import like_vllms, prefill, reference

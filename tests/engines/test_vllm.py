@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, recorded
 from tests.support.processes import Controller, wait_until

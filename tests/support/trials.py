@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pipeline.comparison import compare
 from tests.support.bugs import BUGS, Site

@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from dumpd.analysis.scanning.scan import scan
+from dumpd.analysis.scan.scan import scan
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.measure.garbage import collect_seldom
 from dumpd.comparator.measure.rounds import Progress
@@ -69,7 +69,7 @@ def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator)
                 baseline, target, options, progress, noise=noise, executor=executor, illustrator=illustrator
             )
         return
-    from dumpd.analysis.replay import replay
+    from dumpd.analysis.replay.replay import replay
 
     sys.path.append(task["started_in"])  # For a factory in the operator's own folder.
     yield from replay(

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dumpd
-from dumpd.analysis.reference import hold_in
+from dumpd.analysis.replay.reference import hold_in
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
 from dumpd.comparator.pairing.presets.vllm import across_engines
 from tests.support.captures import during, new_folder, recorded

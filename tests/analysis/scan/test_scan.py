@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import dumpd
-from dumpd.analysis.scanning.scan import scan
+from dumpd.analysis.scan.scan import scan
 from dumpd_client import NotFoundError
 from tests.support import nans
 from tests.support.captures import Report, dumped, during, new_folder, recorded

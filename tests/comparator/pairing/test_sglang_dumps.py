@@ -17,7 +17,7 @@ from dumpd.store.folders import find_capture
 from tests.support.captures import compared, in_steps, new_folder, recorded
 from tests.support.models import Function
 
-SHARED = Path(__file__).parents[3] / "shared" / "sglang"
+SHARED = Path(__file__).parents[4] / "shared" / "sglang"
 torch.manual_seed(0)
 HIDDEN = torch.randn(64, 32)
 

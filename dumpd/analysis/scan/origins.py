@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from dumpd.analysis.scanning.operators import kind_of
-from dumpd.analysis.scanning.sightings import Sighting
+from dumpd.analysis.scan.operators import kind_of
+from dumpd.analysis.scan.sightings import Sighting
 from dumpd.store.format.records import Entry, Group
 from dumpd.store.format.roles import last_word
 

@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 import dumpd
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.demo.small_llama import SmallLlama
 from tests.support.captures import compared, new_folder

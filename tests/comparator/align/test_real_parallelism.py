@@ -19,7 +19,7 @@ pytestmark = pytest.mark.models
 
 def run_ranks(program, size, folder):
     command = [sys.executable, "-m", f"tests.support.{program}", folder]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(size)]
+    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[3]) for rank in range(size)]
     try:
         assert [rank.wait() for rank in ranks] == [0] * size
     finally:

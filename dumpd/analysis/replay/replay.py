@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from dumpd.agent.control.record import record
 from dumpd.agent.runtime.sites import Site, find_sites
-from dumpd.analysis.captured_values import CapturedValues
-from dumpd.analysis.forcing import Forcing
-from dumpd.analysis.passes import plan_passes
-from dumpd.analysis.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
-from dumpd.analysis.stability import unstable_modules
+from dumpd.analysis.replay.captured_values import CapturedValues
+from dumpd.analysis.replay.forcing import Forcing
+from dumpd.analysis.replay.passes import plan_passes
+from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
+from dumpd.analysis.replay.stability import unstable_modules
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.measure.rounds import Progress

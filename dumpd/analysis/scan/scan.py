@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from dumpd.analysis.scanning.explaining import cause_of, holding
-from dumpd.analysis.scanning.origins import onsets_in
-from dumpd.analysis.scanning.sightings import Sighting, sightings_of
+from dumpd.analysis.scan.explaining import cause_of, holding
+from dumpd.analysis.scan.origins import onsets_in
+from dumpd.analysis.scan.sightings import Sighting, sightings_of
 from dumpd.comparator.explain.gaps import Gaps
 from dumpd.comparator.explain.summary import summary_of
 from dumpd.comparator.measure.rounds import Progress

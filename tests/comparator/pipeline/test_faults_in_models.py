@@ -8,7 +8,7 @@ import torch
 import transformers
 from torch import nn
 
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import Report, compared, during, recorded
 from tests.support.models import Function

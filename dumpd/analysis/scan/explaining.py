@@ -2,9 +2,9 @@
 
 import math
 
-from dumpd.analysis.scanning.operators import kind_of
-from dumpd.analysis.scanning.origins import Onset, place_of, senders_of
-from dumpd.analysis.scanning.sightings import Sighting
+from dumpd.analysis.scan.operators import kind_of
+from dumpd.analysis.scan.origins import Onset, place_of, senders_of
+from dumpd.analysis.scan.sightings import Sighting
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, numbered
 from dumpd.store.format.records import OWN_SUFFIX, Manifest

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from dumpd.analysis.replay import replay
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
 from dumpd_client import DumpClientError
