@@ -71,9 +71,13 @@ def test_weights_may_drift_where_only_some_of_training_is_captured(tmp_path, set
     assert compared(*runs).verdict == "match"
 
 
-def test_runs_that_drift_far_apart_are_not_called_wrong(tmp_path):
-    unstable = functools.partial(torch.optim.RMSprop, lr=0.1)
-    runs = [trained(tmp_path, build(attention=each), steps=6, optimizer=unstable) for each in ("sdpa", "eager")]
+@pytest.mark.parametrize(
+    ("kind", "optimizer", "rate"),
+    [("llama", "RMSprop", 0.1), ("llama", "RMSprop", 0.4), ("gpt2", "RMSprop", 0.16), ("bert", "Adam", 0.13)],
+)
+def test_runs_that_blow_up_are_not_called_wrong(tmp_path, kind, optimizer, rate):
+    unstable = functools.partial(getattr(torch.optim, optimizer), lr=rate)
+    runs = [trained(tmp_path, build(kind, each), steps=4, optimizer=unstable) for each in ("sdpa", "eager")]
     assert compared(*runs).cause is None
 
 

@@ -51,14 +51,21 @@ class Updates:
         self._by_module: dict[str | None, list[TensorMeasurement]] = {}
         """This round's weights that agree."""
         self._replica: object = None
+        self._first_size = self._size = 0.0
+        """Of the baseline's largest activation: before the weights had drifted, and in any round so far."""
 
     def begin(self, round: Round) -> None:
         if round.place.replica is not self._replica:
             self._replica, self.noise, self._weights, self._gradients = round.place.replica, 0.0, {}, {}
+            self._size = 0.0
+        if not self._noise_before:
+            self._first_size = self._size
         self._earlier, self._by_module, self._noise_before = dict(self._weights), {}, self.noise
 
     def learn(self, value: Measurement, decision: Decision) -> None:
-        if (entry := value.entry).kind == "param" and value.tensor:
+        if (entry := value.entry).kind == "output" and value.tensor and value.is_activation:
+            self._size = max(self._size, value.size)
+        elif entry.kind == "param" and value.tensor:
             self._weights[entry.name] = value.tensor
             for module in (entry.module, entry.parent):  # A parent may use its child's weight by itself.
                 self._by_module.setdefault(module, []).extend([] if decision.differs else [value.tensor])
@@ -110,6 +117,9 @@ class Updates:
         """Training amplifies rounding from step to step, until a difference of that size proves nothing."""
         if not (noise := self._noise_before) or value.tensor is None or decision.limit is None or decision.fault:
             return None
+        if self._first_size and value.entry.kind != "param":
+            # A softmax multiplies an error by the size of its scores, which are products of two activations.
+            noise *= (self._size / self._first_size) ** 2
         found, is_far = value.tensor.figures, noise > min(_FAR, _FAR_ROUNDINGS * rounding(decision.limit.dtype))
         return _DRIFTED if is_far and not found.mismatches and found.error < _GROWTH * noise else None
 
