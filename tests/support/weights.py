@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import dumpd
-from dumpd.comparator.judges.weights import judge_weights
+from dumpd.comparator.judges.weights.judge import judge_weights
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from tests.support.captures import new_folder

@@ -12,7 +12,7 @@ from dumpd.comparator.explain.results import Result
 from dumpd.comparator.explain.weight_gradients import culprit_first
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.judges.weights import WeightDecision
+from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, listing

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from dumpd.comparator.explain.results import Result
-from dumpd.comparator.judges.weights import WeightDecision
+from dumpd.comparator.judges.weights.judge import WeightDecision
 
 
 def with_weights(results: Sequence[Result], weights: Sequence[WeightDecision]) -> list[Result | WeightDecision]:

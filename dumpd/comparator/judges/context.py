@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from dumpd.comparator.judges.calibration import Calibration
-from dumpd.comparator.judges.weights import WeightDecision, Weights
+from dumpd.comparator.judges.weights.judge import WeightDecision, Weights
 from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from dumpd.comparator.judges import shards
-from dumpd.comparator.judges.choices import Choices, FlipCount
+from dumpd.comparator.judges.choices.picks import Choices, FlipCount
+from dumpd.comparator.judges.choices.ties import TIED
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import AGREES, Decision, Decisions, Excuse, undecided
@@ -13,7 +14,6 @@ from dumpd.comparator.judges.partial_sums import as_a_partial_sum
 from dumpd.comparator.judges.rounding import RoundingJudge, RoundingRound
 from dumpd.comparator.judges.statistics import StatisticsJudge, StatisticsRound
 from dumpd.comparator.judges.threshold import NO_RULE, Thresholds, by_rule
-from dumpd.comparator.judges.ties import TIED
 from dumpd.comparator.judges.training.gradients import GradientRound
 from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.measure.measurement import Measurement

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges import batching, shards
-from dumpd.comparator.judges.choices import Choices
+from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.choices.ties import holds_weights_of_picks
 from dumpd.comparator.judges.context import ASSUMED_QUANTIZATION_ERROR, Context
 from dumpd.comparator.judges.dataflow import Call, Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
@@ -13,7 +14,6 @@ from dumpd.comparator.judges.limits import MOST_TYPICAL, Limit
 from dumpd.comparator.judges.mixing import Cached, Mixing
 from dumpd.comparator.judges.noise import ANY_NOISE, NO_NOISE, Noise, flat_noise
 from dumpd.comparator.judges.operations import Operation
-from dumpd.comparator.judges.ties import holds_weights_of_picks
 from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median

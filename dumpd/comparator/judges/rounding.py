@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.judges.choices import Choices
+from dumpd.comparator.judges.choices.picks import Choices
+from dumpd.comparator.judges.choices.ties import TIED, Ties
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
@@ -16,7 +17,6 @@ from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL, Limit
 from dumpd.comparator.judges.operations import Operation, operation_of
 from dumpd.comparator.judges.own_errors import own_error_of
 from dumpd.comparator.judges.peers import Peers
-from dumpd.comparator.judges.ties import TIED, Ties
 from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.judges.unknown_inputs import UNSEEN_INPUTS, UnknownInputs
 from dumpd.comparator.measure.measurement import Measurement

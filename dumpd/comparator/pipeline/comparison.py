@@ -12,7 +12,7 @@ from dumpd.comparator.judges.calibration import Calibration
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.driver import Judge
-from dumpd.comparator.judges.weights import judge_weights
+from dumpd.comparator.judges.weights.judge import judge_weights
 from dumpd.comparator.measure.executors import Executor
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.rounds import Progress, measured_rounds

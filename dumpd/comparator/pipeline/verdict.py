@@ -22,7 +22,7 @@ from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.excuses import RETURNED_CACHE
 from dumpd.comparator.judges.training.gradients import unfinished_gradients
 from dumpd.comparator.judges.training.updates import UNSEEN_TRAINING
-from dumpd.comparator.judges.weights import WeightDecision
+from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.model.records import Bitwise, Comparison, Coverage, Error, Location, Status, Summary
 from dumpd.comparator.model.regexes import is_whole_of

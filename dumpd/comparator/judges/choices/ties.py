@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dumpd.comparator.judges.choices import Choices, is_dense
+from dumpd.comparator.judges.choices.picks import Choices, is_dense
 from dumpd.comparator.judges.dataflow import Call, Dataflow
 from dumpd.comparator.judges.decisions import Excuse
 from dumpd.comparator.judges.operations import Operation

@@ -6,9 +6,9 @@ from typing import Literal
 import numpy as np
 
 from dumpd.comparator.judges import weight_quantization as quantization
-from dumpd.comparator.judges.weight_doubts import Discrepancy, doubt_of, may_be_interleaved
-from dumpd.comparator.judges.weight_evidence import evidence_of
-from dumpd.comparator.judges.weight_limits import (
+from dumpd.comparator.judges.weights.doubts import Discrepancy, doubt_of, may_be_interleaved
+from dumpd.comparator.judges.weights.evidence import evidence_of
+from dumpd.comparator.judges.weights.limits import (
     NO_ROUNDING,
     UNLOCATED,
     Marks,

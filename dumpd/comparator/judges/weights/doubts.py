@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.comparator.judges.weight_evidence import is_transposed, reordered_axis
-from dumpd.comparator.judges.weight_limits import Marks, Rounding
-from dumpd.comparator.judges.weight_quantization import is_in_codes
+from dumpd.comparator.judges.weights.evidence import is_transposed, reordered_axis
+from dumpd.comparator.judges.weights.limits import Marks, Rounding
+from dumpd.comparator.judges.weights.quantization import is_in_codes
 from dumpd.comparator.measure.weight_layouts import Layout, LinedUp, Pairing
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
 from dumpd.store.completeness import never_ran

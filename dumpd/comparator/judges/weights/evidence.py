@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dumpd.comparator.judges.weight_limits import Marks
+from dumpd.comparator.judges.weights.limits import Marks
 from dumpd.comparator.measure.marginals import Marginals, common_axes, distance
 from dumpd.comparator.measure.weight_layouts import Pairing
 from dumpd.core.wording import counted, listing

@@ -1,0 +1,1 @@
+"""Judges weights and buffers by their fingerprints."""
