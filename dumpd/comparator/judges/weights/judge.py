@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from dumpd.comparator.judges import weight_quantization as quantization
+from dumpd.comparator.judges.weights import quantization
 from dumpd.comparator.judges.weights.doubts import Discrepancy, doubt_of, may_be_interleaved
 from dumpd.comparator.judges.weights.evidence import evidence_of
 from dumpd.comparator.judges.weights.limits import (
