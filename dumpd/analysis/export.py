@@ -14,10 +14,10 @@ from dumpd.core.errors import DumpdError, UnreadableError
 from dumpd.core.wording import printable
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
+from dumpd.store.format.files import rank_folder
 from dumpd.store.format.non_finite import statistics_of_number
 from dumpd.store.format.records import Entry, Statistics
-from dumpd.store.rank_writer import rank_folder
-from dumpd.store.readers.native import RankReader, Stored
+from dumpd.store.readers.interface import RankReader, Stored
 
 _PLACE = ("step", "replica", "rank", "name", "call", "recompute", "kind", "module", "module_class", "layer_id", "tags")
 _FIGURES = Statistics.__struct_fields__

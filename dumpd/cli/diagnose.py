@@ -8,8 +8,8 @@ from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.reporting import Format
 from dumpd.core.errors import ConflictError
 from dumpd.core.wording import numbered, printable
+from dumpd.protocol.late_after import read_thresholds
 from dumpd.protocol.names import HOW_TO_ATTACH
-from dumpd.protocol.thresholds import read_thresholds
 from dumpd_client import DumpClient
 from dumpd_client._inspection import JobDiagnosis
 

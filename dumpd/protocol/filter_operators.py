@@ -21,7 +21,7 @@ _EARNED_SECONDS = 0.0002
 UNKNOWN: Final = object()
 
 
-class SlowRegexError(DumpdError):
+class SlowFilterError(DumpdError):
     """A regular expression ran out of time."""
 
 
@@ -50,7 +50,7 @@ class Allowance:
                 self._seconds = 0
             finally:
                 self._seconds -= time.thread_time() - started
-        raise SlowRegexError(
+        raise SlowFilterError(
             f"The regex {shortened(pattern.pattern)} takes too long to match. Remove its nested repetition."
         )
 

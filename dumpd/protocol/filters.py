@@ -12,7 +12,7 @@ import regex
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened
 from dumpd.protocol import filter_operators as ops
-from dumpd.protocol import sglang_filters
+from dumpd.protocol import sglang
 
 BUILT_IN_TAGS = frozenset({"name", "module", "module_class", "kind", "layer_id", "step", "rank"})
 
@@ -130,10 +130,10 @@ class Filter:
                 pattern, subject = self._pattern(method, arguments), inner(arguments[-1])
                 return lambda tags: ops.matches(pattern, method, subject(tags), self._allowance)
             case ast.Call(func=ast.Name(id="sglang"), args=[ast.Constant(value=str() as text)], keywords=[]):
-                nested = Filter(sglang_filters.without_methods(text))
+                nested = Filter(sglang.without_methods(text))
                 nested._allowance = self._allowance
-                self.tags |= nested.tags - sglang_filters.IMPLIED_TAGS.keys()
-                return lambda tags: ops.any_of(map(nested._expression, sglang_filters.views(tags)))
+                self.tags |= nested.tags - sglang.IMPLIED_TAGS.keys()
+                return lambda tags: ops.any_of(map(nested._expression, sglang.views(tags)))
         part = ast.get_source_segment(self._source.replace("\n", " "), node)
         self._refuse(f"{shortened(part)} is not allowed. {_GRAMMAR}")
 

@@ -18,17 +18,17 @@ class Topic(Generic[Arguments, Result]):
     result: type[Result]
 
 
-class Nothing(_Part):
+class NoArguments(_Part):
     pass
 
 
-class Frame(_Part):
+class StackFrame(_Part):
     file: str
     line: int
     function: str
 
 
-class Call(_Part):
+class BlockingCall(_Part):
     """The torch.distributed function that a thread stands in. `wait` is that of a send or recv begun earlier."""
 
     op: str
@@ -42,8 +42,8 @@ class Call(_Part):
 class Thread(_Part):
     id: int
     name: str
-    frames: list[Frame]
-    call: Call | None = None
+    frames: list[StackFrame]
+    call: BlockingCall | None = None
     role: Literal["idle", "working"] | None = None
     """Whether it is known to wait for a request. None for one that has no part in the model's work."""
 
@@ -52,7 +52,7 @@ class Threads(_Part):
     threads: list[Thread]
 
 
-class Entry(_Part):
+class FlightRecord(_Part):
     """One operation in torch's flight recorder."""
 
     order: int
@@ -70,7 +70,7 @@ class Entry(_Part):
     thread: int | None = None
 
 
-class Group(_Part):
+class GroupRecords(_Part):
     """One back end of one process group."""
 
     name: str
@@ -81,7 +81,7 @@ class Group(_Part):
     """The rank has issued no collective with a higher `seq`."""
     counter: int | None = None
     """The back end's own count of operations. gloo's includes sends and recvs, which leave no other trace."""
-    entries: list[Entry] = []
+    entries: list[FlightRecord] = []
     is_unread: bool = False
     """Its recorder is not safe to read, so only its counter is known."""
 
@@ -92,12 +92,12 @@ UNREAD = (
 )
 
 
-class Depth(_Part):
+class ActivityQuery(_Part):
     limit: Whole
     """How many finished operations to give for each group."""
 
 
-class Look(_Part):
+class RankActivity(_Part):
     """What one rank is doing at one moment."""
 
     at: float
@@ -107,13 +107,13 @@ class Look(_Part):
     """Its engine says that it is not idle."""
     world_rank: int | None = None
     world_size: int | None = None
-    groups: list[Group] = []
+    groups: list[GroupRecords] = []
     threads: list[Thread] = []
     blind_spots: list[str] = []
     """Why some collectives leave no record, with the remedy."""
 
 
-class Draft(_Part):
+class PreviewQuery(_Part):
     settings: dict[str, Any]
     """As in an order."""
 
@@ -125,11 +125,11 @@ class Module(_Part):
     matches: bool = False
 
 
-class Matches(_Part):
+class PreviewMatches(_Part):
     modules: list[Module]
     warnings: list[str]
 
 
-STACKS = Topic("stacks", Nothing, Threads)
-LOOK = Topic("look", Depth, Look)
-PREVIEW = Topic("preview", Draft, Matches)
+STACKS = Topic("stacks", NoArguments, Threads)
+LOOK = Topic("look", ActivityQuery, RankActivity)
+PREVIEW = Topic("preview", PreviewQuery, PreviewMatches)

@@ -18,9 +18,9 @@ from dumpd.core.errors import ConflictError, InvalidValueError, TooLargeError, U
 from dumpd.core.wording import listing, shortened, size_in_words
 from dumpd.protocol.messages import MAX_RANKS
 from dumpd.store.capture import Capture
-from dumpd.store.folders import is_capture, rank_folders
+from dumpd.store.folders import is_capture
 from dumpd.store.format.files import FILE_MODE, damaged, make_folder, private_opener
-from dumpd.store.readers.native import WILD_STEP, RankReader
+from dumpd.store.format.journal import StepOutOfRangeError
 
 CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"
@@ -221,13 +221,13 @@ def check_capture(folder: Path) -> None:
     if not is_capture(folder):
         raise InvalidValueError(f"The archive holds no capture at its top. {_HOW_TO_MAKE}")
     try:
-        for rank in map(RankReader, rank_folders(folder)):
-            if rank.manifest.size > MAX_RANKS or WILD_STEP in (rank.damage or ""):
-                raise ValueError(f"{rank.folder.name} claims far more ranks or steps than it holds")
         capture = Capture(folder)
-        if any(replica.size > MAX_RANKS for replica in capture.replicas):
-            raise ValueError("its dumps claim far more ranks than it holds")
+        if capture.unreadable_ranks:
+            raise capture.unreadable_ranks[0]
+        for rank in (rank for replica in capture.replicas for rank in replica.ranks):
+            if rank.manifest.size > MAX_RANKS or isinstance(rank.journal.damage, StepOutOfRangeError):
+                raise ValueError(f"rank {rank.rank} claims far more ranks or steps than it holds")
         _ = capture.problems
-    except Exception as error:  # Foreign JSON can fit its schema and still be nonsense.
+    except Exception as error:  # Uploaded JSON can fit its schema and still be nonsense.
         reason = str(error).replace(f"{folder}/", "").rstrip(".")
         raise InvalidValueError(f"The archive's capture does not open: {reason[:500]}.") from None

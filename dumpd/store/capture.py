@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dumpd.core.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
-from dumpd.core.wording import listing, numbered, suggestion
+from dumpd.core.wording import listing, suggestion
 from dumpd.store.completeness import Replica
 from dumpd.store.endings import Ending, Reason, ending_of
-from dumpd.store.folders import rank_folders, require_capture
-from dumpd.store.format.files import damaged, read_versioned
-from dumpd.store.format.records import CHARTER_FILE, Charter, Firing, Statistics
+from dumpd.store.folders import require_capture
+from dumpd.store.format.files import damaged
+from dumpd.store.format.records import Firing, Statistics
 from dumpd.store.leases import Lease
-from dumpd.store.readers.native import RankReader, Stored
-from dumpd.store.readers.sglang.rank import sglang_ranks
+from dumpd.store.readers.interface import RankReader, Stored
+from dumpd.store.readers.registry import format_of
 
 _PLACE = ("step", "rank", "replica", "call")
 
@@ -41,19 +41,13 @@ class Capture:
     def __init__(self, path: Path, lease: Lease | None = None) -> None:
         self._lease = lease
         self.path = path
-        charter_file = path / CHARTER_FILE
-        self._charter = read_versioned(charter_file, Charter) if charter_file.exists() else None
-        self._errors: list[UnreadableError] = []
-        ranks = []
-        for folder in rank_folders(path):
-            try:
-                ranks.append(RankReader(folder))
-            except UnreadableError as error:
-                self._errors.append(error)
-        if self._errors and not ranks:
-            raise self._errors[0]
-        ranks = ranks or sglang_ranks(path)
-        ranks.sort(key=lambda rank: (rank.replica, rank.rank))
+        if (format := format_of(path)) is None:
+            raise NotFoundError(f"{path} holds no capture. It may have just been deleted.")
+        self.format = format
+        contents = format.open(path)
+        self.unreadable_ranks = contents.unreadable_ranks
+        self._own_problems = contents.problems
+        ranks = sorted(contents.ranks, key=lambda rank: (rank.replica, rank.rank))
         self.replicas = [Replica(name, list(group)) for name, group in groupby(ranks, lambda rank: rank.replica)]
 
     def __repr__(self) -> str:
@@ -112,13 +106,7 @@ class Capture:
     @cached_property
     def problems(self) -> list[str]:
         """Everything that the capture lacks, in words."""
-        found = [str(error) for error in self._errors]
-        if self._charter:
-            found += self._charter.problems
-            present = {replica.name for replica in self.replicas}
-            for name, ranks in self._charter.members.items():
-                if name not in present:
-                    found.append(f"replica {name}: {numbered('rank', ranks)} wrote nothing here.")
+        found = [*map(str, self.unreadable_ranks), *self._own_problems]
         for replica in self.replicas:
             prefix = f"replica {replica.name}, " if len(self.replicas) > 1 else ""
             found += (prefix + problem for problem in replica.problems())

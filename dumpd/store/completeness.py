@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dumpd.core.wording import counted, listing, numbered
 from dumpd.store.format.records import Firing, Segment
-from dumpd.store.readers.native import RankReader
+from dumpd.store.readers.interface import CaptureFormat, RankReader
 
 # These stops reach each rank at a slightly different step, and the earliest one ends the window for all.
 _ASYNCHRONOUS_STOPS = ("disabled", "max_bytes", "max_seconds")
@@ -29,6 +29,10 @@ class Replica:
         for rank in self.ranks:
             rank.weights_only_step = self.final_weights_step if rank.end and rank.end.final_weights else None
 
+    @property
+    def format(self) -> CaptureFormat:
+        return self.ranks[0].format
+
     @cached_property
     def steps(self) -> int:
         if self.fired:
@@ -39,10 +43,11 @@ class Replica:
 
     @cached_property
     def step_numbers(self) -> Sequence[int]:
-        if self.ranks[0].is_foreign:
-            return sorted({step for rank in self.ranks for step in rank.finished_steps})
+        if not self.format.records_window:
+            return sorted({step for rank in self.ranks for step in rank.journal.finished_steps})
         # Every rank skips the same steps.
-        if not (skips := max((rank.skips for rank in self.ranks), key=lambda found: sum(each.count for each in found))):
+        skips = max((rank.journal.skipped for rank in self.ranks), key=lambda found: sum(each.count for each in found))
+        if not skips:
             return range(self.steps)
         starts, ends = [0, *(skip.first + skip.count for skip in skips)], [*(skip.first for skip in skips), self.steps]
         return [step for start, end in zip(starts, ends, strict=True) for step in range(start, min(end, self.steps))]
@@ -99,15 +104,15 @@ class Replica:
             yield "its ranks disagree on how many ranks there are, so the folder mixes two runs."
 
     def _problems_of(self, rank: RankReader) -> Iterator[str]:
-        if rank.damage:
-            yield rank.damage
+        if rank.journal.damage:
+            yield str(rank.journal.damage)
         if rank.end is None:
             yield "did not finish: it is still recording (disable it first), or its process ended."
         else:
             yield from rank.end.problems
             if self.fired and rank.end.watched != self.fired.watched_step + 1:
                 yield f"did not hear in time that rank {self.fired.rank}'s trigger fired, and lacks its steps."
-        if unfinished := [step for step in self.step_numbers if step not in rank.finished_steps]:
+        if unfinished := [step for step in self.step_numbers if step not in rank.journal.finished_steps]:
             yield f"lacks {numbered('step', unfinished)}."
         for step, segments in rank.segments.items():
             if step < self.steps:
@@ -145,7 +150,7 @@ class Replica:
         for group in groups.values():
             # A larger group spans an axis that was not named, along which requests may well differ.
             if 1 < len(group) <= group[0].manifest.parallel["tp"][1]:
-                for step in set.intersection(*(rank.finished_steps for rank in group)):
+                for step in set.intersection(*(rank.journal.finished_steps for rank in group)):
                     seen = {tuple(ids for part in rank.segments[step] for ids in part.token_ids) for rank in group}
                     if step < self.steps and len(seen - {()}) > 1:
                         differing.add(step)

@@ -25,7 +25,7 @@ _WORDS: dict[Reason, str] = {
 
 class Ending(NamedTuple):
     reason: Reason | None
-    """None while a rank has not finished, and for another tool's dumps."""
+    """None while a rank has not finished, and for a format that does not record it."""
     steps_asked: int | None
     account: str
 
@@ -36,7 +36,7 @@ def in_words(reason: Reason) -> str:
 
 def ending_of(replicas: list[Replica]) -> Ending:
     """That of the replica which got furthest, since others may have been given no request."""
-    if not replicas or replicas[0].ranks[0].is_foreign:
+    if not replicas or not replicas[0].format.records_window:
         return Ending(None, None, "")
     replica = max(replicas, key=lambda each: (each.fired is not None, each.steps, each.watched))
     settings = replica.ranks[0].manifest.settings

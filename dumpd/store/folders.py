@@ -3,37 +3,25 @@
 import time
 from pathlib import Path
 
-from dumpd.core.errors import NotFoundError, UnreadableError
+from dumpd.core.errors import NotFoundError
 from dumpd.core.wording import listing
-from dumpd.store.format.files import read_versioned
-from dumpd.store.format.records import CHARTER_FILE, MANIFEST_FILE, Charter, Manifest
-from dumpd.store.readers.native import RankReader
-from dumpd.store.readers.sglang.rank import holds_dumps
+from dumpd.store.format.files import rank_folders
+from dumpd.store.format.journal import read_journal
+from dumpd.store.format.records import JOURNAL_FILE
+from dumpd.store.readers.registry import format_of
 
 _FINISHING_SECONDS = 2.0
 
 
-def rank_folders(capture: Path) -> list[Path]:
-    return sorted(manifest.parent for manifest in capture.glob(f"*.rank*/{MANIFEST_FILE}"))
-
-
 def is_capture(path: Path) -> bool:
-    return (path / CHARTER_FILE).is_file() or holds_dumps(path) or bool(rank_folders(path))
-
-
-def is_foreign(capture: Path) -> bool:
-    """Whether another tool wrote it, so that opening it loads torch."""
-    return holds_dumps(capture) and not rank_folders(capture)
+    return format_of(path) is not None
 
 
 def created(capture: Path) -> float:
     """When the capture began. File times would not survive a copy, so they are the last resort."""
-    try:
-        if (capture / CHARTER_FILE).is_file():
-            return read_versioned(capture / CHARTER_FILE, Charter).created
-        return read_versioned(rank_folders(capture)[0] / MANIFEST_FILE, Manifest).created
-    except (UnreadableError, IndexError):
-        return capture.stat().st_mtime if capture.exists() else 0.0
+    if (format := format_of(capture)) and (recorded := format.created(capture)) is not None:
+        return recorded
+    return capture.stat().st_mtime if capture.exists() else 0.0
 
 
 def captures_in(*folders: Path) -> list[Path]:
@@ -56,19 +44,24 @@ def wait_while_finishing(capture: Path) -> None:
 def _is_being_written(rank: Path) -> bool:
     try:
         is_recent = time.time() - max(path.stat().st_mtime for path in rank.iterdir()) < _FINISHING_SECONDS
-        return is_recent and RankReader(rank).end is None
-    except UnreadableError:
-        return False  # Loading it says what is wrong.
+        return is_recent and read_journal(rank / JOURNAL_FILE).end is None
     except FileNotFoundError:
         return True  # A file has just been renamed into place.
 
 
+def _is_undated(capture: Path) -> bool:
+    """Among such captures none is the newest, so their parent folder stands for one only if it is alone."""
+    format = format_of(capture)
+    return format is not None and not format.records_window
+
+
 def require_capture(path: Path) -> Path:
+    """The capture that `path` stands for. Raises `NotFoundError` if there is none."""
     if is_capture(path):
         return path
     if not path.is_dir():
         raise NotFoundError(f"{path} is not a folder. Give a capture's folder, such as dumps/canary/c1.")
-    if len(inside := captures_in(path)) == 1 and holds_dumps(inside[0]):
+    if len(inside := captures_in(path)) == 1 and _is_undated(inside[0]):
         return inside[0]
     if inside:
         raise NotFoundError(f"{path} is not a capture, but holds some. Choose one of: {listing(inside)}.")
@@ -81,6 +74,5 @@ def find_capture(reference: str, root: Path) -> Path:
         if is_capture(path):
             return path
         if inside := captures_in(path):
-            # SGLang's folders do not say when they were made, so none of several is the newest.
-            return require_capture(path) if holds_dumps(inside[-1]) else inside[-1]
+            return require_capture(path) if _is_undated(inside[-1]) else inside[-1]
     return require_capture(Path(reference))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,20 +9,19 @@ from pathlib import Path
 import msgspec
 
 from dumpd.core.errors import ConflictError, DumpdError
-from dumpd.store.format.files import FOLDER_MODE, make_folder, private_opener, write_atomically, write_versioned
+from dumpd.store.format.files import (
+    FOLDER_MODE,
+    make_folder,
+    private_opener,
+    rank_folder,
+    write_atomically,
+    write_versioned,
+)
 from dumpd.store.format.fingerprints import FINGERPRINTS_FILE
-from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, Skip
+from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, SkippedSteps
 from dumpd.store.format.segments import Item, Payload, checksum, write_segment
 from dumpd.store.format.shared_files import SharedFile
 from dumpd.store.space import spare_bytes
-
-
-def rank_folder(capture: Path, replica: str, rank: int) -> Path:
-    """A replica's name is any text, so only a safe part of it goes into the folder's."""
-    safe = re.sub(r"[^A-Za-z0-9_-]", "_", replica)[:80]
-    if safe != replica:
-        safe += "-" + checksum(replica.encode())[:8]
-    return capture / f"{safe}.rank{rank}"
 
 
 class RankWriter:
@@ -98,7 +96,7 @@ class RankWriter:
             return msgspec.structs.replace(end, no_fingerprints=f"the disk refused the write ({error.strerror})")
         return msgspec.structs.replace(end, file=FINGERPRINTS_FILE, checksum=checksum(data), file_bytes=len(data))
 
-    def append(self, line: Segment | Skip | End) -> None:
+    def append(self, line: Segment | SkippedSteps | End) -> None:
         if self._shared and not isinstance(line, End):
             self._shared.add_line(line)
             self.flush()
@@ -131,7 +129,7 @@ class RankWriter:
             segment.file, segment.checksum = name, header_checksum
         return None
 
-    def _append(self, lines: Sequence[Segment | Skip | End]) -> None:
+    def _append(self, lines: Sequence[Segment | SkippedSteps | End]) -> None:
         """Lines that the disk refuses are kept, and tried again with the next."""
         self._unwritten_lines += b"".join(msgspec.json.encode(line) + b"\n" for line in lines)
         try:

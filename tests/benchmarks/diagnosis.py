@@ -10,7 +10,7 @@ from dumpd.agent.control.probes.flight_recorder import read_groups
 from dumpd.agent.control.probes.stacks import read_threads
 from dumpd.agent.runtime import torch_distributed
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
-from dumpd.protocol.topics import Entry, Group, Look
+from dumpd.protocol.topics import FlightRecord, GroupRecords, RankActivity
 from tests.support import hangs
 from tests.support.gloo_jobs import Replica
 from tests.support.processes import Controller
@@ -40,11 +40,15 @@ def half_absent(size, at):
     for rank in members:
         reached = 100 + rank % 2
         entries = [
-            Entry(order=seq, seq=seq, op="all_reduce", issued_at=0, state="finished" if seq <= 100 else "unfinished")
+            FlightRecord(
+                order=seq, seq=seq, op="all_reduce", issued_at=0, state="finished" if seq <= 100 else "unfinished"
+            )
             for seq in range(1, reached + 1)
         ]
-        group = Group(name="0", description="", backend="gloo", members=members, reached=reached, entries=entries)
-        look = Look(at=at, step=1, in_model=True, world_rank=rank, world_size=size, groups=[group])
+        group = GroupRecords(
+            name="0", description="", backend="gloo", members=members, reached=reached, entries=entries
+        )
+        look = RankActivity(at=at, step=1, in_model=True, world_rank=rank, world_size=size, groups=[group])
         witnesses.append(Witness("a", rank, size, look=look))
     return witnesses
 

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dumpd.core.errors import InvalidValueError
-from dumpd.protocol.filter_operators import UNKNOWN, Prefix, SlowRegexError
+from dumpd.protocol.filter_operators import UNKNOWN, Prefix, SlowFilterError
 from dumpd.protocol.filters import Filter
 
 TAGS = {"name": "model.layers.3.mlp.output", "layer_id": 3, "step": 4, "kind": "output", "phase": "decode"}
@@ -61,16 +61,16 @@ def test_refusal_names_the_cause(text, cause):
 
 
 def test_a_runaway_regex_is_stopped():
-    with pytest.raises(SlowRegexError):
+    with pytest.raises(SlowFilterError):
         Filter('match("(a|aa)+$", name)').evaluate({"name": "a" * 80 + "b"})
 
 
 def test_a_regex_that_is_slow_on_each_of_many_names_is_stopped_for_good():
     parsed = Filter('match("(a|aa)+$", name)')
     assert parsed.evaluate({"name": "a" * 18 + "b"}) is False
-    with pytest.raises(SlowRegexError):
+    with pytest.raises(SlowFilterError):
         any(parsed.evaluate({"name": "a" * 18 + "b"}) for _ in range(100_000))
-    with pytest.raises(SlowRegexError):
+    with pytest.raises(SlowFilterError):
         parsed.evaluate({"name": "b"})
 
 
@@ -112,7 +112,7 @@ def test_a_filter_means_what_python_means(text, layer_id, step, name):
 def test_any_regex_is_refused_or_evaluates(pattern):
     try:
         assert Filter(f"search({pattern!r}, name)").evaluate({"name": "ab" * 10}) in (True, False)
-    except (InvalidValueError, SlowRegexError):
+    except (InvalidValueError, SlowFilterError):
         return
 
 

@@ -19,7 +19,7 @@ from dumpd.protocol.messages import (
     pack,
     unpack,
 )
-from dumpd.protocol.topics import Look, Matches
+from dumpd.protocol.topics import PreviewMatches, RankActivity
 
 # Frames of protocol 1, which every later release must keep reading.
 STATUS = (
@@ -58,16 +58,16 @@ def test_the_first_of_two_frames_says_what_the_second_is():
 
 
 def test_an_answer_may_exceed_a_message_only_before_it_is_packed():
-    repetitive = Matches(modules=[], warnings=["all_reduce"] * 300_000)
-    assert unpack(Matches, pack(repetitive)) == repetitive
+    repetitive = PreviewMatches(modules=[], warnings=["all_reduce"] * 300_000)
+    assert unpack(PreviewMatches, pack(repetitive)) == repetitive
     with pytest.raises(TooLargeError, match="Ask for less"):
-        pack(Matches(modules=[], warnings=[random.Random(0).randbytes(1_100_000).hex()]))
+        pack(PreviewMatches(modules=[], warnings=[random.Random(0).randbytes(1_100_000).hex()]))
 
 
 @pytest.mark.parametrize("packed", [b"", b"plain", zlib.compress(b"[]"), zlib.compress(b'{"at": NaN}')])
 def test_a_damaged_answer_is_refused(packed):
     with pytest.raises(ProtocolError):
-        unpack(Look, packed)
+        unpack(RankActivity, packed)
 
 
 def test_a_field_from_a_later_release_is_ignored():

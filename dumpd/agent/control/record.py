@@ -23,7 +23,7 @@ from dumpd.core.wording import counted
 from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
-from dumpd.store.format.records import CHARTER_FILE
+from dumpd.store.format.records import CAPTURE_MANIFEST_FILE
 from dumpd.store.rank_writer import RankWriter
 
 logger = logging.getLogger("dumpd")
@@ -54,7 +54,7 @@ def record(
     if not (chosen.enable and chosen.selects_rank(identity.rank)):
         yield
         return
-    if Path(path, CHARTER_FILE).exists():
+    if Path(path, CAPTURE_MANIFEST_FILE).exists():
         raise ConflictError(f"{path} holds a capture that a controller made. Choose another path.")
     name = os.fspath(path)
     if chosen.trigger:

@@ -12,7 +12,7 @@ from dumpd.core.errors import DumpdError, NoRoomError, UnreadableError
 from dumpd.core.wording import size_in_words
 from dumpd.protocol.messages import Order
 from dumpd.store.format.files import make_folder, read_versioned
-from dumpd.store.format.records import CHARTER_FILE, Charter
+from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, CaptureManifest
 from dumpd.store.space import bytes_under, require_room
 
 
@@ -47,7 +47,7 @@ def _shared_folder(order: Order, environment: Environment) -> Destination | None
     for folder in () if environment.spool else (Path(order.folder), environment.dir / environment.job / order.name):
         # Another controller's capture can lie at the very same path on this host.
         with contextlib.suppress(UnreadableError):
-            if read_versioned(folder / CHARTER_FILE, Charter).token == order.token:
+            if read_versioned(folder / CAPTURE_MANIFEST_FILE, CaptureManifest).token == order.token:
                 require_room(folder, environment.min_free_bytes)
                 return Destination(folder, is_spool=False)
     return None

@@ -11,15 +11,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-import msgspec
-
 from dumpd.core.errors import ConflictError
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Ticket
-from dumpd.store.format.files import make_folder, write_atomically
-from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE
+from dumpd.store.format.files import make_folder, rank_folder, write_atomically
+from dumpd.store.format.journal import read_lines
+from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Segment
 from dumpd.store.format.segments import checksum
 from dumpd.store.leases import Lease
-from dumpd.store.rank_writer import rank_folder
 from dumpd.store.space import bytes_under
 
 SPOOL_FOLDER = ".spool"
@@ -30,10 +28,6 @@ _BYTES_PER_ROUND = 2**20
 
 Send = Callable[[Path, int, int], None]
 """Delivers a file's first `size` bytes, of which `offset` are known to have arrived, or raises."""
-
-
-class _Line(msgspec.Struct):
-    file: str | None = None
 
 
 class Parcel:
@@ -98,24 +92,16 @@ class Parcel:
         """
         files: list[Path] = []
         journal_bytes, file_bytes = self._journal_bytes, 0
-        with contextlib.suppress(FileNotFoundError), (self._files / JOURNAL_FILE).open("rb") as journal:
-            journal.seek(journal_bytes)
-            for line in itertools.islice(journal, _LINES_PER_ROUND):
-                if not line.endswith(b"\n"):  # The writer is in the middle of it.
+        for line, line_end in itertools.islice(read_lines(self._files / JOURNAL_FILE, journal_bytes), _LINES_PER_ROUND):
+            # A damaged line is delivered like any other, so that readers can report it.
+            if isinstance(line, Segment | End) and line.file:
+                file = self._files / Path(line.file).name
+                file_bytes += file.stat().st_size if file.exists() else 0
+                if file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
                     break
-                if file := self._file_of(line):
-                    file_bytes += file.stat().st_size if file.exists() else 0
-                    if file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
-                        break
-                    files.append(file)
-                journal_bytes += len(line)
+                files.append(file)
+            journal_bytes = line_end
         return files, journal_bytes
-
-    def _file_of(self, line: bytes) -> Path | None:
-        with contextlib.suppress(msgspec.DecodeError):  # Readers will name the damaged journal.
-            if name := msgspec.json.decode(line, type=_Line).file:
-                return self._files / Path(name).name
-        return None
 
 
 def abandoned_parcels(spool: Path, job: str) -> Iterator[Parcel]:

@@ -21,9 +21,9 @@ from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.cuda import DeviceCopy
 from dumpd.agent.staging.fingerprints.taking import Fingerprinter
 from dumpd.core.errors import DumpdError
-from dumpd.protocol.filter_operators import SlowRegexError
+from dumpd.protocol.filter_operators import SlowFilterError
 from dumpd.store.format.fingerprints import encode_fingerprints
-from dumpd.store.format.records import End, Segment, Skip, StopReason
+from dumpd.store.format.records import End, Segment, SkippedSteps, StopReason
 from dumpd.store.format.segments import Item
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.space import floor_reached
@@ -184,7 +184,7 @@ class Writer:
         if self._folder is not None and self._selection.may_skip:
             for is_skipped, numbers in itertools.groupby(range(self._reached, before), self._skips):
                 if is_skipped:
-                    self._folder.append(Skip(next(numbers), 1 + sum(1 for _ in numbers)))
+                    self._folder.append(SkippedSteps(next(numbers), 1 + sum(1 for _ in numbers)))
             self._reached = max(self._reached, before + 1)
 
     def _fail(self, error: Exception) -> None:
@@ -221,7 +221,7 @@ class Writer:
     def _resolve(self, batch: Batch, number: int) -> None:
         """Leaves in the batch what is wanted of it, once the device has delivered that."""
         # The hooks can only note that the filter has run out of time, and would go on noting it for every module.
-        if any(SlowRegexError.__name__ in problem for problem in batch.problems):
+        if any(SlowFilterError.__name__ in problem for problem in batch.problems):
             problem = "stopped because its filter takes too long. Remove nested repetition from it."
             self._give_up(problem, batch.step.counter + 1)
         summaries, uses_step, items, batch.items = batch.step.summaries, self._selection.uses_step, batch.items, []

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.torch_version import TorchVersion
 
 from dumpd.agent.runtime.topology import in_process_group
-from dumpd.protocol.topics import Call
+from dumpd.protocol.topics import BlockingCall
 
 _ON_DEVICES = ("nccl", "xccl")
 SELF_RECORDING = ("gloo", *_ON_DEVICES)
@@ -76,7 +76,7 @@ def dump_recorder(backend: str) -> dict[str, Any] | None:
         return {"entries": json.loads(dump(True, False)).get("entries", [])}
 
 
-def call_in(frame: FrameType) -> Call | None:
+def call_in(frame: FrameType) -> BlockingCall | None:
     """What the frame does, if it is one of torch.distributed's own."""
     if not in_process_group() or frame.f_globals is not vars(dist.distributed_c10d):
         return None
@@ -93,7 +93,7 @@ def call_in(frame: FrameType) -> Call | None:
     if index is not None and 0 <= index < len(members):
         peer = members[index]
     tensor, tag = names.get("tensor"), names.get("tag")
-    return Call(
+    return BlockingCall(
         op=frame.f_code.co_name,
         group=group.group_name,
         peer=peer,

@@ -10,8 +10,8 @@ from dumpd.analysis.hangs.mismatches import find_mismatches
 from dumpd.analysis.hangs.stalls import find_stall
 from dumpd.analysis.hangs.standstill import follow
 from dumpd.analysis.hangs.stragglers import Clocks, find_stragglers
-from dumpd.protocol.thresholds import EVERY_GROUP
-from dumpd.protocol.topics import UNREAD, Group, Look
+from dumpd.protocol.late_after import EVERY_GROUP
+from dumpd.protocol.topics import UNREAD, GroupRecords, RankActivity
 
 STUCK_AFTER_SECONDS = 5.0
 LATE_AFTER_SECONDS = 0.1
@@ -26,7 +26,7 @@ class Limits:
     late_after: Mapping[str, float] = field(default_factory=dict)
     """By a group's name or description, or for `EVERY_GROUP`."""
 
-    def late_in(self, group: Group) -> float:
+    def late_in(self, group: GroupRecords) -> float:
         keys = (group.name, group.description, EVERY_GROUP)
         return next((self.late_after[key] for key in keys if key in self.late_after), LATE_AFTER_SECONDS)
 
@@ -39,7 +39,7 @@ class Witness:
     rank: int
     size: int
     host: str | None = None
-    look: Look | None = None
+    look: RankActivity | None = None
     fault: str | None = None
     """Why there is no look."""
     is_silent: bool = False

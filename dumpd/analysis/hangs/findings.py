@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dumpd.core.wording import numbered
-from dumpd.protocol.topics import Entry, Group, Look
+from dumpd.protocol.topics import FlightRecord, GroupRecords, RankActivity
 
-World = dict[int, Look]
+World = dict[int, RankActivity]
 """One look at each rank that answered, by its rank in the default process group."""
 
 GroupKey = tuple[str, str, tuple[int, ...]]
@@ -31,14 +31,14 @@ class Fault:
     """The ranks have gone on since, so it does not explain why they stand now."""
 
 
-def key_of(group: Group) -> GroupKey:
+def key_of(group: GroupRecords) -> GroupKey:
     """Disjoint groups that come from one split can share a name."""
     return group.name, group.backend, tuple(group.members)
 
 
-def views_by_group(world: World) -> dict[GroupKey, dict[int, Group]]:
+def views_by_group(world: World) -> dict[GroupKey, dict[int, GroupRecords]]:
     """Each group as each of its members sees it."""
-    views: dict[GroupKey, dict[int, Group]] = {}
+    views: dict[GroupKey, dict[int, GroupRecords]] = {}
     for rank, look in sorted(world.items()):
         for group in look.groups:
             if group.members:
@@ -46,9 +46,9 @@ def views_by_group(world: World) -> dict[GroupKey, dict[int, Group]]:
     return views
 
 
-def by_seq(views: dict[int, Group]) -> dict[int, dict[int, Entry]]:
+def by_seq(views: dict[int, GroupRecords]) -> dict[int, dict[int, FlightRecord]]:
     """Each collective of one group, oldest first, as each member that still holds it recorded it."""
-    rows: dict[int, dict[int, Entry]] = {}
+    rows: dict[int, dict[int, FlightRecord]] = {}
     for rank, group in views.items():
         for entry in group.entries:
             if not entry.is_p2p:
@@ -56,12 +56,12 @@ def by_seq(views: dict[int, Group]) -> dict[int, dict[int, Entry]]:
     return dict(sorted(rows.items()))
 
 
-def has_left_step_of(rank: Look, waiter: Look) -> bool:
+def has_left_step_of(rank: RankActivity, waiter: RankActivity) -> bool:
     """Whether `rank` is done with the step in which `waiter` still stands."""
     return waiter.in_model and (rank.step > waiter.step or (rank.step == waiter.step and not rank.in_model))
 
 
-def title_of(group: Group) -> str:
+def title_of(group: GroupRecords) -> str:
     described = f" ({group.description})" if group.description not in ("", "undefined") else ""
     return f"group {group.name}{described}" if group.name else "an unnamed group"
 
@@ -74,7 +74,7 @@ def sentence(text: str) -> str:
     return f"{text[:1].upper()}{text[1:]}."
 
 
-def whereabouts(look: Look, thread_id: int | None = None, depth: int = _FRAMES_SHOWN) -> str:
+def whereabouts(look: RankActivity, thread_id: int | None = None, depth: int = _FRAMES_SHOWN) -> str:
     """Where that thread is. By default the one that issued the rank's last collective, or else the main one."""
     if thread_id is None:
         entries = [group.entries[-1] for group in look.groups if group.entries]

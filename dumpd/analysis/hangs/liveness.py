@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from dumpd.analysis.hangs.findings import Fault, World, ranks_in_words, sentence, whereabouts
 from dumpd.analysis.hangs.stalls import module_calls
 from dumpd.analysis.hangs.waits import Wait
-from dumpd.protocol.topics import Look
+from dumpd.protocol.topics import RankActivity
 
 _PLACES_SHOWN = 4
 _FRAMES_SHOWN = 6
@@ -40,7 +40,7 @@ def find_lifeless(worlds: Sequence[World], waits: Collection[Wait], stuck_after:
     return Fault("unknown", frozenset(), " ".join(evidence)), True
 
 
-def _standing(looks: list[Look]) -> list[int]:
+def _standing(looks: list[RankActivity]) -> list[int]:
     """The threads that had work in hand at every look, and got nowhere with it."""
     if len({look.step for look in looks}) > 1:
         return []
@@ -48,11 +48,11 @@ def _standing(looks: list[Look]) -> list[int]:
     return [each for each in working[-1] if all(each in others for others in working) and not _has_moved(looks, each)]
 
 
-def _has_moved(looks: list[Look], thread: int) -> bool:
+def _has_moved(looks: list[RankActivity], thread: int) -> bool:
     def differ(marks: Sequence[object]) -> bool:
         return any(mark != marks[0] for mark in marks)
 
-    def issued(look: Look, *, by_it: bool) -> float | None:
+    def issued(look: RankActivity, *, by_it: bool) -> float | None:
         entries = (entry for group in look.groups for entry in group.entries)
         return max((each.issued_at for each in entries if (each.thread in (thread, None)) == by_it), default=None)
 

@@ -17,12 +17,12 @@ from dumpd.analysis.hangs.findings import (
 )
 from dumpd.analysis.hangs.waits import Wait, counterpart
 from dumpd.core.wording import counted
-from dumpd.protocol.topics import Entry, Group
+from dumpd.protocol.topics import FlightRecord, GroupRecords
 
 _EQUAL_INPUTS = ("allreduce", "sparseallreduce", "allgather", "broadcast", "reduce", "gather", "send", "recv")
 """How the names begin, without their underscores, of the operations to which every rank gives as many elements."""
 
-Row = dict[int, Entry]
+Row = dict[int, FlightRecord]
 
 
 def find_mismatches(world: World, stuck: list[Wait]) -> Iterator[Fault]:
@@ -46,7 +46,7 @@ def find_mismatches(world: World, stuck: list[Wait]) -> Iterator[Fault]:
 
 
 def _difference(
-    row: Row, group: Group, roots: dict[tuple[int, int | None], int | None]
+    row: Row, group: GroupRecords, roots: dict[tuple[int, int | None], int | None]
 ) -> tuple[str, list[list[int]]] | None:
     """The first aspect in which the ranks differ, and those that agree in it, the most first."""
     aspects: dict[str, dict[int, object]] = {
@@ -65,28 +65,28 @@ def _difference(
     return None
 
 
-def _shared_sizes(entry: Entry, group: Group) -> list[list[int]] | None:
+def _shared_sizes(entry: FlightRecord, group: GroupRecords) -> list[list[int]] | None:
     if entry.op == "scatter":  # NCCL notes a placeholder for it on all ranks but the root.
         return entry.output_sizes if group.backend == "gloo" else None
     return entry.input_sizes if entry.op.replace("_", "").startswith(_EQUAL_INPUTS) else None
 
 
-def _elements(entry: Entry, group: Group) -> tuple[int, ...]:
+def _elements(entry: FlightRecord, group: GroupRecords) -> tuple[int, ...]:
     """Shapes may differ, since a collective sees only the elements."""
     return tuple(map(math.prod, _shared_sizes(entry, group) or ()))
 
 
-def _has_equal_dtype(entry: Entry, group: Group) -> bool:
+def _has_equal_dtype(entry: FlightRecord, group: GroupRecords) -> bool:
     return entry.dtype is not None and (entry.op.startswith("all_to_all") or _shared_sizes(entry, group) is not None)
 
 
-def _issued(ranks: list[int], entry: Entry) -> str:
+def _issued(ranks: list[int], entry: FlightRecord) -> str:
     sizes = entry.input_sizes or entry.output_sizes
     tensors = f" of {entry.dtype} {sizes[0] if len(sizes) == 1 else str(sizes)[:200]}" if sizes else ""
     return f"{ranks_in_words(ranks)} issued {entry.op}{tensors}"
 
 
-def _mismatch(row: Row, aspect: str, sides: list[list[int]], group: Group) -> Fault:
+def _mismatch(row: Row, aspect: str, sides: list[list[int]], group: GroupRecords) -> Fault:
     has_majority = len(sides[0]) > len(sides[1])
     accounts = "; ".join(_issued(side, row[side[0]]) for side in sides[:4])
     evidence = f"Collective #{row[sides[0][0]].seq} of {title_of(group)} differs in its {aspect}: {accounts}."
@@ -95,7 +95,7 @@ def _mismatch(row: Row, aspect: str, sides: list[list[int]], group: Group) -> Fa
     return Fault("mismatch", frozenset(rank for side in sides[has_majority:] for rank in side), evidence)
 
 
-def _skipped(row: Row, sides: list[list[int]], group: Group, world: World) -> Fault | None:
+def _skipped(row: Row, sides: list[list[int]], group: GroupRecords, world: World) -> Fault | None:
     """A rank that returns before a collective issues its next one under that number."""
     if group.backend != "gloo" or any(entry.state != "unfinished" for entry in row.values()):
         return None

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from dumpd.analysis.hangs.findings import Fault, World, ranks_in_words, sentence, whereabouts
-from dumpd.protocol.topics import Frame, Look
+from dumpd.protocol.topics import RankActivity, StackFrame
 
 
 def find_stall(worlds: Sequence[World], waiting: Collection[int], stuck_after: float) -> tuple[Fault | None, bool]:
@@ -29,13 +29,13 @@ def find_stall(worlds: Sequence[World], waiting: Collection[int], stuck_after: f
     return Fault("unknown", frozenset(), " ".join(evidence)), True
 
 
-def _places(look: Look) -> dict[int, object]:
+def _places(look: RankActivity) -> dict[int, object]:
     """For each thread inside a module, what stays the same until it leaves that call or exchanges anything."""
     traffic = [(group.counter, group.reached) for group in look.groups]
     return {thread: (look.step, traffic, calls) for thread, calls in module_calls(look).items()}
 
 
-def module_calls(look: Look) -> dict[int, list[Frame]]:
+def module_calls(look: RankActivity) -> dict[int, list[StackFrame]]:
     """For each thread inside a module, its frames down to the innermost module's call."""
     return {
         thread.id: thread.frames[: calls[-1]]
@@ -44,5 +44,5 @@ def module_calls(look: Look) -> dict[int, list[Frame]]:
     }
 
 
-def _calls_a_module(frame: Frame) -> bool:
+def _calls_a_module(frame: StackFrame) -> bool:
     return frame.function == "_call_impl" and frame.file.endswith("torch/nn/modules/module.py")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from dumpd.analysis.hangs.findings import FROM_A_SOURCE, GroupKey, World, key_of
 from dumpd.analysis.hangs.waits import Wait, find_waits
-from dumpd.protocol.topics import Look
+from dumpd.protocol.topics import RankActivity
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def follow(worlds: Sequence[World], stuck_after: float) -> Standstill:
     return Standstill(stuck, [wait for wait in marks if wait in idle], list(others), at_work, not is_open)
 
 
-def _traffic(look: Look, awaited_in: GroupKey) -> object:
+def _traffic(look: RankActivity, awaited_in: GroupKey) -> object:
     """Changes with each send, recv and collective, but for the collectives of threads that never use that group."""
     threads = {entry.thread for group in look.groups if key_of(group) == awaited_in for entry in group.entries}
     issued = (entry.issued_at for g in look.groups for entry in g.entries if entry.thread in threads or not threads)
@@ -60,7 +60,7 @@ def _traffic(look: Look, awaited_in: GroupKey) -> object:
     return max(issued, default=None), unlisted
 
 
-def _mark(wait: Wait, look: Look) -> object:
+def _mark(wait: Wait, look: RankActivity) -> object:
     """Equal in two looks only if nothing has moved. A rank that goes on with its work does not wait."""
     if wait.has_ended:
         return wait.rank, key_of(wait.group), wait.absent, wait.seq

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 from dumpd.analysis.hangs.findings import FROM_A_SOURCE, Fault, World, by_seq, title_of, views_by_group
-from dumpd.protocol.topics import Group, Look
+from dumpd.protocol.topics import GroupRecords, RankActivity
 
 _RECENT_SECONDS = 60.0
 _MIN_TIMES = 5
@@ -29,7 +29,7 @@ class Clocks:
     """Two corrected times can be this far off each other."""
 
 
-def find_stragglers(world: World, clocks: Clocks, late_after: Callable[[Group], float]) -> Iterator[Fault]:
+def find_stragglers(world: World, clocks: Clocks, late_after: Callable[[GroupRecords], float]) -> Iterator[Fault]:
     groups = [(next(iter(views.values())), _arrivals(views, world, clocks)) for views in views_by_group(world).values()]
     waited = _Waiting(groups)
     for group, rows in groups:
@@ -59,11 +59,11 @@ def find_stragglers(world: World, clocks: Clocks, late_after: Callable[[Group], 
                     yield Fault("unknown", frozenset(), f"{evidence} {_MAY_HAVE_WAITED}")
 
 
-def _unrecorded_transfers(look: Look) -> int:
+def _unrecorded_transfers(look: RankActivity) -> int:
     return sum((group.counter or 0) - (group.reached or 0) for group in look.groups if group.backend == "gloo")
 
 
-def _arrivals(views: dict[int, Group], world: World, clocks: Clocks) -> list[tuple[str, Arrivals]]:
+def _arrivals(views: dict[int, GroupRecords], world: World, clocks: Clocks) -> list[tuple[str, Arrivals]]:
     """For each recent collective that all the ranks hold: its operation, and when each issued it."""
     return [
         (next(iter(row.values())).op, {rank: entry.issued_at - clocks.ahead[rank] for rank, entry in row.items()})
@@ -76,7 +76,7 @@ def _arrivals(views: dict[int, Group], world: World, clocks: Clocks) -> list[tup
 class _Waiting:
     """A rank that is held up in one group comes late to the next through no fault of its own."""
 
-    def __init__(self, groups: list[tuple[Group, list[tuple[str, Arrivals]]]]) -> None:
+    def __init__(self, groups: list[tuple[GroupRecords, list[tuple[str, Arrivals]]]]) -> None:
         self._spells: dict[int, list[tuple[float, float, int]]] = {}
         self._members = [set(group.members) for group, _ in groups]
         for index, (_, rows) in enumerate(groups):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dumpd.analysis.hangs.findings import GroupKey, World, key_of, title_of, views_by_group
-from dumpd.protocol.topics import Call, Entry, Group, Look, Thread
+from dumpd.protocol.topics import BlockingCall, FlightRecord, GroupRecords, RankActivity, Thread
 
 _P2P_CALLS = {"send": "send", "isend": "send", "recv": "recv", "irecv": "recv", "wait": "wait"}
 _COLLECTIVE_CALLS = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "reduce", "scatter")
@@ -16,11 +16,11 @@ _OPPOSITE = {"send": "recv", "recv": "send"}
 class Wait:
     rank: int
     kind: Literal["collective", "p2p", "unrecorded"]
-    group: Group
+    group: GroupRecords
     op: str
     seq: int | None
     thread: int | None
-    entry: Entry | None = None
+    entry: FlightRecord | None = None
     peer: int | None = None
     """The other end of a send or recv, or the root of a collective, where that is known."""
     tag: int = 0
@@ -69,11 +69,11 @@ def find_waits(world: World) -> list[Wait]:
     return [*waits, *counted, *(wait for each in views.values() for wait in _ended_alone(each))]
 
 
-def _recorded(rank: int, look: Look) -> Iterator[Wait]:
+def _recorded(rank: int, look: RankActivity) -> Iterator[Wait]:
     """gloo's groups run side by side. A device runs its kernels in order, so only the oldest there is at work."""
     calls = {thread.id: thread.call for thread in look.threads}
     unfinished = [(group, entry) for group in look.groups for entry in group.entries if entry.state == "unfinished"]
-    oldest: dict[object, tuple[Group, Entry]] = {}
+    oldest: dict[object, tuple[GroupRecords, FlightRecord]] = {}
     for group, entry in sorted(unfinished, key=lambda pair: pair[1].order):
         first_group, first = oldest.setdefault(id(group) if group.backend == "gloo" else group.backend, (group, entry))
         if group is first_group and (entry.seq, entry.is_p2p) == (first.seq, first.is_p2p):
@@ -85,7 +85,7 @@ def _recorded(rank: int, look: Look) -> Iterator[Wait]:
             yield Wait(rank, kind, group, entry.op, entry.seq, entry.thread, entry, peer, dtype=entry.dtype)
 
 
-def _on_stacks(rank: int, look: Look) -> Iterator[Wait]:
+def _on_stacks(rank: int, look: RankActivity) -> Iterator[Wait]:
     """gloo records no send or recv, and NCCL nothing until its ranks have connected."""
     busy = {entry.thread for group in look.groups for entry in group.entries if entry.state == "unfinished"}
     for thread in look.threads:
@@ -95,17 +95,17 @@ def _on_stacks(rank: int, look: Look) -> Iterator[Wait]:
                 yield _from_call(rank, thread, thread.call, group)
 
 
-def _group_of(call: Call, look: Look) -> Group | None:
+def _group_of(call: BlockingCall, look: RankActivity) -> GroupRecords | None:
     if call.group is not None:
         return next((group for group in look.groups if group.name == call.group), None)
     # A bare wait() names no group. It can be for any in which gloo has counted more than the collectives.
     used = [g for g in look.groups if g.backend == "gloo" and (g.counter or 0) > (g.reached or 0)]
     members = sorted({member for group in used for member in group.members})
     counter = sum(group.counter or 0 for group in used)
-    return Group(name="", description="", backend="gloo", members=members, counter=counter) if used else None
+    return GroupRecords(name="", description="", backend="gloo", members=members, counter=counter) if used else None
 
 
-def _from_call(rank: int, thread: Thread, call: Call, group: Group) -> Wait:
+def _from_call(rank: int, thread: Thread, call: BlockingCall, group: GroupRecords) -> Wait:
     # With no entries to go by, a call that moves objects stands for the operation inside it.
     op, dtype = call.op, call.dtype
     if group.is_unread and op.endswith("_object_list"):
@@ -116,7 +116,7 @@ def _from_call(rank: int, thread: Thread, call: Call, group: Group) -> Wait:
     return Wait(rank, "p2p", group, _P2P_CALLS[op], group.counter, thread.id, None, call.peer, call.tag, dtype)
 
 
-def _absent_from(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]) -> frozenset[int]:
+def _absent_from(wait: Wait, views: dict[int, GroupRecords], own: dict[int, list[Wait]]) -> frozenset[int]:
     def is_absent(member: int) -> bool:
         if (view := views.get(member)) is None:
             return member in own
@@ -128,7 +128,7 @@ def _absent_from(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]
     return frozenset(filter(is_absent, wait.group.members))
 
 
-def _absent_from_call(wait: Wait, views: dict[int, Group], own: dict[int, list[Wait]]) -> frozenset[int]:
+def _absent_from_call(wait: Wait, views: dict[int, GroupRecords], own: dict[int, list[Wait]]) -> frozenset[int]:
     """For a collective that has no entry yet."""
     if wait.group.backend != "gloo":  # NCCL counts it before it connects.
         return _absent_from(wait, views, own)
@@ -154,7 +154,7 @@ def _with_peers(wait: Wait, own: dict[int, list[Wait]]) -> Wait:
     return replace(wait, absent=frozenset(peers & own.keys()), is_for_any=len(peers) > 1)
 
 
-def _ahead(views: dict[int, Group], world: World) -> Iterator[Wait]:
+def _ahead(views: dict[int, GroupRecords], world: World) -> Iterator[Wait]:
     """By the counters alone: a rank with work in hand that has issued more collectives than others waits for those."""
     reached = {rank: view.reached for rank, view in views.items() if view.is_unread and view.reached is not None}
     least = min(reached.values(), default=0)
@@ -164,7 +164,7 @@ def _ahead(views: dict[int, Group], world: World) -> Iterator[Wait]:
             yield Wait(rank, "collective", views[rank], "a collective", least + 1, None, absent=behind)
 
 
-def _ended_alone(views: dict[int, Group]) -> Iterator[Wait]:
+def _ended_alone(views: dict[int, GroupRecords]) -> Iterator[Wait]:
     reached = {rank: view.reached for rank, view in views.items() if view.reached is not None}
     least = min(reached.values(), default=None)
     behind = frozenset(rank for rank, seq in reached.items() if seq == least)

@@ -21,7 +21,7 @@ from dumpd.store.completeness import Replica
 from dumpd.store.format.dtypes import Array, element_type
 from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import is_an_address
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _SAME_ROWS = 0.05
 

@@ -42,7 +42,7 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
                 stored, errors = rank.read_step(step)
                 for message in map(str, errors):
                     yield found.gap(Error(name="", location=Location(step, replica.name), reason=message))
-                ranks.append(sightings_of([stages.with_global_layer(each, rank.is_foreign) for each in stored]))
+                ranks.append(sightings_of([stages.with_global_layer(each) for each in stored]))
                 whole_ranks += rank.has_all_of(step) and not errors
                 yield from found.records_of(ranks[-1])
             faults = [each for own in ranks for each in own if each.is_fault]

@@ -10,7 +10,7 @@ from dumpd.store.format.non_finite import FINITE, NonFinite, non_finite_in
 from dumpd.store.format.records import Entry, Statistics
 from dumpd.store.format.roles import last_word
 from dumpd.store.format.statistics import statistics_of
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _DISCARDING = ("aten.where", "aten.masked_fill", "aten.nan_to_num")
 

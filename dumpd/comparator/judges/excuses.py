@@ -107,7 +107,9 @@ class Excuses:
         """Whether the other run lacks it because it computes no such value, and not because it was not captured."""
         entry, (baseline, target) = value.entry, self._context.sides
         is_hooked = value in self._flow.call_of or (entry.kind == "grad" and entry.of in ("input", "output"))
-        if not (is_hooked and self._round.baseline and self._round.target) or baseline.is_foreign or target.is_foreign:
+        if not (is_hooked and self._round.baseline and self._round.target):
+            return False
+        if not (baseline.format.records_every_call and target.format.records_every_call):
             return False
         is_in_both = all(entry.module in tree.modules for tree in self._flow.trees)
         if self._context.is_replay:

@@ -88,7 +88,7 @@ def _has_a_hole(pair: Pair) -> str | None:
 
 
 def _missing_ranks(bundle: Bundle) -> list[int]:
-    is_hooked = bundle.entry.module is not None and not bundle.is_foreign
+    is_hooked = bundle.entry.module is not None and bundle.format.records_every_call
     # SGLang says of each file whether it came from a parallel run.
     if is_hooked or bundle.side.is_rank_by_rank or not bundle.shards[0].parallel:
         return []

@@ -8,7 +8,7 @@ from dumpd.comparator.align.layouts.plans import shape_of
 from dumpd.comparator.measure.metrics import Measure
 from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.trials import Trial, worst_trial
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _SECONDS_A_TRIAL, _SECONDS_AN_ELEMENT = 1e-4, 3e-9
 _SECONDS_A_BIAS = 0.03

@@ -26,7 +26,7 @@ from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.core.errors import DumpdError
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _NO_TOKEN_DIM = (
     "it has no dimension that runs over the tokens, and the runs batched them differently. "
@@ -110,8 +110,10 @@ class PairMeasurer:
         baseline, target = pair.baseline, pair.target
         job = self._job_of.pop(pair, None)
         for bundle in () if self._by_statistics or (job and job.is_done) else pair.bundles:
-            for shard in bundle.shards if bundle.is_foreign or (baseline and target) else ():
-                shard.file.verify(shard.entry)
+            for shard in bundle.shards:
+                # An entry can count as dropped because its file is damaged, which is an error even on one side alone.
+                if (baseline and target) or shard.entry.dropped:
+                    shard.file.verify(shard.entry)
         if dropped := [shard.entry.dropped for side in pair.bundles for shard in side.shards if shard.entry.dropped]:
             return Measurement(pair, obstacle=Obstacle("dropped", f"dropped: {dropped[0]}"))
         if baseline is None or target is None:

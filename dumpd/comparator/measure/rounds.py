@@ -47,7 +47,7 @@ def measured_rounds(
 ) -> Iterator[MeasuredRound]:
     precision, searches = Precision(*sides), Searches()
     by_statistics = any(side.capture.holds_only_statistics for side in sides)
-    has_foreign_side = any(side.is_foreign for side in sides)
+    formats = [side.format for side in sides]
 
     def planned() -> Iterator[tuple[tuple[MeasuredRound, PairMeasurer, Pair | None], Job | float]]:
         """None for a pair marks the end of its round."""
@@ -55,7 +55,7 @@ def measured_rounds(
             (left, left_errors), (right, right_errors) = map(Side.bundles, sides, (round.baseline, round.target))
             # A reference computes more than was captured, and is not itself in question.
             pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
-            selection = Selection(pairs, round, options, has_foreign_side=has_foreign_side, is_replay=is_replay)
+            selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)
             measured = MeasuredRound(round, selection, left_errors + right_errors)
             measurer = PairMeasurer(round, precision, searches, by_statistics=by_statistics)
             for pair in selection.compared:

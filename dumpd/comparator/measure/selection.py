@@ -1,7 +1,7 @@
 """Which pairs of a round are compared, and which of those are differences in set-up with nothing to measure."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.model.options import Options
@@ -10,10 +10,10 @@ from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.core.wording import shortened
 from dumpd.store.format.records import OWN_SUFFIX, Entry
-from dumpd.store.format.roles import is_a_setting, last_word, role_by_name
+from dumpd.store.format.roles import is_a_setting
+from dumpd.store.readers.interface import CaptureFormat
 
 HANDOFF = "Pipeline stages hand on, with no counterpart in the other run,"
-BEYOND_SGLANG = "SGLang's hooks cannot dump"
 BEYOND_REPLAY = "A replay checks modules' forward passes, and no gradient, optimizer or operator. It left out"
 
 _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
@@ -23,12 +23,18 @@ class Selection:
     """What the filter and the kind of comparison leave of a round's pairs."""
 
     def __init__(
-        self, pairs: list[Pair], round: Round, options: Options, *, has_foreign_side: bool, is_replay: bool = False
+        self,
+        pairs: list[Pair],
+        round: Round,
+        options: Options,
+        *,
+        formats: Sequence[CaptureFormat],
+        is_replay: bool = False,
     ) -> None:
         self._is_replay = is_replay
         self._round = round
         self._filter = options.filter
-        self._has_foreign_side = has_foreign_side
+        self._formats = formats
         self._paired_calls = {_call_of(pair.target) for pair in pairs if pair.baseline and pair.target}
         self.compared: list[Pair] = []
         self.setup: set[Pair] = set()
@@ -80,12 +86,17 @@ class Selection:
             return
         elif not (is_one_sided and self._round.baseline and self._round.target):
             self.compared.append(pair)
-        elif self._has_foreign_side and not pair.bundles[0].is_foreign and _is_beyond_sglang(entry):
-            self.remarks.append((BEYOND_SGLANG, entry.name))
+        elif reason := self._why_the_other_lacks(pair.bundles[0]):
+            self.remarks.append((reason, entry.name))
         elif is_a_setting(entry) and _call_of(pair.bundles[0]) in self._paired_calls:
             self._add_to_setup(pair)
         else:
             self.compared.append(pair)
+
+    def _why_the_other_lacks(self, bundle: Bundle) -> str | None:
+        """Why the other capture's format could not have held this value, if that is so."""
+        other = next((each for each in self._formats if type(each) is not type(bundle.format)), None)
+        return other.why_not_recorded(bundle.entry) if other else None
 
     def _add_to_setup(self, pair: Pair) -> None:
         self.compared.append(pair)
@@ -121,15 +132,6 @@ def _is_handoff(pair: Pair) -> bool:
     return bundles[0].is_handoff and (len(bundles) == 1 or bundles[0].side.splits != bundles[1].side.splits)
 
 
-def _is_beyond_sglang(entry: Entry) -> bool:
-    """They take tensors, alone or in a tuple, and give ids and positions names of their own."""
-    if entry.module is None:
-        return False
-    keys = entry.name.removeprefix(entry.module).strip(".").split(".")[1 + (entry.kind == "input") :]
-    is_in_a_mapping = len(keys) > 1 or not all(map(str.isdecimal, keys))
-    return not entry.is_tensor or is_in_a_mapping or role_by_name(last_word(entry.name)) is not None
-
-
 def _call_of(bundle: Bundle) -> tuple[str, int]:
     return _MODULE_PART.split(bundle.side.common_name(bundle.entry.name))[0], bundle.call
 
@@ -138,7 +140,10 @@ def _spellings(bundle: Bundle, pattern: str) -> Iterator[str]:
     """SGLang's filter is searched in a file's name, which spells out the tags."""
     entry = bundle.entry
     yield from {entry.name, bundle.side.common_name(entry.name)}
-    for shard in bundle.shards if "=" in pattern or bundle.is_foreign else ():
+    if bundle.format.has_a_file_per_value:
+        yield from (shard.file.path.name for shard in bundle.shards)
+        return
+    for shard in bundle.shards if "=" in pattern else ():
         layer = {} if entry.layer_id is None else {"layer_id": entry.layer_id}
         tags = {"step": shard.step, "rank": shard.rank, "name": entry.name, **layer, **(shard.entry.tags or {})}
-        yield shard.file.path.name if bundle.is_foreign else "___".join(f"{k}={v}" for k, v in tags.items()) + ".pt"
+        yield "___".join(f"{k}={v}" for k, v in tags.items()) + ".pt"

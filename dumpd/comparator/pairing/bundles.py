@@ -17,8 +17,7 @@ from dumpd.core.errors import UnreadableError
 from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
 from dumpd.store.format.records import Entry
-from dumpd.store.readers.native import Stored
-from dumpd.store.readers.sglang.rank import dumpd_name
+from dumpd.store.readers.interface import CaptureFormat, Stored
 
 Item = TypeVar("Item", bound=Hashable)
 _CACHED_NAMES = 2**16
@@ -55,8 +54,8 @@ class Bundle:
         return list({shard.rank: None for shard in self.shards})
 
     @property
-    def is_foreign(self) -> bool:
-        return self.replica.ranks[0].is_foreign
+    def format(self) -> CaptureFormat:
+        return self.replica.format
 
     @property
     def dims(self) -> Dims | None:
@@ -102,7 +101,7 @@ class Side:
         self.topologies = {replica: topology_of(replica) for replica in capture.replicas}
         self.places = [Place(replica, step) for replica in self.replicas for step in replica.step_numbers]
         self.splits = [stages.split for stages in self.stages.values()][:1]
-        self.is_foreign = any(replica.ranks[0].is_foreign for replica in self.replicas)
+        self.format = capture.format
         self.is_rank_by_rank = "rank" not in options.skip_keys
         self.override_for = functools.lru_cache(_CACHED_NAMES)(self._override_for)
         self.common_name = functools.lru_cache(_CACHED_NAMES)(self._common_name)
@@ -159,7 +158,7 @@ class Side:
             ]
             errors += unreadable
             whole_ranks += rank.has_all_of(place.step) and not unreadable
-            ranks.append([stages.with_global_layer(item, rank.is_foreign) for item in stored])
+            ranks.append([stages.with_global_layer(item) for item in stored])
         handoffs = set() if self.is_rank_by_rank else stages.handoffs([item for stored in ranks for item in stored])
         return _Step(ranks, handoffs, whole_ranks)
 
@@ -180,7 +179,7 @@ class Side:
 
     def _common_name(self, name: str) -> str:
         """The name by which it pairs."""
-        return self.renamed(dumpd_name(name) if self.is_foreign else name)
+        return self.renamed(self.format.canonical_name(name))
 
     def renamed(self, name: str) -> str:
         for rule in self._renames:

@@ -10,7 +10,7 @@ import msgspec
 from dumpd.comparator.model.names import is_one_expert
 from dumpd.store.completeness import Replica
 from dumpd.store.format.dtypes import epsilon
-from dumpd.store.readers.native import RankReader, Stored
+from dumpd.store.readers.interface import RankReader, Stored
 
 _AXES = ("pp", "pipe", "pipeline", "stage")
 _STAND_INS = ("Identity", "IdentityOp", "PPMissingLayer")
@@ -26,6 +26,7 @@ class Stages:
         self.of_rank, self.count = _find_stages(replica)
         self._offsets: dict[tuple[int, str], int] = {}
         self._enclosing = {""}
+        self._has_global_layer_ids = replica.format.has_global_layer_ids
         layers: dict[int, _Layers] = {self.of_rank[rank.rank]: _layers_of(rank) for rank in replica.ranks}
         self.split = [layers.get(stage) for stage in range(self.count)] if self.count > 1 else None
         """Equal for two runs that are cut into stages at the same layers."""
@@ -41,14 +42,13 @@ class Stages:
     def renumbers(self) -> bool:
         return any(self._offsets.values())
 
-    def with_global_layer(self, stored: Stored, is_foreign: bool) -> Stored:
+    def with_global_layer(self, stored: Stored) -> Stored:
         entry = stored.entry
         if self.count == 1 or not (layer := _LAYER.match(entry.module or entry.parent or "")):
             return stored
         local = int(layer[2])
         offset = self._offsets.get((self.of_rank[stored.rank], layer[1]), 0)
-        # SGLang's tag is global where the path is not.
-        number = entry.layer_id if is_foreign and entry.layer_id is not None else local + offset
+        number = entry.layer_id if self._has_global_layer_ids and entry.layer_id is not None else local + offset
         if number == local:
             return stored
         own_path = re.compile(rf"(?:^|(?<=__)){re.escape(layer[0])}(?=\.|$)")
@@ -85,7 +85,7 @@ def _find_stages(replica: Replica) -> tuple[dict[int, int], int]:
         if all(axis in rank.manifest.parallel for rank in ranks):
             return {rank.rank: rank.manifest.parallel[axis][0] for rank in ranks}, ranks[0].manifest.parallel[axis][1]
     found = dict.fromkeys((rank.rank for rank in ranks), 0)
-    if len(ranks) > 1 and not ranks[0].is_foreign:
+    if len(ranks) > 1 and replica.format.records_modules:
         roots = {rank.rank: _root_checksums(rank) for rank in ranks}
         # Ranks that are all given the same activations work side by side.
         is_side_by_side = len({given for given, _ in roots.values()}) == 1 and roots[ranks[0].rank][0]
@@ -98,7 +98,7 @@ def _find_stages(replica: Replica) -> tuple[dict[int, int], int]:
 
 
 def _modules_of(rank: RankReader) -> frozenset[str]:
-    if rank.is_foreign:
+    if not rank.format.records_modules:
         first_step = rank.read_step(min(rank.segments))[0]
         return frozenset(item.entry.module for item in first_step if item.entry.module)
     # Ranks differ in their experts without being stages.
@@ -108,7 +108,7 @@ def _modules_of(rank: RankReader) -> frozenset[str]:
 
 def _layers_of(rank: RankReader) -> _Layers:
     layers: _Layers = defaultdict(set)
-    is_needed = not rank.is_foreign or any(axis in rank.manifest.parallel for axis in _AXES)
+    is_needed = rank.format.records_modules or any(axis in rank.manifest.parallel for axis in _AXES)
     for layer in filter(None, map(_LAYER.match, _modules_of(rank) if is_needed else ())):
         layers[layer[1]].add(int(layer[2]))
     return layers

@@ -10,7 +10,7 @@ from dumpd.core.wording import numbered
 from dumpd.store.completeness import Replica
 from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 from dumpd.store.format.records import Entry
-from dumpd.store.readers.native import RankReader, Stored, TensorFile
+from dumpd.store.readers.interface import RankReader, Stored, TensorFile
 
 
 @dataclass(eq=False)
@@ -87,4 +87,4 @@ def global_path(side: Side, replica: Replica, rank: RankReader, path: str) -> st
     if not (stages := side.stages[replica]).renumbers:
         return path
     stored = Stored(Entry(path, "param", 0, path), replica.name, rank.rank, 0, cast(TensorFile, None), {})
-    return stages.with_global_layer(stored, rank.is_foreign).entry.module or ""
+    return stages.with_global_layer(stored).entry.module or ""

@@ -15,7 +15,7 @@ from dumpd.protocol.names import check_name, is_name
 from dumpd.store.archive import INCOMING_PREFIX
 from dumpd.store.folders import captures_in, is_capture
 from dumpd.store.format.files import FILE_MODE, make_folder, read_versioned, write_versioned
-from dumpd.store.format.records import CHARTER_FILE, FORMAT_VERSION, Charter
+from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, FORMAT_VERSION, CaptureManifest
 from dumpd.store.leases import Lease
 from dumpd.store.missed import MISSED_FILE, Missed, mark_missed
 
@@ -73,12 +73,12 @@ class Catalog:
     def is_used(self, job: str, name: str) -> bool:
         return os.path.lexists(self.root / job / name)
 
-    def charter(self, job: str, name: str, token: str) -> Charter | None:
+    def charter(self, job: str, name: str, token: str) -> CaptureManifest | None:
         """None unless that very capture is there, and not just one of its name."""
-        path = self.place(job, name) / CHARTER_FILE
+        path = self.place(job, name) / CAPTURE_MANIFEST_FILE
         if not path.exists():
             return None
-        charter = read_versioned(path, Charter)
+        charter = read_versioned(path, CaptureManifest)
         return charter if charter.token == token else None
 
     def create(self, run: Run) -> None:
@@ -89,19 +89,19 @@ class Catalog:
         except OSError as error:
             raise ConflictError(f"Cannot make {folder}: {error.strerror}. Check the controller's --dir.") from None
         try:
-            write_versioned(folder / CHARTER_FILE, _charter_of(run))
+            write_versioned(folder / CAPTURE_MANIFEST_FILE, _charter_of(run))
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise ConflictError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from None
 
     def amend(self, run: Run) -> None:
         if self.charter(run.job, run.name, run.token):
-            write_versioned(Path(run.folder) / CHARTER_FILE, _charter_of(run))
+            write_versioned(Path(run.folder) / CAPTURE_MANIFEST_FILE, _charter_of(run))
 
     def add_problem(self, job: str, name: str, token: str, problem: str) -> None:
         if (charter := self.charter(job, name, token)) and problem not in charter.problems:
             charter.problems.append(problem)
-            write_versioned(self.place(job, name) / CHARTER_FILE, charter)
+            write_versioned(self.place(job, name) / CAPTURE_MANIFEST_FILE, charter)
 
     def abort(self, run: Run) -> None:
         if self.charter(run.job, run.name, run.token):
@@ -193,5 +193,5 @@ def _remove(folder: Path) -> None:
         raise ConflictError(f"Cannot delete {folder}: {error.strerror}. Check its owner and mode.") from None
 
 
-def _charter_of(run: Run) -> Charter:
-    return Charter(FORMAT_VERSION, run.token, run.created, run.ranks_by_replica(), run.problems)
+def _charter_of(run: Run) -> CaptureManifest:
+    return CaptureManifest(FORMAT_VERSION, run.token, run.created, run.ranks_by_replica(), run.problems)

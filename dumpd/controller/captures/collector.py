@@ -7,8 +7,7 @@ from pathlib import Path
 from dumpd.controller.captures.catalog import Catalog
 from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import Chunk, Receipt
-from dumpd.store.format.files import file_checksum, make_folder, partial_path, private_opener
-from dumpd.store.rank_writer import rank_folder
+from dumpd.store.format.files import file_checksum, make_folder, partial_path, private_opener, rank_folder
 from dumpd.store.space import floor_reached, spare_bytes
 
 

@@ -9,17 +9,18 @@ from typing import Any
 from dumpd.controller.captures.catalog import PIN_FILE, refuse_symlinks
 from dumpd.controller.captures.foreign_reader import ForeignReader
 from dumpd.controller.captures.long_captures import state_if_long, totals_so_far
-from dumpd.core.errors import UnreadableError
+from dumpd.core.errors import NotFoundError, UnreadableError
 from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
-from dumpd.store.folders import created, is_foreign, rank_folders
-from dumpd.store.format.files import read_versioned
+from dumpd.store.folders import created
+from dumpd.store.format.files import rank_folders, read_versioned
 from dumpd.store.format.non_finite import statistics_of_number
 from dumpd.store.format.records import MANIFEST_FILE, Entry, Manifest
 from dumpd.store.format.statistics import count_of, deviation
 from dumpd.store.missed import missed_after
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
+from dumpd.store.readers.registry import needs_torch
 from dumpd.store.sides import folder_id
 from dumpd_client import CaptureInfo, TensorInfo, TensorPage
 
@@ -41,13 +42,13 @@ def describe_capture(
             marks["folder_id"] = folder_id(folder)
         if missed := missed_after(folder):
             marks |= {"outdated": True, "successors": missed.successors}
-        if foreign is not None and is_foreign(folder):
+        if foreign is not None and needs_torch(folder):
             facts = foreign.facts(folder)
         elif (state := state_if_long(folder)) is None:
             facts = facts_of(folder, is_recording)
         else:
             facts = _facts_so_far(folder, marks["created"]) if is_recording else _remembered_facts(folder, state)
-    except UnreadableError as error:
+    except (UnreadableError, NotFoundError) as error:
         return CaptureInfo(status="incomplete", problems=[str(error)], **marks)
     return CaptureInfo(**facts, **marks)
 

@@ -6,22 +6,11 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
-from dumpd.store.folders import rank_folders
-from dumpd.store.format.records import CHARTER_FILE, JOURNAL_FILE
+from dumpd.store.format.files import rank_folders
+from dumpd.store.format.journal import DamagedLine, read_lines
+from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, JOURNAL_FILE, Segment
 
 LONG_JOURNAL_BYTES = 2**20
-
-
-class _Line(msgspec.Struct, gc=False):
-    step: int = -1
-    tensors: int = 0
-    bytes: int = 0
-    dropped: dict[str, int] | None = None
-
-
-_LINE = msgspec.json.Decoder(_Line)
 
 
 @dataclass
@@ -36,17 +25,16 @@ class Totals:
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def read_on(self, journal: Path) -> "Totals":
-        with self._lock, contextlib.suppress(OSError, msgspec.DecodeError), journal.open("rb") as file:
-            file.seek(self._offset)
-            for text in file:
-                if not text.endswith(b"\n"):
+        with self._lock, contextlib.suppress(OSError):
+            for line, line_end in read_lines(journal, self._offset):
+                if isinstance(line, Segment):
+                    self.steps = max(self.steps, line.step + 1)
+                    self.tensors += line.tensors
+                    self.bytes += line.bytes
+                    self.dropped += sum(line.dropped.values()) if line.dropped else 0
+                elif isinstance(line, DamagedLine):
                     break
-                line = _LINE.decode(text)
-                self.steps = max(self.steps, line.step + 1)
-                self.tensors += line.tensors
-                self.bytes += line.bytes
-                self.dropped += sum(line.dropped.values()) if line.dropped else 0
-                self._offset += len(text)
+                self._offset = line_end
         return self
 
 
@@ -57,7 +45,7 @@ def state_if_long(folder: Path) -> tuple[tuple[int, int], ...] | None:
         journals = [path.stat() for rank in ranks if (path := rank / JOURNAL_FILE).exists()]
         if max((each.st_size for each in journals), default=0) < LONG_JOURNAL_BYTES:
             return None
-        others = [path.stat() for path in (folder / CHARTER_FILE, *ranks) if path.exists()]
+        others = [path.stat() for path in (folder / CAPTURE_MANIFEST_FILE, *ranks) if path.exists()]
     except OSError:
         return None
     return tuple((each.st_size, each.st_mtime_ns) for each in (*journals, *others))

@@ -12,9 +12,9 @@ from dumpd.controller.ranks.inspection import NOT_CONNECTED, Inspection, missing
 from dumpd.controller.ranks.questions import Reply
 from dumpd.core.errors import DumpdError
 from dumpd.core.wording import counted, listing, shortened, suggestion
+from dumpd.protocol.late_after import EVERY_GROUP
 from dumpd.protocol.messages import HEARTBEAT_SECONDS
-from dumpd.protocol.thresholds import EVERY_GROUP
-from dumpd.protocol.topics import LOOK, Depth, Look
+from dumpd.protocol.topics import LOOK, ActivityQuery, RankActivity
 from dumpd_client._inspection import Finding, JobDiagnosis
 
 _SECOND_LOOK_SECONDS = 0.3
@@ -34,7 +34,7 @@ async def watch(controller: Controller, job: str, limits: Limits) -> JobDiagnosi
     # After a start of either side, ranks connect one by one.
     await hub.until(is_whole, min(_CONNECTING_SECONDS, hub.roster.patience))
     ranks = inspection.ranks(job)
-    depth = Depth(limit=max(_FEWEST_ENTRIES, _ENTRIES_IN_ALL // max(1, len(ranks))))
+    depth = ActivityQuery(limit=max(_FEWEST_ENTRIES, _ENTRIES_IN_ALL // max(1, len(ranks))))
     absent = [Witness(*place, fault=NOT_CONNECTED, is_silent=True) for place in missing_ranks(ranks)]
     rounds: list[list[Witness]] = []
     deadline = math.inf
@@ -56,7 +56,7 @@ async def watch(controller: Controller, job: str, limits: Limits) -> JobDiagnosi
             raise DumpdError("The controller is shutting down. Ask again once it is back.")
 
 
-def _witness(reply: Reply[Look]) -> Witness:
+def _witness(reply: Reply[RankActivity]) -> Witness:
     who = reply.rank.identity
     return Witness(
         who.replica, who.rank, who.size, who.host, reply.result, reply.fault, reply.is_silent, reply.clock_ahead

@@ -9,7 +9,7 @@ from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.core.errors import ConflictError
 from dumpd.core.wording import numbered
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
-from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, UNREAD, Depth, Draft, Group, Nothing
+from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, UNREAD, ActivityQuery, GroupRecords, NoArguments, PreviewQuery
 from dumpd_client import _inspection as answers
 
 NOT_CONNECTED = "It is not connected: it has exited, is cut off, or has not called dumpd.attach."
@@ -36,7 +36,7 @@ class Inspection:
         return [rank for ranks in replicas if not all(each.status.leaving for each in ranks) for rank in ranks]
 
     async def collectives(self, job: str, limit: int) -> answers.JobCollectives:
-        replies = await self._hub.ask(self.ranks(job), LOOK, Depth(limit=limit))
+        replies = await self._hub.ask(self.ranks(job), LOOK, ActivityQuery(limit=limit))
         told = [
             {"world_rank": look.world_rank, "groups": [_process_group(group) for group in look.groups]} if look else {}
             for look in (reply.result for reply in replies)
@@ -48,7 +48,7 @@ class Inspection:
         return answers.JobCollectives(job=job, ranks=ranks, warnings=[*dict.fromkeys(warnings), *_unanswered(ranks)])
 
     async def stacks(self, job: str) -> answers.JobStacks:
-        replies = await self._hub.ask(self.ranks(job), STACKS, Nothing())
+        replies = await self._hub.ask(self.ranks(job), STACKS, NoArguments())
         shown = {"threads": {"__all__": {"name", "frames"}}}
         ranks = _by_rank(replies, [reply.result.model_dump(include=shown) if reply.result else {} for reply in replies])
         return answers.JobStacks(job=job, ranks=ranks, warnings=_unanswered(ranks))
@@ -57,7 +57,7 @@ class Inspection:
         """Every rank that would capture is asked, since pipeline stages differ and a filter can name ranks."""
         settings = self._jobs.by_name[job].lasting
         chosen = [rank for rank in self.ranks(job) if settings.selects_rank(rank.identity.rank)]
-        draft = Draft(settings={**settings.model_dump(mode="json", exclude_defaults=True), "filter": text})
+        draft = PreviewQuery(settings={**settings.model_dump(mode="json", exclude_defaults=True), "filter": text})
         replies = await self._hub.ask(chosen, PREVIEW, draft)
         modules: dict[tuple[str, str, int | None], set[int]] = {}
         for reply in replies:
@@ -111,7 +111,7 @@ def _unanswered(ranks: list[dict[str, Any]]) -> list[str]:
     ]
 
 
-def _process_group(group: Group) -> dict[str, Any]:
+def _process_group(group: GroupRecords) -> dict[str, Any]:
     entries = [entry.model_dump(include=set(answers.Collective.model_fields)) for entry in group.entries]
     unfinished = [entry for entry in entries if entry["state"] == "unfinished"]
     return {

@@ -1,7 +1,8 @@
-"""Atomic writes and versioned JSON files, private to their owner and group."""
+"""Names a capture's folders, and writes its files atomically, for their owner and group alone."""
 
 import contextlib
 import os
+import re
 import stat
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,17 +12,29 @@ import msgspec
 import xxhash
 
 from dumpd.core.errors import UnreadableError
-from dumpd.store.format.records import FORMAT_VERSION, Charter, Manifest
+from dumpd.store.format.records import FORMAT_VERSION, MANIFEST_FILE, CaptureManifest, Manifest
 
 FOLDER_MODE = 0o770
 FILE_MODE = 0o660
 _BUFFER_BYTES = 2**20
 
-Versioned = TypeVar("Versioned", Manifest, Charter)
+Versioned = TypeVar("Versioned", Manifest, CaptureManifest)
 
 
 class _Version(msgspec.Struct):
     format: int
+
+
+def rank_folder(capture: Path, replica: str, rank: int) -> Path:
+    """A replica's name can be any text, so only its safe characters go into the folder's name."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "_", replica)[:80]
+    if safe != replica:
+        safe += "-" + xxhash.xxh3_128_hexdigest(replica.encode())[:8]
+    return capture / f"{safe}.rank{rank}"
+
+
+def rank_folders(capture: Path) -> list[Path]:
+    return sorted(manifest.parent for manifest in capture.glob(f"*.rank*/{MANIFEST_FILE}"))
 
 
 def private_opener(path: str, flags: int) -> int:
@@ -65,7 +78,7 @@ def write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
         raise
 
 
-def write_versioned(path: Path, record: Manifest | Charter) -> None:
+def write_versioned(path: Path, record: Manifest | CaptureManifest) -> None:
     write_atomically(path, [msgspec.json.encode(record), b"\n"])
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import Struct, structs
 
 FORMAT_VERSION = 1
-CHARTER_FILE = "capture.json"
+CAPTURE_MANIFEST_FILE = "capture.json"
 MANIFEST_FILE = "manifest.json"
 JOURNAL_FILE = "journal.jsonl"
 OWN_SUFFIX = ".own"
@@ -221,7 +221,7 @@ class Segment(Struct, tag="segment", omit_defaults=True, gc=False):
     """Whether an optimizer took the weights' gradients in this step, or DDP was told not to reduce them yet."""
 
 
-class Skip(Struct, tag="skip"):
+class SkippedSteps(Struct, tag="skip"):
     """A journal line for steps that the filter ruled out, in a capture of statistics."""
 
     first: int
@@ -277,7 +277,7 @@ class End(Struct, tag="end", omit_defaults=True):
     """Why there is no such file, where one was asked for."""
 
 
-class Charter(Struct):
+class CaptureManifest(Struct):
     """The controller's account of a capture: who was meant to write it, and what went wrong outside them."""
 
     format: int

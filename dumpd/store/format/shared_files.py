@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from dumpd.store.format.records import Entry, Segment, Skip
+from dumpd.store.format.records import Entry, Segment, SkippedSteps
 from dumpd.store.format.segments import Item, checksum
 
 _MAX_BYTES = 4 * 2**20
@@ -20,7 +20,7 @@ class SharedFile:
     """What waits for the next file, and the journal's lines that must follow it."""
 
     def __init__(self) -> None:
-        self.lines: list[Segment | Skip] = []
+        self.lines: list[Segment | SkippedSteps] = []
         self.items: list[Item] = []
         self.bytes = 0
         self._began = self._emptied = time.monotonic()
@@ -42,7 +42,7 @@ class SharedFile:
         segment.part = len(self.items)
         self._add(Entry(f"entries.{segment.part}", "entries", 0, dtype="uint8", shape=(len(packed),)), packed)
 
-    def add_line(self, line: Segment | Skip) -> None:
+    def add_line(self, line: Segment | SkippedSteps) -> None:
         last = self.lines[-1] if self.lines else None
         if isinstance(last, Segment) and line == Segment(last.step, finishes_step=True):
             last.finishes_step = True

@@ -13,7 +13,7 @@ from dumpd.agent.control.probes.flight_recorder import groups_in, read_groups
 from dumpd.agent.runtime import torch_distributed
 from dumpd.agent.runtime.torch_distributed import Registered
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
-from dumpd.protocol.topics import Call, Group, Look, Thread
+from dumpd.protocol.topics import BlockingCall, GroupRecords, RankActivity, Thread
 
 GROUPS = {"0": [0, 1, 2], "1": [0, 1], "2": [1, 2], "3": [0, 2], "4": [0, 1, 2]}
 STATES = {"open": ("scheduled", False), "done": ("completed", True), "timed out": ("started", True)}
@@ -58,7 +58,7 @@ class Recorder:
 
     def witness(self, at, keep=2000, ahead=0.0, error=0.0, in_model=True):
         registered = [Registered(name, "", self.backend, GROUPS[name], count[0]) for name, count in self.counts.items()]
-        look = Look(
+        look = RankActivity(
             at=at + ahead,
             step=1,
             in_model=in_model,
@@ -92,11 +92,13 @@ def counted_only(counts, role="working", call=None):
     """The verdicts where NCCL's recorder is not read."""
 
     def witness(rank, at):
-        group = Group(name="0", description="", backend="nccl", members=[0, 1, 2], is_unread=True)
+        group = GroupRecords(name="0", description="", backend="nccl", members=[0, 1, 2], is_unread=True)
         group = group.model_copy(update={"reached": counts[rank], "counter": counts[rank]})
         is_ahead = counts[rank] > min(counts)
         thread = Thread(id=7, name="", frames=[], role="working" if is_ahead else role, call=call if is_ahead else None)
-        look = Look(at=at, step=1, in_model=False, world_rank=rank, world_size=3, groups=[group], threads=[thread])
+        look = RankActivity(
+            at=at, step=1, in_model=False, world_rank=rank, world_size=3, groups=[group], threads=[thread]
+        )
         return Witness("a", rank, 3, "n", look)
 
     diagnosis = diagnose([[witness(rank, at) for rank in range(3)] for at in (10, 16)], Limits())
@@ -108,7 +110,7 @@ def test_counters_alone_show_who_never_joined_and_are_no_sign_of_health():
     assert counted_only([5, 4, 5]) == [("never_joined", [1])]
     assert counted_only([5, 5, 5]) == [("unknown", [])]
     assert counted_only([5, 5, 5], "idle") == []
-    assert counted_only([4, 5, 5], "idle", Call(op="broadcast_object_list", group="0", peer=0)) == []
+    assert counted_only([4, 5, 5], "idle", BlockingCall(op="broadcast_object_list", group="0", peer=0)) == []
 
 
 @pytest.fixture
@@ -117,7 +119,7 @@ def nccl(monkeypatch):
 
     def install(version, name, **recorders):
         backend = SimpleNamespace(name=lambda: name, _get_sequence_number_for_group=lambda: 2)
-        group = type("Group", (), {"group_name": "0", "group_desc": "", "_get_backend": lambda *_: backend})()
+        group = type("GroupRecords", (), {"group_name": "0", "group_desc": "", "_get_backend": lambda *_: backend})()
         world = SimpleNamespace(pg_group_ranks={group: [0, 1, 2]}, pg_backend_config={group: "cuda:nccl"})
         monkeypatch.setattr(torch, "__version__", version)
         monkeypatch.setattr(torch.distributed.distributed_c10d, "_world", world)
@@ -152,7 +154,7 @@ def test_nccl2_is_read_from_its_own_recorder_under_the_name_of_nccl(nccl):
 def test_a_first_collective_that_waits_for_its_connection_has_no_entry():
     ranks = recorders()
     for rank in ranks[:2]:
-        rank.counts["0"][0], rank.call = 1, Call(op="all_reduce", group="0")
+        rank.counts["0"][0], rank.call = 1, BlockingCall(op="all_reduce", group="0")
     assert verdicts(ranks) == [("never_joined", [2])]
 
 

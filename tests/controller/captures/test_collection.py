@@ -11,7 +11,7 @@ from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.captures.collector import Collector
 from dumpd.protocol.messages import Chunk, Ticket
 from dumpd.store.format.files import write_versioned
-from dumpd.store.format.records import Charter
+from dumpd.store.format.records import CaptureManifest
 from tests.support.cable import Cable
 from tests.support.processes import new_job, wait_until
 
@@ -21,7 +21,7 @@ TICKET = Ticket(job="j", name="c1", token="t", replica="a", rank=0)
 @pytest.fixture
 def folder(tmp_path):
     (capture := tmp_path / "j" / "c1").mkdir(parents=True)
-    write_versioned(capture / "capture.json", Charter(1, "t", time.time(), {"a": [0]}, []))
+    write_versioned(capture / "capture.json", CaptureManifest(1, "t", time.time(), {"a": [0]}, []))
     return capture / "a.rank0"
 
 

@@ -98,13 +98,13 @@ class Answers:
                 return pack(self._preview(topics.PREVIEW.arguments(**question.arguments), identity))
         raise DumpdError(f"It runs dumpd {RELEASE}, which knows no topic {shortened(question.topic)}. {SAME_RELEASE}")
 
-    def _look(self, depth: topics.Depth) -> topics.Look:
+    def _look(self, depth: topics.ActivityQuery) -> topics.RankActivity:
         at, step, in_model = time.time(), self._tracker.counter, not self._tracker.quiet_seconds
         is_idle = adapters.ask(lambda adapter: adapter.is_idle())
         threads = read_threads_with_roles(self._tracker.paths, is_idle)
         world_rank, world_size = torch_distributed.place_in_world()
         groups, blind_spots = read_groups(depth.limit)
-        return topics.Look(
+        return topics.RankActivity(
             at=at,
             step=step,
             in_model=in_model,
@@ -116,7 +116,7 @@ class Answers:
             blind_spots=blind_spots,
         )
 
-    def _preview(self, draft: topics.Draft, identity: Identity) -> topics.Matches:
+    def _preview(self, draft: topics.PreviewQuery, identity: Identity) -> topics.PreviewMatches:
         settings, model = read_settings(draft.settings), check_model(self._model())
         plan, sites, warnings = self._orders.draw_up(settings, model, identity, "preview")
         matching = set(plan.selection.matching(sites, list(tags_in_use)))
@@ -124,4 +124,4 @@ class Answers:
             topics.Module(path=info.path, module_class=info.module_class, layer_id=info.layer_id, matches=matches)
             for info, matches in ((site.info, site in matching) for site in sites)
         ]
-        return topics.Matches(modules=modules, warnings=warnings)
+        return topics.PreviewMatches(modules=modules, warnings=warnings)

@@ -9,7 +9,7 @@ import torch
 
 from dumpd.agent.runtime import torch_distributed
 from dumpd.agent.runtime.torch_distributed import SELF_RECORDING, Registered
-from dumpd.protocol.topics import Entry, Group
+from dumpd.protocol.topics import FlightRecord, GroupRecords
 
 Raw = Mapping[str, Any]
 
@@ -34,18 +34,18 @@ _OFF = (
 )
 
 
-def read_groups(limit: int) -> tuple[list[Group], list[str]]:
+def read_groups(limit: int) -> tuple[list[GroupRecords], list[str]]:
     """Each group with its unfinished and last `limit` finished operations, and why any leave no record."""
     before = torch_distributed.registered_groups()
     dumps = {backend: torch_distributed.dump_recorder(backend) for backend in {each.backend for each in before}}
     # Counters are read after the entries, so that they are never behind them.
     after = torch_distributed.registered_groups()
-    groups: list[Group] = []
+    groups: list[GroupRecords] = []
     blind_spots: list[str] = []
     for backend, dump in sorted(dumps.items()):
         own = [each for each in after if each.backend == backend]
         if not torch_distributed.is_safe_to_read(backend):
-            groups += (Group(**vars(each), reached=each.counter, is_unread=True) for each in own)
+            groups += (GroupRecords(**vars(each), reached=each.counter, is_unread=True) for each in own)
             continue
         if blind_spot := _blind_spot(backend, dump, [each for each in before if each.backend == backend]):
             blind_spots.append(blind_spot)
@@ -72,7 +72,7 @@ def _entries_of(backend: str, dump: Raw) -> list[Raw]:
     return [raw for raw in dump.get("entries", ()) if raw["profiling_name"].startswith(f"{backend}:")]
 
 
-def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limit: int) -> list[Group]:
+def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limit: int) -> list[GroupRecords]:
     has_lost_entries = dump is None or any(raw["record_id"] for raw in dump.get("entries", ())[:1])
     by_name: dict[str, list[Raw]] = {}
     for raw in _entries_of(backend, dump or {}):
@@ -90,7 +90,7 @@ def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limi
     return groups
 
 
-def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: int) -> Group:
+def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: int) -> GroupRecords:
     # After `destroy_process_group` a name is given out again, and the old group's entries stay.
     newest = max((raw["pg_id"] for raw in raws), default=None)
     raws = [raw for raw in raws if raw["pg_id"] == newest]
@@ -103,7 +103,7 @@ def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: in
     unfinished = [raw for raw in raws if _state(raw) == "unfinished"]
     finished = [raw for raw in raws if _state(raw) != "unfinished"]
     kept = sorted([*unfinished[:_MAX_UNFINISHED], *finished[::-1][:limit]], key=lambda raw: raw["record_id"])
-    return Group(**vars(group), reached=reached, entries=[_entry(raw, group.members) for raw in kept])
+    return GroupRecords(**vars(group), reached=reached, entries=[_entry(raw, group.members) for raw in kept])
 
 
 def _without_batches(raws: list[Raw], has_lost_entries: bool) -> list[Raw]:
@@ -131,13 +131,13 @@ def _state(raw: Raw) -> Literal["unfinished", "finished", "failed"]:
     return "failed" if raw["profiling_name"].startswith(("nccl:", "xccl:")) else "finished"
 
 
-def _entry(raw: Raw, members: list[int]) -> Entry:
+def _entry(raw: Raw, members: list[int]) -> FlightRecord:
     title = _TITLE.match(raw["profiling_name"])
     assert title is not None
     index = int(title["peer"]) if title["peer"] else len(members)
     dtypes = dict.fromkeys(_DTYPES.get(name, name.lower()) for name in raw["input_dtypes"] or raw["output_dtypes"])
     thread = str(raw.get("thread_id"))
-    return Entry(
+    return FlightRecord(
         order=raw["record_id"],
         seq=raw["p2p_seq_id" if raw["is_p2p"] else "collective_seq_id"],
         op=title["op"],

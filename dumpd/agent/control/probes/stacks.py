@@ -9,7 +9,7 @@ from dumpd.agent.control.probes.idleness import read_roles, unfinished_tasks
 from dumpd.agent.runtime import torch_distributed
 from dumpd.agent.runtime.plain_data import plain_text
 from dumpd.agent.session.step_paths import Path, StepPaths, path_of
-from dumpd.protocol.topics import Call, Frame, Thread
+from dumpd.protocol.topics import BlockingCall, StackFrame, Thread
 
 _MAX_FRAMES = 256
 _OTHER_WAITS = ("store", "fut")
@@ -43,15 +43,15 @@ def read_threads_with_roles(paths: StepPaths, engine_is_idle: bool | None) -> li
     return [*threads, *tasks]
 
 
-def _frames(path: Path) -> list[Frame]:
+def _frames(path: Path) -> list[StackFrame]:
     return [
-        Frame(file=plain_text(code.co_filename), line=line_at(code, offset), function=plain_text(code.co_name))
+        StackFrame(file=plain_text(code.co_filename), line=line_at(code, offset), function=plain_text(code.co_name))
         for code, offset in path[-_MAX_FRAMES:]
     ]
 
 
-def _call(frame: FrameType) -> Call | None:
-    return torch_distributed.call_in(frame) or (Call(op="wait") if _calls_native_wait(frame) else None)
+def _call(frame: FrameType) -> BlockingCall | None:
+    return torch_distributed.call_in(frame) or (BlockingCall(op="wait") if _calls_native_wait(frame) else None)
 
 
 def _calls_native_wait(frame: FrameType) -> bool:

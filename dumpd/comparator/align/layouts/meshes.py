@@ -10,7 +10,7 @@ from dumpd.comparator.align.layouts.plans import content_of
 from dumpd.comparator.model.dims import Dims
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import counted, listing, numbered
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _RECOMPUTE = "recompute_pseudo"
 _Index = Callable[[Stored], int]

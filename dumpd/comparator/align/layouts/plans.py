@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dumpd.store.format.dtypes import BFLOAT16_BITS, Array, is_exact
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 SHARED = -1
 """In `owners`: an element to which several ranks contribute."""

@@ -13,7 +13,7 @@ from dumpd.comparator.pairing.bundles import Place, Side
 from dumpd.core.errors import DumpdError
 from dumpd.store.format.dtypes import Array, epsilon, is_exact
 from dumpd.store.format.roles import last_word, role_by_name
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 _MAX_SAMPLES = 4096
 _WORDS = {
@@ -52,7 +52,7 @@ def read_guides(side: Side, place: Place, *, as_samples: bool = False) -> list[G
 def stored_guides(side: Side, place: Place) -> list[list[Stored]]:
     """Of each rank of the first stage."""
     stage_of = side.stages[place.replica].of_rank
-    return [rank.read_guides(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
+    return [rank.read_token_metadata(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
 
 
 def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:

@@ -62,7 +62,7 @@ def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int
 def _may_be_a_weight(bundle: Bundle) -> bool:
     """One size that fits the batch does not make its rows tokens."""
     entry = bundle.entry
-    if len(entry.shape) < 2 or bundle.is_foreign:
+    if len(entry.shape) < 2 or not bundle.format.records_modules:
         return False
     return entry.module is None or entry.shape in bundle.side.tree.weight_shapes
 

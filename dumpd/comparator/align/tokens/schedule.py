@@ -175,7 +175,7 @@ def _in_turn(sides: _Sides, guides: list[_Guides] | None) -> Schedule:
 
 def _may_be_rebatched(sides: _Sides, samples: dict[Place, set[Hashable]]) -> bool:
     """Checksums tell where they are not, which spares reading every input."""
-    if any(side.is_foreign for side in sides) or not all(samples.values()):
+    if not all(side.format.records_model_inputs for side in sides) or not all(samples.values()):
         return False
     return not all(
         left and right and samples[left] == samples[right] for left, right in pair_steps(*sides, may_shift=False)

@@ -12,7 +12,7 @@ import numpy as np
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.records import Entry
 from dumpd.store.format.segments import checksum
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 
 @dataclass(eq=False)

@@ -1,5 +1,7 @@
 """A capture whose steps and module tree are translated as they are read."""
 
+import dataclasses
+from pathlib import Path
 from typing import Protocol
 
 import msgspec
@@ -9,7 +11,7 @@ from dumpd.store.capture import Capture
 from dumpd.store.completeness import Replica
 from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 from dumpd.store.format.records import ModuleInfo
-from dumpd.store.readers.native import RankReader, Stored
+from dumpd.store.readers.interface import RankReader, Stored
 
 
 class Translation(Protocol):
@@ -24,12 +26,11 @@ class Translation(Protocol):
 
 class _TranslatedRank(RankReader):
     def __init__(self, rank: RankReader, translation: Translation) -> None:
-        vars(self).update(vars(rank))
+        manifest = msgspec.structs.replace(rank.manifest, modules=translation.modules(rank.manifest.modules))
+        paths = {module.path for module in manifest.modules}
+        end = rank.end and msgspec.structs.replace(rank.end, never_ran=[p for p in rank.end.never_ran if p in paths])
+        super().__init__(rank.format, manifest, dataclasses.replace(rank.journal, end=end))
         self._rank, self._translation = rank, translation
-        self.manifest = msgspec.structs.replace(rank.manifest, modules=translation.modules(rank.manifest.modules))
-        if rank.end is not None:
-            paths = {module.path for module in self.manifest.modules}
-            self.end = msgspec.structs.replace(rank.end, never_ran=[p for p in rank.end.never_ran if p in paths])
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         stored, errors = self._rank.read_step(step)
@@ -41,8 +42,11 @@ class _TranslatedRank(RankReader):
         weights = self._translation.fingerprints(found.weights, self._rank.manifest.modules)
         return msgspec.structs.replace(found, weights=weights)
 
-    def read_guides(self, step: int) -> list[Stored]:
-        return self._rank.read_guides(step)
+    def read_token_metadata(self, step: int) -> list[Stored]:
+        return self._rank.read_token_metadata(step)
+
+    def missing_or_cut_files(self, steps: int) -> list[Path]:
+        return self._rank.missing_or_cut_files(steps)
 
 
 class TranslatedCapture(Capture):

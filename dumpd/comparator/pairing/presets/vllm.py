@@ -15,7 +15,7 @@ from dumpd.store.capture import Capture
 from dumpd.store.format.fingerprints import Fingerprint
 from dumpd.store.format.records import Entry, ModuleInfo
 from dumpd.store.format.roles import last_word
-from dumpd.store.readers.native import Stored
+from dumpd.store.readers.interface import Stored
 
 NOTE = (
     "vLLM's tensors are compared under transformers' names: fused projections are split, and deferred residuals added. "

@@ -15,7 +15,7 @@ from dumpd.controller.captures.descriptions import describe_capture
 from dumpd.controller.controller import Controller
 from dumpd.core.errors import ConflictError, InvalidValueError
 from dumpd.store import archive
-from dumpd.store.folders import is_foreign
+from dumpd.store.readers.registry import needs_torch
 from dumpd.store.space import bytes_under
 from dumpd_client import CaptureInfo
 
@@ -71,7 +71,7 @@ def archive_routes(controller: Controller) -> APIRouter:
 
     def receive(body: _BlockingBody, folder: Path, room: int, loop: asyncio.AbstractEventLoop) -> None:
         with archive.staged(body.read, folder, room, catalog.root) as incoming:
-            (controller.foreign.check if is_foreign(incoming) else archive.check_capture)(incoming)
+            (controller.foreign.check if needs_torch(incoming) else archive.check_capture)(incoming)
             # What would have given way may have been pinned or opened while the archive arrived.
             size = bytes_under(incoming)
             if size > (room := asyncio.run_coroutine_threadsafe(housekeeping.find_quota(size), loop).result()):

@@ -8,7 +8,7 @@ from dumpd.controller.api.routes.parameters import Limit, MaxSteps, Offset, Wait
 from dumpd.controller.captures.descriptions import describe_capture, list_tensors
 from dumpd.controller.controller import Controller
 from dumpd.core.errors import ConflictError
-from dumpd.store.folders import is_foreign
+from dumpd.store.readers.registry import needs_torch
 from dumpd_client import CaptureInfo, TensorPage
 from dumpd_client._models import CaptureList
 
@@ -65,7 +65,7 @@ def capture_routes(controller: Controller) -> APIRouter:
     ) -> TensorPage:
         """Names, shapes, dtypes and statistics. `filter` is in the capture filter's language."""
         with catalog.borrow(f"{job}/{name}") as folder:
-            read = controller.foreign.tensors if is_foreign(folder) else list_tensors
+            read = controller.foreign.tensors if needs_torch(folder) else list_tensors
             return read(folder, filter, offset, limit, max_steps)
 
     return router

@@ -10,7 +10,7 @@ from dumpd.controller.controller import Controller
 from dumpd.controller.ranks.diagnosing import watch
 from dumpd.controller.ranks.inspection import Inspection
 from dumpd.protocol.filters import Filter
-from dumpd.protocol.thresholds import read_thresholds
+from dumpd.protocol.late_after import read_thresholds
 from dumpd_client import Collectives, Diagnosis, Preview, Stacks
 
 Job = Annotated[str | None, Query(description="One job. Without it, every job that has not shut down.")]

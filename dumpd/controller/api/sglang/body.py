@@ -9,7 +9,7 @@ from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.names import check_name
-from dumpd.protocol.sglang_filters import without_methods
+from dumpd.protocol.sglang import without_methods
 
 # For each key, the values that ask nothing of dumpd, and what to say to any other.
 _NOT_OFFERED: dict[str, tuple[tuple[object, ...], str]] = {

@@ -9,7 +9,7 @@ from dumpd.core.errors import ConflictError
 from dumpd.core.wording import shortened
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.settings import Settings
-from dumpd.protocol.sglang_filters import HOOK_PREFIX, IMPLIED_TAGS, PARAM_PREFIX, without_methods
+from dumpd.protocol.sglang import HOOK_PREFIX, IMPLIED_TAGS, PARAM_PREFIX, without_methods
 
 _IS_WEIGHT = f"""sglang("match('{PARAM_PREFIX}', name)")"""
 _IS_HOOK = f"""sglang("match('{HOOK_PREFIX}', name)")"""

@@ -1,0 +1,144 @@
+"""What a reader of a capture format provides, and what it hands to its callers.
+
+A `CaptureFormat` recognizes its folders and opens one `RankReader` for each rank. Callers never ask which format they
+have. They ask the format what it records, and what dumpd calls its tensors.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar, Protocol
+
+from dumpd.core.errors import UnreadableError
+from dumpd.store.format.dtypes import Array
+from dumpd.store.format.fingerprints import Fingerprints
+from dumpd.store.format.journal import Journal
+from dumpd.store.format.records import Entry, Manifest, Statistics
+from dumpd.store.format.roles import role_by_name
+from dumpd.store.format.segments import Payload
+from dumpd.store.format.statistics import statistics_of
+
+
+class TensorFile(Protocol):
+    """Gives the values of a file's entries. Each method raises `UnreadableError` for a damaged file."""
+
+    path: Path
+
+    def verify(self, entry: Entry) -> None: ...
+
+    def payload(self, entry: Entry) -> Payload:
+        """The bytes in the entry's own dtype, even where `array` is wider."""
+
+    def array(self, entry: Entry) -> Array: ...
+
+
+@dataclass(slots=True, eq=False)
+class Stored:
+    """An entry, with where and when it was captured and the file that holds its values."""
+
+    entry: Entry
+    replica: str
+    rank: int
+    step: int
+    file: TensorFile
+    parallel: Mapping[str, tuple[int, int]]
+
+    def array(self) -> Array:
+        return self.file.array(self.entry)
+
+    def statistics(self) -> Statistics:
+        return self.entry.stats or statistics_of(self.array())
+
+
+class RankReader(ABC):
+    """Reads what one rank stored, a step at a time.
+
+    A format that has no manifest or journal builds both from what its files do tell.
+    """
+
+    def __init__(self, format: "CaptureFormat", manifest: Manifest, journal: Journal) -> None:
+        self.format = format
+        self.manifest = manifest
+        self.journal = journal
+        self.replica, self.rank = manifest.replica, manifest.rank
+        self.segments, self.end = journal.segments, journal.end
+        self.weights_only_step: int | None = None
+        """The step after the capture's last. Only its weights count, though a rank that ran on stored more of it."""
+
+    @abstractmethod
+    def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
+        """The step's entries in call order, and an error for each of its files that cannot be read."""
+
+    def read_token_metadata(self, step: int) -> list[Stored]:
+        """The entries that may tell the step's tokens apart, such as ids, positions and sequence lengths."""
+        return [
+            item
+            for item in self.read_step(step)[0]
+            if item.entry.role or item.entry.is_of_root("input") or role_by_name(item.entry.alias or item.entry.name)
+        ]
+
+    def read_fingerprints(self) -> Fingerprints | None:
+        """The weights' fingerprints, if the rank stored any. Raises `UnreadableError` for a damaged file."""
+        return None
+
+    def missing_or_cut_files(self, steps: int) -> list[Path]:
+        """The files of the first `steps` steps that are absent, or not of the size that the journal gives."""
+        return []
+
+    def has_all_of(self, step: int) -> bool:
+        """Whether the rank finished the step and dropped nothing in it."""
+        return step in self.journal.finished_steps and not any(part.dropped for part in self.segments.get(step, ()))
+
+
+@dataclass
+class CaptureContents:
+    """What a format found in a capture's folder."""
+
+    ranks: list[RankReader]
+    unreadable_ranks: list[UnreadableError] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    """What the capture lacks that no rank's own files show."""
+
+
+class CaptureFormat(ABC):
+    """One way to lay a capture out on disk.
+
+    The attributes say what the format records. Each is False unless a format says otherwise, so that a verdict never
+    relies on something that the files do not hold.
+    """
+
+    needs_torch: ClassVar[bool] = False
+    """Reading it imports torch, so the controller reads it in a worker process."""
+    records_window: ClassVar[bool] = False
+    """It says when the capture began and why it ended. Its steps count from 0, so an absent step has been lost."""
+    records_modules: ClassVar[bool] = False
+    """Each rank's manifest lists the model's modules, with the shapes of their weights."""
+    records_every_call: ClassVar[bool] = False
+    """Every call of a selected module is stored or counted as dropped, so a call that is absent did not happen."""
+    records_model_inputs: ClassVar[bool] = False
+    """The root module's arguments are stored whatever the filter says."""
+    has_global_layer_ids: ClassVar[bool] = False
+    """`layer_id` counts across pipeline stages, even where a module's path counts within its stage."""
+    has_a_file_per_value: ClassVar[bool] = False
+    """Each value has a file named after it, so a comparison's filter is also searched in that name."""
+
+    @abstractmethod
+    def detect(self, path: Path) -> bool:
+        """Whether `path` is a capture of this format. It looks at names alone, since every listing calls it."""
+
+    @abstractmethod
+    def open(self, path: Path) -> CaptureContents:
+        """Raises `UnreadableError` if no part of the capture can be read."""
+
+    def created(self, path: Path) -> float | None:
+        """When the capture began, in seconds since the epoch, if its files say so."""
+        return None
+
+    def canonical_name(self, name: str) -> str:
+        """The name that dumpd's own agent gives the same tensor."""
+        return name
+
+    def why_not_recorded(self, entry: Entry) -> str | None:
+        """Why this format could never hold another format's entry, as words that the entries' names will follow."""
+        return None
