@@ -28,10 +28,9 @@ def uncovered(flow: Dataflow, decisions: Decisions, allowed: set[Measurement]) -
     # A gradient is as well covered as its tensor is.
     excused = {(each.entry.name, each.entry.call) for each in forward if decisions[each].excuse and each not in gaps}
     for value in (each for each in flow.measurements if each.entry.is_backward and each not in allowed):
-        if (excuse := decisions[value].excuse) and excuse.cover != "exempt":
-            gaps.update(
-                [value] * (excuse.cover != "needed" or (value.entry.value_name, value.entry.call) not in excused)
-            )
+        cover = excuse.cover if (excuse := decisions[value].excuse) else "exempt"
+        if cover == "impossible" or (cover == "needed" and (value.entry.value_name, value.entry.call) not in excused):
+            gaps.add(value)
     return gaps
 
 

@@ -10,7 +10,7 @@ from dumpd.comparator.measure.trials import Trial
 from dumpd.store.format.dtypes import Array
 
 Outcome = Literal["agrees", "differs", "undecided"]
-Fault = Literal["missing_reduction", "unreduced_gradient", "unlike_replicas", "rerouted", "own_error"]
+Fault = Literal["missing_reduction", "unreduced_gradient", "unlike_replicas", "rerouted", "own_error", "off_its_curve"]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,8 @@ from dataclasses import replace
 from functools import cached_property
 
 from dumpd.comparator.judges import shards
-from dumpd.comparator.judges.choices.picks import Choices, FlipCount
+from dumpd.comparator.judges.choices.flips import FlipCount
+from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.ties import TIED
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow

@@ -49,7 +49,9 @@ class Excuses:
     def for_difference(self, value: Measurement, decision: Decision) -> Excuse | None:
         if value.entry.of == "buffer" and not self._is_a_wrong_buffer(value):
             return _BUFFER
-        if decision.fault in ("missing_reduction", "unreduced_gradient", "rerouted") or value.entry.kind == "param":
+        if decision.fault in ("missing_reduction", "unreduced_gradient", "rerouted", "off_its_curve"):
+            return None
+        if value.entry.kind == "param":
             return None
         return (
             self._as_setup(value)

@@ -8,17 +8,19 @@ import numpy as np
 
 from dumpd.comparator.judges.calibration import CalibratedNoise
 from dumpd.comparator.judges.context import Context
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.limits import Limit
 from dumpd.comparator.judges.operations import Operation, distance_from_the_curve, own_errors_by_token
 from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.metrics import Measure
 from dumpd.comparator.measure.precision import is_coarse, rounding
 from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.store.format.dtypes import Array
 
 _SUM_ROUNDINGS, _SUM_TOKEN_FACTOR, _SUSPECT_GAIN = 2.0, 1.5, 2.0
-_CURVE_ROUNDINGS, _REREAD_GAIN = 4.0, 2.5
+_CURVE_ROUNDINGS, _REREAD_GAIN, _SUSPECT_ROUNDINGS = 4.0, 2.5, 12
 _NOISY_KERNEL = 2.0
 """A clean run with more gain than this shows that the module adds noise of its own."""
 _MISFIT = 0.15
@@ -44,9 +46,11 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
     if not context.weights.is_quantized and (words := _lost_bits(value, operation)):
         return replace(wrong, fault="own_error", evidence=words)
     sources = [] if context.is_replay else [each.tensor for each in operation.sources if each.tensor]
-    if operation.kind == "elementwise" and is_exact and (words := _off_its_curve(tensor, sources, limit)):
-        tokens = tensor.figures.tokens[[tensor.figures.errors.argmax()]] if tensor.figures.tokens.size else None
-        return replace(wrong, fault="own_error", evidence=words, tokens=tokens)
+    if operation.kind == "elementwise" and is_exact and len(sources) == 1 and _has_a_suspect_unit(tensor, limit):
+        allowed = math.hypot(_CURVE_ROUNDINGS * limit.own, _SUSPECT_GAIN * limit.expected)
+        if words := _off_its_curve(tensor, sources[0], allowed, limit):
+            tokens = tensor.figures.tokens[[tensor.figures.errors.argmax()]] if tensor.figures.tokens.size else None
+            return replace(wrong, fault="own_error", evidence=words, tokens=tokens)
     is_given_equal = all(each.is_equal for each in sources) and (context.is_replay or context.precision.is_alike)
     if operation.is_leaf and is_given_equal and _has_another_constant(value, context):
         words = "Its inputs and weights are equal bit for bit, and its result is not"
@@ -65,6 +69,18 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
     return replace(wrong, bias=bias) if bias else None
 
 
+def own_error_in_other_rows(value: Measurement, operation: Operation, limit: Limit, flow: Dataflow) -> Decision | None:
+    """For an activation whose rows the runs hold in different orders, as experts do. Its curve is still the same."""
+    tensor, sources = value.tensor, [each.tensor for each in operation.sources if each.tensor]
+    parents = next(flow.enclosing_results(value), value).tensor
+    # Only where its parent's result is off is it worth reading the tensors again.
+    if not (tensor and parents and len(sources) == 1) or parents.figures.median_error < _SUSPECT_ROUNDINGS * limit.own:
+        return None
+    if words := _off_its_curve(tensor, sources[0], _CURVE_ROUNDINGS * limit.own, limit):
+        return Decision("differs", limit=limit, wrong_trials=(tensor.worst,), fault="off_its_curve", evidence=words)
+    return None
+
+
 def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong: Decision) -> Decision | None:
     """A sum's difference is that of its terms, whatever their noise. A sample shows that, but not for one token."""
     limit, found, tokens = wrong.limit, tensor.figures, None
@@ -81,12 +97,9 @@ def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong
     return replace(wrong, fault="own_error", evidence=words, tokens=tokens) if error > allowed else None
 
 
-def _off_its_curve(tensor: TensorMeasurement, sources: Sequence[TensorMeasurement], limit: Limit) -> str | None:
+def _off_its_curve(tensor: TensorMeasurement, source: TensorMeasurement, allowed: float, limit: Limit) -> str | None:
     """An activation may amplify its input's error in one token, but it remains the same function."""
-    if len(sources) != 1 or not _has_a_suspect_unit(tensor, limit):
-        return None
-    allowed = math.hypot(_CURVE_ROUNDINGS * limit.own, _SUSPECT_GAIN * limit.expected)
-    if (distance := distance_from_the_curve(tensor, sources[0])) <= allowed:
+    if (distance := distance_from_the_curve(tensor, source)) <= allowed:
         return None
     return (
         f"The baseline's is an elementwise function of its input. In one row the target's is {distance:.2g} away from "
@@ -166,13 +179,14 @@ def _gross_bias(
 ) -> ScaleBias | None:
     """For any other code, which may hold several rounded constants, and raise its inputs' scale to a power."""
     least = max(_GROSS_ROUNDINGS * limit.own, limit.expected, 2 * clean.typical if clean else 0)
-    least += _POWER * max((abs(_size_ratio(each) - 1) for each in sources), default=0.0)
-    if abs(_size_ratio(tensor) - 1) <= least or limit.aside is not None:
+    least += _POWER * max((abs(size_ratio(each.figures) - 1) for each in sources), default=0.0)
+    if abs(size_ratio(tensor.figures) - 1) <= least or limit.aside is not None:
         return None
     bias = tensor.worst.biases[0]
     return bias if bias.significance > _SIGNIFICANCE and abs(bias.scale) > least + tensor.figures.typical**2 else None
 
 
-def _size_ratio(tensor: TensorMeasurement) -> float:
-    baseline, target = tensor.figures.stats
+def size_ratio(found: Measure) -> float:
+    """How many times larger the target is than the baseline."""
+    baseline, target = found.stats
     return target.abs_mean / baseline.abs_mean if baseline and target and baseline.abs_mean else 1.0

@@ -1,21 +1,22 @@
 """Judges a float of the forward pass: it may have the error of what it was made from, times a gain, and no more."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.choices.cutoffs import differs_only_at_the_cutoff
 from dumpd.comparator.judges.choices.picks import Choices
-from dumpd.comparator.judges.choices.ties import TIED, Ties
+from dumpd.comparator.judges.choices.ties import BEYOND_A_TIE, TIED, Ties
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
 from dumpd.comparator.judges.gains import Gains, by_a_clean_run
 from dumpd.comparator.judges.inheritance import History, Inheritance
+from dumpd.comparator.judges.inner_rounding import InnerRounding
 from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL, Limit
 from dumpd.comparator.judges.operations import Operation, operation_of
-from dumpd.comparator.judges.own_errors import own_error_of
+from dumpd.comparator.judges.own_errors import own_error_in_other_rows, own_error_of, size_ratio
 from dumpd.comparator.judges.peers import Peers
 from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.judges.unknown_inputs import UNSEEN_INPUTS, UnknownInputs
@@ -50,8 +51,8 @@ class RoundingJudge:
 
     def __init__(self, context: Context, updates: Updates) -> None:
         self.context, self.updates, self.history, self.gains = context, updates, History(), Gains()
-        self.has_differed = self.has_tied = False
-        self.rounds = 0
+        self.inner_rounding = InnerRounding()
+        self.has_begun = self.has_differed = self.has_tied = False
 
 
 class RoundingRound:
@@ -64,14 +65,23 @@ class RoundingRound:
         self._inheritance = Inheritance(judge.context, judge.history, judge.updates, flow, decisions, round)
         self._peers, self._ties = Peers(flow, inherits=not judge.context.is_replay), Ties(flow, choices)
         self._has_differed_before = judge.has_differed
-        self._unknown = UnknownInputs(flow, judge.context, self._inheritance, round, is_first=not judge.rounds)
-        judge.rounds += 1
+        self._unknown = UnknownInputs(flow, judge.context, self._inheritance, round, is_first=not judge.has_begun)
+        judge.has_begun = True
         self.activations: str | None = None
         """The coarsest dtype in which the runs have differed so far."""
 
     def decide(self, value: Measurement, tensor: TensorMeasurement, dtype: str) -> Decision:
         operation, found = self._operation_of(value), tensor.figures
         limit = self._limit(value, operation, dtype)
+        if operation and operation.score_size:
+            self._judge.inner_rounding.note(value, tensor)
+            if not _is_within(tensor, limit) and self._judge.inner_rounding.is_shown(value):
+                limit = self._limit(value, operation, "float8_e4m3fn" if dtype == "bfloat16" else "bfloat16")
+        has_other_rows = operation and operation.kind == "elementwise" and self._inheritance.excuse_of_inputs(value)
+        if operation and has_other_rows and (fault := own_error_in_other_rows(value, operation, limit, self._flow)):
+            return replace(fault, is_new=not self._judge.has_differed)
+        if found.mismatches and differs_only_at_the_cutoff(tensor, limit):
+            return Decision("undecided", TIED, limit)
         if _is_within(tensor, limit) or found.mismatches or not found.tokens.size:
             return self._against(value, tensor, operation, limit)
         doubtful = tensor.worst.tokens.doubtful if tensor.worst.tokens else None
@@ -83,9 +93,8 @@ class RoundingRound:
             if (ties := self._ties.find_hidden(value, wrong)) is not None:
                 decision = self._against(value, tensor, operation, limit.without(ties))
                 return decision if decision.differs else replace(decision, tokens=ties)
-            if self._choices.may_hide_ties(value, wrong, limit.expected if operation else rounding(dtype)):
-                return Decision("undecided", _UNSEEN_CHOICE, limit)
-            if not operation and self._choices.may_follow_ties(value, wrong, rounding(dtype)):
+            error = limit.expected if operation else rounding(dtype)
+            if self._ties.hidden.may_explain(value, wrong, error, has_unknown_inputs=operation is None):
                 return Decision("undecided", _UNSEEN_CHOICE, limit)
         return self._against(value, tensor, operation, limit)
 
@@ -95,7 +104,7 @@ class RoundingRound:
         self._unknown.learn(value, decision)
         self._judge.has_differed |= decision.differs
         if decision.tokens is not None and not decision.differs:
-            self._ties.note(decision.tokens)
+            self._ties.note(value, decision.tokens)
             self._judge.has_tied = True
         tensor, limit = value.tensor, decision.limit
         if tensor and limit and decision.is_measured_alike and self._flow.first_of(value) is value:
@@ -120,6 +129,9 @@ class RoundingRound:
         aside, clean = self._ties.aside_in(value, operation), self._context.calibration.of(value)
         if operation:
             expected = self._inheritance.limit_for(value, operation, dtype, aside)
+            if aside is not None and self._ties.is_left_to_a_child(value, operation):
+                # Code that adds up what experts return spreads no token's error to another.
+                expected = replace(expected, mixing=None)
             return self._judge.gains.applied_to(expected, value, operation, self._peers, clean)
         limit = self._unknown.limit_for(value, dtype)
         limit = limit if aside is None else limit.without(aside)
@@ -155,7 +167,9 @@ class RoundingRound:
             is_new = not self._judge.has_differed
             return Decision("differs", None, limit, None, (tensor.worst,), replicas, bias=bias, is_new=is_new)
         excuses = [self._if_too_far(value, tensor, trial.measure, limit) for trial in tensor.trials]
-        excuses += [None if limit.aside is None else TIED, None if operation else self._unknown.excuse_of(value, limit)]
+        if limit.aside is not None:
+            excuses.append(BEYOND_A_TIE if self._ties.is_beyond_a_tie(value, operation, limit) else TIED)
+        excuses.append(None if operation else self._unknown.excuse_of(value, limit))
         excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
         return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)
 
@@ -168,7 +182,9 @@ class RoundingRound:
         is_tied = np.isin(found.tokens, self._ties.tokens) if found.tokens.size else np.zeros(len(found.errors), bool)
         errors = found.errors[limit.is_counted(found) & ~is_tied]
         if is_quantized:
-            is_whole = median(errors) > _MOST_QUANTIZED or _size_ratio(found) > _MOST_SIZE_RATIO
+            is_whole = (
+                median(errors) > _MOST_QUANTIZED or not 1 / _MOST_SIZE_RATIO <= size_ratio(found) <= _MOST_SIZE_RATIO
+            )
             is_part = bool((errors > max(MOST_OF_A_TOKEN, _QUANTIZED_OUTLIER * median(errors))).any())
         else:
             is_whole, is_part = median(errors) > most, bool((errors > MOST_OF_A_TOKEN).any())
@@ -206,9 +222,3 @@ def _for_replicas(operation: Operation | None, limit: Limit) -> Limit:
 
 def _is_within(tensor: TensorMeasurement, limit: Limit) -> bool:
     return all(limit.accepts(trial.measure) for trial in tensor.trials)
-
-
-def _size_ratio(found: Measure) -> float:
-    sizes = [each.abs_mean for each in found.stats if each]
-    low, high = min(sizes, default=0.0), max(sizes, default=0.0)
-    return high / low if low else math.inf

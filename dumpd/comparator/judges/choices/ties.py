@@ -1,41 +1,51 @@
 """Which tokens a flipped choice excuses, and in which values."""
 
-import math
-
 import numpy as np
 
-from dumpd.comparator.judges.choices.picks import Choices, is_dense
+from dumpd.comparator.judges.choices.hidden import HiddenChoices
+from dumpd.comparator.judges.choices.picks import Choices
+from dumpd.comparator.judges.choices.rows import has_tokens, holds_weights_of_picks, rows_of
 from dumpd.comparator.judges.dataflow import Call, Dataflow
 from dumpd.comparator.judges.decisions import Excuse
+from dumpd.comparator.judges.limits import Limit
 from dumpd.comparator.judges.operations import Operation
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
-from dumpd.comparator.measure.unmasking import MIN_WIDTH
 from dumpd.store.format.dtypes import Array
 
 TIED = Excuse("a near-tie in a top-k choice flipped for some of its tokens", "exempt", is_partial=True, is_noise=True)
+BEYOND_A_TIE = Excuse(
+    "different in a token that a near-tie has moved, by more than another choice explains. Run both in float32",
+    "impossible",
+    is_noise=True,
+)
+_GAIN = 1.5
+"""An error that stands out from rounding is not amplified by chance, as rounding is."""
+_UNRELATED, _MOST_SIZE_RATIO = 1.7, 16
+"""Another expert's result has about the same size, and at worst another direction, which is an error of 1.41."""
 
 
 class Ties:
-    """Those of one round.
+    """The ties of one round.
 
     A tie excuses its token only in what is made directly from the choice. After that the token has a measured error,
     which is inherited like any other.
     """
 
     def __init__(self, flow: Dataflow, choices: Choices) -> None:
-        self._flow, self._choices = flow, choices
-        self._hidden: dict[Call | TensorMeasurement | None, Array] = {}
+        self._flow, self._choices, self.hidden = flow, choices, HiddenChoices(flow, choices)
+        self._unseen: dict[Call | TensorMeasurement | None, Array] = {}
         """Of choices that were not captured: by the call that made them, and by the first value to show them."""
         self.tokens: Array = np.zeros(0, np.int64)
         """All that have been tied so far."""
 
-    def note(self, tokens: Array) -> None:
-        self.tokens = np.union1d(self.tokens, tokens)
+    def note(self, value: Measurement, tokens: Array) -> None:
+        if has_tokens(value):
+            self.tokens = np.union1d(self.tokens, tokens)
 
     def find_hidden(self, value: Measurement, wrong: Array) -> Array | None:
-        if (tokens := self._choices.hidden_ties(value, wrong)) is not None:
-            self._hidden[self._flow.maker_of(value)] = self._hidden[value.tensor] = tokens
+        if (tokens := self.hidden.ties(value, wrong)) is not None:
+            self._unseen[self._flow.maker_of(value)] = self._unseen[value.tensor] = tokens
         return tokens
 
     def aside_in(self, value: Measurement, operation: Operation | None) -> Array | None:
@@ -43,16 +53,37 @@ class Ties:
         if operation and operation.kind in ("handed_on", "sum") and not holds_weights_of_picks(value):
             return None
         maker, parts = self._flow.maker_of(value), [] if operation else [self.tokens]
-        if self._hidden and maker:
+        if self._unseen and maker:
             carriers = (each.tensor for each in self._flow.sources_of(value) if holds_weights_of_picks(each))
-            parts += (self._hidden[key] for key in (maker, *carriers) if key in self._hidden)
-        for choice in self._choices.behind(value):
+            parts += (self._unseen[key] for key in (maker, *carriers) if key in self._unseen)
+        for choice in (each for each in self._choices.behind(value) if has_tokens(each.picks) == has_tokens(value)):
             parts += [choice.ties, *[choice.reordered] * (choice.picks.entry.shape == value.entry.shape)]
         return aside if parts and len(aside := np.concatenate(parts)) else None
 
+    def is_beyond_a_tie(self, value: Measurement, operation: Operation | None, limit: Limit) -> bool:
+        """Whether a token that is set aside is further off than another choice can have taken it."""
+        assert value.tensor is not None
+        found = value.tensor.figures
+        if limit.aside is None or not has_tokens(value) or holds_weights_of_picks(value):
+            return False
+        errors = np.where(np.isin(found.tokens, limit.aside), found.errors, 0)
+        if operation and self.is_left_to_a_child(value, operation):
+            alike = (each for each in operation.sources if each.is_activation and not holds_weights_of_picks(each))
+            sources = (each.tensor.figures for each in alike if each.tensor)
+            given = [each.errors for each in sources if np.array_equal(each.tokens, found.tokens)]
+            return bool((errors > _GAIN * np.max(given, axis=0) + limit.token_gain * limit.expected).any())
+        if errors.max() < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
+            return False
+        sizes = np.linalg.norm(np.array(rows[1:])[:, np.isin(rows[0], limit.aside)], axis=2)
+        return bool(errors.max() > _UNRELATED or (sizes.max(axis=0) > _MOST_SIZE_RATIO * sizes.min(axis=0)).any())
 
-def holds_weights_of_picks(value: Measurement) -> bool:
-    """Whether it can: it has a few values for each token, or mostly zeros."""
-    if (tensor := value.tensor) is None or not len(tensor.figures.errors):
+    def is_left_to_a_child(self, value: Measurement, operation: Operation) -> bool:
+        """Whether a child was given the picks and has returned the value's tokens, so that their error is measured."""
+        assert value.tensor is not None
+        for each in operation.sources:
+            if each.entry.kind != "output" or each.tensor is None or holds_weights_of_picks(each):
+                continue
+            is_given_picks = any(map(self._choices.of, self._flow.call_of[each].inputs))
+            if is_given_picks and np.array_equal(each.tensor.figures.tokens, value.tensor.figures.tokens):
+                return True
         return False
-    return math.prod(tensor.shape) < MIN_WIDTH * len(tensor.figures.errors) or not is_dense(value)

@@ -64,7 +64,8 @@ class Updates:
 
     def learn(self, value: Measurement, decision: Decision) -> None:
         if (entry := value.entry).kind == "output" and value.tensor and value.is_activation:
-            self._size = max(self._size, value.size)
+            baseline = value.tensor.figures.stats[0]
+            self._size = max(self._size, min(value.size, 2 * baseline.abs_mean) if baseline else 0.0)
         elif entry.kind == "param" and value.tensor:
             self._weights[entry.name] = value.tensor
             for module in (entry.module, entry.parent):  # A parent may use its child's weight by itself.

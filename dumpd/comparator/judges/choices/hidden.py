@@ -1,0 +1,91 @@
+"""Explains a few wrong tokens by a choice whose picks were not captured, where its scores bear that out."""
+
+import numpy as np
+
+from dumpd.comparator.judges.choices.flips import FLIP_RATE, UNLIKELY, is_plausible
+from dumpd.comparator.judges.choices.picks import Choices
+from dumpd.comparator.judges.choices.rows import is_dense, rows_of, width_of
+from dumpd.comparator.judges.choices.scores import MAX_SCORES
+from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.metrics import widened
+from dumpd.comparator.measure.unmasking import MIN_WIDTH
+from dumpd.store.format.dtypes import Array
+
+_MOST_PICKS, _USUAL_PICKS = 16, 4
+
+
+class HiddenChoices:
+    """The uncaptured choices of one round. `wrong` always holds the numbers of the tokens that are over their limit."""
+
+    def __init__(self, flow: Dataflow, choices: Choices) -> None:
+        self._flow, self._choices, self._scores = flow, choices, choices.scores
+
+    def ties(self, value: Measurement, wrong: Array) -> Array | None:
+        """The tokens that flip, if the top k of some captured scores flips in just about the wrong ones."""
+        if (maker := self._flow.maker_of(value)) is None:
+            return None
+        for scores in self._scores.near(value):
+            # A router may return its first choice alone.
+            is_weights = self._is_thinned_to(scores, value)
+            if self._choices.has_picks(maker) and not is_weights:
+                continue
+            is_router = is_weights or (
+                self._scores.are_of_experts(scores, maker) and width_of(scores) != width_of(value)
+            )
+            is_narrow = width_of(scores) < width_of(value) and scores.tensor and not scores.tensor.is_equal
+            if is_router or is_narrow:
+                ties = self._flips_of(scores, wrong, is_router=is_router, is_weights=is_weights)
+                if ties is not None:
+                    return ties
+        return None
+
+    def may_explain(self, value: Measurement, wrong: Array, error: float, *, has_unknown_inputs: bool) -> bool:
+        """Whether a choice that shows nowhere may lie before the value, and ties in it can move so many tokens."""
+        assert value.tensor is not None
+        found, maker, trees = value.tensor.figures, self._flow.maker_of(value), self._flow.trees
+        may_choose = has_unknown_inputs and found.median_error > 0 and any(tree.has_experts for tree in trees)
+        if maker and not self._choices.has_picks(maker):
+            near = list(self._scores.near(value))
+            scores = [each for each in near if self._scores.are_of_experts(each, maker)]
+            # A few scores for each token may also choose among the tokens, as sparse attention's do.
+            most = min(MIN_WIDTH, width_of(value) / 8) if value.entry.kind == "input" else 0
+            scores += [each for each in near if self._flow.goes_to_own_code(each) and width_of(each) < most]
+            is_fused = not maker.children and any(tree.expert_counts(maker.module) for tree in trees)
+            may_choose = may_choose or is_fused or bool(scores)
+            error = max([error, *map(self._scores.error_of, scores)])
+        return may_choose and is_plausible(len(wrong), found.rows * FLIP_RATE * _USUAL_PICKS * error)
+
+    def _flips_of(self, scores: Measurement, wrong: Array, *, is_router: bool, is_weights: bool) -> Array | None:
+        if (rows := rows_of(scores)) is None:
+            return None
+        numbers, *sides = rows
+        orders = [np.argsort(-each, axis=1, kind="stable") for each in sides]
+        margins = np.minimum(*(-np.diff(-np.sort(-each, axis=1)) for each in sides))
+        error, slack = self._scores.error_of(scores), self._scores.slack(scores, sides[1]) / 2 * is_router
+        if is_weights:
+            # A router may weigh its picks by which scores lie close, so its weights can jump where no pick flips.
+            margins = np.minimum.accumulate(margins, axis=1)
+            slack = 2 * (slack + np.abs(sides[0] - sides[1]).max(axis=1))
+        for k in range(1, min(_MOST_PICKS, margins.shape[1]) + 1):
+            is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
+            may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
+            # Any tensor's top k flip now and then. So it must be shown to be a router's, or chance must be ruled out.
+            is_credible = is_plausible(len(wrong), rate * len(numbers)) if is_router else rate < UNLIKELY
+            if is_credible and np.isin(wrong, numbers[may_flip]).all() and 3 * len(wrong) >= is_flipped.sum():
+                return np.union1d(wrong, numbers[is_flipped])
+        return None
+
+    def _is_thinned_to(self, scores: Measurement, value: Measurement) -> bool:
+        """Whether the value can be the weights that a router gives to the scores that it has picked."""
+        if scores.entry.kind != "output" or value.entry.kind != "output" or width_of(scores) > MAX_SCORES:
+            return False
+        is_few = width_of(value) < min(width_of(scores), MIN_WIDTH) and scores in self._flow.siblings_of(value)
+        return is_few or (width_of(value) == width_of(scores) and not is_dense(value) and _has_few_each(value))
+
+
+def _has_few_each(value: Measurement) -> bool:
+    """Whether every token has about as many entries that are not zero. An activation's zeros are not so regular."""
+    assert value.tensor is not None
+    counts = np.count_nonzero(widened(value.tensor.worst.arrays()[0]).reshape(-1, width_of(value)), axis=1)
+    return bool(np.mean(counts == counts.max()) >= 0.5)
