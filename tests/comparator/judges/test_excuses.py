@@ -194,3 +194,113 @@ def test_a_convolution_is_no_stack_of_experts_and_so_excuses_no_token(tmp_path):
 
     baseline = run(torch.float32)
     assert [compared(baseline, run(BF16, token)).cause.tokens for token in range(40)] == [[at] for at in range(40)]
+
+
+class Router(nn.Linear):
+    def forward(self, rows):
+        scores = super().forward(rows)
+        return scores, *scores.softmax(-1).topk(2)
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.matrices, self.act = nn.Parameter(torch.randn(8, 64, 64) / 8), nn.SiLU()
+
+    def forward(self, rows, picks, weights):
+        experts, order = picks.flatten().sort()
+        made = self.act(torch.einsum("ti,tio->to", rows[order // 2], self.matrices[experts]))
+        return (made[order.argsort()].view(-1, 2, 64) * weights[..., None]).sum(1)
+
+
+class RoutedMixture(nn.Module):
+    """Its router returns the picks, and its experts' rows are gathered for one activation."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.experts, self.shared = Router(64, 8, bias=False), Experts(), nn.Linear(64, 64)
+
+    def forward(self, x):
+        _, weights, picks = self.router(rows := x.flatten(0, 1))
+        return (self.experts(rows, picks, weights) + self.shared(rows) * rows[:, :1].sigmoid()).view_as(x)
+
+
+def with_a_tie(tmp_path, mixture):
+    """A baseline, a model in bfloat16 that matches it, and the sequence and position of a token that is tied."""
+    for seed in range(20):
+        model = Model(seed=seed)
+        model.layers[0].mlp = mixture().eval()
+        baseline, coarse = recorded(tmp_path, model, IDS), copy.deepcopy(model).to(BF16)
+        report = compared(baseline, recorded(tmp_path, coarse, IDS))
+        assert report.verdict == "match"
+        if ties := report.near_ties:
+            return baseline, coarse, (ties[0].sequences[0], ties[0].tokens[0])
+    raise AssertionError("No seed gives a tie.")
+
+
+@pytest.mark.parametrize("mixture", [lambda: Mixture(8), RoutedMixture])
+def test_a_tie_excuses_no_more_than_another_expert_can_do(tmp_path, mixture):
+    baseline, model, place = with_a_tie(tmp_path, mixture)
+    for factor in (0, 30):
+        factors = torch.ones(*IDS.shape, 1, dtype=BF16)
+        factors[place] = factor
+        with model.layers[0].mlp.register_forward_hook(lambda _, args, out, factors=factors: out * factors):
+            assert compared(baseline, recorded(tmp_path, model, IDS)).verdict != "match"
+
+
+def test_a_tie_among_the_experts_excuses_no_other_token_of_their_mixture(tmp_path):
+    baseline, model, (sequence, _) = with_a_tie(tmp_path, RoutedMixture)
+    factors = torch.ones(*IDS.shape, 1, dtype=BF16)
+    factors[sequence, 39] = 1.4
+    model.layers[0].mlp.register_forward_hook(lambda _, args, out: out * factors)
+    cause = compared(baseline, recorded(tmp_path, model, IDS)).cause
+    assert (cause.module, cause.tokens) == ("layers.0.mlp", [39])
+
+
+def test_an_activation_is_blamed_though_a_tie_has_reordered_its_rows(tmp_path):
+    baseline, model, _ = with_a_tie(tmp_path, RoutedMixture)
+    model.layers[0].mlp.experts.act.register_forward_hook(lambda _, args, out: out * 1.3)
+    assert compared(baseline, recorded(tmp_path, model, IDS)).cause.module == "layers.0.mlp.experts.act"
+
+
+def test_a_classifiers_labels_may_be_tied_and_may_not_be_wrong(tmp_path):
+    def run(dtype, largest=True):
+        torch.manual_seed(0)
+        head = nn.Linear(64, 1000)
+        model = Function(lambda x: head(x.to(dtype)).topk(30, largest=largest).indices, head=head)
+        return recorded(tmp_path, model.to(dtype).eval(), torch.randn(6, 64))
+
+    clean = compared(baseline := run(torch.float32), run(BF16))
+    assert clean.verdict == "match"
+    assert clean.of("output").status != "passed"
+    assert compared(baseline, run(BF16, largest=False)).verdict == "diverged"
+
+
+def test_a_top_k_filter_may_keep_other_scores_only_at_its_cutoff(tmp_path):
+    def best(k, factor=1):
+        return lambda logits: factor * logits.masked_fill(logits < logits.topk(k).values[..., -1:], -torch.inf)
+
+    def but_the_best(logits):
+        return best(21)(logits).scatter(-1, logits.argmax(-1, keepdim=True), -torch.inf)
+
+    targets = best(20), best(21), best(20, 1.3), but_the_best
+    assert [with_finishes(tmp_path, best(20), each).verdict for each in targets] == ["match", *["diverged"] * 3]
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, BF16])
+def test_a_float8_cache_in_both_runs_is_noise_and_in_one_run_is_not(tmp_path, dtype):
+    def run(dtype, cache, scale=None):
+        torch.manual_seed(0)
+        table, qkv, out = nn.Embedding(200, 64), nn.Linear(64, 192), nn.Linear(64, 64)
+
+        def attend(input_ids):
+            query, *cached = qkv(table(input_ids)).chunk(3, -1)
+            cached = (each.to(cache).to(dtype) for each in cached)
+            return out(F.scaled_dot_product_attention(query, *cached, is_causal=True, scale=scale))
+
+        return recorded(tmp_path, Function(attend, table=table, qkv=qkv, out=out).to(dtype).eval(), input_ids=IDS)
+
+    baseline = run(torch.float32, torch.float8_e4m3fn)
+    assert compared(baseline, run(dtype, torch.float8_e4m3fn)).verdict == "match"
+    assert compared(baseline, run(dtype, torch.float8_e4m3fn, scale=0.5)).verdict == "diverged"
+    assert compared(run(torch.float32, torch.float32), run(dtype, torch.float8_e5m2)).verdict == "diverged"

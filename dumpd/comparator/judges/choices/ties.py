@@ -66,16 +66,17 @@ class Ties:
         found = value.tensor.figures
         if limit.aside is None or not has_tokens(value) or holds_weights_of_picks(value):
             return False
-        errors = np.where(np.isin(found.tokens, limit.aside), found.errors, 0)
+        is_tied = np.isin(found.tokens, limit.aside)
         if operation and self.is_left_to_a_child(value, operation):
             alike = (each for each in operation.sources if each.is_activation and not holds_weights_of_picks(each))
             sources = (each.tensor.figures for each in alike if each.tensor)
             given = [each.errors for each in sources if np.array_equal(each.tokens, found.tokens)]
-            return bool((errors > _GAIN * np.max(given, axis=0) + limit.token_gain * limit.expected).any())
-        if errors.max() < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
+            if (found.errors > _GAIN * np.max(given, axis=0) + limit.token_gain * limit.expected)[is_tied].any():
+                return True
+        if (error := found.own_errors.max(initial=0, where=is_tied)) < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
             return False
         sizes = np.linalg.norm(np.array(rows[1:])[:, np.isin(rows[0], limit.aside)], axis=2)
-        return bool(errors.max() > _UNRELATED or (sizes.max(axis=0) > _MOST_SIZE_RATIO * sizes.min(axis=0)).any())
+        return bool(error > _UNRELATED or (sizes.max(axis=0) > _MOST_SIZE_RATIO * sizes.min(axis=0)).any())
 
     def is_left_to_a_child(self, value: Measurement, operation: Operation) -> bool:
         """Whether a child was given the picks and has returned the value's tokens, so that their error is measured."""
