@@ -21,7 +21,7 @@ _MAY_DEPEND_ON_THE_BATCH = Excuse(
 
 
 def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
-    """For an argument that differs, or does not line up."""
+    """The excuse of an argument that differs, or does not line up, only because it describes the batch."""
     entry = value.entry
     if entry.role == "requests" or last_word(entry.alias or entry.name) == "qkv_format":
         return _NAMES_REQUESTS

@@ -10,7 +10,7 @@ from dumpd.comparator.model.names import in_any_layer
 
 @dataclass(frozen=True)
 class CalibratedNoise:
-    """The worst over all steps."""
+    """One tensor's noise in the clean run, at its worst over all steps."""
 
     module: str | None
     typical: float
@@ -22,7 +22,7 @@ class CalibratedNoise:
 
 
 class Calibration:
-    """It learns from the baseline against the clean run, round by round."""
+    """Learns each tensor's noise from a comparison of the baseline with a clean run."""
 
     def __init__(self) -> None:
         self.tensors: dict[str, CalibratedNoise] = {}

@@ -38,7 +38,7 @@ class Call:
 
 
 class Dataflow:
-    """It is built from the order and the checksums of the values, and from no name."""
+    """The tree of one round's calls. It is built from the values' order and checksums, and from no name."""
 
     def __init__(self, measurements: Sequence[Measurement], trees: Sequence[ModuleTree], *, is_filtered: bool) -> None:
         self.measurements, self.trees, self.is_filtered = measurements, trees, is_filtered

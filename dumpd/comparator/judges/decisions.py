@@ -1,15 +1,19 @@
 """The three outcomes, and what a decision keeps for those who explain it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
 from dumpd.comparator.judges.limits import Limit
 from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.metrics import Measure
 from dumpd.comparator.measure.scale_bias import ScaleBias
+from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.measure.trials import Trial
 from dumpd.store.format.dtypes import Array
 
 Outcome = Literal["agrees", "differs", "undecided"]
+Check = Callable[[Measure], bool]
 Fault = Literal["missing_reduction", "unreduced_gradient", "unlike_replicas", "rerouted", "own_error", "off_its_curve"]
 
 
@@ -64,6 +68,17 @@ class Decision:
 
 Decisions = dict[Measurement, Decision]
 AGREES = Decision("agrees")
+
+
+def by_trials(tensor: TensorMeasurement, accepts: Check, accepts_replicas: Check | None = None) -> Decision:
+    """It agrees if every rank is near enough to the other run, and every replica to the others of its own run."""
+    between = accepts_replicas or accepts
+    wrong = tuple(trial for trial in tensor.trials if not accepts(trial.measure))
+    replicas = {side: all(between(each.measure) for each in apart) for side, apart in tensor.replicas.items()}
+    if not (wrong or replicas):
+        return AGREES
+    outcome: Outcome = "differs" if wrong or not all(replicas.values()) else "agrees"
+    return Decision(outcome, wrong_trials=wrong, replicas_agree=replicas)
 
 
 def undecided(excuse: Excuse) -> Decision:

@@ -9,7 +9,7 @@ from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.ties import TIED
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.judges.decisions import AGREES, Decision, Decisions, Excuse, undecided
+from dumpd.comparator.judges.decisions import AGREES, Decision, Decisions, Excuse, by_trials, undecided
 from dumpd.comparator.judges.excuses import Excuses
 from dumpd.comparator.judges.partial_sums import as_a_partial_sum
 from dumpd.comparator.judges.rounding import RoundingJudge, RoundingRound
@@ -30,7 +30,7 @@ _UNSHOWN = Excuse(
 
 
 class Judge:
-    """One for a comparison of tensors or of statistics, or for a replay."""
+    """Decides every value of a comparison, round by round. It serves tensors, statistics and replay alike."""
 
     def __init__(self, context: Context) -> None:
         self.context = context
@@ -52,6 +52,8 @@ class Judge:
 
 
 class _Round:
+    """Decides the forward pass of one round, and then its backward pass."""
+
     def __init__(self, judge: Judge, measured: MeasuredRound, flow: Dataflow) -> None:
         self._judge, self._flow, self._round = judge, flow, measured.round
         self._decisions: Decisions = {}
@@ -125,7 +127,7 @@ class _Round:
         return decision
 
     def _as_before(self, value: Measurement) -> Decision | None:
-        """For a tensor that both runs pass on as it is.
+        """Repeats the decision on a tensor that both runs pass on as it is.
 
         One that was excused is judged anew when it leaves the call, which has to agree in spite of it.
         """
@@ -143,11 +145,9 @@ class _Round:
         )
 
     def _exactly(self, value: Measurement, tensor: TensorMeasurement) -> Decision:
-        wrong = tuple(trial for trial in tensor.trials if not trial.measure.is_equal)
-        replicas = {side: all(each.measure.is_equal for each in apart) for side, apart in tensor.replicas.items()}
-        if not wrong and all(replicas.values()):
-            return Decision("agrees", replicas_agree=replicas) if replicas else AGREES
-        decision = Decision("differs", None, None, None, wrong, replicas, is_new=not self._has_differed)
+        if not (decision := by_trials(tensor, lambda found: found.is_equal)).differs:
+            return decision
+        decision = replace(decision, is_new=not self._has_differed)
         if (choice := self._choices.of(value)) is None:
             return decision
         if len(choice.rerouted):

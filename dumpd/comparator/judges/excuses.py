@@ -27,7 +27,7 @@ _OTHER_ROW = 0.5
 
 
 class Excuses:
-    """Those of one round. They go by what was recorded and measured, and by no decision on a later value."""
+    """Finds the excuses of one round's values, from what was recorded and measured, and from no later decision."""
 
     def __init__(self, measured: MeasuredRound, flow: Dataflow, choices: Choices, context: Context) -> None:
         self._selection, self._flow, self._choices, self._context = measured.selection, flow, choices, context
@@ -62,7 +62,7 @@ class Excuses:
         )
 
     def for_agreement(self, value: Measurement) -> list[Excuse]:
-        """For what the measurement has left out."""
+        """The excuses of a value that agrees as far as it was measured, for the parts that were not."""
         found = [shards.for_agreement(value, self._round), batching.for_missing_rows(value, self._flow, self._round)]
         if found[0] and self._may_be_gathered(value):
             found[0] = GATHERED

@@ -39,7 +39,7 @@ _MOST_NARROWED = 4.0
 
 
 class Gains:
-    """It keeps each value's latest gains, which stand in for the other tokens when a step has only a few."""
+    """Sets each limit's gains. A value's gains in earlier steps stand in for other tokens where a step has few."""
 
     def __init__(self) -> None:
         self._latest: dict[tuple[str, int], deque[float]] = defaultdict(lambda: deque(maxlen=2 * _MANY_UNITS))
@@ -67,7 +67,7 @@ class Gains:
         return replace(limit, gain=gain, token_gain=max(gain, token_gain * _narrowing(value.tensor, operation)))
 
     def learn(self, value: Measurement, limit: Limit) -> None:
-        """From one that agrees."""
+        """Remembers the gain of a value that agrees."""
         assert value.tensor is not None
         found = value.tensor.figures
         gains = [found.median_error / limit.expected] * min(found.rows, _MANY_UNITS)
@@ -75,13 +75,13 @@ class Gains:
 
 
 def by_a_clean_run(limit: Limit, clean: CalibratedNoise) -> Limit:
-    """In place of a fixed limit."""
+    """The limit that a clean run sets for a value whose inputs are unknown."""
     typical = _OVER_CLEAN * clean.typical
     return Limit(limit.dtype, typical, max(_TOKEN_OVER_CLEAN * clean.token_gain, 2 * typical), aside=limit.aside)
 
 
 def _ceiling(tensor: TensorMeasurement, operation: Operation) -> tuple[float, float]:
-    """For the median unit, and how many times that any one may have."""
+    """The most gain of the median unit, and how many times that any one unit may have."""
     gain = _CEILINGS["opaque" if operation.has_unseen_parts else operation.kind]
     if operation.kind == "handed_on":
         (source,) = (each.tensor for each in operation.sources)

@@ -33,7 +33,7 @@ History = dict[tuple[str, int], Cached]
 
 
 class Inheritance:
-    """Only errors that were found to be rounding are inherited, so a bug never widens a limit."""
+    """Works out the error to expect of each value. Only rounding is inherited, so a bug never widens a limit."""
 
     def __init__(
         self, context: Context, history: History, updates: Updates, flow: Dataflow, decisions: Decisions, round: Round
@@ -54,7 +54,7 @@ class Inheritance:
         """The worst errors of a whole value and of a unit that have agreed."""
 
     def limit_for(self, value: Measurement, operation: Operation, dtype: str, aside: Array | None) -> Limit:
-        """All but its gains."""
+        """The value's limit, with its expected error and no gains yet."""
         maker = self._flow.maker_of(value)
         assert maker is not None
         inherited = [self._from_weights(value, maker, operation)]
@@ -74,7 +74,7 @@ class Inheritance:
         return Limit(dtype, own=self._own(value, operation, dtype), inherited=inherited, mixing=mixing, aside=aside)
 
     def with_real_errors(self, limit: Limit, operation: Operation) -> Limit:
-        """All that its sources explain, however wrong they are."""
+        """The limit that the sources' real errors would give, however wrong they are."""
         real = [] if self._context.is_replay else list(map(self._real_noise, operation.sources))
         return replace(limit, inherited=[*limit.inherited, *real])
 

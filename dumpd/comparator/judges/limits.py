@@ -22,20 +22,23 @@ _GROWTH, _MOST_GROWTH = 3, 4
 
 @dataclass(frozen=True, eq=False)
 class Limit:
-    """A unit's error is held against the error that it is expected to have. Their ratio is its gain."""
+    """How much error a value may have.
+
+    A unit is a token or, where tokens are not known, a row. Its gain is its error over the error expected of it.
+    """
 
     dtype: str | None
     """The coarsest one that the value has passed through."""
     gain: float = math.inf
-    """For the median unit."""
+    """The most gain that the median unit may have."""
     token_gain: float = math.inf
-    """For any one."""
+    """The most gain that any one unit may have."""
     own: float = 1.0
     """The part of the expected error that is not inherited. With nothing else set, the gains are plain errors."""
     inherited: Sequence[Noise] = ()
     mixing: Mixing | None = None
     whole: float = math.inf
-    """For the error of the whole tensor."""
+    """The most error that the whole tensor may have."""
     aside: Array | None = None
     """The numbers of the tokens that are not held to it."""
 
@@ -96,13 +99,13 @@ class Limit:
 
 
 def whole_limit(dtype: str | None, error: float) -> Limit:
-    """For a gradient or an update, of which any one row can cancel to nothing."""
+    """A limit on the whole alone. It suits a gradient or an update, in which any one row can cancel to nothing."""
     return Limit(dtype, whole=error)
 
 
 @functools.lru_cache(maxsize=64)
 def fixed_limit(dtype: str | None, tokens: int | None, earlier: tuple[float, float] = (0.0, 0.0)) -> Limit:
-    """For a value whose inputs are unknown. `earlier` are the worst errors of a whole and of a unit that agreed."""
+    """The limit where inputs are unknown. `earlier` are the worst errors of a whole and of a unit that agreed."""
 
     def grown(floor: float, noise: float) -> float:
         # Noise builds up from module to module, and a bug jumps.

@@ -38,7 +38,7 @@ class Cached:
 
 @dataclass(frozen=True, eq=False)
 class Mixing:
-    """For one value."""
+    """Works out how much error each token of one value takes on from the others."""
 
     cached: Cached
     sequences: Array | None

@@ -36,7 +36,7 @@ _SATURATED = 32
 
 
 def own_error_of(value: Measurement, operation: Operation, limit: Limit, context: Context) -> Decision | None:
-    """For a value whose sources all agree."""
+    """Looks for an error of the maker's own, in a value whose sources all agree."""
     tensor = value.tensor
     assert tensor is not None
     wrong, clean = Decision("differs", limit=limit, wrong_trials=(tensor.worst,)), context.calibration.of(value)
@@ -70,7 +70,7 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
 
 
 def own_error_in_other_rows(value: Measurement, operation: Operation, limit: Limit, flow: Dataflow) -> Decision | None:
-    """For an activation whose rows the runs hold in different orders, as experts do. Its curve is still the same."""
+    """Checks an activation against its curve where the runs order its rows differently, as experts do."""
     tensor, sources = value.tensor, [each.tensor for each in operation.sources if each.tensor]
     parents = next(flow.enclosing_results(value), value).tensor
     # Only where its parent's result is off is it worth reading the tensors again.
@@ -177,7 +177,7 @@ def _suspect_bias(
 def _gross_bias(
     tensor: TensorMeasurement, limit: Limit, sources: Sequence[TensorMeasurement], clean: CalibratedNoise | None
 ) -> ScaleBias | None:
-    """For any other code, which may hold several rounded constants, and raise its inputs' scale to a power."""
+    """A scale bias in other code, which may hold several rounded constants and raise its inputs' scale to a power."""
     least = max(_GROSS_ROUNDINGS * limit.own, limit.expected, 2 * clean.typical if clean else 0)
     least += _POWER * max((abs(size_ratio(each.figures) - 1) for each in sources), default=0.0)
     if abs(size_ratio(tensor.figures) - 1) <= least or limit.aside is not None:

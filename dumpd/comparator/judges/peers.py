@@ -14,7 +14,7 @@ _FEWEST, _SATURATED = 2, 8
 
 
 class Peers:
-    """Values are peers if modules of one class make them at the same point of their calls."""
+    """Finds the gain of a value's peers, which modules of the same class make at the same point of their calls."""
 
     def __init__(self, flow: Dataflow, *, inherits: bool) -> None:
         self._flow, self._inherits = flow, inherits

@@ -10,7 +10,7 @@ from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.ties import BEYOND_A_TIE, TIED, Ties
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
+from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse, by_trials
 from dumpd.comparator.judges.gains import Gains, by_a_clean_run
 from dumpd.comparator.judges.inheritance import History, Inheritance
 from dumpd.comparator.judges.inner_rounding import InnerRounding
@@ -47,7 +47,7 @@ _NEW_CAUSE = 4
 
 
 class RoundingJudge:
-    """It keeps what earlier rounds have shown, since a cache carries their errors on."""
+    """What judging by rounding remembers between rounds, since a cache carries errors on."""
 
     def __init__(self, context: Context, updates: Updates) -> None:
         self.context, self.updates, self.history, self.gains = context, updates, History(), Gains()
@@ -56,7 +56,7 @@ class RoundingJudge:
 
 
 class RoundingRound:
-    """The rule, over one round in execution order."""
+    """Decides one round's floats, in execution order."""
 
     def __init__(
         self, judge: RoundingJudge, flow: Dataflow, choices: Choices, decisions: Decisions, round: Round
@@ -99,7 +99,7 @@ class RoundingRound:
         return self._against(value, tensor, operation, limit)
 
     def learn(self, value: Measurement, decision: Decision) -> None:
-        """From the final decision on each value of the forward pass, whoever made it."""
+        """Takes note of the final decision on each value of the forward pass, whichever judge made it."""
         self._inheritance.learn(value, decision)
         self._unknown.learn(value, decision)
         self._judge.has_differed |= decision.differs
@@ -140,12 +140,9 @@ class RoundingRound:
     def _against(
         self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit
     ) -> Decision:
-        wrong, between = (
-            tuple(it for it in tensor.trials if not limit.accepts(it.measure)),
-            _for_replicas(operation, limit),
-        )
-        replicas = {side: all(between.accepts(it.measure) for it in apart) for side, apart in tensor.replicas.items()}
-        if wrong or not all(replicas.values()):
+        trials = by_trials(tensor, limit.accepts, _for_replicas(operation, limit).accepts)
+        wrong, replicas = trials.wrong_trials, trials.replicas_agree
+        if trials.differs:
             has_unseen_parts = operation and operation.has_unseen_parts
             if has_unseen_parts and wrong and _is_within(tensor, self._unknown.limit_for(value, limit.dtype)):
                 return Decision("undecided", UNSEEN_INPUTS, limit)

@@ -51,7 +51,7 @@ _UNORDERED = Excuse(
 
 
 class StatisticsJudge:
-    """It keeps what a cache or the weights carry into later steps."""
+    """What judging by statistics remembers between rounds, since a cache or the weights carry errors on."""
 
     def __init__(self, context: Context) -> None:
         self.context, first = context, context.manifests[0] if context.manifests else None
@@ -66,7 +66,7 @@ class StatisticsJudge:
 
 
 class StatisticsRound:
-    """The rule, over one round in execution order."""
+    """Decides one round's values by their statistics, in execution order."""
 
     def __init__(self, judge: StatisticsJudge, flow: Dataflow, round: Round) -> None:
         self._judge, self._context, self._flow, self._round = judge, judge.context, flow, round

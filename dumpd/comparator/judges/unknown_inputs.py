@@ -37,7 +37,7 @@ _LEAN_SHARE, _LEAN_OF_ERROR, _SIGNIFICANCE = 1 / 5, 0.35, 10
 
 
 class UnknownInputs:
-    """For one round."""
+    """Gives the limits and excuses of one round's values whose inputs were not captured."""
 
     def __init__(
         self, flow: Dataflow, context: Context, inheritance: Inheritance, round: Round, *, is_first: bool
@@ -65,7 +65,7 @@ class UnknownInputs:
             self._layer = value.entry.layer_id
 
     def bias_of(self, value: Measurement, limit: Limit) -> ScaleBias | None:
-        """However many operators have rounded it, it does not lean far."""
+        """A scale bias that rounding cannot explain, however many operators have rounded the value."""
         assert value.tensor is not None
         found = value.tensor.figures
         least = max(_LEAN_SHARE * model_rounding(limit.dtype), _LEAN_OF_ERROR * found.typical)
@@ -96,7 +96,7 @@ class UnknownInputs:
         return UNSEEN_INPUTS if has_jumped else None
 
     def _is_given(self, value: Measurement) -> bool:
-        """By the caller, and not by an earlier pipeline stage."""
+        """Whether it is an input from the caller, and not from an earlier pipeline stage."""
         return value.entry.is_of_root("input") and not self._has_begun
 
     def _is_allowed_more(self, value: Measurement) -> bool:

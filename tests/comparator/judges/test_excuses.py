@@ -271,8 +271,7 @@ def test_a_classifiers_labels_may_be_tied_and_may_not_be_wrong(tmp_path):
         return recorded(tmp_path, model.to(dtype).eval(), torch.randn(6, 64))
 
     clean = compared(baseline := run(torch.float32), run(BF16))
-    assert clean.verdict == "match"
-    assert clean.of("output").status != "passed"
+    assert (clean.verdict, clean.scope.left_out) == ("match", ["tied tokens"])
     assert compared(baseline, run(BF16, largest=False)).verdict == "diverged"
 
 

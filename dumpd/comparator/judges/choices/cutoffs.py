@@ -23,7 +23,7 @@ def _is_a_tie(trial: Trial, limit: Limit) -> bool:
         return False
     sides = np.array([widened(each) for each in trial.arrays()])
     is_cut = np.isneginf(sides)
-    is_kept, is_moved = ~is_cut.any(axis=0), is_cut[0] != is_cut[1]
+    is_kept, is_moved = ~(is_cut[0] | is_cut[1]), is_cut[0] != is_cut[1]
     common = np.where(is_kept, sides, -np.inf)
     if not limit.accepts(measure(common[0], common[1], trial.tokens.numbers if trial.tokens else None)):
         return False

@@ -73,7 +73,8 @@ class Ties:
             given = [each.errors for each in sources if np.array_equal(each.tokens, found.tokens)]
             if (found.errors > _GAIN * np.max(given, axis=0) + limit.token_gain * limit.expected)[is_tied].any():
                 return True
-        if (error := found.own_errors.max(initial=0, where=is_tied)) < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
+        error = found.own_errors.max(initial=0, where=is_tied)
+        if error < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
             return False
         sizes = np.linalg.norm(np.array(rows[1:])[:, np.isin(rows[0], limit.aside)], axis=2)
         return bool(error > _UNRELATED or (sizes.max(axis=0) > _MOST_SIZE_RATIO * sizes.min(axis=0)).any())

@@ -8,7 +8,7 @@ from dataclasses import replace
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
+from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse, by_trials
 from dumpd.comparator.judges.limits import Limit, fixed_limit, whole_limit
 from dumpd.comparator.judges.operations import operation_of
 from dumpd.comparator.judges.training.loss_scale import error_at, is_loss_scaled, loss_scale
@@ -50,7 +50,7 @@ _MOST_ERROR = 0.45
 
 
 class GradientRound:
-    """The rule, once the round's forward pass has been decided."""
+    """Holds each gradient to a few times the worst error before it, in the forward pass or the backward pass."""
 
     def __init__(self, context: Context, updates: Updates, flow: Dataflow, decisions: Decisions, round: Round) -> None:
         self._precision, self._updates, self._flow, self._round = context.precision, updates, flow, round
@@ -80,16 +80,12 @@ class GradientRound:
         most = max(fixed_limit(dtype, None).whole, min(_GAIN * max(self._noise, self.worst), _ALWAYS_WRONG))
         limit = whole_limit(dtype, most * (_STATE_GAIN if entry.kind == "optimizer" else 1))
         error, is_explained = self._error_of(value, tensor, limit.whole)
-        wrong = tuple(trial for trial in tensor.trials if not (is_explained or limit.accepts(trial.measure)))
-        replicas = {
-            side: is_explained or all(limit.accepts(each.measure) for each in apart)
-            for side, apart in tensor.replicas.items()
-        }
-        decision = Decision("differs", None, limit, None, wrong, replicas, is_new=False)
+        trials = by_trials(tensor, lambda found: is_explained or limit.accepts(found))
+        decision = replace(trials, outcome="differs", limit=limit, is_new=False)
         # An activation's gradient may be summed further on. Nothing comes after a weight's.
         if entry.is_per_weight and tensor.summed_sides and not is_explained:
             decision = replace(decision, fault="unreduced_gradient")
-        elif not wrong and all(replicas.values()):
+        elif not trials.differs:
             self.worst = max(self.worst, error if error <= limit.whole else 0.0)
             if self._begins_an_unreduced_run(value, limit):
                 decision = replace(decision, fault="missing_reduction")
@@ -103,7 +99,7 @@ class GradientRound:
         return decision
 
     def _error_of(self, value: Measurement, tensor: TensorMeasurement, limit: float) -> tuple[float, bool]:
-        """Also whether it is all rounding, or only has the loss's factor."""
+        """Its error, and whether that is harmless: it is negligible, or differs only by the loss's scale."""
         entry, error = value.entry, tensor.figures.error
         if entry.is_per_weight:
             if entry.kind == "grad" and _is_negligible(tensor, min(limit, _NEGLIGIBLE) * self._sizes[value]):

@@ -6,12 +6,13 @@ full step in any direction, and the weights end up much further apart than the g
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.decisions import Decision, Excuse, Outcome
+from dumpd.comparator.judges.decisions import Decision, Excuse, by_trials
 from dumpd.comparator.judges.limits import Limit, whole_limit
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.precision import rounding
@@ -79,10 +80,7 @@ class Updates:
 
     def decide(self, value: Measurement, tensor: TensorMeasurement, dtype: str) -> Decision:
         limit = self._limit(value, tensor, dtype)
-        wrong = tuple(trial for trial in tensor.trials if not limit.accepts(trial.measure))
-        replicas = {side: all(limit.accepts(it.measure) for it in apart) for side, apart in tensor.replicas.items()}
-        outcome: Outcome = "differs" if wrong or not all(replicas.values()) else "agrees"
-        return Decision(outcome, None, limit, None, wrong, replicas)
+        return replace(by_trials(tensor, limit.accepts), limit=limit)
 
     def _limit(self, value: Measurement, tensor: TensorMeasurement, dtype: str) -> Limit:
         entry, found, precision = value.entry, tensor.figures, self._context.precision

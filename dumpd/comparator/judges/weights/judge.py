@@ -40,6 +40,8 @@ _IN_TRAINING = (
 
 @dataclass(frozen=True)
 class WeightDecision:
+    """What the fingerprints show of one weight or buffer."""
+
     name: str
     module: str
     outcome: Outcome
@@ -60,6 +62,8 @@ class WeightDecision:
 
 @dataclass(frozen=True)
 class Weights:
+    """What the fingerprints show of the two models."""
+
     decisions: dict[Replica, list[WeightDecision]]
     is_quantized: bool
     looks_rounded: bool
@@ -87,7 +91,7 @@ def judge_weights(baseline: Side, target: Side, options: Options, *, quantized: 
 
 
 class _Judge:
-    """For one of the target's replicas."""
+    """Decides the weights of one of the target's replicas."""
 
     def __init__(
         self, baseline: ReplicaWeights, target: ReplicaWeights, options: Options, *, is_quantized: bool, is_asked: bool

@@ -38,6 +38,8 @@ _SHORTEST_WINDOW = 8
 
 @dataclass(frozen=True)
 class Rounding:
+    """How far the dtypes in which two runs hold a weight may take its copies apart."""
+
     relative: float
     """The largest error of one element."""
     absolute: float
