@@ -18,13 +18,14 @@ pytestmark = [pytest.mark.fuzz, pytest.mark.timeout(900)]
 def test_no_request_gets_a_server_error(tmp_path, names):
     with Controller(tmp_path / "dumps", log=tmp_path / "log") as controller:
         controller.attach(model := mlp(), "job")
-        controller.client.step(name="kept")
-        model(torch.ones(4))
-        comparison = controller.client.compare("job", "job").id
+        for name in ("earlier", "kept"):
+            with controller.client.capture(name=name):
+                model(torch.ones(4))
+        comparison = controller.client.compare("job/earlier", "job/kept").id
         controller.client.pin("job/kept")
         real = {"path.job": "job", "path.name": "kept", "path.id": comparison, "query.wait": 0}
         real |= {"query.job": "job"}
-        real |= {"body.baseline": "job/kept", "body.target": "job/kept"}
+        real |= {"body.baseline": "job/earlier", "body.target": "job/kept"}
         # A capture that the fuzzer has started would hold an answer for as long as `wait` says.
         fixed = real if names == "real" else {"query.wait": 0}
         lines = (f"{json.dumps(key)} = {json.dumps(value)}" for key, value in fixed.items())
