@@ -109,12 +109,12 @@ class Adapter:
     @contextlib.contextmanager
     def step(self, model: "nn.Module", described: EngineStep) -> Iterator[bool]:
         """Around one forward pass. Gives whether the engine must run it without compiled code or graphs."""
-        entered = [tracker for tracker in _trackers_of(model) if tracker.enter_step(described)]
+        entered = [tracker for tracker in _trackers_of(model) if tracker.enter_pass(described)]
         try:
             yield any(tracker.eager.is_on for tracker in entered)
         finally:
             for tracker in entered:
-                tracker.leave_step()
+                tracker.leave_pass()
 
     @contextlib.contextmanager
     def warm_up(self, model: "nn.Module") -> Iterator[None]:

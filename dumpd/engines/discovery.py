@@ -62,7 +62,7 @@ class _Search:
         elif not (wanted or _size(model)):
             return
         elif chosen is None or self._outranks(model, chosen, calls):
-            if not (chosen is not None and any(tracker.is_capturing for tracker in trackers_of(chosen))):
+            if not (chosen is not None and any(tracker.captures.active for tracker in trackers_of(chosen))):
                 self._choose(model, chosen, is_called)
         elif is_called and self.has_run and not _holds(chosen, model):
             _note_other(chosen, model)

@@ -8,23 +8,23 @@ from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent.runtime.sites import find_sites
 from dumpd.agent.runtime.tags import current_tags
-from dumpd.agent.session.capture import Recorder
+from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.tracker import trackers
 
-_layers: "weakref.WeakKeyDictionary[Recorder, dict[int, int]]" = weakref.WeakKeyDictionary()
+_layers: "weakref.WeakKeyDictionary[RankCapture, dict[int, int]]" = weakref.WeakKeyDictionary()
 
 
-def capturing_recorders() -> list[Recorder]:
+def current_captures() -> list[RankCapture]:
     if is_dynamo_compiling():
         return []
-    return [captured[0] for tracker in list(trackers) if (captured := tracker.current()) is not None]
+    return [captured.capture for tracker in list(trackers) if (captured := tracker.current()) is not None]
 
 
 def layer_tag() -> dict[str, int]:
     """Read from the call stack, since the filter may have left the layer itself unintercepted."""
-    if not (recorders := capturing_recorders()) or "layer_id" in (current_tags() or {}):
+    if not (captures := current_captures()) or "layer_id" in (current_tags() or {}):
         return {}
-    known = [_layers_of(recorder) for recorder in recorders]
+    known = [_layers_of(capture) for capture in captures]
     frame = inspect.currentframe()
     while frame is not None:
         if frame.f_code is nn.Module.__call__.__code__:
@@ -36,9 +36,9 @@ def layer_tag() -> dict[str, int]:
     return {}
 
 
-def _layers_of(recorder: Recorder) -> dict[int, int]:
+def _layers_of(capture: RankCapture) -> dict[int, int]:
     """Each module's `layer_id`, by the module's `id`."""
-    if recorder not in _layers:
-        sites = find_sites(root.module) if (root := recorder.root) else []
-        _layers[recorder] = {id(site.module): site.info.layer_id for site in sites if site.info.layer_id is not None}
-    return _layers[recorder]
+    if capture not in _layers:
+        sites = find_sites(root.module) if (root := capture.root) else []
+        _layers[capture] = {id(site.module): site.info.layer_id for site in sites if site.info.layer_id is not None}
+    return _layers[capture]

@@ -28,9 +28,9 @@ class Dumper:
 
     def dump_dict(self, name_prefix: str, data: Any, save: bool = True, **tags: Any) -> None:
         """Each item of a mapping, or each attribute of another object, as `<name_prefix>_<key>`."""
-        from dumpd.engines.enclosing_layer import capturing_recorders
+        from dumpd.engines.enclosing_layer import current_captures
 
-        if capturing_recorders():
+        if current_captures():
             for key, value in data.items() if isinstance(data, Mapping) else _attributes(data).items():
                 self.dump(f"{name_prefix}_{key}", value, save, **tags)
 

@@ -35,7 +35,7 @@ class TransformersAdapter(Adapter):
 
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         """Its own tensor parallelism may keep plain shards, which have no mesh to ask."""
-        from dumpd.agent.staging.snapshot import mesh_places
+        from dumpd.agent.runtime.meshes import mesh_places
 
         mesh = vars(model).get("_device_mesh") if model is not None else None
         return None if mesh is None else {"tp" if mesh.ndim == 1 else a: at for a, at in mesh_places(mesh).items()}

@@ -16,13 +16,12 @@ from torch import nn
 
 from dumpd.agent.control.orders import Orders
 from dumpd.agent.control.probes.answers import Answers
-from dumpd.agent.output.uploader import Courier
+from dumpd.agent.output.uploader import SpoolUploader
 from dumpd.agent.runtime import adapters, topology
 from dumpd.agent.runtime.link import Link
 from dumpd.agent.runtime.sites import check_model
-from dumpd.agent.runtime.warning_log import Complaints
-from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.compiled.source import GraphCalls
+from dumpd.agent.runtime.warning_log import WarningLog
+from dumpd.agent.sources.registry import track
 from dumpd.core.environment import Environment, read_environment
 from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import (
@@ -98,10 +97,10 @@ class Agent:
         self._was_found = False
         self._ordinal = _attaches_per_job[environment.job]
         _attaches_per_job[environment.job] += 1
-        self._tracker = Tracker(model, auto_step=auto_step, offline=False, queue_bytes=environment.queue_bytes)
-        self._tracker.is_tapped, self._tracker.on_news = compiled, self._wake
-        # The taps keep it alive, and it must not keep the model alive.
-        self._taps = weakref.ref(GraphCalls(model, self._tracker)) if compiled else lambda: None
+        self._tracker = track(
+            model, auto_step=auto_step, offline=False, queue_bytes=environment.queue_bytes, compiled=compiled
+        )
+        self._tracker.on_late_activity = self._wake
         adapters.active()
         self._reset()
         self._start()
@@ -113,15 +112,15 @@ class Agent:
 
     def _reset(self) -> None:
         self._leaving = threading.Event()
-        self._courier = Courier(self._environment, self._wake)
-        self._orders = Orders(self._tracker, self._environment, self._courier)
+        self._uploader = SpoolUploader(self._environment, self._wake)
+        self._orders = Orders(self._tracker, self._environment, self._uploader)
         self._answers = Answers(self._model, self._tracker, self._orders, self._wake)
         self._link: Link | None = None
         self._thread: threading.Thread | None = None
         self._identity: Identity | None = None
         self._identified_when = (False, False)
         self._serial = 0
-        self._complain = Complaints()
+        self._warn = WarningLog()
 
     def _wake(self) -> None:
         if self._link is not None:
@@ -134,22 +133,20 @@ class Agent:
             thread.start()
             self._thread = thread
         except RuntimeError as error:
-            self._complain(f"cannot start its thread ({error}), so this process cannot be captured.")
+            self._warn(f"cannot start its thread ({error}), so this process cannot be captured.")
 
     def _run(self) -> None:
         try:
             link = self._link = Link(self._environment, is_control=True)
-            self._courier.take()
+            self._uploader.take()
         except Exception as error:
-            self._complain(f"cannot start ({error}), so this process cannot be captured.")
+            self._warn(f"cannot start ({error}), so this process cannot be captured.")
             return
         while not self._leaving.is_set() and self._model() is not None:
             try:
                 self._serve(link)
             except Exception as error:
-                self._complain(
-                    f"will retry. {error}" if isinstance(error, DumpdError) else f"will retry after {error!r}"
-                )
+                self._warn(f"will retry. {error}" if isinstance(error, DumpdError) else f"will retry after {error!r}")
                 with contextlib.suppress(Exception):  # It may be what has just failed.
                     self._orders.tick()  # The limits hold whatever becomes of the link.
                 self._leaving.wait(HEARTBEAT_SECONDS)
@@ -177,7 +174,7 @@ class Agent:
             elif link.silent_seconds > REDIAL_SECONDS:
                 link.hang_up()
             if link.was_refused:
-                self._complain(f"is refused by {self._environment.controller}. Give it the controller's DUMPD_TOKEN.")
+                self._warn(f"is refused by {self._environment.controller}. Give it the controller's DUMPD_TOKEN.")
             self._answers.work(link)
             self._orders.tick()
 
@@ -185,7 +182,7 @@ class Agent:
         try:
             desired = decode(Desired, frame)
         except ProtocolError as error:
-            self._complain(f"ignores the controller. {error}")
+            self._warn(f"ignores the controller. {error}")
             return
         if (model := self._model()) is not None and not self._leaving.is_set():
             self._orders.apply(desired, model, self._identify())
@@ -197,21 +194,21 @@ class Agent:
         return Status(
             identity=identity,
             serial=self._serial,
-            step=tracker.counter,
-            quiet_seconds=max(0.0, tracker.quiet_seconds),
+            step=tracker.steps.count,
+            quiet_seconds=max(0.0, tracker.steps.quiet_seconds),
             windows=self._orders.reports(),
-            warnings=adapters.warnings(has_run=tracker.counter > 0),
+            warnings=adapters.warnings(has_run=tracker.steps.count > 0),
             usage=Usage(
-                queue_bytes=tracker.budget.used,
-                queue_limit_bytes=tracker.budget.limit,
-                spool_bytes=self._courier.waiting_bytes,
-                **dataclasses.asdict(tracker.meter),
+                queue_bytes=tracker.captures.budget.used,
+                queue_limit_bytes=tracker.captures.budget.limit,
+                spool_bytes=self._uploader.waiting_bytes,
+                **dataclasses.asdict(tracker.captures.meter),
             ),
         )
 
     def _identify(self) -> Identity:
         """Asked again once there is a process group and once the model has run, since `attach` may precede both."""
-        now = (topology.in_process_group(), self._tracker.counter > 0)
+        now = (topology.in_process_group(), self._tracker.steps.count > 0)
         if self._identity is None or now > self._identified_when:
             named = self._environment.replica
             identity = topology.identify(self._model(), self._environment.job, self._parallel, named)
@@ -224,7 +221,7 @@ def _after_fork() -> None:
     # A child becomes an agent of its own only if it runs the model, which data loaders' workers never do.
     for agent in _agents:
         _inherited.append(agent._link)
-        agent._courier.let_go_after_fork()
+        agent._uploader.let_go_after_fork()
         agent._reset()
         agent._tracker.on_next_step = agent._start
 
@@ -234,8 +231,6 @@ def _detach(agents: list[Agent]) -> None:
     for agent in agents:
         agent._leaving.set()
         agent._tracker.close("detached")
-        if (taps := agent._taps()) is not None:
-            taps.remove()
         agent._wake()
     deadline = time.monotonic() + _FLUSH_SECONDS + HEARTBEAT_SECONDS
     for agent in agents:

@@ -10,15 +10,15 @@ from typing import Literal
 from torch import nn
 
 from dumpd.agent.output.destination import Destination, find_destination
-from dumpd.agent.output.spool import Parcel
-from dumpd.agent.output.uploader import Courier
+from dumpd.agent.output.spool import SpooledCapture
+from dumpd.agent.output.uploader import SpoolUploader
 from dumpd.agent.planning.manifest import build_manifest
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import adapters
 from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site, find_sites
 from dumpd.agent.runtime.tags import tags_in_use
-from dumpd.agent.session.capture import Recorder
-from dumpd.agent.session.step import describe
+from dumpd.agent.runtime.warning_log import describe
+from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.tracker import Tracker
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError, InvalidValueError
@@ -39,39 +39,39 @@ _ABANDONED = "was stopped by a fault: the controller lost touch with a rank, or 
 class _Attempt:
     order: Order
     seal_deadline: float
-    recorder: Recorder | None = None
-    parcel: Parcel | None = None
+    capture: RankCapture | None = None
+    spooled: SpooledCapture | None = None
     warnings: list[str] = field(default_factory=list)
     failure: str | None = None
 
     def is_written(self) -> bool:
-        return self.recorder is None or self.recorder.writer.done
+        return self.capture is None or self.capture.writer.done
 
     def is_steady(self, counter: int) -> bool:
-        window = self.recorder.window if self.recorder else None
+        window = self.capture.window if self.capture else None
         return window is not None and window.start is not None and not window.is_over(counter + _LAST_STEPS)
 
     @property
     def done(self) -> bool:
-        return self.is_written() and (self.parcel is None or self.parcel.is_gone)
+        return self.is_written() and (self.spooled is None or self.spooled.is_gone)
 
 
 class Orders:
-    def __init__(self, tracker: Tracker, environment: Environment, courier: Courier) -> None:
+    def __init__(self, tracker: Tracker, environment: Environment, uploader: SpoolUploader) -> None:
         self._tracker = tracker
         self._environment = environment
-        self._courier = courier
+        self._uploader = uploader
         self._attempts: dict[str, _Attempt] = {}
 
     def apply(self, desired: Desired, model: nn.Module, identity: Identity) -> None:
         order = desired.order
         for token, attempt in self._attempts.items():
-            if attempt.recorder and not attempt.is_written() and (order is None or order.token != token):
-                if not attempt.recorder.window.was_halted:
+            if attempt.capture and not attempt.is_written() and (order is None or order.token != token):
+                if not attempt.capture.window.was_halted:
                     replaced: Literal["replaced"] | None = None if order is None else "replaced"
-                    attempt.recorder.disabled_as = replaced if token in desired.called_off else "failed"
-                self._tracker.halt(
-                    attempt.recorder, "disabled", None, None if token in desired.called_off else _ABANDONED
+                    attempt.capture.disabled_as = replaced if token in desired.called_off else "failed"
+                self._tracker.captures.halt(
+                    attempt.capture, "disabled", None, None if token in desired.called_off else _ABANDONED
                 )
         if order is None:
             return
@@ -81,66 +81,66 @@ class Orders:
             for token in finished[:-_FINISHED_REPORTS_KEPT]:
                 del self._attempts[token]
             self._attempts[order.token] = self._arm(order, model, identity)
-        elif known is not None and known.recorder and order.start is not None:
-            self._tracker.seal(known.recorder, order.start)
+        elif known is not None and known.capture and order.start is not None:
+            self._tracker.captures.seal(known.capture, order.start)
 
     def tick(self) -> None:
         for attempt in self._attempts.values():
-            recorder = attempt.recorder
-            if recorder and recorder.window.start is None and time.monotonic() > attempt.seal_deadline:
-                self._tracker.halt(recorder, "failed")
+            capture = attempt.capture
+            if capture and capture.window.start is None and time.monotonic() > attempt.seal_deadline:
+                self._tracker.captures.halt(capture, "failed")
                 attempt.failure = "it was not sealed in time, and gave up."
-        self._tracker.tick()
+        self._tracker.captures.tick()
 
     @property
     def seconds_until_tick(self) -> float:
         unwritten = [each for each in self._attempts.values() if not each.is_written()]
-        if self._tracker.eager.captures or not all(each.is_steady(self._tracker.counter) for each in unwritten):
+        if self._tracker.eager.captures or not all(each.is_steady(self._tracker.steps.count) for each in unwritten):
             return _QUICK_TICK_SECONDS
         return _STEADY_TICK_SECONDS if unwritten else math.inf
 
     def wait_for_files(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         for attempt in self._attempts.values():
-            if attempt.recorder:
-                attempt.recorder.writer.join(max(0.0, deadline - time.monotonic()))
-        self._courier.stop(max(0.0, deadline - time.monotonic()))
+            if attempt.capture:
+                attempt.capture.writer.join(max(0.0, deadline - time.monotonic()))
+        self._uploader.stop(max(0.0, deadline - time.monotonic()))
 
     def reports(self) -> list[WindowReport]:
         return [self._report(attempt) for attempt in self._attempts.values()]
 
     def _report(self, attempt: _Attempt) -> WindowReport:
         report = functools.partial(WindowReport, token=attempt.order.token, name=attempt.order.name)
-        if attempt.recorder is None:
+        if attempt.capture is None:
             return report(phase="done", first=0, stop_reason="failed", failure=attempt.failure)
-        window, writer = attempt.recorder.window, attempt.recorder.writer
+        window, writer = attempt.capture.window, attempt.capture.writer
         phase: Phase = "armed" if window.start is None else "recording"
         # The controller takes back the order of a rank that is only flushing, which would stop its gradients.
-        if attempt.done or (window.is_over(self._tracker.counter) and not attempt.recorder.is_still_capturing):
+        if attempt.done or (window.is_over(self._tracker.steps.count) and not attempt.capture.is_still_capturing):
             phase = "done" if attempt.done else "flushing"
         return report(
             phase=phase,
             first=window.first,
             stop_reason=window.stop_reason if phase in ("flushing", "done") else None,
-            dropped=writer.dropped if phase == "done" else 0,
+            dropped=writer.output.dropped if phase == "done" else 0,
             warnings=attempt.warnings,
-            fired=writer.account,
-            late=attempt.recorder.late_problem,
-            failure=attempt.failure or writer.failure,
+            fired=writer.policy.firing_report,
+            late=attempt.capture.late_problem,
+            failure=attempt.failure or writer.output.failure,
         )
 
     def _arm(self, order: Order, model: nn.Module, identity: Identity) -> _Attempt:
         attempt = _Attempt(order, seal_deadline=time.monotonic() + order.seal_within)
         try:
-            plan, sites, attempt.warnings = self.draw_up(order.read_settings(), model, identity, order.token)
+            plan, sites, attempt.warnings = self.plan(order.read_settings(), model, identity, order.token)
             destination = find_destination(order, self._environment, timeout=order.seal_within / 4)
             manifest = build_manifest(identity, plan.settings, sites, plan.selected)
-            attempt.recorder = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
+            attempt.capture = self._tracker.arm(plan, lambda: self._open(attempt, destination, manifest))
         except Exception as error:
             attempt.failure = str(error) if isinstance(error, DumpdError) else f"arming failed with {describe(error)}."
         return attempt
 
-    def draw_up(
+    def plan(
         self, settings: Settings, model: nn.Module, identity: Identity, token: str
     ) -> tuple[Plan, list[Site], list[str]]:
         """A capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
@@ -152,16 +152,17 @@ class Orders:
                     f'Set "eager": true as well, or "{wanted}" to false.'
                 )
         key = f"dumpd/{token}/{identity.replica}"
-        plan = Plan(self._capped(settings), sites, identity, self._environment.min_free_bytes, key)
-        return plan, sites, [*plan.selection.warnings(sites, list(tags_in_use)), *self._doubts(plan)]
+        settings, floor = self._capped(settings), self._environment.min_free_bytes
+        plan = Plan(settings, sites, identity, is_offline=False, min_free_bytes=floor, shared_key=key)
+        return plan, sites, [*plan.selector.warnings(sites, list(tags_in_use)), *self._reasons_to_be_empty(plan)]
 
-    def _doubts(self, plan: Plan) -> Iterator[str]:
+    def _reasons_to_be_empty(self, plan: Plan) -> Iterator[str]:
         """Why this capture may come out empty."""
         if self._tracker.may_be_inside_a_graph and not plan.problems:
             unseen = "The model has not been seen to run, and may be called from compiled code."
             if not plan.settings.eager:
                 yield f"{unseen} {HOW_TO_SEE_COMPILED}."
-            elif plan.agreement_key:
+            elif plan.eager_key:
                 yield f'{unseen} On several ranks "eager" needs dumpd attached to what torch.compile returned.'
         knows_requests = "request_id" in tags_in_use or adapters.ask(lambda engine: engine.names_requests or None)
         if plan.settings.request_id is not None and not knows_requests:
@@ -182,7 +183,7 @@ class Orders:
         if destination.is_spool:
             place = {"job": manifest.job, "replica": manifest.replica, "rank": manifest.rank}
             ticket = Ticket.model_validate({**place, "name": order.name, "token": order.token})
-            attempt.parcel = Parcel.create(folder, ticket, attempt.is_written)
-            self._courier.take(attempt.parcel)
-            folder = attempt.parcel.lease.folder
+            attempt.spooled = SpooledCapture.create(folder, ticket, attempt.is_written)
+            self._uploader.take(attempt.spooled)
+            folder = attempt.spooled.lease.folder
         return RankWriter(folder, manifest, makes_capture=False)

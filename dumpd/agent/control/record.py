@@ -16,7 +16,7 @@ from dumpd.agent.runtime import adapters
 from dumpd.agent.runtime.sites import check_model, find_sites
 from dumpd.agent.runtime.tags import tags_in_use
 from dumpd.agent.runtime.topology import check_parallel, identify
-from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.registry import track
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import ConflictError
 from dumpd.core.wording import counted
@@ -59,22 +59,23 @@ def record(
     name = os.fspath(path)
     if chosen.trigger:
         _watches[name] += 1
-    plan = Plan(chosen, sites, identity, shared_key=f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None)
+    key = f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None
+    plan = Plan(chosen, sites, identity, is_offline=True, shared_key=key)
     folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites, plan.selected))
-    tracker = Tracker(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
-    recorder = tracker.arm(plan, lambda: folder)
-    writer, window = recorder.writer, recorder.window
+    tracker = track(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
+    capture = tracker.arm(plan, lambda: folder)
+    writer, output, window = capture.writer, capture.writer.output, capture.window
     try:
         yield
     finally:
         tracker.close("closed")
         writer.join(None)
-        warnings = [*plan.problems, *filter(None, [writer.failure, writer.account])]
-        if sites and not writer.selected:
-            warnings += plan.selection.warnings(sites, list(tags_in_use))
+        warnings = [*plan.problems, *filter(None, [output.failure, writer.policy.firing_report])]
+        if sites and not output.selected:
+            warnings += plan.selector.warnings(sites, list(tags_in_use))
         if window.stop_reason in ("max_bytes", "max_seconds"):
             warnings.append(f"Stopped after {counted(window.steps, 'step')}, on reaching {window.stop_reason}.")
-        if writer.dropped:
-            warnings.append(f"Dropped {counted(writer.dropped, 'tensor')}. `dumpd show {path}` says why.")
+        if output.dropped:
+            warnings.append(f"Dropped {counted(output.dropped, 'tensor')}. `dumpd show {path}` says why.")
         for warning in dict.fromkeys(warnings):
             logger.warning("dumpd: %s", warning)

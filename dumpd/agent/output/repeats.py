@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.agent.session.step import Step
+from dumpd.agent.staging.batch import BackwardNotes
 from dumpd.core.wording import listing
 from dumpd.store.format.dtypes import Array, epsilon, to_array
 from dumpd.store.format.records import Entry
@@ -23,25 +23,25 @@ class _Sketch:
     norm: float
 
 
-def settle_repeats(step: Step, items: list[Item], problems: list[str]) -> list[Item]:
+def settle_repeats(notes: BackwardNotes, items: list[Item], problems: list[str]) -> list[Item]:
     """Marks the recomputes that differ, and leaves out a gradient's second reading if it brings nothing new."""
     checksums: dict[int, str] = {}
     kept, differing = [], []
-    may_repeat = step.first_pass is not None and step.first_pass.has_checkpoints
+    readings, may_repeat = notes.readings, notes.has_checkpoints
     for entry, data in items:
         if data is not None:
             entry.checksum = checksums.get(id(data)) or checksums.setdefault(id(data), checksum(data))
         if entry.is_tensor and not entry.dropped:
             content = (entry.dtype, entry.shape, entry.checksum or entry.stats)
             series = (entry.name, entry.call, entry.layer_id, repr(entry.tags))
-            first = step.contents.get(series)
+            first = readings.get(series)
             if entry.replaces and first is not None and (first == content or _was_cleared(entry, data)):
                 continue
             if not entry.recompute:
-                step.contents[series] = content
-                if may_repeat and entry.kind in ("input", "output", "manual") and content not in step.contents:
-                    step.contents[content] = _sketch_of(entry, data)
-            elif first not in (None, content) and not _is_rounding(step.contents.get(first), entry, data):
+                readings[series] = content
+                if may_repeat and entry.kind in ("input", "output", "manual") and content not in readings:
+                    readings[content] = _sketch_of(entry, data)
+            elif first not in (None, content) and not _is_rounding(readings.get(first), entry, data):
                 entry.differs = True
                 differing.append(entry.name)
         kept.append((entry, data))

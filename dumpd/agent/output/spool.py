@@ -30,7 +30,7 @@ Send = Callable[[Path, int, int], None]
 """Delivers a file's first `size` bytes, of which `offset` are known to have arrived, or raises."""
 
 
-class Parcel:
+class SpooledCapture:
     """One rank's part of one capture. Its lease tells other agents that it is being looked after."""
 
     def __init__(self, lease: Lease, ticket: Ticket, is_written: Callable[[], bool]) -> None:
@@ -44,15 +44,15 @@ class Parcel:
         self._measured_at = -math.inf
 
     @classmethod
-    def create(cls, spool: Path, ticket: Ticket, is_written: Callable[[], bool]) -> "Parcel":
+    def create(cls, spool: Path, ticket: Ticket, is_written: Callable[[], bool]) -> "SpooledCapture":
         make_folder(folder := spool / f"{_host_mark()}-{uuid.uuid4().hex}")
-        parcel = cls(Lease(folder, alone=True), ticket, is_written)
+        capture = cls(Lease(folder, alone=True), ticket, is_written)
         try:
             write_atomically(folder / _TICKET_FILE, [ticket.model_dump_json().encode()])
         except OSError:
-            parcel.remove()
+            capture.remove()
             raise
-        return parcel
+        return capture
 
     def measure_now_and_then(self) -> None:
         if time.monotonic() - self._measured_at > HEARTBEAT_SECONDS:
@@ -104,13 +104,13 @@ class Parcel:
         return files, journal_bytes
 
 
-def abandoned_parcels(spool: Path, job: str) -> Iterator[Parcel]:
+def abandoned_captures(spool: Path, job: str) -> Iterator[SpooledCapture]:
     """Those that an earlier process of this job left behind."""
     for ticket_file in spool.glob(f"{_host_mark()}-*/{_TICKET_FILE}"):
         with contextlib.suppress(OSError, ValueError, ConflictError):
             ticket = Ticket.model_validate_json(ticket_file.read_bytes())
             if ticket.job == job:
-                yield Parcel(Lease(ticket_file.parent, alone=True), ticket, lambda: True)
+                yield SpooledCapture(Lease(ticket_file.parent, alone=True), ticket, lambda: True)
 
 
 def _host_mark() -> str:

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from dumpd.agent.output.spool import SPOOL_FOLDER, Parcel, abandoned_parcels
+from dumpd.agent.output.spool import SPOOL_FOLDER, SpooledCapture, abandoned_captures
 from dumpd.agent.runtime.link import Link
-from dumpd.agent.runtime.warning_log import Complaints
-from dumpd.agent.session.step import describe
+from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Chunk, Receipt, Ticket, decode
@@ -23,37 +22,37 @@ _POLL_SECONDS = 0.05
 
 
 class _RefusedError(DumpdError):
-    """The controller cannot take this parcel now, which says nothing of the others."""
+    """The controller cannot take this capture now, which says nothing of the others."""
 
 
 class _UnwantedError(DumpdError):
     """The controller no longer has the capture."""
 
 
-class Courier:
+class SpoolUploader:
     """Its thread runs only while there is something to deliver."""
 
     def __init__(self, environment: Environment, on_delivery: Callable[[], None]) -> None:
         self.spool = environment.dir / SPOOL_FOLDER
         self._environment = environment
         self._on_delivery = on_delivery
-        self._parcels: list[Parcel] = []
+        self._captures: list[SpooledCapture] = []
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._stopping = threading.Event()
         self._chunk_bytes = _LARGEST_CHUNK
-        self._complain = Complaints()
+        self._warn = WarningLog()
 
     @property
     def waiting_bytes(self) -> int:
-        return sum(parcel.waiting_bytes for parcel in list(self._parcels))
+        return sum(capture.waiting_bytes for capture in list(self._captures))
 
-    def take(self, *parcels: Parcel) -> None:
+    def take(self, *captures: SpooledCapture) -> None:
         """Also with none, to look for what an earlier process left."""
         with self._lock:
-            self._parcels += parcels
+            self._captures += captures
             if self._thread is None:
-                thread = threading.Thread(target=self._run, name="dumpd-courier", daemon=True)
+                thread = threading.Thread(target=self._run, name="dumpd-uploader", daemon=True)
                 thread.start()
                 self._thread = thread
 
@@ -65,12 +64,12 @@ class Courier:
 
     def let_go_after_fork(self) -> None:
         """A child that outlived its parent would keep the leases, and so keep a successor from delivering."""
-        for parcel in self._parcels:
-            parcel.lease.close()
+        for capture in self._captures:
+            capture.lease.close()
 
     def _run(self) -> None:
         with contextlib.suppress(OSError):
-            self.take(*abandoned_parcels(self.spool, self._environment.job))
+            self.take(*abandoned_captures(self.spool, self._environment.job))
         link: Link | None = None
         while self._has_work():
             try:
@@ -78,7 +77,7 @@ class Courier:
                     self._stopping.wait(_POLL_SECONDS)
             except Exception as error:
                 reason = str(error) if isinstance(error, DumpdError) else f"{describe(error)}."
-                self._complain(f"keeps captured files in {self.spool}, and will send them later. {reason}")
+                self._warn(f"keeps captured files in {self.spool}, and will send them later. {reason}")
                 if link is not None:
                     link.hang_up()
                 self._stopping.wait(HEARTBEAT_SECONDS)
@@ -87,33 +86,33 @@ class Courier:
 
     def _has_work(self) -> bool:
         with self._lock:
-            while self._stopping.is_set() and self._parcels:
-                self._parcels.pop().lease.close()
-            if not self._parcels:
+            while self._stopping.is_set() and self._captures:
+                self._captures.pop().lease.close()
+            if not self._captures:
                 self._thread = None
-            return bool(self._parcels)
+            return bool(self._captures)
 
     def _deliver(self, link: Link) -> bool:
-        """One round over the parcels. Returns whether any had more."""
-        parcels, was_busy = list(self._parcels), False
+        """One round over the captures. Returns whether any had more."""
+        captures, was_busy = list(self._captures), False
         held_up: Exception | None = None
-        for parcel in parcels:
-            parcel.measure_now_and_then()
-        for parcel in parcels:
-            was_written = parcel.is_written()
+        for capture in captures:
+            capture.measure_now_and_then()
+        for capture in captures:
+            was_written = capture.is_written()
             try:
-                had_more = parcel.deliver_more(functools.partial(self._send_file, link, parcel.ticket))
+                had_more = capture.deliver_more(functools.partial(self._send_file, link, capture.ticket))
             except _UnwantedError as refusal:
-                self._complain(f"discards its files of {parcel.ticket.job}/{parcel.ticket.name}. {refusal}")
+                self._warn(f"discards its files of {capture.ticket.job}/{capture.ticket.name}. {refusal}")
                 had_more = False
             except (_RefusedError, OSError) as error:
                 held_up = held_up or error
                 continue
             was_busy |= had_more
             if was_written and not had_more:
-                parcel.remove()
+                capture.remove()
                 with self._lock:
-                    self._parcels.remove(parcel)
+                    self._captures.remove(capture)
                 self._on_delivery()
         if held_up and not was_busy:
             raise held_up

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from dumpd.agent.runtime.module_state import attributes_of, holdings_of
+from dumpd.agent.runtime.module_state import attributes_of, tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private_autograd import computing_dtypes
 from dumpd.agent.staging.snapshot import dtype_name
@@ -36,7 +36,7 @@ def build_manifest(identity: Identity, settings: Settings, sites: list[Site], se
 
 
 def _described(site: Site, *, has_attributes: bool) -> ModuleInfo:
-    weights = {each.key: each.shape for each in holdings_of(site.module) if not each.is_buffer}
+    weights = {each.key: each.shape for each in tensors_of(site.module) if not each.is_buffer}
     return replace(site.info, weights=weights, attributes=attributes_of(site.module) if has_attributes else {})
 
 

@@ -24,7 +24,7 @@ def role_of(name: str, value: Any, *, is_first_input: bool = False) -> Role | No
     return role_by_name(name) or ("token_ids" if is_first_input and is_integer else None)
 
 
-class Selection:
+class TensorSelector:
     def __init__(self, settings: Settings, rank: int) -> None:
         self._filter = Filter(settings.filter)
         self._settings = settings

@@ -8,7 +8,7 @@ import contextlib
 import dataclasses
 import gc
 from collections import ChainMap, OrderedDict, UserDict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import GetSetDescriptorType, MappingProxyType, MemberDescriptorType, SimpleNamespace
 from typing import Any
 
@@ -18,6 +18,10 @@ from torch import Tensor
 from dumpd.agent.runtime.plain_data import NOT_PLAIN, plain_data, plain_text, stored_elements
 
 _MAX_DEPTH = 16
+
+Members = Iterable[tuple[object, Any]]
+LookInto = Callable[[Any, tuple[Any, ...]], tuple[Members | None, Any]]
+"""Is given a value and the containers around it. Returns its keys and members, or else None and the leaf that it is."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,35 +33,47 @@ class Opaque:
 
 @dataclasses.dataclass(frozen=True)
 class Lost:
+    """Stands for a value that cannot be had, and is counted as dropped."""
+
     reason: str
 
 
 _LEAVES = (np.ndarray, Opaque, Lost)
 
 
-def flatten(name: str, value: Any, ancestors: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """Each leaf with its dotted name: a tensor, an array, plain data, `Opaque` or `Lost`."""
+def flatten(name: str, value: Any) -> list[tuple[str, Any]]:
+    """Lists each leaf with its dotted name. A leaf is a tensor, an array, plain data, `Opaque` or `Lost`."""
+    leaves: list[tuple[str, Any]] = []
+    walk(name, value, _look_into, leaves, ())
+    return leaves
+
+
+def walk(name: str, value: Any, look_into: LookInto, leaves: list[tuple[str, Any]], ancestors: tuple[Any, ...]) -> None:
+    """Appends the leaves, with their names. Dynamo traces this too, so that compiled code names values alike."""
+    members, leaf = look_into(value, ancestors)
+    if members is None:
+        leaves.append((name, leaf))
+        return
+    for place, (key, member) in enumerate(members):
+        walk(f"{name}.{_spelled(key, place)}", member, look_into, leaves, (*ancestors, value))
+
+
+def _look_into(value: Any, ancestors: tuple[Any, ...]) -> tuple[Members | None, Any]:
     held = type(value)
-    if issubclass(held, _LEAVES) or (issubclass(held, Tensor) and not value.is_nested):
-        yield name, value
-    elif (data := plain_data(value)) is not NOT_PLAIN:
-        yield name, data
-    elif id(value) in ancestors or (members := _members(value)) is None:
-        yield name, Opaque(held.__name__)
-    elif isinstance(members, Lost):
-        yield name, members
-    elif len(ancestors) == _MAX_DEPTH:
-        yield name, Lost(f"it is nested more than {_MAX_DEPTH} deep")
-    else:
-        for place, (key, member) in enumerate(members):
-            member_name = f"{name}.{key if type(key) is int else _spelled(key, place)}"
-            if member is None or (type(member) is Tensor and not member.is_nested):
-                yield member_name, member
-            else:
-                yield from flatten(member_name, member, (*ancestors, id(value)))
+    if (issubclass(held, Tensor) and not value.is_nested) or value is None or issubclass(held, _LEAVES):
+        return None, value
+    if (data := plain_data(value)) is not NOT_PLAIN:
+        return None, data
+    if id(value) in map(id, ancestors) or (members := _members(value)) is None:
+        return None, Opaque(held.__name__)
+    if isinstance(members, Lost):
+        return None, members
+    if len(ancestors) == _MAX_DEPTH:
+        return None, Lost(f"it is nested more than {_MAX_DEPTH} deep")
+    return members, None
 
 
-def _members(value: Any) -> Iterable[tuple[object, Any]] | Lost | None:
+def _members(value: Any) -> Members | Lost | None:
     if (held := type(value)) is tuple:
         return enumerate(value)
     # A ModelOutput is both a mapping and a dataclass. As a mapping it leaves out its unset fields.
@@ -112,6 +128,8 @@ def _default(field: "dataclasses.Field[Any]") -> Any:
 
 
 def _spelled(key: object, place: int) -> str:
+    if type(key) is int:
+        return str(key)
     if type(key) is str:
         return plain_text(key)
     if (data := plain_data(key)) is NOT_PLAIN:

@@ -8,7 +8,7 @@ from torch.jit import ScriptModule
 from dumpd.agent.runtime import torch_private
 
 
-def stand_ins_of(root: nn.Module) -> list[nn.Module]:
+def inner_models_of(root: nn.Module) -> list[nn.Module]:
     """Outermost first. None lies inside compiled code, which would be compiled again if it met an interception."""
     found: list[nn.Module] = []
     outer = root

@@ -18,7 +18,7 @@ _CACHE_DIMENSIONS = 3
 
 
 @dataclass(frozen=True)
-class Holding:
+class ModuleTensor:
     key: str
     tensor: Tensor
     is_buffer: bool
@@ -49,18 +49,18 @@ def can_be_called(module: nn.Module) -> bool:
     return vars(owner)["forward"] is not nn.Module.forward or "forward" in vars(module)
 
 
-def holdings_of(module: nn.Module) -> list[Holding]:
+def tensors_of(module: nn.Module) -> list[ModuleTensor]:
     """Also what it keeps in lists, dicts and other modules that have no `forward`."""
     with contextlib.suppress(Exception):  # Another thread may be rebuilding the module.
-        return list(_holdings(_unwrapped(module), "", set()))
+        return list(_tensors(_unwrapped(module), "", set()))
     return []
 
 
-def scale_of(held: Holding, module: nn.Module) -> Holding | None:
+def scale_of(held: ModuleTensor, module: nn.Module) -> ModuleTensor | None:
     """The tensor beside a weight in int8 or fp8 that turns it back into numbers, where that takes nothing else."""
     if (dtype := held.tensor.dtype) is not torch.int8 and not (dtype.is_floating_point and dtype.itemsize == 1):
         return None
-    beside = {each.key: each for each in holdings_of(module)}
+    beside = {each.key: each for each in tensors_of(module)}
     if any("zero" in key for key in beside):
         return None
     keys = [f"{held.key}_{word}" for word in ("scale", "scales", "scale_inv")] + ["scale", "scales", "w_scale"]
@@ -91,12 +91,12 @@ def _unwrapped(module: nn.Module) -> nn.Module:
     return module
 
 
-def _holdings(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[Holding]:
+def _tensors(module: nn.Module, prefix: str, seen: set[int]) -> Iterator[ModuleTensor]:
     seen.add(id(module))
     for is_buffer, tensors in enumerate(torch_private.own_tensors(module)):
         for key, tensor in tensors:
             is_computed = torch_private.is_left_out_of_checkpoints(module, key)
-            yield Holding(plain_text(prefix + key), tensor, bool(is_buffer), is_computed)
+            yield ModuleTensor(plain_text(prefix + key), tensor, bool(is_buffer), is_computed)
     for name, child in torch_private.children(module):
         if id(child) not in seen and not can_be_called(inner := _unwrapped(child)):
-            yield from _holdings(inner, f"{prefix}{name}.", seen)
+            yield from _tensors(inner, f"{prefix}{name}.", seen)

@@ -35,6 +35,16 @@ class Site:
     def prefix(self) -> str:
         return f"{self.info.path}." if self.info.path else ""
 
+    def keyword_of(self, key: int | str | None) -> str | None:
+        """Gives the name of the parameter at a position, if it has one."""
+        return self.parameters[key] if type(key) is int and key < len(self.parameters) else None
+
+    def names_of(self, key: int | str | None) -> tuple[str, str | None]:
+        """Gives the name and the alias of the argument at a position or keyword, or of the result for None."""
+        keyword = self.keyword_of(key)
+        name = f"{self.prefix}output" if key is None else f"{self.prefix}input.{key}"
+        return name, keyword and f"{self.prefix}input.{keyword}"
+
     def own_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Also those that it keeps in a list or a dict, which is never called."""
         inner = self.module

@@ -10,7 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 from dumpd.agent.runtime import adapters, torch_private
-from dumpd.agent.staging.snapshot import mesh_places
+from dumpd.agent.runtime.agreement import Agreement
+from dumpd.agent.runtime.meshes import mesh_places
 from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.messages import Identity
 
@@ -75,7 +76,8 @@ def _shared_name(identity: Identity, ordinal: int) -> str:
         return f"{identity.host}-{identity.pid}{suffix}"
     if not in_process_group() or dist.get_world_size() == 1:
         return identity.host
-    return torch_private.first_proposal(f"dumpd/{identity.job}{suffix}", f"{identity.host}-{uuid.uuid4().hex[:6]}")
+    proposal = f"{identity.host}-{uuid.uuid4().hex[:6]}"
+    return Agreement(f"dumpd/{identity.job}{suffix}").propose(proposal.encode()).decode()
 
 
 def shares_requests(identity: Identity) -> bool:

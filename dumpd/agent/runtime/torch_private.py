@@ -53,6 +53,11 @@ def version_of(tensor: Tensor) -> int | None:
         return None if tensor.is_inference() else tensor._version
 
 
+STORAGE_ADDRESS: Callable[[Any], int] = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
+STORAGE_SIZE: Callable[[Any], int] = torch._C.StorageBase.nbytes  # type: ignore[attr-defined]
+"""These two are the C methods behind a storage's `data_ptr` and `nbytes`, so calling them runs no Python."""
+
+
 def wrapped_module(module: nn.Module) -> nn.Module | None:
     for base in type(module).__mro__:
         if base.__name__ in _WRAPPERS:
@@ -181,18 +186,6 @@ def collective_state(collective: Any) -> tuple[Tensor, bool]:
 
 def wait_for_collective(buffer: Tensor) -> None:
     torch.ops._c10d_functional.wait_tensor(buffer)
-
-
-def first_proposal(key: str, proposal: str | None) -> str:
-    """What the first rank to get here proposed, through the process group's store and with no collective.
-
-    With no proposal of its own it only looks, and gives "" until a rank has made one.
-    """
-    store = default_store()
-    if proposal is None:
-        return store.get(key).decode() if store.check([key]) else ""
-    agreed: bytes = store.compare_set(key, "", proposal)
-    return agreed.decode()
 
 
 def default_store() -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.agreement import Agreement
 from dumpd.agent.runtime.packing import EngineStep
 
 _POLL_SECONDS = 0.1
@@ -63,7 +64,8 @@ class AgreedEagerSteps(EagerSteps):
 
     def _agreed(self, what: str, own: int | None) -> int | None:
         try:
-            agreed = torch_private.first_proposal(f"{self._key}/{what}", None if own is None else str(own))
+            agreement = Agreement(f"{self._key}/{what}")
+            agreed = agreement.read() if own is None else agreement.propose(str(own).encode())
         except Exception:  # The store has gone, and with it the other ranks.
             return own
         return int(agreed) if agreed else None
@@ -75,6 +77,8 @@ class EagerSwitch:
     def __init__(self) -> None:
         self.captures: list[EagerSteps] = []
         self.is_on = False
+        self.awaits_backward = False
+        """Whether a backward pass may follow the last eager forward pass."""
         self.root_is_visible = False
         """Whether the root has run outside any graph. If not, it can only be reached by switching ahead of it."""
 

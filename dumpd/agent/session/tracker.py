@@ -1,53 +1,96 @@
-"""Begins and ends one model's captures. Its base class is the side that the serving threads run."""
+"""Follows one model's forward passes, and tells each thread which captured step it is in, if any."""
 
 import contextlib
 import functools
+import math
 import os
+import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
+import torch
 from torch import nn
 
+from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.planning.plan import Plan
-from dumpd.agent.runtime import optimizers, torch_private
-from dumpd.agent.runtime.inner_models import stand_ins_of
-from dumpd.agent.runtime.interception import ForwardInterception
-from dumpd.agent.session.capture import Recorder
-from dumpd.agent.session.eager import AgreedEagerSteps, EagerSteps
-from dumpd.agent.session.late_activity import Latecomers
-from dumpd.agent.session.step_counter import StepCounter
-from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.fingerprints.taking import Fingerprinter
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.interception import Interception
+from dumpd.agent.runtime.packing import EngineStep
+from dumpd.agent.session.capture import CapturedStep, RankCapture
+from dumpd.agent.session.captures import ActiveCaptures
+from dumpd.agent.session.containment import contained
+from dumpd.agent.session.eager import EagerSwitch
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
+from dumpd.agent.session.step_paths import StepPaths
 from dumpd.store.format.records import StopReason
 from dumpd.store.rank_writer import RankWriter
 
-_PACE_SECONDS = 0.25
-
 trackers: list["Tracker"] = []
-"""Those that `dump` and `step` reach."""
+"""Every open tracker of this process. `dump`, `step` and the adapters reach them here."""
 
 
-class Tracker(StepCounter):
-    def __init__(self, model: nn.Module | None, *, auto_step: bool, offline: bool, queue_bytes: int) -> None:
-        super().__init__(model, auto_step=auto_step, offline=offline)
-        self.budget = Budget(queue_bytes)
-        self._offline = offline
-        self._root = weakref.ref(ForwardInterception(model, self._around_root)) if model is not None else None
-        for inner in stand_ins_of(model) if model is not None else ():
-            around = functools.partial(self._around_stand_in, weakref.ref(inner))
-            self._stand_ins[id(inner)] = weakref.ref(ForwardInterception(inner, around))
-        self.on_news: Callable[[], None] = lambda: None
-        """Called on a serving thread, when there is more to report of a capture that has ended."""
+@dataclass(slots=True)
+class ThreadState:
+    """Where one thread stands with one model."""
+
+    is_in_pass: bool = False
+    is_warming_up: bool = False
+    captured: CapturedStep | None = None
+    """The step of its latest forward pass, if that was captured."""
+    left_pass_at: float = -math.inf
+
+
+class _PerThread(threading.local):
+    """Holds one plain object, since each read of a thread-local costs as much as several of an attribute."""
+
+    def __init__(self) -> None:
+        self.state = ThreadState()
+
+
+class Tracker:
+    """Joins a model's step counter to its captures. The sources and the adapters tell it of each forward pass.
+
+    It holds the model weakly, so that the garbage collector can free a model that its owner lets go of.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        make_sources: "Callable[[Tracker, Plan, RankCapture], Sequence[Source]]",
+        *,
+        auto_step: bool,
+        offline: bool,
+        queue_bytes: int,
+    ) -> None:
+        self.model = weakref.ref(model) if model is not None else lambda: None
+        self.has_model = model is not None
+        self.steps = StepCounter(auto_step=auto_step)
+        self.eager = EagerSwitch()
+        self.captures = ActiveCaptures(self.steps, self.eager, queue_bytes)
+        self.paths = StepPaths()
+        self.only_engine_steps = False
+        """Whether a call of the root that no adapter has announced is a warm-up."""
+        self.is_tapped = False
+        """Whether the model was attached with `compiled=True`, so that its modules need no hooks."""
+        self.inner_models: set[int] = set()
+        """The ids of the models inside a wrapper that may run in the root's place."""
+        self.on_next_step: Callable[[], None] | None = None
+        self.on_late_activity: Callable[[], None] = lambda: None
+        """Is called on a serving thread, when there is more to report of a capture that has ended."""
+        self._make_sources = make_sources
+        self._auto_step = auto_step
+        # With `record` or with manual steps, any activity begins a step. Otherwise only the root does.
+        self._begins_on_activity = offline or not auto_step
+        self._threads = _PerThread()
+        self._interceptions: list[weakref.ref[Interception]] = []
         trackers.append(self)
 
     @property
-    def has_model(self) -> bool:
-        return self._root is not None
-
-    @property
-    def is_capturing(self) -> bool:
-        return bool(self._recorders.active)
+    def thread(self) -> ThreadState:
+        return self._threads.state
 
     @property
     def may_be_inside_a_graph(self) -> bool:
@@ -55,89 +98,145 @@ class Tracker(StepCounter):
         is_seen = self.eager.root_is_visible or self.only_engine_steps or self.is_tapped
         return not is_seen and torch_private.has_compiled_anything()
 
-    def safe_step(self) -> int:
-        """A step that is far enough ahead to tell the other ranks of it in time. It takes a moment to find out."""
-        before = self.counter
-        if self._is_at_rest:
-            return before
-        time.sleep(_PACE_SECONDS)
-        passed = self.counter - before
-        return self.counter + (3 * passed + 2 if passed or self._running else 0)
+    def remove_on_close(self, interception: Interception) -> None:
+        """Holds it weakly, since it holds its module."""
+        self._interceptions.append(weakref.ref(interception))
 
-    def arm(self, plan: Plan, open_folder: Callable[[], RankWriter]) -> Recorder:
-        fingerprinter = Fingerprinter.of(plan, model_waits=self._offline)  # Outside the lock, which steps need.
-        earliest = self.safe_step() if plan.agreement_key else 0
-        with self._lock:
-            # Where steps call neither the root nor `dump`, one may be under way unseen, with no hooks in place.
-            unseen = not self._seen_activity and self.counter > 1 and not self._is_at_rest
-            first = max(earliest, self.counter + (unseen and self._between_steps))
-            self._recorders.stop_lingering()
-            recorder = Recorder(
-                plan,
-                first,
-                self.budget,
-                self.meter,
-                open_folder,
-                self,
-                Latecomers(self.on_news),
-                fingerprinter=fingerprinter,
-                waits_for_disk=self._offline,
-            )
-            self._recorders.active.append(recorder)
-            if self._offline:
-                recorder.seal(first)
-            if plan.settings.eager:
-                steps, key = (recorder.window, plan.awaited_request), plan.agreement_key
-                self.eager.captures.append(AgreedEagerSteps(*steps, key) if key else EagerSteps(*steps))
-                self._switch_between_steps()
-            if self._offline or not (self._running or self.may_be_inside_a_graph):
-                self._update_hooks()
-        return recorder
-
-    def seal(self, recorder: Recorder, start: int) -> None:
-        with self._lock:
-            recorder.seal(start)
-
-    def halt(self, recorder: Recorder, reason: StopReason, step: int | None = None, problem: str | None = None) -> None:
-        """`problem` goes into the capture, unless it was over already."""
-        with self._lock:
-            if not recorder.window.is_over(self.counter):
-                recorder.stopped_at_rest = self._is_at_rest
-                recorder.problems += [problem] if problem else []
-            # A rank that lags behind the one that fired has yet to run the step.
-            is_ahead = reason == "triggered"
-            recorder.stop(self.counter if step is None else step if is_ahead else min(step, self.counter), reason)
-
-    def tick(self) -> None:
-        """Close the steps of a server that has gone idle, and apply time limits."""
-        for steps in list(self.eager.captures):
-            steps.follow(self.safe_step)
-        with self._lock:
-            self._recorders.close_idle_steps(auto_step=self._auto_step)
-            self._recorders.retire(self.counter, is_idle=self._auto_step and not self._running)
-            self._switch_between_steps()
+    def arm(self, plan: Plan, open_folder: Callable[[], RankWriter]) -> RankCapture:
+        make_sources, may_hook_now = functools.partial(self._make_sources, self), not self.may_be_inside_a_graph
+        return self.captures.arm(plan, open_folder, make_sources, self.on_late_activity, may_hook_now=may_hook_now)
 
     def close(self, reason: StopReason) -> None:
-        with self._lock:
-            self._recorders.close(self.counter, reason)
-            optimizers.tidy_if_safe()
-            self.eager.close()
-            for reference in (self._root, *self._stand_ins.values()):
-                if reference is not None and (interception := reference()) is not None:
+        """Ends every capture, and leaves the model as it was."""
+        with self.captures.lock:
+            self.captures.close(reason)
+            while self._interceptions:
+                if (interception := self._interceptions.pop()()) is not None:
                     interception.remove()
         with contextlib.suppress(ValueError):
             trackers.remove(self)
 
+    def current(self) -> CapturedStep | None:
+        """Gives the step that this thread's activity belongs to. A thread that runs no steps joins the latest."""
+        thread = self._threads.state
+        if thread.is_in_pass and self._auto_step and not thread.is_warming_up:
+            captured = thread.captured
+        else:
+            captured = self._step_to_join(thread)
+        return captured if captured is None or captured.capture.request is None else self.unless_anothers(captured)
+
+    def unless_anothers(self, captured: CapturedStep | None) -> CapturedStep | None:
+        """With `request_id`, what runs after a request's forward pass, or beside it, may be the next user's."""
+        if captured is None:
+            return None
+        is_its_pass = self._auto_step and self.thread.is_in_pass
+        return captured if captured.capture.may_keep(captured.step, is_its_pass=is_its_pass) else None
+
+    def runs_as_root(self, module: nn.Module) -> bool:
+        """Whether a call of this module now would go past the root's `forward`, and take its place."""
+        thread = self._threads.state
+        return not (thread.is_in_pass or thread.is_warming_up or self.only_engine_steps) and (
+            id(module) in self.inner_models
+        )
+
+    @contextlib.contextmanager
+    def warm_up(self) -> Iterator[None]:
+        """Nothing that this thread runs inside the block is a step."""
+        thread = self.thread
+        before, thread.is_warming_up = thread.is_warming_up, True
+        try:
+            yield
+        finally:
+            thread.is_warming_up = before
+
+    def enter_pass(self, described: EngineStep | None = None) -> bool:
+        """Begins a forward pass. Returns whether it is the outermost one, which `leave_pass` must follow."""
+        thread, captures = self._threads.state, self.captures
+        if thread.is_in_pass or thread.is_warming_up:
+            return False
+        self._note_path()
+        with captures.lock:
+            if self.steps.next_pass_begins_a_step:
+                if thread.captured is not None:
+                    captures.close_step(thread.captured)
+                self._begin_step(described)
+            self.steps.begin_pass()
+            thread.is_in_pass, thread.captured = True, captures.latest
+            if thread.captured is not None:
+                captures.hold(step := thread.captured.step)
+                if isinstance(step.rows, RequestRows):
+                    step.rows.begin_pass()
+        return True
+
+    def leave_pass(self) -> None:
+        thread, captures = self._threads.state, self.captures
+        with captures.lock:
+            thread.is_in_pass, thread.left_pass_at = False, time.monotonic()
+            self.steps.end_pass(thread.left_pass_at)
+            if (captured := thread.captured) is not None:
+                if isinstance(rows := captured.step.rows, RequestRows):
+                    rows.end_pass()
+                captures.end_forward(captured)
+                captures.release(*captured, flush=True)
+            if self.eager.is_on:
+                self.eager.awaits_backward = torch.is_grad_enabled() and getattr(self.model(), "training", False)
+                captures.switch_eager_between_steps()
+
+    def end_step(self) -> None:
+        """Does the work of `dumpd.step`."""
+        if not self._begins_on_activity:
+            return
+        captures = self.captures
+        with captures.lock:
+            if self.steps.is_between_steps and not self._auto_step:
+                self._begin_step()
+            if captures.latest is not None:
+                captures.close_step(captures.latest)
+            self.steps.end_step()
+            captures.latest, self.thread.left_pass_at = None, -math.inf
+            captures.update_hooks()
+
+    def give_up(self, error: Exception) -> None:
+        self.captures.give_up(error)
+
     def forget_parent_process(self) -> None:
-        """After a fork: the writers did not come along, and any lock may have been held."""
-        self._recorders.stop_lingering()
-        for recorder in self._recorders.active:
-            recorder.remove_hooks()
-        self.eager.close()
-        thread, running = self._thread, int(self._thread.running)
-        self._start_afresh()
-        self.budget = Budget(self.budget.limit)
-        thread.captured, self._thread, self._running = None, thread, running
+        """Starts afresh in a forked child, which has only the forking thread, and none of the writers."""
+        self.captures.abandon_after_fork()
+        self.captures = ActiveCaptures(self.steps, self.eager, self.captures.budget.limit)
+        self.paths = StepPaths()
+        self.thread.captured = None
+        self.steps.restart_after_fork(running_passes=int(self.thread.is_in_pass))
+
+    def _step_to_join(self, thread: ThreadState) -> CapturedStep | None:
+        """Finds the step for activity outside a forward pass, or for any activity where steps are manual."""
+        captures = self.captures
+        if thread.is_warming_up:
+            return None
+        if not (thread.is_in_pass or self._begins_on_activity) and captures.active and (ahead := captures.step_ahead()):
+            return ahead
+        if self._auto_step and (thread.is_in_pass or time.monotonic() - thread.left_pass_at < QUIET_SECONDS):
+            return thread.captured
+        if self.steps.is_between_steps and self._begins_on_activity:
+            with captures.lock:
+                if self.steps.is_between_steps:
+                    self._begin_step()
+        return captures.latest
+
+    def _begin_step(self, described: EngineStep | None = None) -> None:
+        if self.on_next_step is not None:
+            self._call_on_next_step()
+        self.captures.begin_step(described)
+        self.steps.begin_step()
+
+    @contained
+    def _call_on_next_step(self) -> None:
+        callback, self.on_next_step = self.on_next_step, None
+        if callback is not None:
+            callback()
+
+    @contained
+    def _note_path(self) -> None:
+        self.paths.note()
 
 
 def trackers_of(model: nn.Module | None) -> list[Tracker]:

@@ -1,1 +1,1 @@
-"""The places where tensors come from: module calls, `dump`, operators, training and compiled code."""
+"""The places where values come from: module calls, `dump`, operators, training and compiled code."""

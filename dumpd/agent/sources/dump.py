@@ -3,29 +3,45 @@
 import functools
 from typing import Any
 
+import msgspec
+import torch
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from dumpd.agent.session.tracker import trackers
-from dumpd.agent.sources.compiled import taps as graphs
-from dumpd.agent.sources.module_values import is_lazy
+from dumpd.agent.planning.selection import role_of
+from dumpd.agent.runtime import torch_private_autograd as autograd
+from dumpd.agent.runtime.flatten import Lost, flatten
+from dumpd.agent.runtime.plain_data import plain_tags, plain_text
+from dumpd.agent.runtime.tags import current_tags
+from dumpd.agent.runtime.warning_log import describe
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
+from dumpd.agent.session.tracker import Tracker, trackers
+from dumpd.agent.sources.compiled import taps
+from dumpd.agent.sources.modules.values import OpenCalls
+from dumpd.agent.sources.operators.source import OperatorSource, paused
+from dumpd.agent.sources.training.source import TrainingSource
+from dumpd.store.format.records import Entry
 
 
 def dump(name: str, value: Any, /, *, dims: str | None = None, **tags: Any) -> None:
     """Capture `value` under `name`, with `tags`. A callable is called only if the filter selects it."""
     if is_dynamo_compiling():
-        if graphs.on_dump:
-            graphs.emit_dump(name, value() if is_lazy(value) else value, dims, tags)
+        if taps.dump_receivers:
+            taps.emit_dump(name, value() if _is_lazy(value) else value, dims, tags)
         return
     if not trackers:
         return
     # With several models attached, a dump inside one's forward pass belongs to that one.
-    targets = [tracker for tracker in trackers if tracker.is_running_here or not tracker.has_model]
+    targets = [tracker for tracker in trackers if tracker.thread.is_in_pass or not tracker.has_model]
     if not any(tracker.has_model for tracker in targets):
         targets = list(trackers)
-    if len(targets) > 1 and is_lazy(value):
+    if len(targets) > 1 and _is_lazy(value):
         value = functools.cache(value)
     for tracker in targets:
-        tracker.dump(name, value, dims, tags)
+        _dump_to(tracker, name, value, dims, tags)
 
 
 def step() -> None:
@@ -33,3 +49,90 @@ def step() -> None:
     if not is_dynamo_compiling():
         for tracker in list(trackers):
             tracker.end_step()
+
+
+def _dump_to(tracker: Tracker, name: str, value: Any, dims: str | None, tags: dict[str, Any]) -> None:
+    captures, tracker.steps.has_seen_activity = tracker.captures, True
+    recomputed = captures.recomputed() if autograd.backward_task() >= 0 else None
+    if (captured := recomputed or tracker.current()) is not None and captured.capture in captures.active:
+        add = functools.partial(captured.capture.source(DumpSource).add, captured.step, name, value, dims, tags)
+        captures.run_held(*captured, add)
+    elif (lingering := captures.lingering) is not None and not tracker.thread.is_warming_up:
+        try:
+            lingering.source(DumpSource).note_late(plain_text(str(name)), tags)
+        except Exception as error:
+            tracker.give_up(error)
+
+
+def _is_lazy(value: object) -> bool:
+    return callable(value) and not isinstance(value, nn.Module | type)
+
+
+class DumpSource(Source):
+    """Turns the `dump` calls of one capture into entries."""
+
+    def __init__(
+        self,
+        capture: RankCapture,
+        open_calls: OpenCalls,
+        training: TrainingSource | None,
+        operators: OperatorSource | None,
+    ) -> None:
+        self._capture = capture
+        self._open_calls = open_calls
+        self._training = training
+        self._operators = operators
+
+    def add(self, step: Step, name: str, value: Any, dims: str | None, tags: dict[str, Any]) -> None:
+        try:
+            with paused(self._operators):
+                self._add(step, plain_text(str(name)), value, dims, tags)
+        except Exception as error:
+            step.note_failure("dumpd.dump", error)
+
+    def note_late(self, name: str, tags: dict[str, Any]) -> None:
+        """Reports a dump that came after the capture had ended, if the last step would have kept it."""
+        capture = self._capture
+        step, tags = capture.last_step, {**(current_tags() or {}), **plain_tags(tags)}
+        layer_id = tags.get("layer_id") if type(tags.get("layer_id")) is int else None
+        entry = Entry(name, "manual", 0, None, None, layer_id, None, 0, tags)
+        is_ours = (
+            step is not None and name not in capture.seen_before_root and capture.may_keep(step, is_its_pass=False)
+        )
+        if is_ours and capture.selector.selects(entry, capture.window.steps - 1):
+            capture.latecomers.note("a dump" if capture.request else f"the dump {name[:200]!r}")
+
+    def _add(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
+        call, training = self._context_of(step, name, plain_tags(own_tags)), self._training
+        tags = dict(call.tags or {})
+        layer_id = tags.pop("layer_id") if type(tags.get("layer_id")) is int else None
+        whole = Entry(name, "manual", 0, None, None, layer_id, call.parent, call.index, tags or None)
+        whole.recompute, whole.dims = call.recompute, None if dims is None else plain_text(str(dims))
+        whole.selected = self._capture.selects(whole, step)
+        if not (whole.selected or role_of(name, []) or (training and training.wants_gradient_of(step, whole))):
+            return
+        try:
+            leaves = flatten(name, value() if _is_lazy(value) else value)
+        except Exception as error:
+            leaves = [(name, Lost(f"computing it raised {describe(error)}"))]
+        for leaf_name, leaf in leaves:
+            role = None if call.recompute else role_of(leaf_name, leaf)
+            entry = msgspec.structs.replace(whole, name=leaf_name, role=role)
+            if entry.selected or entry.role:
+                entry.order = next(step.order)
+                step.add(entry, leaf)
+            if training is not None:
+                training.follow_dump(step, entry, call, leaf)
+
+    def _context_of(self, step: Step, name: str, own: dict[str, Any]) -> Occasion:
+        callers, first_pass, is_in_backward = self._open_calls.paths, step.first_pass, autograd.backward_task() >= 0
+        # A custom backward function may dump too. Unlike a recompute, it runs with autograd off.
+        is_recompute = is_in_backward and (callers or torch.is_grad_enabled())
+        if first_pass and is_recompute and (call := first_pass.repeat((name, repr(own)))):
+            return call
+        tags = {**(current_tags() or {}), **own}
+        index = step.count_call((name, msgspec.json.encode(tags, order="sorted")))
+        call = Occasion(callers[-1] if callers else None, index, tags)
+        if first_pass and not is_in_backward:
+            first_pass.note((name, repr(own)), call)
+        return call

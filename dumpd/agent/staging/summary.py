@@ -10,19 +10,17 @@ import torch
 from torch import Tensor
 
 from dumpd import kernels
-from dumpd.agent.staging import cuda, host_sums, snapshot
+from dumpd.agent.staging import host_sums, snapshot
 from dumpd.agent.staging.chunks import flat_chunks
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.records import Statistics
 from dumpd.store.format.statistics import ROW, weights, within_range
 
-_DEVICE_CHUNK = 8192 * ROW
-"""Bounds the temporaries, which come out of the model's own memory."""
 _FIGURES = 9
 _SMALLEST, _LARGEST = 1e-12, 1e15
 """With the largest value between these, float32 holds every square that counts, and a row's sum of them."""
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
-_EMPTY = Statistics(None, None, None, None, 0.0, None)
+OF_NO_ELEMENTS = Statistics(None, None, None, None, 0.0, None)
 
 
 def of_memory(memory: memoryview, dtype: str | None) -> Statistics | None:
@@ -33,37 +31,33 @@ def of_memory(memory: memoryview, dtype: str | None) -> Statistics | None:
     return _if_ordinary(kernels.summary_sums(memory, kernels.FORMATS[dtype], _weights_for(count), 0), count)
 
 
-def summarize(tensor: Tensor) -> "Statistics | DeviceSummary":
-    """For any tensor that `check_capturable` passes. On CUDA it only queues work, in stream order."""
+def on_host(tensor: Tensor) -> Statistics:
+    """Summarizes a CPU tensor of any dtype and layout."""
     if not tensor.numel():
-        return _EMPTY
-    numbers = _as_real_numbers(tensor)
-    if numbers.is_cuda:
-        return DeviceSummary(numbers)
+        return OF_NO_ELEMENTS
+    numbers = snapshot.as_real_numbers(snapshot.as_dense(tensor))
     if numbers.dtype not in _WIDE and (found := _if_ordinary(_sums_as_float32(numbers), numbers.numel())) is not None:
         return found
-    # Small tensors that were kept among the temporaries would stop malloc from using that memory again.
-    figures = itertools.chain.from_iterable(map(Tensor.tolist, _figures_of(numbers, host_sums.CHUNK)))
-    return _from_figures(np.fromiter(figures, np.float64), numbers.numel(), host_sums.CHUNK)
+    # The figures become lists at once. Small tensors among the temporaries would stop malloc from reusing that memory.
+    figures = itertools.chain.from_iterable(map(Tensor.tolist, figures_of(numbers, host_sums.CHUNK, column_weights())))
+    return from_figures(np.fromiter(figures, np.float64), numbers.numel(), host_sums.CHUNK)
 
 
-class DeviceSummary:
-    def __init__(self, numbers: Tensor) -> None:
-        self._count = numbers.numel()
-        self._figures = cuda.DeviceCopy(torch.cat(list(_figures_of(numbers, _DEVICE_CHUNK))))
-
-    def wait(self) -> Statistics:
-        """Called by the writer, and never by a serving thread."""
-        return _from_figures(np.frombuffer(self._figures.wait(), np.float64), self._count, _DEVICE_CHUNK)
+@functools.cache
+def column_weights() -> Tensor:
+    return torch.from_numpy(weights(0, ROW))
 
 
-def pending_size(tensor: Tensor) -> int:
-    """What a `DeviceSummary` holds in pinned memory."""
-    return cuda.pinned_size(8 * (_FIGURES + 1) + tensor.numel() // 64) if tensor.is_cuda else 0
+def size_of_figures(count: int) -> int:
+    """Estimates the bytes that `figures_of` gives for so many elements."""
+    return 8 * (_FIGURES + 1) + count // 64
 
 
-def _figures_of(numbers: Tensor, chunk_size: int) -> Iterator[Tensor]:
-    """For each chunk, nine figures and then a weighted sum of each row. No branch depends on a value."""
+def figures_of(numbers: Tensor, chunk_size: int, column_weights: Tensor) -> Iterator[Tensor]:
+    """Gives nine figures for each chunk, and then a weighted sum of each row.
+
+    No branch depends on a value, so on a device this only queues work.
+    """
     for chunk in flat_chunks(numbers, chunk_size):
         values = chunk.to(torch.float64 if chunk.dtype in _WIDE else torch.float32)
         low = values.nan_to_num(math.inf, math.inf, math.inf).amin()
@@ -73,12 +67,13 @@ def _figures_of(numbers: Tensor, chunk_size: int) -> Iterator[Tensor]:
         scaled = values.nan_to_num(0, 0, 0).div_(scale)
         rows = torch.nn.functional.pad(scaled, (0, spare)) if (spare := -len(scaled) % ROW) else scaled
         # Not a matrix product, which TF32 and autocast would round.
-        sums = (rows.view(-1, ROW) * _column_weights(chunk.device, cuda.stream_of(chunk))).sum(1)
+        sums = (rows.view(-1, ROW) * column_weights).sum(1)
         totals = torch.stack([low, high, scale, scaled.sum(), scaled.mul_(scaled).sum()])
         yield from (totals.double(), counts.double(), sums.double())
 
 
-def _from_figures(figures: Array, count: int, chunk_size: int) -> Statistics:
+def from_figures(figures: Array, count: int, chunk_size: int) -> Statistics:
+    """Finishes, on the host, what `figures_of` began."""
     stride = _FIGURES + chunk_size // ROW
     chunks = [figures[start : start + stride] for start in range(0, figures.size, stride)]
     low, high, scales, sums, squares, *counts = np.stack([chunk[:_FIGURES] for chunk in chunks], 1)
@@ -112,22 +107,6 @@ def _sums_as_float32(numbers: Tensor) -> kernels.SummarySums:
     return functools.reduce(host_sums.joined, map(of_chunk, flat_chunks(numbers, host_sums.CHUNK), first_rows))
 
 
-def _as_real_numbers(tensor: Tensor) -> Tensor:
-    tensor = snapshot.as_dense(tensor if tensor.is_cuda else tensor.cpu())
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor)
-    elif (name := snapshot.dtype_name(tensor.dtype)).startswith("bits") or name.endswith("_x2"):
-        tensor = snapshot.as_integers(tensor)
-    return tensor
-
-
 def _weights_for(count: int) -> Array:
     """The columns', and then at least every row's. There are few such tables, though shapes change with each step."""
     return weights(0, 1 << (ROW + count // ROW).bit_length())
-
-
-@functools.lru_cache(maxsize=64)
-def _column_weights(device: torch.device, stream: object) -> Tensor:
-    """One for each stream, so that none reads it before it has arrived."""
-    on_host = torch.from_numpy(weights(0, ROW))
-    return on_host.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else on_host

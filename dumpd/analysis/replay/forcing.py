@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.interception import Call, CallInterception
 from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.torch_private import version_of
 from dumpd.store.format.records import Entry
 
 Lookup = Callable[[Entry, Tensor], Tensor | None]
@@ -23,7 +24,7 @@ class Forcing:
         self._sites = sites[1:]
         self._calls: Counter[str] = Counter()
         self._lookup: Lookup | None = None
-        self._copies: list[tuple[Tensor, Tensor, int]] = []
+        self._copies: list[tuple[Tensor, Tensor, int | None]] = []
 
     @contextlib.contextmanager
     def during_a_pass(self, lookup: Lookup) -> Iterator[None]:
@@ -53,7 +54,7 @@ class Forcing:
         result = self._forced(site, "output", "", run(*args, **kwargs), call)
         # What an in-place module did to its copy of an input, its caller expects of the original.
         for original, given, version in self._copies:
-            if given._version != version:
+            if version_of(given) != version:
                 original.copy_(given)
         self._copies = outer
         return result
@@ -68,7 +69,7 @@ class Forcing:
                 if (captured := self._lookup(entry, leaf)) is not None:
                     replacements[id(leaf)] = captured
                     if kind == "input":
-                        self._copies.append((leaf, captured, captured._version))
+                        self._copies.append((leaf, captured, version_of(captured)))
         return _with(value, replacements) if replacements else value
 
 

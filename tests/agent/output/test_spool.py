@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import dumpd
-from dumpd.agent.output.spool import Parcel
+from dumpd.agent.output.spool import SpooledCapture
 from dumpd.protocol.messages import Ticket
 
 LARGE = 2**19
@@ -22,7 +22,7 @@ def spooled(tmp_path):
                 model(torch.full((width,), float(step)))
         (files,) = (path for path in copy.iterdir() if path.is_dir())
         ticket = Ticket(job="j", name="c1", token="t", replica=files.name.removesuffix(".rank0"), rank=0)
-        parcels.append(Parcel.create(tmp_path, ticket, lambda: True))
+        parcels.append(SpooledCapture.create(tmp_path, ticket, lambda: True))
         shutil.move(files, parcels[-1].lease.folder)
         files.mkdir()
         return parcels[-1], files
@@ -65,7 +65,7 @@ def test_a_cut_around_a_large_file_leaves_every_earlier_step_readable(spooled, w
         requests = [capture.tensor("output", step=step)[0].item() for step in range(capture.steps)]
         return [problem.split(": ")[1] for problem in capture.problems], requests
 
-    # The courier may look while the writer is anywhere in the first step.
+    # The uploader may look while the writer is anywhere in the first step.
     journal.write_bytes(b"".join(lines[:lines_at_first]) + lines[lines_at_first][:10])
     deliver(send)
     journal.write_bytes(b"".join(lines))

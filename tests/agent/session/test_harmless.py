@@ -18,7 +18,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dumpd
-from dumpd.agent.session.capture import Recorder
+from dumpd.agent.session.capture import RankCapture
 from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import run_python, wait_until
@@ -255,7 +255,7 @@ def test_following_operators_changes_no_bit(tmp_path, mode, autocast, settings):
     assert "ops" not in settings or "op.aten.linalg_svdvals.output" in dumpd.load(tmp_path).names()
 
 
-@pytest.mark.parametrize("method", ["begin_step", "update_hooks", "note_silence", "close_step"])
+@pytest.mark.parametrize("method", ["begin_step", "update_hooks", "end_forward", "close_step"])
 def test_a_fault_in_dumpds_own_bookkeeping_ends_the_capture_and_spares_the_model(controller, monkeypatch, method):
     def fail(*args, **kwargs):
         raise MemoryError
@@ -264,7 +264,7 @@ def test_a_fault_in_dumpds_own_bookkeeping_ends_the_capture_and_spares_the_model
     bare = model(tokens)
     controller.client.enable(job=job)
     with monkeypatch.context() as patch:
-        patch.setattr(Recorder, method, fail)
+        patch.setattr(RankCapture, method, fail)
         assert all(torch.equal(model(tokens), bare) for _ in range(3))
     assert any("dumpd itself failed with MemoryError" in each for each in controller.finished(job).problems)
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import dumpd
-from dumpd.agent.session.captures import QUIET_SECONDS
+from dumpd.agent.session.step_counter import QUIET_SECONDS
 from tests.support.captures import compared, during, recorded
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import wait_until

@@ -1,6 +1,8 @@
 """The `eager` setting, `compiled=True`, and modules that stay silent."""
 
+import dataclasses
 import threading
+import types
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import dumpd
+from dumpd.agent.session.tracker import trackers_of
 from tests.support.captures import compared, during, recorded
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import Ranks, wait_until
@@ -277,3 +280,40 @@ def test_an_eager_step_stays_eager_when_another_thread_begins_one(controller):
         serve(X)
     assert torch.equal(controller.finished(job).tensor("0.2.output"), expected)
     assert backend.compiled == 1
+
+
+@dataclasses.dataclass
+class Extras:
+    mask: torch.Tensor
+    sizes: tuple
+
+
+def test_compiled_true_names_nested_values_as_eager_code_does_and_meters_its_time(controller, tmp_path):
+    def arguments(x):
+        return {"pair": (x, {"deep": [x + 1, None]}), "extras": Extras(x > 2, (x.shape[0], [3, 0.5])), 7: x.dtype}
+
+    inner = Function(lambda nested, empty, *, cache: (nested["pair"][0] * 2, {}, []))
+    cache = torch.nn.Identity()
+    model = Function(lambda x: inner(arguments(x), {}, cache=cache)[0], inner=inner)
+    eager = recorded(tmp_path, model, X)
+    with controller.client.capture(job=(job := controller.attach(model, compiled=True))):
+        torch.compile(model, backend="eager", fullgraph=True)(X)
+
+    def entries(capture):
+        stored, _ = capture.replicas[0].ranks[0].read_step(0)
+        return [(each.entry.name, each.entry.checksum, each.entry.value, each.entry.opaque) for each in stored]
+
+    assert ("inner.input.0.extras.sizes", None, [2, [3, 0.5]], None) in entries(eager)
+    assert entries(controller.finished(job)) == entries(eager)
+    assert trackers_of(model)[0].captures.meter.hook_seconds > 0
+
+
+def test_compiled_true_counts_what_it_cannot_take_out_of_the_graph(controller):
+    loop = {"x": X}
+    loop["again"] = loop
+    model = Function(lambda nested, space: nested["x"] + space.y)
+    with controller.client.capture(job=(job := controller.attach(model, compiled=True))):
+        torch.compile(model, backend="eager", fullgraph=True)(loop, types.SimpleNamespace(y=X))
+    capture = controller.finished(job)
+    assert torch.equal(capture.tensor("input.0.again.x"), X)
+    assert ["nested more than 8 deep" in capture.problems[0], "namespace" in capture.problems[1]] == [True, True]

@@ -10,7 +10,7 @@ from torch.optim.optimizer import _global_optimizer_pre_hooks
 from torch.utils.checkpoint import checkpoint
 
 import dumpd
-from dumpd.agent.session.captures import QUIET_SECONDS
+from dumpd.agent.session.step_counter import QUIET_SECONDS
 from tests.support.models import Function, mlp
 
 X = torch.arange(24.0).reshape(2, 3, 4).sin()

@@ -107,7 +107,7 @@ def test_a_buffer_that_changes_in_place_is_stored_as_it_was_and_all_memory_goes_
     monkeypatch.setenv("DUMPD_QUEUE_BYTES", str(16 * SLAB))
     buffer = torch.zeros(elements)
     with dumpd.record(tmp_path):
-        budget = tracker.trackers[-1].budget
+        budget = tracker.trackers[-1].captures.budget
         for number in range(40):
             buffer.numpy()[-1] = number // 2  # Unseen by the tensor's version counter.
             dumpd.dump(f"x{number}", buffer)

@@ -14,7 +14,7 @@ from dumpd.agent.runtime import adapters, torch_distributed
 from dumpd.agent.runtime.link import Link
 from dumpd.agent.runtime.sites import check_model
 from dumpd.agent.runtime.tags import tags_in_use
-from dumpd.agent.session.step import describe
+from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.tracker import Tracker
 from dumpd.core.errors import DumpdError
 from dumpd.core.wording import shortened
@@ -99,7 +99,7 @@ class Answers:
         raise DumpdError(f"It runs dumpd {RELEASE}, which knows no topic {shortened(question.topic)}. {SAME_RELEASE}")
 
     def _look(self, depth: topics.ActivityQuery) -> topics.RankActivity:
-        at, step, in_model = time.time(), self._tracker.counter, not self._tracker.quiet_seconds
+        at, step, in_model = time.time(), self._tracker.steps.count, self._tracker.steps.is_in_step
         is_idle = adapters.ask(lambda adapter: adapter.is_idle())
         threads = read_threads_with_roles(self._tracker.paths, is_idle)
         world_rank, world_size = torch_distributed.place_in_world()
@@ -118,8 +118,8 @@ class Answers:
 
     def _preview(self, draft: topics.PreviewQuery, identity: Identity) -> topics.PreviewMatches:
         settings, model = read_settings(draft.settings), check_model(self._model())
-        plan, sites, warnings = self._orders.draw_up(settings, model, identity, "preview")
-        matching = set(plan.selection.matching(sites, list(tags_in_use)))
+        plan, sites, warnings = self._orders.plan(settings, model, identity, "preview")
+        matching = set(plan.selector.matching(sites, list(tags_in_use)))
         modules = [
             topics.Module(path=info.path, module_class=info.module_class, layer_id=info.layer_id, matches=matches)
             for info, matches in ((site.info, site in matching) for site in sites)

@@ -41,7 +41,7 @@ class _History:
         self.variance = (1 - share) * (self.variance + share * change * change)
 
 
-class Conditions:
+class TriggerConditions:
     def __init__(self, trigger: Trigger) -> None:
         self.is_full = False
         """Whether a tensor went unwatched, for want of room for its history."""

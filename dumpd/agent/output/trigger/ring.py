@@ -4,7 +4,7 @@ import itertools
 import time
 from dataclasses import dataclass, field
 
-from dumpd.agent.session.step import ENTRY_BYTES, Batch
+from dumpd.agent.staging.batch import ENTRY_BYTES, StagedBatch
 
 NO_ROOM = "the trigger's ring had no room for its values. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
 
@@ -12,10 +12,10 @@ NO_ROOM = "the trigger's ring had no room for its values. Narrow the filter, or 
 @dataclass
 class _Kept:
     began_at: float = field(default_factory=time.monotonic)
-    batches: list[Batch] = field(default_factory=list)
+    batches: list[StagedBatch] = field(default_factory=list)
 
 
-class Ring:
+class StepRing:
     def __init__(self, keep: int, limit: int, spare_seconds: float) -> None:
         """Steps stay for `spare_seconds` after they were last among the `keep` newest, as far as there is room.
 
@@ -28,14 +28,14 @@ class Ring:
         self._bytes = 0
         self._last_forgotten = -1
 
-    def add(self, number: int, batch: Batch, *, is_aftermath: bool = False) -> None:
+    def add(self, number: int, batch: StagedBatch, *, follows_firing: bool = False) -> None:
         """What comes after a firing gets only the room that is left."""
         if number > self._last_forgotten or number in self._steps:
             self._steps.setdefault(number, _Kept()).batches.append(batch)
             self._bytes += batch.cost
         while len(self._steps) > self._keep and (self._bytes > self._limit or self._is_oldest_stale()):
             self._forget(next(iter(self._steps)))
-        if is_aftermath and self._bytes > self._limit and number in self._steps:
+        if follows_firing and self._bytes > self._limit and number in self._steps:
             self._shed_values(batch)
             # Its statistics stay even so, which passes the limit by one step's entries at most.
             return
@@ -51,7 +51,7 @@ class Ring:
         for number in [number for number in self._steps if number > last]:
             self._bytes -= sum(batch.cost for batch in self._steps.pop(number).batches)
 
-    def take(self, number: int) -> list[Batch]:
+    def take(self, number: int) -> list[StagedBatch]:
         return self._steps.pop(number, _Kept()).batches
 
     def clear(self) -> None:
@@ -65,7 +65,7 @@ class Ring:
         self._last_forgotten = max(self._last_forgotten, number)
         self._bytes -= sum(batch.cost for batch in self.take(number))
 
-    def _shed_values(self, batch: Batch) -> None:
+    def _shed_values(self, batch: StagedBatch) -> None:
         if batch.cost > (bare := ENTRY_BYTES * len(batch.items)):
             for at, (entry, data) in enumerate(batch.items):
                 if data is not None and not entry.role:

@@ -1,62 +1,78 @@
-"""Turns what taps report into steps and observed calls, where no Python frame spans a module's call."""
+"""Turns what taps report into forward passes and observed calls, where no Python frame spans a module's call."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.interception import Call
 from dumpd.agent.runtime.sites import find_sites
-from dumpd.agent.session.captures import Captured
+from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.compiled.taps import Tap
-from dumpd.agent.sources.module_values import OpenCall
+from dumpd.agent.sources.compiled.taps import Arguments, Tap, define_operator
+from dumpd.agent.sources.dump import dump
+from dumpd.agent.sources.modules.observers import CallObserver
+from dumpd.agent.sources.modules.source import ModuleSource
 
 
-class _Calls(threading.local):
+class _OpenCall(NamedTuple):
+    module: nn.Module
+    observer: CallObserver
+    step: Step
+    call: Any
+
+
+class _PerThread(threading.local):
     def __init__(self) -> None:
-        self.open: list[tuple[nn.Module, Captured, OpenCall]] = []
-        self.began_step = False
+        self.open: list[_OpenCall] = []
+        self.began_pass = False
 
 
-class GraphCalls:
-    def __init__(self, model: nn.Module, tracker: Tracker) -> None:
+class CompiledCalls:
+    """Taps every module of a model that was attached with `compiled=True`, and listens to those taps."""
+
+    def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
-        self._root = model
-        self._calls = _Calls()
-        # A compiled root's own forward is the way into the graph, and the tracker sees it.
-        modules = [site.module for site in find_sites(model, sees_compiled=True) if not site.obstacle]
-        self._taps = [Tap(each, self) for each in modules if each is not model or not torch_private.is_compiled(each)]
+        self._thread = _PerThread()
 
-    def remove(self) -> None:
-        for tap in self._taps:
-            tap.remove()
+    def install(self, model: nn.Module) -> None:
+        define_operator(dump)
+        self._tracker.is_tapped = True
+        for site in find_sites(model, sees_compiled=True):
+            # A compiled root's own `forward` is the way into the graph, and `RootCalls` sees it.
+            if not site.obstacle and not (site.module is model and torch_private.is_compiled(model)):
+                self._tracker.remove_on_close(Tap(site.module, self))
 
     def around(self, module: nn.Module, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        captured = None if module is self._root else self._tracker.current()
-        if captured is None or (site := captured[0].site_of(module)) is None:
-            return call(*args, **kwargs)
-        return captured[0].around(site, call, args, kwargs)
+        captured = None if module is self._tracker.model() else self._tracker.current()
+        observed = None if captured is None else captured.capture.source(ModuleSource).observed(module)
+        return call(*args, **kwargs) if observed is None else observed.around(call, args, kwargs)
 
-    def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if module is self._root:
-            self._end_step()  # A graph that raised never left.
-            self._calls.began_step = self._tracker.enter_step()
-        if (captured := self._tracker.current()) is not None and (site := captured[0].site_of(module)) is not None:
-            self._calls.open.append((module, captured, captured[0].enter(captured[1], site, args, kwargs)))
+    def enter(self, module: nn.Module, arguments: Callable[[], Arguments]) -> None:
+        if is_root := module is self._tracker.model():
+            self._end_pass()  # A graph that raised never reported that it had left.
+            self._thread.began_pass = self._tracker.enter_pass()
+        if (captured := self._tracker.current()) is not None:
+            source = captured.capture.source(ModuleSource)
+            if (observed := source.root if is_root else source.observed(module)) is not None:
+                with self._tracker.captures.meter.timing():
+                    call = observed.observer.enter(captured.step, *arguments(), None)
+                self._thread.open.append(_OpenCall(module, observed.observer, captured.step, call))
 
-    def leave(self, module: nn.Module, result: Any) -> None:
-        if self._calls.open and self._calls.open[-1][0] is module:
-            _, (recorder, step), call = self._calls.open.pop()
-            recorder.observer.leave(step, call, result)
-        if module is self._root:
-            self._end_step()
+    def leave(self, module: nn.Module, result: Callable[[], Any]) -> None:
+        if (calls := self._thread.open) and calls[-1].module is module:
+            _, observer, step, call = calls.pop()
+            with self._tracker.captures.meter.timing():
+                observer.leave(step, call, result())
+        if module is self._tracker.model():
+            self._end_pass()
 
-    def _end_step(self) -> None:
-        while self._calls.open:
-            _, (recorder, step), call = self._calls.open.pop()
-            recorder.observer.abandon(step, call, "an error")
-        if self._calls.began_step:
-            self._calls.began_step = False
-            self._tracker.leave_step()
+    def _end_pass(self) -> None:
+        while self._thread.open:
+            _, observer, step, call = self._thread.open.pop()
+            observer.abandon(step, call, "an error")
+        if self._thread.began_pass:
+            self._thread.began_pass = False
+            self._tracker.leave_pass()

@@ -20,7 +20,7 @@ Guard = Callable[[Callable[[], None]], None]
 """Runs an action with the step held open, unless it is over. It raises nothing."""
 
 
-class Watch:
+class AwaitedGradient:
     """One gradient that is awaited. Only the graph keeps it alive, and it holds nothing of the graph."""
 
     def __init__(self, entry: Entry | None, tensor: Tensor) -> None:
@@ -58,7 +58,7 @@ class _View:
             return gradient.new_empty_strided(*self._base).copy_(gradient).as_strided(*self._place)
 
 
-class Backward:
+class BackwardPass:
     """The backward pass of one step."""
 
     def __init__(self, guard: Guard, store: Callable[[Entry, Tensor], None], on_end: Callable[[], None]) -> None:
@@ -69,7 +69,7 @@ class Backward:
         self._store = store
         self._on_end = on_end
         self._key = f"dumpd.{next(_numbers)}"
-        self._results: weakref.WeakSet[Watch] = weakref.WeakSet()
+        self._results: weakref.WeakSet[AwaitedGradient] = weakref.WeakSet()
         self._tasks: set[int] = set()
         self._leaves: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
         """Hooks, by their leaf's id. torch refuses to move or load a weight that something refers to weakly."""
@@ -80,14 +80,14 @@ class Backward:
         """A graph that has been freed will never be run."""
         return bool(self._tasks) or (not self.has_begun and len(self._results) > 0)
 
-    def watch(self, tensor: Tensor, entry: Entry | None, *, is_result: bool, is_recompute: bool) -> Watch:
+    def watch(self, tensor: Tensor, entry: Entry | None, *, is_result: bool, is_recompute: bool) -> AwaitedGradient:
         """With no entry it only tells when the backward pass runs."""
-        watch, base = Watch(entry, tensor), autograd.base_of(tensor)
+        watch, base = AwaitedGradient(entry, tensor), autograd.base_of(tensor)
         self._watches_at(tensor, is_recompute).append(watch)
         if is_result:
             self._results.add(watch)
         if base is not None and _is_plain_view(tensor, base):
-            twin = Watch(entry, base)
+            twin = AwaitedGradient(entry, base)
             twin.is_of_base = True
             twin.view = watch.view = _View(tensor, base)
             self._watches_at(base, is_recompute).append(twin)
@@ -98,7 +98,7 @@ class Backward:
         while self._handles:
             self._handles.pop().remove()
 
-    def _watches_at(self, tensor: Tensor, is_recompute: bool) -> list[Watch]:
+    def _watches_at(self, tensor: Tensor, is_recompute: bool) -> list[AwaitedGradient]:
         # Not `Tensor.register_hook`, which after a change in place can still attach to the value before it.
         node = tensor.grad_fn
         known: Any = self._leaves if node is None else node.metadata
@@ -109,13 +109,13 @@ class Backward:
                 self._handles.append(tensor.register_hook(hook))
             else:
                 node.register_prehook(arrive)
-        watches: list[Watch] = arrive.args[0]
+        watches: list[AwaitedGradient] = arrive.args[0]
         return watches
 
-    def _arrive(self, watches: list[Watch], is_recompute: bool, gradients: Gradients) -> None:
+    def _arrive(self, watches: list[AwaitedGradient], is_recompute: bool, gradients: Gradients) -> None:
         self._guard(functools.partial(self._take, watches, is_recompute, gradients))
 
-    def _take(self, watches: list[Watch], is_recompute: bool, gradients: Gradients) -> None:
+    def _take(self, watches: list[AwaitedGradient], is_recompute: bool, gradients: Gradients) -> None:
         self.has_begun = True
         # A reentrant checkpoint runs a backward pass of its own, which ends long before the real one.
         if not is_recompute and (task := autograd.backward_task()) not in self._tasks:
@@ -149,7 +149,7 @@ class Backward:
 
 _numbers = itertools.count()
 
-Input = tuple[Watch, object]
+Input = tuple[AwaitedGradient, object]
 """A watch on a module's input, and where its gradient goes: a node, or the leaf itself."""
 
 
@@ -170,7 +170,7 @@ def follow_own_shares(inputs: list[Input], outputs: list[Tensor], first_node: in
                 waiting.append(following)
 
 
-def _note_share(watch: Watch, at: int, sent: Gradients, received: Gradients) -> None:
+def _note_share(watch: AwaitedGradient, at: int, sent: Gradients, received: Gradients) -> None:
     if (share := sent[at]) is not None:
         watch.own.append(share)
 

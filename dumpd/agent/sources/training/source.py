@@ -17,60 +17,65 @@ from dumpd.agent.runtime import optimizers, torch_private
 from dumpd.agent.runtime import torch_private_autograd as autograd
 from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.sites import Site
-from dumpd.agent.session.late_activity import Latecomers
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.captures import BACKWARD_SECONDS, ActiveCaptures
 from dumpd.agent.session.passes import Occasion
-from dumpd.agent.session.step import Step, describe
-from dumpd.agent.sources.training.gradients import Backward, Input, follow_own_shares
-from dumpd.agent.sources.training.weights import Weights
-from dumpd.store.format.records import Entry
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
+from dumpd.agent.sources.training.gradients import BackwardPass, Input, follow_own_shares
+from dumpd.agent.sources.training.weights import WeightReader
+from dumpd.store.format.records import End, Entry
 
-BACKWARD_SECONDS = 60.0
-"""The longest that a backward pass is taken to follow its forward pass."""
 _FIRST_OPTIMIZER_SECONDS = 3.0
 """How long an optimizer is waited for, where none has been seen to step."""
-
-Held = Callable[[Step, Callable[[], None]], None]
-"""Runs an action with the step held open, unless it has closed."""
 
 
 @dataclass
 class _Progress:
-    backward: Backward
-    weights: Weights | None
+    backward: BackwardPass
+    weights: WeightReader | None
     has_gradients: bool = False
 
 
 @dataclass
-class WatchedCall:
+class FollowedCall:
+    """A module's call whose inputs' gradients are awaited."""
+
     inputs: list[Input]
     first_node: int
     calls_before: int
 
 
-class Training:
-    def __init__(self, plan: Plan, selects: Callable[[Entry, Step], bool], held: Held, latecomers: Latecomers) -> None:
+class TrainingSource(Source):
+    """Follows each step through its backward pass and its optimizer, and keeps it open until those have run."""
+
+    def __init__(self, plan: Plan, capture: RankCapture, captures: ActiveCaptures) -> None:
         self.is_stopped = False
-        self.saw_backward = self.has_trained = False
-        self.weighted = plan.weighted
+        self._saw_backward = self._has_trained = False
+        self._weighted = plan.weighted
         self._wants_grads = plan.settings.grads
         # A weight's gradient holds every request of the batch.
         self._follows_weights = plan.settings.params and plan.settings.request_id is None
-        self._selects = selects
-        self._held = held
-        self._latecomers = latecomers
+        self._capture = capture
+        self._captures = captures
+        self._selects = capture.selects
         self._given_up: weakref.WeakSet[Step] = weakref.WeakSet()
         """Those whose backward pass was waited for in vain."""
         self._steps: dict[Step, _Progress] = {}
         self._saw_optimizer = False
         self._calls = 0
 
-    def begin(self, step: Step) -> None:
+    def begin_step(self, step: Step) -> None:
         def store(entry: Entry, gradient: Tensor) -> None:
             entry.order = next(step.order)
             step.add(entry, gradient)
 
-        backward = Backward(functools.partial(self._guard, step), store, functools.partial(self._after_backward, step))
-        self._steps[step] = _Progress(backward, Weights(step, self.weighted, self._selects) if self.weighted else None)
+        backward = BackwardPass(
+            functools.partial(self._guard, step), store, functools.partial(self._after_backward, step)
+        )
+        self._steps[step] = _Progress(
+            backward, WeightReader(step, self._weighted, self._selects) if self._weighted else None
+        )
 
     def read_weights(self, step: Step) -> None:
         if (progress := self._steps.get(step)) and progress.weights:
@@ -81,11 +86,7 @@ class Training:
             if self._follows_weights and torch.is_grad_enabled():
                 optimizers.listen(self._on_optimizer)
 
-    def read_final_weights(self, step: Step) -> None:
-        weights = Weights(step, self.weighted, self._selects)
-        _noting_failure(step, "the weights", functools.partial(weights.read_values, with_buffers=True, may_block=False))
-
-    def enter(self, step: Step, site: Site, call: Occasion, values: Iterable[tuple[Any, Any]]) -> WatchedCall | None:
+    def enter(self, step: Step, site: Site, call: Occasion, values: Iterable[tuple[Any, Any]]) -> FollowedCall | None:
         if not self._wants_grads or (progress := self._steps.get(step)) is None:
             return None
         self._calls += 1
@@ -96,11 +97,11 @@ class Training:
                     watch = progress.backward.watch(tensor, entry, is_result=False, is_recompute=call.recompute > 0)
                     inputs.append((watch, tensor.grad_fn or tensor))
         except Exception as error:
-            step.note_problem(f"awaiting the gradient of {site.prefix}input failed with {describe(error)}.")
-        return WatchedCall(inputs, autograd.next_node_number(), self._calls)
+            step.note_failure(f"awaiting the gradient of {site.prefix}input", error)
+        return FollowedCall(inputs, autograd.next_node_number(), self._calls)
 
     def leave(
-        self, step: Step, site: Site, call: Occasion, begun: WatchedCall | None, result: Any, *, is_outermost: bool
+        self, step: Step, site: Site, call: Occasion, begun: FollowedCall | None, result: Any, *, is_outermost: bool
     ) -> None:
         is_result = is_outermost and not call.recompute
         if not (begun or (is_result and self._follows_weights)) or (progress := self._steps.get(step)) is None:
@@ -114,19 +115,20 @@ class Training:
             if begun and begun.inputs and begun.calls_before == self._calls:
                 follow_own_shares(begun.inputs, [tensor for tensor, _ in outputs], begun.first_node)
         except Exception as error:
-            step.note_problem(f"awaiting the gradient of {site.prefix}output failed with {describe(error)}.")
+            step.note_failure(f"awaiting the gradient of {site.prefix}output", error)
 
     def wants_gradient_of(self, step: Step, dumped: Entry) -> bool:
         return self._wants_grads and torch.is_grad_enabled() and self._selects(_gradient_of(dumped), step)
 
-    def watch_dump(self, step: Step, dumped: Entry, call: Occasion, value: Any) -> None:
+    def follow_dump(self, step: Step, dumped: Entry, call: Occasion, value: Any) -> None:
         if self._wants_grads and _has_gradient(value) and (progress := self._steps.get(step)):
             entry = _gradient_of(dumped)
             if self._is_wanted(step, progress, entry, call):
                 progress.backward.watch(value, entry, is_result=not call.recompute, is_recompute=call.recompute > 0)
 
-    def awaits(self, step: Step) -> bool:
-        return (progress := self._steps.get(step)) is not None and progress.backward.is_awaited
+    @property
+    def expects_more(self) -> bool:
+        return any(step.first_pass for step in list(self._capture.open_steps))
 
     def is_waiting(self, step: Step) -> bool:
         """An optimizer's work belongs to the latest step, so an earlier one waits only for its backward pass."""
@@ -137,24 +139,48 @@ class Training:
             return idle < (BACKWARD_SECONDS if self._saw_optimizer else _FIRST_OPTIMIZER_SECONDS)
         return progress.backward.is_awaited and idle < BACKWARD_SECONDS
 
-    def close(self, step: Step) -> None:
+    def close_step(self, step: Step) -> None:
         if (progress := self._steps.pop(step, None)) is not None:
             if progress.backward.is_awaited and not self.is_stopped:
                 self._given_up.add(step)
             progress.backward.close()
-            self.saw_backward |= progress.backward.has_begun
+            self._saw_backward |= progress.backward.has_begun
             if progress.weights and progress.has_gradients:
                 _noting_failure(step, "the weights' gradients", progress.weights.at_end)
                 if step.gradients != "applied" and not (self._steps or self.is_stopped):
-                    self._latecomers.expect_optimizer(progress.weights.ids())
+                    self._capture.latecomers.expect_optimizer(progress.weights.ids())
                 if optimizers.stepped_in_a_graph():
                     _noting_failure(step, "the optimizer's state", progress.weights.miss_state)
 
-    def finish(self) -> None:
-        self.is_stopped, self.weighted = True, []
+    def stop(self) -> Step | None:
+        if self.is_stopped:
+            return None
+        self.is_stopped = True
+        trained = (step for step in self._capture.open_steps if step.first_pass)
+        return next((step for step in trained if step.holds or self._awaits_backward(step)), None)
+
+    def finish(self, end: End, counter: int) -> None:
+        capture = self._capture
+        # A step's update shows in the next step's weights, and the last step has no next.
+        end.final_weights = self._has_trained and not capture.settings.trigger and end.steps > 0
+        if end.final_weights and capture.window.end == counter and not capture.open_steps:
+            weights = WeightReader(step := capture.new_step(counter), self._weighted, self._selects)
+            read = functools.partial(weights.read_values, with_buffers=True, may_block=False)
+            _noting_failure(step, "the weights", read)
+            step.close()
+        if end.steps and capture.has_captured and self._wants_grads and not self._saw_backward:
+            end.problems.append(
+                '"grads" was on, and no backward pass went through what was captured. Run one while capture is on.'
+            )
+
+    def close(self) -> None:
+        self.is_stopped, self._weighted = True, []
         optimizers.stop_listening(self._on_optimizer)
         while self._steps:
             self._steps.popitem()[1].backward.close()
+
+    def _awaits_backward(self, step: Step) -> bool:
+        return (progress := self._steps.get(step)) is not None and progress.backward.is_awaited
 
     def _differentiable(
         self, site: Site, kind: str, call: Occasion, values: Iterable[tuple[Any, Any]]
@@ -162,11 +188,10 @@ class Training:
         info = site.info
         place = info.path, info.module_class, info.layer_id, call.parent, call.index, call.tags
         for key, value in values:
-            stem = site.prefix + kind if key is None else f"{site.prefix}{kind}.{key}"
-            keyword = site.parameters[key] if type(key) is int and key < len(site.parameters) else None
+            stem, alias = site.names_of(key)
             for name, leaf in flatten(stem, value):
                 if _has_gradient(leaf):
-                    other_name = keyword and f"{site.prefix}input.{keyword}{name[len(stem) :]}.grad"
+                    other_name = alias and f"{alias}{name[len(stem) :]}.grad"
                     yield leaf, Entry(f"{name}.grad", "grad", 0, *place, other_name, of=kind)
 
     def _is_wanted(self, step: Step, progress: _Progress, entry: Entry, call: Occasion) -> bool:
@@ -181,18 +206,25 @@ class Training:
         if is_dynamo_compiling():
             return
         if step in self._given_up:
-            self._latecomers.note("a backward pass")
+            self._capture.latecomers.note("a backward pass")
         elif not (self.is_stopped or step.closed):
             # Between the graphs of a compiled optimizer, Dynamo would go on to compile the capture's own code.
-            held = torch.compiler.disable(self._held) if torch_private.is_in_compiled_region() else self._held
-            held(step, functools.partial(_noting_failure, step, "a gradient", action))
+            held = torch.compiler.disable(self._run_held) if torch_private.is_in_compiled_region() else self._run_held
+            held(step, action)
+
+    def _run_held(self, step: Step, action: Callable[[], None]) -> None:
+        def unless_closed() -> None:
+            if not step.closed:  # Another thread may have closed it just before it was held.
+                _noting_failure(step, "a gradient", action)
+
+        self._captures.run_held(self._capture, step, unless_closed)
 
     def _after_backward(self, step: Step) -> None:
         # Two forward passes may share a backward pass. The weights' gradients then belong to the later one.
         if self._follows_weights and (steps := list(self._steps.items())):
             latest, progress = steps[-1]
             if progress.weights and (latest is step or not progress.backward.is_awaited):
-                progress.has_gradients = self.has_trained = True
+                progress.has_gradients = self._has_trained = True
                 progress.weights.after_backward()
         step.flush()
 
@@ -220,4 +252,4 @@ def _noting_failure(step: Step, what: str, action: Callable[[], None]) -> None:
     try:
         action()
     except Exception as error:
-        step.note_problem(f"capturing {what} failed with {describe(error)}.")
+        step.note_failure(f"capturing {what}", error)

@@ -14,15 +14,18 @@ from torch.optim import Optimizer
 
 from dumpd.agent.runtime import torch_private_autograd as autograd
 from dumpd.agent.runtime.flatten import flatten
-from dumpd.agent.runtime.module_state import holdings_of
+from dumpd.agent.runtime.module_state import tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.session.step import Step
+from dumpd.agent.staging.snapshot import is_on_host
 from dumpd.store.format.records import Entry
 
 _Weight = tuple[Site, str, Tensor]
 
 
-class Weights:
+class WeightReader:
+    """Reads them for one step."""
+
     def __init__(self, step: Step, sites: list[Site], selects: Callable[[Entry, Step], bool]) -> None:
         self._step = step
         self._sites = sites
@@ -35,7 +38,7 @@ class Weights:
         for site in self._sites:
             for name, weight in site.own_weights():
                 self._add(_entry(site, name, "param"), weight, may_block)
-            for held in holdings_of(site.module) if with_buffers else ():
+            for held in tensors_of(site.module) if with_buffers else ():
                 if held.is_buffer and not held.may_be_a_cache:
                     self._add(replace(_entry(site, held.key, "param"), of="buffer"), held.tensor, may_block)
 
@@ -57,8 +60,7 @@ class Weights:
             state = optimizer.state.get(weight) or optimizer.state.get(getattr(weight, "main_param", weight))
             for key, value in flatten(f"{name}.optimizer", state) if state else ():
                 entry = _entry(site, key, "optimizer")
-                entry.call = self._step.calls[series := ("optimizer", entry.name)]
-                self._step.calls[series] += 1
+                entry.call = self._step.count_call(("optimizer", entry.name))
                 self._add(entry, value)
 
     def miss_state(self) -> None:
@@ -71,7 +73,7 @@ class Weights:
     def at_end(self) -> None:
         """The tracker's lock is held, so this must not wait. Another thread does not know the model's stream."""
         is_own_thread = threading.current_thread() is self._thread
-        weights = [each for each in self._last_first() if is_own_thread or each[2].is_cpu]
+        weights = [each for each in self._last_first() if is_own_thread or is_on_host(each[2])]
         self._read_gradients(weights, "step", may_block=False)
 
     def _read_applied(self, weights: list[_Weight]) -> None:

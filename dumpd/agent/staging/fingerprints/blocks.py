@@ -4,13 +4,13 @@ import contextlib
 import functools
 import itertools
 import math
-import threading
 from collections.abc import Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from dumpd.agent.runtime.torch_private import STORAGE_ADDRESS, STORAGE_SIZE
 from dumpd.agent.staging import cuda, snapshot
 from dumpd.agent.staging.chunks import flat_chunks
 from dumpd.store.format.dtypes import Array
@@ -70,8 +70,7 @@ def squarest_split(shape: tuple[int, ...]) -> int:
 
 def beside_the_model(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """For a background thread: a CUDA stream of its own, so that the model's kernels never queue behind its work."""
-    torch.cuda.set_device(device)  # Otherwise this thread would make a context on device 0.
-    cuda.allow_waiting_beside_graph_capture(threading.current_thread())
+    cuda.prepare_background_thread(device)
     return torch.cuda.stream(_side_stream(device))
 
 
@@ -92,10 +91,9 @@ def _copied(tensor: Tensor, start: int, stop: int) -> bytes:
     storage, size = tensor.untyped_storage(), tensor.element_size()
     place = storage.data_ptr(), storage.nbytes()
     memory = snapshot.memory_of(tensor)[start * size : stop * size]
-    kind = torch._C.StorageBase
-    places = zip(map(kind.data_ptr, [storage]), map(kind.nbytes, [storage]), strict=True)  # type: ignore[attr-defined]
+    places = zip(map(STORAGE_ADDRESS, [storage]), map(STORAGE_SIZE, [storage]), strict=True)
     if (copy := next(map(bytes, itertools.compress([memory], map(place.__eq__, places))), None)) is None:
-        raise snapshot.UncapturableError("its storage was freed")
+        raise snapshot.UncapturableError(snapshot.FREED)
     return copy
 
 

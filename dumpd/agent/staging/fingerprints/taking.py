@@ -3,27 +3,27 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
-from dumpd.agent.runtime.module_state import Holding, holdings_of, scale_of
+from dumpd.agent.runtime.meshes import placements_of
+from dumpd.agent.runtime.module_state import ModuleTensor, scale_of, tensors_of
 from dumpd.agent.runtime.sites import Site
-from dumpd.agent.session.step import describe
-from dumpd.agent.staging import snapshot
+from dumpd.agent.runtime.warning_log import describe
+from dumpd.agent.staging import devices, snapshot
 from dumpd.agent.staging.fingerprints.blocks import beside_the_model, ends_of, in_memory_order
 from dumpd.agent.staging.fingerprints.sums import figures_of
 from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 """How long the end of a live capture waits for the weights that are still unread."""
-_LAST_SECONDS = 1.0
+_EXIT_TIMEOUT_SECONDS = 1.0
 """The same for a process that is on its way out."""
 _POLL_SECONDS = 0.05
 _END_ELEMENTS = 64
@@ -33,13 +33,14 @@ _CHANGED = "it changed during the capture"
 class Fingerprinter:
     """Tensors are looked up each time and never held, so that a weight which the model replaces is freed."""
 
-    def __init__(self, plan: Plan, *, model_waits: bool) -> None:
-        self._sites, self._root = plan.selected, plan.root
-        self._model_waits, self._keeps_buffers = model_waits, plan.settings.request_id is None
+    def __init__(self, root: Site, sites: list[Site], *, model_waits: bool, keeps_buffers: bool) -> None:
+        self._sites = sites
+        self._root: Site | None = root
+        self._model_waits, self._keeps_buffers = model_waits, keeps_buffers
         self._versions: dict[str, Hashable] = {}
         self._samples: dict[str, Hashable] = {}
         self._taken: dict[str, Fingerprint] = {}
-        self._has_autograd = self._is_called_off = False
+        self._has_autograd = self._is_cancelled = False
         self._serving_thread: threading.Thread | None = None
         self._began = threading.Event()
         self._thread = None if model_waits else threading.Thread(target=self._run, name="dumpd-weights", daemon=True)
@@ -47,10 +48,6 @@ class Fingerprinter:
             # Before any step is captured, since the reading may begin only after the last has run.
             self._mark(may_use_devices=False)
             self._thread.start()
-
-    @classmethod
-    def of(cls, plan: Plan, *, model_waits: bool) -> "Fingerprinter | None":
-        return cls(plan, model_waits=model_waits) if plan.settings.fingerprints and plan.root else None
 
     def begin(self) -> None:
         """On the serving thread, as a captured step begins."""
@@ -61,41 +58,41 @@ class Fingerprinter:
                 self._serving_thread = threading.current_thread()
                 self._take()
 
-    def result(self, is_hurried: Callable[[], bool]) -> Fingerprints:
+    def result(self, process_is_exiting: threading.Event) -> Fingerprints:
         """On the writer's thread, once the capture is over. It waits for the reading."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._thread and self._thread.is_alive() and self._began.is_set() and time.monotonic() < deadline:
-            if is_hurried():
-                deadline = min(deadline, time.monotonic() + _LAST_SECONDS)
+            if process_is_exiting.is_set():
+                deadline = min(deadline, time.monotonic() + _EXIT_TIMEOUT_SECONDS)
             self._thread.join(_POLL_SECONDS)
-        self._is_called_off = True
+        self._is_cancelled = True
         return self._settled()
 
     def close(self) -> None:
         """Lets go of the model."""
-        self._is_called_off = True
+        self._is_cancelled = True
         self._began.set()
         if self._thread is not None:
-            self._thread.join(_LAST_SECONDS)
+            self._thread.join(_EXIT_TIMEOUT_SECONDS)
         self._sites, self._root, self._taken, self._samples, self._versions = [], None, {}, {}, {}
 
     def _run(self) -> None:
         # An idle engine may have unmapped its device's memory. One that runs a step has not.
         self._began.wait()
-        if not self._is_called_off:
+        if not self._is_cancelled:
             self._take()
 
     def _take(self) -> None:
         self._mark(may_use_devices=True)
         shared: dict[Hashable, Fingerprint] = {}
-        for site, held in self._holdings():
-            if self._is_called_off:
+        for site, held in self._tensors():
+            if self._is_cancelled:
                 return
             self._taken[site.prefix + held.key] = self._fingerprint(site, held, shared)
 
     def _settled(self) -> Fingerprints:
         weights, has_gradients = [], False
-        for site, held in self._holdings():
+        for site, held in self._tensors():
             name = site.prefix + held.key
             with contextlib.suppress(Exception), torch_private.unobserved():
                 has_gradients |= not held.is_buffer and held.tensor.is_leaf and held.tensor.grad is not None
@@ -109,10 +106,10 @@ class Fingerprinter:
         is_training = self._has_autograd and (has_gradients or bool(self._root and self._root.module.training))
         return Fingerprints(weights, self._model_waits, is_training)
 
-    def _holdings(self) -> Iterator[tuple[Site, Holding]]:
-        return ((site, held) for site in self._sites for held in holdings_of(site.module))
+    def _tensors(self) -> Iterator[tuple[Site, ModuleTensor]]:
+        return ((site, held) for site in self._sites for held in tensors_of(site.module))
 
-    def _fingerprint(self, site: Site, held: Holding, shared: dict[Hashable, Fingerprint]) -> Fingerprint:
+    def _fingerprint(self, site: Site, held: ModuleTensor, shared: dict[Hashable, Fingerprint]) -> Fingerprint:
         outline = _outline(site, held)
         try:
             with self._reading(held) as tensor:
@@ -130,17 +127,17 @@ class Fingerprinter:
 
     def _mark(self, *, may_use_devices: bool) -> None:
         """Notes what shows a later change. The earliest note stands."""
-        for site, held in self._holdings():
+        for site, held in self._tensors():
             name = site.prefix + held.key
             self._versions.setdefault(name, _version(held.tensor))
             if name not in self._samples and (may_use_devices or _is_small_and_near(held)):
                 self._samples[name] = self._sample(held)
 
-    def _has_changed(self, name: str, held: Holding) -> bool:
+    def _has_changed(self, name: str, held: ModuleTensor) -> bool:
         before = self._versions.get(name), self._samples.get(name)
         return before != (_version(held.tensor), self._sample(held))
 
-    def _sample(self, held: Holding) -> Hashable:
+    def _sample(self, held: ModuleTensor) -> Hashable:
         """Writes through `data`, and those of custom kernels, leave the version as it is."""
         with contextlib.suppress(Exception), self._reading(held) as tensor:
             if held.is_buffer and not held.is_packed:
@@ -149,7 +146,7 @@ class Fingerprinter:
         return None
 
     @contextlib.contextmanager
-    def _reading(self, held: Holding) -> Iterator[Tensor]:
+    def _reading(self, held: ModuleTensor) -> Iterator[Tensor]:
         if held.is_buffer and not self._keeps_buffers:
             raise UncapturableError("a buffer may hold something of another request")
         with torch_private.unobserved():
@@ -166,21 +163,17 @@ class Fingerprinter:
             raise UncapturableError("it has no values yet")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UncapturableError("it is not a plain dense tensor")
-        snapshot.check_capturable(tensor, may_wait=self._model_waits)
+        devices.check_capturable(tensor, may_wait=self._model_waits)
         # A view of its own, so that assigning to the weight's `data` cannot pull the memory from under the reader.
-        tensor = tensor.detach().resolve_conj().resolve_neg()
-        if tensor.is_complex():
-            return torch.view_as_real(tensor)
-        is_packed = (name := snapshot.dtype_name(tensor.dtype)).startswith("bits") or name.endswith("_x2")
-        return snapshot.as_integers(tensor) if is_packed else tensor
+        return snapshot.as_real_numbers(snapshot.as_dense(tensor.detach()))
 
 
-def _outline(site: Site, held: Holding) -> Fingerprint:
+def _outline(site: Site, held: ModuleTensor) -> Fingerprint:
     fields: dict[str, Any] = {"dtype": "", "is_buffer": held.is_buffer, "is_computed": held.is_computed}
     with contextlib.suppress(Exception), torch_private.unobserved():
         fields["dtype"] = snapshot.dtype_name(held.tensor.dtype)
         if torch_private.is_dtensor(held.tensor):
-            fields["placements"] = snapshot.placements_of(held.tensor)
+            fields["placements"] = placements_of(held.tensor)
     return Fingerprint(site.info.path, held.key, shape=held.shape, **fields)
 
 
@@ -194,7 +187,7 @@ def _version(tensor: Tensor) -> Hashable:
     return None
 
 
-def _is_small_and_near(held: Holding) -> bool:
+def _is_small_and_near(held: ModuleTensor) -> bool:
     """Whether sampling it is too quick to hold up the arming."""
     with contextlib.suppress(Exception), torch_private.unobserved():
         return held.tensor.is_cpu and (not held.is_buffer or held.tensor.numel() <= 2**20)

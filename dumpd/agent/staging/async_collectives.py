@@ -4,6 +4,7 @@ Copying sooner gives garbage, waiting in the hook would stall the model where it
 later could miss a change in place. So the tensor class's wait methods are wrapped while any result is awaited.
 """
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable
@@ -17,7 +18,7 @@ Reader = Callable[[Tensor | None], None]
 """Given the filled buffer, or None if it cannot be had. It must not raise."""
 
 
-class Awaited:
+class PendingCollective:
     """One collective's buffer, and everyone who wants the value of a view of it."""
 
     def __init__(self, buffer: Tensor) -> None:
@@ -40,8 +41,9 @@ class Awaited:
         return result
 
     def settle(self) -> None:
-        """For a result that the model never used. The writer calls this once the step has ended."""
-        with self._waiting:
+        """Reads a result that the model never used. The writer calls this once the step has ended."""
+        # If the wait fails, the readers count their drops.
+        with self._waiting, contextlib.suppress(Exception):
             buffer = self._buffer
             if buffer is None:
                 return
@@ -52,15 +54,15 @@ class Awaited:
 
 
 _lock = threading.Lock()
-_awaited: dict[int, Awaited] = {}
+_awaited: dict[int, PendingCollective] = {}
 _originals: dict[str, Any] = {}
 
 
-def when_waited(buffer: Tensor, reader: Reader) -> Awaited:
+def when_waited(buffer: Tensor, reader: Reader) -> PendingCollective:
     with _lock:
         if not _awaited:
             _wrap_wait_methods()
-        awaited = _awaited.setdefault(_key(buffer), Awaited(buffer))
+        awaited = _awaited.setdefault(_key(buffer), PendingCollective(buffer))
         awaited._readers.append((buffer, reader))
     return awaited
 
@@ -70,7 +72,7 @@ def _key(buffer: Tensor) -> int:
     return buffer.untyped_storage().data_ptr()
 
 
-def _retire(awaited: Awaited) -> list[tuple[Tensor, Reader]]:
+def _retire(awaited: PendingCollective) -> list[tuple[Tensor, Reader]]:
     with _lock:
         for key in [key for key, value in _awaited.items() if value is awaited]:
             del _awaited[key]

@@ -8,9 +8,11 @@ from dumpd.agent.session.step import Step
 from dumpd.core.wording import counted, listing
 
 
-class Silence:
+class MissedModules:
+    """Compares the modules that a capture expects with those that its steps called."""
+
     def __init__(self, expected_paths: list[str], window: Window) -> None:
-        self._paths = expected_paths
+        self.expected_paths = expected_paths
         self._window = window
         self._noted_early: list[int] = []
         """The steps that have said so themselves, among those that may be the capture's first."""
@@ -19,7 +21,8 @@ class Silence:
         """Without a sign of a graph, a module may simply not have been needed in this step."""
         if step.calls[""] and not step.replayed_a_graph:
             return
-        if silent := [path for path in self._paths if not step.calls[path]] or ([] if step.calls[""] else ["the root"]):
+        uncalled = [path for path in self.expected_paths if not step.calls[path]]
+        if silent := uncalled or ([] if step.calls[""] else ["the root"]):
             step.note_problem(
                 f"{counted(len(silent), 'selected module')} ({listing(silent, 4)}) stayed silent, since a CUDA graph "
                 f"or a compiled one ran in {'its' if len(silent) == 1 else 'their'} place. "
@@ -29,13 +32,13 @@ class Silence:
                 self._noted_early.append(step.counter)
 
     def never_ran(self, called: Container[str]) -> list[str]:
-        return [path for path in self._paths if path not in called]
+        return [path for path in self.expected_paths if path not in called]
 
     def at_the_end(self, never_ran: list[str], *, keeps_first_step: bool) -> Iterator[str]:
         """Only the first step's word makes this needless: readers leave out steps that another rank did not reach."""
         window = self._window
         is_said = keeps_first_step and any(window.covers(at) and window.index(at) == 0 for at in self._noted_early)
-        if never_ran and never_ran == self._paths and not is_said:
+        if never_ran and never_ran == self.expected_paths and not is_said:
             which, they_were = f"all {len(never_ran):,} selected modules", "they were"
             if len(never_ran) == 1:
                 which, they_were = "the only selected module", "it was"

@@ -15,10 +15,12 @@ from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.source_lines import calling_line
 from dumpd.agent.runtime.tags import current_tags
-from dumpd.agent.session.step import Step, describe
-from dumpd.agent.sources.operator_collectives import Collectives, is_collective
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
+from dumpd.agent.sources.operators.collectives import CollectiveReader, is_collective
 from dumpd.agent.staging.snapshot import dtype_name
-from dumpd.store.format.records import Entry, Operator
+from dumpd.store.format.records import End, Entry, Operator
 
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
 """Memory that nothing has written yet, and autograd's own bookkeeping."""
@@ -37,26 +39,21 @@ class _Thread(threading.local):
     mode: "_Mode | None" = None
 
 
-class Operators:
-    """A module's call enters and leaves within one Python frame, so neither an error nor a disable strands a mode."""
+class OperatorSource(Source):
+    """Is entered and left within the Python frame of a module's call, so that no error or stop leaves its mode on."""
 
-    def __init__(self, plan: Plan, selects: Callable[[Entry, Step], bool]) -> None:
-        self.is_idle = bool(plan.hooked or plan.operator_paths)
-        """Whether it has kept none. A rank that the filter leaves out has none to keep."""
-        self.selects = selects
+    def __init__(self, plan: Plan, capture: RankCapture) -> None:
+        self.has_kept_none = bool(plan.hooked or plan.operator_paths)
+        """It starts as False on a rank that the filter leaves out, which has none to keep."""
+        self.capture = capture
         self._paths = plan.operator_paths
         self._thread = _Thread()
 
-    def pause(self) -> bool:
-        """dumpd's own work is not the model's. Returns what to give to `resume`."""
-        if (mode := self._thread.mode) is None:
-            return False
-        was_paused, mode.is_paused = mode.is_paused, True
-        return was_paused
-
-    def resume(self, was_paused: bool) -> None:
-        if (mode := self._thread.mode) is not None:
-            mode.is_paused = was_paused
+    def finish(self, end: End, counter: int) -> None:
+        if end.steps and self.capture.has_captured and self.has_kept_none:
+            end.problems.append(
+                '"ops" was on, and no operator was selected. Filter by `module` or `layer_id`, which they share.'
+            )
 
     def enter(self, step: Step, site: Site) -> bool:
         """Returns whether `leave` must follow."""
@@ -79,14 +76,29 @@ class Operators:
             mode.guarded(mode.collectives.read_finished if mode.sites else mode.collectives.read_rest)
 
 
+class paused:
+    """Keeps the operators that dumpd itself runs inside the block out of the capture."""
+
+    def __init__(self, operators: OperatorSource | None) -> None:
+        self._mode = None if operators is None else operators._thread.mode
+
+    def __enter__(self) -> None:
+        if (mode := self._mode) is not None:
+            self._was_paused, mode.is_paused = mode.is_paused, True
+
+    def __exit__(self, *exception: object) -> None:
+        if self._mode is not None:
+            self._mode.is_paused = self._was_paused
+
+
 class _Mode(dispatch.QuietMode):
-    def __init__(self, operators: Operators, step: Step) -> None:
+    def __init__(self, operators: OperatorSource, step: Step) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.sites: list[Site] = []
         self.autocasts: list[torch.dtype | None] = []
         """As each of those was called. Autocast is off by the time that an operator gets here."""
         self.is_paused = False
-        self.collectives = Collectives(step)
+        self.collectives = CollectiveReader(step)
         self._operators = operators
         self._step = step
         self._weights: set[int] = set()
@@ -118,7 +130,7 @@ class _Mode(dispatch.QuietMode):
         try:
             return action(*arguments)
         except Exception as error:
-            self._step.note_problem(f"capturing an operator failed with {describe(error)}.")
+            self._step.note_failure("capturing an operator", error)
             return None
 
     def _add_result(self, func: Any, name: str, args: Any, result: Any) -> None:
@@ -139,15 +151,14 @@ class _Mode(dispatch.QuietMode):
                 self._step.add(entry, tensor)
 
     def _is_selected(self, entry: Entry) -> bool:
-        if is_selected := self._operators.selects(entry, self._step):
-            entry.order, self._operators.is_idle = next(self._step.order), False
+        if is_selected := self._operators.capture.selects(entry, self._step):
+            entry.order, self._operators.has_kept_none = next(self._step.order), False
         return is_selected
 
     def _entry(self, name: str) -> Entry:
-        site, calls = self.sites[-1], self._step.calls
+        site = self.sites[-1]
         info, stem = site.info, f"{site.prefix}op.{name}"
-        call = calls[series := ("op", stem)]
-        calls[series] += 1
+        call = self._step.count_call(("op", stem))
         place = info.path, info.module_class, info.layer_id, info.path, call, current_tags()
         autocast = dtype_name(dtype) if (dtype := self.autocasts[-1]) else None
         return Entry(stem, "op", 0, *place, autocast=autocast, op=Operator(name, *calling_line()))

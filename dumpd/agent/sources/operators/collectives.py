@@ -20,7 +20,7 @@ _ONLY_RECEIVE = ("recv_", "recv_any_source_", "irecv", "broadcast", "broadcast_"
 
 
 @dataclass
-class Begun:
+class StartedCollective:
     entry: Entry
     inputs: list[tuple[Entry, Tensor]]
     buffers: Any
@@ -35,18 +35,18 @@ def is_collective(func: Any) -> bool:
     return dispatch.operator_name(func).startswith(("c10d::", "_c10d_functional::"))
 
 
-class Collectives:
+class CollectiveReader:
     """Nothing here waits. A result is read at the model's first use of it, by which time the model has waited."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
-        self._pending: list[Begun] = []
+        self._pending: list[StartedCollective] = []
 
     @property
     def is_any_pending(self) -> bool:
         return bool(self._pending)
 
-    def begin(self, func: Any, args: Any, kwargs: dict[str, Any], entry: Entry) -> Begun | None:
+    def begin(self, func: Any, args: Any, kwargs: dict[str, Any], entry: Entry) -> StartedCollective | None:
         namespace, _, name = dispatch.operator_name(func).partition("::")
         if name in _NOT_COLLECTIVES or entry.op is None:
             return None
@@ -54,15 +54,14 @@ class Collectives:
         group, members = dispatch.process_group_of(given)
         # A send is seen by two ranks only, and would put them out of count with the others.
         series = ("collective", group, "send" in name or "recv" in name)
-        entry.op = msgspec.structs.replace(entry.op, group=Group(group, members, self._step.calls[series]))
-        self._step.calls[series] += 1
+        entry.op = msgspec.structs.replace(entry.op, group=Group(group, members, self._step.count_call(series)))
         sent = next((value for key, value in given.items() if key.startswith(("input", "tensor"))), None)
         filled = next((value for key, value in given.items() if key.startswith(("output", "tensor"))), None)
         buffers = () if "send" in name else filled if namespace == "c10d" else None
         inputs = list(_entries(entry, "input", None if name in _ONLY_RECEIVE else sent))
-        return Begun(entry, inputs, buffers, is_blocking=given.get("async_op") is False)
+        return StartedCollective(entry, inputs, buffers, is_blocking=given.get("async_op") is False)
 
-    def follow(self, begun: Begun | None, result: Any, is_selected: Callable[[Entry], bool]) -> None:
+    def follow(self, begun: StartedCollective | None, result: Any, is_selected: Callable[[Entry], bool]) -> None:
         if begun is None:
             self._read(lambda each: each.buffers is None and _shares_memory(each, result), after_wait=True)
             return
@@ -90,7 +89,7 @@ class Collectives:
                 else:
                     self._step.add(entry, Lost(_STILL_RUNNING))
 
-    def _read(self, is_ready: Callable[[Begun], bool], *, after_wait: bool = False) -> None:
+    def _read(self, is_ready: Callable[[StartedCollective], bool], *, after_wait: bool = False) -> None:
         """A functional collective is ready only after the operator that waits for it."""
         ready = [each for each in self._pending if (each.buffers is None) == after_wait and is_ready(each)]
         self._pending = [each for each in self._pending if not any(each is other for other in ready)]
@@ -106,6 +105,6 @@ def _entries(entry: Entry, side: str, value: Any) -> Iterator[tuple[Entry, Tenso
             yield entry.of_operator(name, side), leaf
 
 
-def _shares_memory(begun: Begun, value: Any) -> bool:
+def _shares_memory(begun: StartedCollective, value: Any) -> bool:
     used = {dispatch.storage_address(leaf) for _, leaf in flatten("", value) if isinstance(leaf, Tensor)}
     return any(dispatch.storage_address(tensor) in used for _, tensor in begun.outputs)

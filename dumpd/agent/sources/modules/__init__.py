@@ -1,0 +1,1 @@
+"""Captures the arguments and results of module calls."""

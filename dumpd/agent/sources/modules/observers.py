@@ -1,0 +1,102 @@
+"""What happens as a module is entered and left. `ModuleValues` is enough for most; these classes wrap it to do more."""
+
+from typing import Any, NamedTuple, Protocol
+
+from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.warning_log import describe
+from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.step import Step
+from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
+from dumpd.agent.sources.operators.source import OperatorSource, paused
+from dumpd.agent.sources.training.source import FollowedCall, TrainingSource
+
+
+class CallObserver(Protocol):
+    """Sees the calls of one module. No method raises."""
+
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> Any:
+        """Returns what to give to `leave` or `abandon`. In a recompute, `repeated` is the call of the first pass."""
+
+    def leave(self, step: Step, call: Any, result: Any) -> None: ...
+
+    def abandon(self, step: Step, call: Any, error_name: str) -> None: ...
+
+
+class _DeepCall(NamedTuple):
+    context: Occasion
+    followed: FollowedCall | None
+    has_operators: bool
+
+
+class DeepObserver:
+    """Also follows each call into its operators and its backward pass."""
+
+    def __init__(
+        self,
+        values: ModuleValues,
+        open_calls: OpenCalls,
+        training: TrainingSource | None,
+        operators: OperatorSource | None,
+    ) -> None:
+        self._values = values
+        self._open_calls = open_calls
+        self._training = training
+        self._operators = operators
+
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> _DeepCall:
+        site, training, operators = self._values.site, self._training, self._operators
+        with paused(operators):
+            context = self._values.enter(step, args, kwargs, repeated)
+            followed = training.enter(step, site, context, (*enumerate(args), *kwargs.items())) if training else None
+        return _DeepCall(context, followed, operators is not None and repeated is None and operators.enter(step, site))
+
+    def leave(self, step: Step, call: _DeepCall, result: Any) -> None:
+        self._leave_operators(call)
+        with paused(self._operators):
+            self._values.leave(step, call.context, result)
+            if self._training is not None:
+                site, is_outermost = self._values.site, not self._open_calls.paths
+                self._training.leave(step, site, call.context, call.followed, result, is_outermost=is_outermost)
+
+    def abandon(self, step: Step, call: _DeepCall, error_name: str) -> None:
+        self._leave_operators(call)
+        self._values.abandon(step, call.context, error_name)
+
+    def _leave_operators(self, call: _DeepCall) -> None:
+        if call.has_operators and self._operators is not None:
+            self._operators.leave()
+
+
+class RootObserver:
+    """Also notes, at the root's first call in a step, the weights and what the engine says of the step's tokens."""
+
+    def __init__(self, inner: CallObserver, site: Site, training: TrainingSource | None) -> None:
+        self._inner = inner
+        self._parameters = site.parameters
+        self._training = training
+
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> Any:
+        if repeated is not None or step.calls[""]:
+            return self._inner.enter(step, args, kwargs, repeated)
+        if self._training is not None:
+            self._training.read_weights(step)
+        try:
+            if step.rows is not None:
+                names = (*self._parameters, *map(str, range(len(self._parameters), len(args))))
+                step.rows.read_packing(dict(zip(names, args, strict=False)) | kwargs)
+        except Exception as error:
+            # An adapter words its own refusals as ValueErrors. Any other error's message may quote a request.
+            why = describe(error) if type(error) is ValueError else type(error).__name__
+            step.note_problem(f"the engine's adapter could not describe the batch ({why}).")
+        call = self._inner.enter(step, args, kwargs, None)
+        try:
+            step.add_token_metadata()
+        except Exception as error:
+            step.note_problem(f"the step's tokens could not be noted ({describe(error)}).")
+        return call
+
+    def leave(self, step: Step, call: Any, result: Any) -> None:
+        self._inner.leave(step, call, result)
+
+    def abandon(self, step: Step, call: Any, error_name: str) -> None:
+        self._inner.abandon(step, call, error_name)

@@ -1,0 +1,151 @@
+"""Intercepts the modules that a capture's filter can match, and finds the step that each call belongs to."""
+
+import functools
+from time import perf_counter
+from typing import Any
+
+from torch import nn
+
+from dumpd.agent.planning.plan import Plan
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.interception import Call, CallInterception
+from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.torch_private_autograd import backward_task
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
+from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.modules.missed import MissedModules
+from dumpd.agent.sources.modules.observers import CallObserver, DeepObserver, RootObserver
+from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
+from dumpd.agent.sources.operators.source import OperatorSource
+from dumpd.agent.sources.training.source import TrainingSource
+from dumpd.store.format.records import End
+
+
+class ObservedModule:
+    """One module's part in one capture."""
+
+    def __init__(
+        self,
+        values: ModuleValues,
+        observer: CallObserver,
+        capture: RankCapture,
+        tracker: Tracker,
+        open_calls: OpenCalls,
+        training: TrainingSource | None,
+    ) -> None:
+        self.values = values
+        self.observer = observer
+        self._capture = capture
+        self._tracker = tracker
+        self._meter = tracker.captures.meter
+        self._open_calls = open_calls
+        self._training = training
+        self._is_inner_model = id(values.site.module) in tracker.inner_models
+
+    def around(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs one call of the module, and observes it if it belongs to a step of this capture."""
+        if backward_task() >= 0:
+            return self._recompute(call, args, kwargs)
+        if self._is_inner_model and self._tracker.runs_as_root(self.values.site.module):
+            return call(*args, **kwargs)  # `RootCalls` observes it.
+        if (captured := self._tracker.current()) is None or captured.capture is not self._capture:
+            return call(*args, **kwargs)
+        if self._open_calls.paths:  # An outer call holds the step already.
+            return self.observe(captured.step, call, args, kwargs)
+        return self._observe_held(captured.step, call, args, kwargs, None)
+
+    def observe(
+        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None = None
+    ) -> Any:
+        """Runs one call of the module in that step, and meters the time that is dumpd's and not the module's."""
+        observer, began = self.observer, perf_counter()
+        open_call = observer.enter(step, args, kwargs, repeated)
+        self._meter.hook_seconds += perf_counter() - began
+        try:
+            result = call(*args, **kwargs)
+        except BaseException as error:
+            observer.abandon(step, open_call, type(error).__name__)
+            raise
+        began = perf_counter()
+        observer.leave(step, open_call, result)
+        self._meter.hook_seconds += perf_counter() - began
+        return result
+
+    def _recompute(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        step = self._capture.recomputed_step()
+        if step is None or step.first_pass is None or (self._training and self._training.is_stopped):
+            return call(*args, **kwargs)
+        return self._observe_held(step, call, args, kwargs, step.first_pass.repeat(self.values.site.info.path))
+
+    def _observe_held(
+        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None
+    ) -> Any:
+        self._tracker.captures.hold(step)
+        try:
+            return self.observe(step, call, args, kwargs, repeated)
+        finally:
+            self._tracker.captures.release(self._capture, step)
+
+
+class ModuleSource(Source):
+    """Hooks the modules below the root. `RootCalls` and `CompiledCalls` bring it the calls that need no hook."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        capture: RankCapture,
+        tracker: Tracker,
+        open_calls: OpenCalls,
+        training: TrainingSource | None,
+        operators: OperatorSource | None,
+    ) -> None:
+        paths = {"", *(site.info.path for site in plan.hooked)}
+
+        def observed(site: Site) -> ObservedModule:
+            values = ModuleValues(site, capture, open_calls, is_parent_observed=site.info.parent in paths)
+            observer = DeepObserver(values, open_calls, training, operators) if training or operators else values
+            outer = RootObserver(observer, site, training) if site is plan.root else observer
+            return ObservedModule(values, outer, capture, tracker, open_calls, training)
+
+        self.root = None if plan.root is None else observed(plan.root)
+        self._modules = {id(site.module): observed(site) for site in plan.hooked}
+        self._capture = capture
+        self._needs_hooks = not tracker.is_tapped
+        self._hooks: list[CallInterception] = []
+        self._missed = MissedModules(plan.expected_paths, capture.window)
+
+    def observed(self, module: nn.Module) -> ObservedModule | None:
+        """Finds a module below the root, unless the filter cannot match it."""
+        return self._modules.get(id(module))
+
+    def install(self) -> None:
+        if self._needs_hooks and not self._hooks:
+            self._hooks = [CallInterception(each.values.site.module, each.around) for each in self._modules.values()]
+
+    def remove(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def end_forward(self, step: Step) -> None:
+        if self.root is not None:
+            self._missed.note(step)
+
+    def finish(self, end: End, counter: int) -> None:
+        capture, every = self._capture, [each.values for each in self._modules.values()]
+        self.remove()
+        # Compiled code is compiled again if it meets a hook.
+        if capture.latecomers.is_watching and (step := capture.last_step) and not torch_private.has_compiled_anything():
+            due = set(self._missed.expected_paths) - capture.seen_before_root - step.calls.keys()
+            is_ours = functools.partial(capture.may_keep, step, is_its_pass=False)
+            capture.latecomers.expect_calls((each.site for each in every if each.site.info.path in due), is_ours)
+        end.never_ran = self._missed.never_ran({each.site.info.path for each in every if each.was_called})
+        if end.steps and capture.has_captured:
+            keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)
+            end.problems += self._missed.at_the_end(end.never_ran, keeps_first_step=keeps_first_step)
+
+    def close(self) -> None:
+        self.remove()
+        self._modules, self.root = {}, None

@@ -1,0 +1,1 @@
+"""Captures the results of the operators and collectives that a selected module runs."""

@@ -1,0 +1,42 @@
+"""Lists the sources. A new one needs its own file, and one line here."""
+
+from torch import nn
+
+from dumpd.agent.planning.plan import Plan
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.compiled.source import CompiledCalls
+from dumpd.agent.sources.cuda_graphs import GraphReplaySource
+from dumpd.agent.sources.dump import DumpSource
+from dumpd.agent.sources.modules.source import ModuleSource
+from dumpd.agent.sources.modules.values import OpenCalls
+from dumpd.agent.sources.operators.source import OperatorSource
+from dumpd.agent.sources.root import RootCalls
+from dumpd.agent.sources.training.source import TrainingSource
+
+
+def track(
+    model: nn.Module | None, *, auto_step: bool, offline: bool, queue_bytes: int, compiled: bool = False
+) -> Tracker:
+    """Starts counting a model's steps, and installs what must stay in place between captures."""
+    tracker = Tracker(model, _sources_of_capture, auto_step=auto_step, offline=offline, queue_bytes=queue_bytes)
+    if model is not None:
+        RootCalls(tracker).install(model)
+        if compiled:
+            CompiledCalls(tracker).install(model)
+    return tracker
+
+
+def _sources_of_capture(tracker: Tracker, plan: Plan, capture: RankCapture) -> list[Source]:
+    settings, open_calls = plan.settings, OpenCalls()
+    training = TrainingSource(plan, capture, tracker.captures) if settings.grads or settings.params else None
+    operators = OperatorSource(plan, capture) if settings.ops else None
+    sources = [
+        ModuleSource(plan, capture, tracker, open_calls, training, operators),
+        DumpSource(capture, open_calls, training, operators),
+        training,
+        operators,
+        GraphReplaySource(capture),
+    ]
+    return [source for source in sources if source is not None]

@@ -1,0 +1,28 @@
+"""Chooses the stager for a tensor's device. A new kind of device needs one file and one line here."""
+
+import torch
+from torch import Tensor
+
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.staging import snapshot
+from dumpd.agent.staging.cuda import CudaStager
+from dumpd.agent.staging.host import HostStager
+from dumpd.agent.staging.snapshot import UncapturableError
+from dumpd.agent.staging.stager import Stager
+
+STAGERS: dict[str, type[Stager]] = {"cpu": HostStager, "cuda": CudaStager}
+
+
+def stager_class_for(tensor: Tensor) -> type[Stager]:
+    return STAGERS.get(tensor.device.type, HostStager)
+
+
+def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:
+    """Raises `UncapturableError` if reading the tensor now is impossible, or would harm the model."""
+    if torch_private.has_own_dispatch(tensor):
+        raise UncapturableError(f"the tensor subclass {type(tensor).__name__} has no memory that dumpd can read")
+    if tensor.is_meta:
+        raise UncapturableError("a tensor on the meta device has no values")
+    stager_class_for(tensor).check(tensor, may_wait=may_wait)
+    if tensor.layout is torch.strided and tensor.numel() and not tensor.is_quantized:
+        snapshot.check_storage(tensor)
