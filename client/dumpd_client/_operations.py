@@ -156,18 +156,18 @@ def scan(capture: str, *, timeout: float | None = 3600.0) -> Operation[Summary]:
 def _verdict(request: Request, timeout: float | None) -> Operation[Summary]:
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
 
-    def patience() -> float:
+    def next_wait() -> float:
         return max(0.0, min(_POLL_SECONDS, deadline - time.monotonic()))
 
-    body = {"wait": patience(), **(request.body or {})}
+    body = {"wait": next_wait(), **(request.body or {})}
     answer = _comparison((yield replace(request, body=body, wait=_POLL_SECONDS, key=uuid.uuid4().hex)))
     while isinstance(answer, PendingComparison):
-        if not patience():
+        if not next_wait():
             raise TimedOutError(
                 f"Comparison {answer.id} is {answer.progress:.0%} done after {timeout} s, and goes on. "
                 f"Ask again with get_comparison({answer.id!r}), or cancel it with delete_comparison."
             )
-        answer = yield from get_comparison(answer.id, wait=patience())
+        answer = yield from get_comparison(answer.id, wait=next_wait())
     return answer
 
 

@@ -79,7 +79,7 @@ class Endpoint:
             yield
         except (httpx.ConnectTimeout, httpx.NetworkError, httpx.ProtocolError, httpx.ProxyError) as error:
             remedy = "Start one with `dumpd serve`, or set DUMPD_URL."
-            if "CERTIFICATE_VERIFY_FAILED" in str(error):
+            if _is_caused_by(error, ssl.SSLCertVerificationError):
                 remedy = "Set SSL_CERT_FILE to the authority that signed its certificate."
             reason = str(error) or type(error).__name__
             raise UnreachableError(f"No controller answers at {self.url} ({reason}). {remedy}") from error
@@ -94,12 +94,18 @@ def answer_lost(request: Request) -> tuple[type[Exception], ...]:
     return (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) if request.key else ()
 
 
+def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    return error is not None and (isinstance(error, kind) or _is_caused_by(error.__cause__ or error.__context__, kind))
+
+
 def _token_from_environment() -> str:
     token, file = os.environ.get("DUMPD_TOKEN", ""), os.environ.get("DUMPD_TOKEN_FILE")
     try:
-        return Path(file).read_text("utf-8-sig", "replace") if file and not token else token
+        return Path(file).read_text("utf-8-sig") if file and not token else token
     except OSError as error:
         raise DumpClientError(f"DUMPD_TOKEN_FILE ({file}) cannot be read: {error.strerror}. Check its path.") from None
+    except UnicodeDecodeError:
+        raise DumpClientError(f"DUMPD_TOKEN_FILE ({file}) is not UTF-8 text. Check that it holds the token.") from None
 
 
 def _trusted_roots() -> ssl.SSLContext:

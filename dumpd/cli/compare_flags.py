@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
 from dumpd.cli.flags import flag
 from dumpd.cli.reporting import Format
@@ -15,7 +14,6 @@ from dumpd.core.wording import shortened
 if TYPE_CHECKING:
     from dumpd.comparator.model.options import Options
 
-_TAKE_SEVERAL = ("--diff-threshold", "--grouping-skip-keys")
 _RENAME_SIDES = {"rename": "both", "rename_baseline": "baseline", "rename_target": "target"}
 
 
@@ -49,27 +47,6 @@ Html = Annotated[str | None, flag("Also write a report with pictures, as one HTM
 Scheduler = Annotated[str | None, flag("Have this Dask scheduler's workers read the tensors.", "ADDRESS")]
 
 
-class TakesLists(TyperCommand):
-    """SGLang's flags take all the words up to the next flag, or none, which the parser cannot do by itself."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        spread: list[str] = []
-        flag, taken = None, 0
-        for word in args:
-            # One number is a whole threshold, so the folders may follow it.
-            is_whole = flag == _TAKE_SEVERAL[0] and taken == 1 and _is_number(spread[-1].partition("=")[2])
-            if word.startswith("--") or is_whole:
-                flag, taken = word if word in _TAKE_SEVERAL else None, 0
-            if flag is None:
-                spread.append(word)
-            elif word != flag:
-                spread.append(f"{flag}={word}")
-                taken += 1
-            elif flag == _TAKE_SEVERAL[1]:
-                spread.append(f"{flag}=")
-        return super().parse_args(ctx, spread)
-
-
 def options_from(flags: Mapping[str, Any], config: Path | None) -> "Options":
     """`flags` are a command's arguments, of which those that are no option are passed over."""
     from dumpd.comparator.model.option_files import read_options
@@ -97,11 +74,3 @@ def _rename(rule: str, side: str) -> dict[str, str]:
             f"The rename {shortened(rule)} is not valid. Write regex=>new, as in '^blocks=>layers'."
         )
     return {"match": match, "replacement": replacement, "side": side}
-
-
-def _is_number(text: str) -> bool:
-    try:
-        float(text)
-    except ValueError:
-        return False
-    return True

@@ -54,18 +54,18 @@ def serve(
     """Run the controller."""
     tls = {name: value for name, value in locals().items() if name.startswith("ssl_") and value is not None}
 
-    from dumpd.controller.api.server import Setup, serve
-    from dumpd.controller.captures.housekeeping import Limits
+    from dumpd.controller.api.server import ServerSetup, serve
+    from dumpd.controller.captures.housekeeping import StorageLimits
 
     environment = read_environment()
-    setup = Setup(
+    setup = ServerSetup(
         root=(folder or environment.dir).absolute(),
         host=host,
         port=port,
         agent_host=agent_host or host,
         agent_port=agent_port,
-        patience=rank_timeout,
-        limits=Limits(environment.min_free_bytes, size_from(quota, "--quota"), _retention_seconds(retention)),
+        rank_timeout=rank_timeout,
+        limits=StorageLimits(environment.min_free_bytes, size_from(quota, "--quota"), _retention_seconds(retention)),
         references=dict(map(_named_model, reference or ())),
         scheduler=scheduler,
         json_logs=log_format is LogFormat.json,

@@ -18,7 +18,7 @@ from dumpd.protocol.names import check_name
 from dumpd_client import CaptureInfo, DumpClient
 
 if TYPE_CHECKING:
-    from dumpd.store.sides import Side
+    from dumpd.store.comparison_inputs import ComparisonInput
 
 _CAPTURE_URL = re.compile(r"(?P<controller>https?://[^?#]+?)/captures/(?P<id>[^/?#]+(/[^/?#]+)?)(/archive)?/?")
 _CONTROLLER_URL = re.compile(r"https?://[^/?#]+/?")
@@ -59,31 +59,31 @@ def push(
 @contextlib.contextmanager
 def local_capture(reference: str) -> Iterator[Path]:
     """A folder, a job or a capture's URL, as a capture's folder that no controller deletes during the block."""
-    with _local_side(reference) as side:
+    with _local_input(reference) as side:
         yield side.folder
 
 
 @contextlib.contextmanager
 def captures_to_judge(target: str, baseline: str | None = None, noise: str | None = None) -> Iterator[list[Path]]:
     """As `local_capture`, for those given of the baseline, the target and the noise, in that order."""
-    from dumpd.store.sides import check_sides
+    from dumpd.store.comparison_inputs import check_inputs
 
     given = {"baseline": baseline, "target": target, "noise": noise}
     with contextlib.ExitStack() as held:
         sides = {
-            role: held.enter_context(_local_side(reference))
+            role: held.enter_context(_local_input(reference))
             for role, reference in given.items()
             if reference is not None
         }
-        check_sides(**sides)
+        check_inputs(**sides)
         yield [side.folder for side in sides.values()]
 
 
 @contextlib.contextmanager
-def _local_side(reference: str) -> Iterator["Side"]:
+def _local_input(reference: str) -> Iterator["ComparisonInput"]:
+    from dumpd.store.comparison_inputs import ComparisonInput
     from dumpd.store.folders import find_capture, wait_while_finishing
     from dumpd.store.leases import Lease
-    from dumpd.store.sides import Side
 
     if is_url(reference):
         with tempfile.TemporaryDirectory(prefix="dumpd-") as scratch:
@@ -92,7 +92,7 @@ def _local_side(reference: str) -> Iterator["Side"]:
         root = read_environment().dir
         with Lease(find_capture(reference, root)) as folder:
             wait_while_finishing(folder)
-            yield Side.of(folder, by_job=folder not in (Path(reference), root / reference))
+            yield ComparisonInput.of(folder, by_job=folder not in (Path(reference), root / reference))
 
 
 def is_url(reference: str) -> bool:
@@ -111,10 +111,10 @@ def _locate(reference: str, url: str | None) -> tuple[str | None, str]:
     return parts["controller"], unquote(parts["id"])
 
 
-def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> "Side":
+def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> "ComparisonInput":
     from dumpd.store.archive import refuse_existing, unpack
+    from dumpd.store.comparison_inputs import ComparisonInput
     from dumpd.store.format.files import make_folder
-    from dumpd.store.sides import Side
     from dumpd.store.space import spare_bytes
 
     with DumpClient(url) as client:
@@ -132,7 +132,7 @@ def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> 
         info = client.get_capture(capture)
         is_outdated = info.outdated and "/" not in reference
         choices = [each.id for each in reversed(client.captures(job=job))] if is_outdated else []
-    return Side(folder, capture, job, info.folder_id or str(folder), is_outdated, info.successors, choices)
+    return ComparisonInput(folder, capture, job, info.folder_id or str(folder), is_outdated, info.successors, choices)
 
 
 def _report(capture: CaptureInfo, verb: str) -> None:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.captures.collector import Collector
-from dumpd.controller.captures.foreign_reader import ForeignReader
-from dumpd.controller.captures.housekeeping import Housekeeping, Limits
+from dumpd.controller.captures.housekeeping import Housekeeping, StorageLimits
+from dumpd.controller.captures.reading import CaptureReading
 from dumpd.controller.comparisons.runner import Comparisons
 from dumpd.controller.ranks.commands import Commands
 from dumpd.controller.ranks.hub import Hub
@@ -31,30 +31,30 @@ class Controller:
         root: Path,
         hub: Hub,
         database: Database,
-        limits: Limits,
+        limits: StorageLimits,
         references: Mapping[str, str],
         scheduler: str | None,
     ) -> None:
         self.hub = hub
         self.is_closing = False
         self.catalog = Catalog(root)
-        self.foreign = ForeignReader()
+        self.reading = CaptureReading(database.folder)
         self.collector = Collector(self.catalog, limits.min_free_bytes)
-        self.housekeeping = Housekeeping(self.catalog, database, limits, hub.roster.patience)
+        self.housekeeping = Housekeeping(self.catalog, database, limits, hub.roster.rank_timeout)
         self.jobs = Jobs(hub, self.catalog, database, self.housekeeping)
         self.commands = Commands(self.jobs, hub, database.disk, self.warnings)
         self.comparisons = Comparisons(self.catalog, database, self.until_written, references, scheduler)
         self.database = database
-        self._collecting = DiskQueue("collector", hub.roster.patience)
-        self._duties: list[asyncio.Task[None]] = []
+        self._collecting = DiskQueue("collector", hub.roster.rank_timeout)
+        self._background: list[asyncio.Task[None]] = []
 
     @property
     def is_healthy(self) -> bool:
-        return not any(duty.done() for duty in self._duties)
+        return not any(task.done() for task in self._background)
 
     def warnings(self) -> list[str]:
         """Those that belong to no job."""
-        return [*self.hub.complaints, *filter(None, [self.housekeeping.fault, self.database.fault])]
+        return [*self.hub.rejections, *filter(None, [self.housekeeping.fault, self.database.fault, self.database.loss])]
 
     async def wait(self, condition: Callable[[], bool], timeout: float) -> None:
         """For requests that hold their answer. Afterwards, what is known of each capture is also in its files."""
@@ -64,23 +64,24 @@ class Controller:
     async def until_written(self, capture: str, timeout: float = _WRITING_SECONDS) -> None:
         """A capture that is asked for right after the last request must not be read with its files on their way."""
         if self.jobs.is_recording(capture):
-            await self.hub.roll_call(self.hub.roster.live(capture.partition("/")[0]))
+            await self.hub.sync(self.hub.roster.live(capture.partition("/")[0]))
         await self.wait(lambda: not self.jobs.is_finishing(capture), timeout)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.housekeeping.disk.later(self.catalog.clear_leftovers)
         await self.housekeeping.do_round(is_capturing=False)
-        self._duties = [asyncio.create_task(self.hub.run(self._collect)), asyncio.create_task(self._keep_house())]
-        for duty in self._duties:
-            duty.add_done_callback(_log_failure)
+        self._background = [asyncio.create_task(self.hub.run(self._collect)), asyncio.create_task(self._keep_house())]
+        for task in self._background:
+            task.add_done_callback(_log_failure)
         try:
             yield
         finally:
             await self.begin_closing()
-            for duty in self._duties:
-                duty.cancel()
-            await asyncio.wait(self._duties)
+            for task in self._background:
+                task.cancel()
+            await asyncio.wait(self._background)
+            await self.reading.close()
 
     async def begin_closing(self) -> None:
         """Lets every held request answer. Captures go on, since the ranks hold their own limits."""
@@ -102,6 +103,6 @@ class Controller:
                     self.jobs.withdraw(job, "It was stopped because the controller's quota was used up.")
 
 
-def _log_failure(duty: "asyncio.Task[None]") -> None:
-    if not duty.cancelled():
-        logger.error("A part of the controller has failed, and /healthz now says so.", exc_info=duty.exception())
+def _log_failure(task: "asyncio.Task[None]") -> None:
+    if not task.cancelled():
+        logger.error("A part of the controller has failed, and /healthz now says so.", exc_info=task.exception())

@@ -55,9 +55,11 @@ class Environment(BaseSettings):
         else:
             source = f"DUMPD_TOKEN_FILE ({self.token_file})"
             try:
-                token = self.token_file.read_text("utf-8-sig", "replace").strip()
+                token = self.token_file.read_text("utf-8-sig").strip()
             except OSError as error:
                 raise InvalidValueError(f"{source} cannot be read: {error.strerror}. Check its path.") from None
+            except UnicodeDecodeError:
+                raise InvalidValueError(f"{source} is not UTF-8 text. {HOW_TO_MAKE_A_TOKEN}") from None
         if not re.fullmatch(r"[!-~]{1,1024}", token):
             raise InvalidValueError(f"{source} is not one word of up to 1,024 ASCII characters. {HOW_TO_MAKE_A_TOKEN}")
         return token

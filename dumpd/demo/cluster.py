@@ -14,7 +14,7 @@ from dumpd.core.errors import DumpdError
 _START_SECONDS = 600.0
 
 
-class Cluster:
+class DemoCluster:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -58,7 +58,7 @@ class Cluster:
     def _start(self, name: str, *arguments: object) -> None:
         with self._log(name).open("wb") as log:
             self._processes[name] = subprocess.Popen(
-                [sys.executable, "-m", "dumpd.demo.leash", *map(str, arguments)],
+                [sys.executable, "-m", "dumpd.core.parent_watchdog", *map(str, arguments)],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,

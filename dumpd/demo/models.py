@@ -14,7 +14,7 @@ _CACHE_KEYS = ("cache", "past_key_values")
 
 
 @dataclass(frozen=True)
-class Generator:
+class TextGenerator:
     model: torch.nn.Module
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
@@ -34,12 +34,14 @@ class Generator:
         return self.decode(tokens[given:])
 
 
-def load_generator(folder: str | None) -> Generator:
+def load_generator(folder: str | None) -> TextGenerator:
     """The transformers model in `folder`, or else the built-in one, whose tokens are bytes."""
     if folder is None:
-        return Generator(SmallLlama().eval(), lambda text: list(text.encode()), lambda tokens: bytes(tokens).hex(" "))
+        return TextGenerator(
+            SmallLlama().eval(), lambda text: list(text.encode()), lambda tokens: bytes(tokens).hex(" ")
+        )
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return Generator(model.eval(), tokenizer.encode, tokenizer.decode)
+    return TextGenerator(model.eval(), tokenizer.encode, tokenizer.decode)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import dumpd
-from dumpd.demo.models import Generator, load_generator
+from dumpd.demo.models import TextGenerator, load_generator
 from dumpd.demo.tensor_parallel import plant_bug, shard
 
 _MAX_TOKENS = 256
@@ -49,7 +49,7 @@ def _share(request: dict[str, Any]) -> dict[str, Any]:
     return box[0]
 
 
-def _execute(generator: Generator, request: dict[str, Any]) -> dict[str, str]:
+def _execute(generator: TextGenerator, request: dict[str, Any]) -> dict[str, str]:
     if "prompt" in request:
         return {"text": generator.generate(request["prompt"], request["tokens"])}
     return {"planted": plant_bug(generator.model)}
@@ -67,7 +67,7 @@ def _parse(path: str, body: bytes) -> dict[str, Any] | None:
     return request if path == "/generate" and is_valid else None
 
 
-def _handler_for(generator: Generator) -> type[BaseHTTPRequestHandler]:
+def _handler_for(generator: TextGenerator) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
             request = _parse(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))

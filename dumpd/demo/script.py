@@ -18,7 +18,7 @@ from rich.text import Text
 from dumpd.comparator.model.records import Summary
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import DumpdError
-from dumpd.demo.cluster import Cluster
+from dumpd.demo.cluster import DemoCluster
 from dumpd.report.terminal import TerminalReport, stdout_console
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +36,7 @@ def run_demo(*, keep: bool, built_in: bool) -> bool:
     model = None if built_in else _fetch_model(console)
     with (
         tempfile.TemporaryDirectory(prefix="dumpd-demo-") as scratch,
-        contextlib.closing(Cluster(Path(scratch))) as cluster,
+        contextlib.closing(DemoCluster(Path(scratch))) as cluster,
         httpx.Client(trust_env=False, timeout=600) as http,
     ):
         captures = read_environment().dir.absolute() / "demo" if keep else Path(scratch) / "dumps"
@@ -67,7 +67,7 @@ def _fetch_model(console: Console) -> str | None:
 
 
 class _Demo:
-    def __init__(self, cluster: Cluster, http: httpx.Client, console: Console) -> None:
+    def __init__(self, cluster: DemoCluster, http: httpx.Client, console: Console) -> None:
         self._cluster = cluster
         self._http = http
         self._console = console

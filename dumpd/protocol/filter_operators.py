@@ -25,7 +25,7 @@ class SlowFilterError(DumpdError):
     """A regular expression ran out of time."""
 
 
-class Allowance:
+class RegexBudget:
     """The processor time that one filter's regexes may still take.
 
     A limit for each match would not do: a thousand tensors that each stay just under it stall the model as well.
@@ -35,7 +35,7 @@ class Allowance:
         self._seconds = _REGEX_SECONDS
 
     def earn(self) -> None:
-        """For one evaluation of the filter. An allowance that has run out stays so."""
+        """For one evaluation of the filter. A budget that has run out stays so."""
         if self._seconds > 0:
             self._seconds = min(_REGEX_SECONDS, self._seconds + _EARNED_SECONDS)
 
@@ -129,19 +129,19 @@ def remainder(left: Any, right: Any) -> Any:
         return None
 
 
-def matches(pattern: "regex.Pattern[str]", method: str, value: Any, allowance: Allowance | None = None) -> Any:
+def matches(pattern: "regex.Pattern[str]", method: str, value: Any, budget: RegexBudget | None = None) -> Any:
     """Apply `match`, `search` or `fullmatch` to a tag's text. A missing tag matches nothing."""
     if value is None:
         return False
     if value is UNKNOWN:
         return UNKNOWN
-    allowance = allowance or Allowance()
+    budget = budget or RegexBudget()
     if not isinstance(value, Prefix):
-        return allowance.find(pattern, method, str(value))
+        return budget.find(pattern, method, str(value))
     # A failed partial match rules out every ending only if the pattern cannot look ahead.
     if method == "search" or regex.search(r"\(\?|\\[bBmM]", pattern.pattern):
         return UNKNOWN
-    return UNKNOWN if allowance.find(pattern, method, value.text, partial=True) else False
+    return UNKNOWN if budget.find(pattern, method, value.text, partial=True) else False
 
 
 def _is_open(value: Any) -> bool:

@@ -58,12 +58,12 @@ class Filter:
         self.text = text
         self.tags: set[str] = set()
         self._source = text.strip()
-        self._allowance = ops.Allowance()
+        self._budget = ops.RegexBudget()
         self._expression = self._parse()
 
     def evaluate(self, tags: Tags) -> bool | None:
         """Whether the tags are selected, or None where that depends on a value that is not known yet."""
-        self._allowance.earn()
+        self._budget.earn()
         result = ops.truth(self._expression(tags))
         return None if result is ops.UNKNOWN else bool(result)
 
@@ -89,7 +89,7 @@ class Filter:
             self._refuse(f"`{tag}=...` takes one bare regex, as in layer_id=[0-3]. In an expression, write ==.")
         self.tags.add(tag)
         compiled = compile_regex(pattern)
-        return lambda tags: ops.matches(compiled, "fullmatch", tags.get(tag), self._allowance)
+        return lambda tags: ops.matches(compiled, "fullmatch", tags.get(tag), self._budget)
 
     def _compile(self, node: ast.expr, depth: int) -> _Expression:
         if depth > _MAX_DEPTH:
@@ -128,10 +128,10 @@ class Filter:
                 return lambda tags: span
             case ast.Call(func=ast.Name(id="match" | "search" as method), args=arguments, keywords=[]):
                 pattern, subject = self._pattern(method, arguments), inner(arguments[-1])
-                return lambda tags: ops.matches(pattern, method, subject(tags), self._allowance)
+                return lambda tags: ops.matches(pattern, method, subject(tags), self._budget)
             case ast.Call(func=ast.Name(id="sglang"), args=[ast.Constant(value=str() as text)], keywords=[]):
                 nested = Filter(sglang.without_methods(text))
-                nested._allowance = self._allowance
+                nested._budget = self._budget
                 self.tags |= nested.tags - sglang.IMPLIED_TAGS.keys()
                 return lambda tags: ops.any_of(map(nested._expression, sglang.views(tags)))
         part = ast.get_source_segment(self._source.replace("\n", " "), node)

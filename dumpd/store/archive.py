@@ -25,7 +25,7 @@ from dumpd.store.format.journal import StepOutOfRangeError
 CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"
 
-_PROMISE = "dumpd: checksums follow"
+_CHECKSUMS_FOLLOW = "dumpd: checksums follow"
 """A header that was zeroed looks like the archive's end, so the start says that there is a list to wait for."""
 _BLOCK_BYTES = 2**16
 _COPY_BYTES = 2**20
@@ -38,7 +38,7 @@ _HOW_TO_MAKE = "Make one with `dumpd push`, or with `tar -C CAPTURE -cf FILE .`.
 
 def pack(capture: Path) -> Iterator[bytes]:
     checksums: dict[str, str] = {}
-    yield tarfile.TarInfo.create_pax_global_header({"comment": _PROMISE})
+    yield tarfile.TarInfo.create_pax_global_header({"comment": _CHECKSUMS_FOLLOW})
     for path in sorted(capture.rglob("*")):
         name = path.relative_to(capture).as_posix()
         if _is_hidden(name.split("/")):
@@ -72,7 +72,7 @@ def staged(read: Callable[[int], bytes], capture: Path, max_bytes: int, staging:
     incoming = staging / f"{INCOMING_PREFIX}{uuid.uuid4().hex}"
     try:
         make_folder(incoming)
-        _extract(_Metered(read), incoming, max_bytes)
+        _extract(_LimitedStream(read), incoming, max_bytes)
         yield incoming
     except (FileExistsError, IsADirectoryError, NotADirectoryError):
         raise InvalidValueError(f"The archive names one path twice. {_HOW_TO_MAKE}") from None
@@ -114,7 +114,7 @@ def _member(name: str, file: IO[bytes], size: int, checksums: dict[str, str]) ->
     checksums[name] = digest.hexdigest()
 
 
-class _Metered:
+class _LimitedStream:
     """tarfile holds extended headers in memory, however long and many, so it is given only what a member needs."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
@@ -131,11 +131,11 @@ class _Metered:
         return block
 
 
-class _Header(tarfile.TarInfo):
+class _StrictHeader(tarfile.TarInfo):
     """tarfile takes a missing or damaged header for the archive's end, and the capture might not show the loss."""
 
     @classmethod
-    def fromtarfile(cls, archive: tarfile.TarFile) -> "_Header":
+    def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
         try:
             return super().fromtarfile(archive)
         except tarfile.HeaderError as error:
@@ -144,11 +144,13 @@ class _Header(tarfile.TarInfo):
             raise tarfile.ReadError(str(error)) from None
 
 
-def _extract(stream: _Metered, folder: Path, max_bytes: int) -> None:
+def _extract(stream: _LimitedStream, folder: Path, max_bytes: int) -> None:
     checksums: dict[str, str] = {}
     total = 0
     try:
-        with tarfile.open(mode="r|", fileobj=cast(IO[bytes], stream), bufsize=_BLOCK_BYTES, tarinfo=_Header) as archive:
+        with tarfile.open(
+            mode="r|", fileobj=cast(IO[bytes], stream), bufsize=_BLOCK_BYTES, tarinfo=_StrictHeader
+        ) as archive:
             for count, member in enumerate(archive):
                 parts = _checked_path(member)
                 total += member.size + tarfile.BLOCKSIZE
@@ -159,7 +161,7 @@ def _extract(stream: _Metered, folder: Path, max_bytes: int) -> None:
                 stream.allow(member.size)
                 if member.isfile() and (parts == [CHECKSUMS_FILE] or not _is_hidden(parts)):
                     checksums["/".join(parts)] = _store(archive, member, folder.joinpath(*parts))
-            if archive.pax_headers.get("comment") == _PROMISE and CHECKSUMS_FILE not in checksums:
+            if archive.pax_headers.get("comment") == _CHECKSUMS_FOLLOW and CHECKSUMS_FILE not in checksums:
                 raise tarfile.ReadError("it ends before its checksums")
     except (tarfile.TarError, RecursionError, OverflowError, ValueError, IndexError) as error:
         if isinstance(error, InvalidValueError):

@@ -11,23 +11,23 @@ from dumpd.store.format.files import write_atomically
 MISSED_FILE = ".missed"
 
 
-class Missed(msgspec.Struct):
+class MissedCommand(msgspec.Struct):
     since: float
     successors: list[str]
     """The jobs that did capture, and that came only after this one's last capture."""
 
 
-def mark_missed(job_folder: Path, missed: Missed) -> None:
+def mark_missed(job_folder: Path, missed: MissedCommand) -> None:
     write_atomically(job_folder / MISSED_FILE, [msgspec.json.encode(missed), b"\n"])
 
 
-def missed_after(capture: Path) -> Missed | None:
+def missed_after(capture: Path) -> MissedCommand | None:
     """None unless its job has missed a command since this capture began."""
     path = capture.absolute().parent / MISSED_FILE
     try:
-        missed = msgspec.json.decode(path.read_bytes(), type=Missed)
+        missed = msgspec.json.decode(path.read_bytes(), type=MissedCommand)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError):
-        return Missed(math.inf, [])  # The mark says that much by being there.
+        return MissedCommand(math.inf, [])  # The mark says that much by being there.
     return missed if created(capture) < missed.since else None

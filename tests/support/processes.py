@@ -55,7 +55,7 @@ class Controller:
     def start(self):
         """On the same ports as before, if it has run before."""
         ports = ("--port", self._ports[0], "--agent-port", self._ports[1])
-        command = [sys.executable, "-m", "dumpd.demo.leash", "dumpd", "serve", "--dir", self.folder, *ports]
+        command = [sys.executable, "-m", "dumpd.core.parent_watchdog", "dumpd", "serve", "--dir", self.folder, *ports]
         command = [*self._launcher, *command]
         with self.log.open("a") if self.log else contextlib.nullcontext() as log:
             streams = {"stdin": -1, "stdout": -1, "stderr": log, "text": True}

@@ -28,7 +28,7 @@ _ANSWER_HEADERS = {
 }
 
 
-class Gate:
+class AccessControl:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token
@@ -103,7 +103,7 @@ def _offered_token(headers: Headers) -> bytes:
 
 def _audit(scope: Scope, status: int, seconds: float) -> None:
     """Commands, and archives that leave. Never a header, a query, or a body that was not understood."""
-    method, path, is_stranger = scope["method"], scope["path"], status in (401, 403) or scope["path"] in PROBES
+    method, path, is_anonymous = scope["method"], scope["path"], status in (401, 403) or scope["path"] in PROBES
     if method in ("GET", "HEAD") and status not in (401, 403) and not path.endswith("/archive"):
         return
     client = scope["client"][0] if scope.get("client") else None
@@ -115,6 +115,6 @@ def _audit(scope: Scope, status: int, seconds: float) -> None:
     }
     fields |= {"status": status, "seconds": round(seconds, 3), "body": scope.get("state", {}).get("body")}
     # Strangers go to the ordinary log alone, or they could push the commands out of the audit log's files.
-    (logger if is_stranger else audit_logger).info(
+    (logger if is_anonymous else audit_logger).info(
         "%s %s from %s: %s", fields["method"], fields["path"], client, status, extra=fields
     )

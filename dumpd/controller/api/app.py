@@ -6,7 +6,7 @@ from fastapi.responses import JSONResponse
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp
 
-from dumpd.controller.api.access import Gate
+from dumpd.controller.api.access import AccessControl
 from dumpd.controller.api.routes.archives import archive_routes
 from dumpd.controller.api.routes.captures import capture_routes
 from dumpd.controller.api.routes.compare import compare_routes
@@ -14,7 +14,7 @@ from dumpd.controller.api.routes.control import control_routes
 from dumpd.controller.api.routes.inspection import inspection_routes
 from dumpd.controller.api.routes.operations import operation_routes
 from dumpd.controller.api.routes.page import page_routes
-from dumpd.controller.api.routes.sglang import sglang_routes
+from dumpd.controller.api.sglang.routes import sglang_routes
 from dumpd.controller.controller import Controller
 from dumpd.core import errors
 from dumpd.core.wording import shortened
@@ -53,7 +53,7 @@ def create_app(controller: Controller, token: str | None) -> ASGIApp:
     app.add_exception_handler(RequestValidationError, _explain_parameter)
     app.add_exception_handler(OSError, _explain_disk)
     app.add_exception_handler(ClientDisconnect, _note_departure)
-    return Gate(app, token)
+    return AccessControl(app, token)
 
 
 async def _explain_error(request: Request, error: Exception) -> JSONResponse:

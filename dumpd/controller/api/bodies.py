@@ -1,21 +1,21 @@
-"""Request bodies. They are read as JSON whatever their Content-Type, so that a bare `curl -d` works."""
+"""Reads and validates request bodies, as JSON whatever their Content-Type, so that a bare `curl -d` works.
 
-import json
-from typing import Annotated, Any
+FastAPI's own parsing is not used, because it sets no limit on a body's size and validates on the event loop.
+"""
+
+from typing import Any
 
 from fastapi import Request
 from fastapi.concurrency import run_in_threadpool
 from pydantic import Field, model_validator
+from pydantic_core import from_json
 
-from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.core.errors import InvalidValueError, TooLargeError
 from dumpd.core.wording import shortened
 from dumpd.protocol.settings import Count, Settings
 from dumpd.protocol.validation import Model, UserInput, validated
 
-MAX_WAIT_SECONDS = 86_400
 _MAX_BODY_BYTES = 64 * 2**10
-_MAX_DEPTH = 16
 
 
 class JobBody(UserInput):
@@ -50,38 +50,6 @@ class StepBody(_SettingsBody):
         return {**given, "enable": True, "steps": self.count or self.steps or 1}
 
 
-class CompareBody(Options):
-    baseline: str | None = Field(default=None, description="The capture to trust: `job/name`, or `job` for its newest.")
-    reference: str | None = Field(default=None, description="In place of a baseline: a name from `serve --reference`.")
-    sensitivity: Sensitivity = Field(default="auto", description="How a replay measures each module's own noise.")
-    noise: str | None = Field(default=None, description="A second clean capture, to calibrate a baseline's verdict.")
-    target: str = Field(description="The capture to check, as `job/name`, or `job` for its newest.")
-    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = Field(
-        default=60.0, description="Seconds to wait for the verdict before answering 202."
-    )
-
-    @model_validator(mode="after")
-    def _has_one_thing_to_trust(self) -> "CompareBody":
-        if (self.baseline is None) == (self.reference is None):
-            raise InvalidValueError("Give either 'baseline', a capture to trust, or 'reference', a model to replay on.")
-        if self.noise is not None and self.baseline is None:
-            raise InvalidValueError("'noise' goes with a baseline. A replay measures its own, as 'sensitivity' says.")
-        if self.sensitivity != "auto" and self.reference is None:
-            raise InvalidValueError("'sensitivity' goes with a reference. With a baseline, give 'noise' instead.")
-        return self
-
-
-class ScanBody(UserInput):
-    capture: str = Field(description="The capture to scan, as `job/name`, or `job` for its newest.")
-    wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = Field(
-        default=60.0, description="Seconds to wait for the verdict before answering 202."
-    )
-
-    def as_comparison(self) -> CompareBody:
-        """A scan runs, and is kept, as a comparison with nothing to trust."""
-        return CompareBody.model_construct(target=self.capture, wait=self.wait)
-
-
 def declared_length(request: Request) -> int:
     """0 for a body that comes in chunks. The server has checked that it is a number."""
     return int(request.headers.get("content-length", 0))
@@ -99,7 +67,8 @@ async def read_body(request: Request, model: type[Model]) -> Model:
     if request.query_params:
         key = shortened(next(iter(request.query_params)))
         raise InvalidValueError(f"{request.url.path} takes no query parameters. Put {key} in the JSON body.")
-    # Regexes are compiled here, which can take a while. Not in asyncio's own threads, which a hung disk can use up.
+    # Validating compiles regexes, which can take long enough to delay heartbeats. It runs on FastAPI's threads,
+    # because a hung disk can use up asyncio's.
     body = await run_in_threadpool(validated, model, _parse(raw))
     request.state.body = body.model_dump(mode="json", exclude_unset=True)  # For the audit log.
     return body
@@ -107,24 +76,15 @@ async def read_body(request: Request, model: type[Model]) -> Model:
 
 def _parse(raw: bytearray) -> dict[str, Any]:
     try:
-        values = json.loads(raw) if raw.strip() else {}
-        _check_depth(values, _MAX_DEPTH)
-        json.dumps(values, ensure_ascii=False).encode()  # A lone surrogate could be neither stored nor sent on.
-    except (ValueError, RecursionError) as error:
-        reason = "it is nested too deep" if isinstance(error, RecursionError) else error
+        # Unlike the standard library's parser, this one refuses deep nesting and lone surrogates.
+        values = from_json(raw, cache_strings=False) if raw.strip() else {}
+    except ValueError as error:
         raise InvalidValueError(
-            f"""The body is not valid JSON: {reason}. Send one like '{{"enable": true}}'."""
+            f"""The body is not valid JSON: {error}. Send one like '{{"enable": true}}'."""
         ) from None
     if not isinstance(values, dict):
         raise InvalidValueError(f"""The body is {shortened(values)}. Send a JSON object, like '{{"enable": true}}'.""")
     return values
-
-
-def _check_depth(value: Any, allowed: int) -> None:
-    if not allowed:
-        raise RecursionError
-    for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check_depth(inner, allowed - 1)
 
 
 def documented(model: type[UserInput], example: dict[str, Any]) -> dict[str, Any]:

@@ -19,7 +19,7 @@ import uvicorn
 
 from dumpd.comparator.measure.scheduler import check_scheduler
 from dumpd.controller.api.app import create_app
-from dumpd.controller.captures.housekeeping import Limits
+from dumpd.controller.captures.housekeeping import StorageLimits
 from dumpd.controller.controller import Controller
 from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.state.database import Database
@@ -36,15 +36,15 @@ _OPEN_FILES = 2**16
 
 
 @dataclass(frozen=True)
-class Setup:
+class ServerSetup:
     root: Path
     host: str
     port: int
     """0 takes a free one."""
     agent_host: str
     agent_port: int
-    patience: float
-    limits: Limits
+    rank_timeout: float
+    limits: StorageLimits
     references: Mapping[str, str]
     """The models that /compare may replay on, by name."""
     scheduler: str | None
@@ -70,7 +70,7 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(setup: Setup) -> None:
+def serve(setup: ServerSetup) -> None:
     os.umask(0o007)
     # uvicorn raises the signal again once it has stopped, and the rest must still be closed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -84,7 +84,7 @@ def serve(setup: Setup) -> None:
     with (
         logging_to_stderr(as_json=setup.json_logs, token=setup.token),
         _listen(host, setup.port) as listener,
-        contextlib.closing(Database(setup.root, setup.patience)) as database,
+        contextlib.closing(Database(setup.root, setup.rank_timeout)) as database,
         auditing_to(database.folder / "audit.log", setup.token),
         contextlib.suppress(KeyboardInterrupt),
     ):
@@ -93,8 +93,8 @@ def serve(setup: Setup) -> None:
         asyncio.run(_serve(setup, listener, agent_host, database))
 
 
-async def _serve(setup: Setup, listener: socket.socket, agent_host: str, database: Database) -> None:
-    with contextlib.closing(Hub(agent_host, setup.agent_port, setup.patience, setup.token)) as hub:
+async def _serve(setup: ServerSetup, listener: socket.socket, agent_host: str, database: Database) -> None:
+    with contextlib.closing(Hub(agent_host, setup.agent_port, setup.rank_timeout, setup.token)) as hub:
         controller = Controller(setup.root, hub, database, setup.limits, setup.references, setup.scheduler)
         config = uvicorn.Config(
             create_app(controller, setup.token),
@@ -127,7 +127,7 @@ def _allow_many_connections() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _announce(line: str, setup: Setup) -> None:
+def _announce(line: str, setup: ServerSetup) -> None:
     if setup.json_logs:
         logger.info("%s", line)
     else:

@@ -8,24 +8,23 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
-from dumpd.controller.ranks.run import Run
 from dumpd.core.errors import ConflictError, NotFoundError, UnreadableError
 from dumpd.core.wording import listing, suggestion
 from dumpd.protocol.names import check_name, is_name
 from dumpd.store.archive import INCOMING_PREFIX
 from dumpd.store.folders import captures_in, is_capture
 from dumpd.store.format.files import FILE_MODE, make_folder, read_versioned, write_versioned
-from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, FORMAT_VERSION, CaptureManifest
+from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, CaptureManifest
 from dumpd.store.leases import Lease
-from dumpd.store.missed import MISSED_FILE, Missed, mark_missed
+from dumpd.store.missed import MISSED_FILE, MissedCommand, mark_missed
 
 logger = logging.getLogger("dumpd")
 
 PIN_FILE = ".pinned"
 """In the capture's own folder, so that a pin outlives the database."""
-_DOOMED_PREFIX = ".deleted-"
+_DELETED_PREFIX = ".deleted-"
 _ASIDE_PREFIX = ".replaced-"
-PASSING_PREFIXES = (INCOMING_PREFIX, _DOOMED_PREFIX, _ASIDE_PREFIX)
+TRANSIENT_PREFIXES = (INCOMING_PREFIX, _DELETED_PREFIX, _ASIDE_PREFIX)
 """Of folders that have not been accepted, or are on their way out. No capture must give way to them."""
 
 
@@ -73,41 +72,43 @@ class Catalog:
     def is_used(self, job: str, name: str) -> bool:
         return os.path.lexists(self.root / job / name)
 
-    def charter(self, job: str, name: str, token: str) -> CaptureManifest | None:
+    def manifest(self, job: str, name: str, token: str) -> CaptureManifest | None:
         """None unless that very capture is there, and not just one of its name."""
         path = self.place(job, name) / CAPTURE_MANIFEST_FILE
         if not path.exists():
             return None
-        charter = read_versioned(path, CaptureManifest)
-        return charter if charter.token == token else None
+        manifest = read_versioned(path, CaptureManifest)
+        return manifest if manifest.token == token else None
 
-    def create(self, run: Run) -> None:
-        folder = self.place(run.job, run.name)
+    def create(self, job: str, name: str, manifest: CaptureManifest) -> None:
+        folder = self.place(job, name)
         try:
             make_folder(folder.parent, parents=True, exist_ok=True)
             make_folder(folder)
         except OSError as error:
             raise ConflictError(f"Cannot make {folder}: {error.strerror}. Check the controller's --dir.") from None
         try:
-            write_versioned(folder / CAPTURE_MANIFEST_FILE, _charter_of(run))
+            write_versioned(folder / CAPTURE_MANIFEST_FILE, manifest)
         except OSError as error:
             shutil.rmtree(folder, ignore_errors=True)
             raise ConflictError(f"Cannot write to {folder}: {error.strerror}. Free some space there.") from None
 
-    def amend(self, run: Run) -> None:
-        if self.charter(run.job, run.name, run.token):
-            write_versioned(Path(run.folder) / CAPTURE_MANIFEST_FILE, _charter_of(run))
+    def update(self, job: str, name: str, manifest: CaptureManifest) -> None:
+        """Does nothing if the capture has been deleted, or if another has taken its name."""
+        if self.manifest(job, name, manifest.token):
+            write_versioned(self.place(job, name) / CAPTURE_MANIFEST_FILE, manifest)
 
     def add_problem(self, job: str, name: str, token: str, problem: str) -> None:
-        if (charter := self.charter(job, name, token)) and problem not in charter.problems:
-            charter.problems.append(problem)
-            write_versioned(self.place(job, name) / CAPTURE_MANIFEST_FILE, charter)
+        if (manifest := self.manifest(job, name, token)) and problem not in manifest.problems:
+            manifest.problems.append(problem)
+            write_versioned(self.place(job, name) / CAPTURE_MANIFEST_FILE, manifest)
 
-    def abort(self, run: Run) -> None:
-        if self.charter(run.job, run.name, run.token):
-            _remove(Path(run.folder))
+    def abort(self, job: str, name: str, token: str) -> None:
+        """Removes the folder of a capture that could not be started."""
+        if self.manifest(job, name, token):
+            _remove(self.place(job, name))
 
-    def set_missed(self, job: str, missed: Missed | None) -> None:
+    def set_missed(self, job: str, missed: MissedCommand | None) -> None:
         if (folder := self.root / job).is_dir() and not folder.is_symlink():
             if missed is None:
                 (folder / MISSED_FILE).unlink(missing_ok=True)
@@ -154,7 +155,7 @@ class Catalog:
             if not aside.parent.is_symlink():
                 folder = aside.with_name(aside.name.removeprefix(_ASIDE_PREFIX))
                 self.settle(folder, is_replaced=folder.exists())
-        for folder in (*self.root.glob(f"{INCOMING_PREFIX}*"), *self.root.glob(f"*/{_DOOMED_PREFIX}*")):
+        for folder in (*self.root.glob(f"{INCOMING_PREFIX}*"), *self.root.glob(f"*/{_DELETED_PREFIX}*")):
             if not folder.parent.is_symlink() or folder.parent == self.root:
                 shutil.rmtree(folder, ignore_errors=True)
 
@@ -185,13 +186,9 @@ def _aside(folder: Path) -> Path:
 def _remove(folder: Path) -> None:
     """Renamed first, so that no reader finds half a capture."""
     # Not a Path, which interns its parts: some releases of Python 3.12 never free an interned string.
-    doomed = f"{folder.parent}/{_DOOMED_PREFIX}{uuid.uuid4().hex}"
+    renamed = f"{folder.parent}/{_DELETED_PREFIX}{uuid.uuid4().hex}"
     try:
-        os.rename(folder, doomed)  # noqa: PTH104
-        shutil.rmtree(doomed)
+        os.rename(folder, renamed)  # noqa: PTH104
+        shutil.rmtree(renamed)
     except OSError as error:
         raise ConflictError(f"Cannot delete {folder}: {error.strerror}. Check its owner and mode.") from None
-
-
-def _charter_of(run: Run) -> CaptureManifest:
-    return CaptureManifest(FORMAT_VERSION, run.token, run.created, run.ranks_by_replica(), run.problems)

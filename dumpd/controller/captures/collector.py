@@ -20,8 +20,8 @@ class Collector:
     def receive(self, chunk: Chunk, data: bytes) -> Receipt:
         ticket = chunk.ticket
         try:
-            charter = self._catalog.charter(ticket.job, ticket.name, ticket.token)
-            if charter is None or ticket.rank not in charter.members.get(ticket.replica, ()):
+            manifest = self._catalog.manifest(ticket.job, ticket.name, ticket.token)
+            if manifest is None or ticket.rank not in manifest.members.get(ticket.replica, ()):
                 return Receipt(refusal="The controller has deleted it, or left this rank out.", is_final=True)
             folder = rank_folder(self._catalog.place(ticket.job, ticket.name), ticket.replica, ticket.rank)
             if any(path.is_symlink() for path in (folder, folder / chunk.file, partial_path(folder / chunk.file))):

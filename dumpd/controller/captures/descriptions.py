@@ -2,17 +2,17 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from dumpd.controller.captures.catalog import PIN_FILE, refuse_symlinks
-from dumpd.controller.captures.foreign_reader import ForeignReader
 from dumpd.controller.captures.long_captures import state_if_long, totals_so_far
 from dumpd.core.errors import NotFoundError, UnreadableError
 from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
+from dumpd.store.comparison_inputs import folder_id
 from dumpd.store.folders import created
 from dumpd.store.format.files import rank_folders, read_versioned
 from dumpd.store.format.non_finite import statistics_of_number
@@ -20,9 +20,14 @@ from dumpd.store.format.records import MANIFEST_FILE, Entry, Manifest
 from dumpd.store.format.statistics import count_of, deviation
 from dumpd.store.missed import missed_after
 from dumpd.store.readers.interface import Stored
-from dumpd.store.readers.registry import needs_torch
-from dumpd.store.sides import folder_id
 from dumpd_client import CaptureInfo, TensorInfo, TensorPage
+
+
+def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
+    """The fields of `CaptureInfo` that come from the capture's own files."""
+    if (state := state_if_long(folder)) is None:
+        return _read_facts(folder, is_recording)
+    return _facts_so_far(folder) if is_recording else _cached_facts(folder, state)
 
 
 def describe_capture(
@@ -31,9 +36,9 @@ def describe_capture(
     *,
     is_recording: bool = False,
     follows_symlinks: bool = True,
-    foreign: ForeignReader | None = None,
+    read_facts: Callable[[Path, bool], dict[str, Any]] = facts_of,
 ) -> CaptureInfo:
-    """Without `foreign`, other tools' dumps are read in this process."""
+    """A capture that cannot be read is described as incomplete, so that it never fails a whole listing."""
     marks: dict[str, Any] = {"id": capture_id, "created": created(folder), "pinned": (folder / PIN_FILE).exists()}
     try:
         if not follows_symlinks:
@@ -42,18 +47,13 @@ def describe_capture(
             marks["folder_id"] = folder_id(folder)
         if missed := missed_after(folder):
             marks |= {"outdated": True, "successors": missed.successors}
-        if foreign is not None and needs_torch(folder):
-            facts = foreign.facts(folder)
-        elif (state := state_if_long(folder)) is None:
-            facts = facts_of(folder, is_recording)
-        else:
-            facts = _facts_so_far(folder, marks["created"]) if is_recording else _remembered_facts(folder, state)
+        facts = read_facts(folder, is_recording)
     except (UnreadableError, NotFoundError) as error:
         return CaptureInfo(status="incomplete", problems=[str(error)], **marks)
     return CaptureInfo(**facts, **marks)
 
 
-def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
+def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
     capture = Capture(folder)
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
@@ -72,12 +72,13 @@ def facts_of(folder: Path, is_recording: bool) -> dict[str, Any]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _remembered_facts(folder: Path, state: object) -> dict[str, Any]:
-    return facts_of(folder, is_recording=False)
+def _cached_facts(folder: Path, state: object) -> dict[str, Any]:
+    return _read_facts(folder, is_recording=False)
 
 
-def _facts_so_far(folder: Path, created: float) -> dict[str, Any]:
-    ranks, manifest = totals_so_far(folder, created), read_versioned(rank_folders(folder)[0] / MANIFEST_FILE, Manifest)
+def _facts_so_far(folder: Path) -> dict[str, Any]:
+    ranks = totals_so_far(folder, created(folder))
+    manifest = read_versioned(rank_folders(folder)[0] / MANIFEST_FILE, Manifest)
     return {
         "status": "recording",
         "steps": max(rank.steps for rank in ranks),

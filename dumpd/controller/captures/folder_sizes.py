@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from dumpd.controller.captures.catalog import PASSING_PREFIXES
+from dumpd.controller.captures.catalog import TRANSIENT_PREFIXES
 from dumpd.controller.state.database import STATE_FOLDER
 
 _SETTLED_SECONDS = 10.0
@@ -52,7 +52,7 @@ def _list(folder: str) -> tuple[int, list[str]]:
         for entry in entries:
             with contextlib.suppress(FileNotFoundError):
                 if entry.is_dir(follow_symlinks=False):
-                    folders += [] if entry.name.startswith(PASSING_PREFIXES) else [entry.path]
+                    folders += [] if entry.name.startswith(TRANSIENT_PREFIXES) else [entry.path]
                 else:
                     size += entry.stat(follow_symlinks=False).st_size
     return size, folders

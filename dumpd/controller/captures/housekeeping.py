@@ -13,24 +13,24 @@ from pydantic import BaseModel
 
 from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.captures.folder_sizes import FolderSizes
-from dumpd.controller.ranks.run import Run
 from dumpd.controller.state.database import Database
 from dumpd.controller.state.disk import DiskQueue
 from dumpd.core.errors import DumpdError, NoRoomError, StalledDiskError
 from dumpd.core.wording import size_in_words
+from dumpd.store.format.records import CaptureManifest
 from dumpd.store.space import require_room, spare_bytes
 
 logger = logging.getLogger("dumpd")
 
 
 @dataclass(frozen=True)
-class Limits:
+class StorageLimits:
     min_free_bytes: int
     quota_bytes: int | None = None
     retention_seconds: float | None = None
 
 
-class _Made(BaseModel):
+class _OwnCapture(BaseModel):
     """A capture that this controller made. No other is ever deleted unasked."""
 
     job: str
@@ -44,7 +44,7 @@ class _Made(BaseModel):
 
 
 class Housekeeping:
-    def __init__(self, catalog: Catalog, database: Database, limits: Limits, patience: float) -> None:
+    def __init__(self, catalog: Catalog, database: Database, limits: StorageLimits, timeout: float) -> None:
         self.limits = limits
         self.is_recording: Callable[[str], bool] = lambda capture: False
         self.fault: str | None = None
@@ -54,19 +54,21 @@ class Housekeeping:
         """Measured only where there is a quota."""
         self._catalog = catalog
         self._database = database
-        self._made = {made.id: made for made in database.load("captures", _Made)}
+        self._made = {made.id: made for made in database.load("captures", _OwnCapture)}
         self._spared: set[str] = set()
         self._has_grown = False
         self._sizes = FolderSizes()
-        self.disk = DiskQueue("housekeeping", patience)
+        self.disk = DiskQueue("housekeeping", timeout)
 
     @property
     def is_over_quota(self) -> bool:
         return self.used_bytes is not None and self.used_bytes >= (self.limits.quota_bytes or 0)
 
-    def adopt(self, run: Run) -> None:
-        self._made[run.id] = made = _Made.model_validate(run, from_attributes=True)
-        self._database.save("captures", run.id, made)
+    def adopt(self, job: str, name: str, manifest: CaptureManifest) -> None:
+        """Notes a capture that this controller has started, so that the quota and the retention time apply to it."""
+        made = _OwnCapture(job=job, name=name, token=manifest.token, created=manifest.created)
+        self._made[made.id] = made
+        self._database.save("captures", made.id, made)
         self._has_grown = True
 
     def token_of(self, capture: str) -> str | None:
@@ -125,35 +127,35 @@ class Housekeeping:
             self._has_grown, known = False, list(self._made.values())
             self._forget_all(await self.disk.now(lambda: _vanished(self._catalog.root, known)))
 
-    def _forget_all(self, gone: list[_Made]) -> None:
+    def _forget_all(self, gone: list[_OwnCapture]) -> None:
         for made in gone:
             # A new capture may have taken its name meanwhile.
             if self._made.get(made.id) is made and made.id not in self._spared:
                 self.forget(made.id)
 
-    def _deletable(self) -> list[_Made]:
+    def _deletable(self) -> list[_OwnCapture]:
         if not (self.limits.quota_bytes or self.limits.retention_seconds):
             return []
         return sorted((made for made in self._made.values() if not self.is_recording(made.id)), key=lambda m: m.created)
 
-    def _is_expired(self, made: _Made) -> bool:
+    def _is_expired(self, made: _OwnCapture) -> bool:
         return time.time() - made.created > (self.limits.retention_seconds or float("inf"))
 
-    async def _sweep(self, oldest_first: list[_Made], needed: int) -> None:
-        gone: list[_Made] = []
+    async def _sweep(self, oldest_first: list[_OwnCapture], needed: int) -> None:
+        gone: list[_OwnCapture] = []
         try:
             await self.disk.now(lambda: self._sweep_disk(oldest_first, needed, gone))
         finally:
             self._forget_all(list(gone))
 
-    def _sweep_disk(self, oldest_first: list[_Made], needed: int, gone: list[_Made]) -> None:
+    def _sweep_disk(self, oldest_first: list[_OwnCapture], needed: int, gone: list[_OwnCapture]) -> None:
         root, quota = self._catalog.root, self.limits.quota_bytes
         used = self._sizes.of_root(root) if quota else 0
         for made in oldest_first:
             is_in_the_way = quota is not None and quota < used + needed
             if is_in_the_way or self._is_expired(made):
                 with contextlib.suppress(DumpdError, OSError):  # It is pinned, being read, or not ours to delete.
-                    if self._catalog.charter(made.job, made.name, made.token):
+                    if self._catalog.manifest(made.job, made.name, made.token):
                         size = self._sizes.of(root / made.id)
                         self._catalog.delete(root / made.id)
                         used -= size
@@ -167,13 +169,13 @@ class Housekeeping:
         if quota is not None:
             _left_of(quota, used)
 
-    def _bytes_that_stay(self, deletable: list[_Made], few_enough: int) -> int:
+    def _bytes_that_stay(self, deletable: list[_OwnCapture], few_enough: int) -> int:
         used = self._sizes.of_root(self._catalog.root)
         for made in deletable:
             if used <= few_enough:
                 break
             with contextlib.suppress(DumpdError, OSError):
-                if self._catalog.charter(made.job, made.name, made.token):
+                if self._catalog.manifest(made.job, made.name, made.token):
                     with self._catalog.claim(self._catalog.root / made.id) as folder:
                         used -= self._sizes.of(folder)
         return used
@@ -188,7 +190,7 @@ def _left_of(quota: int, used: int) -> int:
     return quota - used
 
 
-def _vanished(root: Path, known: list[_Made]) -> list[_Made]:
+def _vanished(root: Path, known: list[_OwnCapture]) -> list[_OwnCapture]:
     """Those of a job whose folder cannot be listed just now are kept."""
     names: dict[str, set[str]] = {}
     for job in {made.job for made in known}:

@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import json
 import math
-import os
 import shutil
-import sys
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Mapping
@@ -17,19 +14,19 @@ from pydantic import BaseModel, Field
 
 from dumpd.comparator.measure.cores import allowed_cores
 from dumpd.comparator.model.options import Options
-from dumpd.controller.api.bodies import CompareBody
 from dumpd.controller.captures.catalog import Catalog
+from dumpd.controller.comparisons.bodies import CompareBody
 from dumpd.controller.comparisons.results import read_page, read_report
 from dumpd.controller.state.database import Database
 from dumpd.controller.state.retries import Retry
+from dumpd.controller.workers import Worker
 from dumpd.core.errors import ConflictError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.core.wording import listing, shortened
+from dumpd.store.comparison_inputs import ComparisonInput, check_inputs
 from dumpd.store.format.files import make_folder
-from dumpd.store.sides import Side, check_sides
 from dumpd_client import PendingComparison, RecordPage, Summary
 
 _WORKERS = min(4, allowed_cores())
-_MAX_LINE_BYTES = 2**28
 _MAX_RUNNING = 32
 _RESULTS_KEPT = 100
 
@@ -86,7 +83,7 @@ class Comparisons:
             }
             is_scan = body.baseline is None and body.reference is None
             if not (is_scan or self._started_by(retry)):
-                await asyncio.to_thread(self._check_sides, named, folders)
+                await asyncio.to_thread(self._check_inputs, named, folders)
             # Asked after the last wait, during which the first try may have started.
             if earlier := self._started_by(retry):
                 return earlier
@@ -159,9 +156,11 @@ class Comparisons:
                 return earlier.id
         return None
 
-    def _check_sides(self, named: dict[str, str], folders: dict[str, Path]) -> None:
+    def _check_inputs(self, named: dict[str, str], folders: dict[str, Path]) -> None:
         root = self._catalog.root
-        check_sides(**{key: Side.of(folders[key], by_job="/" not in name, root=root) for key, name in named.items()})
+        check_inputs(
+            **{key: ComparisonInput.of(folders[key], by_job="/" not in name, root=root) for key, name in named.items()}
+        )
 
     async def _finished(self, comparison_id: str) -> Summary:
         if isinstance(result := await self.result(comparison_id, 0), PendingComparison):
@@ -213,31 +212,15 @@ class Comparisons:
         self._database.save("comparisons", comparison.id, comparison)
 
     async def _work(self, comparison: _Comparison, task: dict[str, Any]) -> None:
-        pipe = asyncio.subprocess.PIPE
-        # Not in the user's folder, whose files would shadow modules, nor in reach of the terminal's Ctrl-C.
-        process = await asyncio.create_subprocess_exec(
-            *(sys.executable, "-m", "dumpd.controller.comparisons.worker"),
-            stdin=pipe,
-            stdout=pipe,
-            cwd=self._folder,
-            start_new_session=True,
-            limit=_MAX_LINE_BYTES,
-            env={**os.environ, "DUMPD_TOKEN": "", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-        )
+        worker = await Worker.start("dumpd.controller.comparisons.worker", self._folder)
         try:
-            assert process.stdin is not None
-            assert process.stdout is not None
-            process.stdin.write(json.dumps(task).encode() + b"\n")
-            async for line in process.stdout:
-                for key, value in json.loads(line).items() if line.endswith(b"\n") else ():
+            worker.send(task)
+            while update := await worker.receive():
+                for key, value in update.items():
                     setattr(comparison, key, value)
-            code = await process.wait()
-            if comparison.summary is None and comparison.error is None:
-                comparison.error = f"its worker exited with code {code}. If memory ran out, narrow it with a filter."
         finally:
-            if process.stdin is not None:
-                process.stdin.close()
-            if process.returncode is None:
-                with contextlib.suppress(ProcessLookupError):
-                    process.kill()
-                await process.wait()
+            await worker.stop()
+        if comparison.summary is None and comparison.error is None:
+            comparison.error = (
+                f"its worker exited with code {worker.exit_code}. If memory ran out, narrow it with a filter."
+            )

@@ -1,8 +1,7 @@
-"""One comparison or scan, in a process of its own. It reads its task on stdin, and reports on stdout in JSON Lines."""
+"""The worker process of one comparison or scan. It writes the records to a file, and replies with its progress."""
 
 import contextlib
 import json
-import os
 import sys
 import time
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from dumpd.comparator.measure.scheduler import open_executor
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Record
 from dumpd.comparator.pipeline.comparison import compare
-from dumpd.controller.leash import exit_with_parent
+from dumpd.controller.workers import reply, requests
 from dumpd.core.errors import DumpdError
 from dumpd.report.json_lines import json_line
 from dumpd.store.capture import load
@@ -30,18 +29,15 @@ _ELEMENT_BUDGET = 2**24
 
 
 def main() -> None:
-    os.nice(10)  # A sidecar shares its cores with the served model.
     collect_seldom()
-    task = json.loads(sys.stdin.readline())
-    exit_with_parent()
-    sys.stdout = sys.stderr  # A reference model may print, and the controller reads only reports.
+    task = next(requests())
     reported_at = 0.0
 
     def progress(fraction: float) -> None:
         nonlocal reported_at
         if time.monotonic() - reported_at > _PROGRESS_SECONDS:
             reported_at = time.monotonic()
-            _report(progress=fraction)
+            reply(progress=fraction)
 
     illustrator = Illustrator(None, _ELEMENT_BUDGET)
     try:
@@ -49,11 +45,11 @@ def main() -> None:
             for record in _records(task, progress, illustrator):
                 output.write(line := json_line(record))
         Path(task["figures"]).write_bytes(msgspec.json.encode(illustrator.figures))
-        _report(summary=json.loads(line))
+        reply(summary=json.loads(line))
     except BrokenPipeError:
         pass  # The controller has gone, and the work with it.
     except (DumpdError, OSError) as error:
-        _report(error=str(error))
+        reply(error=str(error))
 
 
 def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator) -> Iterator[Record]:
@@ -81,10 +77,6 @@ def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator)
         scratch=Path(task["scratch"]),
         illustrator=illustrator,
     )
-
-
-def _report(**news: Any) -> None:
-    print(json.dumps(news), file=sys.__stdout__, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable
 
 from dumpd.controller.ranks import lockstep
+from dumpd.controller.ranks.capture_run import CaptureRun, Member
 from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.ranks.roster import Rank, by_replica
-from dumpd.controller.ranks.run import Member, Run
 from dumpd.core.errors import ConflictError, DumpdError, SilentRanksError
 from dumpd.core.wording import numbered
 from dumpd.protocol.messages import SETTLE_SECONDS
@@ -34,24 +34,24 @@ class Arming:
         self._faults: dict[str, DumpdError] = {}
         self._steps_before: dict[str, int] = {}
 
-    async def muster(self) -> dict[str, Member]:
+    async def find_members(self) -> dict[str, Member]:
         """Find the ranks that can take part. It changes nothing, so a running capture survives a refusal."""
         ranks = [rank for rank in self._hub.roster.live(self._job) if self._settings.selects_rank(rank.identity.rank)]
         # One whose connection has closed is no longer a member, and its replica may be whole without it.
-        frozen = [rank for rank in await self._hub.roll_call(ranks) if rank.connected]
+        frozen = [rank for rank in await self._hub.sync(ranks) if rank.connected]
         self._replicas = by_replica([rank for rank in ranks if rank.connected])
         self._drop_silent(frozen)
         self._drop(lambda ranks: lockstep.membership_fault(ranks, self._settings))
-        self._steps_before = {rank.boot: rank.status.step for rank in self._ranks()}
+        self._steps_before = {rank.boot_id: rank.status.step for rank in self._ranks()}
         while waiting := [rank for ranks in self._replicas.values() if self._seems_idle(ranks) for rank in ranks]:
             await asyncio.sleep(_RECHECK_SECONDS)
-            self._drop_silent(await self._hub.roll_call(waiting))
-        return {rank.boot: Member(replica=rank.identity.replica, rank=rank.identity.rank) for rank in self._ranks()}
+            self._drop_silent(await self._hub.sync(waiting))
+        return {rank.boot_id: Member(replica=rank.identity.replica, rank=rank.identity.rank) for rank in self._ranks()}
 
-    async def arm_and_seal(self, run: Run) -> None:
+    async def arm_and_seal(self, run: CaptureRun) -> None:
         """The hub must already be giving out `run`'s orders."""
         try:
-            self._drop_silent(await self._hub.roll_call(self._ranks()))
+            self._drop_silent(await self._hub.sync(self._ranks()))
             self._drop(lambda ranks: _refusal(ranks, run) or lockstep.counter_fault(ranks, self._steps_before))
             self._leave_out_dropped(run)
             for replica, ranks in self._replicas.items():
@@ -59,12 +59,12 @@ class Arming:
                 run.starts[replica] = max(window.first for window in windows)
                 run.warnings += (warning for window in windows for warning in window.warnings)
             run.warnings = list(dict.fromkeys(run.warnings))
-            self._drop_silent(await self._hub.roll_call(self._ranks()))
+            self._drop_silent(await self._hub.sync(self._ranks()))
             self._drop(lambda ranks: _refusal(ranks, run))
         finally:
             self._leave_out_dropped(run)
         # So that ranks can tell the start of the caller's next request from the tail of the one before.
-        still = (rank.status for rank in self._ranks() if rank.status.step == self._steps_before[rank.boot])
+        still = (rank.status for rank in self._ranks() if rank.status.step == self._steps_before[rank.boot_id])
         await asyncio.sleep(
             max([0, *(SETTLE_SECONDS - each.quiet_seconds for each in still if each.step and each.quiet_seconds)])
         )
@@ -73,7 +73,9 @@ class Arming:
         return [rank for ranks in self._replicas.values() for rank in ranks]
 
     def _seems_idle(self, ranks: list[Rank]) -> bool:
-        return lockstep.is_undecided(ranks) and all(rank.status.step == self._steps_before[rank.boot] for rank in ranks)
+        return lockstep.is_undecided(ranks) and all(
+            rank.status.step == self._steps_before[rank.boot_id] for rank in ranks
+        )
 
     def _drop_silent(self, silent: list[Rank]) -> None:
         for replica, ranks in by_replica(silent).items():
@@ -90,13 +92,13 @@ class Arming:
             no_ranks = ConflictError("None of the ranks to capture is live. Start them, or change the `ranks` setting.")
             raise next(iter(self._faults.values()), no_ranks)
 
-    def _leave_out_dropped(self, run: Run) -> None:
+    def _leave_out_dropped(self, run: CaptureRun) -> None:
         while self._faults:
             replica, fault = self._faults.popitem()
             run.leave_out(replica, str(fault))
 
 
-def _refusal(ranks: list[Rank], run: Run) -> str | None:
+def _refusal(ranks: list[Rank], run: CaptureRun) -> str | None:
     for rank in ranks:
         window = rank.window(run.token)
         if window is None or window.failure:

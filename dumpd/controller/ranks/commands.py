@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from dumpd.controller.ranks.hub import Hub
-from dumpd.controller.ranks.jobs import Job, Jobs, latest
+from dumpd.controller.ranks.jobs import JobRecord, Jobs, latest
 from dumpd.controller.ranks.roster import by_replica
 from dumpd.controller.state.disk import DiskQueue
 from dumpd.controller.state.retries import Retry
@@ -42,7 +42,7 @@ class Replacing(Protocol):
     def freed(self, job: str, name: str) -> AbstractAsyncContextManager[None]: ...
 
 
-_Plan = Callable[[Job], Awaitable[_Change]]
+_Plan = Callable[[JobRecord], Awaitable[_Change]]
 
 
 class Commands:
@@ -68,7 +68,7 @@ class Commands:
     async def configure_each(
         self,
         job: str | None,
-        changes_for: Callable[[Job], Mapping[str, Any]],
+        changes_for: Callable[[JobRecord], Mapping[str, Any]],
         retry: Retry | None,
         replacing: Replacing | None,
         *,
@@ -76,25 +76,25 @@ class Commands:
     ) -> State:
         """For changes that depend on what a job's settings are once it is this command's turn."""
 
-        async def plan(job: Job) -> _Change:
+        async def plan(job: JobRecord) -> _Change:
             return await self._change(job, changes_for(job), once=False, replacing=replacing)
 
         return await self._apply(job, plan, retry, only_stops=False, enables=enables)
 
     async def reset(self, job: str | None, retry: Retry | None) -> State:
-        async def plan(job: Job) -> _Change:
+        async def plan(job: JobRecord) -> _Change:
             return _Change(Settings(), forget=True)
 
         return await self._apply(job, plan, retry, only_stops=True, enables=False)
 
-    def live_jobs(self, name: str | None) -> list[Job]:
+    def live_jobs(self, name: str | None) -> list[JobRecord]:
         """Raises where there is none, as a command does."""
         return self._targets(name, only_stops=False)
 
-    def _targets(self, name: str | None, only_stops: bool) -> list[Job]:
+    def _targets(self, name: str | None, only_stops: bool) -> list[JobRecord]:
         known = self._jobs.by_name
         if name is not None and name not in known:
-            raise no_such_job(name, known, self._how_to_attach([]) if self._hub.complaints or not known else "")
+            raise no_such_job(name, known, self._how_to_attach([]) if self._hub.rejections or not known else "")
         named = [job for _, job in sorted(known.items()) if name in (None, job.name)]
         if only_stops:
             return [job for job in named if name or job.settings.enable or self._roster.stoppable(job.name)]
@@ -103,14 +103,14 @@ class Commands:
             raise ConflictError(f"{who} live ranks. {self._how_to_attach(named)}")
         return targets
 
-    def _how_to_attach(self, jobs: list[Job]) -> str:
+    def _how_to_attach(self, jobs: list[JobRecord]) -> str:
         absences = [f"Job {job.name!r}, {absence}" for job in jobs for absence in self._absences(job)]
         address = self._hub.address.replace("//0.0.0.0:", "//THIS_HOST:").replace("[::]", "THIS_HOST")
         advice = f"{HOW_TO_ATTACH}, with DUMPD_CONTROLLER={address}."
-        return " ".join([*absences[:4], *(self._hub.complaints or [advice])])
+        return " ".join([*absences[:4], *(self._hub.rejections or [advice])])
 
     async def _change(
-        self, job: Job, changes: Mapping[str, Any], once: bool, replacing: Replacing | None = None
+        self, job: JobRecord, changes: Mapping[str, Any], once: bool, replacing: Replacing | None = None
     ) -> _Change:
         current = job.settings
         # Enabling during a counted capture asks for one that goes on, and with the settings that last.
@@ -148,7 +148,7 @@ class Commands:
     async def _apply(
         self, name: str | None, plan: _Plan, retry: Retry | None, *, only_stops: bool, enables: bool
     ) -> State:
-        def still_due(jobs: list[Job]) -> list[Job]:
+        def still_due(jobs: list[JobRecord]) -> list[JobRecord]:
             return [job for job in jobs if not (retry and retry.repeats(job.requests.get(retry.key)))]
 
         async def note_misses(takers: set[str]) -> None:
@@ -192,7 +192,7 @@ class Commands:
             raise type(next(iter(failed.values())))(" ".join(details))
         return self.state()
 
-    async def _carry_out(self, job: Job, change: _Change, retry: Retry | None) -> DumpdError | None:
+    async def _carry_out(self, job: JobRecord, change: _Change, retry: Retry | None) -> DumpdError | None:
         def remember() -> None:
             if retry is not None:
                 job.requests = latest({**job.requests, retry.key: retry.digest}, _REQUESTS_KEPT)
@@ -214,13 +214,13 @@ class Commands:
         self._jobs.save(job)
         return None
 
-    def _absences(self, job: Job) -> list[str]:
+    def _absences(self, job: JobRecord) -> list[str]:
         return [
             f"replica {replica}: {numbered('rank', [rank.identity.rank for rank in dead])} not answering."
             for replica, dead in by_replica([rank for rank in self._roster.of_job(job.name) if not rank.alive]).items()
         ]
 
-    def _state_of(self, job: Job) -> JobState:
+    def _state_of(self, job: JobRecord) -> JobState:
         ranks, place = self._roster.of_job(job.name), {"replica", "rank", "host", "parallel"}
         own = (warning for rank in ranks if rank.alive for warning in rank.status.warnings)
         return JobState(

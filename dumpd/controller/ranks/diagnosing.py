@@ -3,11 +3,12 @@
 import dataclasses
 import math
 import time
+from collections.abc import Callable
 
 from fastapi.concurrency import run_in_threadpool
 
 from dumpd.analysis.hangs.diagnosis import Diagnosis, Limits, Witness, diagnose
-from dumpd.controller.controller import Controller
+from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.ranks.inspection import NOT_CONNECTED, Inspection, missing_ranks
 from dumpd.controller.ranks.questions import Reply
 from dumpd.core.errors import DumpdError
@@ -24,15 +25,16 @@ _ENTRIES_IN_ALL, _FEWEST_ENTRIES = 50_000, 100
 """A large job's ranks each give less of their past, so that the controller's memory holds it."""
 
 
-async def watch(controller: Controller, job: str, limits: Limits) -> JobDiagnosis | None:
-    """None if the job has shut down meanwhile."""
-    hub, inspection = controller.hub, Inspection(controller)
+async def watch(
+    hub: Hub, inspection: Inspection, job: str, limits: Limits, is_closing: Callable[[], bool]
+) -> JobDiagnosis | None:
+    """Asks the ranks again and again, until it can judge. Returns None if the job has shut down meanwhile."""
 
     def is_whole() -> bool:
         return not missing_ranks(inspection.ranks(job))
 
     # After a start of either side, ranks connect one by one.
-    await hub.until(is_whole, min(_CONNECTING_SECONDS, hub.roster.patience))
+    await hub.until(is_whole, min(_CONNECTING_SECONDS, hub.roster.rank_timeout))
     ranks = inspection.ranks(job)
     depth = ActivityQuery(limit=max(_FEWEST_ENTRIES, _ENTRIES_IN_ALL // max(1, len(ranks))))
     absent = [Witness(*place, fault=NOT_CONNECTED, is_silent=True) for place in missing_ranks(ranks)]
@@ -52,7 +54,7 @@ async def watch(controller: Controller, job: str, limits: Limits) -> JobDiagnosi
         absent += (_witness(reply) for reply in replies if reply.is_silent)
         ranks = [reply.rank for reply in replies if not reply.is_silent]
         pause = max(_SECOND_LOOK_SECONDS, limits.stuck_after / _LOOKS_UNTIL_STUCK * (len(rounds) > 1))
-        if await hub.until(lambda: controller.is_closing, pause):
+        if await hub.until(is_closing, pause):
             raise DumpdError("The controller is shutting down. Ask again once it is back.")
 
 

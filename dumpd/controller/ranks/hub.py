@@ -35,20 +35,20 @@ from dumpd.protocol.topics import Arguments, Topic
 logger = logging.getLogger("dumpd")
 
 _TICK_SECONDS = HEARTBEAT_SECONDS / 2
-_COMPLAINT_SECONDS = 30.0
-_MAX_COMPLAINTS = 8
+_REJECTION_SECONDS = 30.0
+_MAX_REJECTIONS = 8
 _MESSAGES_A_TURN = 32
 _MAX_CHUNKS_IN_MEMORY = 256
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
 
 
 class Hub:
-    def __init__(self, host: str, port: int, patience: float, token: str | None) -> None:
-        self.roster = Roster(patience)
+    def __init__(self, host: str, port: int, rank_timeout: float, token: str | None) -> None:
+        self.roster = Roster(rank_timeout)
         self.desired_for: Callable[[Rank, int], Desired] = lambda rank, serial: Desired(serial=serial)
         self.on_change: Callable[[Rank | None], None] = lambda rank: None
         """Called with the rank that spoke, or with None as time passes."""
-        self.complaints: dict[str, float] = {}
+        self.rejections: dict[str, float] = {}
         """Why peers were turned away, and when that last happened."""
         # Counted from the clock, so that an agent's answer to an earlier controller is never taken for a new one.
         self._serial = time.time_ns() // 1000
@@ -90,14 +90,14 @@ class Hub:
         self._authenticator.stop()
         self._context.destroy(linger=0)
 
-    async def roll_call(self, ranks: list[Rank], timeout: float | None = None) -> list[Rank]:
+    async def sync(self, ranks: list[Rank], timeout: float | None = None) -> list[Rank]:
         """Send these ranks their desired state and wait for their answers. Returns those that gave none."""
         self._serial += 1
         serial = self._serial
         await self.publish(ranks)
         await self.until(
             lambda: all(rank.status.serial >= serial or not rank.alive for rank in ranks),
-            timeout or self.roster.patience,
+            timeout or self.roster.rank_timeout,
         )
         return [rank for rank in ranks if rank.status.serial < serial]
 
@@ -107,7 +107,7 @@ class Hub:
         """One reply for each rank, in their order. That of a rank which gave no answer says why."""
         with self._questions.posed(ranks, topic, arguments) as inquiry:
             await self.publish([rank for rank in ranks if rank.alive])
-            await self.until(inquiry.is_over, self.roster.patience)
+            await self.until(inquiry.is_over, self.roster.rank_timeout)
         # Not in asyncio's own threads, which a hung disk can use up.
         return await run_in_threadpool(inquiry.replies)
 
@@ -125,7 +125,7 @@ class Hub:
             desired = self.desired_for(rank, self._serial)
             if questions := self._questions.open_for(rank):
                 desired = desired.model_copy(update={"questions": questions})
-            rank.connected &= await self._send(bytes.fromhex(rank.boot), desired)
+            rank.connected &= await self._send(bytes.fromhex(rank.boot_id), desired)
 
     async def _send(self, peer: bytes, message: Desired | Receipt) -> bool:
         """False if the peer's connection has closed. A full queue loses nothing, since all is said again."""
@@ -155,7 +155,7 @@ class Hub:
                     self._chunks.add(task)
                     task.add_done_callback(self._chunks.discard)
             except ProtocolError as error:
-                self._complain(f"Ignoring an agent at {_address_of(message)}. {error}")
+                self._note_rejection(f"Ignoring an agent at {_address_of(message)}. {error}")
                 if isinstance(error, VersionError):
                     await self._send(sender.bytes, Desired(serial=self._serial))  # So that it can say so too.
             if count % _MESSAGES_A_TURN == 0:
@@ -166,25 +166,27 @@ class Hub:
             slept_at = time.monotonic()
             await asyncio.sleep(_TICK_SECONDS)
             if (overslept := time.monotonic() - slept_at - _TICK_SECONDS) > _TICK_SECONDS:
-                self.roster.excuse(overslept, time.monotonic())
+                self.roster.discount_pause(overslept, time.monotonic())
             # Sending is also how a closed connection comes to light.
             await self.publish(self.roster.to_address(time.monotonic()))
             self.roster.age(now := time.monotonic())
-            self.complaints = {text: at for text, at in self.complaints.items() if now - at < _COMPLAINT_SECONDS}
+            self.rejections = {text: at for text, at in self.rejections.items() if now - at < _REJECTION_SECONDS}
             self._notify(None)
 
     async def _watch_handshakes(self) -> None:
         while True:
             await self._failures.recv_multipart()
-            self._complain("An agent failed its handshake. Give the agents and the controller the same DUMPD_TOKEN.")
+            self._note_rejection(
+                "An agent failed its handshake. Give the agents and the controller the same DUMPD_TOKEN."
+            )
             await asyncio.sleep(0)
 
-    def _complain(self, complaint: str) -> None:
-        if complaint not in self.complaints:
-            if len(self.complaints) >= _MAX_COMPLAINTS:
+    def _note_rejection(self, reason: str) -> None:
+        if reason not in self.rejections:
+            if len(self.rejections) >= _MAX_REJECTIONS:
                 return
-            logger.warning("%s", complaint)
-        self.complaints[complaint] = time.monotonic()
+            logger.warning("%s", reason)
+        self.rejections[reason] = time.monotonic()
 
     def _notify(self, rank: Rank | None) -> None:
         try:

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dumpd.controller.controller import Controller
+from dumpd.controller.ranks.hub import Hub
+from dumpd.controller.ranks.jobs import Jobs
 from dumpd.controller.ranks.questions import Reply
 from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.core.errors import ConflictError
@@ -17,9 +18,9 @@ _MISSING_LISTED = 4096
 
 
 class Inspection:
-    def __init__(self, controller: Controller) -> None:
-        self._hub = controller.hub
-        self._jobs = controller.jobs
+    def __init__(self, hub: Hub, jobs: Jobs) -> None:
+        self._hub = hub
+        self._jobs = jobs
 
     def jobs(self, name: str | None) -> list[str]:
         """Unlike a command, a question also goes to a job whose ranks have all frozen or crashed."""

@@ -15,14 +15,14 @@ from pydantic import BaseModel
 from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.captures.housekeeping import Housekeeping
 from dumpd.controller.ranks.arming import Arming, silence_error
+from dumpd.controller.ranks.capture_run import CaptureRun
 from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.ranks.roster import Rank
-from dumpd.controller.ranks.run import Run
 from dumpd.controller.state.database import Database
 from dumpd.core.errors import DumpdError
 from dumpd.protocol.messages import REDIAL_SECONDS, Desired
 from dumpd.protocol.settings import Settings
-from dumpd.store.missed import Missed
+from dumpd.store.missed import MissedCommand
 
 logger = logging.getLogger("dumpd")
 
@@ -35,7 +35,7 @@ _SAVED_AT_ONCE = 32
 """A capture of more ranks is not written out for each that stops. After a restart, they say so again."""
 
 
-class Job(BaseModel):
+class JobRecord(BaseModel):
     name: str
     settings: Settings = Settings()
     returns_to: Settings | None = None
@@ -68,15 +68,15 @@ def latest(entries: dict[str, Value], count: int) -> dict[str, Value]:
 
 class Jobs:
     def __init__(self, hub: Hub, catalog: Catalog, database: Database, housekeeping: Housekeeping) -> None:
-        self.by_name = {job.name: job for job in database.load("jobs", Job)}
+        self.by_name = {job.name: job for job in database.load("jobs", JobRecord)}
         self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         """Held for the whole of a command on that job."""
         self._hub = hub
         self._catalog = catalog
         self._database = database
         self._housekeeping = housekeeping
-        self._sealed = {run.id: run for run in database.load("runs", Run) if run.job in self.by_name}
-        self._arming: dict[str, Run] = {}
+        self._sealed = {run.id: run for run in database.load("runs", CaptureRun) if run.job in self.by_name}
+        self._arming: dict[str, CaptureRun] = {}
         self._unsaved: set[str] = set()
         self._late_losses: dict[str, None] = {}
         self._started_at = time.monotonic()
@@ -98,7 +98,7 @@ class Jobs:
             return not run.capturing_replicas - run.spare_replicas(self._hub.roster.ranks)
         return capture not in self._arming and self.is_recording(capture)
 
-    def has_not_begun(self, job: Job) -> bool:
+    def has_not_begun(self, job: JobRecord) -> bool:
         """Whether every replica is armed, and still waits for the capture's first step."""
         run = self._sealed.get(job.capture or "")
         everyone = {rank.identity.replica for rank in self._hub.roster.live(job.name)}
@@ -108,37 +108,37 @@ class Jobs:
         is_on_disk = functools.partial(self._catalog.is_used, job, name)
         return self._has_run(f"{job}/{name}") or await self._database.disk.now(is_on_disk)
 
-    async def refresh(self, job: Job) -> None:
+    async def refresh(self, job: JobRecord) -> None:
         """A capture may have ended by itself a moment ago, which changes what a command means."""
         if job.settings.enable:
-            await self._hub.roll_call(self._hub.roster.live(job.name), _REFRESH_SECONDS)
+            await self._hub.sync(self._hub.roster.live(job.name), _REFRESH_SECONDS)
 
     async def start(
-        self, job: Job, settings: Settings, returns_to: Settings | None, on_start: Callable[[], None]
+        self, job: JobRecord, settings: Settings, returns_to: Settings | None, on_start: Callable[[], None]
     ) -> None:
         """End the job's capture, if it has one, and begin another. `on_start` changes the job in the same write."""
         arming = Arming(self._hub, job.name, settings)
-        members = await arming.muster()
+        members = await arming.find_members()
         await self._housekeeping.find_room(1)
         number = job.last_number if settings.name else await self._free_number(job)
         name = settings.name or f"c{number}"
-        run = Run(
+        run = CaptureRun(
             token=uuid.uuid4().hex,
             created=time.time(),
             job=job.name,
             name=name,
             folder=str(self._catalog.root / job.name / name),
             settings=settings,
-            patience=self._hub.roster.patience,
+            rank_timeout=self._hub.roster.rank_timeout,
             members=members,
         )
         try:
-            await self._database.disk.now(functools.partial(self._catalog.create, run))
+            await self._database.disk.now(functools.partial(self._catalog.create, run.job, name, run.manifest()))
             self.withdraw(job)
             self._arming[run.id] = run
             await arming.arm_and_seal(run)
         except DumpdError:
-            self._database.disk.later(functools.partial(self._catalog.abort, run))
+            self._database.disk.later(functools.partial(self._catalog.abort, run.job, name, run.token))
             raise
         else:
             self._sealed[run.id] = run
@@ -148,7 +148,7 @@ class Jobs:
             self._database.disk.later(functools.partial(self._catalog.set_missed, job.name, None))
             on_start()
             self._store(run)
-            self._housekeeping.adopt(run)
+            self._housekeeping.adopt(run.job, name, run.manifest())
             logger.info("%s started", run.id, extra={"capture": run.id})
             self._reconcile(None)
         finally:
@@ -156,41 +156,39 @@ class Jobs:
             await self._hub.publish(self._hub.roster.live(job.name))
         await self._housekeeping.make_room()
 
-    async def stop(self, job: Job, settings: Settings, *, forget: bool) -> None:
+    async def stop(self, job: JobRecord, settings: Settings, *, forget: bool) -> None:
         """End the job's capture, if it has one, and keep `settings` for the next."""
         self.withdraw(job)
         job.rest(settings)
         if forget:
             job.capture, job.warnings = None, []
         self.save(job)
-        if silent := [
-            rank for rank in await self._hub.roll_call(self._hub.roster.stoppable(job.name)) if rank.connected
-        ]:
+        if silent := [rank for rank in await self._hub.sync(self._hub.roster.stoppable(job.name)) if rank.connected]:
             raise silence_error(silent, "The other ranks have stopped, and it will stop as soon as it is reached.")
 
-    def withdraw(self, job: Job, problem: str | None = None) -> None:
+    def withdraw(self, job: JobRecord, problem: str | None = None) -> None:
         """Take back the order of the job's capture. Its ranks stop at the next message."""
         if (run := self._sealed.get(job.capture or "")) is not None and run.capturing_replicas:
             run.problems += [problem] if problem else []
             run.call_off(run.capturing_replicas)
             self._store(run)
 
-    def note_miss(self, job: Job, takers: set[str]) -> None:
+    def note_miss(self, job: JobRecord, takers: set[str]) -> None:
         """It was told to capture and did not, so its newest capture is no longer the one that its name suggests."""
         successors = set() if job.captured_beside is None else takers - job.captured_beside
         if job.missed_to is None or not successors <= job.missed_to:
             job.missed_to = successors | (job.missed_to or set())
-            missed = Missed(time.time(), sorted(job.missed_to))
+            missed = MissedCommand(time.time(), sorted(job.missed_to))
             self._database.disk.later(functools.partial(self._catalog.set_missed, job.name, missed))
             self.save(job)
 
-    def save(self, job: Job) -> None:
+    def save(self, job: JobRecord) -> None:
         self._database.save("jobs", job.name, job)
 
     def _has_run(self, capture: str) -> bool:
         return capture in self._sealed or capture in self._arming
 
-    async def _free_number(self, job: Job) -> int:
+    async def _free_number(self, job: JobRecord) -> int:
         numbers = itertools.count(job.last_number + 1)
         while await self.is_used(job.name, f"c{(number := next(numbers))}"):
             pass
@@ -198,7 +196,7 @@ class Jobs:
 
     def _desired_for(self, rank: Rank, serial: int) -> Desired:
         runs = [*self._arming.values(), *reversed(self._sealed.values())]
-        order = next((order for run in runs if (order := run.order_for(rank.boot))), None)
+        order = next((order for run in runs if (order := run.order_for(rank.boot_id))), None)
         job = self.by_name.get(rank.identity.job)
         stopped = (
             [token for token, replicas in job.called_off.items() if rank.identity.replica in replicas] if job else []
@@ -207,26 +205,26 @@ class Jobs:
 
     def _reconcile(self, rank: Rank | None) -> None:
         if rank is not None and (name := rank.identity.job) not in self.by_name:
-            self.by_name[name] = Job(name=name)
+            self.by_name[name] = JobRecord(name=name)
             self.save(self.by_name[name])
         if rank is not None:
             self._take_late_losses(rank)
         # After a restart, a capture's ranks need time to connect again.
-        unknown_is_gone = time.monotonic() - self._started_at > self._hub.roster.patience + REDIAL_SECONDS
+        unknown_is_gone = time.monotonic() - self._started_at > self._hub.roster.rank_timeout + REDIAL_SECONDS
         for run in list(self._sealed.values()):
             if rank is None:
                 changed = run.observe(self._hub.roster.ranks, time.time(), unknown_is_gone=unknown_is_gone)
                 if changed or run.id in self._unsaved:
                     self._store(run)
             # Going through every member at each one's heartbeat would take the square of their number.
-            elif _has_stopped(rank, run) and run.observe({rank.boot: rank}, time.time(), unknown_is_gone=False):
+            elif _has_stopped(rank, run) and run.observe({rank.boot_id: rank}, time.time(), unknown_is_gone=False):
                 self._store(run, may_wait=len(run.members) > _SAVED_AT_ONCE)
 
     def _take_late_losses(self, rank: Rank) -> None:
         """A rank repeats them in every report, long after the capture has ended."""
         job = rank.identity.job
         for window in rank.status.windows:
-            if window.late and (key := f"{rank.boot}/{window.token}") not in self._late_losses:
+            if window.late and (key := f"{rank.boot_id}/{window.token}") not in self._late_losses:
                 self._late_losses = latest({**self._late_losses, key: None}, _LATE_LOSSES_KEPT)
                 problem = f"replica {rank.identity.replica}: {window.late[:1000]}"
                 if (run := self._sealed.get(f"{job}/{window.name}")) is not None and run.token == window.token:
@@ -234,7 +232,7 @@ class Jobs:
                 add = functools.partial(self._catalog.add_problem, job, window.name, window.token, problem)
                 self._database.disk.later(add)
 
-    def _store(self, run: Run, *, may_wait: bool = False) -> None:
+    def _store(self, run: CaptureRun, *, may_wait: bool = False) -> None:
         """With `may_wait`, the database learns of it at the next tick."""
         job = self.by_name[run.job]
         if run.called_off:
@@ -255,12 +253,12 @@ class Jobs:
         else:
             self._database.save("runs", run.id, run)
         if run.problems:
-            self._database.disk.later(functools.partial(self._catalog.amend, run.model_copy(deep=True)))
+            self._database.disk.later(functools.partial(self._catalog.update, run.job, run.name, run.manifest()))
 
 
-def _has_stopped(rank: Rank, run: Run) -> bool:
+def _has_stopped(rank: Rank, run: CaptureRun) -> bool:
     """Whether it is a member that no longer captures, and that the run still waits for."""
-    member, window = run.members.get(rank.boot), rank.window(run.token)
+    member, window = run.members.get(rank.boot_id), rank.window(run.token)
     if member is None or not member.writing:
         return False
     return rank.gone or window is None or window.phase == "done" or (window.phase == "flushing" and member.capturing)

@@ -40,7 +40,7 @@ def counter_fault(ranks: list[Rank], steps_before: dict[str, int]) -> str | None
     """`steps_before` holds each rank's counter from a roll call that ended before the latest began."""
     steps = [rank.status.step for rank in ranks]
     differ_at_rest = len(set(steps)) > 1 and _quiet(ranks) >= IDLE_SECONDS
-    if differ_at_rest or max(steps_before[rank.boot] for rank in ranks) > min(steps) + _PIPELINE_DEPTH:
+    if differ_at_rest or max(steps_before[rank.boot_id] for rank in ranks) > min(steps) + _PIPELINE_DEPTH:
         counters = listing(f"rank {rank.identity.rank} is at step {rank.status.step}" for rank in ranks)
         return f"its ranks do not step together: {counters}. {_SAME_POINT} If it hangs, run `dumpd diagnose`."
     return None

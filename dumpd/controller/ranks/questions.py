@@ -31,27 +31,27 @@ class Inquiry(Generic[Result]):
 
     def __init__(self, ranks: list[Rank], question: Question, kind: type[Result]) -> None:
         self.question = question
-        self.awaited = {rank.boot for rank in ranks}
+        self.awaited = {rank.boot_id for rank in ranks}
         self._ranks = ranks
         self._kind = kind
         self._asked_at = time.time()
         self._answers: dict[str, tuple[Answer, bytes, float]] = {}
 
-    def hear(self, boot: str, answer: Answer, packed: bytes) -> None:
-        if boot in self.awaited:
-            self.awaited.remove(boot)
-            self._answers[boot] = answer, packed, time.time()
+    def hear(self, boot_id: str, answer: Answer, packed: bytes) -> None:
+        if boot_id in self.awaited:
+            self.awaited.remove(boot_id)
+            self._answers[boot_id] = answer, packed, time.time()
 
     def is_over(self) -> bool:
-        return not any(rank.alive and rank.boot in self.awaited for rank in self._ranks)
+        return not any(rank.alive and rank.boot_id in self.awaited for rank in self._ranks)
 
     def replies(self) -> list[Reply[Result]]:
         return [self._reply(rank) for rank in self._ranks]
 
     def _reply(self, rank: Rank) -> Reply[Result]:
-        if rank.boot not in self._answers:
+        if rank.boot_id not in self._answers:
             return Reply(rank, fault=explain_silence(rank), is_silent=True)
-        answer, packed, received_at = self._answers[rank.boot]
+        answer, packed, received_at = self._answers[rank.boot_id]
         if answer.failure is not None:
             return Reply(rank, fault=answer.failure)
         try:
@@ -80,13 +80,13 @@ class Questions:
         """The oldest of each topic, so that they fit into a message and a topic that blocks hides no other."""
         by_topic: dict[str, list[Question]] = {}
         for inquiry in self._open.values():
-            if rank.boot in inquiry.awaited:
+            if rank.boot_id in inquiry.awaited:
                 by_topic.setdefault(inquiry.question.topic, []).append(inquiry.question)
         return [question for questions in by_topic.values() for question in questions[:_MAX_IN_ONE_MESSAGE]]
 
-    def hear(self, boot: str, answer: Answer, packed: bytes) -> None:
+    def hear(self, boot_id: str, answer: Answer, packed: bytes) -> None:
         if (inquiry := self._open.get(answer.question)) is not None:
-            inquiry.hear(boot, answer, packed)
+            inquiry.hear(boot_id, answer, packed)
 
 
 def explain_silence(rank: Rank) -> str:

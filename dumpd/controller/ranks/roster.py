@@ -12,7 +12,7 @@ _PROBE_SECONDS = 300.0
 
 @dataclass(eq=False)
 class Rank:
-    boot: str
+    boot_id: str
     """Its socket's id, which a restarted rank does not share with its predecessor."""
     status: Status
     heard_at: float
@@ -40,13 +40,13 @@ class Rank:
 
 
 class Roster:
-    def __init__(self, patience: float) -> None:
-        self.patience = patience
+    def __init__(self, rank_timeout: float) -> None:
+        self.rank_timeout = rank_timeout
         self.ranks: dict[str, Rank] = {}
 
-    def hear(self, boot: str, status: Status, now: float) -> Rank:
-        is_new = boot not in self.ranks
-        rank = self.ranks.setdefault(boot, Rank(boot, status, now, now))
+    def hear(self, boot_id: str, status: Status, now: float) -> Rank:
+        is_new = boot_id not in self.ranks
+        rank = self.ranks.setdefault(boot_id, Rank(boot_id, status, now, now))
         rank.status, rank.heard_at, rank.silent = status, now, False
         rank.connected, rank.gone = not status.leaving, status.leaving
         if is_new and not all(other.alive for other in self.ranks.values()):
@@ -56,11 +56,11 @@ class Roster:
     def age(self, now: float) -> None:
         for rank in list(self.ranks.values()):
             silence = now - rank.heard_at
-            rank.silent = silence > self.patience
+            rank.silent = silence > self.rank_timeout
             rank.gone |= not rank.alive and silence > _RECONNECT_SECONDS
             # A frozen rank keeps its connection, and its job must not turn healthy by forgetting it.
             if silence > _FORGET_SECONDS and not rank.connected:
-                self.ranks.pop(rank.boot, None)
+                self.ranks.pop(rank.boot_id, None)
         # A successor may have come while the rank still passed for alive.
         self._forget_replaced([rank for rank in self.ranks.values() if rank.gone])
 
@@ -71,7 +71,7 @@ class Roster:
             rank.addressed_at = now
         return [rank for rank in due if rank.connected]
 
-    def excuse(self, seconds: float, now: float) -> None:
+    def discount_pause(self, seconds: float, now: float) -> None:
         """The controller itself was held up that long, so that much silence is not the ranks'."""
         for rank in self.ranks.values():
             rank.heard_at = min(now, rank.heard_at + seconds)
@@ -101,7 +101,7 @@ class Roster:
             for rank in (rank for rank in dead if rank.identity.job == job):
                 replica = rank.identity.replica
                 if (replica, rank.identity.rank) in places or (replica not in replicas and newest >= rank.heard_at):
-                    del self.ranks[rank.boot]
+                    del self.ranks[rank.boot_id]
 
 
 def by_replica(ranks: list[Rank]) -> dict[str, list[Rank]]:

@@ -34,10 +34,12 @@ _SETUP = (
 class Database:
     """Read once at the start. Writes are queued, and one that fails is held and tried again."""
 
-    def __init__(self, root: Path, patience: float) -> None:
+    def __init__(self, root: Path, timeout: float) -> None:
         self.folder = root / STATE_FOLDER
         self.fault: str | None = None
         """Why the latest changes are not on the disk."""
+        self.loss: str | None = None
+        """What was lost because the file was damaged. It is shown for as long as this controller runs."""
         self._connection: sqlite3.Connection | None = None
         self._unwritten: dict[tuple[Table, str], str | None] = {}
         """Each row's document, or None to delete it. Only the disk's thread touches this."""
@@ -62,7 +64,7 @@ class Database:
             raise
         self.was_read = self._connection is not None
         """If not, the file may list what `load` does not."""
-        self.disk = DiskQueue("state", patience)
+        self.disk = DiskQueue("state", timeout)
 
     def load(self, table: Table, kind: type[Row]) -> list[Row]:
         connection, rows = self._connection, []
@@ -100,7 +102,7 @@ class Database:
 
     def _flush(self) -> None:
         try:
-            self._connection = self._connection or _open_or_replace(self.folder / "state.db")
+            self._connection = self._connection or self._open_or_replace(self.folder / "state.db")
             if not self._has_tables:
                 self._connection.executescript(_SETUP)
                 self._has_tables = True
@@ -122,18 +124,21 @@ class Database:
                 logger.warning("%s", fault)
             self.fault, self._is_retry_due = fault, True
 
-
-def _open_or_replace(path: Path) -> sqlite3.Connection:
-    """A controller that cannot start cannot stop a capture or delete one, and captures do not need the database."""
-    try:
-        return _open(path)
-    except sqlite3.OperationalError:
-        raise
-    except sqlite3.DatabaseError as error:
-        aside = path.replace(path.with_suffix(".damaged"))
-        path.with_suffix(".db-wal").unlink(missing_ok=True)
-        logger.warning("The database is damaged (%s). It is now %s, and all settings are reset.", error, aside)
-        return _open(path)
+    def _open_or_replace(self, path: Path) -> sqlite3.Connection:
+        """Sets a damaged file aside. Captures do not need it, and the controller must start to stop or delete them."""
+        try:
+            return _open(path)
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError as error:
+            aside = path.replace(path.with_suffix(".damaged"))
+            path.with_suffix(".db-wal").unlink(missing_ok=True)
+            self.loss = (
+                f"The database was damaged ({error}), and is kept as {aside}. Settings and comparisons' results "
+                "were lost, and earlier captures are no longer deleted for the quota or the retention time."
+            )
+            logger.warning("%s", self.loss)
+            return _open(path)
 
 
 def _open(path: Path) -> sqlite3.Connection:

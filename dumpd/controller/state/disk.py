@@ -18,15 +18,15 @@ _CATCH_UP_SECONDS = 1.0
 class DiskQueue:
     """One thread that works in order. On a disk that hangs, it is the only one that is lost."""
 
-    def __init__(self, name: str, patience: float) -> None:
-        self._patience = patience
+    def __init__(self, name: str, timeout: float) -> None:
+        self._timeout = timeout
         self._thread = ThreadPoolExecutor(1, f"dumpd-{name}")
 
     def later(self, work: Callable[[], object]) -> None:
         self._thread.submit(work).add_done_callback(_log_failure)
 
     async def now(self, work: Callable[[], Result], timeout: float | None = None) -> Result:
-        timeout = timeout or self._patience
+        timeout = timeout or self._timeout
         try:
             return await asyncio.wait_for(asyncio.wrap_future(self._thread.submit(work)), timeout)
         except asyncio.TimeoutError:

@@ -48,7 +48,7 @@ class _Formatter(logging.Formatter):
         return value.replace(self._token, "[token]") if self._token and isinstance(value, str) else value
 
 
-class _Handover(QueueHandler):
+class _BoundedQueueHandler(QueueHandler):
     def prepare(self, record: logging.LogRecord) -> logging.LogRecord:
         return logging.makeLogRecord({"msg": self.format(copy.copy(record))})
 
@@ -76,14 +76,14 @@ def auditing_to(path: Path, token: str | None) -> Iterator[None]:
 @contextlib.contextmanager
 def _writing(logger: logging.Logger, target: logging.Handler, formatter: logging.Formatter) -> Iterator[None]:
     lines: queue.SimpleQueue[logging.LogRecord] = queue.SimpleQueue()
-    handover, listener = _Handover(lines), QueueListener(lines, target)
-    handover.setFormatter(formatter)
-    logger.addHandler(handover)
+    handler, listener = _BoundedQueueHandler(lines), QueueListener(lines, target)
+    handler.setFormatter(formatter)
+    logger.addHandler(handler)
     listener.start()
     try:
         yield
     finally:
-        logger.removeHandler(handover)
+        logger.removeHandler(handler)
         listener.stop()
         with contextlib.suppress(OSError):
             target.close()

@@ -28,9 +28,9 @@ class SharedFile:
     @property
     def is_due(self) -> bool:
         now = time.monotonic()
-        patience = min(max(_SECONDS[0], _SHARE_OF_AGE * (now - self._began)), _SECONDS[1])
+        interval = min(max(_SECONDS[0], _SHARE_OF_AGE * (now - self._began)), _SECONDS[1])
         is_full = self.bytes >= _MAX_BYTES or len(self.lines) >= _MAX_LINES
-        return bool(self.lines) and (is_full or now - self._emptied >= patience)
+        return bool(self.lines) and (is_full or now - self._emptied >= interval)
 
     def add_items(self, segment: Segment, items: Sequence[Item]) -> None:
         for entry, data in items:

@@ -68,14 +68,17 @@ def test_the_client_finds_the_token_and_never_shows_it(guarded, tmp_path, monkey
     monkeypatch.setenv("DUMPD_TOKEN_FILE", str(file := tmp_path / "token"))
     with pytest.raises(DumpClientError, match="cannot be read"):
         DumpClient(guarded.url)
+    file.write_text(TOKEN, "utf-16")
+    with pytest.raises(DumpClientError, match="is not UTF-8"):
+        DumpClient(guarded.url)
     file.write_text(f"{TOKEN}\r\n", "utf-8-sig")
     assert DumpClient(guarded.url).captures(job="none") == []
 
 
-@pytest.mark.parametrize("content", ["", "two words", None])
+@pytest.mark.parametrize("content", [b"", b"two words", TOKEN.encode("utf-16"), None])
 def test_a_token_file_that_holds_no_token_does_not_start_an_open_controller(tmp_path, content):
     if content is not None:
-        (tmp_path / "token").write_text(content)
+        (tmp_path / "token").write_bytes(content)
     done = run_dumpd("serve", "--dir", tmp_path, "--port", 0, "--agent-port", 0, DUMPD_TOKEN_FILE=tmp_path / "token")
     assert (done.returncode, done.stderr.startswith("dumpd: DUMPD_TOKEN_FILE")) == (2, True)
 

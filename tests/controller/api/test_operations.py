@@ -93,8 +93,8 @@ def test_an_agent_of_another_protocol_is_named_in_the_state_and_told_so(own_cont
 
 def test_an_agent_says_that_its_controller_does_not_fit(stand_in, caplog):
     agent = dumpd.attach(model := mlp(), controller=stand_in.last_endpoint.decode())
-    boot, _ = stand_in.recv_multipart()
-    stand_in.send_multipart([boot, b'{"protocol": 2, "release": "9.0"}'])
+    boot_id, _ = stand_in.recv_multipart()
+    stand_in.send_multipart([boot_id, b'{"protocol": 2, "release": "9.0"}'])
     wait_until(lambda: "ignores the controller. It runs dumpd '9.0', which speaks protocol 2" in caplog.text)
     assert model(torch.ones(4)).shape == (4,)
     agent.detach()
@@ -102,9 +102,9 @@ def test_an_agent_says_that_its_controller_does_not_fit(stand_in, caplog):
 
 def test_an_agent_refuses_a_capture_with_a_setting_that_it_does_not_know(stand_in):
     agent = dumpd.attach(_model := mlp(), controller=stand_in.last_endpoint.decode())
-    boot, _ = stand_in.recv_multipart()
+    boot_id, _ = stand_in.recv_multipart()
     order = Order(token="t", name="c1", folder="none", settings={"enable": True, "later": 1}, seal_within=4)
-    stand_in.send_multipart([boot, Desired(serial=1, order=order).encode()])
+    stand_in.send_multipart([boot_id, Desired(serial=1, order=order).encode()])
     (window,) = wait_until(lambda: decode(Status, stand_in.recv_multipart()[1]).windows)
     assert "which has no setting later. Install the same release" in window.failure
     agent.detach()

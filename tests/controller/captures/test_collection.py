@@ -89,12 +89,12 @@ def test_a_capture_that_the_controller_refuses_holds_up_no_other(controller, tmp
     monkeypatch.setenv("DUMPD_DIR", str(tmp_path))
     job = controller.attach(model := torch.nn.Identity())
     controller.client.step(job=job)
-    whole = (charter := controller.folder / job / "c1" / "capture.json").read_bytes()
-    charter.write_text("damaged")
+    whole = (manifest := controller.folder / job / "c1" / "capture.json").read_bytes()
+    manifest.write_text("damaged")
     model(torch.tensor(1))
     controller.client.step(job=job)
     model(torch.tensor(2))
 
     assert controller.finished(f"{job}/c2").tensor("output") == 2
-    charter.write_bytes(whole)
+    manifest.write_bytes(whole)
     assert controller.finished(f"{job}/c1").tensor("output") == 1

@@ -7,10 +7,9 @@ import shutil
 from pydantic import BaseModel
 
 from dumpd.controller.captures.catalog import Catalog
-from dumpd.controller.captures.housekeeping import Housekeeping, Limits
-from dumpd.controller.ranks.run import Run
+from dumpd.controller.captures.housekeeping import Housekeeping, StorageLimits
 from dumpd.controller.state.database import Database
-from dumpd.protocol.settings import Settings
+from dumpd.store.format.records import CaptureManifest
 
 
 class Row(BaseModel):
@@ -20,12 +19,11 @@ class Row(BaseModel):
 
 def test_captures_that_others_deleted_are_forgotten_and_those_out_of_reach_are_not(tmp_path):
     def make(job, name):
-        place = {"job": job, "name": name, "folder": str(tmp_path / job / name)}
-        catalog.create(run := Run(token=name, created=0, settings=Settings(), patience=60, members={}, **place))
-        house.adopt(run)
+        catalog.create(job, name, manifest := CaptureManifest(1, name, 0, {}, []))
+        house.adopt(job, name, manifest)
 
     with contextlib.closing(Database(tmp_path, 60)) as database:
-        house = Housekeeping(catalog := Catalog(tmp_path), database, Limits(min_free_bytes=0), 60)
+        house = Housekeeping(catalog := Catalog(tmp_path), database, StorageLimits(min_free_bytes=0), 60)
         for job in ("thinned", "removed", "unlistable"):
             make(job, "c1")
             make(job, "c2")

@@ -40,7 +40,7 @@ def stuck(controller):
 
 def workers(controller):
     children = psutil.Process(controller.process.pid).children()
-    return [child for child in children if "dumpd.controller.captures.foreign_worker" not in child.cmdline()]
+    return [child for child in children if "dumpd.controller.captures.reading_worker" not in child.cmdline()]
 
 
 def test_compare_right_after_the_last_request(controller, jobs):

@@ -130,8 +130,10 @@ def test_settings_made_while_idle_hold_for_the_next_capture(controller):
         ("/configure", b'{"filter": "\\ud800"}', 400, "not valid JSON"),
         ("/configure", b'{"max_seconds": NaN}', 400, "finite"),
         ("/configure", b"[]", 400, "JSON object"),
-        pytest.param("/configure", b"[" * 60_000, 400, "nested too deep", id="deep"),
-        pytest.param("/configure", b'{"ranks":' + b"[" * 20 + b"]" * 20 + b"}", 400, "nested too deep", id="nested"),
+        pytest.param("/configure", b"[" * 60_000, 400, "not valid JSON: recursion limit", id="deep"),
+        pytest.param(
+            "/configure", b'{"ranks":' + b"[" * 190 + b"]" * 190 + b"}", 400, "'ranks.0' cannot be", id="nested"
+        ),
         pytest.param("/configure", b" " * 70_000, 413, "larger than 65,536 bytes", id="large"),
         ("/configure", {"filter": 'search("(a{1000}){1000}", name)'}, 400, "repeats too often"),
     ],

@@ -10,7 +10,7 @@ def status(replica):
 
 
 def test_a_frozen_rank_is_remembered_until_its_connection_closes():
-    roster = Roster(patience=10)
+    roster = Roster(rank_timeout=10)
     roster.hear("serving", status("a"), 0)
     frozen = roster.hear("frozen", status("b"), 1)
     roster.hear("serving", status("a"), 3600)
@@ -20,4 +20,4 @@ def test_a_frozen_rank_is_remembered_until_its_connection_closes():
 
     frozen.connected = False
     roster.age(3602)
-    assert [rank.boot for rank in roster.of_job("job")] == ["serving"]
+    assert [rank.boot_id for rank in roster.of_job("job")] == ["serving"]

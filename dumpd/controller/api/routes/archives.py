@@ -10,12 +10,10 @@ from fastapi.responses import StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from dumpd.controller.api.bodies import declared_length
-from dumpd.controller.api.routes.parameters import Wait
-from dumpd.controller.captures.descriptions import describe_capture
+from dumpd.controller.api.parameters import Wait
 from dumpd.controller.controller import Controller
 from dumpd.core.errors import ConflictError, InvalidValueError
 from dumpd.store import archive
-from dumpd.store.readers.registry import needs_torch
 from dumpd.store.space import bytes_under
 from dumpd_client import CaptureInfo
 
@@ -67,11 +65,11 @@ def archive_routes(controller: Controller) -> APIRouter:
             await asyncio.to_thread(receive, _BlockingBody(request), folder, room, asyncio.get_running_loop())
             housekeeping.forget(f"{job}/{name}")
             await housekeeping.make_room()
-        return await asyncio.to_thread(describe_capture, folder, f"{job}/{name}", foreign=controller.foreign)
+        return await asyncio.to_thread(controller.reading.describe, folder, f"{job}/{name}")
 
     def receive(body: _BlockingBody, folder: Path, room: int, loop: asyncio.AbstractEventLoop) -> None:
         with archive.staged(body.read, folder, room, catalog.root) as incoming:
-            (controller.foreign.check if needs_torch(incoming) else archive.check_capture)(incoming)
+            controller.reading.check(incoming)
             # What would have given way may have been pinned or opened while the archive arrived.
             size = bytes_under(incoming)
             if size > (room := asyncio.run_coroutine_threadsafe(housekeeping.find_quota(size), loop).result()):

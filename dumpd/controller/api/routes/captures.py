@@ -1,14 +1,11 @@
 import asyncio
-import functools
 from pathlib import Path
 
 from fastapi import APIRouter
 
-from dumpd.controller.api.routes.parameters import Limit, MaxSteps, Offset, Wait
-from dumpd.controller.captures.descriptions import describe_capture, list_tensors
+from dumpd.controller.api.parameters import Limit, MaxSteps, Offset, Wait
 from dumpd.controller.controller import Controller
 from dumpd.core.errors import ConflictError
-from dumpd.store.readers.registry import needs_torch
 from dumpd_client import CaptureInfo, TensorPage
 from dumpd_client._models import CaptureList
 
@@ -21,8 +18,7 @@ def capture_routes(controller: Controller) -> APIRouter:
         await controller.wait(lambda: not any(map(jobs.is_recording, ids)), wait)
         # Asked before the files are read, so that a capture which ends meanwhile is not called incomplete.
         known = [(folder, id_, jobs.is_recording(id_)) for folder, id_ in zip(folders, ids, strict=True)]
-        describe = functools.partial(describe_capture, follows_symlinks=False, foreign=controller.foreign)
-        return await asyncio.to_thread(lambda: [describe(*each[:2], is_recording=each[2]) for each in known])
+        return await asyncio.to_thread(lambda: [controller.reading.describe(*each) for each in known])
 
     @router.get("")
     async def list_captures(job: str | None = None, wait: Wait = 0) -> CaptureList:
@@ -39,7 +35,7 @@ def capture_routes(controller: Controller) -> APIRouter:
         """Delete a capture's files, unless it is running, pinned or being read."""
         capture = f"{job}/{name}"
         folder = await asyncio.to_thread(catalog.resolve, capture)
-        await controller.until_written(capture, controller.hub.roster.patience)
+        await controller.until_written(capture, controller.hub.roster.rank_timeout)
         # One whose files are held up, as by a full disk, must not be kept from making room.
         if jobs.is_recording(capture) and not jobs.is_finishing(capture):
             raise ConflictError(f"{capture} is still recording. Disable it first.")
@@ -65,7 +61,6 @@ def capture_routes(controller: Controller) -> APIRouter:
     ) -> TensorPage:
         """Names, shapes, dtypes and statistics. `filter` is in the capture filter's language."""
         with catalog.borrow(f"{job}/{name}") as folder:
-            read = controller.foreign.tensors if needs_torch(folder) else list_tensors
-            return read(folder, filter, offset, limit, max_steps)
+            return controller.reading.tensors(folder, filter, offset, limit, max_steps)
 
     return router

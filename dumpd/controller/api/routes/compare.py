@@ -4,8 +4,9 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import HTMLResponse
 
 from dumpd.comparator.model.records import Status
-from dumpd.controller.api.bodies import CompareBody, ScanBody, documented, read_body
-from dumpd.controller.api.routes.parameters import Limit, Offset, RetryKey, Wait
+from dumpd.controller.api.bodies import documented, read_body
+from dumpd.controller.api.parameters import Limit, Offset, RetryKey, Wait
+from dumpd.controller.comparisons.bodies import CompareBody, ScanBody
 from dumpd.controller.controller import Controller
 from dumpd.controller.state.retries import Retry
 from dumpd_client import PendingComparison, RecordPage, Summary

@@ -1,7 +1,7 @@
 from fastapi import APIRouter, Request
 
 from dumpd.controller.api.bodies import ConfigureBody, JobBody, StepBody, documented, read_body
-from dumpd.controller.api.routes.parameters import RetryKey
+from dumpd.controller.api.parameters import RetryKey
 from dumpd.controller.controller import Controller
 from dumpd.controller.state.retries import Retry
 from dumpd_client import State

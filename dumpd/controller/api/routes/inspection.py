@@ -5,7 +5,7 @@ from fastapi import APIRouter, Query
 from fastapi.concurrency import run_in_threadpool
 
 from dumpd.analysis.hangs.diagnosis import LATE_AFTER_SECONDS, STUCK_AFTER_SECONDS, Limits
-from dumpd.controller.api.routes.parameters import Limit, Offset
+from dumpd.controller.api.parameters import Limit, Offset
 from dumpd.controller.controller import Controller
 from dumpd.controller.ranks.diagnosing import watch
 from dumpd.controller.ranks.inspection import Inspection
@@ -13,7 +13,7 @@ from dumpd.protocol.filters import Filter
 from dumpd.protocol.late_after import read_thresholds
 from dumpd_client import Collectives, Diagnosis, Preview, Stacks
 
-Job = Annotated[str | None, Query(description="One job. Without it, every job that has not shut down.")]
+JobName = Annotated[str | None, Query(description="One job. Without it, every job that has not shut down.")]
 Past = Annotated[int, Query(ge=0, le=10_000, description="How many finished collectives to give for each group.")]
 StuckAfter = Annotated[float, Query(gt=0, le=600, description="The seconds after which a wait counts as a hang.")]
 LateAfter = Annotated[
@@ -27,33 +27,37 @@ LateAfter = Annotated[
 
 
 def inspection_routes(controller: Controller) -> APIRouter:
-    router, inspection = APIRouter(tags=["inspection"]), Inspection(controller)
+    router, inspection = APIRouter(tags=["inspection"]), Inspection(controller.hub, controller.jobs)
 
     @router.get("/preview")
-    async def preview(filter: str = "", job: Job = None, offset: Offset = 0, limit: Limit = 1000) -> Preview:
+    async def preview(filter: str = "", job: JobName = None, offset: Offset = 0, limit: Limit = 1000) -> Preview:
         """The modules that a filter matches, and the warnings that arming would give. It changes nothing."""
         text = (await run_in_threadpool(Filter, filter)).text
         asked = (inspection.preview(each, text, offset, limit) for each in inspection.jobs(job))
         return Preview(jobs=await asyncio.gather(*asked))
 
     @router.get("/collectives")
-    async def collectives(job: Job = None, limit: Past = 20) -> Collectives:
+    async def collectives(job: JobName = None, limit: Past = 20) -> Collectives:
         """Each rank's process groups, with their past, current and pending collectives."""
         asked = (inspection.collectives(each, limit) for each in inspection.jobs(job))
         return Collectives(jobs=await asyncio.gather(*asked))
 
     @router.get("/stacks")
-    async def stacks(job: Job = None) -> Stacks:
+    async def stacks(job: JobName = None) -> Stacks:
         """The Python stack of every thread of every rank."""
         return Stacks(jobs=await asyncio.gather(*map(inspection.stacks, inspection.jobs(job))))
 
     @router.get("/diagnose")
     async def diagnose(
-        late_after: LateAfter, job: Job = None, stuck_after: StuckAfter = STUCK_AFTER_SECONDS
+        late_after: LateAfter, job: JobName = None, stuck_after: StuckAfter = STUCK_AFTER_SECONDS
     ) -> Diagnosis:
         """One verdict for each job, with the ranks to blame and the evidence. It watches a wait until it can judge."""
         limits = Limits(stuck_after, read_thresholds(late_after))
-        verdicts = await asyncio.gather(*(watch(controller, each, limits) for each in inspection.jobs(job)))
+        watches = (
+            watch(controller.hub, inspection, each, limits, lambda: controller.is_closing)
+            for each in inspection.jobs(job)
+        )
+        verdicts = await asyncio.gather(*watches)
         return Diagnosis(jobs=[verdict for verdict in verdicts if verdict is not None])
 
     return router

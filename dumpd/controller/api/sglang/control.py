@@ -11,7 +11,7 @@ from dumpd.controller.api.sglang.body import DumperBody
 from dumpd.controller.api.sglang.replacing import Replacer
 from dumpd.controller.api.sglang.selection import SglangSelection, refuse_to_reread
 from dumpd.controller.controller import Controller
-from dumpd.controller.ranks.jobs import Job
+from dumpd.controller.ranks.jobs import JobRecord
 from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.controller.state.retries import Retry
 from dumpd.core.errors import InvalidValueError, NotFoundError
@@ -62,7 +62,7 @@ class SglangControl:
                 items.append({"config": config, "dump_index": tensors, "step": steps})
         return items
 
-    def _ranks(self, name: str | None) -> list[tuple[Job, Rank]]:
+    def _ranks(self, name: str | None) -> list[tuple[JobRecord, Rank]]:
         jobs = (job for _, job in sorted(self._controller.jobs.by_name.items()) if name in (None, job.name))
         return [(job, rank) for job in jobs for rank in self._controller.hub.roster.live(job.name)]
 
@@ -75,7 +75,7 @@ class SglangControl:
             f"out, and the capture lands in {self._root}/JOB/EXP_NAME; or start `dumpd serve --dir` with that folder."
         )
 
-    def _outcome(self, body: DumperBody, job: Job, asked_for: Path | None) -> Item:
+    def _outcome(self, body: DumperBody, job: JobRecord, asked_for: Path | None) -> Item:
         name = _latest_name(job) if job.settings.enable else job.settings.name
         warnings = list(job.warnings) if job.settings.enable else []
         if asked_for not in (None, Path(job.name)):
@@ -90,11 +90,11 @@ class SglangControl:
         item: Item = {"capture": f"{job.name}/{name}", "folder": str(self._root / job.name / name)} if name else {}
         return {**item, "warnings": warnings} if warnings else item
 
-    async def _progress(self, job: Job) -> dict[tuple[str, int], tuple[int, int]]:
+    async def _progress(self, job: JobRecord) -> dict[tuple[str, int], tuple[int, int]]:
         """The tensors and steps of the job's latest capture, by replica and rank."""
         if (capture := job.capture) is None:
             return {}
-        await self._controller.until_written(capture, self._controller.hub.roster.patience)
+        await self._controller.until_written(capture, self._controller.hub.roster.rank_timeout)
         progress = await asyncio.to_thread(self._written, capture)
         # The latest step is not in the files until the next begins, or the server has been idle for a moment.
         for replica, ranks in by_replica(self._controller.hub.roster.live(job.name)).items():
@@ -117,11 +117,11 @@ class SglangControl:
         return {}
 
 
-def _latest_name(job: Job) -> str | None:
+def _latest_name(job: JobRecord) -> str | None:
     return job.capture and job.capture.partition("/")[2]
 
 
-def _changes(body: DumperBody, job: Job) -> dict[str, Any]:
+def _changes(body: DumperBody, job: JobRecord) -> dict[str, Any]:
     given = body.model_dump(exclude_unset=True)
     changes = {"enable": body.enable} if "enable" in given else {}
     # A script that stops with the body it started with does not ask for its capture to be replaced.

@@ -25,7 +25,7 @@ class Replacer:
 
     async def check(self, job: str, name: str) -> None:
         capture = f"{job}/{name}"
-        await self._controller.until_written(capture, self._controller.hub.roster.patience)
+        await self._controller.until_written(capture, self._controller.hub.roster.rank_timeout)
         if self._controller.jobs.is_recording(capture):
             raise ConflictError(f"{capture} is still recording. Disable it first, or choose another name.")
         await asyncio.to_thread(self._check_files, job, name, self._controller.housekeeping.token_of(capture))
@@ -50,14 +50,14 @@ class Replacer:
 
     def _check_files(self, job: str, name: str, token: str | None) -> None:
         folder, remedy = self._catalog.place(job, name), "Move that away, or choose another name."
-        if token is None or not self._catalog.charter(job, name, token):
+        if token is None or not self._catalog.manifest(job, name, token):
             raise ConflictError(f"This controller did not make {folder}, and so does not delete it. {remedy}")
         with self._catalog.claim(folder):
-            if foreign := _foreign_files(folder):
-                raise ConflictError(f"{folder} is not deleted, as dumpd did not make its {listing(foreign)}. {remedy}")
+            if unknown := _unknown_files(folder):
+                raise ConflictError(f"{folder} is not deleted, as dumpd did not make its {listing(unknown)}. {remedy}")
 
 
-def _foreign_files(capture: Path) -> list[str]:
+def _unknown_files(capture: Path) -> list[str]:
     ranks = rank_folders(capture)
     names = MANIFEST_FILE, JOURNAL_FILE, FINGERPRINTS_FILE
     own = {capture / CAPTURE_MANIFEST_FILE, *ranks, *(rank / name for rank in ranks for name in names)}

@@ -1,7 +1,7 @@
 from fastapi import APIRouter, Request
 
 from dumpd.controller.api.bodies import JobBody, documented, read_body
-from dumpd.controller.api.routes.parameters import RetryKey
+from dumpd.controller.api.parameters import RetryKey
 from dumpd.controller.api.sglang.body import DumperBody
 from dumpd.controller.api.sglang.control import Item, SglangControl
 from dumpd.controller.controller import Controller

@@ -14,7 +14,7 @@ from dumpd.store.missed import missed_after
 
 
 @dataclass(frozen=True)
-class Side:
+class ComparisonInput:
     """A capture, with what tells it from the one that was meant."""
 
     folder: Path
@@ -29,7 +29,7 @@ class Side:
     """The job's captures, newest first."""
 
     @classmethod
-    def of(cls, folder: Path, *, by_job: bool, root: Path | None = None) -> "Side":
+    def of(cls, folder: Path, *, by_job: bool, root: Path | None = None) -> "ComparisonInput":
         """`by_job` says that only its job was named. With `root`, captures go by their ids."""
 
         def name(path: Path) -> str:
@@ -47,7 +47,9 @@ def folder_id(folder: Path) -> str:
     return xxhash.xxh3_64_hexdigest(f"{status.st_ino} {status.st_ctime_ns}".encode())
 
 
-def check_sides(target: Side, baseline: Side | None = None, noise: Side | None = None) -> None:
+def check_inputs(
+    target: ComparisonInput, baseline: ComparisonInput | None = None, noise: ComparisonInput | None = None
+) -> None:
     _refuse_outdated(target)
     for role, side in (("baseline", baseline), ("noise", noise)):
         if side is None:
@@ -62,7 +64,7 @@ def check_sides(target: Side, baseline: Side | None = None, noise: Side | None =
             _refuse_outdated(side)
 
 
-def _refuse_outdated(side: Side) -> None:
+def _refuse_outdated(side: ComparisonInput) -> None:
     if side.is_outdated:
         raise ConflictError(
             f"The job {side.job!r} missed a command to capture, so its newest capture is from before that. "

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from fastapi import Header, Query
 
-from dumpd.controller.api.bodies import MAX_WAIT_SECONDS
+from dumpd.controller.comparisons.bodies import MAX_WAIT_SECONDS
 
 Wait = Annotated[float, Query(ge=0, le=MAX_WAIT_SECONDS, description="Hold the answer until it has ended, in seconds.")]
 Offset = Annotated[int, Query(ge=0)]

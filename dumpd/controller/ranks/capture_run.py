@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from dumpd.controller.ranks.roster import Rank
 from dumpd.core.wording import counted, numbered
 from dumpd.protocol.messages import Order
 from dumpd.protocol.settings import Settings
+from dumpd.store.format.records import FORMAT_VERSION, CaptureManifest
 
 _LIMITS = ("max_bytes", "max_seconds")
 
@@ -19,14 +20,15 @@ class Member(BaseModel):
     writing: bool = True
 
 
-class Run(BaseModel):
+class CaptureRun(BaseModel):
     token: str
     created: float
     job: str
     name: str
     folder: str
     settings: Settings
-    patience: float
+    rank_timeout: float = Field(validation_alias=AliasChoices("rank_timeout", "patience"))
+    """Rows that are already in a database have it under the second name."""
     members: dict[str, Member]
     """By boot id, so that a restarted rank does not resume the capture."""
     starts: dict[str, int] = {}
@@ -52,14 +54,15 @@ class Run(BaseModel):
     def has_ended(self) -> bool:
         return not any(member.writing for member in self.members.values())
 
-    def ranks_by_replica(self) -> dict[str, list[int]]:
+    def manifest(self) -> CaptureManifest:
+        """A snapshot, which the disk's thread may write while the run changes."""
         ranks: dict[str, list[int]] = {}
         for member in self.members.values():
             ranks.setdefault(member.replica, []).append(member.rank)
-        return ranks
+        return CaptureManifest(FORMAT_VERSION, self.token, self.created, ranks, list(self.problems))
 
-    def order_for(self, boot: str) -> Order | None:
-        member = self.members.get(boot)
+    def order_for(self, boot_id: str) -> Order | None:
+        member = self.members.get(boot_id)
         if member is None or member.replica in self.withdrawn or not member.capturing:
             return None
         return Order(
@@ -67,7 +70,7 @@ class Run(BaseModel):
             name=self.name,
             folder=self.folder,
             settings=self.settings.model_dump(exclude_defaults=True),
-            seal_within=2 * self.patience,
+            seal_within=2 * self.rank_timeout,
             start=self.starts.get(member.replica),
         )
 
@@ -79,8 +82,8 @@ class Run(BaseModel):
         """Those that still wait for the capture's first step."""
         begun = {
             member.replica
-            for boot, member in self.members.items()
-            if boot not in ranks or ranks[boot].status.step > self.starts[member.replica]
+            for boot_id, member in self.members.items()
+            if boot_id not in ranks or ranks[boot_id].status.step > self.starts[member.replica]
         }
         return self.capturing_replicas - begun
 
@@ -89,19 +92,19 @@ class Run(BaseModel):
         return set() if self.first_finished_at is None else self.idle_replicas(ranks)
 
     def leave_out(self, replica: str, problem: str) -> None:
-        self.members = {boot: member for boot, member in self.members.items() if member.replica != replica}
+        self.members = {boot_id: member for boot_id, member in self.members.items() if member.replica != replica}
         self.starts.pop(replica, None)
         self.problems.append(problem)
 
     def observe(self, ranks: Mapping[str, Rank], now: float, *, unknown_is_gone: bool) -> bool:
         """Take in the ranks' latest reports, once sealed. Returns whether anything changed."""
         changed = False
-        for boot, member in self.members.items():
-            if member.writing and (boot in ranks or unknown_is_gone):
+        for boot_id, member in self.members.items():
+            if member.writing and (boot_id in ranks or unknown_is_gone):
                 before = member.capturing
-                self._observe(member, ranks.get(boot), now)
+                self._observe(member, ranks.get(boot_id), now)
                 changed |= before != member.capturing or not member.writing
-        if now - (self.first_finished_at or now) > self.patience and (spare := self.spare_replicas(ranks)):
+        if now - (self.first_finished_at or now) > self.rank_timeout and (spare := self.spare_replicas(ranks)):
             self.call_off(spare)
             self.warnings.append(f"{numbered('replica', sorted(spare))} got no request during {self.id}.")
             changed = True

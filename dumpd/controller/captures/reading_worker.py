@@ -1,26 +1,20 @@
-"""The child of `ForeignReader`. It answers each line of stdin with one on stdout, and ends when stdin closes."""
+"""The worker process of `CaptureReading`. It answers each request with a result or an error."""
 
-import json
-import os
-import sys
 from pathlib import Path
 from typing import Any
 
 from dumpd.controller.captures.descriptions import facts_of, list_tensors
+from dumpd.controller.workers import reply, requests
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.store.archive import check_capture
 
 
 def main() -> None:
-    os.nice(10)  # A sidecar shares its cores with the served model.
-    answers, sys.stdout = sys.stdout, sys.stderr
-    for line in sys.stdin:
-        task, folder, *arguments = json.loads(line)
+    for request in requests():
         try:
-            answer = {"result": _result(task, Path(folder), arguments)}
+            reply(result=_result(request["task"], Path(request["folder"]), request["arguments"]))
         except (DumpdError, OSError) as error:
-            answer = {"error": str(error), "is_invalid": isinstance(error, InvalidValueError)}
-        print(json.dumps(answer), file=answers, flush=True)
+            reply(error=str(error), is_invalid=isinstance(error, InvalidValueError))
 
 
 def _result(task: str, folder: Path, arguments: list[Any]) -> Any:
