@@ -67,3 +67,37 @@ def test_numbers_and_switches_are_read_as_on_the_command_line(read):
 def test_what_could_be_misread_is_refused(read, text, said):
     with pytest.raises(InvalidValueError, match=said):
         read(text)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(
+    ("written", "line"),
+    [
+        ("overrides:\n- match: h\n  dims: 't h' # tp:replicated", 3),
+        ('overrides:\n- match: h\n  dims: "t h"# cp:zigzag tp:replicated', 3),
+        ("overrides:\n- match: h\n  dims: 't h' # gathered # tp: replicated", 3),
+        ("overrides:\n- match: h\n  dims: t h\n    # tp:replicated", 4),
+        ("overrides:\n- match: h\n  dims: t h # tp:replicated\n  # dp:=moe_dp", 4),
+        ("overrides:\n- match: h\n  dims: # tp:replicated\n    t h", 3),
+        ("overrides:\n- match: h\n  dims: > # tp:replicated\n    t h", 3),
+        ("overrides:\n- {match: h, dims: t h} # tp:replicated", 2),
+        ("override-dims: ['h:t h'] # tp:replicated", 1),
+    ],
+)
+def test_a_remark_that_yaml_would_take_for_a_comment_is_refused(read, written, line, newline):
+    with pytest.raises(InvalidValueError, match=f"ambiguous at line {line}: '# .*inside their quotes"):
+        read(written.replace("\n", newline))
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("'t h # tp:replicated' # checked on Monday", "t h # tp:replicated"),
+        ("'t h' # note: replicated weights are elsewhere", "t h"),
+        ("t h\n  # dims: t h # tp:replicated", "t h"),
+        ("t h\n  # This one is not tp:replicated.", "t h"),
+        ("|\n    t h # tp:replicated\n# TODO:ask", "t h # tp:replicated"),
+    ],
+)
+def test_an_ordinary_comment_beside_dims_is_allowed(read, written, meant):
+    assert [rule.dims for rule in read(f"overrides:\n- match: h\n  dims: {written}").overrides] == [meant]

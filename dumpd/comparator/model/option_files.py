@@ -13,6 +13,12 @@ _MAX_BYTES = 2**20
 _CODE_KEYS = ("match", "replacement", "prepend", "append", "preamble")
 _AFTER_A_HASH = re.compile(r"[ \t]+#[^\r\n\0]*")
 _DIMS_REMARK = re.compile(r"\w:\s*replic|\w:=|^\s*#\s*\w+:\w")
+_COMMENT = re.compile(r"#[^\r\n\0]*")
+_ONLY_A_REMARK = re.compile(r"#\s*(\w+:\S+\s+)*(\w+:replic|\w+:=\w|\w+\s*:\s*replicated\s*$)")
+
+
+class _StrayRemarkError(Exception):
+    """A comment reads as the second half of some dims, and is no part of any."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -27,6 +33,26 @@ class _Loader(yaml.SafeLoader):
         super().__init__(text)
         self._keys: list[str] = []
         """Those that lead to the node at hand."""
+        self._text = self.buffer
+        self._values: list[tuple[int, int]] = []
+        """Where each scalar lies in the text."""
+        self._has_dims = False
+
+    def get_single_node(self) -> yaml.Node | None:
+        node = super().get_single_node()
+        edges = [0, *(edge for span in sorted(self._values) for edge in span), len(self._text)]
+        for start, end in zip(edges[::2], edges[1::2], strict=True) if self._has_dims else ():
+            for comment in _COMMENT.finditer(self._text, start, end):
+                self._check(comment)
+        return node
+
+    def _check(self, comment: re.Match[str]) -> None:
+        """A line that is commented out as a whole may have a remark of its own."""
+        before = self._text[: comment.start()]
+        parts = re.findall(r"#[^#]*", comment[0])
+        for part in parts if before.rpartition("\n")[2].strip() else parts[:1]:
+            if _ONLY_A_REMARK.match(part):
+                raise _StrayRemarkError(f"line {len(f'{before}#'.splitlines())}: {shortened(part.strip())}")
 
     def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
         is_value = isinstance(index, yaml.ScalarNode)
@@ -36,6 +62,7 @@ class _Loader(yaml.SafeLoader):
             if any(key.value == index.value for key, _ in parent.value):
                 raise yaml.MarkedYAMLError(problem=f"{index.value!r} is given twice", problem_mark=index.start_mark)
             self._keys.append(index.value)
+            self._has_dims |= index.value.endswith("dims")
         node = super().compose_node(parent, index)
         if is_value:
             self._keys.pop()
@@ -43,12 +70,16 @@ class _Loader(yaml.SafeLoader):
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         node = super().compose_scalar_node(anchor)
+        start, end = node.start_mark.pointer, node.end_mark.pointer
         if node.style in ("|", ">"):
+            start += len(self._text[start:end].partition("\n")[0])  # Its first line may have a comment.
             node.value = node.value.rstrip("\n")  # A regex that ends with it would match no name.
         elif node.style == '"' and "\b" in node.value:
             raise yaml.MarkedYAMLError(problem=r"\b is a backspace in double quotes", problem_mark=node.start_mark)
         elif node.style is None and node.tag.endswith(":str"):
-            node.value += self._rest_of(node.end_mark)
+            node.value += (rest := self._rest_of(node.end_mark))
+            end += len(self._text[end:].partition("\n")[0]) if rest else 0
+        self._values.append((start, end))
         return node
 
     def _rest_of(self, end: Any) -> str:
@@ -73,6 +104,11 @@ def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
         raise InvalidValueError(f"{path} is larger than {_MAX_BYTES} bytes. Give a YAML file of options.")
     try:
         values = yaml.load(raw, _Loader)
+    except _StrayRemarkError as error:
+        raise InvalidValueError(
+            f"{path} is ambiguous at {error} is a comment to YAML, and reads as a part of dims. "
+            "Put it inside their quotes, as in 't h # tp:replicated', or reword the comment."
+        ) from None
     except yaml.MarkedYAMLError as error:
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
         raise InvalidValueError(
