@@ -1,34 +1,60 @@
 """Finds the models inside a wrapper that run in its place, as when `generate()` goes past a PEFT model's `forward`."""
 
+import dis
 import inspect
 
 from torch import nn
 from torch.jit import ScriptModule
 
-from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime import adapters, torch_private
+from dumpd.agent.runtime.bytecode import loops_around
+from dumpd.agent.runtime.module_state import holdings_of
 
 
 def inner_models_of(root: nn.Module) -> list[nn.Module]:
     """Outermost first. None lies inside compiled code, which would be compiled again if it met an interception."""
-    found: list[nn.Module] = []
-    outer = root
-    while not _is_opaque(outer) and (inner := _wrapped_by(outer)) is not None and inner not in (root, *found):
-        found.append(outer := inner)
-    return [each for each in found if _has_forward(each) and not _is_opaque(each)]
+    found = [root]
+    for outer in found:
+        found += [] if _is_opaque(outer) else [inner for inner in _wrapped_by(outer) if inner not in found]
+    return [each for each in found[1:] if _has_forward(each) and not _is_opaque(each)]
 
 
-def _wrapped_by(module: nn.Module) -> nn.Module | None:
-    """The child that generates text, or else the one that has all the weights."""
+def _wrapped_by(module: nn.Module) -> list[nn.Module]:
     if (wrapped := torch_private.wrapped_module(module)) is not None:
-        return wrapped
-    weighted = [child for _, child in torch_private.children(module) if _has_weights(child, recurse=True)]
-    if len(generating := [child for child in weighted if _generates(child)]) == 1:
-        return generating[0]
+        return [wrapped]
+    weighted = {name: child for name, child in torch_private.children(module) if _has_weights(child, recurse=True)}
+    if len(generating := [child for child in weighted.values() if _generates(child)]) == 1:
+        return generating
+    # A sequence's child, or one without children, is a layer and no model.
+    models = {name: child for name, child in weighted.items() if torch_private.children(child)}
+    if isinstance(module, nn.Sequential) or not models:
+        return []
     # A wrapper that generates may have weights of its own, such as a soft prompt.
-    is_alone = len(weighted) == 1 and (_generates(module) or not _has_weights(module, recurse=False))
-    # A sequence's or a layer's own child is a part of it, and no model.
-    is_a_model = is_alone and torch_private.children(weighted[0]) and not isinstance(module, nn.Sequential)
-    return weighted[0] if is_a_model else None
+    if len(weighted) == 1:
+        return [*models.values()] if _generates(module) or not _has_weights(module, recurse=False) else []
+    if in_the_loop := _used_in_the_loop_of_generate(module, set(models)):
+        return [models[name] for name in in_the_loop]
+    readers = [child for child in weighted.values() if any(isinstance(each, nn.Embedding) for each in child.modules())]
+    if len(readers) != 1 or readers[0] not in models.values():
+        return []
+    is_plain = all(_predicts_tokens(child, readers[0]) for child in weighted.values() if child is not readers[0])
+    return [] if is_plain else readers
+
+
+def _predicts_tokens(head: nn.Module, body: nn.Module) -> bool:
+    """A body with only such a head is one language model, and not a model inside a wrapper."""
+    tables = {held.shape for each in body.modules() if "Embedding" in type(each).__name__ for held in holdings_of(each)}
+    return any(held.shape in tables for each in head.modules() for held in holdings_of(each))
+
+
+def _used_in_the_loop_of_generate(module: nn.Module, names: set[str]) -> list[str]:
+    """An encoder, which runs once ahead of that loop, takes no steps."""
+    generate = inspect.getattr_static(type(module), "generate", None)
+    if not inspect.isfunction(generate) or (code := getattr(inspect.unwrap(generate), "__code__", None)) is None:
+        return []
+    loads = dis.get_instructions(code) if names.intersection(code.co_names) else ()
+    uses = (each for each in loads if each.opname in ("LOAD_ATTR", "LOAD_METHOD") and each.argval in names)
+    return sorted({each.argval for each in uses if loops_around(code, each.offset)})
 
 
 def _has_weights(module: nn.Module, *, recurse: bool) -> bool:
@@ -45,4 +71,5 @@ def _has_forward(module: nn.Module) -> bool:
 
 
 def _is_opaque(module: nn.Module) -> bool:
-    return isinstance(module, ScriptModule) or torch_private.is_compiled(module)
+    is_compiled = torch_private.is_compiled(module) or adapters.ask(lambda engine: engine.is_compiled(module))
+    return isinstance(module, ScriptModule) or bool(is_compiled)

@@ -16,7 +16,7 @@ from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.agent.session.capture import CUT_OFF, CapturedStep, RankCapture
 from dumpd.agent.session.containment import contained
 from dumpd.agent.session.eager import AgreedEagerSteps, EagerSteps, EagerSwitch
-from dumpd.agent.session.late_activity import LINGER_SECONDS, Latecomers
+from dumpd.agent.session.late_activity import Latecomers
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
@@ -252,8 +252,6 @@ class ActiveCaptures:
     def _retire(self, *, is_idle: bool = False) -> None:
         """Finishes the captures whose last step has closed."""
         count = self._steps.count
-        if self.lingering is not None and time.monotonic() - self._lingers_from > LINGER_SECONDS:
-            self._stop_lingering()
         for capture in list(self.active):
             if time.monotonic() >= capture.deadline:
                 capture.stop(count, "max_seconds")

@@ -15,9 +15,6 @@ from dumpd.agent.runtime import optimizers
 from dumpd.agent.runtime.interception import Call, CallInterception
 from dumpd.agent.runtime.sites import Site
 
-LINGER_SECONDS = 60.0
-"""After this long, whatever runs is taken for the next request's."""
-
 
 class Latecomers:
     def __init__(self, on_first: Callable[[], None]) -> None:

@@ -1,6 +1,7 @@
 """Work that a live server does before and after the root's forward pass."""
 
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from torch import nn
 
 import dumpd
 from dumpd.agent.session.step_counter import QUIET_SECONDS
+from dumpd.agent.session.tracker import trackers_of
 from tests.support.captures import compared, during, recorded
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import wait_until
@@ -94,6 +96,18 @@ def test_what_comes_after_the_last_step_has_closed_is_counted(controller, monkey
     assert f"{what} came after its step had been closed" in problem
 
 
+def test_a_dump_that_comes_hours_late_is_counted(controller, monkeypatch):
+    job = controller.attach(model := mlp())
+    controller.client.step(job=job)
+    model(torch.ones(4))
+    assert controller.finished(job).status == "complete"
+
+    monkeypatch.setattr("dumpd.agent.session.captures.time", SimpleNamespace(monotonic=lambda: time.monotonic() + 1e5))
+    trackers_of(model)[0].captures.tick()
+    dumpd.dump("sampled", 1)
+    assert "the dump 'sampled' came after" in wait_until(lambda: controller.finished(job).problems)[0]
+
+
 def test_the_next_capture_waits_for_a_dump_that_the_last_one_lost(controller):
     job = controller.attach(model := mlp())
     controller.client.step(job=job)
@@ -172,3 +186,55 @@ def test_a_generating_wrapper_with_a_soft_prompt_still_has_steps(tmp_path):
 
     capture = during(tmp_path, Prompted(), lambda model: model.generate(torch.tensor([1, 2])))
     assert (capture.steps, capture.tensor("input.0", step=0).tolist()) == (3, [1, 2])
+
+
+def language_model():
+    return nn.Sequential(nn.Embedding(4, 4), nn.Linear(4, 4))
+
+
+def decode(step, ids):
+    for _ in range(3):
+        ids = step(ids).argmax(-1)
+
+
+class Critic(nn.Module):
+    def __init__(self, **others):
+        super().__init__()
+        self.policy = language_model()
+        for name, child in others.items():
+            self.add_module(name, child)
+
+    def forward(self, ids):
+        return self.policy(ids)
+
+
+class GeneratingCritic(Critic):
+    def generate(self, ids):
+        for _ in range(3):
+            ids = self.policy(ids).argmax(-1)
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "generate"),
+    [
+        (lambda: GeneratingCritic(value=nn.Linear(4, 1)), GeneratingCritic.generate),
+        (lambda: GeneratingCritic(value=mlp(), reference=language_model()), GeneratingCritic.generate),
+        (lambda: Critic(value=nn.Linear(4, 1)), lambda model, ids: decode(model.policy, ids)),
+        (lambda: Critic(value=mlp()), lambda model, ids: decode(model.policy, ids)),
+    ],
+    ids=["a head", "a second model", "an outer loop", "an outer loop and a deep head"],
+)
+def test_a_model_without_generate_beside_a_value_head_still_has_steps(controller, tmp_path, wrapper, generate):
+    model, ids = wrapper(), torch.tensor([1, 2])
+    offline, job = during(tmp_path, model, lambda _: generate(model, ids)), controller.attach(model)
+    controller.client.step(3, job=job)
+    generate(model, ids)
+    for capture in (offline, controller.finished(job)):
+        assert (capture.steps, capture.tensor("input.0", step=0).tolist()) == (3, [1, 2])
+    assert recorded(tmp_path, model, ids).steps == 1
+
+
+@pytest.mark.parametrize("kind", ["built-in", "transformers"])
+def test_a_language_model_with_its_own_head_is_no_wrapper(controller, kind):
+    controller.attach(model := llama(kind))
+    assert [name for name, module in model.named_modules() if "forward" in vars(module)] == [""]

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from dumpd.agent.control.probes.bytecode import is_entering_a_block, line_at, loops_around, names_on_line
+from dumpd.agent.runtime.bytecode import is_entering_a_block, line_at, loops_around, names_on_line
 from dumpd.agent.session.step_paths import Path, StepPaths, kind_of, path_of
 
 Role = Literal["idle", "working"]

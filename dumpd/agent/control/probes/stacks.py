@@ -4,9 +4,9 @@ import sys
 import threading
 from types import FrameType
 
-from dumpd.agent.control.probes.bytecode import line_at, names_on_line
 from dumpd.agent.control.probes.idleness import read_roles, unfinished_tasks
 from dumpd.agent.runtime import torch_distributed
+from dumpd.agent.runtime.bytecode import line_at, names_on_line
 from dumpd.agent.runtime.plain_data import plain_text
 from dumpd.agent.session.step_paths import Path, StepPaths, path_of
 from dumpd.protocol.topics import BlockingCall, StackFrame, Thread
