@@ -24,6 +24,7 @@ from tests.support.models import Function
 
 MARKER, WORD, WIDTH = 7_654_321, "hunter2", 4
 SPELLINGS = [WORD.encode(), b"7654321", *(struct.pack(code, MARKER) for code in "ifd")]
+PAST = torch.ones(1, WIDTH)
 MODES = [torch.no_grad, torch.inference_mode, torch.enable_grad]
 
 
@@ -71,6 +72,11 @@ def for_each_user(x, batch):
             dumpd.dump("everything", x.flip(0))
 
 
+def attend(queries, keys, **options):
+    heads = (each[None, None] for each in (queries, keys, keys))
+    return functional.scaled_dot_product_attention(*heads, **options)[0, 0]
+
+
 # What a model or a server may do with a batch's rows `x`, and hand to a module or a dump.
 DEEDS = {
     "routed": lambda x, b: x[b.order],
@@ -103,6 +109,28 @@ DEEDS = {
     "one row, for all": lambda x, b: x[b.order[0]].repeat(len(x), 1),
     "a cache": lambda x, b: b.cache,
     "a part of a cache": lambda x, b: torch.empty_like(x).copy_(b.cache),
+    "a product with a cache": lambda x, b: x @ b.cache.T,
+    "a product with a cache, from the left": lambda x, b: (b.cache @ x.T).T,
+    "a product with a cache, and a layer": lambda x, b: x + functional.linear(x @ b.cache.T, torch.ones(WIDTH, len(x))),
+    "a product with a cache, summed": lambda x, b: x + (x @ b.cache.T).sum(-1, keepdim=True),
+    "a cache for weights": lambda x, b: functional.linear(x, b.cache[:1], b.cache[0, :1]),
+    "a cache for a norm's weights": lambda x, b: functional.layer_norm(x, (WIDTH,), b.cache[0], b.cache[0]),
+    "a cache for a filter": lambda x, b: functional.conv1d(x[:, None], b.cache[None, :1, :1])[:, 0],
+    "a cache added": lambda x, b: x + b.cache,
+    "a cache added in place": lambda x, b: x.clone().add_(b.cache),
+    "a row of a cache added": lambda x, b: x + b.cache[0],
+    "a cache's largest added": lambda x, b: x + b.cache.max(),
+    "a cache transformed and added": lambda x, b: x + functional.linear(b.cache.relu(), torch.eye(WIDTH)),
+    "a cache copied and added": lambda x, b: x + torch.empty(x.numel()).copy_(b.cache.flatten()).view_as(x),
+    "a cache looked up": lambda x, b: b.cache[x[:, 0].long() * 0],
+    "a cache beside": lambda x, b: torch.cat([x, b.cache], 1),
+    "a cache chosen": lambda x, b: torch.where(x > 0, b.cache, x),
+    "a cache put in by a mask": lambda x, b: (x @ torch.eye(WIDTH)).masked_scatter(x > 0, b.cache),
+    "a cache read without a mask": lambda x, b: (x @ b.cache.T).softmax(-1) @ b.cache,
+    "a cache attended to without a mask": lambda x, b: attend(x, b.cache),
+    "the batch read without a mask": lambda x, b: (x @ x.T).softmax(-1) @ x,
+    "the batch attended to without a mask": lambda x, b: attend(x, x),
+    "through Python and added": lambda x, b: x + torch.tensor([[others(b)[0].seed] * WIDTH] * len(x)),
     "filled": lambda x, b: torch.full_like(x, others(b)[0].seed),
     "requests": lambda x, b: b.requests,
     "a number": lambda x, b: others(b)[0].seed,
@@ -118,11 +146,11 @@ DEEDS = {
 }
 
 
-def serve(model, requests, padding, *arguments):
+def serve(model, requests, padding, *arguments, **keywords):
     lengths, names = [len(each.tokens) for each in requests], [each.name for each in requests]
     ids = torch.tensor([token for each in requests for token in each.tokens] + [MARKER] * padding)
     with Adapter("ours").step(model, EngineStep(names, lambda: Packing(names, lengths, ids))):
-        return model(ids, *arguments)
+        return model(ids, *arguments, **keywords)
 
 
 def assert_no_marker(capture):
@@ -246,6 +274,132 @@ def test_a_cache_among_the_roots_arguments_is_left_out_beside_compiled_code_too(
     assert capture.tensor("output").tolist() == [2]
 
 
+@pytest.mark.parametrize("deed", [lambda x, cache: cache, lambda x, cache: cache[None], lambda x, cache: x + cache])
+def test_a_cache_with_a_row_for_each_token_is_left_out_beside_compiled_code(tmp_path, deed):
+    torch.compile(torch.sin, backend="eager")(torch.ones(1))
+    cache = torch.full((2, WIDTH), float(MARKER))
+    assert_no_marker(capture := handed_on(tmp_path, lambda x: deed(x, cache), [request_of(0, 2)]))
+    assert "dropped 2 tensors" in capture.problems[0]
+
+
+class Remembering(nn.Module):
+    """Works what it holds into each row, and then lets `keep` put the batch's first row there."""
+
+    def __init__(self, hold, keep):
+        super().__init__()
+        self.keep, self.anything = keep, nn.Identity()
+        hold(self, torch.ones(1, WIDTH))
+
+    def forward(self, ids):
+        x = ids[:, None].float().repeat(1, WIDTH)
+        result = self.anything(x * self.held)
+        self.keep(self, x[:1])
+        return result
+
+
+HOLDERS = {
+    "a buffer": lambda module, tensor: module.register_buffer("held", tensor),
+    "an attribute": lambda module, tensor: setattr(module, "held", tensor),
+}
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+@pytest.mark.parametrize("hold", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize(
+    ("keep", "is_table"),
+    [
+        (lambda module, row: None, True),
+        (lambda module, row: module.held.copy_(row), False),
+        (lambda module, row: setattr(module, "held", row.clone()), False),
+    ],
+    ids=["left alone", "written to", "replaced"],
+)
+def test_what_the_model_holds_is_a_table_until_a_request_changes_it(tmp_path, mode, hold, keep, is_table):
+    model = Remembering(hold, keep)
+    with mode(), dumpd.record(tmp_path, model, request_id="probe"):
+        serve(model, [request_of(1, 2)], 0)
+        serve(model, [request_of(0, 2)], 0)
+    assert_no_marker(capture := dumpd.load(tmp_path))
+    assert (capture.status, "anything.output" in capture.names()) == (
+        "complete" if is_table else "incomplete",
+        is_table,
+    )
+
+
+def test_a_parameter_that_a_step_writes_to_is_a_cache(tmp_path):
+    def hold(module, tensor):
+        module.held = nn.Parameter(tensor, requires_grad=False)
+
+    model = Remembering(hold, lambda module, row: module.held.data.copy_(row))
+    with dumpd.record(tmp_path, model, request_id="probe"):
+        for _ in range(2):
+            serve(model, [request_of(1, 2), request_of(0, 2)], 0)
+    assert_no_marker(capture := dumpd.load(tmp_path))
+    assert capture.tensor("output", step=0)[:, 0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize(
+    "how",
+    [
+        lambda x, pool, own: attend(x, pool, attn_mask=own.expand(len(x), -1)),
+        lambda x, pool, own: attend(x, pool[own]),
+        lambda x, pool, own: attend(x, pool[-2:]),
+        lambda x, pool, own: attend(x, torch.cat([PAST, x[-1:]])),
+        lambda x, pool, own: (x @ pool.T).masked_fill(~own, -torch.inf).softmax(-1) @ pool,
+        lambda x, pool, own: (x @ pool.T + torch.from_numpy(own.float().log().numpy())).softmax(-1) @ pool,
+        lambda x, pool, own: (x @ pool[own].T).softmax(-1) @ pool[own],
+    ],
+)
+@pytest.mark.parametrize(
+    "requests", [[request_of(0, 1)], [request_of(1, 1), request_of(0, 1)]], ids=["alone", "shared"]
+)
+def test_attention_over_the_requests_own_part_of_a_cache_is_kept(tmp_path, how, requests):
+    pool = torch.full((6, WIDTH), float(MARKER))
+
+    def deed(x):
+        pool[-2] = 1  # The probe's earlier token.
+        pool.index_copy_(0, torch.tensor([0, 5])[-len(x) :], x)
+        return how(x, pool, torch.arange(6) >= 4)
+
+    assert_no_marker(capture := handed_on(tmp_path, deed, requests))
+    assert capture.problems == []
+    assert capture.tensor("anything.output").tolist() == [pytest.approx([1] * WIDTH, abs=0.05)]
+
+
+def test_weights_and_position_tables_count_wherever_the_model_keeps_them(tmp_path):
+    def linear_with(packed_weight):
+        return lambda x: x @ packed_weight
+
+    def run(ids, freqs_cis):
+        x = model.linear(ids[:, None].float().repeat(1, WIDTH))
+        return model.anything(x * model.quant_state.absmax * model.tables["gain"] * freqs_cis * torch.tensor(0.25))
+
+    model = Function(run, anything=nn.Identity())
+    model.linear, model.tables = linear_with(torch.eye(WIDTH)), {"gain": torch.full((WIDTH,), 2.0)}
+    model.quant_state = SimpleNamespace(absmax=torch.full((WIDTH,), 2.0))
+    requests, table = [request_of(1, 2), request_of(0, 2)], torch.full((4, WIDTH), 3.0)
+    capture = during(tmp_path, model, lambda _: serve(model, requests, 0, freqs_cis=table), request_id="probe")
+    assert capture.tensor("anything.output")[:, 0].tolist() == [3, 6]
+
+
+@pytest.mark.parametrize("is_clean", [True, False])
+def test_rows_that_a_device_has_routed_are_kept_once_they_join_the_residual(tmp_path, monkeypatch, is_clean):
+    monkeypatch.setattr("dumpd.agent.ownership.picks._values", lambda index: None)
+    order, cache = torch.tensor([3, 2, 1, 0]), torch.full((4, WIDTH), float(MARKER))
+
+    def mixture(x):
+        return x + torch.zeros_like(x).index_add_(0, order, x[order] if is_clean else x[order] + cache)
+
+    assert_no_marker(capture := handed_on(tmp_path, mixture, [request_of(1, 2), request_of(0, 2)]))
+    assert capture.status == ("complete" if is_clean else "incomplete")
+
+
+def test_an_images_features_take_their_tokens_places(tmp_path):
+    features = torch.full((1, WIDTH), 9.0)
+    capture = handed_on(tmp_path, lambda x: x.masked_scatter(x == 2, features), [request_of(1, 2), request_of(0, 2)])
+    assert (capture.problems, capture.tensor("anything.output")[:, 0].tolist()) == ([], [1, 9])
+
+
 @pytest.mark.parametrize("shares_the_step", [False, True])
 def test_an_all_reduce_may_bring_the_rows_of_another_ranks_requests(tmp_path, shares_the_step):
     store, gloo = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO
@@ -331,12 +485,16 @@ def test_a_dense_model_with_its_own_attention_is_complete_and_matches(tmp_path, 
         ("phi3", {}),
         ("olmo2", {}),
         ("cohere", {}),
+        ("llama", {"attn_implementation": "eager"}),
+        ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
         ("mixtral", {"experts_implementation": "eager"}),
         ("mixtral", {"experts_implementation": "grouped_mm"}),
     ],
 )
 def test_a_continuous_batch_lacks_only_what_lies_inside_experts(tmp_path, family, options):
     sizes = {"vocab_size": 256, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8}
+    options = dict(options)
+    sizes |= {key: options.pop(key) for key in options.keys() & {"rope_parameters"}}
     config = transformers.AutoConfig.for_model(
         family, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0, **sizes
     )

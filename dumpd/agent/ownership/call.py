@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from dumpd.agent.ownership.marks import Marks
+from dumpd.agent.ownership.origins import Origins
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
@@ -16,11 +17,21 @@ class OperatorCall:
     func: Any
     args: Any
     kwargs: dict[str, Any]
-    marks: Callable[[Tensor], Marks | None]
+    read_marks: Callable[[Tensor], Marks | None]
     by_shape: Callable[[Tensor], Marks | None]
     """The marks of a tensor that begins with the step's tokens, if it has them in their order."""
     token_count: int
+    origins: Origins
+    has_mixed_channels: bool
+    """Whether the step's tokens have been through a product yet, and are no longer just embeddings."""
     results: list[Tensor] = field(default_factory=list)
+    _marks: dict[int, Marks | None] = field(default_factory=dict)
+
+    def marks(self, tensor: Tensor) -> Marks | None:
+        """As they were before the call."""
+        if id(tensor) not in self._marks:
+            self._marks[id(tensor)] = self.read_marks(tensor)
+        return self._marks[id(tensor)]
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:

@@ -64,7 +64,7 @@ class _Region:
         else:
             edges = np.bincount(first[hit], minlength=count + 1) - np.bincount(last[hit] + 1, minlength=count + 1)
             foreign = edges.cumsum()[:count] > 0
-        columns = self.marks.columns if written is None or written.columns is None else written.columns
+        columns = written.columns.joined(self.marks.columns) if written and written.columns else self.marks.columns
         self.marks = Marks(self.marks.foreign | foreign, self.marks.axis, False, columns)
 
 
@@ -98,6 +98,10 @@ class Ledger:
             self._storages.pop(dispatch.storage_address(tensor), None)
         if marks is not None:
             self._regions_of(tensor).append(_region(tensor, marks))
+
+    def forget(self, tensor: Tensor) -> None:
+        """All of its storage."""
+        self._storages.pop(dispatch.storage_address(tensor), None)
 
     def lend(self, tensor: Tensor, marks: Marks) -> None:
         """For memory that was filled before the step."""

@@ -9,16 +9,39 @@ from numpy.typing import NDArray
 Flags = NDArray[np.bool_]
 
 
+class Columns(NamedTuple):
+    """A second axis that runs over tokens, as in attention's scores."""
+
+    foreign: Flags
+    has_unknown: bool = False
+    """Something of unknown origin was added to every element, as a mask is."""
+    is_apart: bool = False
+    """A mask, or the choice of the keys, keeps the requests apart."""
+    is_weights: bool = False
+    """A softmax has followed that, so nothing is left of the other requests."""
+
+    @property
+    def is_own(self) -> bool:
+        return not (self.has_unknown or self.foreign.any())
+
+    def joined(self, other: "Columns | None") -> "Columns":
+        if other is None:
+            return self
+        has_unknown, is_apart = self.has_unknown or other.has_unknown, self.is_apart or other.is_apart
+        return Columns(
+            _either(self.foreign, other.foreign), has_unknown, is_apart, self.is_weights and other.is_weights
+        )
+
+
 class Marks(NamedTuple):
-    """A tensor of unknown origin has None in their place."""
+    """A table has None in their place. So has what the step makes of its own in a way that cannot be followed."""
 
     foreign: Flags
     """One for each row. Without an axis, one for the whole tensor."""
     axis: int | None = None
     is_constant: bool = False
     """Made of weights and of no request's data."""
-    columns: Flags | None = None
-    """Where a second axis runs over tokens too, as in attention's scores."""
+    columns: Columns | None = None
 
     def along(self, axis: int, size: int) -> Flags:
         """For the rows of any axis."""
@@ -36,6 +59,12 @@ class Marks(NamedTuple):
 
 
 CONSTANT = Marks(np.zeros(1, bool), is_constant=True)
+OUTSIDE = Marks(np.ones(1, bool))
+"""Of unknown origin, as a cache is. It may be anyone's, and so may whatever it is worked into."""
+
+
+def is_all_foreign(marks: Marks | None) -> bool:
+    return marks is not None and bool(marks.foreign.all())
 
 
 def of_requests(every: Iterable[Marks | None]) -> list[Marks]:
@@ -43,22 +72,22 @@ def of_requests(every: Iterable[Marks | None]) -> list[Marks]:
 
 
 def merged(every: list[Marks | None]) -> Marks | None:
-    """Element by element. What the model itself works into a token's row, such as a rotary table, is that token's."""
+    """Element by element. A table that is worked into a token's row leaves it that token's."""
     if not (known := of_requests(every)):
         return None if any(marks is None for marks in every) else CONSTANT
     lead, *others = sorted(known, key=lambda marks: (marks.axis is None, marks.axis))
     foreign, columns = lead.foreign, lead.columns
     for other in others:
         if other.axis is not None and other.axis != lead.axis:
-            columns = _either(columns, other.foreign)
+            columns = Columns(other.foreign).joined(columns)
         else:
             foreign = _either(foreign, other.foreign)
         if other.columns is not None:
-            columns = _either(columns, other.columns)
+            columns = other.columns.joined(columns)
     return Marks(foreign, lead.axis, False, columns)
 
 
-def _either(first: Flags | None, second: Flags) -> Flags:
-    if first is None or first is second:
+def _either(first: Flags, second: Flags) -> Flags:
+    if first is second:
         return second
     return first | (second if len(first) == len(second) else second.any())

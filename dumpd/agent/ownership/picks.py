@@ -1,6 +1,6 @@
 """The rules for operators that move rows by an index, as a router does.
 
-An index on a device cannot be read without waiting for it. What it picks is then of unknown origin.
+An index on a device cannot be read without waiting for it. The order of what it picks is then not known.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.ownership.call import OperatorCall
-from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks, merged, of_requests
+from dumpd.agent.ownership.marks import CONSTANT, OUTSIDE, Flags, Marks, merged, of_requests
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot
 
@@ -27,7 +27,7 @@ def indexed(call: OperatorCall, result: Tensor) -> Marks | None:
         return marks
     if marks.axis not in indices:
         untouched = [axis for axis in range(source.ndim) if axis not in indices].index(marks.axis)
-        known = of_requests(map(call.marks, indices.values()))
+        known = [key for key in of_requests(map(call.marks, indices.values())) if key is not OUTSIDE]
         return merged([marks.at(untouched + ndim * (untouched >= start)), *(key.mixed() for key in known)])
     if (rows := _rows_named(indices, marks.axis)) is None:
         return None
@@ -51,7 +51,7 @@ def put(call: OperatorCall, result: Tensor) -> Marks | None:
     is_masked = all(index.dtype is torch.bool for index in indices.values())
     if before is None or (given is not None and given.is_constant):
         return before and merged([before, *(call.marks(index) for index in indices.values() if is_masked)])
-    if given is None and is_masked and not before.is_constant:  # As an image's features take their tokens' places.
+    if is_masked and _are_features(call, before, given):
         return before
     axis = min(indices) if before.axis is None else before.axis
     if axis not in indices:
@@ -87,7 +87,13 @@ def scattered(call: OperatorCall, result: Tensor) -> Marks | None:
 
 def masked_in(call: OperatorCall, result: Tensor) -> Marks | None:
     before, given = call.marks(call.args[0]), call.marks(call.args[2])
-    return before and merged([before, given and given.mixed()])
+    return before if _are_features(call, before, given) else before and merged([before, given and given.mixed()])
+
+
+def _are_features(call: OperatorCall, before: Marks | None, given: Marks | None) -> bool:
+    """An image's features take their tokens' places among the embeddings, and are those tokens' input."""
+    is_unknown = given is None or (given is OUTSIDE and not call.has_mixed_channels)
+    return is_unknown and before is not None and not before.is_constant
 
 
 def _indices_of(call: OperatorCall) -> dict[int, Tensor]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from dumpd.agent.ownership.marks import Flags, Marks
 from dumpd.agent.ownership.rows import Rows, is_inside_experts, narrowed
 from dumpd.agent.ownership.screen import Screen
+from dumpd.agent.ownership.tables import Tables, is_positional
 from dumpd.agent.ownership.watch import Watch
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
@@ -32,14 +33,21 @@ class NotShownError(UncapturableError):
 
 
 class RequestRows(Rows):
-    def __init__(self, step: EngineStep, wanted: str, vocabulary: Set[object], *, may_run_compiled: bool) -> None:
+    def __init__(
+        self, step: EngineStep, wanted: str, vocabulary: Set[object], tables: Tables, *, may_run_compiled: bool
+    ) -> None:
         super().__init__(step)
         self.screen = Screen({*vocabulary, wanted})
         self.is_shared = not all(wanted in step.names_of(request) for request in step.requests)
         self._wanted = wanted
         self._outer_requests = {current_request()}
         self._may_run_compiled = may_run_compiled
-        self._watch = Watch(lambda tensor: self._axis(tensor.shape, self._counts[0]), may_run_compiled=may_run_compiled)
+        self._watch = Watch(
+            lambda tensor: self._axis(tensor.shape, self._counts[0]),
+            tables,
+            vocabulary,
+            may_run_compiled=may_run_compiled,
+        )
         self._has_watched = self._is_watching = False
         self._foreign: Flags = np.ones(0, bool)
 
@@ -91,6 +99,9 @@ class RequestRows(Rows):
                 last = tensor.ndim - 1 if is_last and tensor.shape[-1:] == (count,) else None
                 if (axis := self._axis(tensor.shape, count) if last is None else last) is not None:
                     self._watch.vouch_for(tensor, axis)
+            for _, table in flatten("", [value for name, value in arguments.items() if is_positional(name)]):
+                if isinstance(table, Tensor):
+                    self._watch.origins.note_inside(table)
 
     def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
         """Raises `NotShownError` for a tensor that must be left out."""
@@ -119,11 +130,13 @@ class RequestRows(Rows):
 
     def _shown_rows(self, entry: Entry, tensor: Tensor, marks: Marks) -> Tensor | None:
         foreign, count = marks.foreign, self._counts[0]
-        if marks.columns is not None:
+        if (columns := marks.columns) is not None:
             is_square = tensor.shape[-2:] == (count, count) and marks.axis in (None, tensor.ndim - 2, tensor.ndim - 1)
-            if not (is_square and all(np.array_equal(each, self._foreign) for each in (foreign, marks.columns))):
+            is_square = is_square and all(np.array_equal(each, self._foreign) for each in (foreign, columns.foreign))
+            if is_square and (columns.is_weights or not columns.has_unknown):
+                return narrowed(narrowed(tensor, -1, self._tokens), -2, self._tokens)
+            if not (columns.is_weights or columns.is_own):
                 return None
-            return narrowed(narrowed(tensor, -1, self._tokens), -2, self._tokens)
         if not foreign.any():
             return tensor
         if marks.axis is None:
@@ -148,9 +161,9 @@ class RequestRows(Rows):
         """The engine itself hands out the rows of the logits and of the root's result, by its packing."""
         if entry.kind == "manual":
             return last_word(entry.name) == "logits" and is_of_head(entry)
-        if entry.is_of_root("input"):  # It may be a cache, whoever is in the step.
+        if entry.is_of_root("input"):  # It may be a cache.
             return False
-        return is_of_head(entry) or (self._may_run_compiled and (entry.name in _RESULTS or not self.is_shared))
+        return is_of_head(entry) or (self._may_run_compiled and entry.name in _RESULTS)
 
 
 def _by_token(arguments: dict[str, Any]) -> Iterator[tuple[Tensor, bool]]:

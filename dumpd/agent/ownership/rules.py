@@ -3,15 +3,15 @@
 import functools
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from dumpd.agent.ownership import picks
+from dumpd.agent.ownership import attention, picks
 from dumpd.agent.ownership.call import OperatorCall, tensors_in
-from dumpd.agent.ownership.marks import CONSTANT, Marks, merged, of_requests
+from dumpd.agent.ownership.marks import CONSTANT, OUTSIDE, Marks, is_all_foreign, merged, of_requests
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 Rule = Callable[[OperatorCall, Tensor], Marks | None]
@@ -26,18 +26,22 @@ _MASKED_BELOW = -9000
 def rule_for(func: Any) -> Rule:
     namespace, _, name = dispatch.operator_name(func).rpartition("::")
     if namespace not in ("aten", "higher_order"):
-        return _unknown_origin if _REORDERS.search(name) else _exchanged if _EXCHANGES.search(name) else _kernel
+        return _unordered if _REORDERS.search(name) else _exchanged if _EXCHANGES.search(name) else kernel
     if (rule := _BY_NAME.get(name := name.removesuffix("_"))) is not None:
         return rule
     if "attention" in name or name == "_transformer_encoder_layer_fwd":
-        return _attention
+        return attention.fused
     if dispatch.is_pointwise(func):
         return _pointwise
     return _along_dims if {"dim", "dims"} & dispatch.argument_names(func) else _mixing
 
 
-def _unknown_origin(call: OperatorCall, result: Tensor) -> None:
+def _unordered(call: OperatorCall, result: Tensor) -> None:
     return None
+
+
+def _outside(call: OperatorCall, result: Tensor) -> Marks:
+    return OUTSIDE
 
 
 def _mixing(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -47,15 +51,35 @@ def _mixing(call: OperatorCall, result: Tensor) -> Marks | None:
 
 
 def _pointwise(call: OperatorCall, result: Tensor) -> Marks | None:
-    every = [call.broadcast(each, result.ndim) for each in call.inputs]
-    found = merged(every)
-    if found is None or found.foreign.any() or all(marks is not None for marks in every):
-        return found
-    # A request's row that is spread over the rows of a cache does not make those its own.
-    pairs = list(zip(call.inputs, every, strict=True))
-    is_spread = all(each.numel() < result.numel() for each, marks in pairs if of_requests([marks]))
-    has_rows = any(sum(size > 1 for size in each.shape) > 1 for each, marks in pairs if marks is None)
-    return None if is_spread and has_rows else found
+    return merged([call.broadcast(each, result.ndim) for each in call.inputs])
+
+
+def _masking(call: OperatorCall, result: Tensor) -> Marks | None:
+    if (scores := attention.masked(call, result)) is not None:
+        return scores
+    # One flag for each token only chooses, as that of a sharded vocabulary does, which comes out of compiled code.
+    flags = [each for each in call.inputs if each.dtype is torch.bool and each.numel() == call.token_count]
+    given = [each for each in call.inputs if not (call.marks(each) is OUTSIDE and any(each is flag for flag in flags))]
+    is_choice = result.numel() > call.token_count and result.is_floating_point()
+    return merged([call.broadcast(each, result.ndim) for each in (given if is_choice else call.inputs)])
+
+
+def _softmax(call: OperatorCall, result: Tensor) -> Marks | None:
+    return attention.weighted(_along_dims(call, result))
+
+
+def _exponential(call: OperatorCall, result: Tensor) -> Marks | None:
+    return attention.weighted(_pointwise(call, result))
+
+
+def _with_weights(rule: Rule, count: int | None = None) -> Rule:
+    """For an operator whose further arguments, or `count` of them, reach every row. They are weights as a rule."""
+
+    def with_weights(call: OperatorCall, result: Tensor) -> Marks | None:
+        others = of_requests(map(call.marks, call.inputs[1:][:count]))
+        return (marks := rule(call, result)) and merged([marks, *(each.mixed() for each in others)])
+
+    return with_weights
 
 
 def _like_first(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -129,7 +153,7 @@ def _padded(call: OperatorCall, result: Tensor) -> Marks | None:
     return marks._replace(foreign=np.pad(marks.foreign, ends)) if min(ends) >= 0 else marks.mixed()
 
 
-def _joined(call: OperatorCall, result: Tensor) -> Marks | None:
+def joined(call: OperatorCall, result: Tensor) -> Marks | None:
     """`cat` and `stack`."""
     dim = call.named.get("dim", 0) % result.ndim
     parts = [each for each in call.args[0] if each.numel()]
@@ -144,56 +168,31 @@ def _joined(call: OperatorCall, result: Tensor) -> Marks | None:
     sizes = [1 if is_stacked else part.shape[dim] for part in parts]
     flags = [marks.along(dim, size) if marks else np.ones(size, bool) for marks, size in zip(every, sizes, strict=True)]
     foreign = np.concatenate(flags)
-    joined = Marks(foreign, dim, False, next((marks.columns for marks in known if marks.columns is not None), None))
+    whole = Marks(foreign, dim, False, next((marks.columns for marks in known if marks.columns is not None), None))
     has_rows = any(marks.axis is not None for marks in known) or foreign.any() != foreign.all()
-    return joined if has_rows else joined.mixed()
+    return whole if has_rows else whole.mixed()
 
 
-@dataclass(frozen=True)
-class _Product:
-    left: int
-    """The place of the first factor among the arguments. Any before it is added."""
-
-    def __call__(self, call: OperatorCall, result: Tensor) -> Marks | None:
-        added = [call.broadcast(each, result.ndim) for each in call.args[: self.left]]
-        a, b = call.args[self.left : self.left + 2]
-        return merged([_product(a, b, call.marks(a), call.marks(b), result), *added])
-
-
-def _product(a: Tensor, b: Tensor, left: Marks | None, right: Marks | None, result: Tensor) -> Marks | None:
-    if left is not None and left.columns is not None and left.axis != a.ndim - 1 and not (right and right.is_constant):
-        return left._replace(columns=None)  # Attention's weights, whose mask keeps the requests apart.
-    if left is not None and left.axis == a.ndim - 1:
-        left = left.mixed()
-    if right is not None and right.axis is not None:
-        is_summed = right.axis == max(0, b.ndim - 2)
-        right = right.mixed() if is_summed else right.shifted(result.ndim - b.ndim)
-        if is_summed:
-            return merged([left, right])
-    # Scores of a single query, or against a single key.
-    if left and right and len(of_requests([left, right])) == 2 and None in (left.axis, right.axis):
-        return left._replace(columns=right.foreign)
-    return merged([left, right])
-
-
-def _attention(call: OperatorCall, result: Tensor) -> Marks | None:
-    """Its mask keeps the requests apart."""
-    return _like_first(call, result) if result is call.results[0] and result.ndim == call.inputs[0].ndim else None
-
-
-def _kernel(call: OperatorCall, result: Tensor) -> Marks | None:
+def kernel(call: OperatorCall, result: Tensor) -> Marks | None:
     """An engine's own kernel, such as a fused norm or paged attention, gives a row for each row that it is given."""
+
+    def known(given: Tensor) -> Marks | None:
+        """Without its caches, and the indices into those."""
+        marks = call.marks(given)
+        is_index = not given.is_floating_point() and given is not call.inputs[0] and is_all_foreign(marks)
+        return None if marks is OUTSIDE or is_index else marks
+
     read = [each for each in call.inputs if each.ndim and not any(each is out for out in call.results)]
-    if any(each.is_floating_point() and call.by_shape(each) and call.marks(each) is None for each in read[:1]):
+    if any(each.is_floating_point() and call.by_shape(each) and known(each) is None for each in read[:1]):
         return None
-    found = [rows for each in call.inputs for rows in _rows_in(result, each, call.marks(each))]
-    is_cache = any(result is each for each in call.inputs) and call.marks(result) is None
+    found = [rows for each in call.inputs for rows in _rows_in(result, each, known(each))]
+    is_cache = any(result is each for each in call.inputs) and known(result) is None
     return None if is_cache or not found else merged([each for each in found if each.axis == found[0].axis])
 
 
 def _exchanged(call: OperatorCall, result: Tensor) -> Marks | None:
     """Ranks that share the step exchange its own rows. Any further row may be a request's on another rank."""
-    if (marks := _kernel(call, result)) is None or call.by_shape(result) is not None:
+    if (marks := kernel(call, result)) is None or call.by_shape(result) is not None:
         return marks
     return marks if (marks.foreign.any() if marks.axis is None else len(marks.foreign) == call.token_count) else None
 
@@ -216,24 +215,29 @@ def written_by(func: Any, call: OperatorCall, result: Any) -> list[Tensor]:
 
 
 _NAMES: dict[Rule, str] = {
-    _pointwise: """_to_copy clone masked_fill tril triu where lerp rsub floor_divide polar complex _conj_physical gelu
+    _pointwise: """_to_copy clone tril triu lerp rsub floor_divide polar complex _conj_physical gelu
         elu celu leaky_relu softplus mish hardtanh hardswish hardsigmoid threshold log_sigmoid_forward _prelu_kernel
         native_dropout""",
-    _like_first: "empty_like isin bucketize _grouped_mm _scaled_mm _int_mm _weight_int8pack_mm _weight_int4pack_mm",
+    _masking: "add masked_fill where",
+    _softmax: "_softmax _safe_softmax softmax",
+    _exponential: "exp",
+    _like_first: "empty_like",
+    _with_weights(_like_first, 1): "isin bucketize _grouped_mm _scaled_mm",
+    _with_weights(_like_first): "_int_mm _weight_int8pack_mm _weight_int4pack_mm",
     _copy: "copy fill",
     _blank: "zeros ones zero zeros_like ones_like new_zeros new_ones arange eye linspace",
     _filled: "full full_like new_full scalar_tensor",
     _unwritten: "empty new_empty empty_strided new_empty_strided",
-    _unknown_origin: "set resize lift_fresh_copy",
-    _over(lambda call: range(-len(call.args[1]), 0)): "native_layer_norm _fused_rms_norm rms_norm",
-    _over(lambda call: range(1, call.args[0].ndim)): "native_group_norm",
-    _over(_convolved): "convolution",
-    _batch_norm: "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",
+    _outside: "set resize lift_fresh_copy",
+    _with_weights(_over(lambda call: range(-len(call.args[1]), 0))): "native_layer_norm _fused_rms_norm rms_norm",
+    _with_weights(_over(lambda call: range(1, call.args[0].ndim))): "native_group_norm",
+    _with_weights(_over(_convolved)): "convolution",
+    _with_weights(_batch_norm): "native_batch_norm cudnn_batch_norm _native_batch_norm_legit_no_training",
     _repeated: "repeat",
     _padded: "constant_pad_nd",
-    _joined: "cat stack",
-    _Product(0): "mm bmm mv",
-    _Product(1): "addmm baddbmm addmv _addmm_activation",
+    joined: "cat stack",
+    attention.Product(0): "mm bmm mv",
+    attention.Product(1): "addmm baddbmm addmv _addmm_activation",
     picks.indexed: "index _unsafe_index index_select embedding",
     picks.gathered: "gather",
     picks.put: "index_put _index_put_impl",

@@ -38,5 +38,7 @@ def _scalars(value: Any) -> Iterator[object]:
     elif type(value) in (list, tuple):
         for each in value:
             yield from _scalars(each)
+    elif type(value) is dict:
+        yield from _scalars(list(value.values()))
     elif (data := plain_data(value)) is not NOT_PLAIN and not isinstance(data, list):
         yield data

@@ -1,38 +1,55 @@
 """Follows a step's tokens through its operators, since a tensor's shape does not tell whose each row is."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Set
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
+from dumpd.agent.ownership import attention, picks, rules
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.fresh import FreshMemory
 from dumpd.agent.ownership.ledger import Ledger
-from dumpd.agent.ownership.marks import Flags, Marks
-from dumpd.agent.ownership.rules import rule_for, written_by
+from dumpd.agent.ownership.marks import OUTSIDE, Flags, Marks, is_all_foreign
+from dumpd.agent.ownership.origins import Origins
+from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
+
+_OF_EXPERTS = re.compile(r"moe|expert")
+_MAX_LITERAL = 1024
 
 
 class Watch(dispatch.QuietMode):
     """It reads shapes, and indices that are on the host, and runs nothing on a device."""
 
-    def __init__(self, token_axis: Callable[[Tensor], int | None], *, may_run_compiled: bool) -> None:
+    def __init__(
+        self,
+        token_axis: Callable[[Tensor], int | None],
+        tables: Tables,
+        vocabulary: Set[object],
+        *,
+        may_run_compiled: bool,
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._token_axis = token_axis
         self._ledger = Ledger()
+        self._tables, self._vocabulary = tables, vocabulary
+        self.origins = Origins(tables)
         self.fresh = FreshMemory()
         self._tokens: Flags | None = None
         self._known_values: list[Tensor] = []
-        self._has_failed = False
+        self._has_failed = self._has_mixed_channels = False
         self._awaits_lookup = may_run_compiled
 
     def begin(self, foreign: Flags, known_values: list[Tensor]) -> None:
         """A tensor that equals one of `known_values` is in the tokens' order, however the model came by it."""
+        self.origins.begin()
         self._tokens, self._known_values = foreign, [each for each in known_values if each.is_cpu]
 
     def end(self) -> None:
-        self._known_values, self.fresh = [], FreshMemory()
+        self._known_values, self.fresh, self.origins = [], FreshMemory(), Origins(self._tables)
         self._ledger.give_back()
 
     def vouch_for(self, tensor: Tensor, axis: int) -> None:
@@ -40,12 +57,17 @@ class Watch(dispatch.QuietMode):
         self._ledger.lend(tensor, Marks(self._tokens, axis))
 
     def marks_of(self, tensor: Tensor) -> Marks | None:
-        if self._has_failed:
-            return None
-        marks = self._ledger.read(tensor)
-        if marks is None and (marks := self._by_shape(tensor)) is not None and not self._is_known(tensor):
-            return None
-        return marks
+        """None where nothing is known of its rows."""
+        return None if (marks := self._read(tensor)) is OUTSIDE else marks
+
+    def _read(self, tensor: Tensor) -> Marks | None:
+        if self._has_failed or self.origins.was_table(tensor):
+            return OUTSIDE
+        if (marks := self._ledger.read(tensor)) is not None:
+            return marks
+        if (marks := self._by_shape(tensor)) is not None and self._is_known(tensor):
+            return marks
+        return None if self.origins.is_inside(tensor) else OUTSIDE
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -65,11 +87,12 @@ class Watch(dispatch.QuietMode):
         try:
             with torch_private.without_overrides():
                 if not dispatch.only_makes_a_view(func):
-                    self._follow(
-                        OperatorCall(func, args, kwargs, self.marks_of, self._by_shape, len(self._tokens)), result
-                    )
+                    facts = len(self._tokens), self.origins, self._has_mixed_channels
+                    self._follow(OperatorCall(func, args, kwargs, self._read, self._by_shape, *facts), result)
                 elif isinstance(args[0], nn.Parameter):
                     self._ledger.read(args[0])
+                elif dispatch.operator_name(func) == "aten::lift_fresh" and self._is_literal(result):
+                    self.origins.note_inside(result)
         except Exception:  # Marks that it should have changed would be wrong from here on.
             self._has_failed = True
 
@@ -79,13 +102,50 @@ class Watch(dispatch.QuietMode):
             self._awaits_lookup, ids = False, call.args[1]
             if self.marks_of(ids) is None and (marks := self._by_shape(ids)) is not None:
                 self._ledger.lend(ids, marks)
-        rule, call.results = rule_for(call.func), written_by(call.func, call, result)
+        rule, call.results = rules.rule_for(call.func), rules.written_by(call.func, call, result)
+        every = [(each, call.marks(each)) for each in call.inputs]
+        own = [each for each, marks in every if marks and marks is not OUTSIDE and not marks.is_constant]
+        is_drawn = _draws_from_a_cache(call, rule, has_own=bool(own))
         for tensor, marks in [(each, rule(call, each)) for each in call.results if each.numel()]:
-            self._ledger.write(tensor, marks)
+            self._write(call, tensor, marks, has_own=bool(own))
+            if is_drawn and not any(tensor is each for each in call.inputs):
+                self.origins.note_drawn(tensor)
+        self._has_mixed_channels |= bool(own) and isinstance(rule, attention.Product)
         if dispatch.operator_name(call.func).startswith(("aten::empty", "aten::new_empty")):
             self.fresh.note_made(call.results)
         else:
             self.fresh.note_used((*call.inputs, *call.results))
+
+    def _write(self, call: OperatorCall, tensor: Tensor, marks: Marks | None, *, has_own: bool) -> None:
+        origins, is_in_place = self.origins, any(tensor is each for each in (*call.inputs, *call.kwargs.values()))
+        is_older = is_in_place and (call.marks(tensor) is OUTSIDE or origins.is_table(tensor))
+        if is_older and has_own:
+            is_overwritten = tensor.nbytes == tensor.untyped_storage().nbytes() and marks and not marks.foreign.all()
+            if origins.is_table(tensor) or not is_overwritten:
+                origins.note_cache(tensor)
+            if origins.is_table(tensor):
+                self._ledger.forget(tensor)
+                return
+        if marks is None:
+            is_outside = is_older or _has_anothers_data(call)
+        else:
+            has_outside = marks is OUTSIDE or any(call.marks(each) is OUTSIDE for each in call.inputs)
+            is_outside = has_outside and is_all_foreign(marks) and (is_older or not has_own)
+        if is_older and origins.is_table(tensor) and not _has_anothers_data(call):  # The model rebuilds a table.
+            return
+        self._ledger.write(tensor, None if is_outside else marks)
+        if is_outside:
+            origins.note_outside(tensor)
+        elif not is_in_place:
+            origins.note_inside(tensor)
+
+    def _is_literal(self, tensor: Tensor) -> bool:
+        """Whether `torch.tensor` made it of one number, as an operator takes, or of the model's configuration."""
+        if tensor.numel() == 1 or not tensor.is_cpu or tensor.numel() > _MAX_LITERAL:
+            return tensor.numel() == 1
+        known = [each for each in self._vocabulary if type(each) in (int, float) and abs(each) < 2**63]  # type: ignore[arg-type]
+        with torch_private.unobserved():
+            return bool(np.isin(tensor.float().numpy(), np.array(known, np.float32)).all())
 
     def _by_shape(self, tensor: Tensor) -> Marks | None:
         axis = None if self._tokens is None or not dispatch.has_plain_storage(tensor) else self._token_axis(tensor)
@@ -97,3 +157,27 @@ class Watch(dispatch.QuietMode):
         with torch_private.unobserved():
             alike = (each for each in self._known_values if each.numel() == tensor.numel())
             return any(bool((tensor.flatten() == each.flatten()).all()) for each in alike)
+
+
+def _has_anothers_data(call: OperatorCall) -> bool:
+    """For a result whose rows are not followed, which would otherwise pass for the step's own."""
+    name = dispatch.operator_name(call.func)
+    if name.startswith(("aten::new_", "aten::full_like")) or (
+        not name.startswith("aten::") and _OF_EXPERTS.search(name)
+    ):
+        return False  # The first take only a shape, and the experts' kernels work in buffers that outlast the step.
+    data = (call.marks(each) for each in call.inputs if each.is_floating_point() or each is call.inputs[0])
+    return any(marks and (marks.foreign.all() or (marks.columns and not marks.columns.is_own)) for marks in data)
+
+
+def _draws_from_a_cache(call: OperatorCall, rule: rules.Rule, *, has_own: bool) -> bool:
+    """Whether its results are keys or values that the model has chosen. What attention makes of those is not."""
+    origins, given = call.origins, call.inputs
+    if not given or rule in (attention.fused, rules.kernel):
+        return False
+    if isinstance(rule, attention.Product):
+        return origins.is_from_a_cache(call.args[rule.left])
+    if rule is rules.joined and has_own and any(call.marks(each) is OUTSIDE for each in given):
+        return True
+    is_picked = rule in (picks.indexed, picks.gathered) and origins.is_cache(given[0])
+    return is_picked or any(map(origins.is_from_a_cache, given))

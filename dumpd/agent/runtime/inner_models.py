@@ -8,7 +8,7 @@ from torch.jit import ScriptModule
 
 from dumpd.agent.runtime import adapters, torch_private
 from dumpd.agent.runtime.bytecode import loops_around
-from dumpd.agent.runtime.module_state import holdings_of
+from dumpd.agent.runtime.module_state import tensors_of
 
 
 def inner_models_of(root: nn.Module) -> list[nn.Module]:
@@ -43,8 +43,8 @@ def _wrapped_by(module: nn.Module) -> list[nn.Module]:
 
 def _predicts_tokens(head: nn.Module, body: nn.Module) -> bool:
     """A body with only such a head is one language model, and not a model inside a wrapper."""
-    tables = {held.shape for each in body.modules() if "Embedding" in type(each).__name__ for held in holdings_of(each)}
-    return any(held.shape in tables for each in head.modules() for held in holdings_of(each))
+    tables = {held.shape for each in body.modules() if "Embedding" in type(each).__name__ for held in tensors_of(each)}
+    return any(held.shape in tables for each in head.modules() for held in tensors_of(each))
 
 
 def _used_in_the_loop_of_generate(module: nn.Module, names: set[str]) -> list[str]:

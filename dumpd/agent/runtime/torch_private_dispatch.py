@@ -223,8 +223,12 @@ def completion_of(result: Any) -> Callable[[], bool]:
     return (lambda: True) if work is None else work.is_completed
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    return torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
+
+
 def storage_address(tensor: Tensor) -> int:
-    local = torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
+    local = local_part(tensor)
     return int(local.untyped_storage()._cdata) if has_plain_storage(local) else id(local)
 
 

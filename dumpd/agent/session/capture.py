@@ -10,6 +10,7 @@ import torch
 from dumpd.agent.output.writer import Writer
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.rows import Rows
+from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
@@ -48,6 +49,7 @@ class RankCapture:
         make_sources: "Callable[[Plan, RankCapture], Sequence[Source]]",
         latecomers: Latecomers,
         fingerprinter: Fingerprinter | None,
+        tables: Tables,
     ) -> None:
         self.settings, self.selector, self.window = plan.settings, plan.selector, window
         self.request = plan.settings.request_id
@@ -63,7 +65,7 @@ class RankCapture:
         """The modules and dumps that have been seen to come before the root in their step."""
         self.stopped_at_rest = False
         self.disabled_as: Literal["replaced", "failed"] | None = None
-        self._vocabulary = plan.vocabulary
+        self._vocabulary, self._tables = plan.vocabulary, tables
         self._fingerprinter = fingerprinter
         self._staging = StagingOptions(
             budget,
@@ -155,7 +157,9 @@ class RankCapture:
             step.rows = Rows(described) if described.packing is not None else None
         elif described.packing is not None or len(described.requests) > 1:
             may_run_compiled = not runs_eagerly and torch_private.has_compiled_anything()
-            step.rows = RequestRows(described, self.request, self._vocabulary, may_run_compiled=may_run_compiled)
+            step.rows = RequestRows(
+                described, self.request, self._vocabulary, self._tables, may_run_compiled=may_run_compiled
+            )
         if self.settings.eager and not runs_eagerly:
             step.note_problem(_TOO_LATE)
         return step

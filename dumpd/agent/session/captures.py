@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 from dumpd.agent.output.meter import Meter
 from dumpd.agent.output.writer import Writer
+from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import optimizers
@@ -62,6 +63,7 @@ class ActiveCaptures:
         open_folder: Callable[[], RankWriter],
         make_sources: MakeSources,
         on_late_activity: Callable[[], None],
+        tables: Tables,
         *,
         may_hook_now: bool,
     ) -> RankCapture:
@@ -79,7 +81,7 @@ class ActiveCaptures:
             first = max(earliest, self._steps.next_whole_step())
             window = Window(first, plan.limits.steps, is_selective=plan.awaited_request is not None)
             late = Latecomers(on_late_activity)
-            capture = RankCapture(plan, window, self.budget, make_writer, make_sources, late, fingerprinter)
+            capture = RankCapture(plan, window, self.budget, make_writer, make_sources, late, fingerprinter, tables)
             self.active.append(capture)
             if plan.is_offline:
                 capture.seal(first)

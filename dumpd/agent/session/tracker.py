@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from dumpd.agent.ownership.request_rows import RequestRows
+from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.interception import Interception
@@ -71,6 +72,7 @@ class Tracker:
         self.eager = EagerSwitch()
         self.captures = ActiveCaptures(self.steps, self.eager, queue_bytes)
         self.paths = StepPaths()
+        self.tables = Tables(self.model)
         self.only_engine_steps = False
         """Whether a call of the root that no adapter has announced is a warm-up."""
         self.is_tapped = False
@@ -104,7 +106,9 @@ class Tracker:
 
     def arm(self, plan: Plan, open_folder: Callable[[], RankWriter]) -> RankCapture:
         make_sources, may_hook_now = functools.partial(self._make_sources, self), not self.may_be_inside_a_graph
-        return self.captures.arm(plan, open_folder, make_sources, self.on_late_activity, may_hook_now=may_hook_now)
+        return self.captures.arm(
+            plan, open_folder, make_sources, self.on_late_activity, self.tables, may_hook_now=may_hook_now
+        )
 
     def close(self, reason: StopReason) -> None:
         """Ends every capture, and leaves the model as it was."""
@@ -223,6 +227,8 @@ class Tracker:
         return captures.latest
 
     def _begin_step(self, described: EngineStep | None = None) -> None:
+        if not self.steps.count:
+            self.tables.note_start()
         if self.on_next_step is not None:
             self._call_on_next_step()
         self.captures.begin_step(described)

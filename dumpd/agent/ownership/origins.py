@@ -1,0 +1,67 @@
+"""Where the memory that a step touches comes from, for the tensors whose rows are not known."""
+
+from torch import Tensor
+
+from dumpd.agent.ownership.tables import Tables
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
+
+
+class Origins:
+    """Each note pins its storage's address, so that it cannot pass to another."""
+
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._inside: dict[int, object] = {}
+        """The model's tables, and what the step has made of those and of its own tokens."""
+        self._caches: dict[int, object] = {}
+        """Older memory into which the step has put its tokens."""
+        self._drawn: dict[int, object] = {}
+        """What was picked from that, or joined from older memory and the step's tokens."""
+        self._table_addresses: set[int] = set()
+
+    def begin(self) -> None:
+        tables = self._tables.find()
+        self._table_addresses = set(tables)
+        for tensor in tables.values():
+            self.note_inside(tensor)
+
+    def is_inside(self, tensor: Tensor) -> bool:
+        return dispatch.storage_address(tensor) in self._inside
+
+    def is_table(self, tensor: Tensor) -> bool:
+        return dispatch.storage_address(tensor) in self._table_addresses
+
+    def was_table(self, tensor: Tensor) -> bool:
+        return self._tables.is_written(dispatch.storage_address(tensor))
+
+    def is_cache(self, tensor: Tensor) -> bool:
+        return dispatch.storage_address(tensor) in self._caches
+
+    def is_from_a_cache(self, tensor: Tensor) -> bool:
+        """Whether the model has chosen it from a key-value cache, as it does a request's own keys."""
+        if dispatch.storage_address(tensor) in self._drawn:
+            return True
+        return self.is_cache(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
+
+    def note_inside(self, tensor: Tensor) -> None:
+        _note(self._inside, tensor)
+
+    def note_outside(self, tensor: Tensor) -> None:
+        self._inside.pop(dispatch.storage_address(tensor), None)
+
+    def note_cache(self, tensor: Tensor) -> None:
+        if dispatch.has_plain_storage(tensor):
+            if self.is_table(tensor):
+                self._tables.note_written(tensor)
+            self.note_outside(tensor)
+            _note(self._caches, tensor)
+
+    def note_drawn(self, tensor: Tensor) -> None:
+        _note(self._drawn, tensor)
+
+
+def _note(notes: dict[int, object], tensor: Tensor) -> None:
+    """A tensor without a storage goes by its id, and is held itself."""
+    if (address := dispatch.storage_address(tensor)) not in notes:
+        local = dispatch.local_part(tensor)
+        notes[address] = dispatch.pin_address(local) if dispatch.has_plain_storage(local) else local
