@@ -18,6 +18,8 @@ class _RankAnswer(_Answer):
 
 
 class Collective(_Answer):
+    """One collective, send or recv that a rank has issued."""
+
     seq: int
     """The same on every member. Sends and recvs are counted apart, by each rank for itself."""
     op: str
@@ -35,6 +37,8 @@ class Collective(_Answer):
 
 
 class ProcessGroup(_Answer):
+    """One process group of a rank, with its collectives."""
+
     name: str
     description: str
     backend: str
@@ -48,47 +52,65 @@ class ProcessGroup(_Answer):
 
 
 class RankCollectives(_RankAnswer):
+    """The process groups of one rank."""
+
     world_rank: int | None = None
     groups: list[ProcessGroup] = []
 
 
 class JobCollectives(_Answer):
+    """The process groups of each rank of one job."""
+
     job: str
     ranks: list[RankCollectives]
     warnings: list[str]
 
 
 class Collectives(_Answer):
+    """The answer of /collectives."""
+
     jobs: list[JobCollectives]
 
 
 class Frame(_Answer):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
 
 
 class ThreadStack(_Answer):
+    """The Python stack of one thread."""
+
     name: str
     frames: list[Frame]
     """The innermost is last, as in a traceback."""
 
 
 class RankStacks(_RankAnswer):
+    """The stacks of all threads of one rank."""
+
     threads: list[ThreadStack] = []
 
 
 class JobStacks(_Answer):
+    """The stacks of each rank of one job."""
+
     job: str
     ranks: list[RankStacks]
     warnings: list[str]
 
 
 class Stacks(_Answer):
+    """The answer of /stacks."""
+
     jobs: list[JobStacks]
 
 
 class Finding(_Answer):
+    """One reason why ranks hang or lag, with the ranks to blame."""
+
     verdict: Verdict
     replica: str | None
     ranks: list[int]
@@ -97,6 +119,8 @@ class Finding(_Answer):
 
 
 class JobDiagnosis(Finding):
+    """The verdict on one job, with all its findings."""
+
     job: str
     findings: list[Finding]
     """All that was found, in every replica, the gravest first. The job's verdict is that of the first."""
@@ -104,10 +128,14 @@ class JobDiagnosis(Finding):
 
 
 class Diagnosis(_Answer):
+    """The answer of /diagnose."""
+
     jobs: list[JobDiagnosis]
 
 
 class MatchedModule(_Answer):
+    """A module that a filter matches."""
+
     path: str
     """Empty for the root."""
     module_class: str
@@ -117,6 +145,8 @@ class MatchedModule(_Answer):
 
 
 class JobPreview(_Answer):
+    """A page of the modules that a filter matches in one job."""
+
     job: str
     total: int
     """How many modules match."""
@@ -127,4 +157,6 @@ class JobPreview(_Answer):
 
 
 class Preview(_Answer):
+    """The answer of /preview."""
+
     jobs: list[JobPreview]

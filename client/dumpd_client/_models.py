@@ -11,6 +11,8 @@ class _Answer(BaseModel):
 
 
 class RankState(_Answer):
+    """One rank, as of its latest heartbeat."""
+
     replica: str
     rank: int
     alive: bool
@@ -21,6 +23,8 @@ class RankState(_Answer):
 
 
 class JobState(_Answer):
+    """One job, with its capture settings and its ranks."""
+
     job: str
     enabled: bool
     settings: dict[str, Any]
@@ -31,12 +35,16 @@ class JobState(_Answer):
 
 
 class State(_Answer):
+    """Every job that the controller knows. /state and each command answer with it."""
+
     jobs: list[JobState]
     warnings: list[str] = []
-    """Those that belong to no job: agents that were turned away, and a folder with no room."""
+    """Warnings that belong to no job: agents that were turned away, a folder with no room, or a failing database."""
 
 
 class CaptureInfo(_Answer):
+    """One capture: its size, how it ended, and all that it lacks."""
+
     id: str
     status: Literal["recording", "complete", "incomplete"]
     steps: int = 0
@@ -54,21 +62,25 @@ class CaptureInfo(_Answer):
     """Seconds since the epoch."""
     filter: str = ""
     settings: dict[str, Any] = {}
-    """Those that it was recorded with."""
+    """The settings that it was recorded with."""
     pinned: bool = False
     outdated: bool = False
     """Its job has missed a command to capture since, so a comparison must name it in full."""
     successors: list[str] = []
-    """Jobs that came after an outdated capture. For a target of theirs, its bare job still names it."""
+    """Jobs that took this job's place. If one of them is the target, this job's name alone still means this capture."""
     folder_id: str = ""
-    """The same by whatever path or URL it is reached, and different for a copy."""
+    """Identifies the capture's folder under every path and URL. A copy has another."""
 
 
 class CaptureList(_Answer):
+    """Captures, oldest first."""
+
     captures: list[CaptureInfo]
 
 
 class TensorInfo(_Answer):
+    """One stored tensor: its place in the capture, its shape and its statistics."""
+
     name: str
     step: int
     replica: str
@@ -94,6 +106,8 @@ class TensorInfo(_Answer):
 
 
 class TensorPage(_Answer):
+    """A page of a capture's tensors."""
+
     total: int
     offset: int
     tensors: list[TensorInfo]
@@ -102,6 +116,8 @@ class TensorPage(_Answer):
 
 
 class Cause(_Answer):
+    """A place where the target departs from the baseline, with the evidence."""
+
     module: str | None
     """Empty for the root, and None for a value dumped outside any module."""
     name: str
@@ -116,10 +132,12 @@ class Cause(_Answer):
     downstream: int
     """How many more tensors fail that this accounts for."""
     tags: dict[str, Any] = {}
-    """Those that tell its tensor from others of that name."""
+    """The tags that tell its tensor from others of that name."""
 
 
 class Summary(_Answer):
+    """The result of a comparison or a scan: its verdict, its causes and its counts."""
+
     type: Literal["summary"]
     id: str
     baseline: str
@@ -146,6 +164,8 @@ class Summary(_Answer):
 
 
 class PendingComparison(_Answer):
+    """A comparison that is still running."""
+
     type: Literal["progress"]
     id: str
     baseline: str
@@ -155,6 +175,8 @@ class PendingComparison(_Answer):
 
 
 class RecordPage(_Answer):
+    """A page of a comparison's records."""
+
     total: int
     offset: int
     records: list[dict[str, Any]]

@@ -21,6 +21,8 @@ _ARCHIVE_SECONDS = 120.0
 
 @dataclass(frozen=True)
 class Request:
+    """One HTTP request that an operation wants sent."""
+
     method: str
     path: str
     body: dict[str, Any] | None = None
@@ -28,7 +30,7 @@ class Request:
     wait: float = 0.0
     """How long the controller was asked to hold its answer, which the timeout must allow for."""
     key: str | None = None
-    """Makes it safe to send again."""
+    """The Idempotency-Key, which makes the request safe to send again."""
     source: IO[bytes] | None = None
     """Sent as the body, from where it stands to its end."""
     sink: IO[bytes] | None = None
@@ -226,6 +228,7 @@ def diagnose(
 
 
 def begin_capture(job: str | None, settings: dict[str, Any]) -> Operation[CaptureInfo]:
+    """Starts a capture of one job, for the clients' `capture` block."""
     jobs = [each for each in (yield from state()).jobs if job in (None, each.job)]
     live = [each for each in jobs if any(rank.alive for rank in each.ranks)]
     if len(live) > 1:

@@ -20,6 +20,8 @@ _DEFAULT_URL = "http://127.0.0.1:7460"
 
 
 class Endpoint:
+    """A controller's address and credentials, and the translation between operations and httpx."""
+
     def __init__(self, url: str | None, timeout: float, token: str | None, tls: ssl.SSLContext | None) -> None:
         url = url or os.environ.get("DUMPD_URL") or _DEFAULT_URL
         url = (url if "://" in url else f"http://{url}").rstrip("/")

@@ -16,7 +16,7 @@ from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, Unreac
 
 _FIGURES = ("min", "max", "mean", "std", "norm")
 _IN_THE_NAME = ("module", "module_class", "kind", "layer_id", "parent", "order")
-"""The tags that tell no two tensors of one name apart."""
+"""A row leaves these tags out, since the tensor's name already implies them."""
 
 
 def ls(

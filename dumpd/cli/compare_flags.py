@@ -48,7 +48,7 @@ Scheduler = Annotated[str | None, flag("Have this Dask scheduler's workers read 
 
 
 def options_from(flags: Mapping[str, Any], config: Path | None) -> "Options":
-    """`flags` are a command's arguments, of which those that are no option are passed over."""
+    """Merges a command's arguments over the YAML file's options. Arguments that are no options are ignored."""
     from dumpd.comparator.model.option_files import read_options
     from dumpd.comparator.model.options import Options
     from dumpd.protocol.validation import validated

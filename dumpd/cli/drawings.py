@@ -14,6 +14,8 @@ _ELEMENT_BUDGET = 2**29
 
 
 class Drawings:
+    """Collects a comparison's records and figures, and writes the files that the user asked for."""
+
     def __init__(
         self,
         captures: Sequence[Path],
@@ -22,7 +24,7 @@ class Drawings:
         tensors_folder: str | None = None,
         tokens_file: str | None = None,
     ) -> None:
-        """It checks each path now, so that a mistake does not cost the comparison."""
+        """Checks each path now, so that a mistake in one shows before the comparison has run."""
         if tensors_folder or tokens_file:
             pictures.new_figure(1, 1)
         self._html, self._tokens = (writable(name, captures) if name else None for name in (html, tokens_file))

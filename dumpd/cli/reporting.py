@@ -28,6 +28,8 @@ Progress = Callable[[float], None]
 
 
 class Format(str, enum.Enum):
+    """How a command prints its result."""
+
     text = "text"
     json = "json"
 
@@ -54,7 +56,7 @@ def report_and_exit(
             _progress(not (is_streaming and sys.stdout.isatty())) as progress,
         ):
             for record in run(progress):
-                if isinstance(record, Config):  # A URL's folder is a temporary one.
+                if isinstance(record, Config):  # Show the URL, and not the temporary folder that it was fetched to.
                     record.config.update({key: without_token(name) for key, name in references.items() if is_url(name)})
                 report.add(record, None if is_json else console)
                 for stream in filter(None, (file, sys.stdout.buffer if is_json else None)):

@@ -63,7 +63,7 @@ def run(
 
 
 def _become(command: list[str], variables: dict[str, str]) -> None:
-    """The same process, so signals and the exit code need no passing on."""
+    """Replaces this process with the command, so that signals and the exit code need no forwarding."""
     for name in ("SIGPIPE", "SIGXFSZ"):  # Python ignores them, and the command would inherit that.
         signal.signal(getattr(signal, name), signal.SIG_DFL)
     try:

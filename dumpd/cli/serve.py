@@ -17,6 +17,8 @@ _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 class LogFormat(str, enum.Enum):
+    """How the controller writes its log."""
+
     text = "text"
     json = "json"
 

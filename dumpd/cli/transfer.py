@@ -120,7 +120,7 @@ def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> 
     with DumpClient(url) as client:
         capture = client.get_capture(reference).id
         job, _, name = capture.partition("/")
-        # The id is another machine's word, and must not choose the folder freely.
+        # The id comes from another machine, so we check it before it becomes a path.
         folder = folder or root / check_name(job, "job") / check_name(name, "capture")
         refuse_existing(folder)
         make_folder(folder.parent, parents=True, exist_ok=True)
@@ -128,7 +128,7 @@ def _fetch(url: str | None, reference: str, root: Path, folder: Path | None) -> 
             client.download_archive(capture, file)
             file.seek(0)
             unpack(file.read, folder, spare_bytes(folder.parent, 0), folder.parent)
-        # Asked again, since its folder may have changed while its last files were waited for.
+        # We ask again, because the folder may have changed while the download waited for its last files.
         info = client.get_capture(capture)
         is_outdated = info.outdated and "/" not in reference
         choices = [each.id for each in reversed(client.captures(job=job))] if is_outdated else []

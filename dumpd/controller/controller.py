@@ -26,6 +26,8 @@ _ROUND_SECONDS = 1.0
 
 
 class Controller:
+    """Owns the controller's parts and its background tasks. The routes reach everything through it."""
+
     def __init__(
         self,
         root: Path,
@@ -53,16 +55,16 @@ class Controller:
         return not any(task.done() for task in self._background)
 
     def warnings(self) -> list[str]:
-        """Those that belong to no job."""
+        """The warnings that belong to no job."""
         return [*self.hub.rejections, *filter(None, [self.housekeeping.fault, self.database.fault, self.database.loss])]
 
     async def wait(self, condition: Callable[[], bool], timeout: float) -> None:
-        """For requests that hold their answer. Afterwards, what is known of each capture is also in its files."""
+        """Holds a request until `condition` is true, and then until the disk has what the controller knows."""
         await self.hub.until(lambda: self.is_closing or condition(), timeout)
         await self.database.disk.catch_up()
 
     async def until_written(self, capture: str, timeout: float = _WRITING_SECONDS) -> None:
-        """A capture that is asked for right after the last request must not be read with its files on their way."""
+        """Waits for the files of a capture that is ending, since a user may ask for it right after the last request."""
         if self.jobs.is_recording(capture):
             await self.hub.sync(self.hub.roster.live(capture.partition("/")[0]))
         await self.wait(lambda: not self.jobs.is_finishing(capture), timeout)

@@ -15,7 +15,7 @@ HOW_TO_MAKE_A_TOKEN = "Make one with `openssl rand -hex 32`."
 
 
 def _in_pydantics_spelling(size: object) -> object:
-    """Kubernetes writes 20Gi and 500M. pydantic would read the 1 of "1,5GiB" and ignore the rest."""
+    """Accepts Kubernetes' sizes, such as 20Gi. It refuses the rest, since pydantic would read "1,5GiB" as 1 byte."""
     if not isinstance(size, str):
         return size
     if not (parts := re.fullmatch(r"(\d+(?:\.\d+)?) ?((?:[kKMGT]i?)?)B?", size.strip())):
@@ -32,6 +32,8 @@ def parse_size(text: str) -> int:
 
 
 class Environment(BaseSettings):
+    """The value of each DUMPD_* variable, or its default."""
+
     model_config = SettingsConfigDict(env_prefix="DUMPD_", env_ignore_empty=True, frozen=True, protected_namespaces=())
 
     controller: str = f"tcp://127.0.0.1:{AGENT_PORT}"

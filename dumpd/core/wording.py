@@ -17,12 +17,12 @@ def first_line(error: BaseException) -> str:
 
 
 def printable(text: object) -> str:
-    """Names come from users' models and files, and must not be able to steer the terminal."""
+    """Escapes control characters. Names come from users' models and files, and must not steer the terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in str(text))
 
 
 def without_token(text: str) -> str:
-    """A URL may hold one, as in http://:TOKEN@HOST. One that was taken for a path has lost a slash."""
+    """Removes the token from URLs such as http://:TOKEN@HOST, also where `Path` has dropped one of the slashes."""
     return re.sub(r"\b((?:https?|tcp):/+)[^\s/:@]*:\S*@(?=[\w.:\[\]-]+)", r"\1", text, flags=re.IGNORECASE)
 
 
@@ -54,5 +54,5 @@ def size_in_words(size: int) -> str:
 
 
 def tagged(name: str, tags: Mapping[str, object]) -> str:
-    """Tags are part of a tensor's identity."""
+    """A tensor's name with its tags, since two tensors can differ in those alone."""
     return f"{name}[{', '.join(f'{tag}={value}' for tag, value in tags.items())}]" if tags else name

@@ -15,6 +15,8 @@ _START_SECONDS = 600.0
 
 
 class DemoCluster:
+    """Runs the demo's child processes, keeps their logs, and ends them."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -24,7 +26,7 @@ class DemoCluster:
         self._environment.update(GLOO_SOCKET_IFNAME=loopback, OMP_NUM_THREADS="1", HF_HUB_OFFLINE="1")
 
     def start_controller(self, captures: Path) -> str:
-        """On the usual ports where they are free. Returns its URL."""
+        """Starts a controller, on the usual ports if they are free, and returns its URL."""
         ports = ("--port", _if_free(HTTP_PORT), "--agent-port", _if_free(AGENT_PORT))
         self._start("controller", "dumpd", "serve", "--dir", captures, *ports)
         url, agents = self._wait_for("controller", r"(http://\S+) .* (tcp://[^,]+),")

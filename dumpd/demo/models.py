@@ -15,12 +15,14 @@ _CACHE_KEYS = ("cache", "past_key_values")
 
 @dataclass(frozen=True)
 class TextGenerator:
+    """A language model with its tokenizer."""
+
     model: torch.nn.Module
     encode: Callable[[str], list[int]]
     decode: Callable[[list[int]], str]
 
     def generate(self, prompt: str, count: int) -> str:
-        """Greedy, with one forward pass and so one step for each new token."""
+        """Decodes greedily. Each new token takes one forward pass, which is one step of a capture."""
         tokens, cache = self.encode(prompt), dict[str, Any]()
         given = len(tokens)
         with torch.no_grad():

@@ -9,6 +9,8 @@ _HIDDEN, _HEAD, _HEADS, _KEY_VALUE_HEADS, _INNER = 96, 16, 6, 3, 192
 
 
 class Attention(nn.Module):
+    """Causal grouped-query attention with rotary positions."""
+
     def __init__(self) -> None:
         super().__init__()
         self.q_proj = nn.Linear(_HIDDEN, _HEADS * _HEAD, bias=False)
@@ -27,6 +29,8 @@ class Attention(nn.Module):
 
 
 class MLP(nn.Module):
+    """The gated feed-forward block."""
+
     def __init__(self) -> None:
         super().__init__()
         self.gate_proj = nn.Linear(_HIDDEN, _INNER, bias=False)
@@ -40,6 +44,8 @@ class MLP(nn.Module):
 
 
 class Layer(nn.Module):
+    """One decoder layer, with a norm before its attention and before its MLP."""
+
     def __init__(self) -> None:
         super().__init__()
         self.input_layernorm = nn.RMSNorm(_HIDDEN, eps=1e-5)
@@ -54,6 +60,8 @@ class Layer(nn.Module):
 
 
 class Decoder(nn.Module):
+    """The embedding, the layers and the final norm."""
+
     def __init__(self, layers: int) -> None:
         super().__init__()
         self.embed_tokens = nn.Embedding(VOCABULARY, _HIDDEN)
@@ -69,7 +77,7 @@ class Decoder(nn.Module):
 
 
 class SmallLlama(nn.Module):
-    """Its modules have the names that transformers gives a Llama's."""
+    """A causal language model whose modules have the names that transformers gives a Llama's."""
 
     def __init__(self, layers: int = 4) -> None:
         super().__init__()

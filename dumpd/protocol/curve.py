@@ -14,6 +14,8 @@ from dumpd.core.errors import DumpdError
 
 @dataclass(frozen=True, repr=False)
 class Keys:
+    """The secret keys of the controller and of its agents, both derived from the token."""
+
     controller_secret: bytes
     agent_secret: bytes
 

@@ -22,7 +22,7 @@ UNKNOWN: Final = object()
 
 
 class SlowFilterError(DumpdError):
-    """A regular expression ran out of time."""
+    """A filter's regular expressions ran out of time."""
 
 
 class RegexBudget:
@@ -35,7 +35,7 @@ class RegexBudget:
         self._seconds = _REGEX_SECONDS
 
     def earn(self) -> None:
-        """For one evaluation of the filter. A budget that has run out stays so."""
+        """Adds the time that one evaluation of the filter may take. A budget that has run out is never refilled."""
         if self._seconds > 0:
             self._seconds = min(_REGEX_SECONDS, self._seconds + _EARNED_SECONDS)
 

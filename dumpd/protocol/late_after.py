@@ -1,4 +1,4 @@
-"""The straggler's thresholds, as the route and the command take them."""
+"""Parses `late_after`, the seconds after which /diagnose counts a rank as late for a collective."""
 
 import math
 
@@ -9,7 +9,7 @@ EVERY_GROUP = "*"
 
 
 def read_thresholds(words: list[str]) -> dict[str, float]:
-    """From words such as `0.5` and `tp=0.02`."""
+    """The seconds for each process group, from words such as `0.5` and `tp=0.02`."""
     thresholds = {}
     for word in words:
         group, _, number = word.rpartition("=")

@@ -21,7 +21,7 @@ SETTLE_SECONDS = 0.1
 """Before a capture's first step, work that starts this long after the last forward pass belongs to the next one."""
 MAX_MESSAGE_BYTES = 2**20
 MAX_ANSWER_BYTES = 64 * 2**20
-"""Of an answer's JSON, which travels compressed in one message."""
+"""The limit on an answer's JSON, which travels compressed in one message."""
 MAX_RANKS = 2**20
 SAME_RELEASE = "Install the same release of dumpd for the agents and the controller."
 
@@ -60,6 +60,8 @@ class _Message(_Part):
 
 
 class Identity(_Part):
+    """Which rank an agent is, and where it runs."""
+
     job: JobName
     replica: str
     rank: Whole
@@ -101,11 +103,11 @@ class Usage(_Part):
 
 
 class Status(_Message):
-    """Agent to controller: every heartbeat, on every change, and in answer to a new `serial`."""
+    """Agent to controller: the rank's whole state. It is sent as a heartbeat, on a change, and for a new `serial`."""
 
     identity: Identity
     serial: Whole
-    """That of the last `Desired` applied."""
+    """The serial of the last `Desired` that the rank applied."""
     step: Whole
     """Steps begun since attach."""
     quiet_seconds: Annotated[float, Field(ge=0)]
@@ -118,13 +120,13 @@ class Status(_Message):
 
 
 class Order(_Part):
-    """One capture. Without `start` it arms a rank; with `start` it seals the window."""
+    """Tells a rank to make one capture. Without `start` it arms the rank, and with `start` it seals the window."""
 
     token: str
     name: CaptureName
     folder: str
     settings: dict[str, Any]
-    """Only those that differ from their defaults, so that an older agent fails only where a newer one is used."""
+    """Only the settings that differ from their defaults, so that an older agent fails only if a new one is used."""
     seal_within: float
     """Seconds after which a rank that is still not sealed gives up."""
     start: Whole | None = None
@@ -134,7 +136,7 @@ class Order(_Part):
 
 
 def read_settings(given: dict[str, Any]) -> Settings:
-    """Ignoring a setting would make a capture that is not the one asked for."""
+    """Refuses a setting that this release does not know, since ignoring it would make the wrong capture."""
     if unknown := sorted(given.keys() - Settings.model_fields.keys()):
         raise InvalidValueError(f"it runs dumpd {RELEASE}, which has no setting {listing(unknown)}. {SAME_RELEASE}")
     return validated(Settings, given)
@@ -149,7 +151,7 @@ class Question(_Part):
 
 
 class Desired(_Message):
-    """Controller to agent. No order means that the rank must not capture."""
+    """Controller to agent: what the rank must be doing now. Without an order, it must not capture."""
 
     serial: Whole
     order: Order | None = None
@@ -170,7 +172,7 @@ class Answer(_Message):
 
 
 class Ticket(_Part):
-    """Where one rank's spooled files belong."""
+    """Names the capture and the rank that a spool's files belong to."""
 
     job: JobName
     name: CaptureName
@@ -186,10 +188,10 @@ class Chunk(_Message):
     file: CaptureName
     size: Whole
     checksum: str
-    """Of the bytes from `base` up to `size`."""
+    """The checksum of the bytes from `base` up to `size`."""
     offset: Whole
     base: Whole = 0
-    """How much of a journal has been delivered before. One that grows for hours is not gone through again."""
+    """How much of a journal has been delivered before, so that one which grows for hours is not read again."""
 
 
 class Receipt(_Message):

@@ -27,6 +27,8 @@ _NOT_FOR_ONE_REQUEST = {
 
 
 class Settings(UserInput):
+    """What a capture keeps, and when it stops."""
+
     enable: bool = Field(default=False, description="Whether a capture is running.")
     filter: str = Field(default="", description="Which tensors to keep, such as `layer_id < 2`. Empty keeps all.")
     steps: Count | None = Field(default=None, description="Stop after this many steps. Holds for one capture.")
@@ -111,5 +113,5 @@ class Settings(UserInput):
         )
 
     def after_capture(self) -> "Settings":
-        """What remains once a capture has ended."""
+        """These settings without those that hold for one capture only."""
         return self.model_copy(update={"enable": False, "name": None, "steps": None})

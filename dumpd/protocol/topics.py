@@ -13,16 +13,20 @@ Arguments = TypeVar("Arguments", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Topic(Generic[Arguments, Result]):
+    """One kind of question, with the types of its arguments and of its result."""
+
     name: str
     arguments: type[Arguments]
     result: type[Result]
 
 
 class NoArguments(_Part):
-    pass
+    """The arguments of a topic that takes none."""
 
 
 class StackFrame(_Part):
+    """One frame of a Python stack."""
+
     file: str
     line: int
     function: str
@@ -40,6 +44,8 @@ class BlockingCall(_Part):
 
 
 class Thread(_Part):
+    """One of a rank's threads, with its stack."""
+
     id: int
     name: str
     frames: list[StackFrame]
@@ -49,6 +55,8 @@ class Thread(_Part):
 
 
 class Threads(_Part):
+    """The result of `stacks`."""
+
     threads: list[Thread]
 
 
@@ -71,7 +79,7 @@ class FlightRecord(_Part):
 
 
 class GroupRecords(_Part):
-    """One back end of one process group."""
+    """What a rank's flight recorder holds for one back end of one process group."""
 
     name: str
     description: str
@@ -93,6 +101,8 @@ UNREAD = (
 
 
 class ActivityQuery(_Part):
+    """The arguments of `look`."""
+
     limit: Whole
     """How many finished operations to give for each group."""
 
@@ -114,11 +124,15 @@ class RankActivity(_Part):
 
 
 class PreviewQuery(_Part):
+    """The arguments of `preview`."""
+
     settings: dict[str, Any]
     """As in an order."""
 
 
 class Module(_Part):
+    """One of the model's modules, and whether the filter matches it."""
+
     path: str
     module_class: str
     layer_id: int | None = None
@@ -126,6 +140,8 @@ class Module(_Part):
 
 
 class PreviewMatches(_Part):
+    """The result of `preview`."""
+
     modules: list[Module]
     warnings: list[str]
 

@@ -17,6 +17,8 @@ _HOW = (
 
 
 class Trigger(UserInput):
+    """The conditions that a capture waits for, and how many steps it saves once one of them holds."""
+
     when: list[Condition] = Field(default=["nonfinite"], description="Fire when any of these holds.")
     keep: Annotated[int, Field(gt=0, le=1000)] = Field(
         default=4, description="How many steps to save, ending with the one that fired."

@@ -10,7 +10,7 @@ from dumpd.core.wording import shortened, suggestion
 
 
 class UserInput(BaseModel):
-    """Strict, so that `"steps": true` or `"enable": "no"` is refused and not guessed at."""
+    """The base of all that users send. It is strict, so `"steps": true` is refused and not guessed at."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
 

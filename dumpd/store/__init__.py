@@ -1,1 +1,1 @@
-"""The capture format: its records, its files, and how to write and read them."""
+"""Captures on disk: their format, the writer that the agent uses, and the readers of each format."""

@@ -26,7 +26,7 @@ CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"
 
 _CHECKSUMS_FOLLOW = "dumpd: checksums follow"
-"""A header that was zeroed looks like the archive's end, so the start says that there is a list to wait for."""
+"""A zeroed header looks like the end of an archive. This comment at its start tells the reader to expect checksums."""
 _BLOCK_BYTES = 2**16
 _COPY_BYTES = 2**20
 _MAX_FILES = 1_000_000
@@ -115,7 +115,7 @@ def _member(name: str, file: IO[bytes], size: int, checksums: dict[str, str]) ->
 
 
 class _LimitedStream:
-    """tarfile holds extended headers in memory, however long and many, so it is given only what a member needs."""
+    """Lets tarfile read only what one member needs, since it would hold any amount of extended headers in memory."""
 
     def __init__(self, read: Callable[[int], bytes]) -> None:
         self._read = read
@@ -132,7 +132,7 @@ class _LimitedStream:
 
 
 class _StrictHeader(tarfile.TarInfo):
-    """tarfile takes a missing or damaged header for the archive's end, and the capture might not show the loss."""
+    """Raises for a missing or damaged header, which tarfile would silently take for the end of the archive."""
 
     @classmethod
     def fromtarfile(cls, archive: tarfile.TarFile) -> "_StrictHeader":
@@ -219,7 +219,7 @@ def _verify(found: dict[str, str], listed: Path) -> None:
 
 
 def check_capture(folder: Path) -> None:
-    """What is let in will be opened by every later listing, so it must open, and quickly."""
+    """Refuses an upload that does not open, or would open slowly, since every later listing will open it."""
     if not is_capture(folder):
         raise InvalidValueError(f"The archive holds no capture at its top. {_HOW_TO_MAKE}")
     try:

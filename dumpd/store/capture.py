@@ -36,7 +36,10 @@ def load(path: str | os.PathLike[str]) -> "Capture":
 
 
 class Capture:
-    """Reads manifests and journals when opened, and tensors only when asked."""
+    """A capture of any format, opened for reading.
+
+    Opening it reads the manifests and the journals. A tensor is read only when it is asked for.
+    """
 
     def __init__(self, path: Path, lease: Lease | None = None) -> None:
         self._lease = lease
@@ -190,7 +193,8 @@ class Capture:
         raise NotFoundError(f"No tensor named {name!r} has {wanted}. There is: {_choices(choices)}.")
 
     def _named(self, name: str, step: object) -> list[Stored]:
-        # An index of every step would not fit in memory, for a capture of hours. Final weights are in no index.
+        # Two cases read one step and skip the index. A capture of statistics can be too long for an index to fit in
+        # memory, and the final weights lie after the last step that the index covers.
         if isinstance(step, int):
             ranks = (
                 rank

@@ -15,7 +15,7 @@ from dumpd.store.missed import missed_after
 
 @dataclass(frozen=True)
 class ComparisonInput:
-    """A capture, with what tells it from the one that was meant."""
+    """A capture that was named for a comparison, with the facts that show whether it is the one that was meant."""
 
     folder: Path
     """For a capture that was fetched, its copy."""
@@ -42,7 +42,7 @@ class ComparisonInput:
 
 
 def folder_id(folder: Path) -> str:
-    """The same under every path and mount of a folder, and different for a copy of it."""
+    """Identifies a folder under every path and mount. A copy of it gets another id."""
     status = folder.stat()
     return xxhash.xxh3_64_hexdigest(f"{status.st_ino} {status.st_ctime_ns}".encode())
 
@@ -73,7 +73,7 @@ def _refuse_outdated(side: ComparisonInput) -> None:
 
 
 def _has_same_files(first: Path, second: Path) -> bool:
-    """Also where one holds only links to what the other holds."""
+    """Whether both are one folder, or one holds only links to the other's files."""
     try:
         if first.samefile(second):
             return True

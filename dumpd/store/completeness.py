@@ -22,6 +22,8 @@ def never_ran(ranks: Iterable[RankReader]) -> list[str]:
 
 @dataclass(eq=False)
 class Replica:
+    """The ranks of a capture that stepped together, and what their files show when taken together."""
+
     name: str
     ranks: list[RankReader]
 
@@ -75,7 +77,7 @@ class Replica:
 
     @cached_property
     def accumulating_steps(self) -> set[int]:
-        """Those whose weights' gradients are unfinished: a later step adds to them, and may be the first to reduce."""
+        """The steps whose weights' gradients are unfinished, because a later step adds to them or reduces them."""
         marks = {(part.step, part.gradients) for _, part in self.segments() if part.gradients}
         applied = {step for step, mark in marks if mark == "applied"}
         return {step for step, _ in marks}.union(range(max(applied, default=0))) - applied
@@ -133,7 +135,7 @@ class Replica:
             yield f"{numbered('rank', sorted(ranks[reason]))}: dropped {counted(count, 'tensor')}: {reason}."
 
     def _unequal_steps(self) -> Iterator[str]:
-        """Busy ranks stop a few steps apart. Idle ones can only have run different steps."""
+        """Reports ranks that were all idle when they stopped, yet ran different numbers of steps."""
         ends = {rank.rank: rank.end.steps for rank in self.ranks if rank.end and rank.end.at_rest}
         if len(ends) == len(self.ranks) and len(set(ends.values())) > 1:
             counts = listing(f"rank {rank} ran {counted(steps, 'step')}" for rank, steps in ends.items())

@@ -9,7 +9,7 @@ Reason = Literal[
     "steps", "closed", "triggered", "replaced", "disabled", "max_bytes", "max_seconds", "detached", "failed"
 ]
 
-# Where ranks differ, the later one here stopped the others.
+# If ranks give different reasons, the one that is listed last here is what stopped the others.
 _WORDS: dict[Reason, str] = {
     "disabled": "it was disabled",
     "replaced": "a second command began another capture",
@@ -24,6 +24,8 @@ _WORDS: dict[Reason, str] = {
 
 
 class Ending(NamedTuple):
+    """Why a capture ended, how many steps it was to have, and both in words."""
+
     reason: Reason | None
     """None while a rank has not finished, and for a format that does not record it."""
     steps_asked: int | None
@@ -35,7 +37,7 @@ def in_words(reason: Reason) -> str:
 
 
 def ending_of(replicas: list[Replica]) -> Ending:
-    """That of the replica which got furthest, since others may have been given no request."""
+    """The ending of the replica that got furthest, since the others may have been given no request."""
     if not replicas or not replicas[0].format.records_window:
         return Ending(None, None, "")
     replica = max(replicas, key=lambda each: (each.fired is not None, each.steps, each.watched))

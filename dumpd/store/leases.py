@@ -9,11 +9,11 @@ from typing import Any
 from dumpd.core.errors import ConflictError
 
 _READER_WAITS_SECONDS = 1.0
-"""The controller takes a capture for a moment just to see whether it could delete it."""
+"""A reader waits this long, because the controller locks a capture for a moment to see whether it could delete it."""
 
 
 class Lease:
-    """Readers share one. Whoever deletes or takes over the folder needs it alone, and never waits."""
+    """A lock on a folder. Readers share it. Whoever deletes it or takes it over needs it alone, and never waits."""
 
     def __init__(self, folder: Path, *, alone: bool = False) -> None:
         self.folder = folder

@@ -1,4 +1,4 @@
-"""The mark of a job that was told to capture and did not. It lies in the job's folder, so it needs no controller."""
+"""Marks a job that was told to capture and did not. The mark lies in the job's folder, so it needs no controller."""
 
 import math
 from pathlib import Path
@@ -12,6 +12,8 @@ MISSED_FILE = ".missed"
 
 
 class MissedCommand(msgspec.Struct):
+    """When a job missed a command to capture, and which jobs took its place."""
+
     since: float
     successors: list[str]
     """The jobs that did capture, and that came only after this one's last capture."""
@@ -29,5 +31,5 @@ def missed_after(capture: Path) -> MissedCommand | None:
     except FileNotFoundError:
         return None
     except (OSError, ValueError, RecursionError):
-        return MissedCommand(math.inf, [])  # The mark says that much by being there.
+        return MissedCommand(math.inf, [])  # Even a damaged mark shows that a command was missed.
     return missed if created(capture) < missed.since else None

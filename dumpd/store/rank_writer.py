@@ -25,10 +25,13 @@ from dumpd.store.space import spare_bytes
 
 
 class RankWriter:
-    """Once it is open, a failing disk raises nothing: what cannot be written is counted as dropped."""
+    """Appends one rank's steps to a capture.
+
+    Once it is open, a failing disk raises nothing. What cannot be written is counted as dropped.
+    """
 
     def __init__(self, capture: Path, manifest: Manifest, *, makes_capture: bool = True) -> None:
-        """A capture that the controller has discarded must not be made again by a late rank."""
+        """Pass `makes_capture=False` where the controller makes the folder, so that a late rank cannot revive it."""
         self._folder = rank_folder(capture, manifest.replica, manifest.rank)
         self._parts: Counter[int] = Counter()
         self._shared = SharedFile() if manifest.settings.get("mode") == "stats" else None
@@ -116,7 +119,7 @@ class RankWriter:
         shared.empty()
 
     def _write_file(self, segments: list[Segment], items: Sequence[Item]) -> str | None:
-        """Returns why it could not."""
+        """Writes the items as the file of these segments. Returns the reason if the disk refused it."""
         first = segments[0]
         name = f"step{first.step:06d}.{self._parts[first.step]}.safetensors"
         self._parts[first.step] += 1

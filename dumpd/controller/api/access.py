@@ -18,7 +18,7 @@ from dumpd.core.wording import shortened
 logger = logging.getLogger("dumpd")
 
 PROBES = ("/healthz", "/readyz")
-"""The kubelet sends no token, and these tell nothing of any capture."""
+"""These paths need no token. The kubelet sends none, and they reveal nothing of any capture."""
 
 _ANSWER_HEADERS = {
     "Cache-Control": "no-store",
@@ -29,6 +29,8 @@ _ANSWER_HEADERS = {
 
 
 class AccessControl:
+    """ASGI middleware that checks each request's origin and token, and writes the audit log."""
+
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token
@@ -67,13 +69,16 @@ class AccessControl:
                 f"The token is {'wrong' if 'authorization' in headers else 'missing'}. Set DUMPD_TOKEN to the "
                 "controller's, or send it as `Authorization: Bearer TOKEN`."
             )
-            # Basic makes a browser ask for it, as the password.
+            # Offering Basic makes a browser prompt for a password, which is the token.
             return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": 'Basic realm="dumpd", Bearer'})
         return None
 
 
 def _is_from_another_origin(method: str, headers: Headers) -> bool:
-    """A body needs no Content-Type, so a browser would let any page send a command without asking first."""
+    """Whether a browser sent this for a page of another site.
+
+    We accept bodies of any Content-Type, so browsers would let any page send a command with no CORS preflight.
+    """
     if (origin := headers.get("origin")) is not None and origin.partition("://")[2] != headers.get("host"):
         return True
     # Scripts and images are fetched with no Origin. A link may be followed, since its page cannot read the answer.
@@ -82,7 +87,7 @@ def _is_from_another_origin(method: str, headers: Headers) -> bool:
 
 
 def _cannot_be_rebound(host: str) -> bool:
-    """A page's own name can be made to resolve to loopback, and the browser then takes it for the same origin."""
+    """Whether `host` is safe from DNS rebinding, by which a site's own name comes to resolve to loopback."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
         return name == "localhost" or bool(ipaddress.ip_address(name))
@@ -102,7 +107,7 @@ def _offered_token(headers: Headers) -> bytes:
 
 
 def _audit(scope: Scope, status: int, seconds: float) -> None:
-    """Commands, and archives that leave. Never a header, a query, or a body that was not understood."""
+    """Logs commands, downloads and refusals. It never logs a header, a query, or a body that failed validation."""
     method, path, is_anonymous = scope["method"], scope["path"], status in (401, 403) or scope["path"] in PROBES
     if method in ("GET", "HEAD") and status not in (401, 403) and not path.endswith("/archive"):
         return
@@ -114,7 +119,7 @@ def _audit(scope: Scope, status: int, seconds: float) -> None:
         "path": path if len(path) < 400 else "(too long)",
     }
     fields |= {"status": status, "seconds": round(seconds, 3), "body": scope.get("state", {}).get("body")}
-    # Strangers go to the ordinary log alone, or they could push the commands out of the audit log's files.
+    # Requests without the token go to the ordinary log, or a flood of them could rotate commands out of the audit log.
     (logger if is_anonymous else audit_logger).info(
         "%s %s from %s: %s", fields["method"], fields["path"], client, status, extra=fields
     )

@@ -19,6 +19,8 @@ _MAX_BODY_BYTES = 64 * 2**10
 
 
 class JobBody(UserInput):
+    """A command's body that may name one job."""
+
     job: str | None = Field(default=None, description="One job. Without it, every job that has live ranks.")
 
 
@@ -29,6 +31,8 @@ class _SettingsBody(Settings, JobBody):
 
 
 class ConfigureBody(_SettingsBody):
+    """The capture settings to change. A key that is left out keeps its value."""
+
     once: bool = Field(default=False, description="With `enable`: these settings hold for this capture alone.")
 
     @model_validator(mode="after")
@@ -39,6 +43,8 @@ class ConfigureBody(_SettingsBody):
 
 
 class StepBody(_SettingsBody):
+    """How many steps to capture, and the settings for that capture alone."""
+
     count: Count | None = Field(default=None, description="How many steps to capture. The default is 1.")
 
     def changes(self) -> dict[str, Any]:
@@ -51,7 +57,7 @@ class StepBody(_SettingsBody):
 
 
 def declared_length(request: Request) -> int:
-    """0 for a body that comes in chunks. The server has checked that it is a number."""
+    """The Content-Length, which uvicorn has checked to be a number. It is 0 for a chunked body."""
     return int(request.headers.get("content-length", 0))
 
 
@@ -77,7 +83,7 @@ async def read_body(request: Request, model: type[Model]) -> Model:
 def _parse(raw: bytearray) -> dict[str, Any]:
     try:
         # Unlike the standard library's parser, this one refuses deep nesting and lone surrogates.
-        values = from_json(raw, cache_strings=False) if raw.strip() else {}
+        values = from_json(raw.decode("utf-8-sig"), cache_strings=False) if raw.strip() else {}
     except ValueError as error:
         raise InvalidValueError(
             f"""The body is not valid JSON: {error}. Send one like '{{"enable": true}}'."""

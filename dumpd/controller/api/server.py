@@ -37,6 +37,8 @@ _OPEN_FILES = 2**16
 
 @dataclass(frozen=True)
 class ServerSetup:
+    """Everything that `dumpd serve` was told."""
+
     root: Path
     host: str
     port: int
@@ -102,7 +104,7 @@ async def _serve(setup: ServerSetup, listener: socket.socket, agent_host: str, d
             log_level="warning",
             lifespan="off",
             ws="none",
-            proxy_headers=False,  # Or a client could choose the address that the audit log shows.
+            proxy_headers=False,  # With them, a client could choose the address that the audit log shows.
             timeout_graceful_shutdown=_REQUEST_GRACE_SECONDS,
             **setup.tls,
         )
@@ -112,7 +114,7 @@ async def _serve(setup: ServerSetup, listener: socket.socket, agent_host: str, d
             raise InvalidValueError(f"TLS cannot be set up: {error}. Check the --ssl options' files.") from None
         host, port = listener.getsockname()[:2]
         url = f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
-        gc.freeze()  # Or every full collection would stall the loop to go through the imported modules.
+        gc.freeze()  # Otherwise each full collection would stall the event loop while it visits the imported modules.
         async with controller.running():
             _announce(f"dumpd serves {url} for agents at {hub.address}, and keeps captures in {setup.root}", setup)
             await _Server(config, controller).serve([listener])

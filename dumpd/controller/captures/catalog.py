@@ -21,14 +21,16 @@ from dumpd.store.missed import MISSED_FILE, MissedCommand, mark_missed
 logger = logging.getLogger("dumpd")
 
 PIN_FILE = ".pinned"
-"""In the capture's own folder, so that a pin outlives the database."""
+"""It lies in the capture's own folder, so that a pin survives the loss of the database."""
 _DELETED_PREFIX = ".deleted-"
 _ASIDE_PREFIX = ".replaced-"
 TRANSIENT_PREFIXES = (INCOMING_PREFIX, _DELETED_PREFIX, _ASIDE_PREFIX)
-"""Of folders that have not been accepted, or are on their way out. No capture must give way to them."""
+"""These mark folders that are being uploaded or deleted. The quota ignores them, so they push no capture out."""
 
 
 class Catalog:
+    """Finds, creates, pins and deletes captures' folders, and never leaves the root to do so."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
 
@@ -61,7 +63,7 @@ class Catalog:
         raise NotFoundError(f"No capture fits {reference!r}.{suggestion(reference, known, 0.8)} {choices}")
 
     def borrow(self, reference: str) -> Lease:
-        """For reading. It cannot be deleted until the lease is closed."""
+        """Leases a capture for reading. It cannot be deleted until the lease is closed."""
         refuse_symlinks(folder := self.resolve(reference))
         with contextlib.suppress(FileNotFoundError):
             lease = Lease(folder)
@@ -73,7 +75,7 @@ class Catalog:
         return os.path.lexists(self.root / job / name)
 
     def manifest(self, job: str, name: str, token: str) -> CaptureManifest | None:
-        """None unless that very capture is there, and not just one of its name."""
+        """The manifest of the capture with this token. None if it is gone, or if another capture has its name."""
         path = self.place(job, name) / CAPTURE_MANIFEST_FILE
         if not path.exists():
             return None
@@ -127,8 +129,9 @@ class Catalog:
 
     @contextlib.contextmanager
     def claim(self, folder: Path) -> Iterator[Path]:
-        """For deleting. Refuses one that is pinned or being read."""
-        # Asked first so that a pinned capture's readers never meet this lease, and again because pinning needs one.
+        """Leases a capture for deleting. Raises `ConflictError` if it is pinned or being read."""
+        # The first check keeps this lease from ever blocking a pinned capture's readers. The second catches a pin
+        # that was set in between.
         self._refuse_pinned(folder)
         with Lease(folder, alone=True):
             self._refuse_pinned(folder)
@@ -139,18 +142,19 @@ class Catalog:
             _remove(folder)
 
     def set_aside(self, folder: Path) -> None:
-        """Frees its name. `settle` must follow, once it is known whether another capture has taken that."""
+        """Renames a capture so that its name is free. The caller must call `settle` afterwards."""
         with contextlib.suppress(FileNotFoundError), self.claim(folder):
             folder.rename(_aside(folder))
 
     def settle(self, folder: Path, *, is_replaced: bool) -> None:
+        """Deletes the capture that was set aside if a new one has replaced it, and otherwise puts it back."""
         if is_replaced:
             shutil.rmtree(_aside(folder), ignore_errors=True)
         elif _aside(folder).exists():
             _aside(folder).rename(folder)
 
     def clear_leftovers(self) -> None:
-        """Of uploads, deletions and replacements that a killed controller did not finish."""
+        """Cleans up after uploads, deletions and replacements that a killed controller did not finish."""
         for aside in self.root.glob(f"*/{_ASIDE_PREFIX}*"):
             if not aside.parent.is_symlink():
                 folder = aside.with_name(aside.name.removeprefix(_ASIDE_PREFIX))
@@ -184,8 +188,8 @@ def _aside(folder: Path) -> Path:
 
 
 def _remove(folder: Path) -> None:
-    """Renamed first, so that no reader finds half a capture."""
-    # Not a Path, which interns its parts: some releases of Python 3.12 never free an interned string.
+    """Renames the folder before deleting it, so that no reader finds half a capture."""
+    # This is a str because Path interns its parts, and some releases of Python 3.12 never free an interned string.
     renamed = f"{folder.parent}/{_DELETED_PREFIX}{uuid.uuid4().hex}"
     try:
         os.rename(folder, renamed)  # noqa: PTH104

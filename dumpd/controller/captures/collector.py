@@ -12,6 +12,8 @@ from dumpd.store.space import floor_reached, spare_bytes
 
 
 class Collector:
+    """Writes the chunks that ranks upload into their captures' folders, and verifies each file."""
+
     def __init__(self, catalog: Catalog, min_free_bytes: int) -> None:
         self.received_bytes = 0
         self._catalog = catalog

@@ -90,7 +90,7 @@ def _facts_so_far(folder: Path) -> dict[str, Any]:
 
 
 def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_steps: int | None = None) -> TensorPage:
-    """With a filter it also lists dumped numbers, such as a loss, which the journal does not count."""
+    """A page of a capture's tensors. With a filter, dumped numbers such as a loss are listed too."""
     wanted = Filter(filter_text)
     page: list[TensorInfo] = []
     by_name: dict[str, bool | None] = {}
@@ -112,7 +112,7 @@ def list_tensors(folder: Path, filter_text: str, offset: int, limit: int, max_st
 
 
 def _spread(steps: Sequence[int], count: int | None) -> Sequence[int]:
-    """Evenly, with the first and the last."""
+    """Picks `count` steps at even distances, the first and the last among them."""
     if count is None or len(steps) <= count:
         return steps
     return [steps[at * (len(steps) - 1) // (count - 1)] for at in range(count)]
@@ -121,7 +121,7 @@ def _spread(steps: Sequence[int], count: int | None) -> Sequence[int]:
 def _matching(
     stored: list[Stored], wanted: Filter, by_name: dict[str, bool | None], *, with_numbers: bool
 ) -> Iterator[Stored]:
-    """`by_name` keeps what a name alone decides, which is most of a long capture's work."""
+    """The entries that the filter selects. `by_name` caches what a name alone decides, which saves most of the work."""
     for item in stored:
         if (name := item.entry.name) not in by_name:
             by_name[name] = wanted.evaluate({**dict.fromkeys(wanted.tags, UNKNOWN), "name": name})

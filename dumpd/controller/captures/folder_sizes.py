@@ -1,4 +1,4 @@
-"""Measures the controller's folder. What has long been unchanged is not listed again, so a round costs little."""
+"""Measures the controller's folder for the quota."""
 
 import contextlib
 import os
@@ -20,6 +20,8 @@ class _Listing(NamedTuple):
 
 
 class FolderSizes:
+    """Adds up files' sizes. It remembers the folders that have stopped changing, so that measuring again is cheap."""
+
     def __init__(self) -> None:
         self._known: dict[str, _Listing] = {}
 

@@ -25,6 +25,8 @@ logger = logging.getLogger("dumpd")
 
 @dataclass(frozen=True)
 class StorageLimits:
+    """How much the controller's folder may hold, and for how long."""
+
     min_free_bytes: int
     quota_bytes: int | None = None
     retention_seconds: float | None = None
@@ -44,6 +46,8 @@ class _OwnCapture(BaseModel):
 
 
 class Housekeeping:
+    """Deletes this controller's oldest captures as the limits require, and says when there is no room left."""
+
     def __init__(self, catalog: Catalog, database: Database, limits: StorageLimits, timeout: float) -> None:
         self.limits = limits
         self.is_recording: Callable[[str], bool] = lambda capture: False
@@ -81,7 +85,7 @@ class Housekeeping:
 
     @contextlib.contextmanager
     def sparing(self, capture: str) -> Iterator[None]:
-        """Its record is kept although its folder is away."""
+        """Keeps the capture's record during the block, although its folder has been set aside."""
         self._spared.add(capture)
         try:
             yield
@@ -94,19 +98,20 @@ class Housekeeping:
         return min(quota, await self.disk.now(lambda: require_room(self._catalog.root, self.limits.min_free_bytes)))
 
     async def find_quota(self, wanted: int) -> int:
-        """What would be left of the quota if captures gave way. It looks no further once that is `wanted`."""
+        """What would be left of the quota if old captures were deleted. It stops counting once `wanted` is reached."""
         if (quota := self.limits.quota_bytes) is None:
             return sys.maxsize
         deletable = self._deletable()
         return await self.disk.now(lambda: _left_of(quota, self._bytes_that_stay(deletable, quota - wanted)))
 
     async def make_room(self) -> None:
-        """For a capture or an upload that has been accepted. If that fails, the next round says so."""
+        """Deletes old captures for one that has been accepted. If that fails, the next round reports it."""
         with contextlib.suppress(NoRoomError, StalledDiskError):
             await self._sweep(self._deletable(), 1)
 
     async def do_round(self, *, is_capturing: bool) -> None:
-        # Each job's latest is spared until its room is needed, or one that filled the quota would vanish unseen.
+        # We keep each job's latest capture until another needs the room. Otherwise a capture that fills the quota
+        # would be deleted before anyone had seen it.
         latest = {made.job: made.id for made in sorted(self._made.values(), key=lambda made: made.created)}
         spared = set() if is_capturing else set(latest.values())
         try:
@@ -191,7 +196,7 @@ def _left_of(quota: int, used: int) -> int:
 
 
 def _vanished(root: Path, known: list[_OwnCapture]) -> list[_OwnCapture]:
-    """Those of a job whose folder cannot be listed just now are kept."""
+    """The captures whose folders are gone. If a job's folder cannot be listed, its captures count as present."""
     names: dict[str, set[str]] = {}
     for job in {made.job for made in known}:
         try:

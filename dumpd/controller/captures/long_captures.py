@@ -1,4 +1,4 @@
-"""Spares the controller reading the journals of a capture of hours again for every listing."""
+"""Keeps listings fast for captures of hours, whose journals are too long to read again for each request."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ LONG_JOURNAL_BYTES = 2**20
 
 @dataclass
 class Totals:
-    """Of one journal, as far as it has been read."""
+    """The running totals of one journal. Each update reads only the lines that are new."""
 
     steps: int = 0
     tensors: int = 0
@@ -39,7 +39,7 @@ class Totals:
 
 
 def state_if_long(folder: Path) -> tuple[tuple[int, int], ...] | None:
-    """Changes with any journal, and with any file that comes or goes. None for a capture that is quick to read."""
+    """A cache key that changes when a journal grows or a file comes or goes. None if the journals are short."""
     try:
         ranks = rank_folders(folder)
         journals = [path.stat() for rank in ranks if (path := rank / JOURNAL_FILE).exists()]
@@ -52,7 +52,7 @@ def state_if_long(folder: Path) -> tuple[tuple[int, int], ...] | None:
 
 
 def totals_so_far(folder: Path, created: float) -> list[Totals]:
-    """For each rank of a capture that is recording. `created` tells it from an earlier one of its name."""
+    """The totals of each rank of a capture that is recording. `created` tells it from an earlier one of its name."""
     known = _totals(folder, created)
     return [known.setdefault(rank.name, Totals()).read_on(rank / JOURNAL_FILE) for rank in rank_folders(folder)]
 

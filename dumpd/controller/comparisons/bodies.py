@@ -12,6 +12,8 @@ MAX_WAIT_SECONDS = 86_400
 
 
 class CompareBody(Options):
+    """The captures to compare, and the options of `dumpd compare`."""
+
     baseline: str | None = Field(default=None, description="The capture to trust: `job/name`, or `job` for its newest.")
     reference: str | None = Field(default=None, description="In place of a baseline: a name from `serve --reference`.")
     sensitivity: Sensitivity = Field(default="auto", description="How a replay measures each module's own noise.")
@@ -33,11 +35,13 @@ class CompareBody(Options):
 
 
 class ScanBody(UserInput):
+    """The capture to scan for NaN and Inf."""
+
     capture: str = Field(description="The capture to scan, as `job/name`, or `job` for its newest.")
     wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = Field(
         default=60.0, description="Seconds to wait for the verdict before answering 202."
     )
 
     def as_comparison(self) -> CompareBody:
-        """A scan runs, and is kept, as a comparison with nothing to trust."""
+        """A scan runs, and is kept, as a comparison that has no baseline."""
         return CompareBody.model_construct(target=self.capture, wait=self.wait)

@@ -43,6 +43,8 @@ class _Comparison(BaseModel):
 
 
 class Comparisons:
+    """Starts each comparison in a worker, tracks its progress, and keeps the latest results."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -84,7 +86,7 @@ class Comparisons:
             is_scan = body.baseline is None and body.reference is None
             if not (is_scan or self._started_by(retry)):
                 await asyncio.to_thread(self._check_inputs, named, folders)
-            # Asked after the last wait, during which the first try may have started.
+            # We check again after the last await, because the original request may have started it meanwhile.
             if earlier := self._started_by(retry):
                 return earlier
             if self.running >= _MAX_RUNNING:
@@ -177,7 +179,7 @@ class Comparisons:
         return self._known[comparison_id]
 
     def _clear_leftovers(self) -> None:
-        """Records of comparisons that were interrupted, or that a lost database listed."""
+        """Removes the files of comparisons that were interrupted, or that only a lost database listed."""
         for file in self._folder.glob("*.jsonl"):
             if (known := self._known.get(file.stem)) is None or not (known.summary or known.id in self._tasks):
                 self._remove_files(file.stem)
@@ -196,7 +198,7 @@ class Comparisons:
             file.unlink(missing_ok=True)
 
     async def _run(self, comparison: _Comparison, task: dict[str, Any], leases: contextlib.ExitStack) -> None:
-        scratch = self._folder / f"{comparison.id}.scratch"  # A killed worker cannot remove its own.
+        scratch = self._folder / f"{comparison.id}.scratch"  # We remove it, since a killed worker could not.
         try:
             await asyncio.to_thread(make_folder, self._folder, parents=True, exist_ok=True)
             await asyncio.gather(*map(self._until_written, task["captures"]))

@@ -25,7 +25,7 @@ from dumpd.store.capture import load
 
 _PROGRESS_SECONDS = 0.2
 _ELEMENT_BUDGET = 2**24
-"""Small, since every comparison pays for it and few reports are opened."""
+"""How many elements are read for the report's pictures. Every comparison pays for them, and few reports are opened."""
 
 
 def main() -> None:

@@ -24,7 +24,11 @@ def silence_error(silent: list[Rank], remedy: str = "Check that it is running, a
 
 
 class Arming:
-    """A replica that cannot take part is left out and named. If none is left, the first fault is raised."""
+    """Takes a job's ranks through the start of one capture.
+
+    A replica that cannot take part is left out, and the capture's problems name it. If no replica is left, the first
+    fault is raised.
+    """
 
     def __init__(self, hub: Hub, job: str, settings: Settings) -> None:
         self._hub = hub
@@ -37,7 +41,7 @@ class Arming:
     async def find_members(self) -> dict[str, Member]:
         """Find the ranks that can take part. It changes nothing, so a running capture survives a refusal."""
         ranks = [rank for rank in self._hub.roster.live(self._job) if self._settings.selects_rank(rank.identity.rank)]
-        # One whose connection has closed is no longer a member, and its replica may be whole without it.
+        # A rank whose connection has closed is no longer a member. If it was restarted, its replica is still whole.
         frozen = [rank for rank in await self._hub.sync(ranks) if rank.connected]
         self._replicas = by_replica([rank for rank in ranks if rank.connected])
         self._drop_silent(frozen)
@@ -63,7 +67,8 @@ class Arming:
             self._drop(lambda ranks: _refusal(ranks, run))
         finally:
             self._leave_out_dropped(run)
-        # So that ranks can tell the start of the caller's next request from the tail of the one before.
+        # Hold the answer until idle ranks have been quiet for SETTLE_SECONDS. Only then can they tell the start of
+        # the caller's next request from the end of the previous one.
         still = (rank.status for rank in self._ranks() if rank.status.step == self._steps_before[rank.boot_id])
         await asyncio.sleep(
             max([0, *(SETTLE_SECONDS - each.quiet_seconds for each in still if each.step and each.quiet_seconds)])

@@ -14,6 +14,8 @@ _LIMITS = ("max_bytes", "max_seconds")
 
 
 class Member(BaseModel):
+    """One rank's part in a capture. A rank stops capturing first, and writing some time later."""
+
     replica: str
     rank: int
     capturing: bool = True
@@ -21,6 +23,8 @@ class Member(BaseModel):
 
 
 class CaptureRun(BaseModel):
+    """Tracks one running capture from its ranks' reports. It is saved, so that it survives a restart."""
+
     token: str
     created: float
     job: str
@@ -30,7 +34,7 @@ class CaptureRun(BaseModel):
     rank_timeout: float = Field(validation_alias=AliasChoices("rank_timeout", "patience"))
     """Rows that are already in a database have it under the second name."""
     members: dict[str, Member]
-    """By boot id, so that a restarted rank does not resume the capture."""
+    """The key is a boot id, so that a restarted rank does not resume the capture."""
     starts: dict[str, int] = {}
     """Each sealed replica's first step."""
     withdrawn: set[str] = set()
@@ -79,7 +83,7 @@ class CaptureRun(BaseModel):
         self.withdrawn |= replicas
 
     def idle_replicas(self, ranks: Mapping[str, Rank]) -> set[str]:
-        """Those that still wait for the capture's first step."""
+        """The replicas that still wait for the capture's first step."""
         begun = {
             member.replica
             for boot_id, member in self.members.items()
@@ -88,7 +92,7 @@ class CaptureRun(BaseModel):
         return self.capturing_replicas - begun
 
     def spare_replicas(self, ranks: Mapping[str, Rank]) -> set[str]:
-        """Behind a load balancer, one replica gets the request and the others would wait for it in vain."""
+        """The replicas that are still idle after another has finished, as happens behind a load balancer."""
         return set() if self.first_finished_at is None else self.idle_replicas(ranks)
 
     def leave_out(self, replica: str, problem: str) -> None:
@@ -118,7 +122,7 @@ class CaptureRun(BaseModel):
             # A rank that stops early ends the window for its whole replica.
             if window.fired:
                 _add(self.warnings, f"replica {member.replica}: {window.fired}")
-                # Its own ranks have agreed among themselves. Other replicas would watch on for nothing.
+                # This replica's ranks stop by themselves. We stop the others, since the capture has its event.
                 self.call_off(self.capturing_replicas - {member.replica})
             elif window.stop_reason != "steps":
                 self.call_off({member.replica})

@@ -46,6 +46,8 @@ _Plan = Callable[[JobRecord], Awaitable[_Change]]
 
 
 class Commands:
+    """Applies users' commands to jobs, one at a time for each job, and reports the state that results."""
+
     def __init__(self, jobs: Jobs, hub: Hub, disk: DiskQueue, warnings: Callable[[], list[str]]) -> None:
         self._jobs = jobs
         self._hub = hub
@@ -60,7 +62,7 @@ class Commands:
     async def configure(
         self, job: str | None, changes: Mapping[str, Any], retry: Retry | None, *, once: bool = False
     ) -> State:
-        """`once` begins a new capture even if one runs with these very settings, and they hold for it alone."""
+        """Changes settings. With `once` it always begins a new capture, and the changes hold for that one alone."""
         plan = functools.partial(self._change, changes=changes, once=once)
         only_stops = dict(changes) == {"enable": False}
         return await self._apply(job, plan, retry, only_stops=only_stops, enables=bool(changes.get("enable")))
@@ -74,7 +76,7 @@ class Commands:
         *,
         enables: bool,
     ) -> State:
-        """For changes that depend on what a job's settings are once it is this command's turn."""
+        """As `configure`, but each job's changes are worked out from its settings once its lock is held."""
 
         async def plan(job: JobRecord) -> _Change:
             return await self._change(job, changes_for(job), once=False, replacing=replacing)
@@ -88,7 +90,7 @@ class Commands:
         return await self._apply(job, plan, retry, only_stops=True, enables=False)
 
     def live_jobs(self, name: str | None) -> list[JobRecord]:
-        """Raises where there is none, as a command does."""
+        """The jobs that a command would go to. Raises if there is none."""
         return self._targets(name, only_stops=False)
 
     def _targets(self, name: str | None, only_stops: bool) -> list[JobRecord]:
@@ -113,7 +115,7 @@ class Commands:
         self, job: JobRecord, changes: Mapping[str, Any], once: bool, replacing: Replacing | None = None
     ) -> _Change:
         current = job.settings
-        # Enabling during a counted capture asks for one that goes on, and with the settings that last.
+        # If a user enables during a capture of a few steps, they want an open-ended one with the lasting settings.
         is_brief = job.returns_to is not None or (current.steps and "steps" not in changes)
         restart = once or (changes.get("enable") and is_brief)
         is_as_asked = current.enable and not restart and current.model_dump(include=set(changes)) == changes
@@ -121,7 +123,7 @@ class Commands:
         if is_as_asked:
             return _Change(current, job.returns_to and settings.after_capture(), goes_on=True)
         returns_to = job.lasting.after_capture() if once else None
-        # The next steps are still the very steps that the capture waits for.
+        # The same capture is armed and has not begun, so it will take the very steps that are asked for.
         if current.enable and settings == current and self._jobs.has_not_begun(job):
             return _Change(current, returns_to, goes_on=True)
         change = _Change(settings, returns_to)
@@ -167,7 +169,7 @@ class Commands:
                 raise
             targets = []
         if only_stops:
-            # Ahead of the locks, since an earlier command may be waiting for a frozen rank or a slow disk.
+            # We stop before taking the locks, since an earlier command may be waiting for a frozen rank or a slow disk.
             for job in targets:
                 self._jobs.withdraw(job)
                 await self._hub.publish(self._roster.stoppable(job.name))

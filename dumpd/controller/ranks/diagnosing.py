@@ -1,4 +1,4 @@
-"""Looks at a job's ranks until their waits can be judged, and words the result."""
+"""Watches a job's ranks until it can say why they wait, and words the result for /diagnose."""
 
 import dataclasses
 import math
@@ -22,7 +22,7 @@ _SECOND_LOOK_SECONDS = 0.3
 _LOOKS_UNTIL_STUCK = 5
 _CONNECTING_SECONDS = 3 * HEARTBEAT_SECONDS
 _ENTRIES_IN_ALL, _FEWEST_ENTRIES = 50_000, 100
-"""A large job's ranks each give less of their past, so that the controller's memory holds it."""
+"""The ranks share this many flight recorder entries, so that a large job's answers fit in the controller's memory."""
 
 
 async def watch(
@@ -50,7 +50,7 @@ async def watch(
         deadline = min(deadline, time.monotonic() + 2 * limits.stuck_after + _SECOND_LOOK_SECONDS)
         if diagnosis.is_settled or (len(rounds) > 2 and time.monotonic() > deadline):
             return _worded(job, diagnosis, witnesses, limits)
-        # A silent rank is waited for once.
+        # We do not ask a silent rank again, or each round would wait for it.
         absent += (_witness(reply) for reply in replies if reply.is_silent)
         ranks = [reply.rank for reply in replies if not reply.is_silent]
         pause = max(_SECOND_LOOK_SECONDS, limits.stuck_after / _LOOKS_UNTIL_STUCK * (len(rounds) > 1))

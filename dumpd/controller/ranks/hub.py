@@ -43,6 +43,8 @@ _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FA
 
 
 class Hub:
+    """Sends and receives the agents' messages, and keeps the roster up to date with what it hears."""
+
     def __init__(self, host: str, port: int, rank_timeout: float, token: str | None) -> None:
         self.roster = Roster(rank_timeout)
         self.desired_for: Callable[[Rank, int], Desired] = lambda rank, serial: Desired(serial=serial)
@@ -50,7 +52,7 @@ class Hub:
         """Called with the rank that spoke, or with None as time passes."""
         self.rejections: dict[str, float] = {}
         """Why peers were turned away, and when that last happened."""
-        # Counted from the clock, so that an agent's answer to an earlier controller is never taken for a new one.
+        # Serials start from the clock, so that an agent's answer to an earlier controller never passes for a new one.
         self._serial = time.time_ns() // 1000
         self._changed = asyncio.Event()
         self._questions = Questions()
@@ -104,11 +106,11 @@ class Hub:
     async def ask(
         self, ranks: list[Rank], topic: Topic[Arguments, Result], arguments: Arguments
     ) -> list[Reply[Result]]:
-        """One reply for each rank, in their order. That of a rank which gave no answer says why."""
+        """Asks each rank a question, and returns their replies in order. A rank that did not answer gets a reason."""
         with self._questions.posed(ranks, topic, arguments) as inquiry:
             await self.publish([rank for rank in ranks if rank.alive])
             await self.until(inquiry.is_over, self.roster.rank_timeout)
-        # Not in asyncio's own threads, which a hung disk can use up.
+        # Unpacking runs on FastAPI's threads, because a hung disk can use up asyncio's.
         return await run_in_threadpool(inquiry.replies)
 
     async def until(self, condition: Callable[[], bool], timeout: float) -> bool:
@@ -128,7 +130,10 @@ class Hub:
             rank.connected &= await self._send(bytes.fromhex(rank.boot_id), desired)
 
     async def _send(self, peer: bytes, message: Desired | Receipt) -> bool:
-        """False if the peer's connection has closed. A full queue loses nothing, since all is said again."""
+        """Returns False if the peer's connection has closed.
+
+        A full queue drops the message, which costs nothing, since the next one repeats the whole state.
+        """
         try:
             await self._socket.send_multipart([peer, message.encode()], zmq.NOBLOCK)
         except zmq.ZMQError as error:
@@ -157,7 +162,7 @@ class Hub:
             except ProtocolError as error:
                 self._note_rejection(f"Ignoring an agent at {_address_of(message)}. {error}")
                 if isinstance(error, VersionError):
-                    await self._send(sender.bytes, Desired(serial=self._serial))  # So that it can say so too.
+                    await self._send(sender.bytes, Desired(serial=self._serial))  # The agent then warns too.
             if count % _MESSAGES_A_TURN == 0:
                 await asyncio.sleep(0)  # A steady stream of messages must not starve HTTP.
 

@@ -18,12 +18,14 @@ _MISSING_LISTED = 4096
 
 
 class Inspection:
+    """Builds the answers of /collectives, /stacks and /preview."""
+
     def __init__(self, hub: Hub, jobs: Jobs) -> None:
         self._hub = hub
         self._jobs = jobs
 
     def jobs(self, name: str | None) -> list[str]:
-        """Unlike a command, a question also goes to a job whose ranks have all frozen or crashed."""
+        """The jobs to ask. Unlike a command, a question also goes to a job whose ranks have all frozen or crashed."""
         known = sorted(self._jobs.by_name)
         if name is not None and name not in known:
             raise no_such_job(name, known)
@@ -32,7 +34,7 @@ class Inspection:
         return [job for job in known if name in (None, job) and self.ranks(job)]
 
     def ranks(self, job: str) -> list[Rank]:
-        """Without the replicas that have shut down in good order."""
+        """The job's ranks, except those of replicas that have shut down cleanly."""
         replicas = by_replica(self._hub.roster.of_job(job)).values()
         return [rank for ranks in replicas if not all(each.status.leaving for each in ranks) for rank in ranks]
 
@@ -82,7 +84,7 @@ class Inspection:
 
 
 def missing_ranks(ranks: list[Rank]) -> list[tuple[str, int, int]]:
-    """The replica, rank and replica's size of each that should be among these, by what the others say."""
+    """The ranks that these ranks' replicas should also have, each as its replica, its rank and the replica's size."""
     missing = []
     for replica, known in by_replica(ranks).items():
         size, present = max(rank.identity.size for rank in known), {rank.identity.rank for rank in known}

@@ -32,10 +32,12 @@ _REFRESH_SECONDS = 0.5
 _CALLED_OFF_KEPT = 4
 _LATE_LOSSES_KEPT = 4096
 _SAVED_AT_ONCE = 32
-"""A capture of more ranks is not written out for each that stops. After a restart, they say so again."""
+"""A capture of more ranks is saved once a tick, and not as each rank stops. After a restart the ranks report again."""
 
 
 class JobRecord(BaseModel):
+    """What the database keeps of one job: its settings, its latest capture, and its latest commands."""
+
     name: str
     settings: Settings = Settings()
     returns_to: Settings | None = None
@@ -43,7 +45,7 @@ class JobRecord(BaseModel):
     capture: str | None = None
     warnings: list[str] = []
     last_number: int = 0
-    """Of the automatic names c1, c2 and so on. A deleted capture's is not given out again."""
+    """The number of the latest automatic name, such as c2. A deleted capture's name is not given out again."""
     called_off: dict[str, set[str]] = {}
     """For the latest captures' tokens, the replicas that were stopped on purpose."""
     requests: dict[str, str] = {}
@@ -59,6 +61,7 @@ class JobRecord(BaseModel):
         return self.returns_to or (self.settings.after_capture() if self.settings.enable else self.settings)
 
     def rest(self, settings: Settings) -> None:
+        """Leaves the job idle with these settings."""
         self.settings, self.returns_to = settings, None
 
 
@@ -67,6 +70,8 @@ def latest(entries: dict[str, Value], count: int) -> dict[str, Value]:
 
 
 class Jobs:
+    """Starts and stops each job's captures, tells the hub what each rank must do, and saves what changes."""
+
     def __init__(self, hub: Hub, catalog: Catalog, database: Database, housekeeping: Housekeeping) -> None:
         self.by_name = {job.name: job for job in database.load("jobs", JobRecord)}
         self.locks: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
@@ -81,19 +86,19 @@ class Jobs:
         self._late_losses: dict[str, None] = {}
         self._started_at = time.monotonic()
         for job in self.by_name.values():
-            if job.settings.enable and job.capture not in self._sealed:  # It was killed between two writes.
+            if job.settings.enable and job.capture not in self._sealed:  # The controller died between two saves.
                 job.rest(job.lasting)
         hub.desired_for, hub.on_change = self._desired_for, self._reconcile
         housekeeping.is_recording = self.is_recording
 
     def is_recording(self, capture: str) -> bool:
-        """Also where a rank still delivers files of a capture that was given up on, or forgotten."""
+        """Whether the capture may still grow, as it does while a rank delivers files for one that was given up on."""
         job, _, name = capture.partition("/")
         ranks = (rank for rank in self._hub.roster.ranks.values() if rank.alive and rank.identity.job == job)
         return self._has_run(capture) or any(window.name == name for rank in ranks for window in rank.open_windows)
 
     def is_finishing(self, capture: str) -> bool:
-        """It will end with no further command or request."""
+        """Whether the capture will end by itself, with no further command or request."""
         if (run := self._sealed.get(capture)) is not None:
             return not run.capturing_replicas - run.spare_replicas(self._hub.roster.ranks)
         return capture not in self._arming and self.is_recording(capture)
@@ -174,7 +179,7 @@ class Jobs:
             self._store(run)
 
     def note_miss(self, job: JobRecord, takers: set[str]) -> None:
-        """It was told to capture and did not, so its newest capture is no longer the one that its name suggests."""
+        """Notes that the job was told to capture and did not, so that its old capture is not taken for the new one."""
         successors = set() if job.captured_beside is None else takers - job.captured_beside
         if job.missed_to is None or not successors <= job.missed_to:
             job.missed_to = successors | (job.missed_to or set())
@@ -216,12 +221,12 @@ class Jobs:
                 changed = run.observe(self._hub.roster.ranks, time.time(), unknown_is_gone=unknown_is_gone)
                 if changed or run.id in self._unsaved:
                     self._store(run)
-            # Going through every member at each one's heartbeat would take the square of their number.
+            # A heartbeat updates only its own rank. Visiting every member each time would take quadratic time.
             elif _has_stopped(rank, run) and run.observe({rank.boot_id: rank}, time.time(), unknown_is_gone=False):
                 self._store(run, may_wait=len(run.members) > _SAVED_AT_ONCE)
 
     def _take_late_losses(self, rank: Rank) -> None:
-        """A rank repeats them in every report, long after the capture has ended."""
+        """Adds losses that a rank found after it had finished its files. It repeats them, so each is taken once."""
         job = rank.identity.job
         for window in rank.status.windows:
             if window.late and (key := f"{rank.boot_id}/{window.token}") not in self._late_losses:
@@ -233,7 +238,7 @@ class Jobs:
                 self._database.disk.later(add)
 
     def _store(self, run: CaptureRun, *, may_wait: bool = False) -> None:
-        """With `may_wait`, the database learns of it at the next tick."""
+        """Saves the run and its job. With `may_wait`, that is put off until the hub's next tick."""
         job = self.by_name[run.job]
         if run.called_off:
             job.called_off = latest({**job.called_off, run.token: set(run.called_off)}, _CALLED_OFF_KEPT)

@@ -17,6 +17,8 @@ _MISSED_HEARTBEATS = 3
 
 @dataclass(frozen=True)
 class Reply(Generic[Result]):
+    """One rank's answer to a question, or why there is none."""
+
     rank: Rank
     result: Result | None = None
     fault: str | None = None
@@ -62,6 +64,8 @@ class Inquiry(Generic[Result]):
 
 
 class Questions:
+    """Holds the open questions, and hands each answer to its inquiry."""
+
     def __init__(self) -> None:
         self._open: dict[str, Inquiry[Any]] = {}
 
@@ -77,7 +81,7 @@ class Questions:
             del self._open[question.id]
 
     def open_for(self, rank: Rank) -> list[Question]:
-        """The oldest of each topic, so that they fit into a message and a topic that blocks hides no other."""
+        """The questions to send this rank: the oldest few of each topic, so that a blocked topic hides no other."""
         by_topic: dict[str, list[Question]] = {}
         for inquiry in self._open.values():
             if rank.boot_id in inquiry.awaited:

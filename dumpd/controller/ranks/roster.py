@@ -12,6 +12,8 @@ _PROBE_SECONDS = 300.0
 
 @dataclass(eq=False)
 class Rank:
+    """One agent's latest status, and whether it can still be reached."""
+
     boot_id: str
     """Its socket's id, which a restarted rank does not share with its predecessor."""
     status: Status
@@ -21,7 +23,7 @@ class Rank:
     connected: bool = True
     silent: bool = False
     gone: bool = False
-    """Away for too long to be waited for."""
+    """It has been away for too long to wait for."""
 
     @property
     def alive(self) -> bool:
@@ -40,6 +42,8 @@ class Rank:
 
 
 class Roster:
+    """Notes when each rank was last heard, marks the silent ones, and forgets those that have been replaced."""
+
     def __init__(self, rank_timeout: float) -> None:
         self.rank_timeout = rank_timeout
         self.ranks: dict[str, Rank] = {}
@@ -58,7 +62,7 @@ class Roster:
             silence = now - rank.heard_at
             rank.silent = silence > self.rank_timeout
             rank.gone |= not rank.alive and silence > _RECONNECT_SECONDS
-            # A frozen rank keeps its connection, and its job must not turn healthy by forgetting it.
+            # A frozen rank keeps its connection. We never forget such a rank, or its job would look healthy.
             if silence > _FORGET_SECONDS and not rank.connected:
                 self.ranks.pop(rank.boot_id, None)
         # A successor may have come while the rank still passed for alive.
@@ -72,7 +76,7 @@ class Roster:
         return [rank for rank in due if rank.connected]
 
     def discount_pause(self, seconds: float, now: float) -> None:
-        """The controller itself was held up that long, so that much silence is not the ranks'."""
+        """Moves each rank's last heartbeat forward by `seconds`, for which the controller itself was held up."""
         for rank in self.ranks.values():
             rank.heard_at = min(now, rank.heard_at + seconds)
 

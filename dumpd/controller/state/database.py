@@ -32,12 +32,15 @@ _SETUP = (
 
 
 class Database:
-    """Read once at the start. Writes are queued, and one that fails is held and tried again."""
+    """Keeps the controller's rows across restarts.
+
+    They are read once at the start. Writes are queued, and one that fails is held in memory and tried again.
+    """
 
     def __init__(self, root: Path, timeout: float) -> None:
         self.folder = root / STATE_FOLDER
         self.fault: str | None = None
-        """Why the latest changes are not on the disk."""
+        """Why the latest changes are only in memory. /state shows it."""
         self.loss: str | None = None
         """What was lost because the file was damaged. It is shown for as long as this controller runs."""
         self._connection: sqlite3.Connection | None = None
@@ -63,7 +66,7 @@ class Database:
             self._lock.close()
             raise
         self.was_read = self._connection is not None
-        """If not, the file may list what `load` does not."""
+        """False if the file could not be opened at the start. It may then hold rows that `load` did not return."""
         self.disk = DiskQueue("state", timeout)
 
     def load(self, table: Table, kind: type[Row]) -> list[Row]:
@@ -142,7 +145,7 @@ class Database:
 
 
 def _open(path: Path) -> sqlite3.Connection:
-    """It writes nothing, so that the controller starts on a full disk and can make room there."""
+    """Opens the file and writes nothing to it, so that the controller can start on a full disk and make room."""
     with contextlib.ExitStack() as on_failure:
         connection = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         on_failure.callback(connection.close)

@@ -16,7 +16,7 @@ _CATCH_UP_SECONDS = 1.0
 
 
 class DiskQueue:
-    """One thread that works in order. On a disk that hangs, it is the only one that is lost."""
+    """Runs disk work in order on one thread, so that a disk which hangs blocks that thread alone."""
 
     def __init__(self, name: str, timeout: float) -> None:
         self._timeout = timeout

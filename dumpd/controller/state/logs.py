@@ -60,7 +60,7 @@ class _BoundedQueueHandler(QueueHandler):
 
 @contextlib.contextmanager
 def logging_to_stderr(*, as_json: bool, token: str | None) -> Iterator[None]:
-    logging.raiseExceptions = False  # Or a full disk would add a traceback to every audited request.
+    logging.raiseExceptions = False  # Otherwise a full disk would add a traceback to every audited request.
     logging.getLogger("dumpd").setLevel(logging.INFO)
     with _writing(logging.getLogger(), logging.StreamHandler(), _Formatter(as_json, token)):
         yield

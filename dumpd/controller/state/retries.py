@@ -11,6 +11,8 @@ from dumpd.core.wording import shortened
 
 @dataclass(frozen=True)
 class Retry:
+    """A request's Idempotency-Key, with a digest of what the request asked for."""
+
     key: str
     digest: str
 
@@ -20,7 +22,7 @@ class Retry:
         return cls(key, hashlib.sha256(asked.encode()).hexdigest()[:16]) if key else None
 
     def repeats(self, earlier_digest: str | None) -> bool:
-        """`earlier_digest` is that of the request which last came with this key, if one did."""
+        """Whether this key has been used before. `earlier_digest` is that of its earlier request, if there was one."""
         if earlier_digest not in (None, self.digest):
             raise InvalidValueError(
                 f"The Idempotency-Key {shortened(self.key)} came with a different request before. Use a new key."

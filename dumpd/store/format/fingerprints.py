@@ -69,6 +69,8 @@ class Fingerprint(Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class Fingerprints(Struct, frozen=True, omit_defaults=True):
+    """The fingerprints of all of one rank's weights and buffers, as its file holds them."""
+
     weights: list[Fingerprint]
     is_of_first_step: bool = False
     """The model waited while they were taken, before the capture's first step. Otherwise it ran on."""

@@ -15,6 +15,8 @@ _VIEWS = frozenset(
 
 
 class NonFinite(NamedTuple):
+    """How many NaNs and infinities a value holds."""
+
     nan: int = 0
     inf: int = 0
     """Only +inf, except in a gradient or optimizer state, which is never a mask."""
@@ -22,7 +24,7 @@ class NonFinite(NamedTuple):
 
     @property
     def is_fault(self) -> bool:
-        """-inf alone is how masks are written."""
+        """-inf alone is no fault, since attention masks are written with it."""
         return bool(self.nan or self.inf)
 
     def __str__(self) -> str:
@@ -54,12 +56,12 @@ def statistics_of_number(entry: Entry) -> Statistics | None:
 
 
 def _in_plain_data(value: object) -> NonFinite:
-    """Strict JSON holds such a float, as a loss's `item()` may be, as text."""
+    """Counts the NaNs and infinities in plain data, such as a loss's `item()`. JSON stores them as text."""
     if isinstance(value, list) and (found := [each for each in map(_in_plain_data, value) if each is not FINITE]):
         return NonFinite(*map(sum, zip(*found, strict=True)))
     return _PLAIN.get(value, FINITE) if isinstance(value, str) else FINITE
 
 
 def is_a_view(entry: Entry) -> bool:
-    """It computes nothing, and may show memory that has not been written yet."""
+    """Whether its operator is a view, which computes nothing and may show memory that has not been written yet."""
     return entry.op is not None and entry.op.name in _VIEWS

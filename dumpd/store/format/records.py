@@ -27,14 +27,17 @@ class Placement(Struct, frozen=True, omit_defaults=True):
 
 
 class Statistics(Struct, frozen=True, array_like=True, gc=False):
-    """`min`, `max`, `mean`, `norm` and `fingerprint` are of the finite elements, and None where there are none."""
+    """The summary of one tensor's values.
+
+    `min`, `max`, `mean`, `norm` and `fingerprint` are of the finite elements, and None where there are none.
+    """
 
     min: float | None
     max: float | None
     mean: float | None
     norm: float | None
     zeros: float
-    """Their share of all elements."""
+    """The share of all elements that are zero."""
     fingerprint: float | None
     """A sum weighted by position. Two tensors' fingerprints differ by about the norm of their difference."""
     nan: int = 0
@@ -53,6 +56,8 @@ class Group(Struct, frozen=True, omit_defaults=True):
 
 
 class Operator(Struct, frozen=True, omit_defaults=True):
+    """The torch operator that made an entry, and the line of source that called it."""
+
     name: str
     """As in `aten.mm` or `c10d.allreduce_`."""
     file: str | None = None
@@ -172,6 +177,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
 
 
 class ModuleInfo(Struct, omit_defaults=True):
+    """One of the model's modules, as a rank's manifest lists it."""
+
     path: str
     module_class: str
     parent: str | None = None
@@ -205,7 +212,7 @@ class Segment(Struct, tag="segment", omit_defaults=True, gc=False):
     step: int
     file: str | None = None
     checksum: str | None = None
-    """Of the file's header, which holds the checksum of each tensor."""
+    """The checksum of the file's header, which holds the checksum of each tensor."""
     bytes: int = 0
     tensors: int = 0
     selected: int = 0
@@ -270,7 +277,7 @@ class End(Struct, tag="end", omit_defaults=True):
     final_weights: bool = False
     """The model was trained, and the step after the last holds the weights that came of that."""
     file: str | None = None
-    """That of the weights' fingerprints, with its `checksum` and its size in `file_bytes`."""
+    """The file of the weights' fingerprints. `checksum` and `file_bytes` are that file's."""
     checksum: str | None = None
     file_bytes: int = 0
     no_fingerprints: str | None = None

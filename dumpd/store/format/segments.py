@@ -79,7 +79,7 @@ def _distinct(items: Sequence[Item]) -> list[tuple[str, Entry, Payload, int]]:
 
 
 class SegmentFile:
-    """A segment's verified header. Tensors are mapped, and verified, as they are asked for."""
+    """Reads a segment's file. It verifies the header at once, and each tensor when that is first asked for."""
 
     def __init__(self, path: Path, header_checksum: str | None) -> None:
         self.path = path
@@ -100,7 +100,7 @@ class SegmentFile:
         self._verified: set[str | None] = set()
 
     def entries_of(self, part: int | None) -> list[Entry]:
-        """Where steps share the file, those of one line of the journal."""
+        """The entries of one journal line. `part` picks them out of a file that several steps share."""
         if part is None:
             return self.entries
         try:

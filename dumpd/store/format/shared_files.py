@@ -1,4 +1,4 @@
-"""Statistics come in small steps, for hours. So their entries are compressed, and many steps share a file."""
+"""Packs many steps of statistics into one file, since such steps are small and can go on for hours."""
 
 import time
 import zlib
@@ -13,11 +13,11 @@ _MAX_BYTES = 4 * 2**20
 _MAX_LINES = 512
 _SECONDS = (1.0, 60.0)
 _SHARE_OF_AGE = 0.05
-"""A young capture can be read almost at once, and an old one makes few files."""
+"""The time between files grows with the capture's age, so a new one is soon readable and a long one makes few files."""
 
 
 class SharedFile:
-    """What waits for the next file, and the journal's lines that must follow it."""
+    """Buffers compressed entries for the next file, and the journal's lines that must be written after it."""
 
     def __init__(self) -> None:
         self.lines: list[Segment | SkippedSteps] = []

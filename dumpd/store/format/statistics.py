@@ -33,7 +33,7 @@ def statistics_of(array: Array) -> Statistics:
         return Statistics(None, None, None, None, 0.0, None, *counts)
     finite = values[is_finite]
     low, high = float(finite.min()), float(finite.max())
-    # Or the squares of large and of tiny numbers would be lost. A power of two adds no rounding.
+    # Scaling keeps the squares from overflowing or underflowing. A power of two adds no rounding.
     scale = math.ldexp(0.5, math.frexp(max(-low, high))[1])
     rows = np.zeros(-(-values.size // ROW) * ROW)
     rows[: values.size][is_finite] = finite / scale

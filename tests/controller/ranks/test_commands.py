@@ -130,6 +130,8 @@ def test_settings_made_while_idle_hold_for_the_next_capture(controller):
         ("/configure", b'{"filter": "\\ud800"}', 400, "not valid JSON"),
         ("/configure", b'{"max_seconds": NaN}', 400, "finite"),
         ("/configure", b"[]", 400, "JSON object"),
+        ("/configure", b"\xff", 400, "not valid JSON"),
+        ("/configure", '{"steps": 0}'.encode("utf-8-sig"), 400, "'steps' cannot be 0"),
         pytest.param("/configure", b"[" * 60_000, 400, "not valid JSON: recursion limit", id="deep"),
         pytest.param(
             "/configure", b'{"ranks":' + b"[" * 190 + b"]" * 190 + b"}", 400, "'ranks.0' cannot be", id="nested"

@@ -1,3 +1,5 @@
+"""The routes that download and upload a capture as a tar archive."""
+
 import asyncio
 import concurrent.futures
 import contextlib
@@ -51,7 +53,7 @@ def archive_routes(controller: Controller) -> APIRouter:
             if controller.jobs.is_recording(capture):
                 raise ConflictError(f"{capture} is still recording. Disable it, or wait until it has ended.")
             blocks = _joined(archive.pack(folder))
-            # The first is made here, so that a capture which cannot be read at all gets an error of its own.
+            # We read the first block before answering, so that an unreadable capture gets an error and not a 200.
             return _Download(itertools.chain([await asyncio.to_thread(next, blocks)], blocks), held.pop_all())
 
     @router.put("", status_code=201, openapi_extra=_ANY_TYPE)
@@ -70,7 +72,7 @@ def archive_routes(controller: Controller) -> APIRouter:
     def receive(body: _BlockingBody, folder: Path, room: int, loop: asyncio.AbstractEventLoop) -> None:
         with archive.staged(body.read, folder, room, catalog.root) as incoming:
             controller.reading.check(incoming)
-            # What would have given way may have been pinned or opened while the archive arrived.
+            # The captures that we would delete to make room may have been pinned or opened during the upload.
             size = bytes_under(incoming)
             if size > (room := asyncio.run_coroutine_threadsafe(housekeeping.find_quota(size), loop).result()):
                 raise archive.too_large(room)
@@ -80,7 +82,7 @@ def archive_routes(controller: Controller) -> APIRouter:
 
 
 def _joined(pieces: Iterator[bytes]) -> Iterator[bytes]:
-    """Each block costs a change of thread, and a capture can have a hundred thousand small files."""
+    """Joins small pieces into blocks of 1 MiB, because sending each block costs a switch of threads."""
     block = bytearray()
     for piece in pieces:
         block += piece

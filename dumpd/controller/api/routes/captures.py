@@ -1,3 +1,5 @@
+"""The routes that list, describe, pin and delete captures."""
+
 import asyncio
 from pathlib import Path
 
@@ -16,7 +18,7 @@ def capture_routes(controller: Controller) -> APIRouter:
     async def described(folders: list[Path], wait: float) -> list[CaptureInfo]:
         ids = [catalog.id_of(folder) for folder in folders]
         await controller.wait(lambda: not any(map(jobs.is_recording, ids)), wait)
-        # Asked before the files are read, so that a capture which ends meanwhile is not called incomplete.
+        # We note which are recording before we read the files, or one that ends meanwhile would seem incomplete.
         known = [(folder, id_, jobs.is_recording(id_)) for folder, id_ in zip(folders, ids, strict=True)]
         return await asyncio.to_thread(lambda: [controller.reading.describe(*each) for each in known])
 
@@ -36,7 +38,7 @@ def capture_routes(controller: Controller) -> APIRouter:
         capture = f"{job}/{name}"
         folder = await asyncio.to_thread(catalog.resolve, capture)
         await controller.until_written(capture, controller.hub.roster.rank_timeout)
-        # One whose files are held up, as by a full disk, must not be kept from making room.
+        # A capture that only waits for its files may be deleted, since a full disk can be what holds them up.
         if jobs.is_recording(capture) and not jobs.is_finishing(capture):
             raise ConflictError(f"{capture} is still recording. Disable it first.")
         await asyncio.to_thread(catalog.delete, folder)

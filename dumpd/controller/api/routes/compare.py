@@ -1,3 +1,5 @@
+"""The routes that start comparisons and scans, and give their results."""
+
 from typing import Any
 
 from fastapi import APIRouter, Request, Response

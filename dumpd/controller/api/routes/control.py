@@ -1,3 +1,5 @@
+"""The routes that start and stop captures, and show the jobs."""
+
 from fastapi import APIRouter, Request
 
 from dumpd.controller.api.bodies import ConfigureBody, JobBody, StepBody, documented, read_body

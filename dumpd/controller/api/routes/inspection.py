@@ -1,3 +1,5 @@
+"""The routes that ask live ranks about their modules, collectives and stacks."""
+
 import asyncio
 from typing import Annotated
 

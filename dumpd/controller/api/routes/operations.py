@@ -1,3 +1,5 @@
+"""The health probes and the metrics."""
+
 from typing import Any
 
 from fastapi import APIRouter, HTTPException

@@ -1,3 +1,5 @@
+"""Serves the operator's page."""
+
 from importlib import resources
 
 from fastapi import APIRouter, Response

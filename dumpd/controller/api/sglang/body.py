@@ -33,6 +33,8 @@ _NOT_OFFERED: dict[str, tuple[tuple[object, ...], str]] = {
 
 
 class DumperBody(JobBody):
+    """The settings of SGLang's dumper that dumpd can honour."""
+
     enable: bool = Field(default=False, description="Whether a capture is running.")
     filter: str | None = Field(default=None, description="Which tensors to keep, by SGLang's names. Null keeps all.")
     exp_name: str | None = Field(default=None, description="The capture's name. Holds for one capture.")

@@ -24,6 +24,8 @@ _SELECTING_KEYS = {field.name for field in dataclasses.fields(SglangSelection)}
 
 
 class SglangControl:
+    """Carries out SGLang's `configure`, `reset` and `get_state`, and words the answers as SGLang does."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._commands = controller.commands

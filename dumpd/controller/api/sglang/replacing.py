@@ -1,4 +1,4 @@
-"""Frees a capture's name for a new one, where all that would go is this controller's own work."""
+"""Implements SGLang's `cleanup_previous`, which deletes an earlier capture so that a new one can have its name."""
 
 import asyncio
 import contextlib
@@ -18,6 +18,8 @@ _STEP_OR_PARTIAL_FILE = re.compile(r"step\d+\.\d+\.safetensors|\..+\.partial")
 
 
 class Replacer:
+    """Replaces a capture only if this controller made it, and it holds no file that dumpd did not write."""
+
     def __init__(self, controller: Controller) -> None:
         self._controller = controller
         self._catalog = controller.catalog
@@ -44,7 +46,7 @@ class Replacer:
                 if housekeeping.token_of(capture) == token:
                     housekeeping.forget(capture)
             finally:
-                # On the queue that also removes the folder of a capture that was refused.
+                # This queue also removes the folder of a refused capture, so the name is free again by then.
                 self._disk.later(functools.partial(self._catalog.settle, folder, is_replaced=is_replaced))
                 await self._disk.catch_up()
 

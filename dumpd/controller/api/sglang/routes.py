@@ -1,3 +1,5 @@
+"""The routes under /dumper, which scripts written for SGLang's dumper call."""
+
 from fastapi import APIRouter, Request
 
 from dumpd.controller.api.bodies import JobBody, documented, read_body

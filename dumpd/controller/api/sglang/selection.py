@@ -33,6 +33,8 @@ _COMPOSED = re.compile(
 
 @dataclass(frozen=True)
 class SglangSelection:
+    """SGLang's keys for what is dumped, with their translation to and from dumpd's settings."""
+
     filter: str | None
     enable_value: bool
     enable_grad: bool

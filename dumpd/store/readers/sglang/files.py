@@ -16,14 +16,18 @@ from dumpd.store.format.records import Entry
 from dumpd.store.format.segments import Payload, checksum
 
 _LOCAL_HEADER = struct.Struct("<26x2H")
-"""Of a zip's member. It ends with the lengths of the two fields that lie between it and the data."""
+"""The header of a zip's member. It ends with the lengths of the two fields that lie between it and the data."""
 
 Leaf = tuple[str, dict[str, Any]]
 """What a part of the value adds to the name, and its entry's fields."""
 
 
 class DumpFile:
-    """Holds no tensor. Where one lies in the archive just as it is wanted, later uses map it and need no torch."""
+    """Reads one dump, and keeps no tensor in memory.
+
+    The first read notes which tensors lie in the zip archive as plain contiguous bytes. Later reads map those directly,
+    and need no torch.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
