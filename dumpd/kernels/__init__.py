@@ -19,7 +19,8 @@ summary_sums: Callable[[memoryview, int, NDArray[Any], int], SummarySums] | None
 pair_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], PairExtremes | None] | None
 
 try:
-    from dumpd.kernels._pair import sums as pair_sums
-    from dumpd.kernels._summary import sums as summary_sums
+    from dumpd.kernels import _pair, _summary
 except ImportError:
     pair_sums = summary_sums = None
+else:
+    pair_sums, summary_sums = _pair.sums, _summary.sums
