@@ -1,24 +1,17 @@
-"""Jobs of gloo ranks that a test may leave hung or dead. They are forked from one process that has imported torch."""
+"""Jobs of gloo ranks that a test may leave hung or dead."""
 
-import multiprocessing
-import os
 import tempfile
-import threading
 
 import torch.distributed as dist
 
 import dumpd
+from tests.support.forks import Pipe, fork
 from tests.support.models import Function
 from tests.support.processes import new_job, wait_until
 
-_context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload([__name__, "tests.support.hangs", "dumpd.agent.control.agent"])
 
-
-def _serve(pipe, rendezvous, rank, size, environment, options):
+def _serve(pipe, rendezvous, rank, size, options):
     """Runs each program that it is sent. A program takes the rank, and a model that calls what it is given."""
-    threading.Thread(target=lambda: (multiprocessing.parent_process().join(), os._exit(0)), daemon=True).start()
-    os.environ.update(environment)
     dist.set_debug_level_from_env()
     dist.init_process_group("gloo", f"file://{rendezvous}", world_size=size, rank=rank)
     dumpd.attach(model := Function(lambda work: work()), **options)
@@ -37,11 +30,9 @@ class Replica:
         known, rendezvous = controller.live_ranks(self.job), f"{tempfile.mkdtemp(dir=folder)}/rendezvous"
         for rank in range(size):
             variables, options = per_rank(rank)
-            ours, theirs = _context.Pipe()
+            ours, theirs = Pipe()
             options = {"job": self.job, "controller": controller.address, **options}
-            arguments = (theirs, rendezvous, rank, size, {**environment, **variables}, options)
-            self.processes.append(_context.Process(target=_serve, args=arguments, daemon=True))
-            self.processes[-1].start()
+            self.processes.append(fork(_serve, theirs, rendezvous, rank, size, options, **environment | variables))
             self._pipes.append(ours)
             theirs.close()
         wait_until(lambda: controller.live_ranks(self.job) == known + size)

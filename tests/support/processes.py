@@ -12,19 +12,23 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 import dumpd
 from dumpd_client import DumpClient
+from tests.support.forks import Pipe, fork
 
 ROOT = Path(__file__).parents[2]
 _job_numbers = itertools.count()
 
 
-def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
+def wait_until(condition, timeout=180):
+    began = time.monotonic()
     while not (result := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        waited = time.monotonic() - began
+        assert waited < timeout, "the condition never held"
+        # Asking takes CPU time from the process that is waited for, so a long wait asks less often.
+        time.sleep(min(0.01 + waited / 20, 0.25))
     return result
 
 
@@ -128,19 +132,19 @@ class Ranks:
     """Gloo ranks that run the functions of tests/support/rank.py on request."""
 
     def __init__(self, size, folder):
-        command = [sys.executable, "-m", "tests.support.rank", f"{folder}/rendezvous", str(size)]
-        self.processes = [
-            subprocess.Popen([*command, str(rank)], stdin=-1, stdout=-1, text=True, cwd=ROOT) for rank in range(size)
-        ]
-
-    def send(self, function, only=None, **arguments):
-        chosen = self.processes if only is None else [self.processes[rank] for rank in only]
-        for process in chosen:
-            print(json.dumps([function, arguments], default=str), file=process.stdin, flush=True)
-        return chosen
+        self._forks, self._pipes = [], []
+        for rank in range(size):
+            ours, theirs = Pipe()
+            self._forks.append(fork(_serve_rank, theirs, f"{folder}/rendezvous", size, rank))
+            self._pipes.append(ours)
+            theirs.close()
+        self.processes = [psutil.Process(each.pid) for each in self._forks]
 
     def call(self, function, only=None, **arguments):
-        return [json.loads(process.stdout.readline()) for process in self.send(function, only, **arguments)]
+        chosen = self._pipes if only is None else [self._pipes[rank] for rank in only]
+        for pipe in chosen:
+            pipe.send(json.dumps([function, arguments], default=str))
+        return [json.loads(pipe.recv()) for pipe in chosen]
 
     def attach(self, controller, **options):
         job = new_job()
@@ -152,6 +156,13 @@ class Ranks:
         return self
 
     def __exit__(self, *exception):
-        for process in self.processes:
+        for process, pipe in zip(self._forks, self._pipes, strict=True):
             process.kill()
-            process.communicate()
+            process.join()
+            pipe.close()
+
+
+def _serve_rank(*arguments):
+    from tests.support.rank import serve  # It loads torch, which tests without ranks need not.
+
+    serve(*arguments)

@@ -1,9 +1,7 @@
-"""One gloo rank. Each line on stdin names a method of `Rank`, and its result goes to stdout."""
+"""One gloo rank. Each message on its pipe names a method of `Rank`, and is answered with the result."""
 
 import hashlib
 import json
-import os
-import sys
 import threading
 
 import torch
@@ -132,11 +130,9 @@ class Rank:
             dumpd.dump("partial", DTensor.from_local(part, self.mesh, [Partial()]))
 
 
-if __name__ == "__main__":
-    rendezvous, size, number = sys.argv[1:]
-    dist.init_process_group("gloo", f"file://{rendezvous}", world_size=int(size), rank=int(number))
+def serve(pipe, rendezvous, size, number):
+    dist.init_process_group("gloo", f"file://{rendezvous}", world_size=size, rank=number)
     rank = Rank()
-    for line in sys.stdin:
-        name, arguments = json.loads(line)
-        print(json.dumps(getattr(rank, name)(**arguments)), flush=True)
-    os._exit(0)
+    while True:
+        name, arguments = json.loads(pipe.recv())
+        pipe.send(json.dumps(getattr(rank, name)(**arguments)))

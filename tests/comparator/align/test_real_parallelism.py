@@ -1,31 +1,17 @@
 """Real gloo runs against a single rank, with no annotation."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 import dumpd
 from tests.support import sharded_weights
 from tests.support.captures import compared, new_folder, on_a_mesh, recorded
+from tests.support.forks import run_ranks
 from tests.support.models import llama, mlp
 from tests.support.parallel_styles import BATCH, BROKEN, SIZE, STYLES
 from tests.support.weights import Judged
 
 pytestmark = pytest.mark.models
-
-
-def run_ranks(program, size, folder):
-    command = [sys.executable, "-m", f"tests.support.{program}", folder]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[3]) for rank in range(size)]
-    try:
-        assert [rank.wait() for rank in ranks] == [0] * size
-    finally:
-        for rank in ranks:
-            rank.kill()
-    return folder
 
 
 @pytest.fixture(scope="module")

@@ -1,34 +1,25 @@
 """Real gloo training runs against a single rank."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
 import dumpd
 from tests.support import training_styles as styles
 from tests.support.captures import compared, recorded
+from tests.support.forks import run_ranks
 from tests.support.models import Function
-from tests.support.processes import ROOT, Ranks
+from tests.support.processes import Ranks
 
 models = pytest.mark.models
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("training")
-    command = [sys.executable, "-m", "tests.support.training_styles", folder]
-    ranks = [subprocess.Popen([*command, str(rank)], cwd=ROOT) for rank in range(styles.SIZE)]
-    try:
-        for dtype in ("float32", "bfloat16"):
-            styles.train(folder / dtype, dtype=dtype)
-        styles.split_tokens(folder / "whole")
-        styles.padded(folder / "masked", pads_with=0, masks=True)
-        assert [rank.wait() for rank in ranks] == [0] * styles.SIZE
-    finally:
-        for rank in ranks:
-            rank.kill()
+    folder = run_ranks("training_styles", styles.SIZE, tmp_path_factory.mktemp("training"))
+    for dtype in ("float32", "bfloat16"):
+        styles.train(folder / dtype, dtype=dtype)
+    styles.split_tokens(folder / "whole")
+    styles.padded(folder / "masked", pads_with=0, masks=True)
     return lambda *parts: dumpd.load(folder.joinpath(*parts))
 
 
