@@ -1,9 +1,15 @@
 # Each target makes its own environment in .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+TORCH := torch==2.13.0
+# pip fetches torch, so that its settings choose the build. uv installs the rest, several times faster.
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+UV := $(BIN)/uv pip install --quiet
+VLLM := tests/engines/vllm_on_cpu
+# Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-versions test-hub lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-versions test-hub tools lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -11,13 +17,16 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest $(FLAGS)
 
-test-models test-engines test-browser test-faults test-fuzz test-soak test-hub: test-%: .venv/installed
-	$(BIN)/python -m pytest -m $* $(FLAGS)
+# Only the files that use the marker are collected, since importing the others takes seconds.
+test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub: test-%: .venv/installed
+	$(BIN)/python -m pytest -m $* -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' 'mark\.$*' tests))" $(FLAGS)
 
-test-deploy: .venv/installed .tools/kubernetes/installed
-	PATH="$(CURDIR)/.tools/kubernetes/bin:$$PATH" $(BIN)/python -m pytest -m deploy $(FLAGS)
+test-engines: .tools/vllm/installed .tools/sglang/installed
 
-test-versions:
+test-deploy: .tools/kubernetes/installed
+test-deploy: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
+
+test-versions: .venv/installed
 	PYTHON=$(PYTHON) .ci/versions oldest
 	PYTHON=$(PYTHON) .ci/versions newest
 
@@ -44,8 +53,21 @@ bench-zoo: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard dumpd/kernels/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(INSTALL) torch==2.13.0
-	$(INSTALL) --editable '.[dev]'
+	$(PIP) install --no-compile --no-deps --constraint constraints.txt $(TORCH) uv
+	$(UV) --python $(BIN)/python --constraint constraints.txt --reinstall-package dumpd --editable '.[dev]' $(TORCH)
+	touch $@
+
+tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
+
+# vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
+.tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
+	$(PYTHON) -m venv --without-pip $(@D)
+	$(PIP) --python $(@D)/bin/python install --no-compile --no-deps $(TORCH)
+	$(UV) --python $(@D)/bin/python --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
+	touch $@
+
+.tools/sglang/installed: | .venv/installed
+	$(UV) --python $(BIN)/python --target $(@D) --no-deps --only-binary :all: sglang==1.0.1
 	touch $@
 
 .tools/kubernetes/installed:

@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 
@@ -12,6 +13,40 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--short", action="store_true", help="soak and fuzz only briefly")
+    parser.addoption("--strict-skips", action="store_true", help="fail a test that skips, unless a marker allows it")
+
+
+def pytest_configure():
+    # torch reads this as it is imported. The models are tiny, so more threads would only fight over the cores.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    # At Python's own threshold, a quarter of the time of importing torch and transformers goes to collecting garbage.
+    gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_skipped((yield), collector)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_skipped((yield), item)
+
+
+def _failed_if_skipped(report, node):
+    """A missing tool would otherwise switch its tests off, and leave CI green."""
+    is_expected = hasattr(report, "wasxfail") or node.get_closest_marker("cuda") or node.get_closest_marker("may_skip")
+    if report.skipped and node.config.getoption("--strict-skips") and not is_expected:
+        report.outcome, report.longrepr = "failed", f"--strict-skips allows no skip here. {report.longrepr[-1]}"
+    return report
 
 
 def pytest_runtest_setup(item):
@@ -32,7 +67,6 @@ def _own_environment(tmp_path_factory):
         patch.setenv("DUMPD_URL", "unset://")
         patch.setenv("DUMPD_MIN_FREE_BYTES", "1MiB")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
-        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 

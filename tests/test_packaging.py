@@ -42,9 +42,8 @@ def test_the_public_surface():
 
 def built_wheel(folder, project=".", **environment):
     """From the source archive, so that it too must hold every file."""
-    source = shutil.copytree(
-        ROOT, folder / "source", ignore=shutil.ignore_patterns(".*", "build", "dumps", "*.egg-info")
-    )
+    left_out = shutil.ignore_patterns(".*", "__pycache__", "build", "dumps", "*.egg-info")
+    source = shutil.copytree(ROOT, folder / "source", ignore=left_out)
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source / project]
     subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
     return zipfile.ZipFile(next(folder.glob("*.whl")))

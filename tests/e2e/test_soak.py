@@ -8,7 +8,9 @@ from tests.support.processes import Controller, new_job, wait_until
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 
-WARM_UP, CYCLES, STAGES = 100, 1000, 10
+WARM_UP, CYCLES, CYCLES_PER_READING = 100, 1000, 100
+SHORT_CYCLES = 100
+"""With `--short`. Readings are as noisy then, so the limits stay the same in all, and only a larger leak shows."""
 MIB = 2**20
 QUOTA = 20 * MIB
 LIVE_BYTES_PER_CYCLE = 100
@@ -58,7 +60,8 @@ def at_rest(owner):
     return {key: min(each[key] for each in readings) for key in readings[0]}
 
 
-def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsys):
+def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsys, pytestconfig):
+    cycles = SHORT_CYCLES if pytestconfig.getoption("--short") else CYCLES
     token = {"DUMPD_TOKEN": "a-token-for-the-soak"}
     gauge = memory.environment_for_asking(tmp_path / "gauge")
     with Controller(tmp_path / "dumps", "--quota", str(QUOTA), log=tmp_path / "log", **token, **gauge) as controller:
@@ -72,7 +75,7 @@ def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsy
         wait_until(lambda: controller.live_ranks(job) == 2)
         processes = {"controller": controller, "rank that shares": ranks[0], "rank that spools": ranks[1]}
         readings = []
-        for count in (WARM_UP, *[CYCLES // STAGES] * STAGES):
+        for count in (WARM_UP, *[CYCLES_PER_READING] * (cycles // CYCLES_PER_READING)):
             run_cycles(controller, count)
             crowd_out_captures(controller)
             readings.append({name: at_rest(owner) for name, owner in processes.items()})
@@ -90,4 +93,4 @@ def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsy
         # The controller's pools start a thread when two requests first overlap.
         assert growth["threads"] <= (2 if name == "controller" else 0), name
         if name != "controller":
-            assert (growth["hooks"], growth["objects"] < CYCLES / 2, growth["served"] > CYCLES) == (0, True, True), name
+            assert (growth["hooks"], growth["objects"] < CYCLES / 2, growth["served"] > cycles) == (0, True, True), name

@@ -1,30 +1,20 @@
 """SGLang's released classes, as far as they run on a CPU. They borrow vLLM's environment for their imports."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
 from tests.support.processes import ROOT, new_job, wait_until
-from tests.support.programs import Program, needs_vllm, vllm_environment
+from tests.support.programs import TOOLS, Program, needs_tool
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), needs_vllm]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(900), needs_tool("vllm"), needs_tool("sglang")]
 
 
 @pytest.fixture(scope="module")
 def run_step(shared_controller):
-    if not (source := ROOT / ".tools" / "sglang").is_dir():
-        wheel = ["--no-deps", "--only-binary=:all:", "--no-compile", "sglang==1.0.1"]
-        subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--target", source, *wheel], check=True)
     # By the plugin alone: this PYTHONPATH replaces the one of `dumpd run`.
-    command = [
-        "env",
-        f"PYTHONPATH={source}:{ROOT}",
-        vllm_environment() / "bin/python",
-        "-m",
-        "tests.support.sglang_runner",
-    ]
+    path = f"PYTHONPATH={TOOLS / 'sglang'}:{ROOT}"
+    command = ["env", path, TOOLS / "vllm/bin/python", "-m", "tests.support.sglang_runner"]
     with Program(command, shared_controller, job := new_job()) as program:
 
         def run(mode, **requests):

@@ -1,4 +1,4 @@
-"""Real vLLM on a CPU. The folder that installs and starts it is not part of the project."""
+"""Real vLLM on a CPU. The folder vllm_on_cpu has what it lacks there."""
 
 from types import SimpleNamespace
 
@@ -9,12 +9,35 @@ from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, recorded
 from tests.support.processes import Controller, wait_until
-from tests.support.programs import VLLM_KIT, Program, free_port, needs_vllm, vllm_environment
+from tests.support.programs import TOOLS, Program, free_port, needs_tool
 from tests.support.served_models import complete, load_model, other_users, save_model, tokens_of
 
 CHANGED = {"llama": "model.layers.1.self_attn.v_proj", "gpt2": "transformer.h.1.mlp.c_fc"}
+ON_A_CPU = [
+    "--dtype",
+    "float32",
+    "--max-model-len",
+    256,
+    "--max-num-seqs",
+    8,
+    "--max-num-batched-tokens",
+    256,
+    '-cc.custom_ops=["none"]',
+]
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    # One rank then runs inside the engine's process, as it does on a GPU.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # It speaks to nothing but loopback.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), needs_vllm]
+pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), needs_tool("vllm")]
 
 
 @pytest.fixture(
@@ -26,8 +49,9 @@ def served(request, tmp_path_factory):
     (family, ranks, is_compiled), folder, port = request.param, tmp_path_factory.mktemp("vllm"), free_port()
     model = save_model(folder / "model", family)
     flags = ["--tensor-parallel-size", ranks, "--no-enable-prefix-caching", *["--enforce-eager"] * (not is_compiled)]
-    command = [VLLM_KIT / "serve", vllm_environment(), model, port, *flags]
-    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder / "cache")}
+    command = [TOOLS / "vllm/bin/vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *ON_A_CPU, *flags]
+    # The servers share a cache, since vLLM starts one more process to inspect each family that is not in it.
+    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"), **ENVIRONMENT}
     with Controller(folder / "dumps") as controller:
         if family == "gpt2":  # By the plugin alone, with nothing on PYTHONPATH.
             command = ["env", "-u", "PYTHONPATH", *command]

@@ -13,8 +13,12 @@ import pytest
 
 from tests.support.processes import ROOT, wait_until
 
-VLLM_KIT = ROOT.parent / "shared" / "vllm-cpu"
-needs_vllm = pytest.mark.skipif(not VLLM_KIT.is_dir(), reason="needs ../shared/vllm-cpu, which installs vLLM for a CPU")
+TOOLS = ROOT / ".tools"
+
+
+def needs_tool(name):
+    is_missing = not (TOOLS / name / "installed").exists()
+    return pytest.mark.skipif(is_missing, reason=f"needs {name}, which `make test-engines` installs")
 
 
 class Program:
@@ -45,9 +49,10 @@ class Program:
         def answers():
             assert self.process.poll() is None, self.log.read_text()[-4000:]
             with contextlib.suppress(httpx.TransportError):
-                return httpx.get(url, trust_env=False).is_success
+                return client.get(url).is_success
 
-        wait_until(answers, timeout=1200)
+        with httpx.Client(trust_env=False) as client:
+            wait_until(answers, timeout=1200)
 
     def __enter__(self):
         return self
@@ -65,12 +70,3 @@ class Program:
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
-
-
-def vllm_environment():
-    """With dumpd in it. It is made once, and kept."""
-    folder = ROOT / ".tools" / "vllm"
-    if not (folder / "bin" / "dumpd").exists():
-        subprocess.run([VLLM_KIT / "install", folder], check=True)
-        subprocess.run([folder / "bin/uv", "pip", "install", "-q", "-p", folder / "bin/python", "-e", ROOT], check=True)
-    return folder

@@ -8,6 +8,9 @@ import torch
 
 from tests.support.processes import wait_until
 
+# Making a client takes longer than a small model takes to answer. A kept connection could be closed as it is reused.
+_client = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
+
 
 def save_model(folder, family):
     """Its tokenizer reads the word `t5` as token 5."""
@@ -38,9 +41,7 @@ def complete(url, model, tokens, count, request_id=None):
     """The tokens that greedy decoding adds."""
     body = {"model": str(model), "prompt": " ".join(f"t{each}" for each in tokens), "max_tokens": count}
     headers = {"X-Request-Id": request_id} if request_id else {}
-    answer = httpx.post(
-        f"{url}/v1/completions", json={**body, "temperature": 0}, headers=headers, timeout=300, trust_env=False
-    )
+    answer = _client.post(f"{url}/v1/completions", json={**body, "temperature": 0}, headers=headers)
     assert answer.is_success, answer.text
     return [int(number) for number in answer.json()["choices"][0]["text"].replace("t", " ").split()]
 

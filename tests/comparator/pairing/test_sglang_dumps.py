@@ -16,8 +16,9 @@ from dumpd.core.errors import DumpdError
 from dumpd.store.folders import find_capture
 from tests.support.captures import compared, in_steps, new_folder, recorded
 from tests.support.models import Function
+from tests.support.processes import ROOT
 
-SHARED = Path(__file__).parents[4] / "shared" / "sglang"
+SHARED = ROOT.parent / "shared" / "sglang"
 torch.manual_seed(0)
 HIDDEN = torch.randn(64, 32)
 
@@ -202,7 +203,8 @@ def test_a_recompute_is_checked_against_the_first_pass(tmp_path):
     assert [compared(run(each), run(each), **options).verdict for each in (1, 1.01)] == ["match", "diverged"]
 
 
-@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the dump pairs that SGLang's own tests made")
+@pytest.mark.may_skip
+@pytest.mark.skipif(not SHARED.parent.is_dir(), reason="needs the dump pairs that SGLang's own tests made")
 def test_sglangs_own_verdicts(tmp_path, monkeypatch):
     def in_this_process(command, **_):
         result = CliRunner().invoke(app, command)

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.fuzz, pytest.mark.timeout(900)]
 
 
 @pytest.mark.parametrize("names", ["made up", "real"])
-def test_no_request_gets_a_server_error(tmp_path, names):
+def test_no_request_gets_a_server_error(tmp_path, pytestconfig, names):
     with Controller(tmp_path / "dumps", log=tmp_path / "log") as controller:
         controller.attach(model := mlp(), "job")
         for name in ("earlier", "kept"):
@@ -31,7 +31,8 @@ def test_no_request_gets_a_server_error(tmp_path, names):
         lines = (f"{json.dumps(key)} = {json.dumps(value)}" for key, value in fixed.items())
         (tmp_path / "schemathesis.toml").write_text("\n".join(["[parameters]", *lines]))
 
-        flags = "--checks not_a_server_error --mode all --max-examples 50 --seed 1 --generation-database none"
+        flags = "--checks not_a_server_error --mode all --seed 1 --generation-database none"
+        flags += f" --max-examples {5 if pytestconfig.getoption('--short') else 50}"
         flags += " --exclude-method DELETE" if names == "real" else ""
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{controller.url}/openapi.json"]
         done = subprocess.run([*command, *flags.split()], cwd=tmp_path, capture_output=True, text=True)

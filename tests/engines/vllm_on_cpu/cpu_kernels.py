@@ -1,0 +1,58 @@
+"""A vLLM plugin with plain PyTorch in place of the CPU kernels that vLLM's CUDA build lacks.
+
+Each cache has the axes block, head, place in the block, and channel. A slot counts places across all blocks.
+"""
+
+import itertools
+
+import torch
+from torch.nn import functional
+
+
+def slots_of(blocks, positions, block_size):
+    return blocks[positions // block_size].long() * block_size + positions % block_size
+
+
+def map_slots(query_starts, positions, block_table, out, block_size):
+    for request, (start, end) in enumerate(itertools.pairwise(query_starts.tolist())):
+        out[start:end] = slots_of(block_table[request], positions[start:end], block_size)
+
+
+def write_cache(key, value, key_cache, value_cache, slot_mapping, *_, **__):
+    # Padding has a negative slot, or none.
+    rows = (slot_mapping[: len(key)] >= 0).nonzero().flatten()
+    slots, block_size = slot_mapping[rows], key_cache.shape[2]
+    for cache, new in ((key_cache, key), (value_cache, value)):
+        cache[slots // block_size, :, slots % block_size] = new[rows]
+
+
+def attend(query, key_cache, value_cache, output, query_start_loc, seq_lens, scale, block_table, **_):
+    """Causal attention, one request at a time. It has no sliding window, soft cap, ALiBi or sinks."""
+    bounds, block_size = query_start_loc.tolist(), key_cache.shape[2]
+    for request, length in enumerate(seq_lens.tolist()):
+        rows, positions = slice(*bounds[request : request + 2]), torch.arange(length)
+        slots, asking = slots_of(block_table[request], positions, block_size), query[rows].transpose(0, 1)
+        key, value = (
+            cache[slots // block_size, :, slots % block_size].transpose(0, 1) for cache in (key_cache, value_cache)
+        )
+        is_visible = positions <= positions[length - asking.shape[1] :, None]
+        result = functional.scaled_dot_product_attention(asking, key, value, is_visible, scale=scale, enable_gqa=True)
+        output[rows] = result.transpose(0, 1)
+
+
+def silu_and_mul(out, x):
+    gate, up = x.chunk(2, dim=-1)
+    out.copy_(functional.silu(gate) * up)
+
+
+def register():
+    """vLLM calls this in each of its processes."""
+    from vllm import _custom_ops as ops
+
+    ops.cpu_attn_get_scheduler_metadata = lambda **_: None
+    ops.cpu_attn_reshape_and_cache = write_cache
+    ops.cpu_attention_with_kv_cache = attend
+    torch.ops._C.init_cpu_memory_env = lambda *_: None
+    torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
+    torch.ops._C.silu_and_mul = silu_and_mul
+    torch.ops._C.gelu_new = lambda out, x: out.copy_(functional.gelu(x, approximate="tanh"))
