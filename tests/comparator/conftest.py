@@ -1,6 +1,6 @@
 import pytest
 
-from dumpd.comparator.measure import executors, jobs
+from dumpd.comparator.measure import jobs, rounds
 from tests.support.measuring import varied_pair
 
 
@@ -12,7 +12,7 @@ def folders(tmp_path_factory):
 @pytest.fixture
 def run_here(monkeypatch):
     """The jobs that this process ran. Each is a batch of its own."""
-    ran, run = [], jobs.Job.run
-    monkeypatch.setattr(jobs.Job, "run", lambda job: ran.append(job) or run(job))
-    monkeypatch.setattr(executors, "BATCH_SECONDS", 0)
+    ran, run = [], jobs.MeasureJob.run
+    monkeypatch.setattr(jobs.MeasureJob, "run", lambda job: ran.append(job) or run(job))
+    monkeypatch.setattr(rounds, "BATCH_SECONDS", 0)
     return ran

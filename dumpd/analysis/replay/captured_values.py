@@ -66,7 +66,7 @@ class CapturedValues:
         memory.values = (own.float() if own.is_floating_point() and own.element_size() < 4 else own).cpu().numpy()
         try:
             # A measurer of its own, since one keeps what it has seen.
-            tensor = PairMeasurer(self._round, self._precision).find(Pair(theirs, ours), theirs, ours)
+            tensor = PairMeasurer(self._round, self._precision).find_now(Pair(theirs, ours), theirs, ours)
             trial = tensor.trials[0]
             values = assemble(trial.baseline)
         except (UnalignedError, NoCommonRowsError, DumpdError):

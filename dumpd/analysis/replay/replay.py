@@ -17,12 +17,12 @@ from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtype
 from dumpd.analysis.replay.stability import unstable_modules
 from dumpd.comparator.explain.figures import Illustrator
 from dumpd.comparator.explain.inventory import Decode
-from dumpd.comparator.measure.rounds import Progress
+from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import as_transformers
-from dumpd.comparator.pipeline.comparison import calibrate, compare, part_of
+from dumpd.comparator.pipeline.comparison import calibrate, compare
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.core.wording import first_line, listing, suggestion
 from dumpd.protocol.filters import Filter

@@ -72,11 +72,13 @@ def _remarks_on(result: Result) -> Iterator[str]:
     if any(result.tensor.figures.nans):
         yield "Both runs have the same NaN in"
     for bundle in result.pair.bundles:
-        label, stage = bundle.side.label, bundle.side.stages[bundle.replica].of_rank
+        label, layout = bundle.side.label, result.tensor.layouts[bundle.side.label]
+        if bundle.replica.size == len(bundle.shards) == 1 and not layout.padding:
+            continue
+        stage = bundle.side.stages[bundle.replica].of_rank
         ranks = bundle.ranks
         if len(ranks) < list(stage.values()).count(stage[ranks[0]]) and not bundle.side.is_rank_by_rank:
             yield f"Only some of the {label}'s ranks hold"
-        layout = result.tensor.layouts[label]
         if result.pair.entry.is_of_root("output") and layout.inferred_join:
             yield f"The {label}'s ranks each return only a shard of"
         dims, axes = bundle.dims, bundle.shards[0].parallel

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from dumpd.comparator.align.layouts.alignment import Layout
-from dumpd.comparator.align.layouts.plans import Plan, Shape, shape_of, shards_of
+from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.ranks import wrong_ranks
 from dumpd.comparator.judges.decisions import Decision
@@ -40,27 +39,18 @@ _FAULTS = {
 }
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Result:
-    """What those who explain a verdict get to see of one value."""
+    """One value's measurement, decision and record. Everything that explains a verdict starts from these."""
 
     measurement: Measurement
     decision: Decision
     record: Comparison
     is_allowed: bool
     """The user has said that it need not agree."""
-
-    @property
-    def pair(self) -> Pair:
-        return self.measurement.pair
-
-    @property
-    def entry(self) -> Entry:
-        return self.measurement.entry
-
-    @property
-    def tensor(self) -> TensorMeasurement | None:
-        return self.measurement.tensor
+    pair: Pair
+    entry: Entry
+    tensor: TensorMeasurement | None
 
     @property
     def is_measured(self) -> bool:
@@ -101,7 +91,7 @@ def result_of(
         "allowed": status != "passed" and (is_allowed or not (is_gap or decision.differs)),
     }
     record = _record_of(value, decision, head, is_detailed=is_verbose or decision.differs)
-    return Result(value, decision, record, is_allowed and status != "passed")
+    return Result(value, decision, record, is_allowed and status != "passed", value.pair, value.entry, value.tensor)
 
 
 def _is_an_error(value: Measurement, decision: Decision) -> bool:
@@ -139,18 +129,11 @@ def _of_tensor(tensor: TensorMeasurement, decision: Decision, head: dict[str, An
         [float(f"{error:.3g}") for error in found.token_errors] or None if is_detailed else None,
     )
 
-    def as_held(side: int, layout: Layout, plan: Plan) -> Held:
-        dtype, how = next(shards_of(plan)).entry.dtype or "", (layout.description, layout.source)
-        nans = max([trial.measure.nans[side] for trial in tensor.trials])
-        infs = max([trial.measure.infs[side] for trial in tensor.trials])
-        return Held(shape_of(plan), dtype, ranks_of(layout.copies), *how, nans, infs, found.stats[side])
-
     checks = [
         ReplicatedCheck(side, ranks_of(tensor.layouts[side].copies), decision.replicas_agree.get(side, True))
         for side in tensor.replicas
     ]
-    baseline = as_held(0, tensor.alignment.baseline, tensor.worst.baseline)
-    target = as_held(1, tensor.alignment.target, tensor.worst.target)
+    baseline, target = tensor.held
     return TensorComparison(**head, baseline=baseline, target=target, diff=diff, replicated_checks=checks)
 
 

@@ -76,8 +76,9 @@ def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measure
 def _exponent_size(value: Measurement) -> float:
     """Values that span many orders of magnitude are exponentials, of arguments that span about this much."""
     sample = value.tensor.figures.sample if value.tensor else np.zeros(0)
-    sizes = np.sort(np.abs(sample[: len(sample) // 2]))
-    if len(sizes := sizes[(sizes > 0) & (sizes < -MASKED_BELOW)]) < _MIN_SAMPLE:
+    sizes = np.abs(sample[: len(sample) // 2])
+    sizes.sort()
+    if len(sizes := sizes[sizes.searchsorted(0, "right") : sizes.searchsorted(-MASKED_BELOW)]) < _MIN_SAMPLE:
         return 0.0
     return max(0.0, 2 * (math.log(sizes[-len(sizes) // 10]) - math.log(sizes[len(sizes) // 10]) - _USUAL_SPAN))
 
@@ -98,31 +99,33 @@ def _is_handed_on(source: Measurement, value: Measurement) -> bool:
     """The baseline passes it on as it is, so the target can only round it."""
     if source.tensor is None or value.tensor is None or source.tensor.summed_sides:
         return False
-    ours, theirs = (each.pair.bundles[1].shards for each in (source, value))
+    ours, theirs = source.pair.bundles[1].shards, value.pair.bundles[1].shards
+    if ours[0].entry.checksum != theirs[0].entry.checksum:
+        return False
     return [shard.entry.checksum for shard in ours] == [shard.entry.checksum for shard in theirs]
 
 
 def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | None:
     """Where the baseline's elements are a linear combination of its sources' elements, as a residual stream's are."""
     assert value.tensor is not None
-    made = value.tensor.figures.sample.reshape(2, -1).astype(np.float64)
-    alike = {each.tensor: each for each in sources if each.tensor and _count(each) == _count(value)}
-    tensors = [each for each in alike if each.figures.sample.size == made.size][-_MAX_TERMS:]
-    if made.shape[1] < _MIN_SAMPLE or not tensors:
+    sample, count = value.tensor.figures.sample, _count(value)
+    alike = {each.tensor: each for each in sources if each.tensor and _count(each) == count}
+    tensors = [each for each in alike if each.figures.sample.size == sample.size][-_MAX_TERMS:]
+    if (length := sample.size // 2) < _MIN_SAMPLE or not tensors:
         return None
-    terms = np.array([each.figures.sample for each in tensors], np.float64).reshape(len(tensors), 2, -1)
-    if not (np.isfinite(terms).all() and np.isfinite(made).all() and made[0].any()):
+    samples = np.array([sample, *(each.figures.sample for each in tensors)], np.float64)
+    sizes = np.abs(samples[:, :length])
+    ordered, means = np.sort(sizes), np.add.reduce(sizes, 1) / length
+    if not (np.isfinite(samples).all() and means[0]):
         return None
-    sizes = np.abs(np.vstack([made[0], terms[:, 0]]))
-    usual = np.array([[median(each) + each.mean() / 64 + 1e-300] for each in sizes])
-    weights = 1 / (1 + (sizes / usual).sum(axis=0))
-    columns = terms[:, 0] * weights
-    norms = np.linalg.norm(columns, axis=1) + 1e-300
+    usual = (ordered[:, (length - 1) // 2] + ordered[:, length // 2]) / 2 + means / 64 + 1e-300
+    weighted = samples[:, :length] / (1 + (1 / usual) @ sizes)
+    norms = np.sqrt(np.einsum("ij,ij->i", weighted[1:], weighted[1:])) + 1e-300
     # Terms that others add up to, but for rounding, must not get large coefficients that cancel.
-    coefficients = np.linalg.lstsq(columns.T / norms, made[0] * weights, rcond=_SUM_FIT)[0] / norms
-    scales = _scales(np.abs(coefficients) @ np.abs(terms[:, 0]))
-    baseline, target = (made - np.tensordot(coefficients, terms, 1)) / scales
-    if _root_mean_square(baseline) > _SUM_FIT or median(np.abs(baseline * scales) / _scales(sizes[0])) > 10 * _SUM_FIT:
+    coefficients = np.linalg.lstsq(weighted[1:].T / norms, weighted[0], rcond=_SUM_FIT)[0] / norms
+    rests = (samples[0] - coefficients @ samples[1:]).reshape(2, -1)
+    baseline, target = rests / _scales(np.abs(coefficients) @ sizes[1:])
+    if _root_mean_square(baseline) > _SUM_FIT or median(np.abs(rests[0]) / _scales(sizes[0])) > 10 * _SUM_FIT:
         return None
     shares = np.abs(coefficients) * norms
     kept = np.flatnonzero(shares > _SUM_FIT * shares.max())

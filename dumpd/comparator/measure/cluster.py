@@ -1,35 +1,38 @@
 """The executor for a Dask cluster whose workers see the captures under the same paths."""
 
+import asyncio
 import contextlib
 import functools
-import logging
 import threading
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import distributed
 
 from dumpd.comparator.measure.executors import Collect, Executor
-from dumpd.comparator.measure.jobs import Figures, Job, run_jobs
-from dumpd.core.errors import DumpdError
+from dumpd.comparator.measure.jobs import JobFailure, JobOutcome, MeasureJob, run_jobs
+from dumpd.core.errors import DumpdError, UnreadableError
 from dumpd.core.wording import first_line
 from dumpd.protocol.messages import RELEASE
 
-logger = logging.getLogger("dumpd")
-
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
+_WORKER_TIMEOUT_SECONDS = 60
+"""How long a cluster may have no worker. In that time one can restart, or an adaptive cluster can start one."""
 _RECOUNT_SECONDS = 1.0
+_SAME_PATHS = "Keep the captures on a volume that every worker mounts under the same path."
+
+Answer = TypeVar("Answer")
 
 
 class Cluster(Executor):
-    """Dask gives a lost worker's batches to the others. The caller runs those that it gives up on."""
+    """Runs batches on Dask, which gives a lost worker's to the others. Any other failure ends the comparison."""
 
     def __init__(self, address: str, folders: Sequence[Path]) -> None:
-        self._address, self._threads, self._recount_at, self._has_warned = address, 0, 0.0, False
+        self._address, self._threads, self._recount_at = address, 0, 0.0
         try:
             self._client: Any = _connect(address)
         except Exception as error:
@@ -38,7 +41,7 @@ class Cluster(Executor):
                 "Check the address, start it, or leave out --scheduler to compare on this machine."
             ) from None
         try:
-            self._check_a_worker([str(folder.absolute()) for folder in folders])
+            self._submit(functools.partial(_check_folders, [str(folder.absolute()) for folder in folders]))()
         except BaseException:
             self.close()
             raise
@@ -46,72 +49,70 @@ class Cluster(Executor):
     @property
     def workers(self) -> int:
         if time.monotonic() > self._recount_at:
-            self._threads, pause = 0, _RECOUNT_SECONDS
-            try:
-                if self._client.status == "running":
-                    self._threads = sum(self._client.nthreads(callback_timeout=_PATIENCE_SECONDS).values())
-            except Exception:
-                pause = 10 * _PATIENCE_SECONDS  # Or most of the time would go on waiting for a silent scheduler.
-            self._recount_at = time.monotonic() + pause
+            with self._failing_loudly():
+                if self._client.status != "running":
+                    raise ConnectionError("its scheduler is gone")
+                self._threads = sum(self._client.nthreads(callback_timeout=_TIMEOUT_SECONDS).values())
+            self._recount_at = time.monotonic() + _RECOUNT_SECONDS
         return self._threads
 
-    def start(self, jobs: list[Job], seconds: float) -> Collect:
-        try:
-            future = self._submit(functools.partial(_run_in_release, RELEASE, jobs))
-        except Exception as error:
-            return functools.partial(self._run_here, jobs, error)
+    def start(self, jobs: list[MeasureJob], seconds: float) -> Collect:
+        wait_for_outcomes = self._submit(functools.partial(run_jobs, jobs))
 
-        def collect() -> list[Figures | None]:
-            try:
-                answers = list(self._result(future))
-            except Exception as error:
-                return self._run_here(jobs, error)
-            return [answer or self._retry_here(job) for job, answer in zip(jobs, answers, strict=True)]
+        def collect() -> list[JobOutcome]:
+            outcomes = wait_for_outcomes()
+            for job, outcome in zip(jobs, outcomes, strict=True):
+                if isinstance(outcome, JobFailure) and outcome.is_unreadable and _is_readable_here(job):
+                    raise DumpdError(
+                        f"A worker of the Dask cluster at {self._address} failed on a file that is sound here: "
+                        f"{outcome.reason} {_SAME_PATHS}"
+                    )
+            return outcomes
 
         return collect
 
     def close(self) -> None:
         with contextlib.suppress(Exception):
-            self._client.close(timeout=_PATIENCE_SECONDS)
+            self._client.close(timeout=_TIMEOUT_SECONDS)
 
-    def _submit(self, task: "functools.partial[Any]") -> Any:
-        """As a partial, since Dask would search arguments for tasks, and hash them for a key."""
-        return self._client.submit(task, key=f"dumpd-{uuid.uuid4().hex}")
+    def _submit(self, task: Callable[[], Answer]) -> Callable[[], Answer]:
+        """Starts the task on a worker, and returns the function that waits for its answer."""
+        with self._failing_loudly():
+            # Dask would search the arguments of a plain call for tasks, and hash them for a key.
+            call = functools.partial(_run_in_release, RELEASE, task)
+            future = self._client.submit(call, key=f"dumpd-{uuid.uuid4().hex}")
+        return functools.partial(self._answer, future)
 
-    def _result(self, future: Any) -> Any:
-        """Dask would wait for ever for a worker."""
-        while self.workers or future.done():
-            with contextlib.suppress(distributed.TimeoutError):
-                return future.result(timeout=_RECOUNT_SECONDS)
-            if future.status == "error":
-                raise future.exception()
-        raise DumpdError("it has no workers, or no longer answers")
+    def _answer(self, future: Any) -> Any:
+        """Dask itself would wait for ever if no worker is left."""
+        deadline = time.monotonic() + _WORKER_TIMEOUT_SECONDS
+        with self._failing_loudly():
+            while not future.done():
+                if self.workers:
+                    deadline = time.monotonic() + _WORKER_TIMEOUT_SECONDS
+                elif time.monotonic() > deadline:
+                    raise TimeoutError(f"it has had no worker for {_WORKER_TIMEOUT_SECONDS:g} s")
+                with contextlib.suppress(distributed.TimeoutError):
+                    return future.result(timeout=_RECOUNT_SECONDS)
+            return future.result()
 
-    def _run_here(self, jobs: list[Job], error: Exception) -> list[Figures | None]:
-        self._warn(first_line(error))
-        return run_jobs(jobs)
-
-    def _retry_here(self, job: Job) -> Figures | None:
-        """A damaged file fails here too, and is no fault of the cluster."""
-        if figures := job.run():
-            self._warn(f"a worker failed on {job.shards[0].entry.name}. Check each one's volume and memory")
-        return figures
-
-    def _warn(self, reason: str) -> None:
-        if not self._has_warned:
-            logger.warning("Measuring here what the cluster at %s does not: %s.", self._address, reason)
-        self._has_warned = True
-
-    def _check_a_worker(self, folders: list[str]) -> None:
-        """With a cluster that is set up wrongly, this process would quietly do all the work."""
-        if not self.workers:
-            return
+    @contextlib.contextmanager
+    def _failing_loudly(self) -> Iterator[None]:
         try:
-            fault = self._result(self._submit(functools.partial(_fault_of_worker, RELEASE, folders)))
-        except Exception as error:
-            fault = f"cannot run dumpd ({first_line(error)}). Install dumpd[dask] {RELEASE} on it and on the scheduler."
-        if fault:
-            raise DumpdError(f"A worker of the Dask cluster at {self._address} {fault}")
+            yield
+        except WorkerSetupError as error:
+            raise DumpdError(f"A worker of the Dask cluster at {self._address} {error}") from None
+        except DumpdError:
+            raise
+        except (Exception, asyncio.CancelledError) as error:
+            raise DumpdError(
+                f"The Dask cluster at {self._address} failed: {first_line(error)}. Check that its scheduler and "
+                f"workers run, with dumpd[dask] {RELEASE}, or leave out --scheduler to compare on this machine."
+            ) from None
+
+
+class WorkerSetupError(Exception):
+    """Raised on a worker that cannot take part. Its message continues the words "A worker"."""
 
 
 class _Client(distributed.Client):
@@ -125,34 +126,39 @@ def _connect(address: str) -> Any:
 
     def connect() -> None:
         try:
-            client.set_result(_Client(address, timeout=_PATIENCE_SECONDS, set_as_default=False))  # type: ignore[no-untyped-call]
+            client.set_result(_Client(address, timeout=_TIMEOUT_SECONDS, set_as_default=False))  # type: ignore[no-untyped-call]
         except Exception as error:
             client.set_exception(error)
 
     threading.Thread(target=connect, daemon=True).start()
-    if not wait([client], 2 * _PATIENCE_SECONDS).done:
+    if not wait([client], 2 * _TIMEOUT_SECONDS).done:
         raise DumpdError("what listens there does not answer as one")
     return client.result()
 
 
-def _fault_of_worker(release: str, folders: list[str]) -> str | None:
+def _is_readable_here(job: MeasureJob) -> bool:
+    """A damaged file fails in this process too, and is no fault of the cluster."""
+    try:
+        for trial in job.trials:
+            trial.raw_arrays()
+        job.verify()
+    except UnreadableError:
+        return False
+    return True
+
+
+def _run_in_release(release: str, task: Callable[[], Answer]) -> Answer:
+    """Another release may measure in another way."""
     if release != RELEASE:
-        return f"runs dumpd {RELEASE}, and this process {release}. Install the same release on both."
+        raise WorkerSetupError(f"runs dumpd {RELEASE}, and this process {release}. Install the same release on both.")
+    return task()
+
+
+def _check_folders(folders: list[str]) -> None:
     for folder in folders:
         try:
             fault = None if any(Path(folder).iterdir()) else "It is empty there"
         except OSError as error:
             fault = error.strerror
         if fault:
-            return (
-                f"cannot read {folder}: {fault}. Keep the captures on a volume that every worker mounts "
-                "under the same path."
-            )
-    return None
-
-
-def _run_in_release(release: str, jobs: list[Job]) -> list[Figures | None]:
-    """Another release may measure in another way."""
-    if fault := _fault_of_worker(release, []):
-        raise DumpdError(f"a worker {fault}")
-    return run_jobs(jobs)
+            raise WorkerSetupError(f"cannot read {folder}: {fault}. {_SAME_PATHS}")

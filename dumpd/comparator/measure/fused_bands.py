@@ -11,9 +11,7 @@ from dumpd.store.format.dtypes import BFLOAT16_BITS, Array
 
 
 def can_fuse(baseline: Array, target: Array) -> bool:
-    return (
-        kernels.pair_sums is not None and {_name_of(baseline.dtype), _name_of(target.dtype)} <= kernels.FORMATS.keys()
-    )
+    return kernels.pair_sums is not None and None not in (_format_of(baseline.dtype), _format_of(target.dtype))
 
 
 class FusedBands:
@@ -29,7 +27,7 @@ class FusedBands:
         (baseline, target), sums = self._sides, self._sums[band]
         x = np.ascontiguousarray(baseline[band])
         y = x if baseline is target else np.ascontiguousarray(target[band])
-        found = kernels.pair_sums(x, kernels.FORMATS[_name_of(x.dtype)], y, kernels.FORMATS[_name_of(y.dtype)], sums)
+        found = kernels.pair_sums(x, _format_of(x.dtype) or 0, y, _format_of(y.dtype) or 0, sums)
         if found is None or min(found[0]) <= MASKED_BELOW:
             sums[...] = 0
             return False
@@ -44,5 +42,6 @@ class FusedBands:
 
 
 @functools.cache
-def _name_of(dtype: np.dtype[np.generic]) -> str:
-    return "bfloat16" if dtype.type is BFLOAT16_BITS.type else dtype.name
+def _format_of(dtype: np.dtype[np.generic]) -> int | None:
+    """The kernel's number for a dtype, or None for one that it cannot read."""
+    return kernels.FORMATS.get("bfloat16" if dtype.type is BFLOAT16_BITS.type else dtype.name)

@@ -1,63 +1,99 @@
-"""What a worker is asked to do for one pair of tensors, and what it answers."""
+"""What a worker is asked to measure for one tensor, and what it answers."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dumpd.comparator.align.layouts.plans import shape_of
-from dumpd.comparator.measure.metrics import Measure
-from dumpd.comparator.measure.scale_bias import ScaleBias
-from dumpd.comparator.measure.trials import Trial, worst_trial
+from dumpd.comparator.measure.metrics import Measure, measure
+from dumpd.comparator.measure.scale_bias import ScaleBias, scale_biases
+from dumpd.comparator.measure.trials import Trial, severity
+from dumpd.core.errors import DumpdError, UnreadableError
 from dumpd.store.readers.interface import Stored
 
 _SECONDS_A_TRIAL, _SECONDS_AN_ELEMENT = 1e-4, 3e-9
-_SECONDS_A_BIAS = 0.03
-"""At most, since it samples a large tensor's rows."""
-
-Figures = tuple[list[Measure], tuple[ScaleBias, ScaleBias] | None]
+_MOST_SECONDS_A_BIAS = 0.02
+"""The scale bias of a large tensor is taken from a sample of its rows, so its cost has a ceiling."""
 
 
-@dataclass(eq=False)
-class Job:
-    """A guess at the figures that will be asked for. Those that it misses are worked out when they are."""
+@dataclass(slots=True)
+class JobResult:
+    """The figures of each of a job's trials, and the scale bias of the worst if the job asked for that."""
 
+    measures: list[Measure]
+    biases: tuple[ScaleBias, ScaleBias] | None
+
+
+@dataclass(frozen=True)
+class JobFailure:
+    """Why a job has no result. It travels as text, since not every exception can be pickled."""
+
+    reason: str
+    is_unreadable: bool = False
+
+    @classmethod
+    def of(cls, error: Exception) -> "JobFailure":
+        reason = str(error) if isinstance(error, DumpdError) else f"comparing it failed with {error!r}"
+        return cls(reason, isinstance(error, UnreadableError))
+
+
+JobOutcome = JobResult | JobFailure
+
+
+@dataclass(eq=False, slots=True)
+class MeasureJob:
+    """Trials of one tensor that its layout search is waiting for."""
+
+    trials: Sequence[Trial]
     shards: list[Stored]
-    """All are verified, also copies that no trial reads."""
-    trials: list[Trial]
-    """Of the layout that is expected to fit."""
-    other_trials: list[Trial]
-    may_be_biased: tuple[float, float] | None
-    """The errors between which the judge will ask how the worst of `trials` leans."""
-    is_done: bool = False
+    """The shards whose checksums are verified. They include copies that no trial reads."""
+    bias_range: tuple[float, float] | None = None
+    """If the worst trial's error lies in this range, its scale bias is measured while its values are at hand."""
+    failure: JobFailure | None = None
 
     @property
     def seconds(self) -> float:
-        """Roughly."""
-        sizes = [math.prod(shape_of(each.target)) for each in self.trials + self.other_trials]
-        bias = min(_SECONDS_A_BIAS, sizes[0] * 4 * _SECONDS_AN_ELEMENT) if self.may_be_biased else 0
-        return len(sizes) * _SECONDS_A_TRIAL + sum(sizes) * _SECONDS_AN_ELEMENT + bias
+        """A rough estimate, which decides how jobs are batched and how many workers are worth starting."""
+        size = math.prod(shape_of(self.trials[0].target))
+        bias = min(_MOST_SECONDS_A_BIAS, 2 * size * _SECONDS_AN_ELEMENT) if self.bias_range else 0
+        return len(self.trials) * (_SECONDS_A_TRIAL + size * _SECONDS_AN_ELEMENT) + bias
 
-    def run(self) -> Figures | None:
-        """None if it fails. The pair is then compared without it, which meets the same error and reports it."""
+    def run(self) -> JobOutcome:
         try:
-            measures = [each.measure for each in self.trials + self.other_trials]
-            for shard in self.shards:
-                shard.file.verify(shard.entry)
-            worst = worst_trial(self.trials)
-            may_be_biased = self.may_be_biased and self.may_be_biased[0] < worst.measure.rel_l2 < self.may_be_biased[1]
-            return measures, worst.biases if may_be_biased else None
-        except Exception:
-            return None
+            result = self._measured()
+            self.verify()
+        except Exception as error:  # One bad tensor must not stop the rest of its batch.
+            return JobFailure.of(error)
+        return result
 
-    def fill_in(self, figures: Figures | None) -> None:
-        if figures is None:
+    def verify(self) -> None:
+        """Raises `UnreadableError` if a shard is damaged."""
+        for shard in self.shards:
+            shard.file.verify(shard.entry)
+
+    def finish(self, outcome: JobOutcome) -> None:
+        """Takes the outcome of `run`, which may have come from a copy of this job in another process."""
+        if isinstance(outcome, JobFailure):
+            self.failure = outcome
             return
-        measures, biases = figures
-        for trial, measure in zip(self.trials + self.other_trials, measures, strict=True):
-            trial.known_measure = measure
-        worst_trial(self.trials).known_biases = biases
-        self.is_done = True
+        for trial, found in zip(self.trials, outcome.measures, strict=True):
+            trial.measure = found
+        if outcome.biases:
+            max(self.trials, key=lambda each: severity(each.measure)).known_biases = outcome.biases
+
+    def _measured(self) -> JobResult:
+        measures = []
+        for trial in self.trials:
+            arrays = None  # Memory holds one pair at a time.
+            arrays = trial.raw_arrays()
+            measures.append(measure(*arrays, trial.tokens.numbers if trial.tokens else None))
+        worst = max(range(len(measures)), key=lambda at: severity(measures[at]))
+        if not (self.bias_range and self.bias_range[0] < measures[worst].rel_l2 < self.bias_range[1]):
+            return JobResult(measures, None)
+        if arrays is None or worst < len(measures) - 1:
+            arrays = self.trials[worst].raw_arrays()
+        return JobResult(measures, scale_biases(*arrays))
 
 
-def run_jobs(jobs: Sequence[Job]) -> list[Figures | None]:
+def run_jobs(jobs: Sequence[MeasureJob]) -> list[JobOutcome]:
     return [job.run() for job in jobs]

@@ -1,27 +1,40 @@
 """A weight's sums along each axis. They can be cut, joined and compared as the weight itself can."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.fingerprints import EXTREME, Fingerprint
 
-_LEANING = 9.0
+_ONE_SIGNED = 9.0
 """A squared sum over the sum of squares. Values of random signs seldom reach it."""
 _TINY = 1e-100
 
+_Owners = tuple[tuple[int, dict[int, Array]], ...]
+"""Each rank that holds a part, with its indices along the axes that are cut."""
 
-@dataclass(frozen=True, eq=False)
+
 class Marginals:
-    axes: tuple[Array, ...]
-    """For each axis, the sum at each index above the sum of squares. NaN where a translation could not tell."""
-    extremes: int
-    owners: tuple[tuple[int, dict[int, Array]], ...]
-    """Each rank that holds a part, and its indices along the axes that are cut."""
+    """What is known of a weight, or of a shard of one, from its fingerprint."""
+
+    __slots__ = ("_totals", "axes", "count", "extremes", "known", "owners", "shape")
+
+    def __init__(self, axes: tuple[Array, ...], extremes: int, owners: _Owners) -> None:
+        self.axes = axes
+        """For each axis, the sum at each index above the sum of squares. NaN where a translation could not tell."""
+        self.extremes = extremes
+        """How many elements the sums leave out, because they are huge or not finite."""
+        self.owners = owners
+        self.shape: tuple[int, ...] = tuple([axis.shape[1] for axis in axes])
+        self.count = math.prod(self.shape)
+        self.known = [at for at, axis in enumerate(axes) if not (axis.size and math.isnan(axis.item(0)))]
+        """The axes whose sums are known."""
+        self._totals: tuple[float, float] | None = None
 
     @classmethod
     def of(cls, shard: Fingerprint, rank: int) -> "Marginals":
@@ -29,33 +42,22 @@ class Marginals:
         if shard.is_vector:
             numbers[is_extreme := ~(np.abs(numbers) <= EXTREME)] = 0
             return cls((np.array([numbers, numbers * numbers]),), int(np.count_nonzero(is_extreme)), owners)
-        numbers[1] *= numbers[1]
-        ends = [sum(shard.shape[:axis]) for axis in range(len(shard.shape) + 1)]
-        return cls(tuple(numbers[:, ends[at] : ends[at + 1]] for at in range(len(shard.shape))), shard.extremes, owners)
-
-    @functools.cached_property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(axis.shape[1] for axis in self.axes)
-
-    @functools.cached_property
-    def contents(self) -> bytes:
-        """Equal for equal copies."""
-        return b"".join(axis.tobytes() for axis in self.axes)
+        np.square(norms := numbers[1], norms)
+        ends = itertools.pairwise(itertools.accumulate(shard.shape, initial=0))
+        return cls(tuple([numbers[:, start:stop] for start, stop in ends]), shard.extremes, owners)
 
     @property
-    def count(self) -> int:
-        return math.prod(self.shape)
+    def contents(self) -> bytes:
+        """Equal for equal copies."""
+        return b"".join([axis.tobytes() for axis in self.axes])
 
-    @functools.cached_property
-    def known(self) -> list[int]:
-        """The axes whose sums are known."""
-        return [at for at, axis in enumerate(self.axes) if not (axis.size and math.isnan(axis[0, 0]))]
-
-    @functools.cached_property
+    @property
     def totals(self) -> tuple[float, float]:
         """The sum of all elements, and of their squares."""
-        total, squares = min((self.axes[at] for at in self.known), key=lambda axis: axis.size).sum(1)
-        return float(total), float(squares)
+        if self._totals is None:
+            total, squares = np.add.reduce(self.axes[min(self.known, key=self.shape.__getitem__)], 1).tolist()
+            self._totals = total, squares
+        return self._totals
 
     @property
     def size(self) -> float:
@@ -76,7 +78,8 @@ class Marginals:
         """Cut down to `shape`, if all that lies beyond is zero."""
         if any(axis[1, size:].any() for axis, size in zip(self.axes, shape, strict=True)):
             return None
-        return replace(self, axes=tuple(axis[:, :size] for axis, size in zip(self.axes, shape, strict=True)))
+        axes = tuple(axis[:, :size] for axis, size in zip(self.axes, shape, strict=True))
+        return Marginals(axes, self.extremes, self.owners)
 
     def ranks_of(self, marks: dict[int, Array]) -> list[int]:
         """Those whose part has a marked index along every axis that has one."""
@@ -90,14 +93,19 @@ class Marginals:
 
 def joined(parts: Sequence[Marginals], axis: int, blocks: tuple[int, ...] = (1,)) -> Marginals:
     """Side by side along `axis`. With `blocks`, each part holds its share of several fused weights, in that ratio."""
-    places = places_of(tuple(part.shape[axis] for part in parts), blocks)
-    along = np.empty((2, sum(map(len, places))))
-    owners: list[tuple[int, dict[int, Array]]] = []
-    for part, place in zip(parts, places, strict=True):
-        along[:, place] = part.axes[axis]
-        owners += ((rank, {**cuts, axis: place[cuts[axis]] if axis in cuts else place}) for rank, cuts in part.owners)
-    axes = [along if at == axis else np.sum([part.axes[at] for part in parts], 0) for at in range(len(parts[0].axes))]
-    return Marginals(tuple(axes), sum(part.extremes for part in parts), tuple(owners))
+    places = places_of(tuple([part.shape[axis] for part in parts]), blocks)
+    axes = [
+        np.concatenate(own, 1) if at == axis else functools.reduce(np.add, own)
+        for at, own in enumerate(zip(*[part.axes for part in parts], strict=True))
+    ]
+    if len(blocks) > 1:
+        axes[axis] = axes[axis][:, np.argsort(np.concatenate(places))]
+    owners = [
+        (rank, {**cuts, axis: place[cuts[axis]] if axis in cuts else place})
+        for part, place in zip(parts, places, strict=True)
+        for rank, cuts in part.owners
+    ]
+    return Marginals(tuple(axes), sum([part.extremes for part in parts]), tuple(owners))
 
 
 @functools.lru_cache(maxsize=256)
@@ -133,12 +141,13 @@ def distance(baseline: Marginals, target: Marginals) -> Distance:
     squares, least, lines = 0.0, 0.0, 0
     for at in common_axes(baseline, target):
         left, right = baseline.axes[at], target.axes[at]
-        # Where a line's values lean one way its errors may too, and then they say little about the elements'.
-        trust = 1 / (1 + left[0] ** 2 / (_LEANING * left[1] + _TINY))
-        estimate = (trust * (right[0] - ratio * left[0]) ** 2).sum() * total / ((trust * left[1]).sum() + _TINY)
+        sums, sizes, gaps = left[0], left[1], right[0] - ratio * left[0]
+        # If a row's values mostly share a sign, its errors may too. Its sum then says little about one element.
+        trust = (allowed := _ONE_SIGNED * sizes + _TINY) / (allowed + sums * sums)
+        estimate = np.einsum("i,i,i", trust, gaps, gaps) * total / (np.einsum("i,i", trust, sizes) + _TINY)
         # An axis with more indices gives the better estimate.
-        squares, lines = squares + left.shape[1] * float(estimate), lines + left.shape[1]
-        least = max(least, _squared(np.sqrt(right[1]) - ratio * np.sqrt(left[1])))
+        squares, lines = squares + len(sums) * float(estimate), lines + len(sums)
+        least = max(least, _squared(np.sqrt(right[1]) - ratio * np.sqrt(sizes)))
     residual = math.sqrt(min(max(squares / max(1, lines), least), 4 * other) / total)
     return Distance(ratio, residual, math.hypot(ratio - 1, residual))
 

@@ -1,7 +1,6 @@
 """What measuring found out about one pair. It is all that a judge goes by."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dumpd.comparator.measure.statistics.readings import Reading
@@ -22,9 +21,9 @@ class Obstacle:
     text: str
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Measurement:
-    """Exactly one of the fields after `pair` is set."""
+    """One pair and what was found for it: exactly one of `tensor`, `reading`, `unequal_values` and `obstacle`."""
 
     pair: Pair
     tensor: TensorMeasurement | None = None
@@ -33,16 +32,14 @@ class Measurement:
     unequal_values: list[tuple[int, Any, Any]] | None = None
     """For a plain value: the target's ranks on which it differs, each with the baseline's value and its own."""
     obstacle: Obstacle | None = None
+    entry: Entry = field(init=False)
+    is_activation: bool = field(init=False)
+    """Whether it holds floats that the model computes with, in each run that has it."""
 
-    @property
-    def entry(self) -> Entry:
-        return self.pair.entry
-
-    @cached_property
-    def is_activation(self) -> bool:
-        """Floats that the model computes with, in whichever runs have it."""
-        entries = (bundle.entry for bundle in self.pair.bundles)
-        return all(epsilon(entry.dtype or "") for entry in entries) and not is_a_setting(self.entry)
+    def __post_init__(self) -> None:
+        self.entry, other = self.pair.entry, self.pair.bundles[-1].entry
+        are_floats = epsilon(self.entry.dtype or "") and epsilon(other.dtype or "")
+        self.is_activation = bool(are_floats) and not is_a_setting(self.entry)
 
     @property
     def size(self) -> float:
@@ -54,4 +51,5 @@ class Measurement:
     @property
     def is_affine(self) -> bool:
         """Whether both runs recorded its module as one operator with weights."""
-        return all(bundle.side.tree.is_affine(bundle.entry) for bundle in self.pair.bundles)
+        target, baseline = self.pair.bundles[0], self.pair.bundles[-1]
+        return target.side.tree.is_affine(target.entry) and baseline.side.tree.is_affine(baseline.entry)

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import struct
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -191,16 +192,16 @@ def _set_unit_figures(result: Measure, units: _Errors, others: list[_Errors]) ->
 
 
 def _sample_of(baseline: Array, target: Array) -> Array:
-    places = _sample_places(*target.shape)
-    return np.concatenate([as_numbers(side[places]).real for side in (baseline, target)], dtype=np.float32)
+    places = _sample_places(target.size)
+    return np.concatenate([as_numbers(side.flat[places]).real for side in (baseline, target)], dtype=np.float32)
 
 
 @functools.lru_cache(maxsize=256)
-def _sample_places(rows: int, width: int) -> tuple[Array, Array]:
-    """Multiples of the golden ratio spread evenly, and fall in step with no row or head."""
-    if (size := rows * width) <= _SAMPLE_SIZE:
-        return np.divmod(np.arange(size), width)
-    return np.divmod(np.sort(np.arange(_SAMPLE_SIZE) * (math.sqrt(5) - 1) / 2 % 1 * size).astype(np.int64), width)
+def _sample_places(size: int) -> Array:
+    """Multiples of the golden ratio spread evenly over the tensor, and fall in step with no row or head."""
+    if size <= _SAMPLE_SIZE:
+        return np.arange(size)
+    return np.sort(np.arange(_SAMPLE_SIZE) * (math.sqrt(5) - 1) / 2 % 1 * size).astype(np.int64)
 
 
 def _as_rows(baseline: Array, target: Array, width: int) -> tuple[Array, Array]:
@@ -230,7 +231,8 @@ def _set_whole_figures(result: Measure, sums: Sums, baseline: Array, target: Arr
 
 def _value_at(rows: Array, at: int) -> float:
     value = rows.item(at)
-    return float((as_numbers(np.frombuffer(value, rows.dtype)).item() if isinstance(value, bytes) else value).real)
+    # A bfloat16 comes as its bytes, which are the upper half of a float32.
+    return float(struct.unpack("<f", b"\0\0" + value)[0] if isinstance(value, bytes) else value.real)
 
 
 def _stats(sums: Sums, side: int) -> Stats | None:

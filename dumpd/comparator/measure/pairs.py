@@ -1,33 +1,36 @@
-"""Measures the pairs of one round, in execution order."""
+"""Measures a round's pairs. For a tensor, that is a search for the layout under which the two runs are nearest.
 
-import contextlib
-import functools
-import itertools
+A search is a generator. It yields a job when it needs figures, and is resumed when the job has finished, so that the
+searches of a whole round can be under way at once. It yields None when it has to wait for an earlier search.
+"""
+
 import math
-from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Generator, Hashable
+from typing import TypeVar
 
-from dumpd.comparator.align.layouts.alignment import Alignment, ShapeError, alignments, no_layout
+from dumpd.comparator.align.layouts.alignment import Alignment, ShapeError, no_layout
 from dumpd.comparator.align.layouts.meshes import UnalignedError
 from dumpd.comparator.align.layouts.padding import is_blank
-from dumpd.comparator.align.layouts.plans import Plan, shape_of
-from dumpd.comparator.align.tokens.locating import locate, picked_rows
-from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.align.tokens.rows import NoCommonRowsError, row_alignments
-from dumpd.comparator.measure.jobs import Job
+from dumpd.comparator.align.tokens.rows import NoCommonRowsError
+from dumpd.comparator.measure.candidates import Candidates
+from dumpd.comparator.measure.jobs import JobFailure, MeasureJob
 from dumpd.comparator.measure.measurement import Measurement, Obstacle, ObstacleKind
 from dumpd.comparator.measure.precision import Precision, model_rounding, rounding
 from dumpd.comparator.measure.statistics.readings import Known, nearest_reading
-from dumpd.comparator.measure.tensors import TensorMeasurement, nearest_of
+from dumpd.comparator.measure.tensors import TensorMeasurement, comes_near
 from dumpd.comparator.measure.values import differing_values
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.core.errors import DumpdError
-from dumpd.store.readers.interface import Stored
 
+Found = TypeVar("Found")
+Search = Generator[MeasureJob | None, None, Found]
+
+_MISARRANGED = 0.5
+"""Shards in a wrong arrangement give a larger relative error than this."""
 _NO_TOKEN_DIM = (
     "it has no dimension that runs over the tokens, and the runs batched them differently. "
     "Name that dimension with override_dims, or leave the tensor out"
@@ -39,62 +42,33 @@ _BATCHED_APART = (
 _MAYBE_PADDING = "If the surplus is padding, say so with override_dims, as in h[tp:padded]"
 
 
-Searches = dict[str, tuple[int, int]]
-"""For each name in any layer that did not take its first layout: how many were tried, and which was kept."""
-
-
 class PairMeasurer:
-    """It finds each pair's layout, and remembers within its round what that has shown."""
+    """Makes the searches of one round, which must be started in execution order. Each learns from earlier ones."""
 
-    def __init__(
-        self, round: Round, precision: Precision, searches: Searches | None = None, *, by_statistics: bool = False
-    ) -> None:
-        self._round = round
+    def __init__(self, round: Round, precision: Precision, *, by_statistics: bool = False) -> None:
+        self._round, self._precision, self._candidates = round, precision, Candidates(round)
         self._by_statistics, self._statistics = by_statistics, Known()
-        self._searches = Searches() if searches is None else searches
-        self._jobs: dict[Hashable, Job] = {}
-        self._job_of: dict[Pair, Job] = {}
-        self._candidates_of: dict[Pair, Iterator[TensorMeasurement]] = {}
-        self._hints, self._token_count = round.hints, round.token_count
-        self._precision = precision
-        self._plans: dict[str, set[str]] = defaultdict(set)
-        # One module's output is usually the next one's input, stored once. It is measured once too.
+        # With few tokens, as in decoding, a noisy one is not averaged away.
+        self._few_tokens_factor = 1 + 1 / (round.token_count or math.inf)
+        self._started = 0
+        self._running: dict[Hashable, int] = {}
         self._found: dict[Hashable, TensorMeasurement] = {}
+        """Both are by the stored bytes. One module's output is usually the next one's input, and is measured once."""
         batches = (*round.baseline_batches, *round.target_batches)
-        self._unpadded_lengths = {(length, False) for batch in batches for length in (batch.size, batch.grid[1])}
+        self._proven: dict[Hashable, int] = {(size, False): 0 for it in batches for size in (it.size, it.grid[1])}
+        """The layouts and unpadded lengths that are known to be right, each with the first search that showed it."""
 
-    def job_for(self, pair: Pair) -> Job | None:
-        """What `measure` will likely measure, from metadata alone. Its result never depends on the job being run."""
+    def measure(self, pair: Pair) -> Search[Measurement | None]:
+        """Returns None where the two sides hold the tensor for different tokens of this round."""
         baseline, target = pair.baseline, pair.target
-        if baseline is None or target is None or self._by_statistics or not pair.all_tensors:
-            return None
         try:
-            return self._new_job(pair, baseline, target)
-        except SlowRegexError:
-            raise
-        except Exception:  # It goes wrong again in `measure`, which reports it.
-            return None
-
-    def _new_job(self, pair: Pair, baseline: Bundle, target: Bundle) -> Job | None:
-        """None where an earlier pair's job reads the same bytes, or no layout fits."""
-        if (files := (_files_of(baseline), _files_of(target))) in self._jobs:
-            self._job_of[pair] = self._jobs[files]
-            return None
-        tried, kept = self._searches.get(in_any_layer(pair.entry.name), (1, 0))
-        rest = self._candidates(pair, baseline, target)
-        if not (first := list(itertools.islice(rest, tried))):
-            return None
-        expected = first[min(kept, len(first) - 1)]
-        others = expected.replica_trials + [trial for each in first if each is not expected for trial in each.trials]
-        job = Job(baseline.shards + target.shards, expected.trials, others, self._may_be_biased(pair, expected))
-        self._jobs[files] = self._job_of[pair] = job
-        self._candidates_of[pair] = itertools.chain(first, rest)
-        return job
-
-    def measure(self, pair: Pair) -> Measurement | None:
-        """None where the two sides hold it for different tokens of this round."""
-        try:
-            return self._measure(pair)
+            if not (baseline and target and pair.all_tensors) or self._by_statistics:
+                return self._without_layout(pair)
+            try:
+                return Measurement(pair, (yield from self._find(pair, baseline, target)))
+            except (UnalignedError, NoCommonRowsError, DumpdError):
+                _verify(pair)  # Damage is the reason to report, and under this process's path of the file.
+                raise
         except NoCommonRowsError:
             return None
         except UnalignedError as error:
@@ -103,17 +77,20 @@ class PairMeasurer:
         except SlowRegexError:
             raise
         except Exception as error:  # One bad tensor must not stop the rest.
-            message = str(error) if isinstance(error, DumpdError) else f"comparing it failed with {error!r}"
-            return Measurement(pair, obstacle=Obstacle("error", message))
+            return Measurement(pair, obstacle=Obstacle("error", JobFailure.of(error).reason))
 
-    def _measure(self, pair: Pair) -> Measurement:
+    def find_now(self, pair: Pair, baseline: Bundle, target: Bundle) -> TensorMeasurement:
+        """Runs one search in this process. Raises `UnalignedError`, `NoCommonRowsError` or a `DumpdError`."""
+        for job in filter(None, self._find(pair, baseline, target)):
+            job.finish(job.run())
+        return self._found[_bytes_of(baseline), _bytes_of(target)]
+
+    def _without_layout(self, pair: Pair) -> Measurement:
+        """Measures statistics or a plain value, or says why the pair cannot be measured."""
         baseline, target = pair.baseline, pair.target
-        job = self._job_of.pop(pair, None)
-        for bundle in () if self._by_statistics or (job and job.is_done) else pair.bundles:
-            for shard in bundle.shards:
-                # An entry can count as dropped because its file is damaged, which is an error even on one side alone.
-                if (baseline and target) or shard.entry.dropped:
-                    shard.file.verify(shard.entry)
+        # An entry can count as dropped because its file is damaged, which is an error even on one side alone.
+        if not self._by_statistics and ((baseline and target) or pair.was_dropped):
+            _verify(pair)
         if dropped := [shard.entry.dropped for side in pair.bundles for shard in side.shards if shard.entry.dropped]:
             return Measurement(pair, obstacle=Obstacle("dropped", f"dropped: {dropped[0]}"))
         if baseline is None or target is None:
@@ -121,88 +98,95 @@ class PairMeasurer:
         if self._by_statistics and self._round.blocks:
             raise UnalignedError(_BATCHED_APART)
         if self._by_statistics and all(shard.entry.is_tensor for side in pair.bundles for shard in side.shards):
-            return Measurement(pair, reading=nearest_reading(baseline, target, self._statistics, self._near(pair)))
-        if not pair.all_tensors:
-            return Measurement(pair, unequal_values=differing_values(baseline, target))
-        return Measurement(pair, self.find(pair, baseline, target))
+            near = self._near(self._precision.of(pair))
+            return Measurement(pair, reading=nearest_reading(baseline, target, self._statistics, near))
+        return Measurement(pair, unequal_values=differing_values(baseline, target))
 
-    def find(self, pair: Pair, baseline: Bundle, target: Bundle) -> TensorMeasurement:
-        """Raises `UnalignedError`, `NoCommonRowsError` or a `DumpdError`."""
-        name = in_any_layer(pair.entry.name)
-        plans, candidates = self._plans[name], self._candidates_of.pop(pair, None)
-        key = _files_of(baseline), _files_of(target)
+    def _find(self, pair: Pair, baseline: Bundle, target: Bundle) -> Search[TensorMeasurement]:
+        number = self._started = self._started + 1
+        key = _bytes_of(baseline), _bytes_of(target)
+        while key in self._running:
+            yield None
         if (found := self._found.get(key)) is None:
-            tried: list[TensorMeasurement] = []
-
-            def fits(candidate: TensorMeasurement) -> bool:
-                tried.append(candidate)
-                return self._cuts_only_padding(candidate.alignment)
-
-            candidates = candidates or self._candidates(pair, baseline, target)
-            if (found := nearest_of(filter(fits, candidates), plans)) is None:
-                if self._round.blocks:
-                    raise UnalignedError(_NO_TOKEN_DIM)
-                raise ShapeError(f"{no_layout(baseline, target)}. {_MAYBE_PADDING}")
-            self._found[key] = found
-            if len(tried) > 1 or name in self._searches:
-                self._searches[name] = len(tried), tried.index(found)
+            self._running[key] = number
+            try:
+                found = self._found[key] = yield from self._nearest(pair, baseline, target, number)
+            finally:
+                del self._running[key]
         if found.is_near:
-            self._unpadded_lengths.update(each.kept for layout in found.layouts.values() for each in layout.padding)
-            plans.add(found.plan)
+            lengths = [each.kept for layout in found.layouts.values() for each in layout.padding]
+            for fact in (_layout_key(pair, found), *lengths):
+                self._proven[fact] = min(number, self._proven.get(fact, number))
         return found
 
-    def _candidates(self, pair: Pair, baseline: Bundle, target: Bundle) -> Iterator[TensorMeasurement]:
-        """One for each possible layout, likeliest first. None has been measured."""
-        locate, near = functools.partial(_tokens_of, self._round, target), self._near(pair)
-        return (TensorMeasurement(each, locate, near) for each in self._alignments(baseline, target))
+    def _nearest(self, pair: Pair, baseline: Bundle, target: Bundle, number: int) -> Search[TensorMeasurement]:
+        dtype, best = self._precision.of(pair), None
+        near, unverified = self._near(dtype), target.shards + baseline.shards
+        # A judge looks for a scale bias in the result of a module with weights, if it differs by rounding and no more.
+        has_bias = dtype and pair.entry.kind == "output" and target.side.tree.is_affine(pair.entry)
+        bias_range = (rounding(dtype) / 8, 4 * near) if has_bias else None
+        for candidate in self._candidates.of(baseline, target):
+            if not (yield from self._cuts_only_padding(candidate.alignment, number)):
+                continue
+            yield from _done(MeasureJob(candidate.trials, unverified, bias_range))
+            unverified, replica_trials = [], [trial for apart in candidate.replicas.values() for trial in apart]
+            if replica_trials and all(comes_near(trial.measure, near) for trial in candidate.trials):
+                yield from _done(MeasureJob(replica_trials, []))
+            other = TensorMeasurement(candidate, near)
+            best = other if best is None or _is_nearer(other, best) else best
+            # Partial sums can come near to being replicas, so unequal replicas settle nothing.
+            if not best.replica_trials and (best.is_near or self._has_a_proven_layout(pair, best, number)):
+                break
+        if best is None and self._round.blocks:
+            raise UnalignedError(_NO_TOKEN_DIM)
+        if best is None:
+            raise ShapeError(f"{no_layout(baseline, target)}. {_MAYBE_PADDING}")
+        if best.replica_trials and not all(best.comes_near(trial.measure) for trial in best.trials):
+            yield from _done(MeasureJob(best.replica_trials, []))
+        return best
 
-    def _near(self, pair: Pair) -> float:
-        # With few tokens, as in decoding, a noisy one is not averaged away.
-        return model_rounding(self._precision.of(pair)) * (1 + 1 / (self._token_count or math.inf))
+    def _near(self, dtype: str | None) -> float:
+        return model_rounding(dtype) * self._few_tokens_factor
 
-    def _may_be_biased(self, pair: Pair, expected: TensorMeasurement) -> tuple[float, float] | None:
-        """The judge asks that of a result with weights of its own, if it differs by rounding and no more."""
-        entry, dtype = pair.entry, self._precision.of(pair)
-        if entry.kind != "output" or dtype is None or not pair.bundles[0].side.tree.is_affine(entry):
-            return None
-        return rounding(dtype) / 8, 4 * expected.near
+    def _is_proven(self, fact: Hashable, number: int) -> bool:
+        return self._proven.get(fact, number) < number
 
-    def _alignments(self, baseline: Bundle, target: Bundle) -> Iterator[Alignment]:
-        if not self._round.blocks:
-            try:
-                yield from alignments(baseline, target, self._hints)
-            except ShapeError:
-                # One run may keep only its last logits, or one row of positions for the whole batch.
-                by_rows = self._round.by_rows()
-                rows = row_alignments(baseline, target, by_rows) if by_rows.blocks else iter(())
-                if (first := next(rows, None)) is None:
-                    raise
-                yield from (first, *rows)
-            return
-        if target.entry.of == "param":  # It sums over the steps so far, however they were batched.
-            yield from alignments(baseline.within(max(baseline.by_step)), target, self._hints)
-            return
-        yield from row_alignments(baseline, target, self._round)
-        # What does not depend on the batch, such as a weight, is the same in every step.
-        steps = [baseline.within(step) for step in baseline.by_step]
-        if len({tuple(shard.entry.checksum for shard in each.shards) for each in steps}) == 1:
-            with contextlib.suppress(UnalignedError):
-                yield from alignments(steps[0], target, self._hints)
+    def _has_a_proven_layout(self, pair: Pair, found: TensorMeasurement, number: int) -> bool:
+        """A tensor after a bug is near under no layout. It keeps the layout that it had in an earlier layer."""
+        return found.figures.rel_l2 < _MISARRANGED and self._is_proven(_layout_key(pair, found), number)
 
-    def _cuts_only_padding(self, alignment: Alignment) -> bool:
-        cut = (*alignment.baseline.padding, *alignment.target.padding)
-        return all(
-            each.is_declared or (each.is_slight and each.kept in self._unpadded_lengths) or is_blank(each.plan)
-            for each in cut
-        )
-
-
-def _tokens_of(round: Round, target: Bundle, alignment: Alignment, plan: Plan) -> Tokens | None:
-    if alignment.tokens is not None:
-        return picked_rows(alignment.tokens, shape_of(plan))
-    rank = plan.rank if alignment.rank_by_rank and isinstance(plan, Stored) else None
-    return None if round.blocks else locate(round, shape_of(plan), target, rank)
+    def _cuts_only_padding(self, alignment: Alignment, number: int) -> Search[bool]:
+        for cut in alignment.baseline.padding + alignment.target.padding:
+            if cut.is_declared or (cut.is_slight and self._is_proven(cut.kept, number)) or is_blank(cut.plan):
+                continue
+            # An earlier tensor may yet show that its shards were padded from this length.
+            while cut.is_slight and not self._is_proven(cut.kept, number) and min(self._running.values()) < number:
+                yield None
+            if not (cut.is_slight and self._is_proven(cut.kept, number)):
+                return False
+        return True
 
 
-def _files_of(bundle: Bundle) -> Hashable:
+def _done(job: MeasureJob) -> Search[None]:
+    yield job
+    if job.failure:
+        raise DumpdError(job.failure.reason)
+
+
+def _is_nearer(other: TensorMeasurement, best: TensorMeasurement) -> bool:
+    """Candidates come likeliest first, so a later one has to be clearly nearer to be preferred."""
+    return other.is_near if other.is_near != best.is_near else other.figures.rel_l2 < best.figures.rel_l2 / 2
+
+
+def _layout_key(pair: Pair, found: TensorMeasurement) -> Hashable:
+    return in_any_layer(pair.entry.name), found.alignment.baseline.description, found.alignment.target.description
+
+
+def _verify(pair: Pair) -> None:
+    for bundle in pair.bundles:
+        for shard in bundle.shards:
+            shard.file.verify(shard.entry)
+
+
+def _bytes_of(bundle: Bundle) -> Hashable:
     return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]

@@ -16,13 +16,13 @@ from pathlib import Path
 
 from dumpd.comparator.measure.cores import allowed_cores
 from dumpd.comparator.measure.executors import Collect, Executor
-from dumpd.comparator.measure.jobs import Figures, Job, run_jobs
+from dumpd.comparator.measure.jobs import JobOutcome, MeasureJob, run_jobs
 
 _SECONDS_A_WORKER = 0.4
 """About what one costs to start."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
-_Answer = Future[list[Figures | None] | None]
+_Answer = Future[list[JobOutcome] | None]
 
 
 class Pool(Executor):
@@ -31,7 +31,7 @@ class Pool(Executor):
     def __init__(self, cores: int | None = None) -> None:
         self._cores = allowed_cores() if cores is None else cores
         self._seconds = 0.0
-        self._waiting: queue.SimpleQueue[tuple[list[Job], _Answer] | None] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[list[MeasureJob], _Answer] | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._processes: list[subprocess.Popen[bytes]] = []
 
@@ -39,7 +39,7 @@ class Pool(Executor):
     def workers(self) -> int:
         return sum(thread.is_alive() for thread in self._threads)
 
-    def start(self, jobs: list[Job], seconds: float) -> Collect:
+    def start(self, jobs: list[MeasureJob], seconds: float) -> Collect:
         self._seconds += seconds
         wanted = min(self._cores, int(self._seconds / _SECONDS_A_WORKER))
         while wanted > 1 and len(self._threads) < wanted:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Sequence
 
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
@@ -27,17 +27,26 @@ class Precision:
         buffers = {coarsest(setup.get("buffer_dtypes", ())) for setup in setups}
         self.buffer_spacing = (epsilon(coarsest(buffers) or "") or 0.0) if len(buffers) > 1 else 0.0
         """Where only one run has rounded its buffers, as `model.to(dtype)` does."""
+        self._known: dict[Hashable, str | None] = {}
 
     def of(self, pair: Pair, activations: str | None = None) -> str | None:
         """None for integers, which are exact, also against floats."""
-        own = [bundle.entry.dtype or "" for bundle in pair.bundles]
-        if not all(map(epsilon, own)):
+        target, baseline = pair.entry, pair.bundles[-1].entry
+        dtypes, autocast = (target.dtype or "", baseline.dtype or ""), (target.autocast, baseline.autocast)
+        activations = None if target.kind == "manual" else activations
+        if (key := (dtypes, autocast, activations, target.module is None)) not in self._known:
+            self._known[key] = self._of(*key)
+        return self._known[key]
+
+    def _of(
+        self, dtypes: Sequence[str], autocast: Sequence[str | None], activations: str | None, is_dumped: bool
+    ) -> str | None:
+        if not all(map(epsilon, dtypes)):
             return None
-        autocast = [bundle.entry.autocast for bundle in pair.bundles]
-        # Where all weights are wide, 16 bits in one run alone are a stray cast, and no allowance for it.
-        if self._is_wide and pair.entry.module is not None and not any(autocast) and self.working in own:
-            own = [dtype for dtype in own if dtype not in ("float16", "bfloat16")]
-        return coarsest([*own, *autocast, self.working, None if pair.entry.kind == "manual" else activations])
+        # Where all weights are float32, 16 bits in one run alone are a stray cast, which earns no wider limit.
+        if self._is_wide and not is_dumped and not any(autocast) and self.working in dtypes:
+            dtypes = [dtype for dtype in dtypes if dtype not in ("float16", "bfloat16")]
+        return coarsest([*dtypes, *autocast, self.working, activations])
 
     def carried(self, activations: str | None, dtype: str | None) -> str | None:
         return coarsest([activations, _carried(dtype)])
@@ -48,6 +57,7 @@ def is_coarse(dtype: str | None) -> bool:
     return (epsilon(dtype or "") or 0.0) > 1e-5
 
 
+@functools.lru_cache(maxsize=256)
 def rounding(dtype: str | None, terms: int = 0) -> float:
     """The relative error that one operator adds, which sums over so many terms."""
     spacing = min(epsilon(dtype or "") or 0.0, 4 * _BFLOAT16_EPSILON)

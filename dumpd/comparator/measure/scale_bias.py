@@ -1,18 +1,24 @@
 """Measures how far a difference leans one way: whether the target is the baseline scaled, under the noise."""
 
 import itertools
+import math
 import operator
 from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.store.format.dtypes import Array, as_numbers
+from dumpd.comparator.measure.metrics import median
+from dumpd.store.format.dtypes import Array
 
 _MIN_ROWS, _MIN_WIDTH = 8, 16
 _STRETCHES = (32, 64, 128)
 _MAX_STRETCHES = 256
 """Among more, as along a vocabulary, some stand out by chance."""
 _MAX_ELEMENTS = 2**21
+_BAND_ELEMENTS = 2**17
+"""So many at a time stay in the CPU's cache."""
+_CERTAIN = 1e9
+"""The significance of a scale that has no spread at all."""
 _MEDIAN_ERROR = 1.25 * 1.48
 """The standard error of a median, in median absolute deviations."""
 
@@ -35,48 +41,103 @@ def scale_biases(baseline: Array, target: Array) -> tuple[ScaleBias, ScaleBias]:
     if width < _MIN_WIDTH or target.size < _MIN_ROWS * width or "c" in (baseline.dtype.kind, target.dtype.kind):
         return ScaleBias(), ScaleBias()
     stride = max(1, min(target.size // _MAX_ELEMENTS, target.size // width // (4 * _MIN_ROWS)))
+    sides = baseline.reshape(-1, width)[::stride], target.reshape(-1, width)[::stride]
     with np.errstate(all="ignore"):
-        x, y = (as_numbers(side.reshape(-1, width)[::stride]).astype(np.float32) for side in (baseline, target))
-        y -= x
-        products, squares = np.multiply(y, x, out=y), np.square(x, out=x)
-        sizes = squares.sum(axis=1)
-        is_usable = (sizes > 0) & np.isfinite(sizes) & np.isfinite(products.sum(axis=1))
-        if is_usable.sum() < _MIN_ROWS:
+        sums = _Sums(*sides)
+        by_row, (column_sizes, column_products) = sums.row_scales, sums.columns
+        if len(by_row) < _MIN_ROWS:
             return ScaleBias(), ScaleBias()
-        # Every token counts alike, so that a huge one does not decide.
-        if not is_usable.all():
-            squares, products, sizes = squares[is_usable], products[is_usable], sizes[is_usable]
-        squares /= sizes[:, None]
-        products /= sizes[:, None]
-        by_row, column_sizes, column_products = products.sum(axis=1), squares.sum(axis=0), products.sum(axis=0)
-        scale = float(by_row.mean())
-        # A rounded weight leans one column, and a rounded statistic one row. It has to show across both.
-        over_rows = max(abs(scale) * len(by_row) ** 0.5 / by_row.std(), abs(np.sign(by_row).sum()) / len(by_row) ** 0.5)
-        over_columns = abs(column_products.sum()) / np.linalg.norm(column_products - scale * column_sizes)
-        whole = ScaleBias(scale, float(np.nan_to_num(min(over_rows, over_columns))))
-        return whole, _stretch(products, squares, np.nan_to_num(column_products / column_sizes))
+        scale, over_rows = _mean_and_significance(by_row)
+        over_rows = max(over_rows, abs(float(np.sign(by_row).sum())) / math.sqrt(len(by_row)))
+        rest = column_products - scale * column_sizes
+        over_columns = _ratio(abs(float(column_products.sum())), math.sqrt(np.einsum("i,i", rest, rest)))
+        # A rounded weight scales one column, and a rounded statistic one row. A real bias has to show across both.
+        whole = ScaleBias(scale, min(over_rows, over_columns))
+        return whole, _stretch(sums, _finite(column_products / column_sizes))
 
 
-def _stretch(products: Array, squares: Array, scales: Array) -> ScaleBias:
-    """`scales` are each column's."""
+class _Sums:
+    """Sums of the baseline's squares, and of its products with the difference. Their ratio is a scale.
+
+    Rows that are zero or not finite are left out. Each other row counts alike, so that one huge token does not decide.
+    """
+
+    def __init__(self, baseline: Array, target: Array) -> None:
+        self._sides, rows = (baseline, target), max(1, _BAND_ELEMENTS // target.shape[1])
+        self.columns = np.zeros((2, target.shape[1]), np.float32)
+        usable, scales = [], []
+        for start in range(0, len(target), rows):
+            terms = _terms(baseline[start : start + rows], target[start : start + rows])
+            sizes, products = np.einsum("ijk->ij", terms)
+            weights = 1 / sizes
+            usable.append(is_usable := np.isfinite(weights + sizes + products))
+            if np.count_nonzero(is_usable) < len(is_usable):
+                terms, products, weights = terms[:, is_usable], products[is_usable], weights[is_usable]
+            scales.append(products * weights)
+            self.columns += np.einsum("j,ijk->ik", weights, terms)
+        self.row_scales, self._is_usable = np.concatenate(scales), np.concatenate(usable)
+        self._all_terms = terms if len(target) <= rows else None
+
+    def row_scales_within(self, columns: slice) -> Array:
+        if self._all_terms is None:
+            terms = _terms(*(side[:, columns] for side in self._sides))[:, self._is_usable]
+        else:
+            terms = self._all_terms[:, :, columns]
+        squares, products = np.einsum("ijk->ij", terms)
+        return _finite(products / squares)
+
+
+def _terms(baseline: Array, target: Array) -> Array:
+    """The baseline's squares, stacked on its products with the difference."""
+    terms = np.empty((2, *target.shape), np.float32)
+    for part, side in zip(terms, (baseline, target), strict=True):
+        if side.dtype.type is np.void:  # A bfloat16 is the upper half of a float32.
+            np.left_shift(side.view(np.uint16), 16, part.view(np.uint32), dtype=np.uint32)
+        else:
+            part[...] = side
+    x, y = terms
+    y -= x
+    y *= x
+    x *= x
+    return terms
+
+
+def _stretch(sums: _Sums, scales: Array) -> ScaleBias:
+    """Finds the run of columns whose scale stands out most. `scales` has one for each column."""
     best = ScaleBias()
     for size in (size for size in _STRETCHES if len(scales) % size == 0 and 1 < len(scales) // size <= _MAX_STRETCHES):
         groups = scales.reshape(-1, size)
         medians = _medians(groups)
-        usual = _medians(medians) if len(medians) > 2 else min(medians, key=abs)
+        usual = median(medians) if len(medians) > 2 else min(medians.tolist(), key=abs)
         deviations = _medians(np.abs(groups - medians[:, None]))
-        errors = np.maximum(deviations, _medians(deviations) / 2) * _MEDIAN_ERROR / size**0.5
-        over_columns = np.nan_to_num(np.abs(medians - usual) / errors, posinf=1e9)
+        over_columns = _finite(np.abs(medians - usual) / np.maximum(deviations, median(deviations) / 2))
         at = int(over_columns.argmax())
+        if (significance := over_columns.item(at) * size**0.5 / _MEDIAN_ERROR) <= best.significance:
+            continue
         columns = slice(at * size, (at + 1) * size)
-        by_row = np.nan_to_num(products[:, columns].sum(axis=1) / squares[:, columns].sum(axis=1)) - usual
-        over_rows = np.nan_to_num(abs(by_row.mean()) * len(by_row) ** 0.5 / by_row.std())
-        if (significance := float(min(over_columns[at], over_rows))) > best.significance:
-            best = ScaleBias(float(medians[at] - usual), significance, (columns.start, columns.stop))
+        over_rows = _mean_and_significance(sums.row_scales_within(columns) - usual)[1]
+        if (significance := min(significance, over_rows)) > best.significance:
+            best = ScaleBias(medians.item(at) - usual, significance, (columns.start, columns.stop))
     return best
 
 
-def _medians(values: Array) -> Array:
-    """Along the last dimension. numpy's own takes several times as long."""
-    ordered, count = np.sort(values), values.shape[-1]
-    return np.asarray((ordered[..., (count - 1) // 2] + ordered[..., count // 2]) / 2)
+def _mean_and_significance(values: Array) -> tuple[float, float]:
+    """The significance is the mean's distance from zero, in standard errors."""
+    rest = values - (mean := float(np.add.reduce(values)) / len(values))
+    return mean, _ratio(abs(mean) * len(values), math.sqrt(np.einsum("i,i", rest, rest)))
+
+
+def _ratio(numerator: float, denominator: float) -> float:
+    return min(numerator / denominator, _CERTAIN) if denominator > 0 else _CERTAIN * (numerator > 0)
+
+
+def _finite(values: Array) -> Array:
+    """numpy's `nan_to_num` costs more than all the rest for a short array, so it runs only where it has work."""
+    return values if math.isfinite(np.add.reduce(values)) else np.nan_to_num(values, posinf=_CERTAIN, neginf=-_CERTAIN)
+
+
+def _medians(rows: Array) -> Array:
+    """Of each row, whose length is even. numpy's own takes several times as long."""
+    ordered, half = rows.copy(), rows.shape[1] // 2
+    ordered.sort()
+    return np.asarray((ordered[:, half - 1] + ordered[:, half]) / 2)

@@ -49,6 +49,8 @@ class Sums:
         if bands:
             self.lows, self.highs = bands.lows, bands.highs
             self.largest_gap, self.largest_gap_at = bands.largest_gap, bands.largest_gap_at
+        self.is_ordinary = not unusual
+        """Whether all values are finite floats, and none is masked."""
         self._by_row = by_row = bands.by_row() if bands else np.zeros((3, 3, rows))
         self.row_squares: Array = by_row[0].copy() if unusual else by_row[0]
         """Without the masked entries."""

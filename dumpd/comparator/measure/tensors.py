@@ -1,144 +1,81 @@
-"""Measures one tensor under each of its possible layouts, and keeps the nearest."""
+"""The figures of one tensor under one layout, as the judges see them."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Iterable, Sequence
 
-from dumpd.comparator.align.layouts.alignment import Alignment, Layout
-from dumpd.comparator.align.layouts.plans import Plan, Shape, addends, content_of, shape_of, shards_of
-from dumpd.comparator.align.tokens.numbering import Tokens
+from dumpd.comparator.align.layouts.alignment import Layout
+from dumpd.comparator.align.layouts.plans import Plan, addends, first_shard, shape_of, shards_of
+from dumpd.comparator.measure.candidates import Candidate, distinct_copies, is_replicated
 from dumpd.comparator.measure.metrics import Measure, measure, widened
-from dumpd.comparator.measure.trials import Trial, worst_trial
+from dumpd.comparator.measure.trials import Trial, severity
+from dumpd.comparator.model.records import Held
 from dumpd.store.format.dtypes import Array
 
-_MISARRANGED = 0.5
-"""Shards in a wrong arrangement are further apart than this."""
 _ROW_FACTOR = 4
 
 
-@dataclass(frozen=True, eq=False)
 class TensorMeasurement:
-    """The figures of one tensor under one layout. It holds no values, so a whole step's fit in memory."""
+    """A candidate whose trials have been measured. It holds no values, so those of a whole step fit in memory."""
 
-    alignment: Alignment
-    locate: Callable[[Alignment, Plan], Tokens | None]
-    near: float
-    """The distance that rounding builds up over a whole model. A layout that comes this near needs no rival."""
-
-    @cached_property
-    def trials(self) -> list[Trial]:
-        """One for each rank or distinct copy that is held against the other run."""
-        return [self._trial(*plans) for plans in _plans_to_try(self.alignment)]
-
-    @cached_property
-    def worst(self) -> Trial:
-        return worst_trial(self.trials)
-
-    @cached_property
-    def figures(self) -> Measure:
-        return self.worst.measure
-
-    @cached_property
-    def shape(self) -> Shape:
-        return shape_of(self.worst.target)
-
-    @cached_property
-    def is_equal(self) -> bool:
-        return all(trial.measure.is_equal for trial in self.trials)
+    def __init__(self, candidate: Candidate, near: float) -> None:
+        self.alignment, self.trials, self.replicas = candidate.alignment, candidate.trials, candidate.replicas
+        self.replica_trials = [trial for apart in self.replicas.values() for trial in apart]
+        self.near = near
+        """The error that rounding builds up over a whole model. A layout that comes this near is the right one."""
+        self.worst = max(self.trials, key=lambda each: severity(each.measure))
+        self.figures, self.shape = self.worst.measure, shape_of(self.worst.target)
+        self.is_equal = all(trial.measure.is_equal for trial in self.trials)
+        self.is_near = all(comes_near(trial.measure, near) for trial in self.trials + self.replica_trials)
+        """Whether both runs hold the same tensor under this layout. It may still differ by more than its limit."""
+        self.layouts = {"baseline": self.alignment.baseline, "target": self.alignment.target}
+        self.summed_sides = [side for side, layout in self.layouts.items() if layout.inferred_sum]
+        """The sides whose shards were taken for partial sums."""
+        self.dtypes = first_shard(self.worst.baseline).entry.dtype, first_shard(self.worst.target).entry.dtype
+        self._held: tuple[Held, Held] | None = None
 
     @property
     def has_equal_bits(self) -> bool:
-        """Equal values of one dtype count, whatever the signs of their zeros."""
-        dtypes = {next(shards_of(plan)).entry.dtype for plan in (self.worst.baseline, self.worst.target)}
-        return len(dtypes) == 1 and self.is_equal
+        """Equal values of one dtype count as equal bits, whatever the signs of their zeros."""
+        return self.is_equal and self.dtypes[0] == self.dtypes[1]
+
+    @property
+    def held(self) -> tuple[Held, Held]:
+        """How each side held the tensor. The records of all its places in the model share these."""
+        if self._held is None:
+            self._held = self._held_by(0, self.alignment.baseline), self._held_by(1, self.alignment.target)
+        return self._held
 
     def comes_near(self, found: Measure) -> bool:
-        return not found.mismatches and found.error <= self.near and found.worst_row <= _ROW_FACTOR * self.near
-
-    @cached_property
-    def is_near(self) -> bool:
-        """It may well be wrong, but it is the same tensor."""
-        return all(self.comes_near(trial.measure) for trial in (*self.trials, *self.replica_trials))
-
-    @cached_property
-    def layouts(self) -> dict[str, Layout]:
-        return {"baseline": self.alignment.baseline, "target": self.alignment.target}
-
-    @cached_property
-    def plan(self) -> str:
-        return " | ".join(layout.description for layout in self.layouts.values())
-
-    @cached_property
-    def summed_sides(self) -> list[str]:
-        """Those whose shards were taken for partial sums."""
-        return [side for side, layout in self.layouts.items() if layout.inferred_sum]
+        return comes_near(found, self.near)
 
     def spread(self, side: str) -> list[Measure]:
         """How far a side's copies, or the parts of its sum, are from the first of them. Equal ones are left out."""
         first, *rest = self._per_rank(side)
-        return [measure(*Trial(first, other, self.worst.tokens).arrays()) for other in rest]
+        return [measure(*Trial(first, other, self.worst.tokens).raw_arrays()) for other in rest]
 
     def difference_between_ranks(self, side: str) -> Array:
         first, second = self._per_rank(side)[:2]
         left, right = Trial(first, second, self.worst.tokens).arrays()
         return widened(left) - widened(right)
 
-    @cached_property
-    def replicas(self) -> dict[str, list[Trial]]:
-        """For each side that holds the tensor more than once: its first copy against each one that is not equal."""
-        found = {}
-        for side in filter(self.is_replicated, self.layouts):
-            first, *rest = _distinct(self.layouts[side])
-            found[side] = [self._trial(first, copy) for copy in rest]
-        return found
-
-    @cached_property
-    def replica_trials(self) -> list[Trial]:
-        return [trial for apart in self.replicas.values() for trial in apart]
-
     def is_replicated(self, side: str) -> bool:
-        # Rank by rank, only the other side can show that these shards are meant to be equal.
-        other = self.alignment.target if side == "baseline" else self.alignment.baseline
-        return len(self.layouts[side].copies) > 1 and not (self.alignment.rank_by_rank and len(_distinct(other)) > 1)
+        return is_replicated(self.alignment, side)
+
+    def _held_by(self, side: int, layout: Layout) -> Held:
+        shape = self.shape if side else shape_of(self.worst.baseline)
+        nans = max([trial.measure.nans[side] for trial in self.trials])
+        infs = max([trial.measure.infs[side] for trial in self.trials])
+        how = ranks_of(layout.copies), layout.description, layout.source
+        return Held(shape, self.dtypes[side] or "", *how, nans, infs, self.figures.stats[side])
 
     def _per_rank(self, side: str) -> Sequence[Plan]:
         layout = self.layouts[side]
         if layout.inferred_sum:
             return addends(layout.copies[0])
-        return _distinct(layout) if self.is_replicated(side) else layout.copies[:1]
-
-    def _trial(self, baseline: Plan, target: Plan) -> Trial:
-        return Trial(baseline, target, self.locate(self.alignment, target))
+        return distinct_copies(layout) if self.is_replicated(side) else layout.copies[:1]
 
 
-def nearest_of(candidates: Iterable[TensorMeasurement], earlier: Container[str]) -> TensorMeasurement | None:
-    """They come likeliest first. `earlier` are the plans under which this tensor came near in earlier layers."""
-    best = None
-    for other in candidates:
-        is_clearly_nearer = best is None or other.figures.rel_l2 < best.figures.rel_l2 / 2
-        if best is None or other.is_near > best.is_near or (other.is_near == best.is_near and is_clearly_nearer):
-            best = other
-        is_proven = best.plan in earlier and best.figures.rel_l2 < _MISARRANGED
-        # Partial sums can come near to being replicas, so unequal replicas settle nothing.
-        if (best.is_near or is_proven) and not best.replica_trials:
-            break
-    return best
-
-
-def _plans_to_try(alignment: Alignment) -> list[tuple[Plan, Plan]]:
-    if alignment.rank_by_rank:
-        return list(zip(alignment.baseline.copies, alignment.target.copies, strict=True))
-    baselines, targets = _distinct(alignment.baseline), _distinct(alignment.target)
-    return [(baselines[0], copy) for copy in targets] + [(copy, targets[0]) for copy in baselines[1:]]
-
-
-def _distinct(layout: Layout) -> Sequence[Plan]:
-    if len(layout.copies) == 1:
-        return layout.copies
-    first_of_each: dict[object, Plan] = {}
-    for copy in layout.copies:
-        first_of_each.setdefault(content_of(copy), copy)
-    return list(first_of_each.values())
+def comes_near(found: Measure, near: float) -> bool:
+    return not found.mismatches and found.error <= near and found.worst_row <= _ROW_FACTOR * near
 
 
 def ranks_of(plans: Iterable[Plan]) -> list[int]:

@@ -5,6 +5,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -116,11 +117,18 @@ def _nearest(gaps: Array) -> list[int] | None:
 
 
 def _paired(baseline: Marginals, target: Marginals) -> Pairing:
-    return Pairing(baseline, target, distance(baseline, target))
+    is_equal = len(target.axes) == 1 and baseline.contents == target.contents
+    return Pairing(baseline, target, Distance(1.0, 0.0, 0.0) if is_equal else distance(baseline, target))
 
 
 def _shards(weight: Weight) -> list[Marginals]:
-    return list(map(Marginals.of, weight.shards, weight.ranks))
+    found: list[Marginals] = []
+    for shard, holder in zip(weight.shards, weight.holders, strict=True):
+        if found and shard == weight.first:
+            found.append(Marginals(found[0].axes, found[0].extremes, ((holder.rank, {}),)))
+        else:
+            found.append(Marginals.of(shard, holder.rank))
+    return found
 
 
 def _closest(
@@ -141,12 +149,14 @@ def _closest(
 
 
 def _wholes(shards: list[Marginals], layout: Layout) -> list[Marginals]:
-    def whole(grid: Array, cuts: tuple[int, ...]) -> Marginals:
-        if not cuts:
-            return shards[int(grid)]
-        return joined([whole(part, cuts[1:]) for part in grid], cuts[0], layout.blocks if len(cuts) == 1 else (1,))
+    return [_whole(shards, copy, layout.cuts, layout.blocks) for copy in layout.grid.tolist()]
 
-    return [whole(copy, layout.cuts) for copy in layout.grid]
+
+def _whole(shards: list[Marginals], grid: Any, cuts: tuple[int, ...], blocks: tuple[int, ...]) -> Marginals:
+    """`grid` is a shard's index, or a list of the grids of one cut's parts."""
+    if not cuts:
+        return shards[int(grid)]
+    return joined([_whole(shards, part, cuts[1:], blocks) for part in grid], cuts[0], (1,) if cuts[1:] else blocks)
 
 
 def _is_same_shape(left: Shape, right: Shape) -> bool:

@@ -37,7 +37,7 @@ class InputIds(Struct, tag="input_ids"):
     rows: list[InputRow]
 
 
-class Location(Struct):
+class Location(Struct, gc=False):
     step: int
     replica: str
     """The target's."""
@@ -46,7 +46,7 @@ class Location(Struct):
     baseline_steps: list[int] = []
 
 
-class Diff(Struct):
+class Diff(Struct, gc=False):
     passed: bool
     rel_diff: float
     rel_l2: float
@@ -66,7 +66,7 @@ class Diff(Struct):
     per_token_l2: list[float] | None = None
 
 
-class Stats(Struct):
+class Stats(Struct, gc=False):
     """Of the finite elements."""
 
     mean: float
@@ -76,7 +76,7 @@ class Stats(Struct):
     max: float
 
 
-class Held(Struct):
+class Held(Struct, gc=False):
     """How one side held a tensor."""
 
     shape: tuple[int, ...]

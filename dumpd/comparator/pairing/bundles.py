@@ -1,7 +1,6 @@
 """One side of a comparison, read a few steps at a time and grouped into bundles of shards."""
 
 import functools
-from collections import Counter
 from collections.abc import Container, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -29,7 +28,7 @@ class Place:
     step: int
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Bundle:
     """One tensor or value, as each rank of a replica held it."""
 
@@ -44,6 +43,7 @@ class Bundle:
     is_handoff: bool = False
     entry: Entry = field(init=False)
     """The first shard's."""
+    _by_step: dict[int, list[Stored]] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         if self.shards:
@@ -51,7 +51,7 @@ class Bundle:
 
     @property
     def ranks(self) -> list[int]:
-        return list({shard.rank: None for shard in self.shards})
+        return [self.shards[0].rank] if len(self.shards) == 1 else list({shard.rank: None for shard in self.shards})
 
     @property
     def format(self) -> CaptureFormat:
@@ -60,19 +60,20 @@ class Bundle:
     @property
     def dims(self) -> Dims | None:
         """Raises `InvalidValueError` for dims that were dumped with a mistake in them."""
-        text = self.side.override_for(self.entry.name) or self.entry.dims
+        text = (self.side.overrides and self.side.override_for(self.entry.name)) or self.entry.dims
         return parse_dims(text) if text and self.entry.shape else None
 
     @property
     def topology(self) -> Hashable:
         return self.side.topologies[self.replica]
 
-    @functools.cached_property
+    @property
     def by_step(self) -> dict[int, list[Stored]]:
-        found: dict[int, list[Stored]] = {}
-        for shard in self.shards:
-            found.setdefault(shard.step, []).append(shard)
-        return found
+        if not self._by_step:
+            self._by_step = {}
+            for shard in self.shards:
+                self._by_step.setdefault(shard.step, []).append(shard)
+        return self._by_step
 
     def within(self, step: int, ranks: Container[int] | None = None) -> "Bundle":
         kept = [shard for shard in self.by_step.get(step, ()) if ranks is None or shard.rank in ranks]
@@ -109,19 +110,18 @@ class Side:
         self.unfinished: dict[Replica, list[str]] = {}
         """The weights' gradients that were left out as still accumulating, until a step is read that finishes them."""
         self._skip_keys = options.skip_keys
-        self._overrides, self._renames = options.overrides_of(label), options.renames_of(label)
+        self.overrides, self._renames = options.overrides_of(label), options.renames_of(label)
         self._recent: dict[Place, _Step] = {}
 
     def bundles(self, places: Sequence[Place]) -> tuple[list[Bundle], list[UnreadableError]]:
         """In execution order, for steps of one replica; and an error for each file that cannot be read."""
         errors: list[UnreadableError] = []
         self._recent = {place: self._recent.get(place) or self._read(place, errors) for place in places}
-        shards: dict[Hashable, list[Stored]] = {}
-        tags_of: dict[Hashable, tuple[dict[str, Any], int]] = {}
-        orders: list[list[Hashable]] = []
+        bundles: dict[Hashable, Bundle] = {}
+        orders: list[list[Bundle]] = []
         for place, step in self._recent.items():
             for stored in step.ranks:
-                repeats: Counter[Hashable] = Counter()
+                repeats: dict[Hashable, int] = {}
                 orders.append([])
                 for item in stored:
                     entry, tags = item.entry, self._telling_tags(item)
@@ -129,21 +129,23 @@ class Side:
                         tags = {**tags, "stage": self.stages[place.replica].of_rank[item.rank]}
                     series = entry.alias or entry.name, entry.kind, encoded(tags), entry.call
                     # Two leaves can spell one name, as {"a.b": x, "a": {"b": y}} do. They pair in order.
-                    repeats[variant := (series, entry.layer_id, encoded(entry.tags))] += 1
-                    orders[-1].append(key := (series, repeats[variant]))
-                    shards.setdefault(key, []).append(item)
-                    tags_of[key] = tags, entry.call
+                    variant = series, entry.layer_id, encoded(entry.tags)
+                    repeat = repeats[variant] = repeats.get(variant, 0) + 1
+                    if bundle := bundles.get(key := (series, repeat)):
+                        bundle.shards.append(item)
+                    else:
+                        bundle = bundles[key] = Bundle([item], self, places[0].replica, tags, entry.call, False)
+                    orders[-1].append(bundle)
         whole_ranks = min((step.whole_ranks for step in self._recent.values()), default=0)
         handoffs = set[Stored]().union(*(step.handoffs for step in self._recent.values()))
-
-        def bundle(key: Hashable) -> Bundle:
+        for bundle in bundles.values():
             # A rank that was passed None holds no part of what the others were passed.
-            held = [shard for shard in shards[key] if not shard.entry.is_placeholder] or shards[key]
-            replica = places[0].replica
-            lacks_ranks = max(whole_ranks, len(held) // len(places)) < replica.size and not self.is_rank_by_rank
-            return Bundle(held, self, replica, *tags_of[key], lacks_ranks, held[0] in handoffs)
-
-        return list(map(bundle, merge_orders(orders))), errors
+            if len(bundle.shards) > 1 and (held := [each for each in bundle.shards if not each.entry.is_placeholder]):
+                bundle.shards, bundle.entry = held, held[0].entry
+            ranks = max(whole_ranks, len(bundle.shards) // len(places))
+            bundle.lacks_ranks = ranks < bundle.replica.size and not self.is_rank_by_rank
+            bundle.is_handoff = bundle.shards[0] in handoffs
+        return merge_orders(orders), errors
 
     def _read(self, place: Place, errors: list[UnreadableError]) -> _Step:
         stages, ranks, whole_ranks = self.stages[place.replica], [], 0
@@ -172,7 +174,7 @@ class Side:
         return {**tags, "rank": item.rank} if self.is_rank_by_rank else tags
 
     def _override_for(self, name: str) -> str | None:
-        rule = next((rule for rule in self._overrides if found_in(rule.match, name)), None)
+        rule = next((rule for rule in self.overrides if found_in(rule.match, name)), None)
         if rule:
             self.used_overrides.add(rule.match)
         return rule.dims if rule else None
@@ -193,11 +195,14 @@ def encoded(tags: dict[str, Any] | None) -> bytes:
 
 def merge_orders(orders: Iterable[Sequence[Item]]) -> list[Item]:
     """One order that keeps the first's. An item new to it goes before the next item that it knows."""
+    first, *others = [list(dict.fromkeys(order)) for order in orders] or [[]]
+    if all(order == first for order in others):
+        return first
     before: dict[Item, list[Item]] = {}
     last: list[Item] = []
-    for order in orders:
+    for order in (first, *others):
         new: list[Item] = []
-        for item in dict.fromkeys(order):
+        for item in order:
             if item not in before:
                 new.append(item)
             elif new:

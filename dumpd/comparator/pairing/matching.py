@@ -1,7 +1,8 @@
 """Pairs what the two sides hold of a step, name with name."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 from dumpd.comparator.pairing.bundles import Bundle, encoded, merge_orders
 from dumpd.store.format.records import Entry
@@ -11,48 +12,42 @@ _MAX_CHOICES = 64
 
 
 class Pair:
-    __slots__ = ("all_tensors", "baseline", "bundles", "entry", "target")
+    """One tensor or value as both runs hold it. A run that lacks it has None."""
+
+    __slots__ = ("all_tensors", "baseline", "bundles", "entry", "selected", "target")
 
     def __init__(self, baseline: Bundle | None, target: Bundle | None) -> None:
         self.baseline, self.target = baseline, target
-        self.bundles = [bundle for bundle in (target, baseline) if bundle is not None]
+        self.bundles = list(filter(None, (target, baseline)))
+        """The target's comes first."""
         self.entry: Entry = self.bundles[0].entry
-        self.all_tensors = all(shard.entry.key is not None for bundle in self.bundles for shard in bundle.shards)
+        self.all_tensors, self.selected = True, False
+        for bundle in self.bundles:
+            for shard in bundle.shards:
+                self.all_tensors &= shard.entry.key is not None
+                self.selected |= shard.entry.selected
 
     @property
     def was_dropped(self) -> bool:
         return any(shard.entry.dropped for bundle in self.bundles for shard in bundle.shards)
 
-    @property
-    def selected(self) -> bool:
-        return any(shard.entry.selected for bundle in self.bundles for shard in bundle.shards)
-
 
 def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
     """In execution order. What is left after each way of naming is tried with the next."""
     partners: dict[Bundle, Bundle] = {}
-
-    def pair_by(name: Callable[[Bundle], str], rest: Callable[[Bundle], Hashable]) -> None:
-        def key(bundle: Bundle) -> Hashable:
-            return name(bundle), bundle.call, rest(bundle)
-
+    lefts, rights = baseline[::-1], target
+    for by_tags, name in itertools.product((True, False), NAMINGS):
         waiting: dict[Hashable, list[Bundle]] = defaultdict(list)
-        for bundle in reversed(baseline):
-            if bundle not in partners:
-                waiting[key(bundle)].append(bundle)
-        for bundle in target if waiting else ():
-            if bundle not in partners and (found := waiting.get(key(bundle))):
-                at = next(
-                    (at for at in range(-1, -1 - min(len(found), _MAX_CHOICES), -1) if _fit(found[at], bundle)), 0
-                )
-                if at:
+        for bundle in lefts if rights else ():
+            waiting[name(bundle), bundle.call, encoded(bundle.tags) if by_tags else bundle.is_handoff].append(bundle)
+        for bundle in rights if waiting else ():
+            found = waiting.get((name(bundle), bundle.call, encoded(bundle.tags) if by_tags else bundle.is_handoff), [])
+            for at in range(-1, -1 - min(len(found), _MAX_CHOICES), -1):
+                if _fit(found[at], bundle):
                     partners[bundle] = found.pop(at)
                     partners[partners[bundle]] = bundle
-
-    for name in NAMINGS:
-        pair_by(name, lambda bundle: encoded(bundle.tags))
-    for name in NAMINGS:
-        pair_by(name, lambda bundle: bundle.is_handoff)
+                    break
+        lefts, rights = ([each for each in side if each not in partners] for side in (lefts, rights))
     pairs = {bundle: Pair(partners.get(bundle), bundle) for bundle in target}
     pairs.update({bundle: pairs[partners[bundle]] if bundle in partners else Pair(bundle, None) for bundle in baseline})
     # The fewer the ranks, the less of a side's order is guessed.

@@ -27,10 +27,10 @@ class Stages:
         self._offsets: dict[tuple[int, str], int] = {}
         self._enclosing = {""}
         self._has_global_layer_ids = replica.format.has_global_layer_ids
-        layers: dict[int, _Layers] = {self.of_rank[rank.rank]: _layers_of(rank) for rank in replica.ranks}
+        layers = {self.of_rank[rank.rank]: _layers_of(rank) for rank in replica.ranks if self.count > 1}
         self.split = [layers.get(stage) for stage in range(self.count)] if self.count > 1 else None
         """Equal for two runs that are cut into stages at the same layers."""
-        for container in {container for held in layers.values() for container in held} if self.count > 1 else ():
+        for container in {container for held in layers.values() for container in held}:
             self._enclosing.update(container[: dot.start()] for dot in re.finditer(r"\.", container))
             held = {stage: layers[stage].get(container, set()) for stage in sorted(layers)}
             if _overlap(held.values()) and len(layers) == self.count:
@@ -85,7 +85,8 @@ def _find_stages(replica: Replica) -> tuple[dict[int, int], int]:
         if all(axis in rank.manifest.parallel for rank in ranks):
             return {rank.rank: rank.manifest.parallel[axis][0] for rank in ranks}, ranks[0].manifest.parallel[axis][1]
     found = dict.fromkeys((rank.rank for rank in ranks), 0)
-    if len(ranks) > 1 and replica.format.records_modules:
+    is_tensor_parallel = ranks[0].manifest.parallel.get("tp", (0, 1))[1] == replica.size
+    if len(ranks) > 1 and replica.format.records_modules and not is_tensor_parallel:
         roots = {rank.rank: _root_checksums(rank) for rank in ranks}
         # Ranks that are all given the same activations work side by side.
         is_side_by_side = len({given for given, _ in roots.values()}) == 1 and roots[ranks[0].rank][0]

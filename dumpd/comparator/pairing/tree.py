@@ -28,6 +28,7 @@ class ModuleTree:
         self.weight_shapes = {shape for module in self.modules.values() for shape in module.weights.values()}
         # Pipeline stages may each number their layers from 0.
         self._in_any_layer = {(in_any_layer(path), each.module_class): each for path, each in self.modules.items()}
+        self._affine = {path for path, module in self.modules.items() if self._is_affine(module)}
         self.expert_counts = functools.cache(self._expert_counts)
 
     @functools.cached_property
@@ -44,7 +45,10 @@ class ModuleTree:
 
     def is_affine(self, entry: Entry) -> bool:
         """Whether its module is one operator with weights, such as a linear, an embedding or a norm."""
-        if (info := self.info_of(entry)) is None or self.children.get(info.path):
+        return (info := self.info_of(entry)) is not None and info.path in self._affine
+
+    def _is_affine(self, info: ModuleInfo) -> bool:
+        if self.children.get(info.path):
             return False
         if not self.weight_shapes:  # The capture does not say.
             return True

@@ -15,7 +15,7 @@ from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.weights.judge import judge_weights
 from dumpd.comparator.measure.executors import Executor
 from dumpd.comparator.measure.measurement import Measurement
-from dumpd.comparator.measure.rounds import Progress, measured_rounds
+from dumpd.comparator.measure.rounds import Progress, measured_rounds, part_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Comparison, Config, Record, Status
 from dumpd.comparator.model.regexes import is_whole_of
@@ -104,10 +104,6 @@ def calibrate(
             "Give a second clean run of the same requests, with the same filter."
         )
     return calibration
-
-
-def part_of(progress: Progress, start: float, end: float) -> Progress:
-    return lambda fraction: progress(start + fraction * (end - start))
 
 
 def _context(

@@ -8,7 +8,6 @@ import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from unittest.mock import Mock
 
 import pytest
 
@@ -62,7 +61,6 @@ def test_the_command_and_the_controller_take_a_scheduler(folders, cluster, tmp_p
     remote = run_dumpd(*arguments, "--scheduler", address, cwd=tmp_path)
     counts.append(sum(tasks_run(client)))
     assert (remote.returncode, remote.stdout) == (1, local.stdout)
-    assert "Measuring here" not in remote.stderr
     with Controller(tmp_path, "--scheduler", address) as controller:
         summary = controller.client.compare("stable/c1", "canary/c1")
         records = controller.http.get(f"/compare/{summary.id}/records", params={"status": "passed", "limit": 1000})
@@ -93,20 +91,19 @@ def test_a_worker_is_killed_while_it_holds_batches(folders, run_here):
 
 
 @pytest.mark.parametrize("lost", ["every worker", "the scheduler"])
-def test_the_comparison_ends_here_when_the_cluster_is_lost(folders, run_here, caplog, lost):
-    expected = report_lines(folders)
-    run_here.clear()
+def test_the_comparison_fails_when_the_cluster_is_lost(folders, run_here, monkeypatch, lost):
+    monkeypatch.setattr(cluster_module, "_WORKER_TIMEOUT_SECONDS", 1)
     with dask_cluster(1) as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
         blows = [(lambda: client.cluster.scale(0)) if lost == "every worker" else client.cluster.close]
 
         def strike(fraction):
-            if fraction > 0.3 and blows:
+            if blows:
                 blows.pop()()
-                wait_until(lambda: not executor.workers)
+                wait_until(lambda: not client.cluster.workers)
 
-        assert report_lines(folders, executor, strike) == expected
-    assert run_here
-    assert caplog.text.count("Measuring here what the cluster") == 1
+        with pytest.raises(DumpdError, match=r"The Dask cluster at .* failed: .* leave out --scheduler"):
+            report_lines(folders, executor, strike)
+    assert not run_here
 
 
 def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeypatch):
@@ -119,24 +116,17 @@ def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeyp
         open_executor(cluster[0], [tmp_path])
 
 
-def test_a_worker_that_lacks_the_files_is_reported_and_damage_is_not(folders, cluster, tmp_path, monkeypatch, caplog):
+def test_a_worker_that_lacks_the_files_is_an_error_and_damage_is_a_gap(folders, cluster, tmp_path, monkeypatch):
     for name, folder in zip("ab", folders, strict=True):
         shutil.copytree(folder, tmp_path / name)
     zero_some_bytes(next(tmp_path.glob("b/*rank1/step000001*")))
     monkeypatch.chdir(tmp_path)
-    for parent, warnings in ((tmp_path, 0), (Path("/proc/self/cwd"), 1)):  # The second is elsewhere for a worker.
-        sides = parent / "a", parent / "b"
-        with contextlib.closing(open_executor(cluster[0], [])) as executor:
-            assert report_lines(sides, executor) == report_lines(sides)
-        assert caplog.text.count("a worker failed on") == warnings
-
-
-def test_a_silent_scheduler_is_not_asked_again_at_once(cluster, monkeypatch):
     with contextlib.closing(open_executor(cluster[0], [])) as executor:
-        monkeypatch.setattr(distributed.Client, "nthreads", asked := Mock(side_effect=TimeoutError))
-        monkeypatch.setattr(cluster_module, "_RECOUNT_SECONDS", 0)
-        wait_until(lambda: not executor.workers)
-        assert (executor.workers, asked.call_count) == (0, 1)
+        sides = tmp_path / "a", tmp_path / "b"
+        assert report_lines(sides, executor) == report_lines(sides)
+        elsewhere = Path("/proc/self/cwd")  # It is another folder for a worker.
+        with pytest.raises(DumpdError, match=r"failed on a file that is sound here: .* under the same path"):
+            report_lines((elsewhere / "a", elsewhere / "b"), executor)
 
 
 def test_an_address_that_needs_certificates_ends_with_one_line(folders, cluster):
@@ -147,7 +137,7 @@ def test_an_address_that_needs_certificates_ends_with_one_line(folders, cluster)
 
 @pytest.mark.parametrize("is_listening", [False, True])
 def test_a_scheduler_that_is_not_there(monkeypatch, is_listening):
-    monkeypatch.setattr(cluster_module, "_PATIENCE_SECONDS", 0.5)
+    monkeypatch.setattr(cluster_module, "_TIMEOUT_SECONDS", 0.5)
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if is_listening:  # And silent, as a web server is until it has read a line.

@@ -4,7 +4,9 @@ import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
+
+from msgspec import Struct, structs
 
 from dumpd.comparator.align.layouts.arrangement import misfit, orders, transposed
 from dumpd.comparator.align.layouts.folds import apply_folds
@@ -26,8 +28,9 @@ class ShapeError(UnalignedError):
     """Both sides are there, and no layout gives them one shape."""
 
 
-@dataclass(frozen=True)
-class Padding:
+class Padding(Struct, frozen=True, eq=False, gc=False):
+    """What a layout cuts off a side's shards, because it takes that for padding."""
+
     plan: Plan
     kept: tuple[int, bool]
     """The length that is left, and whether it is that of features: the last of several dimensions."""
@@ -36,8 +39,9 @@ class Padding:
     """No more than it takes to make the shards even."""
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(Struct, frozen=True, eq=False, gc=False):
+    """One way to make the whole tensor from one side's shards."""
+
     copies: tuple[Plan, ...]
     """Each should give the whole tensor. There are several where ranks replicate it."""
     description: str
@@ -48,8 +52,9 @@ class Layout:
     padding: tuple[Padding, ...] = ()
 
 
-@dataclass(frozen=True, eq=False)
-class Alignment:
+class Alignment(Struct, frozen=True, eq=False, gc=False):
+    """A layout for each side, such that both give arrays of one shape."""
+
     baseline: Layout
     target: Layout
     rank_by_rank: bool = False
@@ -125,7 +130,8 @@ def arranged(layout: Layout, shape: Shape, order: Shape | None = None) -> Layout
     if order is None and shape_of(layout.copies[0]) == shape:
         return layout
     words = layout.description + (f"; transposed to {list(order)}" if order else "")
-    return replace(layout, copies=tuple(Arrange(copy, shape, order) for copy in layout.copies), description=words)
+    copies = tuple(Arrange(copy, shape, order) for copy in layout.copies)
+    return structs.replace(layout, copies=copies, description=words)
 
 
 def no_layout(baseline: Bundle, target: Bundle) -> ShapeError:

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import Struct
+from msgspec.structs import replace
 
 from dumpd.store.format.dtypes import BFLOAT16_BITS, Array, is_exact
 from dumpd.store.readers.interface import Stored
@@ -17,21 +18,22 @@ Slices = tuple[tuple[int, int, int], ...]
 """Runs of (part, start, stop), in the order in which they make the whole."""
 
 
-@dataclass(frozen=True, eq=False)
-class Join:
+class Join(Struct, frozen=True, eq=False, gc=False):
+    """Concatenates its parts along one dimension."""
+
     parts: tuple["Plan", ...]
     dim: int
     slices: Slices | None = None
     """None for each part whole, in turn."""
 
 
-@dataclass(frozen=True, eq=False)
-class Sum:
+class Sum(Struct, frozen=True, eq=False, gc=False):
+    """Adds up partial sums."""
+
     parts: tuple["Plan", ...]
 
 
-@dataclass(frozen=True, eq=False)
-class Arrange:
+class Arrange(Struct, frozen=True, eq=False, gc=False):
     """Transposes, and then reshapes."""
 
     part: "Plan"
@@ -39,8 +41,7 @@ class Arrange:
     order: Shape | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Rows:
+class Rows(Struct, frozen=True, eq=False, gc=False):
     """Picks tokens. They become the first dimension, and the dimensions that indexed them go."""
 
     part: "Plan"
@@ -51,6 +52,7 @@ class Rows:
 
 Plan = Stored | Join | Sum | Arrange | Rows
 _Read = Callable[[Stored], Array]
+_Add = Callable[[list[Array]], Array]
 
 
 def shape_of(plan: Plan) -> Shape:
@@ -74,15 +76,30 @@ def shards_of(plan: Plan) -> Iterator[Stored]:
     if isinstance(plan, Stored):
         yield plan
     else:
-        for part in plan.parts if isinstance(plan, Join | Sum) else (plan.part,):
+        for part in plan.parts if isinstance(plan, (Join, Sum)) else (plan.part,):
             yield from shards_of(part)
+
+
+def first_shard(plan: Plan) -> Stored:
+    while not isinstance(plan, Stored):
+        plan = plan.parts[0] if isinstance(plan, (Join, Sum)) else plan.part
+    return plan
+
+
+def over_shards(plan: Plan, shards: Mapping[Stored, Stored]) -> Plan:
+    """The same plan, with each shard replaced by the one that `shards` gives for it."""
+    if isinstance(plan, Stored):
+        return shards[plan]
+    if isinstance(plan, (Join, Sum)):
+        return replace(plan, parts=tuple([over_shards(part, shards) for part in plan.parts]))
+    return replace(plan, part=over_shards(plan.part, shards))
 
 
 def content_of(plan: Plan) -> Hashable:
     """Equal for plans of one form that take the same from shards which are equal bit for bit."""
     if isinstance(plan, Stored):
         return plan.entry.checksum, plan.entry.dtype, plan.entry.shape
-    if isinstance(plan, Join | Sum):
+    if isinstance(plan, (Join, Sum)):
         return tuple(map(content_of, plan.parts)), plan.slices if isinstance(plan, Join) else None
     return content_of(plan.part)
 
@@ -151,33 +168,30 @@ def joined(parts: list[Array], dim: int, slices: Slices | None) -> Array:
     return parts[0] if len(parts) == 1 else np.concatenate(parts, dim)
 
 
-def _run(plan: Plan, read: _Read, add: Callable[[list[Array]], Array]) -> Array:
-    def whole(plan: Plan) -> Array:
-        if isinstance(plan, Stored):
-            return read(plan)
-        if isinstance(plan, Arrange):
-            array = whole(plan.part)
-            return (array if plan.order is None else array.transpose(plan.order)).reshape(plan.shape)
-        if isinstance(plan, Rows):
-            rows = picked(plan.part, plan.picks)
-            if plan.keys is None:
-                return rows
-            keys = plan.keys.reshape(len(rows), *[1] * (rows.ndim - 2), -1)
-            return np.take_along_axis(rows, keys, -1)
-        parts = [whole(part) for part in plan.parts]
-        return joined(parts, plan.dim, plan.slices) if isinstance(plan, Join) else add(parts)
+def _run(plan: Plan, read: _Read, add: _Add) -> Array:
+    if isinstance(plan, Stored):
+        return read(plan)
+    if isinstance(plan, Arrange):
+        array = _run(plan.part, read, add)
+        return (array if plan.order is None else array.transpose(plan.order)).reshape(plan.shape)
+    if isinstance(plan, Rows):
+        rows = _picked(plan.part, plan.picks, read, add)
+        if plan.keys is None:
+            return rows
+        return np.take_along_axis(rows, plan.keys.reshape(len(rows), *[1] * (rows.ndim - 2), -1), -1)
+    parts = [_run(part, read, add) for part in plan.parts]
+    return joined(parts, plan.dim, plan.slices) if isinstance(plan, Join) else add(parts)
 
-    def picked(plan: Plan, picks: Mapping[int, Array]) -> Array:
-        # Picking from each shard spares assembling a long prefill again for every decoded token.
-        if isinstance(plan, Sum):
-            return add([picked(part, picks) for part in plan.parts])
-        if isinstance(plan, Join) and plan.dim not in picks:
-            dim = 1 + plan.dim - sum(other < plan.dim for other in picks)
-            return joined([picked(part, picks) for part in plan.parts], dim, plan.slices)
-        array = whole(plan)
-        return array.transpose(*picks, *(dim for dim in range(array.ndim) if dim not in picks))[tuple(picks.values())]
 
-    return whole(plan)
+def _picked(plan: Plan, picks: Mapping[int, Array], read: _Read, add: _Add) -> Array:
+    """Picks the rows from each shard, so that a long prefill is not assembled again for every decoded token."""
+    if isinstance(plan, Sum):
+        return add([_picked(part, picks, read, add) for part in plan.parts])
+    if isinstance(plan, Join) and plan.dim not in picks:
+        dim = 1 + plan.dim - sum(other < plan.dim for other in picks)
+        return joined([_picked(part, picks, read, add) for part in plan.parts], dim, plan.slices)
+    array = _run(plan, read, add)
+    return array.transpose(*picks, *[dim for dim in range(array.ndim) if dim not in picks])[tuple(picks.values())]
 
 
 def _add_wide(parts: list[Array]) -> Array:

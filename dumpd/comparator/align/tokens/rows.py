@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
+from msgspec import structs
 
 from dumpd.comparator.align.layouts.alignment import MAX_TRIED, Alignment, Layout, arranged, layout_of, mesh_for
 from dumpd.comparator.align.layouts.arrangement import misfit, orders, squeezed, transposed
@@ -179,7 +180,8 @@ def _alignment(
         for side, reading in enumerate(readings):
             picks = {dim: index[kept] for dim, index in zip(reading.view.dims, indices[side], strict=True)}
             layout = layout_of(reading.mesh, reading.recipe, reading.bundle)
-            parts[side].append(replace(layout, copies=tuple(Rows(copy, picks, keys[side]) for copy in layout.copies)))
+            copies = tuple(Rows(copy, picks, keys[side]) for copy in layout.copies)
+            parts[side].append(structs.replace(layout, copies=copies))
     if not numbers:
         return None
     left, right = (_stacked(layouts) for layouts in parts)
@@ -213,7 +215,7 @@ def _stacked(layouts: list[Layout]) -> Layout:
 
     count = max(len(layout.copies) for layout in layouts)
     copies = [Join(tuple(rows(layout, copy) for layout in layouts), 0) for copy in range(count)]
-    return replace(
+    return structs.replace(
         first,
         copies=first.copies if len(layouts) == 1 else tuple(copies),
         description=f"{first.description}; rows of paired tokens",
