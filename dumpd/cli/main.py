@@ -12,7 +12,7 @@ from dumpd.cli import browse, compare, control, demo, diagnose, export, replay, 
 from dumpd.cli.sglang import ListFlagsCommand
 from dumpd.core.errors import DumpdError
 from dumpd.core.wording import without_token
-from dumpd.engines.startup import ATTACH_VARIABLE
+from dumpd.engines.opt_in import ATTACH_VARIABLE
 from dumpd_client import DumpClientError, __version__
 
 ERROR = 2

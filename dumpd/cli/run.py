@@ -14,7 +14,7 @@ from dumpd.cli.flags import flag
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import printable
-from dumpd.engines.startup import ATTACH_VARIABLE, PATCHES_VARIABLE
+from dumpd.engines.opt_in import ATTACH_VARIABLE, PATCHES_VARIABLE
 from dumpd.protocol.names import check_agent_address, check_name
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126

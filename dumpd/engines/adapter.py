@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from dumpd.agent.runtime import adapters
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.engines.imports import when_imported
-from dumpd.engines.startup import is_asked_for
+from dumpd.engines.opt_in import is_asked_for
 
 if TYPE_CHECKING:
     from torch import nn
@@ -96,14 +96,14 @@ class Adapter:
         if is_asked_for():
             from dumpd.engines import discovery
 
-            discovery.stand_down()
+            discovery.stop_searching()
 
     def attach(self, model: "nn.Module") -> None:
         """If dumpd is asked for. From then on only `step` begins a step, and other calls are warm-ups."""
         if is_asked_for():
             from dumpd.engines import discovery
 
-            discovery.stand_down()
+            discovery.stop_searching()
             discovery.attach(model, only_engine_steps=True)
 
     @contextlib.contextmanager
@@ -145,6 +145,10 @@ class Adapter:
                 tracker.only_engine_steps = False
         if (discovery := sys.modules.get("dumpd.engines.discovery")) is not None and self.attaches_itself:
             discovery.resume()
+
+
+if TYPE_CHECKING:
+    _implements: type[adapters.EngineAdapter] = Adapter
 
 
 def _trackers_of(model: "nn.Module") -> list["Tracker"]:

@@ -16,7 +16,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent.runtime import adapters, torch_private
-from dumpd.engines.startup import is_asked_for
+from dumpd.engines.opt_in import is_asked_for
 
 _SETTLED_CALLS = 16
 """After this many calls of models, with the chosen one running, the watch ends until another module is built."""
@@ -96,7 +96,7 @@ def watch() -> None:
     _set_watch()
 
 
-def stand_down() -> None:
+def stop_searching() -> None:
     _search.is_wanted = False
     _set_watch()
 

@@ -8,15 +8,9 @@ from types import ModuleType
 
 from dumpd.agent import BUILT_IN_ADAPTERS
 from dumpd.engines.imports import when_imported
-
-ATTACH_VARIABLE = "DUMPD_ATTACH"
-PATCHES_VARIABLE = "DUMPD_PATCHES"
+from dumpd.engines.opt_in import PATCHES_VARIABLE, is_asked_for
 
 _done: set[str] = set()
-
-
-def is_asked_for() -> bool:
-    return os.environ.get(ATTACH_VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def start_if_asked() -> None:

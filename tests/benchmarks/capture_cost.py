@@ -50,8 +50,8 @@ class Row(NamedTuple):
 ROWS = (
     Row("Attached and off, 1 token", 1, None, 1.01, 11, 8),
     Row("One layer, 1 token", 1, "layer_id == 15", 1.05, 11, 8),
-    Row("Every module, 1 token", 1, "", 1.4, 7, 8),
-    Row("Every module, 128 tokens", 128, "", 1.25, 7, 3),
+    Row("Every module, 1 token", 1, "", 1.3, 7, 8),
+    Row("Every module, 128 tokens", 128, "", 1.2, 7, 3),
 )
 CLOCKS = {"wall": time.perf_counter, "serving thread": time.thread_time, "all threads": time.process_time}
 
@@ -86,15 +86,16 @@ class Contenders:
         yield lambda: None
 
     @contextlib.contextmanager
-    def dumpd(self):
+    def dumpd(self, **settings):
         client, job = self._controller.client, self._controller.attach(self._model)
         if self._filter is None:
             yield lambda: None
         else:
-            with client.capture(job=job, filter=self._filter) as capture:
+            with client.capture(job=job, filter=self._filter, **settings) as capture:
                 yield lambda: None
             assert (capture.status, capture.steps, capture.dropped) == ("complete", self._steps, 0), capture
-            self.bytes_a_step["dumpd"] = bytes_under(self._controller.folder / capture.id) / self._steps
+            if not settings.get("fingerprints", True):
+                self.bytes_a_step["dumpd"] = bytes_under(self._controller.folder / capture.id) / self._steps
             client.delete_capture(capture.id)
         self._controller.detach_all()
 
@@ -141,10 +142,16 @@ class Contenders:
 def measure(row, controller, model):
     """Each turn is divided by the mean of the bare model's turns just before and after it."""
     contenders = Contenders(controller, model, prompt(row.tokens).to(model.device), row.filter)
-    turns = {"dumpd": contenders.dumpd, "plain copy": contenders.plain_copy, "SGLang": contenders.sglang}
+    # A capture reads the weights once, beside its first steps. A turn is shorter than that, so it is timed apart.
+    turns = {
+        "dumpd": functools.partial(contenders.dumpd, fingerprints=False),
+        "dumpd while it reads the weights": contenders.dumpd,
+        "plain copy": contenders.plain_copy,
+        "SGLang": contenders.sglang,
+    }
     if row.filter is None:
         turns["bare again"] = contenders.bare  # Its spread is the noise of the method.
-        del turns["plain copy"]
+        del turns["plain copy"], turns["dumpd while it reads the weights"]
     if row.tokens > 1:
         turns["copy and write"] = contenders.copy_and_write
     if NO_SGLANG:

@@ -123,7 +123,7 @@ def _rows_named(indices: dict[int, Tensor], axis: int) -> Any:
 
 
 def _values(index: Tensor) -> Any:
-    if not index.is_cpu or index.dtype is torch.uint8:
+    if not snapshot.is_on_host(index) or index.dtype is torch.uint8:
         return None
     with torch_private.unobserved():
         dense = index.contiguous()

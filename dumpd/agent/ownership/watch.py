@@ -16,6 +16,7 @@ from dumpd.agent.ownership.origins import Origins
 from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
+from dumpd.agent.staging.snapshot import is_on_host
 
 _OF_EXPERTS = re.compile(r"moe|expert")
 _MAX_LITERAL = 1024
@@ -46,7 +47,7 @@ class Watch(dispatch.QuietMode):
     def begin(self, foreign: Flags, known_values: list[Tensor]) -> None:
         """A tensor that equals one of `known_values` is in the tokens' order, however the model came by it."""
         self.origins.begin()
-        self._tokens, self._known_values = foreign, [each for each in known_values if each.is_cpu]
+        self._tokens, self._known_values = foreign, [each for each in known_values if is_on_host(each)]
 
     def end(self) -> None:
         self._known_values, self.fresh, self.origins = [], FreshMemory(), Origins(self._tables)
@@ -141,7 +142,7 @@ class Watch(dispatch.QuietMode):
 
     def _is_literal(self, tensor: Tensor) -> bool:
         """Whether `torch.tensor` made it of one number, as an operator takes, or of the model's configuration."""
-        if tensor.numel() == 1 or not tensor.is_cpu or tensor.numel() > _MAX_LITERAL:
+        if tensor.numel() == 1 or not is_on_host(tensor) or tensor.numel() > _MAX_LITERAL:
             return tensor.numel() == 1
         known = [each for each in self._vocabulary if type(each) in (int, float) and abs(each) < 2**63]  # type: ignore[arg-type]
         with torch_private.unobserved():
@@ -152,7 +153,7 @@ class Watch(dispatch.QuietMode):
         return None if axis is None or self._tokens is None else Marks(self._tokens, axis)
 
     def _is_known(self, tensor: Tensor) -> bool:
-        if not tensor.is_cpu or self._tokens is None or tensor.numel() != len(self._tokens):
+        if not is_on_host(tensor) or self._tokens is None or tensor.numel() != len(self._tokens):
             return False
         with torch_private.unobserved():
             alike = (each for each in self._known_values if each.numel() == tensor.numel())

@@ -6,18 +6,45 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from importlib import metadata
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from dumpd.agent import BUILT_IN_ADAPTERS
 
 if TYPE_CHECKING:
-    from dumpd.engines.adapter import Adapter
+    from torch import nn
 
 ENTRY_POINT_GROUP = "dumpd.engines"
 
 Answer = TypeVar("Answer")
+
+
+class EngineAdapter(Protocol):
+    """What the agent asks of an engine. `dumpd.engines.Adapter` implements it, and documents each member."""
+
+    package: str
+    fits: bool
+    names_requests: bool
+    attaches_itself: bool
+
+    def install(self) -> None: ...
+
+    def parallel(self, model: "nn.Module | None") -> Mapping[str, tuple[int, int]] | None: ...
+
+    def part_of_world(self) -> str | None: ...
+
+    def layer_number(self, layer: "nn.Module") -> int | None: ...
+
+    def is_compiled(self, module: "nn.Module") -> bool | None: ...
+
+    def is_idle(self) -> bool | None: ...
+
+    def guarded(self) -> AbstractContextManager[None]: ...
+
+    def give_up(self, reason: str) -> None: ...
+
 
 logger = logging.getLogger("dumpd")
 notices: list[str] = []
@@ -25,7 +52,7 @@ notices: list[str] = []
 waiting_patches: Callable[[], list[str]] = list
 
 _lock = threading.RLock()
-_loaded: dict[str, "Adapter | None"] = {}
+_loaded: dict[str, EngineAdapter | None] = {}
 
 
 def notify(notice: str) -> None:
@@ -49,7 +76,7 @@ def known() -> dict[str, str]:
     return added | {package: path for package, path in BUILT_IN_ADAPTERS.items() if package not in added}
 
 
-def load(package: str) -> "Adapter | None":
+def load(package: str) -> EngineAdapter | None:
     with _lock:
         if package not in _loaded:
             _loaded[package] = None
@@ -64,12 +91,12 @@ def load(package: str) -> "Adapter | None":
         return _loaded[package]
 
 
-def active() -> list["Adapter"]:
+def active() -> list[EngineAdapter]:
     adapters = [load(package) for package in known() if package in sys.modules]
     return [adapter for adapter in adapters if adapter is not None and adapter.fits]
 
 
-def ask(question: Callable[["Adapter"], Answer | None], among: list["Adapter"] | None = None) -> Answer | None:
+def ask(question: Callable[[EngineAdapter], Answer | None], among: list[EngineAdapter] | None = None) -> Answer | None:
     """The first answer that is not None."""
     for adapter in active() if among is None else among:
         with adapter.guarded():

@@ -8,7 +8,7 @@ from dumpd.agent.session.source import Source
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.source import CompiledCalls
 from dumpd.agent.sources.cuda_graphs import GraphReplaySource
-from dumpd.agent.sources.dump import DumpSource
+from dumpd.agent.sources.dump import DumpSource, dump
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource
@@ -24,7 +24,7 @@ def track(
     if model is not None:
         RootCalls(tracker).install(model)
         if compiled:
-            CompiledCalls(tracker).install(model)
+            CompiledCalls(tracker).install(model, dump)
     return tracker
 
 

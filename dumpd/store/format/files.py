@@ -70,12 +70,23 @@ def write_atomically(path: Path, chunks: Iterable[bytes | memoryview]) -> None:
     """The file appears whole under its name, or not at all."""
     partial = partial_path(path)
     try:
-        with open(partial, "wb", buffering=_BUFFER_BYTES, opener=private_opener) as file:
-            file.writelines(chunks)
+        with open(partial, "wb", buffering=0, opener=private_opener) as file:
+            _write_all(file.fileno(), list(chunks))
         partial.replace(path)
     except BaseException:
         partial.unlink(missing_ok=True)
         raise
+
+
+def _write_all(descriptor: int, chunks: list[bytes | memoryview]) -> None:
+    """A buffered file would first copy the chunks while it holds the GIL, and so hold up the served model."""
+    at, most = 0, os.sysconf("SC_IOV_MAX")
+    while at < len(chunks):
+        written = os.writev(descriptor, chunks[at : at + most])
+        while at < len(chunks) and written >= (size := len(chunks[at])):
+            at, written = at + 1, written - size
+        if written:
+            chunks[at] = memoryview(chunks[at])[written:]
 
 
 def write_versioned(path: Path, record: Manifest | CaptureManifest) -> None:

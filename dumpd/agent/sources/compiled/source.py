@@ -12,7 +12,6 @@ from dumpd.agent.runtime.sites import find_sites
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.taps import Arguments, Tap, define_operator
-from dumpd.agent.sources.dump import dump
 from dumpd.agent.sources.modules.observers import CallObserver
 from dumpd.agent.sources.modules.source import ModuleSource
 
@@ -37,7 +36,8 @@ class CompiledCalls:
         self._tracker = tracker
         self._thread = _PerThread()
 
-    def install(self, model: nn.Module) -> None:
+    def install(self, model: nn.Module, dump: Callable[..., None]) -> None:
+        """`dump` is called for each `dumpd.dump` in a graph, when that graph runs."""
         define_operator(dump)
         self._tracker.is_tapped = True
         for site in find_sites(model, sees_compiled=True):
