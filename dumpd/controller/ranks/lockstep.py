@@ -37,7 +37,7 @@ def is_undecided(ranks: list[Rank]) -> bool:
 
 
 def counter_fault(ranks: list[Rank], steps_before: dict[str, int]) -> str | None:
-    """`steps_before` holds each rank's counter from a roll call that ended before the latest began."""
+    """`steps_before` holds each rank's counter from a `Hub.sync` that ended before the latest one began."""
     steps = [rank.status.step for rank in ranks]
     differ_at_rest = len(set(steps)) > 1 and _quiet(ranks) >= IDLE_SECONDS
     if differ_at_rest or max(steps_before[rank.boot_id] for rank in ranks) > min(steps) + _PIPELINE_DEPTH:
