@@ -1,6 +1,10 @@
-"""The part of dumpd that runs inside the model's process."""
+"""The part of dumpd that runs inside the model's process.
 
-# Here, and as text, since every Python process under `dumpd run` reads it and must not import them.
+A tensor goes from `sources` through `session`, `ownership` and `staging` to `output`. `control` starts a capture,
+`planning` works out what it keeps, and `runtime` holds what they all need of torch.
+"""
+
+# Every Python process under `dumpd run` reads this table. It holds paths, so that reading it imports no adapter.
 BUILT_IN_ADAPTERS = {
     "vllm": "dumpd.engines.vllm:VllmAdapter",
     "sglang": "dumpd.engines.sglang:SglangAdapter",

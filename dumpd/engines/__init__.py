@@ -11,7 +11,7 @@ __all__ = ["Adapter", "EngineStep", "Packing"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, since every Python process under `dumpd run` imports this package."""
+    """Imports each name on first use, since every Python process under `dumpd run` imports this package."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module("dumpd.engines.adapter" if name == "Adapter" else "dumpd.agent.runtime.packing"), name)

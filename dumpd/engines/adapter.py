@@ -1,4 +1,4 @@
-"""The interface behind which each engine's particulars lie. It imports torch only when a model is at hand."""
+"""The base class of the adapters, which hide each engine's particulars. It imports torch only once there is a model."""
 
 import contextlib
 import functools
@@ -19,42 +19,50 @@ if TYPE_CHECKING:
     from dumpd.agent.session.tracker import Tracker
 
 Hook = Generator[Mapping[str, Any] | None, Any, Any]
-"""Runs up to its `yield` before the call, and may yield keyword arguments to set. It is then sent the result, and may
-return another."""
+"""A generator that runs up to its `yield` before the call, and may yield keyword arguments to set.
+
+It is then sent the call's result, and may return another.
+"""
 
 
 class Adapter:
-    """Override the first group of methods, and call the second. No error of an adapter reaches its engine."""
+    """Tells dumpd about one engine's models, steps and requests. No error of an adapter reaches its engine.
+
+    Override the methods from `install` to `is_idle`, and call the others.
+    """
 
     names_requests = False
     attaches_itself = False
-    """Whether it says which model to attach to, so that coming upon one by chance shows that it does not fit."""
+    """Whether it says which model to attach to.
+
+    If dumpd then finds the engine's model by searching, the adapter does not fit this version of the engine.
+    """
 
     def __init__(self, package: str) -> None:
         self.package = package
         self.fits = True
 
     def install(self) -> None:
-        """Called once, when the engine's package has been imported. Its submodules may not have been."""
+        """Is called once, when the engine's package has been imported. Its submodules may not have been."""
 
     def parallel(self, model: "nn.Module | None") -> Mapping[str, tuple[int, int]] | None:
-        """This rank's index and the size along each axis, if the engine has set them up."""
+        """Gives this rank's index and the size along each axis, if the engine has set them up."""
         return None
 
     def part_of_world(self) -> str | None:
-        """A name for this rank's replica, where one process group holds several that step apart."""
+        """Names this rank's replica, where one process group holds several replicas that step independently."""
         return None
 
     def layer_number(self, layer: "nn.Module") -> int | None:
-        """From 0 and across pipeline stages, where each stage numbers its own."""
+        """Gives a layer's index in the whole model, from 0, where each pipeline stage numbers its own layers."""
         return None
 
     def is_compiled(self, module: "nn.Module") -> bool | None:
-        """True where the engine has its own way to compile a module."""
+        """Returns True for a module that the engine compiles in a way of its own."""
         return None
 
     def is_idle(self) -> bool | None:
-        """Whether the engine has no request in hand, where its stack cannot show that. Asked from another thread."""
+        """Whether the engine has no request in hand, where its stack cannot show that. Another thread asks this."""
         return None
 
     def after_import(self, module_name: str, prepare: Callable[[ModuleType], None]) -> None:
@@ -99,7 +107,10 @@ class Adapter:
             discovery.stop_searching()
 
     def attach(self, model: "nn.Module") -> None:
-        """If dumpd is asked for. From then on only `step` begins a step, and other calls are warm-ups."""
+        """Attaches to the model, if dumpd is asked for.
+
+        From then on only `step` begins a step, and other calls of the model are warm-ups.
+        """
         if is_asked_for():
             from dumpd.engines import discovery
 
@@ -108,7 +119,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def step(self, model: "nn.Module", described: EngineStep) -> Iterator[bool]:
-        """Around one forward pass. Gives whether the engine must run it without compiled code or graphs."""
+        """Wraps one forward pass. It gives whether the engine must run that pass without compiled code or graphs."""
         entered = [tracker for tracker in _trackers_of(model) if tracker.enter_pass(described)]
         try:
             yield any(tracker.eager.is_on for tracker in entered)
@@ -118,7 +129,7 @@ class Adapter:
 
     @contextlib.contextmanager
     def warm_up(self, model: "nn.Module") -> Iterator[None]:
-        """Around forward passes that are no steps."""
+        """Wraps forward passes that are not steps."""
         with contextlib.ExitStack() as muted:
             for tracker in _trackers_of(model):
                 muted.enter_context(tracker.warm_up())

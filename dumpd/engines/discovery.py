@@ -21,9 +21,10 @@ from dumpd.engines.opt_in import is_asked_for
 _SETTLED_CALLS = 16
 """After this many calls of models, with the chosen one running, the watch ends until another module is built."""
 _WATCHES = 8
-"""A model that builds modules in its forward pass would start the watch again for ever."""
+"""The watch starts this many times at most, since a model may build modules in every forward pass."""
 _CALLS_TO_TAKE_OVER = 3
-"""From a chosen model that has never run. One call may be an encoder's, ahead of the whole."""
+"""A model replaces a chosen one that has never run after this many calls. A single call is not enough, since it may be
+an encoder's, ahead of the whole model."""
 
 _plain = {"__call__": nn.Module.__call__, "train": nn.Module.train}
 
@@ -37,7 +38,7 @@ class _Search:
         self.watches_left = _WATCHES
         self.chosen: weakref.ref[nn.Module] | None = None
         self.has_run = False
-        # By id, since a module need not be hashable.
+        # These go by id, since a module need not be hashable.
         self.calls: dict[int, int] = {}
         self.of_other_classes: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
@@ -109,7 +110,7 @@ def resume() -> None:
 
 
 def attach(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
-    """False if the program has attached by itself."""
+    """Attaches to the model. Returns False if the program has called `attach` itself."""
     from dumpd.agent.control.agent import attach_found
 
     return attach_found(model, only_engine_steps=only_engine_steps)
@@ -117,10 +118,11 @@ def attach(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
 
 def _set_watch(*, is_paused: bool = False) -> None:
     is_on = _search.is_wanted and _search.calls_left > 0 and not is_paused and is_asked_for()
-    _search.is_watching = is_on  # A library that has wrapped the watcher keeps calling it.
+    # The watcher checks this flag, since a library that has wrapped it keeps calling it after it is removed.
+    _search.is_watching = is_on
     for name, watcher in (("__call__", _watched_call), ("train", _watched_train)):
         now, wanted = (_plain[name], watcher) if is_on else (watcher, _plain[name])
-        if vars(nn.Module)[name] is now:  # Otherwise it is as wanted, or a tracer has patched it for a while.
+        if vars(nn.Module)[name] is now:  # Otherwise it is already as wanted, or a tracer has patched it for a while.
             setattr(nn.Module, name, wanted)
 
 
@@ -141,7 +143,7 @@ def _watched_call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if _is_a_transform(self):
         return _plain["__call__"](self, *args, **kwargs)
     _consider(_outermost_running(self, sys._getframe(1)), is_called=True)
-    # So the model runs, and is compiled, just as it would without dumpd.
+    # The watch pauses, so that the model runs and is compiled just as it would be without dumpd.
     _set_watch(is_paused=True)
     try:
         return _plain["__call__"](self, *args, **kwargs)
@@ -167,7 +169,7 @@ def _on_new_module(parent: nn.Module, name: str, child: nn.Module | None) -> Non
 
 
 def _outermost_running(module: nn.Module, frame: FrameType | None) -> nn.Module:
-    """An engine may call its root's `forward` directly, which only the stack shows."""
+    """Finds the outermost module on the stack, since an engine may call its root's `forward` directly."""
     while frame is not None:
         if frame.f_code.co_name == "forward" and isinstance(owner := frame.f_locals.get("self"), nn.Module):
             module = owner
@@ -189,12 +191,15 @@ def _wanted_class() -> str | None:
 
 
 def _weights(model: nn.Module) -> Iterator[nn.Parameter]:
-    """A model may have given the name `parameters` another meaning."""
+    """Lists the weights without calling `parameters`, a name that a model may have given another meaning."""
     return (weight for _, weight in nn.Module.named_parameters(model))
 
 
 def _is_a_transform(module: nn.Module) -> bool:
-    """It has no weights and is no model. A data loader calls it without end, so this must be quick."""
+    """Whether the module has no weights, and so is no model.
+
+    A data loader calls such modules constantly, so this must be quick.
+    """
     try:
         wanted = _wanted_class()
         is_asked = wanted and any(_is_of_class(each, wanted) for each in module.modules())
@@ -217,7 +222,10 @@ def _unwrapped(model: nn.Module) -> nn.Module:
 
 
 def _merely_wraps(model: nn.Module, inner: nn.Module) -> bool:
-    """As DDP does. A compiled wrapper hides the calls of what it wraps, so it has to take its place."""
+    """Whether `model` only wraps `inner`, as DDP does.
+
+    A compiled wrapper does not count, since it hides the calls of what it wraps.
+    """
     wrapped = None if torch_private.is_compiled(model) else torch_private.wrapped_module(model)
     return wrapped is not None and (wrapped is inner or _merely_wraps(wrapped, inner))
 

@@ -21,7 +21,7 @@ def current_captures() -> list[RankCapture]:
 
 
 def layer_tag() -> dict[str, int]:
-    """Read from the call stack, since the filter may have left the layer itself unintercepted."""
+    """Gives the tag `layer_id`. It reads the call stack, since the filter may have left the layer itself unhooked."""
     if not (captures := current_captures()) or "layer_id" in (current_tags() or {}):
         return {}
     known = [_layers_of(capture) for capture in captures]
@@ -37,7 +37,7 @@ def layer_tag() -> dict[str, int]:
 
 
 def _layers_of(capture: RankCapture) -> dict[int, int]:
-    """Each module's `layer_id`, by the module's `id`."""
+    """Maps each module's `id` to its `layer_id`."""
     if capture not in _layers:
         sites = find_sites(root.module) if (root := capture.root) else []
         _layers[capture] = {id(site.module): site.info.layer_id for site in sites if site.info.layer_id is not None}

@@ -18,7 +18,10 @@ _waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 def when_imported(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """At once if the module is loaded. What the callback raises, the import raises."""
+    """Calls back once the module has been imported, or at once if it has been.
+
+    The import raises whatever the callback raises.
+    """
     module = sys.modules.get(name)
     if module is not None and not _is_still_running(module):
         callback(module)
@@ -35,7 +38,7 @@ def _is_still_running(module: ModuleType) -> bool:
 
 
 def _notice_its_end(name: str, module: ModuleType) -> None:
-    """For a module whose own imports have led here. Python clears a flag on its spec when it has run."""
+    """Waits for a module that is still being imported. Python clears a flag on its spec when it has run."""
     spec: Any = module.__spec__
     plain: Any = type(spec)
 
@@ -49,7 +52,7 @@ def _notice_its_end(name: str, module: ModuleType) -> None:
 
 
 def _finished(name: str) -> None:
-    if name in sys.modules:  # Not if its import failed.
+    if name in sys.modules:  # A module whose import failed has been removed.
         for callback in _waiting.pop(name, ()):
             callback(sys.modules[name])
 
@@ -59,7 +62,7 @@ class _Finder:
     def find_spec(name: str, path: Sequence[str] | None, target: ModuleType | None = None, /) -> ModuleSpec | None:
         if name not in _waiting:
             return None
-        # Only the later ones, since an earlier finder of this very kind would ask this one again.
+        # Only later finders are asked, since an earlier one that works like this one would ask this one again.
         for finder in sys.meta_path[sys.meta_path.index(_Finder) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)) is not None:
                 if hasattr(spec.loader, "exec_module"):

@@ -1,4 +1,4 @@
-"""Megatron-Core. Its steps are plain calls of the model, whose arguments hold the ids and the packed bounds."""
+"""The adapter for Megatron-Core."""
 
 import sys
 from collections.abc import Mapping
@@ -16,6 +16,11 @@ _AXES = {
 
 
 class MegatronAdapter(Adapter):
+    """Reads the parallel axes and the layers' numbers.
+
+    Megatron's steps are plain calls of the model, whose arguments hold the token ids and the packed bounds.
+    """
+
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         state = sys.modules.get("megatron.core.parallel_state")
         if state is None or not state.model_parallel_is_initialized():

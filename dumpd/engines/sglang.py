@@ -1,4 +1,4 @@
-"""SGLang's model runner."""
+"""The adapter for SGLang."""
 
 import contextlib
 import sys
@@ -18,6 +18,8 @@ _IDLE_SECONDS = 2.0
 
 
 class SglangAdapter(Adapter):
+    """Attaches to the model runner's model, and describes each batch that it runs."""
+
     names_requests = attaches_itself = True
 
     def __init__(self, package: str) -> None:
@@ -51,7 +53,7 @@ class SglangAdapter(Adapter):
             return
         self.expect_model()
         yield None
-        # Read here, since SGLang overrides them for a while around a draft model's work.
+        # The axes are read here, since SGLang overrides them for a while around a draft model's work.
         context = sys.modules["sglang.srt.runtime_context"].get_parallel()
         self._axes = {axis: (getattr(context, f"{axis}_rank"), getattr(context, f"{axis}_size")) for axis in _AXES}
         self.attach(runner.model)
@@ -62,7 +64,7 @@ class SglangAdapter(Adapter):
         is_alone = not self._axes or self._axes["attn_dp"][1] == 1
         if runner.is_draft_worker or (is_alone and requests and all(rid.startswith(_HEALTH_CHECK) for rid in requests)):
             return
-        lengths = _lengths(forward_batch, len(requests))  # Before the runner pads the batch.
+        lengths = _lengths(forward_batch, len(requests))  # This must come before the runner pads the batch.
         # Beam search appends a row for each further beam, and does not say whose it is.
         requests += [f"beam {number}" for number in range(len(lengths or ()) - len(requests))]
 

@@ -6,8 +6,10 @@ from typing import Any
 
 
 class Dumper:
+    """Offers the methods of SGLang's dumper, and passes their calls on to dumpd."""
+
     may_enable = True
-    """A capture can begin at any time."""
+    """It is always true, since a capture can begin at any time."""
 
     def dump(
         self,
@@ -19,7 +21,7 @@ class Dumper:
         grafter_extras: object = None,
         **tags: Any,
     ) -> None:
-        """The other parameters are named so that they do not become tags."""
+        """Calls `dumpd.dump`. The parameters that dumpd does not use are named here so that they do not become tags."""
         from dumpd.agent.sources.dump import dump
         from dumpd.engines.enclosing_layer import layer_tag
 
@@ -27,7 +29,7 @@ class Dumper:
             dump(name, value, dims=dims, **{**layer_tag(), **tags})
 
     def dump_dict(self, name_prefix: str, data: Any, save: bool = True, **tags: Any) -> None:
-        """Each item of a mapping, or each attribute of another object, as `<name_prefix>_<key>`."""
+        """Dumps each item of a mapping, or each attribute of another object, as `<name_prefix>_<key>`."""
         from dumpd.engines.enclosing_layer import current_captures
 
         if current_captures():

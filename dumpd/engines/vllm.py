@@ -1,4 +1,4 @@
-"""vLLM's workers, with either of its model runners."""
+"""The adapter for vLLM."""
 
 import functools
 import re
@@ -10,7 +10,7 @@ from typing import Any
 from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.engines.adapter import Adapter, Hook
 
-# Parts of the second runner with which the batch does not say whose each row is.
+# With these features of the second runner, the batch does not say which request each row belongs to.
 _OBSTACLES = {
     "adaptive_verification": "with adaptive verification only the device knows the requests' lengths",
     "batch_sharder": "batch-sharded sampling reorders the logits",
@@ -19,7 +19,11 @@ _OBSTACLES = {
 
 @functools.lru_cache(maxsize=4096)
 def _names_of(request: str) -> set[str]:
-    """`X-Request-Id: abc` becomes cmpl-abc-0-1a2b3c4d or chatcmpl-abc-1a2b3c4d, and 1_... for a second sample."""
+    """Gives the names that a user may know a request by.
+
+    vLLM turns `X-Request-Id: abc` into cmpl-abc-0-1a2b3c4d or chatcmpl-abc-1a2b3c4d. A second sample's id begins with
+    1_.
+    """
     external = re.sub(r"^\d+_(?=[a-z]+-)|-[0-9a-f]{8}$", "", request)
     if numbered := re.fullmatch(r"((?:cmpl|embd|pool|score|classify|rerank)-(.+))-\d+", external):
         return {request, external, numbered[1], numbered[2]}
@@ -27,6 +31,8 @@ def _names_of(request: str) -> set[str]:
 
 
 class VllmAdapter(Adapter):
+    """Attaches to each worker's model, and describes each batch of either of vLLM's model runners."""
+
     names_requests = attaches_itself = True
 
     def __init__(self, package: str) -> None:
@@ -76,7 +82,8 @@ class VllmAdapter(Adapter):
         if not isinstance(worker.model_runner, tuple(self._runners)):
             raise TypeError(f"its model runner is a {type(worker.model_runner).__qualname__}")
         self.expect_model()
-        # On the object, since each platform's worker has its own. Compiling and warming up then see no dumpd.
+        # The method is wrapped on the object, since each platform's worker has its own. dumpd attaches after it, so
+        # that compiling and warming up do not see dumpd.
         self.wrap(worker, "compile_or_warm_up_model", attach_once_warm)
         yield None
 

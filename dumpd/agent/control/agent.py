@@ -70,7 +70,10 @@ def attach(
 
 
 def attach_found(model: nn.Module, *, only_engine_steps: bool = False) -> bool:
-    """For a model that dumpd came upon by itself. It takes the place of the last, and yields to the program's own."""
+    """Attaches to a model that dumpd found by itself, in place of the last such one.
+
+    Returns False if the program has called `attach`.
+    """
     if not all(agent._was_found for agent in _agents):
         return False
     for agent in _agents:
@@ -147,8 +150,8 @@ class Agent:
                 self._serve(link)
             except Exception as error:
                 self._warn(f"will retry. {error}" if isinstance(error, DumpdError) else f"will retry after {error!r}")
-                with contextlib.suppress(Exception):  # It may be what has just failed.
-                    self._orders.tick()  # The limits hold whatever becomes of the link.
+                with contextlib.suppress(Exception):  # The tick may be what has just failed.
+                    self._orders.tick()  # Time limits must apply whatever becomes of the link.
                 self._leaving.wait(HEARTBEAT_SECONDS)
         self._tracker.close("detached")
         self._orders.wait_for_files(_FLUSH_SECONDS)
@@ -160,7 +163,8 @@ class Agent:
     def _serve(self, link: Link) -> None:
         sent, sent_at = None, 0.0
         while not self._leaving.is_set() and self._model() is not None:
-            # Asked before the report is made, so that a writer which finishes in between is not slept through.
+            # This is asked before the report is made. Otherwise a writer that finished in between would not be reported
+            # until the next heartbeat.
             until_tick = self._orders.seconds_until_tick
             status = self._status(self._identify())
             news = (status.identity, status.serial, status.windows, status.warnings)
@@ -168,11 +172,11 @@ class Agent:
             if is_due and link.send(status.encode()):
                 sent, sent_at, is_due = news, time.monotonic(), False
             until_heartbeat = HEARTBEAT_SECONDS if is_due else sent_at + HEARTBEAT_SECONDS - time.monotonic()
-            # Each message is the controller's whole wish, so a rank that was frozen skips those it missed.
+            # Each message holds the controller's whole desired state, so a rank that was frozen needs only the last.
             if frames := link.receive(min(until_tick, until_heartbeat), until_writable=is_due):
                 self._obey(frames[-1])
             elif link.silent_seconds > REDIAL_SECONDS:
-                link.hang_up()
+                link.disconnect()
             if link.was_refused:
                 self._warn(f"is refused by {self._environment.controller}. Give it the controller's DUMPD_TOKEN.")
             self._answers.work(link)
@@ -207,7 +211,10 @@ class Agent:
         )
 
     def _identify(self) -> Identity:
-        """Asked again once there is a process group and once the model has run, since `attach` may precede both."""
+        """Describes this rank.
+
+        It looks again once there is a process group and once the model has run, since `attach` may precede both.
+        """
         now = (topology.in_process_group(), self._tracker.steps.count > 0)
         if self._identity is None or now > self._identified_when:
             named = self._environment.replica
@@ -227,7 +234,7 @@ def _after_fork() -> None:
 
 
 def _detach(agents: list[Agent]) -> None:
-    """All at once, so that the wait does not grow with the number of models."""
+    """Detaches the agents together, so that the wait for files does not grow with the number of models."""
     for agent in agents:
         agent._leaving.set()
         agent._tracker.close("detached")
@@ -246,7 +253,10 @@ def _detach_all() -> None:
 
 @functools.cache
 def _detach_when_worker_ends(pid: int) -> None:
-    """A worker that multiprocessing forked ends with `os._exit`, which skips atexit. Once for each process."""
+    """Registers an exit handler, once for each process.
+
+    A worker that multiprocessing forked ends with `os._exit`, which skips atexit.
+    """
 
     def detach_unless_threads_serve_on() -> None:
         if all(thread.daemon or thread is threading.current_thread() for thread in threading.enumerate()):

@@ -57,6 +57,8 @@ class _Attempt:
 
 
 class Orders:
+    """Arms, seals and halts captures as the controller orders. Only the control thread changes it."""
+
     def __init__(self, tracker: Tracker, environment: Environment, uploader: SpoolUploader) -> None:
         self._tracker = tracker
         self._environment = environment
@@ -115,7 +117,7 @@ class Orders:
             return report(phase="done", first=0, stop_reason="failed", failure=attempt.failure)
         window, writer = attempt.capture.window, attempt.capture.writer
         phase: Phase = "armed" if window.start is None else "recording"
-        # The controller takes back the order of a rank that is only flushing, which would stop its gradients.
+        # The controller withdraws the order of a rank that reports "flushing", which would stop its gradients.
         if attempt.done or (window.is_over(self._tracker.steps.count) and not attempt.capture.is_still_capturing):
             phase = "done" if attempt.done else "flushing"
         return report(
@@ -143,7 +145,7 @@ class Orders:
     def plan(
         self, settings: Settings, model: nn.Module, identity: Identity, token: str
     ) -> tuple[Plan, list[Site], list[str]]:
-        """A capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
+        """Works out a capture's plan, sites and warnings. It changes nothing, so a preview uses it too."""
         sites = find_sites(model, sees_compiled=settings.eager or self._tracker.is_tapped)
         for wanted in ("grads", "ops"):
             if self._tracker.is_tapped and getattr(settings, wanted) and not settings.eager:
@@ -157,7 +159,7 @@ class Orders:
         return plan, sites, [*plan.selector.warnings(sites, list(tags_in_use)), *self._reasons_to_be_empty(plan)]
 
     def _reasons_to_be_empty(self, plan: Plan) -> Iterator[str]:
-        """Why this capture may come out empty."""
+        """Warns of what may leave this capture empty."""
         if self._tracker.may_be_inside_a_graph and not plan.problems:
             unseen = "The model has not been seen to run, and may be called from compiled code."
             if not plan.settings.eager:
@@ -172,13 +174,13 @@ class Orders:
             )
 
     def _capped(self, settings: Settings) -> Settings:
-        """Whoever sized this rank's volume has the last word, and not whoever sends a command."""
+        """Lowers `max_bytes` to DUMPD_MAX_BYTES, so that no command can ask for more than this rank's volume allows."""
         if (ceiling := self._environment.max_bytes) is None:
             return settings
         return settings.model_copy(update={"max_bytes": min(int(ceiling), settings.max_bytes or DEFAULT_MAX_BYTES)})
 
     def _open(self, attempt: _Attempt, destination: Destination, manifest: Manifest) -> RankWriter:
-        """On the writer's thread."""
+        """Creates the rank's folder. The writer's thread calls it."""
         folder, order = destination.folder, attempt.order
         if destination.is_spool:
             place = {"job": manifest.job, "replica": manifest.replica, "rank": manifest.rank}

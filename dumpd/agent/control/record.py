@@ -1,4 +1,4 @@
-"""Capture without a controller: for scripts, notebooks and CI."""
+"""Captures without a controller, for scripts, notebooks and CI."""
 
 import logging
 import os
@@ -28,8 +28,8 @@ from dumpd.store.rank_writer import RankWriter
 
 logger = logging.getLogger("dumpd")
 
-_watches: Counter[str] = Counter()
-"""For each path. With it, ranks that record together come to the same key in their store."""
+_trigger_counts: Counter[str] = Counter()
+"""Counts the recordings with a trigger at each path, so that ranks that record together derive the same key."""
 
 
 @contextmanager
@@ -58,8 +58,8 @@ def record(
         raise ConflictError(f"{path} holds a capture that a controller made. Choose another path.")
     name = os.fspath(path)
     if chosen.trigger:
-        _watches[name] += 1
-    key = f"dumpd/{name}/{_watches[name]}" if chosen.trigger else None
+        _trigger_counts[name] += 1
+    key = f"dumpd/{name}/{_trigger_counts[name]}" if chosen.trigger else None
     plan = Plan(chosen, sites, identity, is_offline=True, shared_key=key)
     folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites, plan.selected))
     tracker = track(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)

@@ -18,12 +18,17 @@ from dumpd.store.space import bytes_under, require_room
 
 @dataclass(frozen=True)
 class Destination:
+    """The folder that a rank writes to."""
+
     folder: Path
     is_spool: bool
 
 
 def find_destination(order: Order, environment: Environment, timeout: float) -> Destination:
-    """It asks the disk from another thread, since one that hangs must not silence the rank."""
+    """Chooses the folder, and checks that it has room.
+
+    Another thread asks the disk, so that a disk which hangs does not stop the rank's heartbeat.
+    """
     outcome: queue.SimpleQueue[Destination | Exception] = queue.SimpleQueue()
 
     def look() -> None:
@@ -43,7 +48,7 @@ def find_destination(order: Order, environment: Environment, timeout: float) -> 
 
 
 def _shared_folder(order: Order, environment: Environment) -> Destination | None:
-    """The controller's own path, or the same place under DUMPD_DIR where the volume is mounted elsewhere."""
+    """Looks for the capture's folder at the controller's own path, and then at the same place under DUMPD_DIR."""
     for folder in () if environment.spool else (Path(order.folder), environment.dir / environment.job / order.name):
         # Another controller's capture can lie at the very same path on this host.
         with contextlib.suppress(UnreadableError):

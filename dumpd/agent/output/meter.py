@@ -1,4 +1,4 @@
-"""What captures have cost one rank since it attached."""
+"""Counts what captures have cost one rank since it attached."""
 
 import contextlib
 import time
@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class Meter:
-    """No lock guards it, since the serving thread must not wait and these are statistics."""
+    """The totals that a rank reports.
+
+    No lock guards them, since the serving thread must not wait and they are only statistics.
+    """
 
     written_bytes: int = 0
     dropped_tensors: int = 0

@@ -12,12 +12,12 @@ from dumpd.store.format.records import Entry
 from dumpd.store.format.segments import Item, Payload, checksum
 
 _SUMS = 61
-"""A prime, so that the elements of one row or one column fall into different sums."""
+"""It is prime, so that the elements of one row or one column fall into different sums."""
 
 
 @dataclass(frozen=True, eq=False)
 class _Sketch:
-    """Two tensors' sums are about as far apart as they are themselves."""
+    """A few sums of a tensor. The distance between two sketches estimates the distance between their tensors."""
 
     sums: Array
     norm: float
@@ -54,7 +54,10 @@ def settle_repeats(notes: BackwardNotes, items: list[Item], problems: list[str])
 
 
 def _is_rounding(first: object, entry: Entry, data: Payload | None) -> bool:
-    """torch may choose another kernel once autograd is on, and some kernels add in any order."""
+    """Whether a recompute differs by rounding alone.
+
+    torch may choose another kernel once autograd is on, and some kernels add in any order.
+    """
     if not isinstance(first, _Sketch) or (again := _sketch_of(entry, data)) is None:
         return False
     # A wide result may have been computed in autocast's dtype.
@@ -64,7 +67,7 @@ def _is_rounding(first: object, entry: Entry, data: Payload | None) -> bool:
 
 
 def _sketch_of(entry: Entry, data: Payload | None) -> _Sketch | None:
-    """None for what must be repeated exactly: integers, and tensors with NaN or Inf."""
+    """Returns None for what must be repeated exactly: integers, and tensors with NaN or Inf."""
     if not (entry.dtype or "").startswith(("float", "bfloat")) or not epsilon(entry.dtype or ""):
         return None
     if data is None:
@@ -82,7 +85,7 @@ def _sketch_of(entry: Entry, data: Payload | None) -> _Sketch | None:
 
 
 def _was_cleared(entry: Entry, data: Payload | None) -> bool:
-    """Zeros, where no optimizer was about to read them, are only the start of the next step."""
+    """Whether the gradient was zeroed for the next step. Zeros that an optimizer was about to read are a real value."""
     if entry.replaces == "optimizer":
         return False
     return entry.stats.zeros == 1 if entry.stats else not np.frombuffer(data or b"", np.uint8).any()

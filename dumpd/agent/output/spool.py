@@ -1,4 +1,4 @@
-"""Where a rank keeps its files until the controller has them, when the two share no folder."""
+"""Keeps a rank's files until the controller has them, when the two share no folder."""
 
 import contextlib
 import itertools
@@ -60,9 +60,12 @@ class SpooledCapture:
             self._measured_at = time.monotonic()
 
     def deliver_more(self, send: Send) -> bool:
-        """Returns whether there was more. A journal line follows its file, so the copy is readable at any moment."""
+        """Sends the next round of files, and returns whether there was one.
+
+        Each journal line is sent after its file, so the controller's copy is readable at any moment.
+        """
         files, journal_bytes = self._next_round()
-        # After the journal is read, since only a line there proves that the manifest has been written.
+        # This comes after the journal has been read, since only a line there proves that the manifest is complete.
         if not self._journal_bytes:
             self._hand_over(self._files / MANIFEST_FILE, send)
         for file in files:
@@ -79,16 +82,17 @@ class SpooledCapture:
         self.is_gone = True
 
     def _hand_over(self, path: Path, send: Send) -> None:
-        # One that is no longer here was handed over before an interruption.
+        # A file that is no longer here was delivered before an interruption.
         if path.exists():
             send(path, path.stat().st_size, 0)
             with contextlib.suppress(OSError):  # A disk that has turned read-only must still be emptied.
                 path.unlink()
 
     def _next_round(self) -> tuple[list[Path], int]:
-        """The files to send, and the size of the journal that lists them.
+        """Gives the files to send, and the size of the journal that lists them.
 
-        Nothing of a round can be read until it has ended, so no line waits behind a large file.
+        Nothing of a round can be read until the round has ended. So a large file begins a new round, and holds up no
+        earlier line.
         """
         files: list[Path] = []
         journal_bytes, file_bytes = self._journal_bytes, 0
@@ -105,7 +109,7 @@ class SpooledCapture:
 
 
 def abandoned_captures(spool: Path, job: str) -> Iterator[SpooledCapture]:
-    """Those that an earlier process of this job left behind."""
+    """Finds the captures that an earlier process of this job left in the spool."""
     for ticket_file in spool.glob(f"{_host_mark()}-*/{_TICKET_FILE}"):
         with contextlib.suppress(OSError, ValueError, ConflictError):
             ticket = Ticket.model_validate_json(ticket_file.read_bytes())
@@ -114,5 +118,5 @@ def abandoned_captures(spool: Path, job: str) -> Iterator[SpooledCapture]:
 
 
 def _host_mark() -> str:
-    """Hosts may share a spool over the network, where a folder's lock is not seen from the others."""
+    """Marks a folder as this host's. Hosts may share a spool over the network, and cannot see each other's locks."""
     return checksum(os.fsencode(socket.gethostname()))[:8]

@@ -30,7 +30,7 @@ class _UnwantedError(DumpdError):
 
 
 class SpoolUploader:
-    """Its thread runs only while there is something to deliver."""
+    """Uploads spooled captures in rounds. Its thread runs only while there is something to deliver."""
 
     def __init__(self, environment: Environment, on_delivery: Callable[[], None]) -> None:
         self.spool = environment.dir / SPOOL_FOLDER
@@ -48,7 +48,7 @@ class SpoolUploader:
         return sum(capture.waiting_bytes for capture in list(self._captures))
 
     def take(self, *captures: SpooledCapture) -> None:
-        """Also with none, to look for what an earlier process left."""
+        """Starts delivering these captures, and any that an earlier process left."""
         with self._lock:
             self._captures += captures
             if self._thread is None:
@@ -57,13 +57,19 @@ class SpoolUploader:
                 self._thread = thread
 
     def stop(self, timeout: float) -> None:
-        """What is not delivered by then stays in the spool, for the job's next process on this host."""
+        """Waits up to `timeout`.
+
+        What is not delivered by then stays in the spool, for the job's next process on this host.
+        """
         if (thread := self._thread) is not None:
             thread.join(timeout)
             self._stopping.set()
 
     def let_go_after_fork(self) -> None:
-        """A child that outlived its parent would keep the leases, and so keep a successor from delivering."""
+        """Closes the child's copies of the leases.
+
+        If it outlived its parent, they would keep a successor from delivering.
+        """
         for capture in self._captures:
             capture.lease.close()
 
@@ -79,7 +85,7 @@ class SpoolUploader:
                 reason = str(error) if isinstance(error, DumpdError) else f"{describe(error)}."
                 self._warn(f"keeps captured files in {self.spool}, and will send them later. {reason}")
                 if link is not None:
-                    link.hang_up()
+                    link.disconnect()
                 self._stopping.wait(HEARTBEAT_SECONDS)
         if link is not None:
             link.close()
@@ -93,9 +99,9 @@ class SpoolUploader:
             return bool(self._captures)
 
     def _deliver(self, link: Link) -> bool:
-        """One round over the captures. Returns whether any had more."""
+        """Sends one round of each capture. Returns whether any had something to send."""
         captures, was_busy = list(self._captures), False
-        held_up: Exception | None = None
+        first_error: Exception | None = None
         for capture in captures:
             capture.measure_now_and_then()
         for capture in captures:
@@ -106,7 +112,7 @@ class SpoolUploader:
                 self._warn(f"discards its files of {capture.ticket.job}/{capture.ticket.name}. {refusal}")
                 had_more = False
             except (_RefusedError, OSError) as error:
-                held_up = held_up or error
+                first_error = first_error or error
                 continue
             was_busy |= had_more
             if was_written and not had_more:
@@ -114,8 +120,8 @@ class SpoolUploader:
                 with self._lock:
                     self._captures.remove(capture)
                 self._on_delivery()
-        if held_up and not was_busy:
-            raise held_up
+        if first_error and not was_busy:
+            raise first_error
         return was_busy
 
     def _send_file(self, link: Link, ticket: Ticket, path: Path, size: int, offset: int) -> None:
@@ -133,7 +139,8 @@ class SpoolUploader:
                     base, checksum = 0, file_checksum(path, size)
 
     def _exchange(self, link: Link, *frames: bytes) -> Receipt:
-        """One chunk is under way at a time, so that files never queue up in the network ahead of a heartbeat."""
+        """Sends one chunk and waits for its receipt, so that files never queue up in the network ahead of a
+        heartbeat."""
         deadline, is_sent = time.monotonic() + _RECEIPT_SECONDS, False
         while (left := deadline - time.monotonic()) > 0 and not self._stopping.is_set():
             is_sent = is_sent or link.send(*frames)
@@ -141,6 +148,6 @@ class SpoolUploader:
                 if deadline - time.monotonic() > _RECEIPT_SECONDS * 3 / 4:
                     self._chunk_bytes = min(_LARGEST_CHUNK, 2 * self._chunk_bytes)
                 return decode(Receipt, answers[-1])
-        # The link may only be too slow for a chunk of this size.
+        # The link may be working, but too slow for a chunk of this size.
         self._chunk_bytes = _SMALLEST_CHUNK
         raise DumpdError("The controller does not answer.")

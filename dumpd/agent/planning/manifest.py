@@ -60,7 +60,8 @@ def _setup(model: Any) -> dict[str, Any]:
     }
     setup = {}
     for key, probe in probes.items():
-        with contextlib.suppress(Exception):  # Not every model or torch release has each.
+        # A probe fails where the model or the torch release lacks what it asks for.
+        with contextlib.suppress(Exception):
             setup[key] = probe()
     return setup
 
@@ -73,7 +74,7 @@ def _dtypes_by_share(model: Any) -> list[str]:
 
 
 def _is_causal(model: Any) -> bool:
-    """Raises where no module says, as transformers' attention modules do."""
+    """Reads the flag `is_causal` that transformers' attention modules have. It raises if no module has one."""
     flags = (vars(module).get("is_causal") for module in model.modules())
     return max(flag for flag in flags if isinstance(flag, bool))
 

@@ -15,7 +15,7 @@ from dumpd.store.format.roles import last_word, role_by_name
 
 
 def role_of(name: str, value: Any, *, is_first_input: bool = False) -> Role | None:
-    """What a root input or a dumped value tells about tokens. Such values are kept whatever the filter says."""
+    """Says which token metadata a root input or a dumped value is, if any. The filter does not apply to those."""
     if not isinstance(value, Tensor | list | str):
         return None
     if last_word(name) == "attention_mask" and getattr(value, "ndim", 0) != 2:
@@ -25,6 +25,8 @@ def role_of(name: str, value: Any, *, is_first_input: bool = False) -> Role | No
 
 
 class TensorSelector:
+    """Answers, for one rank, which modules, tensors and steps a capture's filter selects."""
+
     def __init__(self, settings: Settings, rank: int) -> None:
         self._filter = Filter(settings.filter)
         self._settings = settings
@@ -42,7 +44,7 @@ class TensorSelector:
         return self.may_skip and step is not None and self._filter.evaluate({**self._all_open, "step": step}) is False
 
     def can_match(self, site: Site) -> bool:
-        """False only if no tensor of this module can match, whatever its name, step and tags."""
+        """Returns False only if no tensor of this module can match, whatever its name, step and tags."""
         return self.can_match_operators(site) or any(
             self._ahead_of_time(site, kind, Prefix(site.prefix + side), self._open_tags) is not False
             for side in ("input", "output")
@@ -67,7 +69,11 @@ class TensorSelector:
             return self._by_name.setdefault(name, self._ahead_of_time(site, kind, name, self._open_tags))
 
     def selects(self, entry: Entry, step: int | None) -> bool:
-        """A step is None until the window is sealed. It is then taken to match, and the writer asks again."""
+        """Whether the entry is selected.
+
+        `step` is None until the window is sealed, and is then taken to match. The writer asks again once it knows the
+        number.
+        """
         return self._filter.evaluate(entry.filter_tags(UNKNOWN if step is None else step, self._rank)) is not False
 
     def matching(self, sites: list[Site], tags_in_use: Iterable[str]) -> Iterator[Site]:

@@ -1,4 +1,4 @@
-"""Which of a rank's steps a capture covers. A plain state machine over the rank's step counter."""
+"""Says which of a rank's steps a capture covers."""
 
 import bisect
 from dataclasses import dataclass, field
@@ -8,11 +8,13 @@ from dumpd.store.format.records import StopReason
 
 @dataclass
 class Window:
+    """A range of the rank's step counter. It is open-ended until it is sealed, and may be halted early."""
+
     first: int
     """Steps from here on are captured provisionally, until `seal` says where the window starts."""
     length: int | None
     is_selective: bool = False
-    """Only the steps that `admit` is asked about count, as when one request is waited for."""
+    """If set, only the steps that `admit` is asked about count. A capture that waits for one request uses this."""
     start: int | None = None
     _admitted: list[int] = field(default_factory=list)
     _halted_at: int | None = None
@@ -23,12 +25,12 @@ class Window:
             self.start = start
 
     def halt(self, step: int, reason: StopReason) -> None:
-        """End the window before `step`, unless it ends sooner already."""
+        """Ends the window before `step`, unless it ends sooner already."""
         if self.end is None or step < self.end:
             self._halted_at, self._halt_reason = step, reason
 
     def admit(self, step: int) -> bool:
-        """Whether a step that begins now is covered."""
+        """Counts a step that begins now, and returns whether it is covered."""
         if (is_covered := self.covers(step)) and self.is_selective and self._admitted[-1:] != [step]:
             self._admitted.append(step)
         return is_covered
@@ -58,7 +60,7 @@ class Window:
         return (end := self.end) is not None and next_step >= end
 
     def index(self, step: int) -> int | None:
-        """The step's number within the capture, once that is known."""
+        """Gives the step's number within the capture, once that is known."""
         return None if self.start is None else self._counted_before(step) - self._counted_before(self.start)
 
     @property

@@ -48,7 +48,7 @@ class EngineAdapter(Protocol):
 
 logger = logging.getLogger("dumpd")
 notices: list[str] = []
-"""What the user should know of how this process was attached to. They go to the log and to /state."""
+"""These say what the user should know of how dumpd attached to this process. They go to the log and to /state."""
 waiting_patches: Callable[[], list[str]] = list
 
 _lock = threading.RLock()
@@ -71,7 +71,10 @@ def warnings(*, has_run: bool) -> list[str]:
 
 @functools.cache
 def known() -> dict[str, str]:
-    """Each adapter's class by its engine's package. Others' come first, and replace a built-in one of their name."""
+    """Maps each engine's package to its adapter's class.
+
+    Adapters from entry points come first, and replace a built-in one of the same name.
+    """
     added = {entry.name: entry.value for entry in metadata.entry_points(group=ENTRY_POINT_GROUP)}
     return added | {package: path for package, path in BUILT_IN_ADAPTERS.items() if package not in added}
 
@@ -97,7 +100,7 @@ def active() -> list[EngineAdapter]:
 
 
 def ask(question: Callable[[EngineAdapter], Answer | None], among: list[EngineAdapter] | None = None) -> Answer | None:
-    """The first answer that is not None."""
+    """Asks each adapter in turn, and returns the first answer that is not None."""
     for adapter in active() if among is None else among:
         with adapter.guarded():
             if (answer := question(adapter)) is not None:

@@ -93,7 +93,7 @@ def _members(value: Any) -> Members | Lost | None:
 
 
 def _stored_items(mapping: Any) -> list[tuple[object, Any]] | None:
-    """None for a mapping that keeps no dict of finished values."""
+    """Lists a mapping's items, or returns None if it keeps no dict of finished values."""
     if (held := type(mapping)) is MappingProxyType:
         return _stored_items(gc.get_referents(mapping)[0])
     if issubclass(held, ChainMap):
@@ -112,7 +112,7 @@ def _stored_items(mapping: Any) -> list[tuple[object, Any]] | None:
 
 
 def _attributes(value: Any) -> dict[str, Any]:
-    """What the object holds, past any property or `__getattr__`."""
+    """Reads the object's attributes without running a property or `__getattr__`."""
     attributes: dict[str, Any] = {}
     for base in type(value).__mro__:
         for name, slot in vars(base).items():

@@ -17,10 +17,13 @@ Around = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Interception:
-    """Routes calls through `around(call, args, kwargs)`. Several can stack, and leave in any order."""
+    """Routes calls through `around(call, args, kwargs)`. Several can be stacked, and removed in any order."""
 
     def __init__(self, module: nn.Module, attribute: str, default: Call, around: Around, *copiers: str) -> None:
-        """`copiers` name methods that copy the module's attributes. A copy must run its own, so they leave this out."""
+        """`copiers` name the methods that copy the module.
+
+        They are wrapped too, so that a copy does not get this interception, which would call the original.
+        """
         self._module = module
         self._attribute = attribute
         self._default = default
@@ -59,7 +62,8 @@ class Interception:
         else:
             attributes[self._attribute] = self._inner
 
-    # For classes that copy their attributes by their own means. A pickle must load without dumpd.
+    # Some classes copy their attributes by their own means. These two methods keep dumpd out of such copies, since a
+    # pickle must load without it.
     def __deepcopy__(self, memo: dict[int, Any]) -> Call:
         return copy.deepcopy(self.__wrapped__, memo)
 
@@ -75,7 +79,7 @@ def _stripped(copied: Any) -> Any:
     if type(copied) is tuple:
         return tuple(map(_stripped, copied))
     if type(copied) is dict:
-        copied = dict(copied)  # It may be the module's very own.
+        copied = dict(copied)  # The copier may have returned the module's own `__dict__`, which must not change.
     attributes = vars(copied) if isinstance(copied, nn.Module) else copied
     for name in list(attributes) if type(attributes) is dict else ():
         while isinstance(found := attributes.get(name), Interception) and found._attribute == name:
@@ -95,7 +99,7 @@ class ForwardInterception(Interception):
     """Sees `module.forward(...)` too, which engines call directly. To introspection it is the method it replaces."""
 
     def __init__(self, module: nn.Module, around: Around) -> None:
-        # Looked up on each call, so that a later patch of the class still takes effect.
+        # The class's `forward` is looked up on each call, so that a later patch of the class still takes effect.
         is_method = inspect.isfunction(inspect.getattr_static(type(module), "forward", None))
         default = self._class_forward if is_method else module.forward
         pickler = "__getstate__" if type(module).__reduce__ is object.__reduce__ else "__reduce__"
@@ -110,5 +114,5 @@ class ForwardInterception(Interception):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        # Earlier releases of Dynamo would believe it, and then fail to trace `__call__`.
+        # If this claimed to be a method while Dynamo looks, earlier releases would fail to trace `__call__`.
         return type(self) if torch_private.is_dynamo_at_work() else self.__wrapped__.__class__

@@ -19,50 +19,56 @@ _HANDSHAKE_FAILED = (
 
 
 class Link:
-    """Connects out, so that either side may start first."""
+    """Sends and receives frames. The agent is the side that connects, so either side may start first."""
 
     def __init__(self, environment: Environment, *, is_control: bool) -> None:
         self.was_refused = False
         """Whether a handshake has failed since the controller was last heard. Only a control link tells."""
         self._environment = environment
-        # The boot id: it tells a restarted rank from its predecessor.
+        # The controller uses this id to tell a restarted rank from its predecessor.
         self._boot = uuid.uuid4().hex.encode() if is_control else None
         self._context = zmq.Context()
         self._socket: zmq.Socket[bytes] | None = None
         self._failures: zmq.Socket[bytes] | None = None
         self._heard_at = time.monotonic()
-        self._alarm, self._alarm_trigger = socket.socketpair()
-        self._alarm_trigger.setblocking(False)
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
 
     @property
     def silent_seconds(self) -> float:
         return time.monotonic() - self._heard_at
 
     def send(self, *frames: bytes) -> bool:
-        # The controller's socket would close the connection without a word.
+        # The controller's socket would answer a larger message by closing the connection, with no error.
         if max(map(len, frames)) > MAX_MESSAGE_BYTES:
             raise DumpdError(f"Its message is larger than {MAX_MESSAGE_BYTES:,} bytes. Shorten DUMPD_REPLICA.")
         try:
-            self._dialled().send_multipart(frames, zmq.NOBLOCK)
+            self._connected().send_multipart(frames, zmq.NOBLOCK)
         except zmq.Again:
             return False
         return True
 
     def receive(self, timeout: float, *, until_writable: bool = False) -> list[bytes]:
-        """The frames that arrive within `timeout`. Returns early on `wake`, or when asked once a send could work."""
-        dealer, poller = self._dialled(), zmq.Poller()
+        """Returns the frames that arrive within `timeout`.
+
+        It returns early on `wake`, and with `until_writable` as soon as a send could succeed.
+        """
+        dealer, poller = self._connected(), zmq.Poller()
         poller.register(dealer, zmq.POLLIN | (zmq.POLLOUT if until_writable else 0))
-        poller.register(self._alarm, zmq.POLLIN)
-        if self._alarm.fileno() in dict(poller.poll(max(1, int(timeout * 1000)))):
-            self._alarm.recv(4096)
+        poller.register(self._wake_reader, zmq.POLLIN)
+        if self._wake_reader.fileno() in dict(poller.poll(max(1, int(timeout * 1000)))):
+            self._wake_reader.recv(4096)
         if self._failures is not None and _waiting_frames(self._failures):
             self.was_refused = True
         if frames := _waiting_frames(dealer):
             self._heard_at, self.was_refused = time.monotonic(), False
         return frames
 
-    def hang_up(self, linger: int = 0) -> None:
-        """The next use dials again. libzmq itself gives up after a failed handshake, and waits long on a cut cable."""
+    def disconnect(self, linger: int = 0) -> None:
+        """Closes the socket, so that the next use connects again.
+
+        On its own, libzmq gives up after a failed handshake, and is slow to notice a dead connection.
+        """
         if self._socket is not None:
             if self._failures is not None:
                 self._socket.disable_monitor()
@@ -72,15 +78,15 @@ class Link:
 
     def wake(self) -> None:
         with contextlib.suppress(OSError):
-            self._alarm_trigger.send(b"!")
+            self._wake_writer.send(b"!")
 
     def close(self) -> None:
-        self.hang_up(_GOODBYE_MILLISECONDS)
+        self.disconnect(_GOODBYE_MILLISECONDS)
         self._context.term()
-        self._alarm.close()
-        self._alarm_trigger.close()
+        self._wake_reader.close()
+        self._wake_writer.close()
 
-    def _dialled(self) -> "zmq.Socket[bytes]":
+    def _connected(self) -> "zmq.Socket[bytes]":
         if self._socket is not None:
             return self._socket
         address, token = self._environment.controller, self._environment.read_token()
@@ -101,7 +107,7 @@ class Link:
             dealer.setsockopt(zmq.IPV6, "[" in address)
             dealer.connect(address)
         except zmq.ZMQError as error:
-            self.hang_up()
+            self.disconnect()
             raise DumpdError(f"Cannot connect to {address} ({error}). Check DUMPD_CONTROLLER.") from None
         return dealer
 

@@ -1,4 +1,4 @@
-"""What a module holds: its parameters, its buffers and its plain attributes. No code of the module's own runs."""
+"""Lists a module's parameters, buffers and plain attributes, without running any of the module's own code."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,11 +14,13 @@ from dumpd.agent.runtime.plain_data import plain_data, plain_text
 
 _MAX_ATTRIBUTES, _MAX_ITEMS, _MAX_CHARACTERS = 32, 8, 48
 _CACHE_DIMENSIONS = 3
-"""Requests, positions and channels. No table or statistic has as many."""
+"""A key-value cache has axes for requests, positions and channels. No table or running statistic has as many."""
 
 
 @dataclass(frozen=True)
 class ModuleTensor:
+    """A parameter or a buffer, with its name inside its module."""
+
     key: str
     tensor: Tensor
     is_buffer: bool
@@ -26,7 +28,7 @@ class ModuleTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of this rank's part. A lazy or a ragged tensor has none."""
+        """Gives the shape of this rank's part. A lazy or a ragged tensor has none."""
         with contextlib.suppress(Exception), torch_private.unobserved():
             tensor = self.tensor
             return tuple(
@@ -36,7 +38,7 @@ class ModuleTensor:
 
     @property
     def is_packed(self) -> bool:
-        """Quantized weights are often kept as buffers, since they take no gradient."""
+        """Whether it looks like a quantized weight. Those are often kept as buffers, since they take no gradient."""
         return self.tensor.dtype.itemsize == 1 and self.tensor.dtype is not torch.bool and len(self.shape) == 2
 
     @property
@@ -50,14 +52,14 @@ def can_be_called(module: nn.Module) -> bool:
 
 
 def tensors_of(module: nn.Module) -> list[ModuleTensor]:
-    """Also what it keeps in lists, dicts and other modules that have no `forward`."""
+    """Lists the module's tensors, including those in its lists, dicts and other children that have no `forward`."""
     with contextlib.suppress(Exception):  # Another thread may be rebuilding the module.
         return list(_tensors(_unwrapped(module), "", set()))
     return []
 
 
 def scale_of(held: ModuleTensor, module: nn.Module) -> ModuleTensor | None:
-    """The tensor beside a weight in int8 or fp8 that turns it back into numbers, where that takes nothing else."""
+    """Finds the scale that dequantizes an int8 or fp8 weight, unless a zero point is needed too."""
     if (dtype := held.tensor.dtype) is not torch.int8 and not (dtype.is_floating_point and dtype.itemsize == 1):
         return None
     beside = {each.key: each for each in tensors_of(module)}
@@ -68,14 +70,14 @@ def scale_of(held: ModuleTensor, module: nn.Module) -> ModuleTensor | None:
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:
-    """Such as an epsilon, a scale or a window."""
+    """Gives the module's public plain attributes, such as an epsilon, a scale or a window size."""
     own = list(vars(_unwrapped(module)).items())
     plain = [(key, value) for key, value in own if type(key) is str and key[:1] != "_" and _is_plain(value)]
     return {plain_text(key): plain_data(value) for key, value in plain[:_MAX_ATTRIBUTES]}
 
 
 def _is_plain(value: object) -> bool:
-    """By exact types, since a subclass could run code of its own when it is read."""
+    """Checks exact types, since a subclass could run code of its own when it is read."""
     if type(value) is tuple or type(value) is torch.Size:
         return len(value) <= _MAX_ITEMS and all(type(item) is not tuple and _is_plain(item) for item in value)
     if type(value) is str:

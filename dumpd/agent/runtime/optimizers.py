@@ -1,7 +1,7 @@
 """Tells a capture when any torch optimizer steps.
 
-torch goes through its hooks without a lock, so changing them from another thread could raise inside the model's.
-They are added and removed only by a thread that runs steps, and do nothing in between.
+torch iterates over its hooks without a lock, so changing them from another thread could raise in the model's thread.
+Only a thread that runs steps therefore adds or removes the hooks. With no listeners they do nothing.
 """
 
 import threading
@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 Listener = Callable[[Optimizer, bool], None]
-"""Given the optimizer, and whether it has stepped or is about to. It must not raise."""
+"""Is given the optimizer, and whether it has stepped or is about to. It must not raise."""
 
 _listeners: list[Listener] = []
 handles: list[Any] = []
@@ -21,7 +21,10 @@ _graphs = {"stepped": False}
 
 
 def stepped_in_a_graph() -> bool:
-    """Since this was last asked. No listener is told then, since leaving a graph raises with `fullgraph=True`."""
+    """Whether a compiled optimizer has stepped since this was last asked.
+
+    No listener is told of such a step, since leaving a graph raises with `fullgraph=True`.
+    """
     has_stepped, _graphs["stepped"] = _graphs["stepped"], False
     return has_stepped
 

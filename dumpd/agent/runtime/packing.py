@@ -15,7 +15,7 @@ class Packing:
     requests: Sequence[str]
     lengths: Sequence[int]
     token_ids: "Tensor"
-    """As the model is given them, with the padding. Activations begin with this shape: [tokens] or [1, tokens]."""
+    """The ids as the model gets them, with padding. Activations begin with this shape: [tokens] or [1, tokens]."""
     positions: "Tensor | None" = None
     logit_owners: Sequence[int] | None = None
     """For each row of the logits, the index of its request, or -1. By default each request has one."""
@@ -23,9 +23,11 @@ class Packing:
 
 @dataclass(frozen=True)
 class EngineStep:
+    """An adapter's description of one forward pass."""
+
     requests: Collection[str] = ()
     packing: Callable[[], Packing] | None = None
-    """Called as the root starts, and only in a captured step."""
+    """It is called as the root starts, and only in a captured step."""
     bookkeeping: Collection[str] = ()
     """Arguments that describe the batch and hold none of the model's values. Only their class is stored."""
     names_of: Callable[[str], Collection[str]] = lambda request: (request,)

@@ -14,12 +14,12 @@ _SCALARS = (enum.Enum, torch.dtype, complex, bytes, str, int, float)
 
 
 def plain_text(text: str) -> str:
-    """Lone surrogates, which UTF-8 cannot encode, become escapes."""
+    """Escapes lone surrogates, which UTF-8 cannot encode."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
 
 
 def plain_data(value: Any, depth: int = 0) -> Any:
-    """A copy of a scalar, or of nested lists of scalars. Anything else gives `NOT_PLAIN`."""
+    """Copies a scalar, or nested lists of scalars. Anything else gives `NOT_PLAIN`."""
     if value is None or type(value) is bool:
         return value
     if issubclass(type(value), np.generic):
@@ -37,7 +37,7 @@ def plain_data(value: Any, depth: int = 0) -> Any:
 
 
 def stored_elements(sequence: Any) -> Iterator[Any]:
-    """Of a list or a tuple, whose subclass may have a lazy `__iter__`."""
+    """Iterates over a list or a tuple without calling `__iter__`, which a subclass may have made lazy."""
     return list.__iter__(sequence) if issubclass(type(sequence), list) else tuple.__iter__(sequence)
 
 
@@ -54,6 +54,9 @@ def _plain_scalar(value: Any) -> Any:
 
 
 def plain_tags(tags: Mapping[str, Any]) -> dict[str, Any]:
-    """Other objects are named by their class: printing a tensor would wait for its device."""
+    """Converts tags to plain data.
+
+    Any other object is named by its class, since printing a tensor would wait for its device.
+    """
     converted = {plain_text(tag): (plain_data(value), value) for tag, value in tags.items()}
     return {tag: f"<{type(raw).__name__}>" if data is NOT_PLAIN else data for tag, (data, raw) in converted.items()}

@@ -1,4 +1,4 @@
-"""The module tree, as the places where tensors can be captured."""
+"""Lists the modules of a model at which tensors can be captured."""
 
 import functools
 import inspect
@@ -22,6 +22,8 @@ HOW_TO_SEE_COMPILED = (
 
 @dataclass(frozen=True, eq=False)
 class Site:
+    """One module of the model, with its path and what is known of its `forward`."""
+
     module: nn.Module
     """The outermost wrapper, which is what the parent calls."""
     info: ModuleInfo
@@ -46,7 +48,7 @@ class Site:
         return name, keyword and f"{self.prefix}input.{keyword}"
 
     def own_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
-        """Also those that it keeps in a list or a dict, which is never called."""
+        """Lists the module's own parameters, including those in a `ParameterList` or a `ParameterDict`."""
         inner = self.module
         while (wrapped := torch_private.wrapped_module(inner)) is not None:
             inner = wrapped
@@ -63,7 +65,7 @@ def check_model(model: object) -> nn.Module:
 
 
 def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
-    """Every module that can be called, the root first. A shared module appears once, under its first path."""
+    """Lists every module that can be called, the root first. A shared module appears once, under its first path."""
     sites: list[Site] = []
     seen: set[int] = set()
     engines = adapters.active()

@@ -19,12 +19,15 @@ _MAX_CODE = 200
 
 
 def calling_line() -> tuple[str | None, int | None]:
-    """The innermost line outside torch. In one of torch's own modules it is the line of that module's `forward`."""
+    """Finds the innermost line outside torch.
+
+    Inside one of torch's own modules, it gives the line of that module's `forward`.
+    """
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame.f_code.co_filename.startswith(_AGENT):
         frame = frame.f_back
     found = None
-    # The agent's next frame is the one that called the module.
+    # The search ends at the agent's next frame, which is the one that called the module.
     while frame is not None and not (file := frame.f_code.co_filename).startswith(_AGENT):
         if not file.startswith(_TORCH):
             found = frame
@@ -36,7 +39,7 @@ def calling_line() -> tuple[str | None, int | None]:
 
 
 def with_code(operator: Operator) -> Operator:
-    """On the writer's thread, since it reads the file."""
+    """Adds the text of the operator's line. It reads the file, so only the writer's thread calls it."""
     return msgspec.structs.replace(operator, code=_code_at(operator.file, operator.line))
 
 

@@ -1,4 +1,4 @@
-"""The user's tags for the current thread or task."""
+"""Keeps the user's tags for the current thread or task."""
 
 import functools
 import inspect
@@ -12,13 +12,13 @@ from dumpd.agent.runtime.plain_data import plain_tags
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Each block's tags on top of those outside it, so that one `context` object can be entered from several threads.
+# Each block pushes its merged tags here and keeps no state, so that several threads can enter one `context` object.
 _stack: ContextVar[tuple[dict[str, Any], ...]] = ContextVar("dumpd_tags", default=())
 tags_in_use: set[str] = set()
 
 
 served_request: ContextVar[str | None] = ContextVar("dumpd_request", default=None)
-"""Set by an adapter whose engine serves one request at a time. Unlike a tag it is not stored."""
+"""An adapter sets this where its engine serves one request at a time. Unlike a tag, it is not stored."""
 
 
 def current_request() -> str | None:
@@ -40,7 +40,7 @@ def set_tags(tags: dict[str, Any]) -> None:
 
 
 class context:
-    """Adds tags to everything that this thread captures inside the block. Also a decorator."""
+    """Adds tags to everything that this thread captures inside the block. It can also be used as a decorator."""
 
     def __init__(self, /, **tags: Any) -> None:
         self._tags = tags
@@ -63,7 +63,7 @@ class context:
             with self:
                 return await function(*args, **kwargs)
 
-        # A generator has the tags while it runs, and its consumer does not between items.
+        # The tags are set while the generator runs, and unset while its consumer handles an item.
         def tagged_generator(*args: Any, **kwargs: Any) -> Any:
             generator = function(*args, **kwargs)
             resume, value = generator.send, None

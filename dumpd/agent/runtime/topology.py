@@ -47,7 +47,7 @@ os.register_at_fork(after_in_child=_disown_parents_group)
 
 
 def identify(model: nn.Module | None, job: str, parallel: Parallel | None, named_replica: str | None) -> Identity:
-    """The identity, with `named_replica` or else "local" as its replica."""
+    """Describes this rank. Its replica is `named_replica` or else "local", until `derive_replica` has named it."""
     rank, size = (dist.get_rank(), dist.get_world_size()) if in_process_group() else (0, 1)
     part = adapters.ask(lambda engine: engine.part_of_world())
     is_described = parallel is not None or part is not None
@@ -65,7 +65,7 @@ def identify(model: nn.Module | None, job: str, parallel: Parallel | None, named
 
 
 def derive_replica(identity: Identity, ordinal: int, named: str | None) -> str:
-    """A name that the ranks which step together share, and no others. `ordinal` counts the job's agents here."""
+    """Gives a name that only the ranks which step together share. `ordinal` counts the job's agents in this process."""
     part = adapters.ask(lambda engine: engine.part_of_world())
     return (named or _shared_name(identity, ordinal)) + (f"-{part}" if part else "")
 

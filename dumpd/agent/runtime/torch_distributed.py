@@ -17,7 +17,7 @@ SELF_RECORDING = ("gloo", *_ON_DEVICES)
 
 
 @dataclass(frozen=True)
-class Registered:
+class RegisteredGroup:
     """One back end of one process group."""
 
     name: str
@@ -31,22 +31,28 @@ def place_in_world() -> tuple[int | None, int | None]:
     return (dist.get_rank(), dist.get_world_size()) if in_process_group() else (None, None)
 
 
-def registered_groups() -> list[Registered]:
-    """The recorder's own `pg_config` is of no use: gloo files all its groups there under one empty name."""
-    found: dict[tuple[str, str], Registered] = {}
+def registered_groups() -> list[RegisteredGroup]:
+    """Lists the process groups from torch's own registry.
+
+    The flight recorder's `pg_config` will not do, since gloo files all its groups there under one empty name.
+    """
+    found: dict[tuple[str, str], RegisteredGroup] = {}
     world = dist.distributed_c10d._world
     for group, ranks in list(world.pg_group_ranks.items()) if in_process_group() else ():
         for pair in world.pg_backend_config.get(group, "").split(","):
             device, _, asked_for = pair.partition(":")
             if asked_for:
                 backend, counter = _backend_of(group, device, asked_for)
-                registered = Registered(group.group_name, group.group_desc, backend, list(ranks), counter)
+                registered = RegisteredGroup(group.group_name, group.group_desc, backend, list(ranks), counter)
                 found.setdefault((group.group_name, backend), registered)
     return list(found.values())
 
 
 def _backend_of(group: Any, device: str, asked_for: str) -> tuple[str, int | None]:
-    """Its own name and its count of operations. What was asked for as "nccl" may be "nccl2", with another recorder."""
+    """Gives the back end's real name and its count of operations.
+
+    A group that asked for "nccl" may have got "nccl2", which has another recorder.
+    """
     name = asked_for
     try:
         backend = group._get_backend(torch.device(device))
@@ -58,26 +64,30 @@ def _backend_of(group: Any, device: str, asked_for: str) -> tuple[str, int | Non
 
 
 def is_safe_to_read(backend: str) -> bool:
-    """Earlier releases query a device's events after they have let go of the lock that keeps those alive."""
+    """Whether reading the recorder cannot crash.
+
+    Earlier releases query a device's events after they have released the lock that keeps those events alive.
+    """
     return backend not in _ON_DEVICES or TorchVersion(torch.__version__) >= "2.14.1"
 
 
 def dump_recorder(backend: str) -> dict[str, Any] | None:
-    """None if torch has no recorder for it, or none that is safe to read."""
+    """Reads a back end's flight recorder. Returns None if torch has none for it, or none that is safe to read."""
     name = f"_dump_{backend if backend in _ON_DEVICES else 'fr'}_trace_json"
     if not is_safe_to_read(backend) or (dump := getattr(torch._C._distributed_c10d, name, None)) is None:
         return None
-    # Its `onlyActive` would leave out nothing of gloo's, whose entries never count as completed.
+    # The second argument, `onlyActive`, would leave out none of gloo's entries, since they never count as completed.
     if backend in SELF_RECORDING:
         return dict(json.loads(dump(True, False)))
     try:
         return dict(json.loads(dump(True, False, backend=backend)))
-    except TypeError:  # Before torch 2.15 they share gloo's recorder, whose groups say nothing of theirs.
+    # Before torch 2.15, other back ends share gloo's recorder, whose list of groups does not include theirs.
+    except TypeError:
         return {"entries": json.loads(dump(True, False)).get("entries", [])}
 
 
 def call_in(frame: FrameType) -> BlockingCall | None:
-    """What the frame does, if it is one of torch.distributed's own."""
+    """Describes the call that a frame is making, if the frame is one of torch.distributed's own."""
     if not in_process_group() or frame.f_globals is not vars(dist.distributed_c10d):
         return None
     # Reading locals keeps them alive until the frame ends, so it is never done to the user's frames.

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 # of copies and pickles, and does not push nn.TransformerEncoderLayer off its fused path, which rounds differently.
 CALL_ATTRIBUTE = "_compiled_call_impl"
 
-# How nn.DataParallel makes its copies.
+# nn.DataParallel makes its copies with this method.
 REPLICATE_METHOD = "_replicate_for_data_parallel"
 
-# Class name to the attribute that holds the wrapped module.
+# This maps a wrapper's class name to the attribute that holds the wrapped module.
 _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
     "DataParallel": "module",
@@ -29,7 +29,7 @@ _WRAPPERS = {
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:
-    """What `Module.__call__` runs when `CALL_ATTRIBUTE` is not set."""
+    """Gives what `Module.__call__` runs when `CALL_ATTRIBUTE` is not set."""
     return module._call_impl
 
 
@@ -38,7 +38,7 @@ def children(module: nn.Module) -> list[tuple[str, nn.Module]]:
 
 
 def own_tensors(module: nn.Module) -> list[list[tuple[str, Tensor]]]:
-    """Its parameters, and then its buffers. A module may override the public methods that list them."""
+    """Lists the parameters, and then the buffers. It avoids the public methods, which a module may override."""
     kinds = (module._parameters, module._buffers)
     return [[(name, each) for name, each in list(kind.items()) if isinstance(each, Tensor)] for kind in kinds]
 
@@ -48,7 +48,7 @@ def is_left_out_of_checkpoints(module: nn.Module, buffer: str) -> bool:
 
 
 def version_of(tensor: Tensor) -> int | None:
-    """Counts its changes in place. A tensor made in inference mode keeps no count."""
+    """Counts the tensor's changes in place. A tensor that was made in inference mode keeps no count."""
     with torch._C.DisableTorchFunction():
         return None if tensor.is_inference() else tensor._version
 
@@ -66,7 +66,7 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
 
 
 def is_compiled(module: nn.Module) -> bool:
-    """Whether the module's children run inside a graph, where no Python of ours does."""
+    """Whether the module's children run inside a compiled graph, where hooks are not called."""
     entries = (inspect.getattr_static(type(module), "forward"), *map(vars(module).get, ("forward", CALL_ATTRIBUTE)))
     is_wrapper = any(base.__name__ == "OptimizedModule" for base in type(module).__mro__)
     return is_wrapper or any(_is_compiled_function(function) for function in entries)
@@ -77,20 +77,20 @@ def _is_compiled_function(function: object) -> bool:
 
 
 def has_compiled_anything() -> bool:
-    """Also where `torch.compile` has been called, and its result has not run yet."""
+    """Whether `torch.compile` has been called in this process, even if its result has not run yet."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", {})
     return any(backends.values()) or bool(getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0))
 
 
 def is_dynamo_at_work() -> bool:
-    """For code that Dynamo runs itself, and does not trace."""
+    """Whether Dynamo is compiling on this thread. Unlike `is_dynamo_compiling`, it works in code that is not traced."""
     return torch._guards.CompileContext.try_get() is not None
 
 
 def force_eager() -> Callable[[], None] | None:
-    """Makes compiled functions run as written, until the result is called. None if nothing can have been compiled.
+    """Makes compiled functions run eagerly, and returns a function that undoes this, or None if Dynamo is not loaded.
 
-    The stance "force_eager" does the same, but a function with fullgraph=True raises if it ends while that is running.
+    The stance "force_eager" does the same, but a function with fullgraph=True raises if the stance ends while it runs.
     """
     frames: Any = sys.modules.get("torch._dynamo.eval_frame")
     if (choose := getattr(frames, "_callback_from_stance", None)) is None:
@@ -99,19 +99,19 @@ def force_eager() -> Callable[[], None] | None:
 
     def choose_none(callback: object) -> None:
         if callback and count is not None and count(-1) >= 0:
-            count(1)  # Or it would raise that it found nothing to compile.
+            count(1)  # Otherwise a function with fullgraph=True would raise that it found nothing to compile.
 
     frames._callback_from_stance = choose_none
     return lambda: setattr(frames, "_callback_from_stance", choose)
 
 
 def is_in_compiled_region() -> bool:
-    """Between two graphs of a compiled function, where Dynamo would go on to compile whatever is called."""
+    """Whether this thread is between two graphs of a compiled function, where Dynamo compiles whatever is called."""
     return bool(getattr(torch._C._dynamo.eval_frame, "get_eval_frame_callback", bool)())
 
 
 def define_ordered_operator(namespace: str, schema: str, run: Callable[..., None]) -> torch.library.Library:
-    """An operator with no result, which a compiler would remove or move were it not declared to have an effect."""
+    """Defines an operator with no result. It is declared to have an effect, or a compiler would move or remove it."""
     from torch._higher_order_ops import effects
 
     library, name = torch.library.Library(namespace, "FRAGMENT"), schema.partition("(")[0]
@@ -124,21 +124,21 @@ def define_ordered_operator(namespace: str, schema: str, run: Callable[..., None
 
 @contextmanager
 def unobserved() -> Iterator[None]:
-    """Hide the agent's own operators from autograd and from the model's modes, which may count or replay them."""
+    """Hides the agent's own operators from autograd and from the model's modes, which may count or replay them."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
 def _is_exporting_in_torch_2_6() -> bool:
-    """There, only an export sets this flag."""
+    """torch 2.6 has no `is_exporting`. In that release, only an export sets this flag."""
     return torch.compiler._is_compiling_flag
 
 
 without_overrides = torch._C.DisableTorchFunction
-"""Enough of `unobserved` for code that only asks for shapes."""
+"""This part of `unobserved` is enough for code that only asks for shapes."""
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
 is_tracing: Callable[[], bool] = torch._C._is_tracing
-"""What `torch.jit.is_tracing` asks, without its two Python calls."""
+"""This is what `torch.jit.is_tracing` asks, without its two Python calls."""
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", _is_exporting_in_torch_2_6)
 
 
@@ -149,7 +149,7 @@ def autocast_dtype() -> torch.dtype | None:
 
 
 def has_own_dispatch(tensor: Tensor) -> bool:
-    """Such a subclass may hold no memory of its own."""
+    """Whether the tensor is of a subclass with its own `__torch_dispatch__`, which may hold no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
@@ -163,7 +163,7 @@ def is_dtensor(tensor: object) -> bool:
 
 
 def local_tensor(dtensor: Any) -> Tensor:
-    """Unlike `to_local`, this adds nothing to the autograd graph."""
+    """Gives this rank's part of a DTensor. Unlike `to_local`, it adds nothing to the autograd graph."""
     local: Tensor = dtensor._local_tensor
     return local
 
@@ -180,7 +180,7 @@ ANY_THREAD_CAN_WAIT = torch.__version__ >= "2.13"
 
 
 def collective_state(collective: Any) -> tuple[Tensor, bool]:
-    """The buffer that the collective fills, and whether it is known to be filled."""
+    """Gives the buffer that the collective fills, and whether it is known to be filled."""
     return collective.elem, collective.completed
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from dumpd.agent.runtime.torch_private import unobserved
 
 backward_task: Callable[[], int] = torch._C._current_graph_task_id
-"""Which backward pass this thread is in, or -1."""
+"""Gives the id of the backward pass that this thread is in, or -1."""
 
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
@@ -22,7 +22,7 @@ _top_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", Non
 
 
 def running_node_number() -> int:
-    """Of the node that the backward pass is at, or -1."""
+    """Gives the sequence number of the node that the backward pass is running, or -1."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
 
@@ -32,12 +32,12 @@ def is_custom_function(node: object) -> bool:
 
 
 def is_node_made_since(node: Any, number: int) -> bool:
-    """A leaf's node has the highest number that there is."""
+    """Whether the node's sequence number is at least `number`. Leaves, which have the highest number, do not count."""
     return bool(number <= node._sequence_nr() < 2**63)
 
 
 def open_region() -> object:
-    """The innermost non-reentrant checkpoint that is making its first pass, or else whatever hooks saved tensors."""
+    """Finds the innermost non-reentrant checkpoint in its first pass, or else any other hook on saved tensors."""
     if _top_hooks is None:
         return _region_on_the_stack()
     if not (hooks := _top_hooks(True)) or not inspect.isfunction(pack := hooks[0]):
@@ -48,7 +48,7 @@ def open_region() -> object:
 
 
 def _region_on_the_stack() -> object:
-    """Before torch 2.8, which shows its hooks."""
+    """Finds the checkpoint on the Python stack, since torch before 2.8 does not expose its hooks on saved tensors."""
     for frame in (each for each in _frames() if each.f_code.co_filename == _CHECKPOINT):
         if frame.f_code.co_name == "recompute_fn":
             return frame.f_back and frame.f_back.f_locals.setdefault("dumpd_region", _Region())
@@ -62,7 +62,7 @@ class _Region:
 
 
 def open_function() -> object:
-    """The node of the innermost custom function whose `forward` is running."""
+    """Finds the node of the innermost custom autograd function whose `forward` is running."""
     for frame in _frames():
         first = code.co_varnames[0] if (code := frame.f_code).co_name == "forward" and code.co_argcount else "self"
         if first != "self" and is_custom_function(node := frame.f_locals.get(first)):
@@ -71,7 +71,7 @@ def open_function() -> object:
 
 
 def repeated_region() -> object:
-    """The checkpoint that the backward pass is repeating, as `open_region` or `open_function` gave it."""
+    """Finds the checkpoint that the backward pass is repeating, as `open_region` or `open_function` gave it."""
     for frame in _frames() if open_region() is not None else ():
         if (code := frame.f_code).co_name == "unpack_hook" and code.co_filename == _CHECKPOINT:
             return frame.f_locals.get("frame")
@@ -86,7 +86,10 @@ def _frames() -> Iterator[FrameType]:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Behind the callbacks in which DDP and FSDP finish their reductions, which may be queued later than this."""
+    """Calls back when the backward pass has ended.
+
+    It queues itself twice, so that it runs after the callbacks in which DDP and FSDP finish their reductions.
+    """
     queue = torch.autograd.Variable._execution_engine.queue_callback
     queue(lambda: queue(callback))
 
@@ -96,10 +99,10 @@ def base_of(tensor: Tensor) -> Tensor | None:
 
 
 def version_reader(tensor: Tensor) -> Callable[[], int]:
-    """Counts the tensor's changes in place, without keeping its memory alive."""
+    """Gives a function that counts the tensor's changes in place, without keeping its memory alive."""
     with unobserved():
         twin = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    # A detached tensor shares the counter, and assigning to `data` leaves it that.
+    # A detached tensor shares the version counter, and keeps it when its `data` is replaced.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         probe = tensor.detach()
         probe.data = twin
@@ -107,7 +110,7 @@ def version_reader(tensor: Tensor) -> Callable[[], int]:
 
 
 def computing_dtypes(model: torch.nn.Module) -> dict[int, torch.dtype]:
-    """By each weight's id, the dtype that FSDP's mixed precision casts it to."""
+    """Maps each weight's id to the dtype that FSDP's mixed precision casts it to."""
     dtypes = {}
     for module in model.modules():  # An inner unit's policy comes later, and wins.
         if (state := getattr(type(module), "_get_fsdp_state", None)) is not None:
@@ -117,6 +120,6 @@ def computing_dtypes(model: torch.nn.Module) -> dict[int, torch.dtype]:
 
 
 def is_ddp_accumulating() -> bool:
-    """Inside a forward pass under DDP's `no_sync`."""
+    """Whether this is a forward pass under DDP's `no_sync`."""
     active = torch.nn.parallel.DistributedDataParallel._active_ddp_module
     return active is not None and not active.require_backward_grad_sync

@@ -17,21 +17,21 @@ from dumpd.agent.runtime import torch_private
 _Key = torch._C.DispatchKey
 _keys_of_the_call = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
-_SHY_OF_MODES = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "pinverse")
-"""Under any mode the first three expect a backward pass, and work out vectors too, which rounds differently.
-The last turns autocast off for its parts, which a mode cannot tell."""
+_CHANGED_BY_MODES = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "pinverse")
+"""These operators give other results under any dispatch mode. The first three then expect a backward pass and also
+compute vectors, which rounds differently. The last turns autocast off for its parts, which a mode cannot see."""
 
 MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 """In earlier releases, code that meets a mode is compiled again."""
 
 
 class QuietMode(TorchDispatchMode):
-    """Compiled code still runs compiled under it, and so rounds as it would without."""
+    """A dispatch mode that changes no result. Compiled code still runs compiled under it, and so rounds as before."""
 
     supports_higher_order_operators = True
 
     def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """Of an operator that had to run with the mode off. It must not raise."""
+        """Is told the result of an operator that had to run with the mode off. It must not raise."""
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -48,7 +48,7 @@ def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: dict[str
     """Runs a composite operator so that `mode` sees the operators that it is made of."""
     push_mode(mode)
     try:
-        # The first guard has torch take each part for a call of its own.
+        # The first guard makes torch treat each part as a call of its own.
         as_called = _as_at_the_call(func)
         with _keys_of_the_call(), as_called:
             return func._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
@@ -59,7 +59,7 @@ def run_in_parts(mode: TorchDispatchMode, func: Any, args: Any, kwargs: dict[str
 @functools.lru_cache(maxsize=4096)
 def has_parts(func: Any) -> bool:
     """Whether `run_in_parts` gives its usual result."""
-    return _is_composite(func) and func.namespace == "aten" and func.__name__.partition(".")[0] not in _SHY_OF_MODES
+    return _is_composite(func) and func.namespace == "aten" and func.__name__.partition(".")[0] not in _CHANGED_BY_MODES
 
 
 def _is_composite(func: Any) -> bool:
@@ -73,15 +73,16 @@ def _has_kernel(func: Any, key: str) -> bool:
 
 @functools.lru_cache(maxsize=4096)
 def _keys_for_its_parts(func: Any) -> Any:
-    """torch turns autocast, views' bookkeeping and conjugation off around a mode, as if they had been seen to.
+    """Gives the dispatch keys that must be turned on again while a mode runs this operator.
 
-    An operator that calls others still needs them: a linear, which comes whole in inference mode, picks another
-    kernel if its transposed weight does not require a gradient.
+    torch turns autocast, the bookkeeping of views and conjugation off around a mode, as if they had been applied. An
+    operator that calls others still needs them. For example, a linear reaches the mode whole in inference mode, and
+    picks another kernel if its transposed weight does not require a gradient.
     """
     undone = [key for key in ("AutocastCPU", "AutocastCUDA") if not _has_kernel(func, key)]
     if (func.namespace != "aten" or _is_composite(func)) and not _has_kernel(func, "ADInplaceOrView"):
         undone.append("ADInplaceOrView")
-    if has_parts(func):  # Each part must come to a mode with a note of the keys of its call.
+    if has_parts(func):  # Each part must reach the mode with a snapshot of its own call's keys.
         undone.append("PythonTLSSnapshot")
     keys = (torch._C.DispatchKeySet(getattr(_Key, key)) for key in (*undone, "Conjugate", "Negative", "ZeroTensor"))
     return functools.reduce(operator.or_, keys)
@@ -93,7 +94,7 @@ def _as_at_the_call(func: Any) -> Any:
     try:
         with _keys_of_the_call():
             were_on = _keys_for_its_parts(func) - torch._C._dispatch_tls_local_exclude_set()
-    except RuntimeError:  # The call came from Python, and not through the dispatcher, which turned nothing off.
+    except RuntimeError:  # The call came straight from Python, so the dispatcher has turned nothing off.
         return contextlib.nullcontext()
     excluded = torch._C._dispatch_tls_local_exclude_set() - were_on
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
@@ -101,21 +102,21 @@ def _as_at_the_call(func: Any) -> Any:
 
 @functools.cache
 def prepare_modes() -> object:
-    """Away from the serving thread, since a mode's first operator imports Dynamo, which takes seconds.
+    """Does the slow work that a mode's first operator would otherwise do on the serving thread: importing Dynamo.
 
-    Returns a library, which unregisters its kernels when freed.
+    It also registers the kernels that hide some operators from modes. The cache keeps their library alive.
     """
     import torch._dynamo
 
     library = torch.library.Library("aten", "IMPL")
-    for name in _SHY_OF_MODES:
+    for name in _CHANGED_BY_MODES:
         for key in ("AutogradCPU", "AutogradCUDA"):
             library.impl(name, functools.partial(_hidden_from_modes, getattr(torch.ops.aten, name).default), key)
     return library
 
 
 def _hidden_from_modes(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """dumpd's modes see the operator whole, with the result that it has without them. For others nothing changes."""
+    """Runs the operator with dumpd's modes off, and then tells them its result. Other modes are left as they are."""
     hidden: list[QuietMode] = []
     while (count := torch._C._len_torch_dispatch_stack()) and isinstance(
         top := torch._C._get_dispatch_stack_at(count - 1), QuietMode
@@ -133,12 +134,13 @@ def _hidden_from_modes(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def push_mode(mode: TorchDispatchMode) -> None:
-    """`with mode` also sets flags for the whole process, which two threads could leave set."""
+    """Enters a mode on this thread alone. `with mode` also sets process-wide flags, which two threads could leave
+    set."""
     torch._C._push_on_torch_dispatch_stack(mode)
 
 
 def remove_mode(mode: TorchDispatchMode) -> None:
-    """Modes that the model has entered since, and not left, stay."""
+    """Leaves a mode, and keeps any that the model has entered since."""
     later = []
     while torch._C._len_torch_dispatch_stack() and (top := torch._C._pop_torch_dispatch_stack(None)) is not mode:
         later.append(top)
@@ -147,7 +149,7 @@ def remove_mode(mode: TorchDispatchMode) -> None:
 
 
 def is_faking() -> bool:
-    """DTensor works out shapes by running operators on fake tensors."""
+    """Whether a fake-tensor mode is on, as when DTensor works out shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -179,7 +181,7 @@ def argument_names(func: Any) -> set[str]:
 
 @functools.lru_cache(maxsize=4096)
 def written_arguments(func: Any) -> tuple[str, ...]:
-    """c10d's operators do not declare theirs."""
+    """Names the arguments that the operator changes. c10d's operators do not declare theirs, so their names decide."""
     arguments = func._schema.arguments if hasattr(func, "_schema") else ()
     return tuple(
         each.name
@@ -189,7 +191,10 @@ def written_arguments(func: Any) -> tuple[str, ...]:
 
 
 def is_pointwise(func: Any) -> bool:
-    """Only some overloads of an operator carry the tag, and `max` has it for one that is no reduction."""
+    """Whether this overload, or one with the same arguments, is tagged as pointwise.
+
+    Only some overloads carry the tag, and `max` has both a pointwise overload and a reduction.
+    """
     if not hasattr(func, "_schema"):
         return False
     packet = getattr(torch.ops.aten, func.overloadpacket.__name__.removesuffix("_"), func.overloadpacket)
@@ -207,7 +212,7 @@ def only_makes_a_view(func: Any) -> bool:
 
 
 def process_group_of(arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
-    """A collective's group, as its name and its ranks."""
+    """Gives the name and the ranks of a collective's process group."""
     group = arguments.get("process_group", arguments.get("group_name"))
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type,attr-defined]
@@ -217,7 +222,10 @@ def process_group_of(arguments: dict[str, Any]) -> tuple[str, tuple[int, ...]]:
 
 
 def completion_of(result: Any) -> Callable[[], bool]:
-    """Whether a c10d operator's work is done. A back end that ran it on the model's own stream gives no work."""
+    """Gives a function that tells whether a c10d operator is done.
+
+    A back end that ran it on the model's own stream returns no work, and it then counts as done.
+    """
     boxed = result[-1] if isinstance(result, tuple) else result
     work = dist.Work.unbox(boxed) if isinstance(boxed, torch.ScriptObject) else None
     return (lambda: True) if work is None else work.is_completed
@@ -238,12 +246,15 @@ def has_plain_storage(tensor: Tensor) -> bool:
 
 
 def are_plain(types: Any, args: Any) -> bool:
-    """Others may have kernels of their own for a composite operator."""
+    """Whether all arguments are ordinary tensors. Others may have kernels of their own for a composite operator."""
     return not types and all(has_plain_storage(each) and not each.is_quantized for each in args if type(each) is Tensor)
 
 
 def pin_address(tensor: Tensor) -> StorageWeakRef:
-    """While it lives, no other storage has this one's `storage_address`. The memory is freed as usual."""
+    """Gives an object that keeps any other storage from getting this one's `storage_address`.
+
+    The memory itself is freed as usual.
+    """
     return StorageWeakRef(tensor.untyped_storage())
 
 

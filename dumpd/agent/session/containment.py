@@ -17,7 +17,10 @@ _Result = TypeVar("_Result")
 def contained(
     method: Callable[Concatenate[_Owner, _Arguments], _Result],
 ) -> Callable[Concatenate[_Owner, _Arguments], _Result | None]:
-    """For a method that a serving thread runs, and that calls none of the model's own code."""
+    """Decorates a method that a serving thread runs, so that an error ends the captures and is not raised.
+
+    The method must call none of the model's own code.
+    """
 
     @functools.wraps(method)
     def run(owner: _Owner, /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result | None:

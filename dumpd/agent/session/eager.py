@@ -1,4 +1,4 @@
-"""The `eager` setting: which steps leave their compiled code, and the switch itself."""
+"""Implements the `eager` setting, which makes the captured steps leave their compiled code."""
 
 import os
 import threading
@@ -14,7 +14,7 @@ _POLL_SECONDS = 0.1
 
 
 class EagerSteps:
-    """Those of one capture. On a single rank they are just the captured ones."""
+    """Says which steps run eagerly for one capture. On a single rank, they are just the captured ones."""
 
     def __init__(self, window: Window, request: str | None) -> None:
         self.window = window
@@ -28,14 +28,14 @@ class EagerSteps:
         return self.request is None and self.window.covers(counter)
 
     def follow(self, safe_step: Callable[[], int]) -> None:
-        """On the control thread. `safe_step` gives a step that no rank will reach before it has heard of it."""
+        """Learns what other ranks have decided. `safe_step` gives a step that no rank will reach before it hears of
+        it."""
 
 
 class AgreedEagerSteps(EagerSteps):
-    """Eager code may issue other collectives than compiled code, so ranks switch, and switch back, on the same step.
+    """Makes all ranks switch, and switch back, on the same step, since eager code may issue other collectives.
 
-    A stop reaches each rank at another step, and may reach only one. So both ends are agreed on through the process
-    group's store, which needs neither a collective nor the controller.
+    A stop reaches each rank at a different step, and may reach only one rank. So the ranks agree on both ends.
     """
 
     def __init__(self, captured: Window, request: str | None, key: str) -> None:
@@ -45,7 +45,7 @@ class AgreedEagerSteps(EagerSteps):
         self._polled_at = 0.0
 
     def takes(self, counter: int, step: EngineStep) -> bool:
-        # Selective windows must note the steps before the seal too, to count as the other ranks do.
+        # A selective window must also be told of the steps before the seal, so that it counts as other ranks do.
         return super().takes(counter, step) and self.window.start is not None
 
     def is_sure_of(self, counter: int) -> bool:
@@ -72,7 +72,7 @@ class AgreedEagerSteps(EagerSteps):
 
 
 class EagerSwitch:
-    """One model's. The tracker's lock guards it."""
+    """Turns eager execution on and off for one model. The lock of its captures guards it."""
 
     def __init__(self) -> None:
         self.captures: list[EagerSteps] = []
@@ -80,15 +80,22 @@ class EagerSwitch:
         self.awaits_backward = False
         """Whether a backward pass may follow the last eager forward pass."""
         self.root_is_visible = False
-        """Whether the root has run outside any graph. If not, it can only be reached by switching ahead of it."""
+        """Whether the root has been seen to run outside any graph. If not, it can be reached only by switching before
+        its step begins."""
 
     def begin_step(self, counter: int, step: EngineStep, *, is_in_use: bool) -> None:
-        """`is_in_use`: another thread is inside a captured step, which must end as it began."""
+        """Switches for a step that begins.
+
+        With `is_in_use`, another thread is in a captured step, which must stay eager.
+        """
         taken = [steps.takes(counter, step) for steps in self.captures]
         self._turn(any(taken) or (is_in_use and self.is_on))
 
     def between_steps(self, counter: int) -> None:
-        """Not to be called ahead of a backward pass, which must recompute in the way that it computed."""
+        """Switches ahead of the next step.
+
+        It must not be called before a backward pass, whose recompute must run as the forward pass did.
+        """
         self.captures = [steps for steps in self.captures if not steps.window.is_over(counter)]
         self._turn(not self.root_is_visible and any(steps.is_sure_of(counter) for steps in self.captures))
 

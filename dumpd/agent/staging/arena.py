@@ -1,6 +1,6 @@
-"""Memory for snapshots that is used again and again, and that goes back to the system when a capture ends.
+"""Keeps the memory that tensors are copied into, reuses it, and returns it to the system when a capture ends.
 
-malloc would do neither: fresh pages cost more than the copy into them, and snapshots strewn among the model's own
+malloc would do neither. Fresh pages cost more than the copy into them, and copies that lie among the model's own
 tensors leave holes that stay resident.
 """
 
@@ -21,10 +21,11 @@ class _Slabs(list[mmap.mmap]):
 
 
 class Arena:
-    """A slab is used again only once every view of it is gone, so a snapshot may be kept for any time."""
+    """Copies bytes into slabs. A slab is reused only once every view of it is gone, so a copy may be kept for any
+    time."""
 
     def __init__(self, spare_bytes: Callable[[], int]) -> None:
-        """`spare_bytes` says how much may lie idle."""
+        """`spare_bytes` says how much memory may be kept in idle slabs."""
         self._spare_bytes = spare_bytes
         self._lock = threading.RLock()
         self._idle = _Slabs()
@@ -46,7 +47,7 @@ class Arena:
         return room
 
     def release(self) -> None:
-        """Slabs that are still in use go with their last view."""
+        """Frees the idle slabs. Each slab that is still in use is freed with its last view."""
         with self._lock:
             self._idle, self._slab, self._view, self._filled = _Slabs(), None, _NO_SLAB, 0
 
@@ -64,7 +65,10 @@ class Arena:
         return view[:size]
 
     def _take_slab(self, size: int) -> mmap.mmap:
-        """A large tensor has a slab to itself. Small ones never share that, since one of them could keep it alive."""
+        """Gives a large tensor a slab to itself.
+
+        Small tensors never use such a slab, since one could keep it all alive.
+        """
         idle = self._idle
         fitting = [slab for slab in idle if size <= len(slab) and (len(slab) > SLAB_BYTES) == (size > SLAB_BYTES)]
         if (slab := min(reversed(fitting), key=len, default=None)) is not None:
@@ -72,19 +76,22 @@ class Arena:
         excess = sum(map(len, idle)) - self._spare_bytes()
         while excess > 0 and idle:
             excess -= len(idle.pop(0))
-        # Private, or a forked child would write into its parent's snapshots.
+        # The mapping is private, or a forked child would write into its parent's copies.
         return slab or mmap.mmap(-1, max(size, SLAB_BYTES), flags=mmap.MAP_PRIVATE)
 
 
 def _put_back(idle: "weakref.ref[_Slabs]", slab: mmap.mmap) -> None:
-    """Weakly, or one snapshot that outlives its capture would keep all that capture's slabs."""
+    """Returns a slab to its list.
+
+    The list is held weakly, or one copy that outlives its capture would keep all that capture's slabs.
+    """
     if (slabs := idle()) is not None:
         slabs.append(slab)
 
 
 def _discard_from(slab: mmap.mmap, start: int) -> None:
-    """Nobody is charged for a slab's unused end, so it must not stay resident."""
+    """Gives a slab's unused end back to the system, since the budget is not charged for it."""
     start += -start % mmap.PAGESIZE
     if len(slab) - start > len(slab) // 16:
-        with contextlib.suppress(OSError):  # A process that locks its memory is refused.
+        with contextlib.suppress(OSError):  # The system refuses this in a process that locks its memory.
             slab.madvise(mmap.MADV_DONTNEED, start)

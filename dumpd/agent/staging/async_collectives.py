@@ -15,7 +15,7 @@ from torch import Tensor
 from dumpd.agent.runtime import torch_private
 
 Reader = Callable[[Tensor | None], None]
-"""Given the filled buffer, or None if it cannot be had. It must not raise."""
+"""Is given the filled buffer, or None if it cannot be had. It must not raise."""
 
 
 class PendingCollective:
@@ -24,7 +24,7 @@ class PendingCollective:
     def __init__(self, buffer: Tensor) -> None:
         self._buffer: Tensor | None = buffer
         self._readers: list[tuple[Tensor, Reader]] = []
-        # Held during any wait: torch hands a pending collective to one waiter, and a second would not wait at all.
+        # Every wait holds this lock. torch hands a pending collective to one waiter, and a second would return at once.
         self._waiting = threading.RLock()
 
     def after(self, wait: Callable[[], Any], *, filled: bool = True) -> Any:
@@ -68,7 +68,7 @@ def when_waited(buffer: Tensor, reader: Reader) -> PendingCollective:
 
 
 def _key(buffer: Tensor) -> int:
-    """Views share a storage, and waiting on any of them completes the collective."""
+    """Identifies a collective by its storage, since waiting on any view of the buffer completes it."""
     return buffer.untyped_storage().data_ptr()
 
 

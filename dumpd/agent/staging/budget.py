@@ -6,6 +6,8 @@ from dumpd.agent.staging.arena import Arena
 
 
 class Budget:
+    """Counts the bytes that staging takes and the writer gives back. All of one model's captures share it."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.used = 0
@@ -21,7 +23,7 @@ class Budget:
             return True
 
     def wait_and_take(self, size: int, timeout: float) -> bool:
-        """An item larger than the whole budget gets in when it is alone."""
+        """Waits for room, and takes it. An item that is larger than the whole budget is let in when it is alone."""
         with self._freed:
             if not self._freed.wait_for(lambda: self.used + size <= self.limit or not self.used, timeout):
                 return False

@@ -7,7 +7,10 @@ from torch import Tensor
 
 
 def flat_chunks(tensor: Tensor, size: int) -> Iterator[Tensor]:
-    """All but the last have `size` elements. A copy of a transposed or expanded whole could exhaust the memory."""
+    """Gives flat chunks of `size` elements, and a shorter last one.
+
+    Flattening a transposed or expanded tensor at once could exhaust the memory.
+    """
     count = tensor.numel()
     return (_between(tensor, start, min(start + size, count)) for start in range(0, count, size))
 

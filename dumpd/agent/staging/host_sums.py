@@ -8,12 +8,13 @@ from dumpd.store.format.dtypes import Array
 from dumpd.store.format.statistics import ROW
 
 CHUNK = 128 * ROW
-"""It stays in the cache from one pass to the next, and is too small for BLAS to start threads."""
+"""A chunk of this size stays in the cache from one pass to the next, and is too small for BLAS to start threads."""
 _ONES = np.ones(ROW, np.float32)
 
 
 def of_chunk(memory: memoryview, weights: Array, first_row: int) -> Sums:
-    """For float32 values from a tensor's `first_row` on. `weights` are the columns' and then the rows'."""
+    """Sums float32 values that begin at a tensor's `first_row`. `weights` has the columns' and then the rows'
+    weights."""
     if kernels.summary_sums is not None:
         return kernels.summary_sums(memory, kernels.FORMATS["float32"], weights, first_row)
     # The user may have told numpy to raise on an underflow.
@@ -32,7 +33,7 @@ def _by_numpy(chunk: Array, column_weights: Array, row_weights: Array) -> Sums:
     whole, rest = divmod(chunk.size, ROW)
     if whole:
         rows = chunk[: whole * ROW].reshape(whole, ROW)
-        # Row by row, since a longer sum in float32 rounds enough to pass for a difference.
+        # Each row is summed apart, since a longer sum in float32 rounds enough to pass for a difference.
         total += sum(rows.dot(_ONES).tolist())
         squares += sum((rows[:, None] @ rows[:, :, None]).ravel().tolist())
         fingerprint += float(rows.dot(column_weights).dot(row_weights[:whole]))

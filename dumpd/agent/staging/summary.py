@@ -18,13 +18,16 @@ from dumpd.store.format.statistics import ROW, weights, within_range
 
 _FIGURES = 9
 _SMALLEST, _LARGEST = 1e-12, 1e15
-"""With the largest value between these, float32 holds every square that counts, and a row's sum of them."""
+"""If the largest magnitude lies between these, float32 can hold every square that matters, and a row's sum of them."""
 _WIDE = (torch.float64, torch.int32, torch.int64, torch.uint32, torch.uint64)
 OF_NO_ELEMENTS = Statistics(None, None, None, None, 0.0, None)
 
 
 def of_memory(memory: memoryview, dtype: str | None) -> Statistics | None:
-    """Reads the bytes once, where they are. None for another dtype, values of no ordinary size, or no kernel."""
+    """Summarizes the bytes in one pass, where they lie.
+
+    Returns None if there is no kernel for the dtype, or if the values are not finite and of ordinary size.
+    """
     if kernels.summary_sums is None or dtype not in kernels.FORMATS or not memory:
         return None
     count = len(memory) // (4 if dtype == "float32" else 2)
@@ -66,7 +69,7 @@ def figures_of(numbers: Tensor, chunk_size: int, column_weights: Tensor) -> Iter
         scale = torch.maximum(-low, high).clamp_min(torch.finfo(values.dtype).tiny)
         scaled = values.nan_to_num(0, 0, 0).div_(scale)
         rows = torch.nn.functional.pad(scaled, (0, spare)) if (spare := -len(scaled) % ROW) else scaled
-        # Not a matrix product, which TF32 and autocast would round.
+        # A matrix product would be shorter, but TF32 and autocast would round it.
         sums = (rows.view(-1, ROW) * column_weights).sum(1)
         totals = torch.stack([low, high, scale, scaled.sum(), scaled.mul_(scaled).sum()])
         yield from (totals.double(), counts.double(), sums.double())
@@ -108,5 +111,8 @@ def _sums_as_float32(numbers: Tensor) -> kernels.SummarySums:
 
 
 def _weights_for(count: int) -> Array:
-    """The columns', and then at least every row's. There are few such tables, though shapes change with each step."""
+    """Gives the columns' weights, and then enough for every row.
+
+    Sizes are rounded up to a power of two, so that few tables are cached even though shapes change with each step.
+    """
     return weights(0, 1 << (ROW + count // ROW).bit_length())

@@ -17,19 +17,22 @@ _lock = threading.RLock()
 
 
 class Patcher:
-    """Raises nothing, now or in an import. Each patch that is refused gives one message to `report`."""
+    """Applies patches as their modules are imported.
+
+    It never raises, and calls `report` for each patch that it refuses.
+    """
 
     def __init__(self, patches: Sequence[Patch], report: Callable[[str], None]) -> None:
         self._report = report
         self._waiting = dict(enumerate(patches))
         for number, patch in enumerate(patches):
-            # Where the module's name ends and the class's begins shows only once it is imported.
+            # Every prefix is tried, since only the import shows where the module's name ends and the class's begins.
             module_name = patch.target
             while module_name := module_name.rpartition(".")[0]:
                 when_imported(module_name, functools.partial(self._try, number, module_name))
 
     def waiting(self) -> list[str]:
-        """The targets that are neither patched nor refused, since their module has not been imported."""
+        """Lists the targets that are neither patched nor refused, since their module has not been imported."""
         return list(dict.fromkeys(patch.target for patch in self._waiting.copy().values()))
 
     def _try(self, number: int, module_name: str, module: ModuleType) -> None:

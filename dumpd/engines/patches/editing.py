@@ -14,9 +14,11 @@ _PLACES_SHOWN = 4
 
 @dataclass(frozen=True)
 class Line:
+    """One line of a function that is being patched."""
+
     text: str
     number: int | None = None
-    """In the function's file. None for a line that a patch adds."""
+    """Its number in the function's file, or None for a line that a patch adds."""
 
     @property
     def indent(self) -> str:
@@ -66,7 +68,10 @@ def _excerpt(lines: list[Line], start: int, end: int) -> str:
 
 
 def _indent_after(matched: list[Line], after: list[Line]) -> str:
-    """Level with the outermost matched line, unless the match ends with the opening of a block."""
+    """Gives the indentation for appended lines.
+
+    It is that of the outermost matched line, unless the match ends by opening a block.
+    """
     following = next((line for line in after if line.text.strip()[:1] not in ("", "#")), None)
     opens_block = matched[-1].text.partition(" #")[0].rstrip().endswith(":")
     if opens_block and following and len(following.indent) > len(matched[-1].indent):
@@ -75,7 +80,7 @@ def _indent_after(matched: list[Line], after: list[Line]) -> str:
 
 
 def _indented(code: str, indent: str) -> list[Line]:
-    """The first line goes to `indent`, and the others keep their places relative to it."""
+    """Moves the first line to `indent`, and keeps the others in their places relative to it."""
     lines = [Line(text) for text in code.rstrip().split("\n")]
     while lines and not lines[0].text.strip():
         del lines[0]

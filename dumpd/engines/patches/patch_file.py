@@ -14,6 +14,8 @@ from dumpd.protocol.validation import UserInput, validated
 
 
 class Edit(UserInput):
+    """One change to a function's lines."""
+
     match: str = Field(description="Whole lines that occur once in the function.")
     replacement: str | None = None
     prepend: str = ""
@@ -33,6 +35,8 @@ class Edit(UserInput):
 
 
 class Patch(UserInput):
+    """The edits of one function."""
+
     target: str = Field(description="A function's dotted path, such as package.module.Class.forward.")
     preamble: str = ""
     edits: list[Edit] = Field(description="A list, each with a `match` and a `replacement`, `prepend` or `append`.")

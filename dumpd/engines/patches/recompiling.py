@@ -19,7 +19,7 @@ _KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATO
 
 
 def replace_code(function: FunctionType, original: CodeType, patches: Sequence[Patch]) -> None:
-    """The function stays the same object, so every reference to it is patched. A refusal changes nothing."""
+    """Patches the function in place, so that every reference to it sees the patch. A refusal changes nothing."""
     file = SourceFile(original, function.__globals__)
     lines = file.function_lines()
     for patch in patches:
@@ -77,7 +77,8 @@ class _Numbering:
 
 def _renumber(node: Any, numbers: list[int], lines: list[Line]) -> None:
     first, last = numbers[node.lineno], numbers[node.end_lineno]
-    if last - first != node.end_lineno - node.lineno:  # It spans both kinds of line, so only its first is named.
+    # The node spans both original and added lines, so only its first line is named.
+    if last - first != node.end_lineno - node.lineno:
         last, node.end_col_offset = first, len(lines[node.lineno - 1].text.encode())
     node.lineno, node.end_lineno = first, last
 
@@ -95,7 +96,10 @@ def _body_of(statements: list[ast.stmt], before: Definition) -> list[ast.stmt]:
 
 
 def _keeping(original: CodeType, definition: Definition) -> ast.stmt:
-    """Never runs. It keeps each variable of the closure in use, as the function's cells require."""
+    """Builds a statement that never runs.
+
+    It mentions each variable of the closure, so that the new code needs the same cells as the old.
+    """
     names: list[ast.stmt] = [ast.Expr(ast.Name(name, ast.Load())) for name in original.co_freevars]
     unreached = ast.If(ast.Constant(False), names or [ast.Pass()], [])
     return ast.fix_missing_locations(ast.copy_location(unreached, definition))
@@ -116,7 +120,7 @@ def _check_fit(code: CodeType, original: CodeType) -> None:
 
 
 def _check_names(code: CodeType, original: CodeType, namespace: dict[str, Any], tree: ast.Module) -> None:
-    """A mistyped variable would otherwise be raised into the model."""
+    """Refuses a patch that reads an unknown name, since the NameError would be raised into the model."""
     set_later = (name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names)
     known = {*namespace, *vars(builtins), *GLOBALS, *set_later}
     for name in sorted(_globals_read(code) - _globals_read(original) - known):
@@ -124,7 +128,7 @@ def _check_names(code: CodeType, original: CodeType, namespace: dict[str, Any], 
             f"It uses {name!r}, which the function does not have.{suggestion(name, code.co_varnames)} "
             "A module can be imported in the patch's `preamble`."
         )
-    # Such as `import torch` halfway down, which would leave the lines above it without one.
+    # An `import torch` halfway down, for example, would make `torch` a local that the lines above it cannot read.
     if hidden := sorted(_unbound(code, original)):
         raise InvalidValueError(
             f"It binds {listing(hidden)} below a line that reads the module's. Move that to the patch's `preamble`, "
@@ -138,7 +142,7 @@ def _globals_read(code: CodeType) -> set[str]:
 
 
 def _unbound(code: CodeType, original: CodeType) -> set[str]:
-    """Globals that have become locals, and are read before they are set."""
+    """Finds the globals that have become locals, and that are read before they are set."""
     first_use: dict[str, str] = {}
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith(("LOAD_FAST", "STORE_FAST", "LOAD_DEREF", "STORE_DEREF")):

@@ -20,6 +20,8 @@ _IMPORTED = {
 
 
 class Redirector(ast.NodeTransformer):
+    """Rewrites the names and the imports of SGLang's dumper, in added lines only."""
+
     def __init__(self, is_added: Callable[[int], bool]) -> None:
         self._is_added = is_added
         self._names = {"dumper": _DUMPER, "dumpd": _DUMPD}
@@ -39,7 +41,7 @@ class Redirector(ast.NodeTransformer):
         if self._is_added(node.lineno) and ast.unparse(node) == _SGLANG_MODULE:
             return ast.copy_location(ast.Name(_DUMPER_MODULE, ast.Load()), node)
         self.generic_visit(node)
-        # Found now, or it would be raised into the model.
+        # An unknown attribute is refused now, since the error would otherwise be raised into the model.
         if isinstance(node.value, ast.Name) and node.value.id in (_DUMPER, _DUMPD):
             offered = [name for name in dir(GLOBALS[node.value.id]) if not name.startswith("_")]
             if node.attr not in offered:

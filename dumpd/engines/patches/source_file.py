@@ -1,4 +1,4 @@
-"""The file that a function was defined in, as text, as a syntax tree and as code."""
+"""Reads the file that a function was defined in, as text, as a syntax tree and as code."""
 
 import ast
 import linecache
@@ -14,7 +14,10 @@ Definition = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 class SourceFile:
-    """Compiling the whole file gives a function the same scopes, mangled names and future imports as it had."""
+    """Recompiles one function.
+
+    It compiles the whole file, so that the function gets the same scopes, mangled names and future imports as it had.
+    """
 
     def __init__(self, code: CodeType, namespace: dict[str, Any]) -> None:
         self._code = code
@@ -43,7 +46,7 @@ class SourceFile:
         return [Line(self._texts[number - 1].rstrip("\n"), number) for number in numbers]
 
     def compiled(self) -> CodeType:
-        """The function's code, as the tree now has it. Nothing of the file is run."""
+        """Compiles the function as the tree now has it. Nothing of the file is run."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = compile(self.tree, self._name, "exec", dont_inherit=True)
@@ -56,17 +59,20 @@ class SourceFile:
         return len(self._texts) + 2
 
     def show_in_tracebacks(self, added: list[str]) -> None:
-        """They stand in a string, since `inspect` parses these lines to find a class."""
+        """Makes tracebacks show the added lines.
+
+        They are put inside a string, since `inspect` parses the file's lines to find a class.
+        """
         quote = '"""' if any("'''" in text for text in added) else "'''"
         shown = [f"{text.replace(quote, quote[0])}\n" for text in added]
         texts = [*self._texts[:-1], self._texts[-1].rstrip("\n") + "\n", f"r{quote}\n", *shown, f"{quote}\n"]
-        # With no time of change, linecache keeps the entry.
+        # linecache keeps an entry that has no modification time.
         linecache.cache[self._name] = (sum(map(len, texts)), None, texts, self._name)
 
 
 def parsed(text: str) -> ast.Module:
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # The import has already given them.
+        warnings.simplefilter("ignore")  # Importing the file has already given these warnings.
         return ast.parse(text)
 
 
@@ -83,7 +89,10 @@ def _defines(node: Definition, code: CodeType) -> bool:
 
 
 def _outline(code: CodeType) -> list[object]:
-    """Not the bytecode itself, which a cached file may have from another release of the same Python."""
+    """Gives the names and constants by which code is compared.
+
+    The bytecode itself will not do, since a cached file may come from another release of the same Python.
+    """
     return [
         (each.co_names, each.co_varnames, each.co_freevars, [c for c in each.co_consts if isinstance(c, str | int)])
         for each in codes_in(code)

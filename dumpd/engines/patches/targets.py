@@ -25,7 +25,7 @@ _INNER_FUNCTIONS: dict[type, str] = {
 
 
 def find_function(module: ModuleType, module_name: str, target: str) -> FunctionType | None:
-    """None if the path leads into a submodule, which is looked at when it is imported."""
+    """Returns None if the path leads into a submodule, which is searched when it is imported."""
     path, names = module_name, target.removeprefix(f"{module_name}.").split(".")
     found: object = module
     for name in names:
@@ -55,7 +55,7 @@ def _advice(holder: object, name: str) -> str:
 
 
 def _innermost(found: object, name: str) -> FunctionType:
-    """The function that was written under that name, beneath its decorators."""
+    """Finds the function that was written under that name, beneath its decorators."""
     for _ in range(_MAX_WRAPPERS):
         if (inner := _wrapped(found)) is None:
             break
@@ -80,6 +80,6 @@ def _enclosed(outermost: FunctionType) -> Iterator[FunctionType]:
     for function in functions:
         yield function
         for cell in function.__closure__ or ():
-            with contextlib.suppress(ValueError):  # An empty cell.
+            with contextlib.suppress(ValueError):  # The cell may be empty.
                 if isinstance(inner := cell.cell_contents, FunctionType) and inner not in functions:
                     functions.append(inner)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dumpd.agent.control.probes.flight_recorder import groups_in, read_groups
 from dumpd.agent.runtime import torch_distributed
-from dumpd.agent.runtime.torch_distributed import Registered
+from dumpd.agent.runtime.torch_distributed import RegisteredGroup
 from dumpd.analysis.hangs.diagnosis import Limits, Witness, diagnose
 from dumpd.protocol.topics import BlockingCall, GroupRecords, RankActivity, Thread
 
@@ -57,7 +57,9 @@ class Recorder:
         return self.issue("coalesced", state=state, sizes=(), counts=False)
 
     def witness(self, at, keep=2000, ahead=0.0, error=0.0, in_model=True):
-        registered = [Registered(name, "", self.backend, GROUPS[name], count[0]) for name, count in self.counts.items()]
+        registered = [
+            RegisteredGroup(name, "", self.backend, GROUPS[name], count[0]) for name, count in self.counts.items()
+        ]
         look = RankActivity(
             at=at + ahead,
             step=1,

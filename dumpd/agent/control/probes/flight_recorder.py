@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 
 from dumpd.agent.runtime import torch_distributed
-from dumpd.agent.runtime.torch_distributed import SELF_RECORDING, Registered
+from dumpd.agent.runtime.torch_distributed import SELF_RECORDING, RegisteredGroup
 from dumpd.protocol.topics import FlightRecord, GroupRecords
 
 Raw = Mapping[str, Any]
@@ -35,7 +35,7 @@ _OFF = (
 
 
 def read_groups(limit: int) -> tuple[list[GroupRecords], list[str]]:
-    """Each group with its unfinished and last `limit` finished operations, and why any leave no record."""
+    """Lists each group with its unfinished and last `limit` finished operations, and says why any leave no record."""
     before = torch_distributed.registered_groups()
     dumps = {backend: torch_distributed.dump_recorder(backend) for backend in {each.backend for each in before}}
     # Counters are read after the entries, so that they are never behind them.
@@ -53,7 +53,7 @@ def read_groups(limit: int) -> tuple[list[GroupRecords], list[str]]:
     return groups, list(dict.fromkeys(blind_spots))
 
 
-def _blind_spot(backend: str, dump: Raw | None, registered: list[Registered]) -> str | None:
+def _blind_spot(backend: str, dump: Raw | None, registered: list[RegisteredGroup]) -> str | None:
     if all(len(each.members) < 2 for each in registered):
         return None
     if dump is None:
@@ -63,7 +63,8 @@ def _blind_spot(backend: str, dump: Raw | None, registered: list[Registered]) ->
             f"The {backend} back end has left nothing in torch's flight recorder. "
             "Use torch 2.15 or later, with TORCH_FR_BUFFER_SIZE=2000."
         )
-    # The variable is read once and may have changed since. gloo notes a group when it is made, NCCL when it is used.
+    # The environment variable cannot tell, since torch reads it once and it may have changed since. But gloo records a
+    # group when it is made, and NCCL when it is first used.
     is_due = backend == "gloo" or any(each.counter for each in registered)
     return _OFF if is_due and not (dump.get("pg_config") or dump.get("entries")) else None
 
@@ -72,25 +73,25 @@ def _entries_of(backend: str, dump: Raw) -> list[Raw]:
     return [raw for raw in dump.get("entries", ()) if raw["profiling_name"].startswith(f"{backend}:")]
 
 
-def groups_in(backend: str, dump: Raw | None, registered: list[Registered], limit: int) -> list[GroupRecords]:
+def groups_in(backend: str, dump: Raw | None, registered: list[RegisteredGroup], limit: int) -> list[GroupRecords]:
     has_lost_entries = dump is None or any(raw["record_id"] for raw in dump.get("entries", ())[:1])
     by_name: dict[str, list[Raw]] = {}
     for raw in _entries_of(backend, dump or {}):
         by_name.setdefault(raw["process_group"][0], []).append(raw)
     groups = [_group(each, by_name.pop(each.name, []), has_lost_entries, limit) for each in registered]
-    strangers: dict[int, list[Raw]] = {}
+    unregistered: dict[int, list[Raw]] = {}
     for raw in itertools.chain(*by_name.values()):
-        strangers.setdefault(raw["pg_id"], []).append(raw)
-    for raws in strangers.values():
+        unregistered.setdefault(raw["pg_id"], []).append(raw)
+    for raws in unregistered.values():
         name, description = raws[-1]["process_group"]
-        stranger = _group(Registered(name, description, backend, [], None), raws, has_lost_entries, limit)
-        # One with a name has been destroyed. One without was made, or wrapped, behind torch.distributed's back.
-        if not name or any(entry.state == "unfinished" for entry in stranger.entries):
-            groups.append(stranger)
+        group = _group(RegisteredGroup(name, description, backend, [], None), raws, has_lost_entries, limit)
+        # A group with a name has been destroyed. One without was made or wrapped outside torch.distributed.
+        if not name or any(entry.state == "unfinished" for entry in group.entries):
+            groups.append(group)
     return groups
 
 
-def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: int) -> GroupRecords:
+def _group(group: RegisteredGroup, raws: list[Raw], has_lost_entries: bool, limit: int) -> GroupRecords:
     # After `destroy_process_group` a name is given out again, and the old group's entries stay.
     newest = max((raw["pg_id"] for raw in raws), default=None)
     raws = [raw for raw in raws if raw["pg_id"] == newest]
@@ -99,7 +100,8 @@ def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: in
     raws = _without_batches(raws, has_lost_entries)
     reached = max((raw["collective_seq_id"] for raw in raws), default=group.counter if has_lost_entries else 0)
     if group.backend != "gloo" and group.counter is not None:
-        reached = group.counter  # It also counts what a CUDA graph captured, and what still waits for its connection.
+        # The counter also includes what a CUDA graph captured, and what still waits for its connection.
+        reached = group.counter
     unfinished = [raw for raw in raws if _state(raw) == "unfinished"]
     finished = [raw for raw in raws if _state(raw) != "unfinished"]
     kept = sorted([*unfinished[:_MAX_UNFINISHED], *finished[::-1][:limit]], key=lambda raw: raw["record_id"])
@@ -107,7 +109,10 @@ def _group(group: Registered, raws: list[Raw], has_lost_entries: bool, limit: in
 
 
 def _without_batches(raws: list[Raw], has_lost_entries: bool) -> list[Raw]:
-    """NCCL's batch is entries that never retire, and then one without tensors which has the state of them all."""
+    """Folds NCCL's batches.
+
+    It records a batch as entries that never retire, and then one entry without tensors that has the state of them all.
+    """
     kept: list[Raw] = []
     for raw in raws:
         if not raw["profiling_name"].endswith("coalesced") or raw["input_sizes"]:

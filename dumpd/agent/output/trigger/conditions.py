@@ -1,4 +1,4 @@
-"""Decides, from statistics alone, whether a trigger's condition holds. A plain state machine."""
+"""Decides, from statistics alone, whether a trigger's condition holds."""
 
 import math
 
@@ -13,11 +13,13 @@ from dumpd.store.format.statistics import count_of
 _MAX_SERIES = 500_000
 _MASKED_BELOW = -9000.0
 _MEMORY = 10
-"""The history follows about this many times as many steps as it takes to begin judging."""
+"""The running mean remembers about this many times the number of steps that the trigger's `history` asks for."""
 _USUAL_FURTHEST = 2.5
-"""In standard deviations, over a short history. Activations have heavy tails, which their variance understates."""
+"""How many standard deviations a short history's furthest value usually lies from its mean. Activations have heavy
+tails, so that value bounds the spread where the variance understates it."""
 _LEAST_SPREADS = {"min": 0.5, "max": 0.5, "mean": 0.05, "norm": 0.05, "zeros": 0.05}
-"""Of a statistic's own scale, so that a steady one does not fire on a tremor. One element sets an extreme."""
+"""The least spread that is assumed, as a share of the statistic's scale, so that a steady statistic does not fire on a
+tiny change. Extremes get more, since a single element sets them."""
 _LEAST_SPREADS_OF_GRADIENTS = {**_LEAST_SPREADS, "min": 4.0, "max": 4.0, "mean": 1.0, "norm": 1.0}
 """In healthy training, one batch took a gradient's norm to 5 times the usual, and its extremes to 12."""
 
@@ -42,6 +44,8 @@ class _History:
 
 
 class TriggerConditions:
+    """Keeps a history of each tensor's statistics, and checks new ones against the trigger's conditions."""
+
     def __init__(self, trigger: Trigger) -> None:
         self.is_full = False
         """Whether a tensor went unwatched, for want of room for its history."""
@@ -52,7 +56,7 @@ class TriggerConditions:
         self._histories: dict[tuple[object, ...], _History] = {}
 
     def met_by(self, entry: Entry) -> tuple[str, str] | None:
-        """The condition that this tensor meets, and the evidence."""
+        """Gives the condition that this tensor meets, with the evidence, or None."""
         if not entry.selected:
             return None
         if (found := non_finite_in(entry, stats := entry.stats)) is not FINITE:
@@ -73,7 +77,7 @@ class TriggerConditions:
         size = stats.norm / math.sqrt(max(1, count_of(entry) - stats.inf - stats.nan))
         # A norm grows with the batch, and the root mean square does not.
         value: float = size if name == "norm" else getattr(stats, name)
-        # A prompt is unlike a decoded token, so each dimension's order of size has its own history.
+        # A prompt is unlike a decoded token, so shapes of different magnitudes have different histories.
         series = (entry.name, entry.layer_id, entry.call, name, *map(int.bit_length, entry.shape))
         if (history := self._histories.get(series)) is None:
             if len(self._histories) >= _MAX_SERIES:
@@ -94,7 +98,7 @@ class TriggerConditions:
 
 
 def _has_a_history(entry: Entry, stats: Statistics) -> bool:
-    """Token ids, positions and masks move as they please."""
+    """Whether past values predict this one. Those of token ids, positions and masks do not."""
     if not entry.is_tensor:
         return isinstance(entry.value, float)
     is_masked = stats.negative_inf or (stats.max == 0 and (stats.min or 0) <= _MASKED_BELOW)

@@ -1,4 +1,4 @@
-"""The last few steps of a watch, in memory that is bounded in bytes."""
+"""Keeps the last few steps of a capture with a trigger in memory."""
 
 import itertools
 import time
@@ -16,10 +16,12 @@ class _Kept:
 
 
 class StepRing:
-    def __init__(self, keep: int, limit: int, spare_seconds: float) -> None:
-        """Steps stay for `spare_seconds` after they were last among the `keep` newest, as far as there is room.
+    """Holds batches within a limit of bytes. When it is full, it gives up values first and statistics last."""
 
-        That is the time in which word of another rank's firing must arrive.
+    def __init__(self, keep: int, limit: int, spare_seconds: float) -> None:
+        """A step stays for `spare_seconds` after it has left the `keep` newest, if there is room.
+
+        Word of another rank's firing must arrive within that time.
         """
         self._keep = keep
         self._limit = limit
@@ -29,7 +31,7 @@ class StepRing:
         self._last_forgotten = -1
 
     def add(self, number: int, batch: StagedBatch, *, follows_firing: bool = False) -> None:
-        """What comes after a firing gets only the room that is left."""
+        """Adds a batch of step `number`. A batch that follows the firing gets only the room that is left."""
         if number > self._last_forgotten or number in self._steps:
             self._steps.setdefault(number, _Kept()).batches.append(batch)
             self._bytes += batch.cost
@@ -37,7 +39,7 @@ class StepRing:
             self._forget(next(iter(self._steps)))
         if follows_firing and self._bytes > self._limit and number in self._steps:
             self._shed_values(batch)
-            # Its statistics stay even so, which passes the limit by one step's entries at most.
+            # The batch's statistics stay, which exceeds the limit by at most one step's entries.
             return
         # The newest values are those that led to a firing, so the oldest go first. Their statistics stay.
         for held in (batch for kept in self._steps.values() for batch in kept.batches):

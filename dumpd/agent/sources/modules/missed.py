@@ -15,10 +15,11 @@ class MissedModules:
         self.expected_paths = expected_paths
         self._window = window
         self._noted_early: list[int] = []
-        """The steps that have said so themselves, among those that may be the capture's first."""
+        """The steps that reported missed modules, among those that may turn out to be the capture's first."""
 
     def note(self, step: Step) -> None:
-        """Without a sign of a graph, a module may simply not have been needed in this step."""
+        """Reports the modules that a graph ran in place of. If no graph ran, a module may simply not have been
+        needed."""
         if step.calls[""] and not step.replayed_a_graph:
             return
         uncalled = [path for path in self.expected_paths if not step.calls[path]]
@@ -35,7 +36,10 @@ class MissedModules:
         return [path for path in self.expected_paths if path not in called]
 
     def at_the_end(self, never_ran: list[str], *, keeps_first_step: bool) -> Iterator[str]:
-        """Only the first step's word makes this needless: readers leave out steps that another rank did not reach."""
+        """Reports that no selected module ran, unless the first step has said so.
+
+        A later step's report is not enough, since readers leave out steps that another rank did not reach.
+        """
         window = self._window
         is_said = keeps_first_step and any(window.covers(at) and window.index(at) == 0 for at in self._noted_early)
         if never_ran and never_ran == self.expected_paths and not is_said:

@@ -1,4 +1,4 @@
-"""Collectives among the operators: what a rank gave, and what it got once the model has waited for that."""
+"""Captures what a rank gives to a collective, and what it gets once the model has waited for it."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -16,15 +16,17 @@ from dumpd.store.format.records import Entry, Group
 _STILL_RUNNING = "its collective was still running when the selected module returned. Select the module that waits"
 _NOT_COLLECTIVES = ("wait_tensor", "_wrap_tensor_autograd", "check_for_nan", "barrier", "monitored_barrier_")
 _ONLY_RECEIVE = ("recv_", "recv_any_source_", "irecv", "broadcast", "broadcast_")
-"""Their buffers hold nothing yet, on all ranks but one."""
+"""These have no input worth keeping, since their buffers hold nothing yet on all ranks but one."""
 
 
 @dataclass
 class StartedCollective:
+    """A collective that has been issued, and whose outputs have not been read."""
+
     entry: Entry
     inputs: list[tuple[Entry, Tensor]]
     buffers: Any
-    """What it will fill. None for a functional collective, which returns that."""
+    """The tensors that it will fill. It is None for a functional collective, which returns them."""
     is_blocking: bool
     outputs: list[tuple[Entry, Tensor]] = field(default_factory=list)
     is_done: Callable[[], bool] = bool
@@ -36,7 +38,7 @@ def is_collective(func: Any) -> bool:
 
 
 class CollectiveReader:
-    """Nothing here waits. A result is read at the model's first use of it, by which time the model has waited."""
+    """Reads each result when the model first uses it. The model has waited by then, so nothing here needs to."""
 
     def __init__(self, step: Step) -> None:
         self._step = step
@@ -52,7 +54,7 @@ class CollectiveReader:
             return None
         given = dispatch.arguments_by_name(func, args, kwargs)
         group, members = dispatch.process_group_of(given)
-        # A send is seen by two ranks only, and would put them out of count with the others.
+        # Only two ranks see a send. It is counted apart, or their numbers would no longer match the other ranks'.
         series = ("collective", group, "send" in name or "recv" in name)
         entry.op = msgspec.structs.replace(entry.op, group=Group(group, members, self._step.count_call(series)))
         sent = next((value for key, value in given.items() if key.startswith(("input", "tensor"))), None)
@@ -90,7 +92,10 @@ class CollectiveReader:
                     self._step.add(entry, Lost(_STILL_RUNNING))
 
     def _read(self, is_ready: Callable[[StartedCollective], bool], *, after_wait: bool = False) -> None:
-        """A functional collective is ready only after the operator that waits for it."""
+        """Stores the outputs that are ready.
+
+        A functional collective is ready only after the operator that waits for it.
+        """
         ready = [each for each in self._pending if (each.buffers is None) == after_wait and is_ready(each)]
         self._pending = [each for each in self._pending if not any(each is other for other in ready)]
         for entry, tensor in (output for each in ready for output in each.outputs):

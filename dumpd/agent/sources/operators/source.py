@@ -1,4 +1,4 @@
-"""`ops`: a dispatch mode that is on while a selected module runs, and hands over each operator's result."""
+"""Implements `ops`, with a dispatch mode that is on while a selected module runs."""
 
 import functools
 import threading
@@ -23,7 +23,7 @@ from dumpd.agent.staging.snapshot import dtype_name
 from dumpd.store.format.records import End, Entry, Operator
 
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
-"""Memory that nothing has written yet, and autograd's own bookkeeping."""
+"""These give memory that nothing has written yet, or are autograd's own bookkeeping."""
 _REAL_RESULTS = {
     "aten.mkldnn_rnn_layer": 3,
     "aten._cudnn_rnn": 3,
@@ -32,7 +32,7 @@ _REAL_RESULTS = {
     "aten._scaled_dot_product_efficient_attention": 2,
     "aten._scaled_dot_product_cudnn_attention": 2,
 }
-"""The results after so many are a kernel's workspace and random state, which it may leave unwritten."""
+"""Only this many results are real. The rest are a kernel's workspace and random state, which it may leave unwritten."""
 
 
 class _Thread(threading.local):
@@ -40,7 +40,10 @@ class _Thread(threading.local):
 
 
 class OperatorSource(Source):
-    """Is entered and left within the Python frame of a module's call, so that no error or stop leaves its mode on."""
+    """Captures operators' results.
+
+    It is entered and left within the Python frame of a module's call, so that no error or stop can leave its mode on.
+    """
 
     def __init__(self, plan: Plan, capture: RankCapture) -> None:
         self.has_kept_none = bool(plan.hooked or plan.operator_paths)
@@ -56,7 +59,7 @@ class OperatorSource(Source):
             )
 
     def enter(self, step: Step, site: Site) -> bool:
-        """Returns whether `leave` must follow."""
+        """Starts on a module's call, if its operators are selected. Returns whether `leave` must follow."""
         if site.info.path not in self._paths:
             return False
         if (mode := self._thread.mode) is None:
@@ -96,7 +99,8 @@ class _Mode(dispatch.QuietMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.sites: list[Site] = []
         self.autocasts: list[torch.dtype | None] = []
-        """As each of those was called. Autocast is off by the time that an operator gets here."""
+        """The autocast dtype at each of those modules' calls. Autocast is off by the time that an operator gets
+        here."""
         self.is_paused = False
         self.collectives = CollectiveReader(step)
         self._operators = operators
@@ -107,7 +111,7 @@ class _Mode(dispatch.QuietMode):
         kwargs = kwargs or {}
         if any(map(dispatch.runs_local_operators, types)):
             self.guarded(self._note_weights, args)
-            return NotImplemented  # It comes back as the operators and collectives that this rank really runs.
+            return NotImplemented  # The call comes back as the operators and collectives that this rank really runs.
         if self.is_paused or not self.sites or (name := _name_of(func)) is None or dispatch.is_faking():
             return dispatch.run_as_called(func, args, kwargs)
         if self.collectives.is_any_pending:
@@ -136,7 +140,7 @@ class _Mode(dispatch.QuietMode):
     def _add_result(self, func: Any, name: str, args: Any, result: Any) -> None:
         if getattr(func, "is_view", False):
             self._note_weights(args[:1])
-            if dispatch.storage_address(args[0]) in self._weights:  # Those are for `params`.
+            if dispatch.storage_address(args[0]) in self._weights:  # Views of weights are left to `params`.
                 return
         entry = self._entry(name)
         if result is None and args and name.endswith("_"):
@@ -173,6 +177,6 @@ def _without_scratch(name: str, result: Any) -> Any:
 
 @functools.lru_cache(maxsize=4096)
 def _name_of(func: Any) -> str | None:
-    """As in `aten.mm`, whichever overload runs. None for one that is not worth capturing."""
+    """Names an operator without its overload, as in `aten.mm`. Returns None for one that is not worth capturing."""
     namespace, _, own = dispatch.operator_name(func).rpartition("::")
     return None if own.startswith(_NO_VALUES) or namespace in ("prim", "dumpd") else f"{namespace}.{own}"

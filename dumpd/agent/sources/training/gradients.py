@@ -1,4 +1,7 @@
-"""`grads`: hooks on autograd's own nodes. They add no node and change no value, so training stays bit-identical."""
+"""Implements `grads`, with hooks on autograd's own nodes.
+
+They add no node and change no value, so training stays bit-identical.
+"""
 
 import functools
 import itertools
@@ -27,7 +30,8 @@ class AwaitedGradient:
         self.entry = entry
         self.slot: int = tensor.output_nr
         self.own: list[Tensor] = []
-        """What the module's own nodes have sent, where others use its input too."""
+        """The shares that the module's own nodes have sent. They differ from the total where other modules use the
+        input."""
         self.passes = 0
         self.view: _View | None = None
         self.is_of_base = False
@@ -41,7 +45,10 @@ class AwaitedGradient:
 
 
 class _View:
-    """Changing a view in place takes its node out of the graph. Its gradient is then a part of its base's."""
+    """Finds a view's gradient inside its base's.
+
+    That is needed once a change in place has taken the view's own node out of the graph.
+    """
 
     def __init__(self, view: Tensor, base: Tensor) -> None:
         self._version = autograd.version_reader(view)
@@ -59,7 +66,7 @@ class _View:
 
 
 class BackwardPass:
-    """The backward pass of one step."""
+    """Hooks the gradients that one step wants, and stores them as its backward pass produces them."""
 
     def __init__(self, guard: Guard, store: Callable[[Entry, Tensor], None], on_end: Callable[[], None]) -> None:
         self.has_begun = False
@@ -72,16 +79,17 @@ class BackwardPass:
         self._results: weakref.WeakSet[AwaitedGradient] = weakref.WeakSet()
         self._tasks: set[int] = set()
         self._leaves: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-        """Hooks, by their leaf's id. torch refuses to move or load a weight that something refers to weakly."""
+        """The hooks on leaves, by each leaf's id. torch refuses to move or load a weight that something refers to
+        weakly."""
         self._handles: list[Any] = []
 
     @property
     def is_awaited(self) -> bool:
-        """A graph that has been freed will never be run."""
+        """Whether a backward pass is running or can still come. None can come once the graph has been freed."""
         return bool(self._tasks) or (not self.has_begun and len(self._results) > 0)
 
     def watch(self, tensor: Tensor, entry: Entry | None, *, is_result: bool, is_recompute: bool) -> AwaitedGradient:
-        """With no entry it only tells when the backward pass runs."""
+        """Stores the tensor's gradient under `entry`. With no entry, it only notices when the backward pass runs."""
         watch, base = AwaitedGradient(entry, tensor), autograd.base_of(tensor)
         self._watches_at(tensor, is_recompute).append(watch)
         if is_result:
@@ -94,12 +102,12 @@ class BackwardPass:
         return watch
 
     def close(self) -> None:
-        """Hooks on nodes go with the graph, but a leaf may live on."""
+        """Removes the hooks on leaves, which may live on. Hooks on nodes are freed with the graph."""
         while self._handles:
             self._handles.pop().remove()
 
     def _watches_at(self, tensor: Tensor, is_recompute: bool) -> list[AwaitedGradient]:
-        # Not `Tensor.register_hook`, which after a change in place can still attach to the value before it.
+        # `Tensor.register_hook` will not do. After a change in place, it can still attach to the earlier value.
         node = tensor.grad_fn
         known: Any = self._leaves if node is None else node.metadata
         if (arrive := known.get(key := id(tensor) if node is None else self._key)) is None:
@@ -150,11 +158,14 @@ class BackwardPass:
 _numbers = itertools.count()
 
 Input = tuple[AwaitedGradient, object]
-"""A watch on a module's input, and where its gradient goes: a node, or the leaf itself."""
+"""The awaited gradient of a module's input, and where that gradient goes: to a node, or to the leaf itself."""
 
 
 def follow_own_shares(inputs: list[Input], outputs: list[Tensor], first_node: int) -> None:
-    """An input's gradient is a sum over all that use it. Only a module's own share can show that it is wrong."""
+    """Hooks the module's own share of each input's gradient.
+
+    The total is a sum over all users of the input, so only the share can show which module is wrong.
+    """
     seen = {node for output in outputs if (node := output.grad_fn) is not None}
     waiting = list(seen)
     while waiting:

@@ -1,4 +1,4 @@
-"""What a capture with `grads` or `params` does after a step's forward pass, and how long it waits for that."""
+"""Follows a step beyond its forward pass, for a capture with `grads` or `params`."""
 
 import functools
 import time
@@ -54,13 +54,13 @@ class TrainingSource(Source):
         self._saw_backward = self._has_trained = False
         self._weighted = plan.weighted
         self._wants_grads = plan.settings.grads
-        # A weight's gradient holds every request of the batch.
+        # A weight's gradient is a sum over every request of the batch, so `request_id` must not keep it.
         self._follows_weights = plan.settings.params and plan.settings.request_id is None
         self._capture = capture
         self._captures = captures
         self._selects = capture.selects
-        self._given_up: weakref.WeakSet[Step] = weakref.WeakSet()
-        """Those whose backward pass was waited for in vain."""
+        self._timed_out: weakref.WeakSet[Step] = weakref.WeakSet()
+        """The steps that were closed while their backward pass was still awaited."""
         self._steps: dict[Step, _Progress] = {}
         self._saw_optimizer = False
         self._calls = 0
@@ -142,7 +142,7 @@ class TrainingSource(Source):
     def close_step(self, step: Step) -> None:
         if (progress := self._steps.pop(step, None)) is not None:
             if progress.backward.is_awaited and not self.is_stopped:
-                self._given_up.add(step)
+                self._timed_out.add(step)
             progress.backward.close()
             self._saw_backward |= progress.backward.has_begun
             if progress.weights and progress.has_gradients:
@@ -205,7 +205,7 @@ class TrainingSource(Source):
     def _guard(self, step: Step, action: Callable[[], None]) -> None:
         if is_dynamo_compiling():
             return
-        if step in self._given_up:
+        if step in self._timed_out:
             self._capture.latecomers.note("a backward pass")
         elif not (self.is_stopped or step.closed):
             # Between the graphs of a compiled optimizer, Dynamo would go on to compile the capture's own code.
@@ -242,7 +242,7 @@ def _gradient_of(dumped: Entry) -> Entry:
 
 
 def _has_gradient(value: Any) -> bool:
-    """A view that was made with autograd off claims to have one, and never gets it."""
+    """Whether a gradient will come. A view that was made with autograd off claims to need one, and never gets it."""
     if not (isinstance(value, Tensor) and value.requires_grad):
         return False
     return value.grad_fn is not None or (base := autograd.base_of(value)) is None or not base.requires_grad

@@ -1,4 +1,4 @@
-"""`params`: one step's weights, their gradients, and what the optimizer keeps for them.
+"""Implements `params`, which keeps one step's weights, their gradients and the optimizer's state.
 
 A gradient is read when the backward pass ends, since it may be cleared at any time after. It is read again when an
 optimizer is about to use it, or else when the step ends, since it may have been reduced or clipped by then.
@@ -24,7 +24,7 @@ _Weight = tuple[Site, str, Tensor]
 
 
 class WeightReader:
-    """Reads them for one step."""
+    """Reads the weights, gradients and optimizer state of one step."""
 
     def __init__(self, step: Step, sites: list[Site], selects: Callable[[Entry, Step], bool]) -> None:
         self._step = step
@@ -43,7 +43,7 @@ class WeightReader:
                     self._add(replace(_entry(site, held.key, "param"), of="buffer"), held.tensor, may_block)
 
     def ids(self) -> set[int]:
-        """As an optimizer knows them, which may hold copies in their place."""
+        """Gives the ids by which an optimizer knows the weights. With mixed precision, those are of its own copies."""
         return {id(getattr(weight, "main_param", weight)) for _, _, weight in _weights_of(self._sites)}
 
     def after_backward(self) -> None:
@@ -55,7 +55,8 @@ class WeightReader:
             self._read_applied(self._stepped_by(optimizer))
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
-        self._read_applied(weights := self._stepped_by(optimizer))  # Given a closure, it ran the passes itself.
+        # An optimizer that is given a closure runs the passes itself, so its gradients can only be read now.
+        self._read_applied(weights := self._stepped_by(optimizer))
         for site, name, weight in weights:
             state = optimizer.state.get(weight) or optimizer.state.get(getattr(weight, "main_param", weight))
             for key, value in flatten(f"{name}.optimizer", state) if state else ():
@@ -71,7 +72,11 @@ class WeightReader:
             )
 
     def at_end(self) -> None:
-        """The tracker's lock is held, so this must not wait. Another thread does not know the model's stream."""
+        """Reads the gradients that no optimizer took.
+
+        It must not wait, since the captures' lock is held. On another thread it skips devices, whose stream it does not
+        know.
+        """
         is_own_thread = threading.current_thread() is self._thread
         weights = [each for each in self._last_first() if is_own_thread or is_on_host(each[2])]
         self._read_gradients(weights, "step", may_block=False)
@@ -93,7 +98,10 @@ class WeightReader:
                 self._add(entry, gradient, may_block)
 
     def _stepped_by(self, optimizer: Optimizer) -> list[_Weight]:
-        """One that holds none of the weights may hold copies of them, as in mixed precision."""
+        """Finds the weights that an optimizer updates.
+
+        One that holds none of them may hold copies, as in mixed precision.
+        """
         held = {id(weight) for group in optimizer.param_groups for weight in group["params"]}
         weights = self._last_first()
         own = [each for each in weights if {id(each[2]), id(getattr(each[2], "main_param", None))} & held]
@@ -101,7 +109,7 @@ class WeightReader:
         return own if is_elsewhere else [each for each in weights if hasattr(each[2], "main_grad")]
 
     def _last_first(self) -> list[_Weight]:
-        """In the order of the backward pass. They are looked up each time, since FSDP swaps them."""
+        """Lists the weights in the order of the backward pass. They are looked up each time, since FSDP swaps them."""
         began = {path: place for place, path in enumerate(list(self._step.calls))}
         sites = sorted(self._sites, key=lambda site: began.get(site.info.path, -1))
         return list(_weights_of(sites))[::-1]

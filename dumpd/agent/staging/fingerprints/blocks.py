@@ -20,13 +20,13 @@ Block = Array | Tensor
 _HOST_ELEMENTS = 2**18
 """A block stays in the cache between passes, and copying it holds the GIL for a tenth of a millisecond."""
 _DEVICE_ELEMENTS = 2**22
-"""Bounds the temporaries, which come out of the model's own memory."""
+"""This bounds the temporaries, which come out of the model's own memory."""
 _MAX_ROWS = 2**10
 """A longer sum in float32 would round enough to pass for a difference."""
 
 
 def blocks_of(tensor: Tensor, width: int) -> Iterator[Block]:
-    """Its values in float32, as whole rows of `width`. On the host they are numpy's, which starts no threads."""
+    """Gives the values in float32, as whole rows of `width`. On the host it uses numpy, which starts no threads."""
     rows = min(max(1, (_HOST_ELEMENTS if tensor.is_cpu else _DEVICE_ELEMENTS) // width), _MAX_ROWS)
     if _is_plain_memory(tensor):
         for start in range(0, tensor.numel(), rows * width):
@@ -38,14 +38,14 @@ def blocks_of(tensor: Tensor, width: int) -> Iterator[Block]:
 
 
 def values_of(tensor: Tensor) -> Array:
-    """All of a small tensor, flat and on the host."""
+    """Copies all of a small tensor to a flat array on the host."""
     if _is_plain_memory(tensor):
         return _numbers(_copied(tensor, 0, tensor.numel()), tensor.dtype)
     return _pinned(tensor).to("cpu", copy=True).double().reshape(-1).numpy()
 
 
 def ends_of(tensor: Tensor, count: int) -> bytes:
-    """Its first and last elements in memory, which change when it is loaded again or trained."""
+    """Gives the first and last elements in memory, which change when the tensor is loaded again or trained."""
     size = tensor.numel()
     if not (size and tensor.is_contiguous()):
         return b""
@@ -56,7 +56,7 @@ def ends_of(tensor: Tensor, count: int) -> bytes:
 
 
 def in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
-    """A transposed weight is read as it lies. The list has the weight's own axis for each of the result's."""
+    """Permutes a weight into the order of its memory. The list gives the original axis of each new one."""
     if tensor.is_contiguous():
         return tensor, list(range(tensor.ndim))
     order = sorted(range(tensor.ndim), key=lambda axis: -tensor.stride()[axis])
@@ -64,12 +64,12 @@ def in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
 
 
 def squarest_split(shape: tuple[int, ...]) -> int:
-    """How many leading axes count as rows, so that the rows' and the columns' sums take the least memory."""
+    """Chooses how many leading axes count as rows, so that the rows' and the columns' sums take the least memory."""
     return min(range(1, len(shape)), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
 
 
 def beside_the_model(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """For a background thread: a CUDA stream of its own, so that the model's kernels never queue behind its work."""
+    """Switches a background thread to a CUDA stream of its own, so that the model's kernels never queue behind it."""
     cuda.prepare_background_thread(device)
     return torch.cuda.stream(_side_stream(device))
 
@@ -84,9 +84,10 @@ def _is_plain_memory(tensor: Tensor) -> bool:
 
 
 def _copied(tensor: Tensor, start: int, stop: int) -> bytes:
-    """FSDP frees a weight's memory between any two lines of this thread, and reading it then would be a crash.
+    """Copies some elements, unless their storage has been freed.
 
-    So one call checks the storage and copies from it. It runs only C iterators, and never lets go of the GIL.
+    FSDP may free a weight's memory between any two lines of this thread, and reading it then would crash. So a single
+    call both checks the storage and copies from it. That call runs only C iterators, and never releases the GIL.
     """
     storage, size = tensor.untyped_storage(), tensor.element_size()
     place = storage.data_ptr(), storage.nbytes()
@@ -98,7 +99,10 @@ def _copied(tensor: Tensor, start: int, stop: int) -> bytes:
 
 
 def _pinned(tensor: Tensor) -> Tensor:
-    """A view that keeps its address if the storage is resized. A kernel that met a null one would end the process."""
+    """Gives a view that keeps its address if the storage is resized.
+
+    A kernel that met a null address would end the process.
+    """
     if not tensor.is_cuda:
         return tensor
     empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)

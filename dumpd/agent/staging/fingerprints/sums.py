@@ -18,13 +18,13 @@ _MAX_INDICES = 2**20
 _BEYOND_BFLOAT16, _BEYOND_FLOAT16 = 0xFFFF, 0x1FFF
 """The bits of a float32 that those dtypes have no room for."""
 _RUN, _RUNS = 32, 128
-"""Repeats are counted within runs of elements. Few quantizers give fewer than these a scale of their own."""
+"""Repeated values are counted within runs of this many elements, since few quantizers use smaller groups."""
 
 
 @dataclass
 class _Sums:
     rows: Array
-    """Sums above sums of squares, as in `columns`."""
+    """It has two rows, as `columns` has: the sums, and the sums of squares."""
     columns: Array
     peak: float
     low_bits: int
@@ -32,7 +32,8 @@ class _Sums:
 
 
 def figures_of(tensor: Tensor, scale: Tensor | None) -> dict[str, Any]:
-    """The fields of its `Fingerprint` that depend on its values. `scale` is among them, as whether it was used."""
+    """Gives the fields of a `Fingerprint` that depend on the values. Its field `scale` says whether the scale was
+    used."""
     if sum(tensor.shape) > _MAX_INDICES:
         raise UncapturableError("it is too long for a small fingerprint")
     if not tensor.numel():
@@ -75,7 +76,7 @@ def _along_each_axis(figures: Array, shape: tuple[int, ...]) -> list[Array]:
 
 def _summed(block: Block) -> _Sums:
     sums = _by_torch(block) if isinstance(block, Tensor) else _by_numpy(block)
-    if sums.peak <= EXTREME:  # Never so with a NaN.
+    if sums.peak <= EXTREME:  # This is false if the block holds a NaN.
         return sums
     values = block.cpu().numpy() if isinstance(block, Tensor) else block
     is_ordinary = np.abs(values) <= EXTREME
@@ -85,7 +86,7 @@ def _summed(block: Block) -> _Sums:
 
 
 def _by_numpy(block: Array) -> _Sums:
-    # Not matrix products, for which BLAS would start threads.
+    # Matrix products would make BLAS start threads.
     rows = np.einsum("ij->i", block), np.einsum("ij,ij->i", block, block)
     columns = np.einsum("ij->j", block), np.einsum("ij,ij->j", block, block)
     low_bits = int(np.bitwise_or.reduce(block.view(np.uint32), None))
@@ -101,7 +102,8 @@ def _by_torch(block: Tensor) -> _Sums:
 
 
 def _repeats(block: Block) -> float:
-    """Along rows or down columns, whichever has more: a quantizer's groups may lie either way."""
+    """Estimates how often nearby values are equal, along rows or down columns, since a quantizer may group either
+    way."""
     chances = [0.0]
     for lines in (block, block.T):
         if (run := min(_RUN, lines.shape[1])) > 1:
@@ -114,12 +116,13 @@ def _repeats(block: Block) -> float:
 
 
 def _lined_up(scale: Tensor, shape: tuple[int, ...]) -> Array | None:
-    """The scale with the weight's axes, each of which it cuts into equal groups. None if it has another shape."""
+    """Reshapes the scale so that it cuts each of the weight's axes into equal groups. Returns None if it cannot."""
     own = tuple(scale.shape)
     while own and own[-1] == 1:
         own = own[:-1]
     sizes = own + (1,) * (len(shape) - len(own))
-    if scale.ndim == 1 and own not in ((), shape[:1]):  # Or it would be of fused parts, whose sizes are unknown.
+    # A vector of any other length belongs to fused parts, whose sizes are unknown.
+    if scale.ndim == 1 and own not in ((), shape[:1]):
         sizes = sizes[::-1] if own == shape[-1:] else ()
     if len(sizes) != len(shape) or not all(sizes) or any(map(operator.mod, shape, sizes)):
         return None

@@ -1,4 +1,4 @@
-"""Takes one capture's fingerprints, and leaves out those of tensors that did not hold still."""
+"""Takes one capture's fingerprints, and leaves out those of tensors that changed while they were read."""
 
 import contextlib
 import threading
@@ -24,14 +24,17 @@ from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 _TIMEOUT_SECONDS = 60.0
 """How long the end of a live capture waits for the weights that are still unread."""
 _EXIT_TIMEOUT_SECONDS = 1.0
-"""The same for a process that is on its way out."""
+"""How long it waits in a process that is exiting."""
 _POLL_SECONDS = 0.05
 _END_ELEMENTS = 64
 _CHANGED = "it changed during the capture"
 
 
 class Fingerprinter:
-    """Tensors are looked up each time and never held, so that a weight which the model replaces is freed."""
+    """Reads each weight once, on a thread of its own unless the model waits.
+
+    Tensors are looked up each time and never held, so that a weight which the model replaces is freed.
+    """
 
     def __init__(self, root: Site, sites: list[Site], *, model_waits: bool, keeps_buffers: bool) -> None:
         self._sites = sites
@@ -45,12 +48,12 @@ class Fingerprinter:
         self._began = threading.Event()
         self._thread = None if model_waits else threading.Thread(target=self._run, name="dumpd-weights", daemon=True)
         if self._thread is not None:
-            # Before any step is captured, since the reading may begin only after the last has run.
+            # The state is noted before any step is captured, since the reading may not begin until the last has run.
             self._mark(may_use_devices=False)
             self._thread.start()
 
     def begin(self) -> None:
-        """On the serving thread, as a captured step begins."""
+        """Starts the reading. The serving thread calls it as each captured step begins."""
         if not self._began.is_set():
             self._has_autograd = torch.is_grad_enabled()
             self._began.set()
@@ -59,7 +62,7 @@ class Fingerprinter:
                 self._take()
 
     def result(self, process_is_exiting: threading.Event) -> Fingerprints:
-        """On the writer's thread, once the capture is over. It waits for the reading."""
+        """Waits for the reading, and gives its result. The writer's thread calls it once the capture is over."""
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._thread and self._thread.is_alive() and self._began.is_set() and time.monotonic() < deadline:
             if process_is_exiting.is_set():
@@ -77,7 +80,7 @@ class Fingerprinter:
         self._sites, self._root, self._taken, self._samples, self._versions = [], None, {}, {}, {}
 
     def _run(self) -> None:
-        # An idle engine may have unmapped its device's memory. One that runs a step has not.
+        # An idle engine may have unmapped its device's memory, so the reading waits until a step runs.
         self._began.wait()
         if not self._is_cancelled:
             self._take()
@@ -99,7 +102,8 @@ class Fingerprinter:
             if (taken := self._taken.get(name)) is None:
                 taken = replace(_outline(site, held), unread="the capture ended before it was read")
             elif not taken.unread and self._has_changed(name, held):
-                # What was read while the model waited is still what the first step used. A buffer is state.
+                # A weight that was read while the model waited is what the first step used, even if it changed later. A
+                # buffer that changes is state, and says nothing of the model.
                 is_true = self._model_waits and not held.is_buffer
                 taken = replace(taken if is_true else replace(_outline(site, held), unread=_CHANGED), changed=True)
             weights.append(taken)
@@ -126,11 +130,11 @@ class Fingerprinter:
             return replace(outline, unread=reason)
 
     def _mark(self, *, may_use_devices: bool) -> None:
-        """Notes what shows a later change. The earliest note stands."""
+        """Notes each tensor's version and a sample of it, to detect a later change. The earliest note stands."""
         for site, held in self._tensors():
             name = site.prefix + held.key
             self._versions.setdefault(name, _version(held.tensor))
-            if name not in self._samples and (may_use_devices or _is_small_and_near(held)):
+            if name not in self._samples and (may_use_devices or _is_quick_to_sample(held)):
                 self._samples[name] = self._sample(held)
 
     def _has_changed(self, name: str, held: ModuleTensor) -> bool:
@@ -138,7 +142,7 @@ class Fingerprinter:
         return before != (_version(held.tensor), self._sample(held))
 
     def _sample(self, held: ModuleTensor) -> Hashable:
-        """Writes through `data`, and those of custom kernels, leave the version as it is."""
+        """Reads a few values, since writes through `data` and by custom kernels do not change the version."""
         with contextlib.suppress(Exception), self._reading(held) as tensor:
             if held.is_buffer and not held.is_packed:
                 return hash(figures_of(tensor, None)["data"])
@@ -164,7 +168,7 @@ class Fingerprinter:
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
             raise UncapturableError("it is not a plain dense tensor")
         devices.check_capturable(tensor, may_wait=self._model_waits)
-        # A view of its own, so that assigning to the weight's `data` cannot pull the memory from under the reader.
+        # Detaching gives a view of our own, so that assigning to the weight's `data` cannot free the memory in use.
         return snapshot.as_real_numbers(snapshot.as_dense(tensor.detach()))
 
 
@@ -187,7 +191,7 @@ def _version(tensor: Tensor) -> Hashable:
     return None
 
 
-def _is_small_and_near(held: ModuleTensor) -> bool:
+def _is_quick_to_sample(held: ModuleTensor) -> bool:
     """Whether sampling it is too quick to hold up the arming."""
     with contextlib.suppress(Exception), torch_private.unobserved():
         return held.tensor.is_cpu and (not held.is_buffer or held.tensor.numel() <= 2**20)
