@@ -1,1 +1,1 @@
-"""What is learnt from a single capture."""
+"""What needs no second run: `replay`, `scan` and `export` of one capture, and the diagnosis of `hangs`."""

@@ -38,6 +38,8 @@ _Row = tuple[Stored, Statistics | None]
 
 
 class Export:
+    """Writes a capture's statistics out. Afterwards, `count` and `problems` say what it wrote and what it could not."""
+
     def __init__(self, capture: Capture, filter_text: str = "") -> None:
         self.count = 0
         self.problems = dict.fromkeys(capture.problems)
@@ -116,7 +118,10 @@ def _escaped(cells: list[object]) -> list[object]:
 
 @functools.lru_cache(maxsize=2**14)
 def _as_text(text: str | None) -> str:
-    """A leading apostrophe is how a spreadsheet is told so. Taking one off gives the name back."""
+    """Adds a leading apostrophe where a spreadsheet would not take the cell for text.
+
+    Taking it off gives the name back.
+    """
     return f"'{text}" if text and _NOT_TEXT.match(text) else text or ""
 
 

@@ -8,7 +8,7 @@ import typer
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
 from dumpd.cli.transfer import captures_to_judge
-from dumpd.comparator.measure.garbage import collect_seldom
+from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 from dumpd.core.errors import InvalidValueError
 
 
@@ -64,7 +64,7 @@ def compare(
     collect_seldom()
     options = flags.options_from(dict(locals()), config)
     from dumpd.comparator.explain.tokenizer import load_decoder
-    from dumpd.comparator.measure.scheduler import open_executor
+    from dumpd.comparator.measure.executors.choice import open_executor
     from dumpd.comparator.pipeline import comparison
     from dumpd.store.capture import load
 
@@ -86,11 +86,18 @@ def compare(
             drawings = Drawings(
                 folders, decode, html, viz_output_dir if viz_bundle_details else None, visualize_per_token
             )
-        illustrator = drawings.illustrator if drawings else None
+        figure_collector = drawings.figure_collector if drawings else None
         executor = leases.enter_context(contextlib.closing(open_executor(scheduler, folders)))
         report_and_exit(
             lambda progress: comparison.compare(
-                left, right, options, progress, noise=clean, decode=decode, executor=executor, illustrator=illustrator
+                left,
+                right,
+                options,
+                progress,
+                noise=clean,
+                decode=decode,
+                executor=executor,
+                figure_collector=figure_collector,
             ),
             Format.json if as_json else output_format,
             options.verbosity,

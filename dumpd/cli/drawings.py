@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from dumpd.cli.output import remark, writable
-from dumpd.comparator.explain.figures import MAX_THUMBNAILS, Illustrator
+from dumpd.comparator.explain.figures import MAX_THUMBNAILS, FigureCollector
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.core.wording import counted
 from dumpd.report import pictures
@@ -30,14 +30,14 @@ class Drawings:
         self._html, self._tokens = (writable(name, captures) if name else None for name in (html, tokens_file))
         self._tensors = writable(tensors_folder, captures, is_folder=True) if tensors_folder else None
         self._report = HtmlReport()
-        self.illustrator = Illustrator(decode, _ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
+        self.figure_collector = FigureCollector(decode, _ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
 
     def add(self, line: bytes) -> None:
         if self._html:
             self._report.add(line)
 
     def write(self) -> None:
-        figures = self.illustrator.figures
+        figures = self.figure_collector.figures
         if self._html:
             self._html.write_text(self._report.render(figures), "utf-8")
             remark(f"Wrote {self._html}")

@@ -60,10 +60,16 @@ def replay(
     how, decode = cast(Sensitivity, sensitivity), load_decoder(tokenizer) if tokenizer else None
     with captures_to_judge(capture) as (folder,):
         drawings = Drawings([folder], decode, html) if html else None
-        illustrator = drawings.illustrator if drawings else None
+        figure_collector = drawings.figure_collector if drawings else None
         report_and_exit(
             lambda progress: run(
-                load(folder), reference, options, progress, sensitivity=how, decode=decode, illustrator=illustrator
+                load(folder),
+                reference,
+                options,
+                progress,
+                sensitivity=how,
+                decode=decode,
+                figure_collector=figure_collector,
             ),
             Format.json if as_json else output_format,
             options.verbosity,

@@ -51,6 +51,14 @@ def compile_regex(pattern: str) -> "regex.Pattern[str]":
         raise InvalidValueError(f"The regex {shortened(pattern)} is not valid: {error}.") from None
 
 
+class FilterSyntaxError(InvalidValueError):
+    """A text is outside the filter language. `fault` is for callers that use the language under another name."""
+
+    def __init__(self, text: str, fault: str, remedy: str) -> None:
+        super().__init__(f"The filter {shortened(text)} is not valid: {fault}. {remedy}".rstrip())
+        self.fault = fault
+
+
 class Filter:
     """A parsed filter. Building one raises `InvalidValueError` for anything outside the language."""
 
@@ -71,7 +79,7 @@ class Filter:
         if not self._source:
             return lambda tags: True
         if len(self.text) > _MAX_LENGTH:
-            self._refuse(f"it is longer than {_MAX_LENGTH} characters. Shorten it with range() or a regex.")
+            self._refuse(f"it is longer than {_MAX_LENGTH} characters", "Shorten it with range() or a regex.")
         if shorthand := _SHORTHAND.fullmatch(self._source):
             return self._shorthand(*shorthand.groups())
         try:
@@ -79,21 +87,21 @@ class Filter:
                 warnings.simplefilter("ignore")  # "\d" in a string is what a regex needs.
                 tree = ast.parse(self._source.replace("\n", " "), mode="eval")
         except SyntaxError as error:
-            self._refuse(f"{error.msg} at column {error.offset or len(self._source)}. {_GRAMMAR}")
+            self._refuse(f"{error.msg} at column {error.offset or len(self._source)}", _GRAMMAR)
         except (ValueError, RecursionError, MemoryError):
-            self._refuse(f"it cannot be parsed. {_GRAMMAR}")
+            self._refuse("it cannot be parsed", _GRAMMAR)
         return self._compile(tree.body, 0)
 
     def _shorthand(self, tag: str, pattern: str) -> _Expression:
         if not pattern or pattern[0] in "\"'" or re.search(r"\s(and|or)\s", pattern):
-            self._refuse(f"`{tag}=...` takes one bare regex, as in layer_id=[0-3]. In an expression, write ==.")
+            self._refuse(f"`{tag}=...` takes one bare regex, as in layer_id=[0-3]", "In an expression, write ==.")
         self.tags.add(tag)
         compiled = compile_regex(pattern)
         return lambda tags: ops.matches(compiled, "fullmatch", tags.get(tag), self._budget)
 
     def _compile(self, node: ast.expr, depth: int) -> _Expression:
         if depth > _MAX_DEPTH:
-            self._refuse(f"it is nested more than {_MAX_DEPTH} deep. Flatten it.")
+            self._refuse(f"it is nested more than {_MAX_DEPTH} deep", "Flatten it.")
 
         def inner(child: ast.expr) -> _Expression:
             return self._compile(child, depth + 1)
@@ -135,19 +143,19 @@ class Filter:
                 self.tags |= nested.tags - sglang.IMPLIED_TAGS.keys()
                 return lambda tags: ops.any_of(map(nested._expression, sglang.views(tags)))
         part = ast.get_source_segment(self._source.replace("\n", " "), node)
-        self._refuse(f"{shortened(part)} is not allowed. {_GRAMMAR}")
+        self._refuse(f"{shortened(part)} is not allowed", _GRAMMAR)
 
     def _range(self, arguments: list[ast.expr]) -> range:
         try:
             return range(*map(ast.literal_eval, arguments))
         except (TypeError, ValueError, RecursionError):
-            self._refuse("range() takes one to three whole numbers, as in range(0, 8, 2).")
+            self._refuse("range() takes one to three whole numbers, as in range(0, 8, 2)")
 
     def _pattern(self, method: str, arguments: list[ast.expr]) -> "regex.Pattern[str]":
         match arguments:
             case [ast.Constant(value=str() as pattern), _]:
                 return compile_regex(pattern)
-        self._refuse(f'{method}() takes a quoted regex and then a tag, as in {method}("mlp", name).')
+        self._refuse(f'{method}() takes a quoted regex and then a tag, as in {method}("mlp", name)')
 
-    def _refuse(self, reason: str) -> NoReturn:
-        raise InvalidValueError(f"The filter {shortened(self.text)} is not valid: {reason}") from None
+    def _refuse(self, fault: str, remedy: str = "") -> NoReturn:
+        raise FilterSyntaxError(self.text, fault, remedy) from None

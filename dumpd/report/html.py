@@ -22,12 +22,15 @@ _STATS_FIELDS = ("mean", "std", "min", "max")
 
 
 class HtmlReport:
-    """Takes the records as their JSON lines, which is how the controller keeps them."""
+    """Builds the HTML report. It takes the records as JSON lines, which is how the controller keeps them."""
 
     def __init__(self) -> None:
         self._texts: dict[str, int] = {}
         self._rows: list[tuple[bytes, bytes, bool]] = []
-        """Each one's outline, its details, and whether it passed. As JSON, which is a fifth of the memory."""
+        """Each record's outline, its details, and whether it passed.
+
+        They are kept as JSON, which takes a fifth of the memory.
+        """
         self._numbers: dict[tuple[str, int, str, int], int] = {}
         self._config: dict[str, Any] = {}
         self._summary: dict[str, Any] = {}
@@ -63,7 +66,7 @@ class HtmlReport:
         return _template().render(**facts, **parts, data=data, left_out=left_out, wording=wording)
 
     def _packed(self, figures: Figures, causes: list[Cause]) -> tuple[str, str | None]:
-        """Also what had to be left out, to keep the file small enough to attach."""
+        """Returns the script's data, and words for what had to be left out to keep the file small enough to attach."""
         rest = {
             "texts": self._texts_within(0, len(self._rows)),
             "elements": {
@@ -97,7 +100,7 @@ class HtmlReport:
                 rest["texts"] = self._texts_within(cause - reach, cause + reach)
 
     def _texts_within(self, first: int, last: int) -> list[str]:
-        """Without the names that only rows outside that range have."""
+        """The table of texts, with a blank for each name that only rows outside that range have."""
         unused = {key[0] for key in self._numbers} - {
             key[0] for key, at in self._numbers.items() if first <= at <= last
         }
@@ -135,7 +138,7 @@ def asset(name: str) -> str:
 
 
 def script_hash() -> str:
-    """For a Content-Security-Policy, under which no other script can run."""
+    """The script's hash for a Content-Security-Policy, under which no other script can run."""
     return f"sha256-{base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode()}"
 
 

@@ -1,4 +1,4 @@
-"""PNG files, for SGLang's picture flags."""
+"""Draws the PNG files that `--viz-bundle-details` and `--visualize-per-token` ask for."""
 
 import re
 from pathlib import Path
@@ -23,7 +23,10 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def draw_tensors(figures: Figures, folder: Path) -> int:
-    """Returns how many files it wrote. The number in a file's name keeps it apart, since the rest is only a hint."""
+    """Returns how many files it wrote.
+
+    Each file's name starts with a number, since tensors' names may not differ once cleaned.
+    """
     drawn = [each for each in figures.elements if each.thumbnails]
     for number, tensor in enumerate(drawn):
         hint = re.sub(r"[^A-Za-z0-9_.-]+", "_", tensor.name)[-100:]

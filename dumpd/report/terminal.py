@@ -45,11 +45,13 @@ Row = tuple[str, str]
 
 
 def stdout_console() -> Console:
-    """No colour codes when piped, whatever the environment forces."""
+    """A console for stdout. It writes no colour codes to a pipe, whatever the environment forces."""
     return Console(force_terminal=None if sys.stdout.isatty() else False, soft_wrap=True, highlight=False)
 
 
 class TerminalReport:
+    """Takes a comparison's records as they come, and then prints the summary."""
+
     def __init__(self, sides: str = "", verbosity: Verbosity = "normal") -> None:
         self._sides = sides
         self._verbosity = verbosity

@@ -1,4 +1,4 @@
-"""Records in words."""
+"""Puts records into the words that the terminal report and the HTML report share."""
 
 import math
 from collections.abc import Iterator
@@ -8,11 +8,11 @@ from dumpd.comparator.model.records import (
     Cause,
     Comparison,
     Coverage,
-    Held,
     InputRow,
     Scope,
     StatisticsComparison,
     TensorComparison,
+    TensorInfo,
     ValueComparison,
 )
 from dumpd.core.wording import counted, listing, numbered, shortened, tagged
@@ -127,5 +127,5 @@ def layout_line(layout: str, origin: str, ranks: list[int]) -> str:
     return f"{layout}{source} on {numbered('rank', ranks)}"
 
 
-def _layout(held: Held) -> str:
+def _layout(held: TensorInfo) -> str:
     return layout_line(held.layout, held.layout_from, held.ranks)

@@ -15,7 +15,7 @@ from dumpd.store.folders import require_capture
 from dumpd.store.format.files import damaged
 from dumpd.store.format.records import Firing, Statistics
 from dumpd.store.leases import Lease
-from dumpd.store.readers.interface import RankReader, Stored
+from dumpd.store.readers.interface import CaptureContents, RankReader, Stored
 from dumpd.store.readers.registry import format_of
 
 _PLACE = ("step", "rank", "replica", "call")
@@ -41,13 +41,14 @@ class Capture:
     Opening it reads the manifests and the journals. A tensor is read only when it is asked for.
     """
 
-    def __init__(self, path: Path, lease: Lease | None = None) -> None:
+    def __init__(self, path: Path, lease: Lease | None = None, contents: CaptureContents | None = None) -> None:
+        """`contents` take the place of what the folder's own format would read."""
         self._lease = lease
         self.path = path
         if (format := format_of(path)) is None:
             raise NotFoundError(f"{path} holds no capture. It may have just been deleted.")
         self.format = format
-        contents = format.open(path)
+        contents = contents or format.open(path)
         self.unreadable_ranks = contents.unreadable_ranks
         self._own_problems = contents.problems
         ranks = sorted(contents.ranks, key=lambda rank: (rank.replica, rank.rank))

@@ -11,8 +11,9 @@ import numpy as np
 
 import dumpd
 from dumpd.comparator.align.layouts.alignment import alignments
-from dumpd.comparator.align.layouts.inference import Hints
+from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.tokens.schedule import plan_rounds
+from dumpd.comparator.measure.metrics import relative_error
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import pair_bundles
@@ -65,9 +66,9 @@ def planning(steps, names):
             write(Path(scratch, label), ranks=1, steps=steps, names=names, tokens=2, width=2)
         began, options = time.process_time(), Options()
         sides = [Side(label, dumpd.load(Path(scratch, label)), options) for label in ("baseline", "target")]
-        for each in plan_rounds(*sides, options).rounds:
+        for each in plan_rounds(*sides, options, relative_error).rounds:
             for pair in pair_bundles(sides[0].bundles(each.baseline)[0], sides[1].bundles(each.target)[0]):
-                next(alignments(pair.baseline, pair.target, (Hints(), Hints())))
+                next(alignments(pair.baseline, pair.target, (LayoutHints(), LayoutHints())))
         each_takes = (time.process_time() - began) / (steps * names) * 1e6
         print(f"Planning {steps:,} steps of {names:,} tensors: {each_takes:.0f} microseconds a tensor", flush=True)
 

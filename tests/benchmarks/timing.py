@@ -6,7 +6,7 @@ import statistics
 import time
 from dataclasses import dataclass, field
 
-from dumpd.comparator.measure.cores import allowed_cores
+from dumpd.comparator.measure.executors.cores import allowed_cores
 
 
 @dataclass

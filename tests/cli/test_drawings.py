@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pipeline.comparison import compare
 from tests.support.captures import dumped
@@ -20,11 +20,11 @@ def pair(tmp_path):
 
 
 def test_figures_hold_the_worst_elements_and_each_tokens_error(pair):
-    list(compare(*pair, Options(), illustrator=(illustrator := Illustrator(None, 2**20))))
-    (tensor,) = illustrator.figures.elements
+    list(compare(*pair, Options(), figure_collector=(figure_collector := FigureCollector(None, 2**20))))
+    (tensor,) = figure_collector.figures.elements
     assert tensor.worst == [([1, 1], "1", "nan"), ([2, 3], "1", "1.04999995")]
     assert tensor.histogram == [30, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]
-    assert illustrator.figures.errors[NAME] == {0: 0, 1: 1e9, 2: 0.018, 3: 0}
+    assert figure_collector.figures.errors[NAME] == {0: 0, 1: 1e9, 2: 0.018, 3: 0}
 
 
 def test_sglangs_flags_write_png_files_inside_their_folder(pair, tmp_path):

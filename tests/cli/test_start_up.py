@@ -24,4 +24,5 @@ def test_comparing_loads_no_slow_library(tmp_path, dtype):
     values = torch.linspace(-1, 1, 2**15).reshape(32, -1)
     sides = (values, values * (1 + torch.finfo(dtype).eps / 8 * values.flip(0)))
     folders = [dumped(tmp_path, {"x": side.to(dtype)}).path for side in sides]
-    assert not {"torch", "ml_dtypes", "distributed"} & imported_by("compare", *folders)
+    command = "compare", *folders, "--html", tmp_path / "report.html"  # The pictures read each tensor again.
+    assert not {"torch", "ml_dtypes", "distributed"} & imported_by(*command)

@@ -42,6 +42,8 @@ class _InMemory:
 
 
 class CapturedValues:
+    """The captured tensors of one forward pass, which take the place of those that the reference computes."""
+
     def __init__(self, captured: Side, reference: Side, replica: Replica, round: Round) -> None:
         """`replica` is the reference's."""
         self._captured, self._reference, self._replica, self._round = captured, reference, replica, round
@@ -53,7 +55,10 @@ class CapturedValues:
         self._may_reorder = bool(round.blocks) or has_padding or round.place.replica.size > 1
 
     def in_place_of(self, entry: Entry, own: Tensor) -> Tensor | None:
-        """None where the capture lacks it or does not line up. The comparison that follows says which."""
+        """The captured value in the layout of `own`.
+
+        It is None if the capture lacks the value or it does not line up, and the comparison that follows says which.
+        """
         entry.dtype, entry.shape, entry.key = str(own.dtype).removeprefix("torch."), tuple(own.shape), entry.name
         memory = _InMemory(np.zeros(0))
         ours = Bundle([Stored(entry, "", 0, 0, memory, {})], self._reference, self._replica, {}, entry.call, False)
@@ -65,7 +70,7 @@ class CapturedValues:
         self.sought += 1
         memory.values = (own.float() if own.is_floating_point() and own.element_size() < 4 else own).cpu().numpy()
         try:
-            # A measurer of its own, since one keeps what it has seen.
+            # Each lookup has a measurer of its own, since a measurer would reuse its result for an equal key.
             tensor = PairMeasurer(self._round, self._precision).find_now(Pair(theirs, ours), theirs, ours)
             trial = tensor.trials[0]
             values = assemble(trial.baseline)

@@ -19,7 +19,9 @@ from dumpd.store.format.records import Entry
 Lookup = Callable[[Entry, Tensor], Tensor | None]
 
 
-class Forcing:
+class TeacherForcing:
+    """Replaces each module's inputs and outputs with captured ones, so that no module inherits an error."""
+
     def __init__(self, sites: list[Site]) -> None:
         self._sites = sites[1:]
         self._calls: Counter[str] = Counter()
@@ -28,7 +30,7 @@ class Forcing:
 
     @contextlib.contextmanager
     def during_a_pass(self, lookup: Lookup) -> Iterator[None]:
-        """Enter it inside `record`, which has to see an input before this does, and an output too."""
+        """Forces one forward pass. Enter it inside `record`, which has to see each value before it is replaced."""
         self._lookup, self._calls = lookup, Counter()
         with contextlib.ExitStack() as hooks:
             for site in self._sites:
@@ -52,7 +54,8 @@ class Forcing:
         self._calls[site.info.path] += 1
         outer, self._copies = self._copies, []
         result = self._forced(site, "output", "", run(*args, **kwargs), call)
-        # What an in-place module did to its copy of an input, its caller expects of the original.
+        # The caller expects an in-place module to have changed the original input, and the module changed the captured
+        # one.
         for original, given, version in self._copies:
             if version_of(given) != version:
                 original.copy_(given)
@@ -74,7 +77,10 @@ class Forcing:
 
 
 def _with(value: Any, replacements: dict[int, Tensor]) -> Any:
-    """A copy, since the original may be a weight, or the caller's residual."""
+    """Copies `value` with its tensors replaced.
+
+    The original may be a weight or the caller's residual, and must not change.
+    """
     if isinstance(value, Tensor):
         return replacements.get(id(value), value)
     if isinstance(value, list | tuple):

@@ -14,7 +14,7 @@ from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.align.tokens.rounds import Round, blocks_of
 from dumpd.comparator.align.tokens.runs import Run
-from dumpd.comparator.align.tokens.schedule import likeliest_reading
+from dumpd.comparator.align.tokens.schedule import likeliest_sequences
 from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Bundle, Place, Side
@@ -29,17 +29,19 @@ _NO_INPUTS = (
 
 
 @dataclass(frozen=True)
-class Pass:
+class ForwardPass:
+    """One call of the reference, with the round that says which captured tokens it computes."""
+
     args: list[Any]
     kwargs: dict[str, Any]
     round: Round
-    """With the capture as its baseline, since that may span many steps, and the reference as its target."""
+    """The capture is this round's baseline, since only a baseline may span many steps. The reference is its target."""
 
 
-def plan_passes(side: Side, model: nn.Module, options: Options) -> Iterator[Pass]:
-    batches, sequences = likeliest_reading(side)
+def plan_passes(side: Side, model: nn.Module, options: Options) -> Iterator[ForwardPass]:
+    batches, sequences = likeliest_sequences(side)
     places = [place for place in side.places if options.covers(place.step)]
-    is_one_call_each = all(len(each.stretches) == 1 and not each.start for each in sequences) and all(
+    is_one_call_each = all(len(each.chunks) == 1 and not each.start for each in sequences) and all(
         len(held) <= 1 and all(batch.hints.zigzag is None for batch in held) for held in batches.values()
     )
     if not sequences or (is_one_call_each and places and _call_again(side, places[0], batches[places[0]], model)):
@@ -49,7 +51,7 @@ def plan_passes(side: Side, model: nn.Module, options: Options) -> Iterator[Pass
             yield again
         return
     # What came before a cached prefix is unknown, so such a sequence stays a gap.
-    wanted = [each for each in sequences if any(options.covers(part.batch.place.step) for part in each.stretches)]
+    wanted = [each for each in sequences if any(options.covers(part.batch.place.step) for part in each.chunks)]
     if wanted and all(each.start for each in wanted):
         raise InvalidValueError(
             f"Every sequence of {side.capture.path} goes on from tokens that were not captured. "
@@ -58,26 +60,30 @@ def plan_passes(side: Side, model: nn.Module, options: Options) -> Iterator[Pass
     # Beam search moves sequences between the rows of one prompt, unseen, so only the prompt is certain.
     prompts = Counter(map(_prompt_of, wanted))
     for each in (each for each in wanted if not each.start):
-        yield _whole_sequence(each if prompts[_prompt_of(each)] == 1 else Sequence(0, each.stretches[:1]), batches)
+        yield _whole_sequence(each if prompts[_prompt_of(each)] == 1 else Sequence(0, each.chunks[:1]), batches)
 
 
 def _prompt_of(sequence: Sequence) -> Hashable:
-    """Engines that name their requests pack them into one row, and those are not in doubt."""
-    first = sequence.stretches[0]
+    """A key that is equal for the rows of a padded batch that share a prompt, as beams do.
+
+    Packed sequences each have their own.
+    """
+    first = sequence.chunks[0]
     return (first.batch, sequence.ids[: len(first.tokens)].tobytes()) if first.batch.grid[0] > 1 else sequence
 
 
-def _whole_sequence(captured: Sequence, batches: dict[Place, list[Batch]]) -> Pass:
-    places = list(dict.fromkeys(part.batch.place for part in captured.stretches))
+def _whole_sequence(captured: Sequence, batches: dict[Place, list[Batch]]) -> ForwardPass:
+    places = list(dict.fromkeys(part.batch.place for part in captured.chunks))
     tokens, whole = np.arange(captured.end), Sequence(0)
     batch = Batch(Place(places[0].replica, 0), {0}, (1, captured.end), [Run(tokens, 0)], captured.ids)
     whole.add(batch, tokens)
     blocks = blocks_of([Match(captured, whole, 0, captured.end)])
     round = Round(places, [batch.place], [each for place in places for each in batches[place]], [batch], blocks)
-    return Pass([torch.from_numpy(captured.ids.copy())[None]], {}, round)
+    return ForwardPass([torch.from_numpy(captured.ids.copy())[None]], {}, round)
 
 
-def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module) -> Pass | None:
+def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module) -> ForwardPass | None:
+    """Rebuilds a step's call from the root's captured inputs. Returns None if they do not suffice for this model."""
     given = [each for each in side.bundles([place])[0] if each.entry.is_of_root("input") and not each.is_handoff]
     tensors = [each.entry for each in given if each.entry.is_tensor]
     # An object passed to a later step is a cache, whose contents were not captured.
@@ -103,11 +109,11 @@ def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError:
         return None
-    return Pass(args, kwargs, Round([place], [place], batches, batches))
+    return ForwardPass(args, kwargs, Round([place], [place], batches, batches))
 
 
 def _value_of(bundle: Bundle) -> Any:
-    """Ranks that were given different samples were given parts of one batch."""
+    """The value of one input. Where ranks were given different samples, those are joined into one batch."""
     entry = bundle.entry
     if entry.dtype is None:
         return entry.value

@@ -34,7 +34,10 @@ def load_reference(name: str, manifest: Manifest) -> nn.Module:
 
 
 def weights_dtype(manifest: Manifest) -> torch.dtype:
-    """The floating dtype that most of the captured model's weights had. 8-bit weights are computed with in 16."""
+    """The floating dtype of most of the captured model's weights.
+
+    8-bit weights count as bfloat16, which they compute in.
+    """
     name = next(filter(epsilon, manifest.setup.get("dtypes", ())), "float32")
     dtype: torch.dtype = torch.bfloat16 if name.startswith("float8") else getattr(torch, name)
     return dtype
@@ -45,7 +48,10 @@ def mixes_dtypes(manifest: Manifest) -> bool:
 
 
 def hold_in(model: nn.Module, dtype: torch.dtype, manifest: Manifest) -> None:
-    """Weights take the values that the capture's dtype gave them, so that their rounding is no error of any module."""
+    """Rounds the weights to the capture's dtype, and then holds them in `dtype`.
+
+    So their rounding is no module's error.
+    """
     captured, setup = weights_dtype(manifest), manifest.setup
     # A model that mixes dtypes keeps its small weights in the finer one.
     is_mixed = mixes_dtypes(manifest)

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from dumpd.agent.control.record import record
 from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.replay.captured_values import CapturedValues
-from dumpd.analysis.replay.forcing import Forcing
+from dumpd.analysis.replay.forcing import TeacherForcing
 from dumpd.analysis.replay.passes import plan_passes
 from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
 from dumpd.analysis.replay.stability import unstable_modules
-from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
@@ -45,9 +45,12 @@ def replay(
     sensitivity: Sensitivity = "auto",
     decode: Decode | None = None,
     scratch: Path | None = None,
-    illustrator: Illustrator | None = None,
+    figure_collector: FigureCollector | None = None,
 ) -> Iterator[Record]:
-    """The records of `compare`, with the reference as the baseline. Its own tensors pass through `scratch`."""
+    """Yields the records of `compare`, with the reference as the baseline.
+
+    The reference's tensors are kept in a temporary folder under `scratch`.
+    """
     progress = progress or (lambda fraction: None)
     run = _Replay(capture, reference, options)
     if sensitivity == "auto":
@@ -70,7 +73,7 @@ def replay(
             noise=calibration,
             decode=decode,
             is_replay=True,
-            illustrator=illustrator,
+            figure_collector=figure_collector,
         )
         for each in compared:
             if isinstance(each, Config):
@@ -84,6 +87,8 @@ def replay(
 
 
 class _Replay:
+    """A capture and its reference model, checked to fit each other."""
+
     def __init__(self, capture: Capture, reference: str | nn.Module, options: Options) -> None:
         if capture.holds_only_statistics:
             raise InvalidValueError(
@@ -126,7 +131,7 @@ class _Replay:
         hold_in(self._model, weights_dtype(self._manifest) if uses_autocast else dtype, self._manifest)
         device = next((weight.device for weight in self._model.parameters()), torch.device("cpu"))
         noise, spacing = torch.Generator().manual_seed(0), torch.finfo(self.low_dtype).eps
-        forcing, found, sought, steps_seen = Forcing(self._sites), 0, 0, set()
+        forcing, found, sought, steps_seen = TeacherForcing(self._sites), 0, 0, set()
 
         def prepared(value: object) -> object:
             if not isinstance(value, Tensor):
@@ -167,7 +172,7 @@ class _Replay:
         return [bundle.entry for bundle in self._side.bundles([first])[0] if bundle.entry.is_tensor]
 
     def _filter(self) -> str:
-        """The capture's own, where it means the same for the reference. It only saves disk."""
+        """The capture's own filter, if it means the same for the reference. Using it only saves disk space."""
         text = self._manifest.settings.get("filter") or ""
         same_classes = {each.module_class for each in self._manifest.modules} <= {
             s.info.module_class for s in self._sites

@@ -9,7 +9,7 @@ _MAX_LISTED = 50
 
 
 def unstable_modules(calibration: Calibration, dtype: str) -> list[Unstable]:
-    """The worst first, each under its worst tensor."""
+    """Returns the worst module first, each with its worst tensor."""
     worst: dict[str, Unstable] = {}
     for name, seen in sorted(calibration.tensors.items(), key=lambda item: -item[1].typical):
         if (gain := seen.typical / rounding(dtype)) > _UNSTABLE_GAIN and seen.module is not None:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from dumpd.analysis.scan.checks import FiniteCheck
 from dumpd.analysis.scan.operators import kind_of
-from dumpd.analysis.scan.sightings import Sighting
 from dumpd.store.format.records import Entry, Group
 from dumpd.store.format.roles import last_word
 
@@ -13,14 +13,14 @@ _MASK_WORDS = ("mask", "bias", "where", "full", "fill")
 
 
 @dataclass(eq=False)
-class Onset:
-    """The first NaN or Inf on one rank."""
+class FirstNonFinite:
+    """The first tensor with NaN or Inf among one rank's checks of a step."""
 
-    step: list[Sighting]
+    step: list[FiniteCheck]
     at: int
 
     @property
-    def first(self) -> Sighting:
+    def first(self) -> FiniteCheck:
         return self.step[self.at]
 
     @property
@@ -32,7 +32,7 @@ class Onset:
         return self.first.stored.rank
 
     @property
-    def earlier(self) -> list[Sighting]:
+    def earlier(self) -> list[FiniteCheck]:
         return self.step[: self.at]
 
     @cached_property
@@ -44,9 +44,9 @@ class Onset:
         return entry.module
 
     @property
-    def sources(self) -> list[Sighting]:
-        """What its maker was given in this call, and what that has computed or got from its children since."""
-        found: list[Sighting] = []
+    def sources(self) -> list[FiniteCheck]:
+        """The inputs of the call that made it, and what that call had computed or got from its children by then."""
+        found: list[FiniteCheck] = []
         for each in reversed(self.earlier):
             is_given = each.entry.kind == "input" and each.entry.module == self.maker
             if found and found[-1].entry.kind == "input" and not is_given:
@@ -56,16 +56,19 @@ class Onset:
         return found[::-1]
 
 
-def onsets_in(ranks: Sequence[list[Sighting]], stage_of: Mapping[int, int]) -> list[Onset]:
-    """One for each rank that has any, those where it arose first."""
+def onsets_in(ranks: Sequence[list[FiniteCheck]], stage_of: Mapping[int, int]) -> list[FirstNonFinite]:
+    """Returns the first NaN or Inf of each rank that has any.
+
+    The ranks on which it arose come before those it was sent to.
+    """
     # NaN in padding harms nothing until a module spreads it.
-    tests: tuple[Callable[[Sighting], bool], ...] = (
+    tests: tuple[Callable[[FiniteCheck], bool], ...] = (
         lambda each: each.is_fault and not each.is_in_padding,
         lambda each: each.is_fault,
     )
     for counts in tests:
         firsts = ((step, next((at for at, each in enumerate(step) if counts(each)), None)) for step in ranks)
-        if onsets := [_back_to_negative_inf(Onset(step, at)) for step, at in firsts if at is not None]:
+        if onsets := [_back_to_negative_inf(FirstNonFinite(step, at)) for step, at in firsts if at is not None]:
             return sorted(onsets, key=lambda onset: _precedence(onset, onsets, ranks, stage_of))
     return []
 
@@ -80,9 +83,13 @@ def senders_of(entry: Entry) -> Group | None:
 
 
 def _precedence(
-    onset: Onset, onsets: list[Onset], ranks: Sequence[list[Sighting]], stage_of: Mapping[int, int]
+    onset: FirstNonFinite, onsets: list[FirstNonFinite], ranks: Sequence[list[FiniteCheck]], stage_of: Mapping[int, int]
 ) -> tuple[int, ...]:
-    """Ranks meet at what they all run, so nothing after one such place can have caused anything before it."""
+    """A sort key that puts the earliest first.
+
+    Ranks are in step at the tensors that they all compute, so nothing after one such tensor can have caused anything
+    before it.
+    """
     entry, stage = onset.entry, stage_of[onset.rank]
     peers = [step for step in ranks if step and stage_of[step[0].stored.rank] == stage]
     common = set.intersection(*({place_of(each.entry) for each in step} for step in peers))
@@ -95,7 +102,7 @@ def _precedence(
     return _was_sent(onset, onsets), *flow, passed, is_common, is_given, onset.rank
 
 
-def _was_sent(onset: Onset, onsets: list[Onset]) -> bool:
+def _was_sent(onset: FirstNonFinite, onsets: list[FirstNonFinite]) -> bool:
     entry, others = onset.entry, [each for each in onsets if each is not onset]
     if senders := senders_of(entry):
         return any(each.rank in senders.ranks for each in others)
@@ -108,18 +115,21 @@ def _was_sent(onset: Onset, onsets: list[Onset]) -> bool:
     )
 
 
-def _back_to_negative_inf(onset: Onset) -> Onset:
-    """An overflow or a log(0) gives -inf too. It is no mask if it is not used as one, and NaN comes of it."""
+def _back_to_negative_inf(onset: FirstNonFinite) -> FirstNonFinite:
+    """Moves the onset back to an earlier -inf that led to it.
+
+    An overflow or a log(0) gives -inf too, so -inf counts as a mask only where it is used as one.
+    """
     if onset.entry.is_backward or _takes_masks(onset.entry):
         return onset
     given = [each for each in onset.sources if each.found.negative_inf]
     if not given or any(map(_is_a_mask, given)) or any(_takes_masks(each.entry) for each in given[:1]):
         return onset
-    earliest = Onset(onset.step, onset.step.index(given[0]))
+    earliest = FirstNonFinite(onset.step, onset.step.index(given[0]))
     while before := [each for each in earliest.sources if each.found.negative_inf]:
         if any(map(_is_a_mask, before)):
             return onset
-        earliest = Onset(onset.step, onset.step.index(before[0]))
+        earliest = FirstNonFinite(onset.step, onset.step.index(before[0]))
     return onset if _takes_masks(earliest.entry) else earliest
 
 
@@ -129,7 +139,7 @@ def _takes_masks(entry: Entry) -> bool:
     return kind_of(entry.module_class, last_word(entry.module or "")) in ("attention", "softmax")
 
 
-def _is_a_mask(sighting: Sighting) -> bool:
-    entry, stats = sighting.entry, sighting.stats
+def _is_a_mask(check: FiniteCheck) -> bool:
+    entry, stats = check.entry, check.stats
     words = f"{entry.alias or entry.name} {entry.module_class}".lower()
     return any(word in words for word in _MASK_WORDS) or (stats is not None and stats.min == stats.max == 0)

@@ -3,9 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from dumpd.analysis.scan.explaining import cause_of, holding
+from dumpd.analysis.scan.causes import cause_of, contents_in_words
+from dumpd.analysis.scan.checks import FiniteCheck, checks_of
 from dumpd.analysis.scan.origins import onsets_in
-from dumpd.analysis.scan.sightings import Sighting, sightings_of
 from dumpd.comparator.explain.gaps import Gaps
 from dumpd.comparator.explain.summary import summary_of
 from dumpd.comparator.measure.rounds import Progress
@@ -42,7 +42,7 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
                 stored, errors = rank.read_step(step)
                 for message in map(str, errors):
                     yield found.gap(Error(name="", location=Location(step, replica.name), reason=message))
-                ranks.append(sightings_of([stages.with_global_layer(each) for each in stored]))
+                ranks.append(checks_of([stages.with_global_layer(each) for each in stored]))
                 whole_ranks += rank.has_all_of(step) and not errors
                 yield from found.records_of(ranks[-1])
             faults = [each for own in ranks for each in own if each.is_fault]
@@ -61,6 +61,8 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
 
 
 class _Scan:
+    """Gathers a scan's counts, causes and gaps for its summary."""
+
     latest: Cause
 
     def __init__(self) -> None:
@@ -68,14 +70,14 @@ class _Scan:
         self._counts = Counter[Status]()
         self._gaps = Gaps()
         self._remarks: dict[str, dict[str, None]] = defaultdict(dict)
-        self._is_earned = False
+        self._has_a_selected_pass = False
 
     def gap(self, record: Comparison) -> Comparison:
         self._counts[record.status] += 1
         self._gaps.add(record)
         return record
 
-    def records_of(self, step: list[Sighting]) -> Iterator[Comparison]:
+    def records_of(self, step: list[FiniteCheck]) -> Iterator[Comparison]:
         for each in step:
             entry = each.entry
             if each.gap or each.is_fault:
@@ -87,17 +89,19 @@ class _Scan:
                 else:
                     self._counts["failed"] += 1
                     nan, inf, negative = each.found
-                    yield NotFinite(name=entry.name, location=place, reason=holding(each), nan=nan, inf=inf + negative)
+                    yield NotFinite(
+                        name=entry.name, location=place, reason=contents_in_words(each), nan=nan, inf=inf + negative
+                    )
                 continue
             self._counts["passed"] += 1
-            self._is_earned |= entry.selected
+            self._has_a_selected_pass |= entry.selected
             if each.is_contained:
                 self._remarks["NaN or Inf that its module discards was passed over in"][entry.name] = None
             elif each.found.negative_inf:
                 self._remarks["-inf was taken for a mask in"][entry.name] = None
 
     def blame(self, cause: Cause, faults: int, *, is_harmless: bool) -> None:
-        """The same fault in another layer, step or replica is one cause, which stands at its earliest step."""
+        """Adds a cause. The same fault in another layer, step or replica counts as one cause, at its earliest step."""
         known = self._causes.get(place := (is_harmless, in_any_layer(cause.name)))
         if known is None or cause.step < known.step:
             cause.downstream = known.downstream if known else -1
@@ -116,7 +120,7 @@ class _Scan:
         notes += (
             f"{text} {counted(len(names), 'tensor')}: {listing(names, 3)}." for text, names in self._remarks.items()
         )
-        nothing = None if self._is_earned else f"Nothing was scanned, since {why}."
+        nothing = None if self._has_a_selected_pass else f"Nothing was scanned, since {why}."
         return summary_of(self._counts, causes, problems, list(dict.fromkeys(notes)), nothing_checked=nothing)
 
 

@@ -1,1 +1,1 @@
-"""Lines two sides up: their shards, and their tokens."""
+"""Lines the two sides up. `layouts` puts shards together, and `tokens` pairs tokens that were batched differently."""

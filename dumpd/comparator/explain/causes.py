@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.explain.blame import blame_gradient, line_of
 from dumpd.comparator.explain.evidence import diagnose
-from dumpd.comparator.explain.places import blame_gradient, line_of
+from dumpd.comparator.explain.notes import in_words
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
-from dumpd.comparator.explain.remarks import in_words
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.explain.weight_gradients import culprit_first
 from dumpd.comparator.judges.context import Context
@@ -29,7 +29,7 @@ class Causes:
         self._context = context
         self._blamed: dict[str, Cause] = {}
         self._agreed: dict[tuple[str, str], tuple[int, list[object]]] = {}
-        """By replica and name: the last step in which a weight agreed, and its checksums in each run."""
+        """For each weight, by replica and name: the last step in which it agreed, and its checksums in each run."""
         self._latest: Cause | None = None
 
     def add(self, items: Sequence[Result | WeightDecision], setup: list[Result], flow: Dataflow, round: Round) -> None:
@@ -37,7 +37,7 @@ class Causes:
         results = [each for each in items if isinstance(each, Result)]
         if not self.found and len(results) == len(items):
             items = results = list(culprit_first(results))
-        self._latest, is_muddied, seen = None, False, 0
+        self._latest, is_obscured, seen = None, False, 0
         for item in items:
             if isinstance(item, WeightDecision):
                 self._count(item.module, is_own=True, is_new=True, explain=partial(self._of_weight, item, round))
@@ -48,7 +48,7 @@ class Causes:
             if not item.has_failed:
                 continue
             is_own = (
-                item.decision.is_new and not is_muddied and (item.measurement in flow.call_of or entry.kind == "param")
+                item.decision.is_new and not is_obscured and (item.measurement in flow.call_of or entry.kind == "param")
             )
             explain = partial(self._explain, results, seen - 1, setup, flow, round)
             self._count(
@@ -57,7 +57,7 @@ class Causes:
                 is_new=item.decision.is_new,
                 explain=explain,
             )
-            is_muddied |= self._muddies(item)
+            is_obscured |= self._obscures_inputs(item)
 
     def _count(self, maker: str, *, is_own: bool, is_new: bool, explain: Callable[[], Cause]) -> None:
         # The same mistake in every layer, or in every step, is one cause.
@@ -69,8 +69,8 @@ class Causes:
             self._latest = (is_new and self._blamed.get(place)) or self._latest or self.found[0]
             self._latest.downstream += 1
 
-    def _muddies(self, result: Result) -> bool:
-        """After these, what a module was given is no longer what its inputs' errors say."""
+    def _obscures_inputs(self, result: Result) -> bool:
+        """Whether, after this failure, the measured errors of a module's inputs no longer show what it was given."""
         tensor = result.tensor
         if tensor and (tensor.replica_trials or tensor.summed_sides):
             return True
@@ -158,7 +158,10 @@ def _checksums(result: Result) -> list[object]:
 
 
 def _earlier_signs(earlier: Sequence[Result]) -> Iterator[str]:
-    """A tensor's statistics can miss a difference by chance, and those of shards do not show their order."""
+    """Yields hints that the cause lies earlier.
+
+    Statistics can miss a difference by chance, and do not show the order of a sharded tensor's values.
+    """
     readings = [(each, each.measurement.reading) for each in earlier if each.decision.limit]
     noise, jumps = 0.0, []
     for result, reading in readings:

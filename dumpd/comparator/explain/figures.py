@@ -20,7 +20,7 @@ from dumpd.store.format.dtypes import Array
 DECADES = range(-9, 2)
 """A histogram has a bin for equal elements, one that ends at each of these powers of ten, and one for the rest."""
 MAX_THUMBNAILS = 100
-"""Of tensors that fail, and as many of those that pass."""
+"""The most thumbnails of tensors that fail. As many are kept of tensors that pass."""
 
 _WORST = 5
 _MAX_TENSORS = 10_000
@@ -30,20 +30,24 @@ _MAX_ROWS = 300
 
 
 class Elements(Struct, omit_defaults=True):
+    """The spread of one tensor's errors over its elements, and its worst elements."""
+
     name: str
     step: int
     replica: str
     call: int
     has_failed: bool
     histogram: list[int]
-    """Of each element's error, as a share of the baseline's root mean square."""
+    """Counts the elements by their error, as a share of the baseline's root mean square."""
     worst: list[tuple[list[int], str, str]]
     """The index, and both values as text, since they may be NaN."""
     thumbnails: list[list[list[float]]] = []
-    """Of the baseline, the target and their difference."""
+    """Small pictures of the baseline, the target and their difference."""
 
 
 class Token(Struct, array_like=True):
+    """One column of the picture of errors by layer and token."""
+
     step: int
     sequence: int
     position: int
@@ -51,6 +55,8 @@ class Token(Struct, array_like=True):
 
 
 class Figures(Struct):
+    """The data behind a report's pictures."""
+
     elements: list[Elements] = []
     tokens: list[Token] = []
     errors: dict[str, dict[int, float]] = {}
@@ -58,12 +64,17 @@ class Figures(Struct):
     tokens_left_out: int = 0
 
 
-class Illustrator:
+class FigureCollector:
+    """Gathers `Figures` from each judged round.
+
+    It reads at most about `element_budget` elements of the tensors that pass, and as many of those that fail.
+    """
+
     def __init__(self, decode: Decode | None, element_budget: int, *, with_thumbnails: bool = False) -> None:
         self.figures = Figures()
         self._decode = decode
         self._with_thumbnails = with_thumbnails
-        # Each has its own, so that tensors which pass cannot use up what the cause needs.
+        # Failing tensors have a budget of their own, so that those which pass cannot use up what the cause needs.
         self._budgets = {has_failed: [element_budget, _MAX_TENSORS] for has_failed in (False, True)}
         self._has_shown_failure = False
 
@@ -118,7 +129,7 @@ class Illustrator:
         for row, trial in measures:
             at = np.searchsorted(numbers, trial.measure.tokens)
             rows[row][at] = np.maximum(rows[row][at], np.nan_to_num(trial.measure.token_errors, nan=1e9, posinf=1e9))
-        # Of a long prompt, the worst token of each stretch.
+        # A long prompt is cut into as many parts as there are columns, and each shows its worst token.
         highest = np.max(list(rows.values()), axis=0)
         stretches = np.array_split(np.arange(len(numbers)), min(len(numbers), _MAX_COLUMNS))
         shown = [int(stretch[highest[stretch].argmax()]) for stretch in stretches]
@@ -149,7 +160,10 @@ def _row_of(result: Result) -> str:
 
 
 def _errors(baseline: Array, target: Array) -> Array:
-    """Infinite where only one is NaN or Inf, and 0 where both are the same."""
+    """Each element's absolute error.
+
+    It is infinite where only one side is NaN or Inf, and 0 where both have the same.
+    """
     left, right = widened(baseline), widened(target)
     errors = np.abs(left - right)
     errors = np.where((left == right) | ((left != left) & (right != right)), 0, errors)

@@ -25,6 +25,8 @@ class _Group:
 
 
 class Gaps:
+    """Groups the records that are gaps by their reason, and words each group as one line of the summary."""
+
     def __init__(self) -> None:
         self._groups: dict[str, _Group] = defaultdict(_Group)
 
@@ -44,7 +46,7 @@ class Gaps:
             yield reason if is_whole_file else f"{where} ({listing(group.names, 3)}): {sentence}{advice}"
 
     def _pairing_advice(self) -> str:
-        """The baseline's nearest unpaired name, and the rule that would pair the most."""
+        """Suggests the baseline's nearest unpaired name for one of the target's, and a rename that pairs them."""
         baseline, target = (list(self._groups.get(side, _Group()).plain_names)[:_MAX_NAMES] for side in _ONE_SIDED)
         for name in target[:20]:
             if name in baseline:
@@ -55,7 +57,7 @@ class Gaps:
 
 
 def _rule(name: str, other: str) -> str:
-    """Replaces the parts between the dots that differ."""
+    """A rename from `name` to `other` that replaces only the dotted parts in which they differ."""
     ours, theirs = name.split("."), other.split(".")
     head = _alike(ours, theirs)
     tail = _alike(ours[head:][::-1], theirs[head:][::-1])

@@ -1,16 +1,27 @@
-"""Where `step` is a skipped key, a tensor's records of all steps become one."""
+"""Merges a tensor's records of all steps into one, for a comparison in which `step` is a skipped key."""
 
 import math
+import operator
 
 from msgspec.structs import replace
 
-from dumpd.comparator.model.records import Comparison, Diff, Held, Stats, TensorComparison
+from dumpd.comparator.model.records import (
+    Comparison,
+    Diff,
+    Estimate,
+    StatisticsComparison,
+    Stats,
+    TensorComparison,
+    TensorInfo,
+)
 from dumpd.comparator.pairing.bundles import encoded
 
 _SEVERITY = ("passed", "skipped", "errored", "failed")
 
 
-class Merger:
+class StepMerger:
+    """Takes every step's records, and gives one for each tensor with the figures of all its steps."""
+
     def __init__(self) -> None:
         self._records: dict[object, Comparison] = {}
 
@@ -24,20 +35,38 @@ class Merger:
 
 
 def _merged(first: Comparison, second: Comparison) -> Comparison:
-    """It stands at the first step with the worst status."""
+    """The merged record has the worst status, and the location of the first step with that status."""
     worse = max(first, second, key=lambda record: _SEVERITY.index(record.status))
-    if not (
-        isinstance(first, TensorComparison) and isinstance(second, TensorComparison) and first.diff and second.diff
-    ):
+    if isinstance(first, StatisticsComparison) and isinstance(second, StatisticsComparison):
+        merged: dict[str, object] = {"estimate": _estimate_of_both(first, second)}
+    elif isinstance(first, TensorComparison) and isinstance(second, TensorComparison) and first.diff and second.diff:
+        merged = {"diff": _diff_of_both(first, second, first if worse is first else second)}
+    else:
         return worse
-    assert isinstance(worse, TensorComparison)
+    return replace(
+        worse, baseline=_both(first.baseline, second.baseline), target=_both(first.target, second.target), **merged
+    )
+
+
+def _estimate_of_both(first: StatisticsComparison, second: StatisticsComparison) -> Estimate:
+    """Each step's error counts by the size of its tensor. Where statistics do not give that size, the worse counts."""
+    norms = [max(_norm(record.baseline), _norm(record.target)) for record in (first, second)]
+    errors = first.estimate.rel_l2, second.estimate.rel_l2
+    error = math.hypot(*map(operator.mul, errors, norms)) / math.hypot(*norms) if all(norms) else max(errors)
+    worse = max(first.estimate, second.estimate, key=lambda each: each.rel_l2)
+    return Estimate(error, worse.tolerance, first.estimate.checks_order and second.estimate.checks_order)
+
+
+def _diff_of_both(first: TensorComparison, second: TensorComparison, worse: TensorComparison) -> Diff:
+    assert first.diff
+    assert second.diff
     sizes = [(_norm(record.baseline), _norm(record.target)) for record in (first, second)]
     unit = max(max(pair) for pair in sizes) or 1.0
     squares = [((left / unit) ** 2, (right / unit) ** 2) for left, right in sizes]
     gaps = sum(diff.rel_diff * sum(pair) for diff, pair in zip((first.diff, second.diff), squares, strict=True))
     xs, ys = map(sum, zip(*squares, strict=True))
     counts = [math.prod(record.target.shape) for record in (first, second)]
-    diff: Diff = replace(
+    return replace(
         max(first.diff, second.diff, key=lambda diff: diff.max_abs_diff),
         passed=first.diff.passed and second.diff.passed,
         rel_diff=gaps / (xs + ys or 1),
@@ -49,11 +78,9 @@ def _merged(first: Comparison, second: Comparison) -> Comparison:
         mismatches=first.diff.mismatches + second.diff.mismatches,
         per_token_l2=worse.diff.per_token_l2 if worse.diff else None,
     )
-    sides = _both(first.baseline, second.baseline), _both(first.target, second.target)
-    return replace(worse, baseline=sides[0], target=sides[1], diff=diff)
 
 
-def _norm(held: Held) -> float:
+def _norm(held: TensorInfo) -> float:
     return math.hypot(held.stats.mean, held.stats.std) * math.sqrt(math.prod(held.shape)) if held.stats else 0.0
 
 
@@ -61,7 +88,7 @@ def _mean(values: tuple[float, float], counts: list[int]) -> float:
     return sum(value * (count / (sum(counts) or 1)) for value, count in zip(values, counts, strict=True))
 
 
-def _both(first: Held, second: Held) -> Held:
+def _both(first: TensorInfo, second: TensorInfo) -> TensorInfo:
     counts, stats = [math.prod(held.shape) for held in (first, second)], first.stats or second.stats
     if (a := first.stats) and (b := second.stats):
         mean, shares = _mean((a.mean, b.mean), counts), [math.sqrt(count / sum(counts)) for count in counts]

@@ -22,7 +22,7 @@ _COARSE_FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float
 
 
 class _Sides:
-    """Both as rows of float64."""
+    """Both sides of a tensor, as rows of float64."""
 
     def __init__(self, tensor: TensorMeasurement, decision: Decision) -> None:
         self.bias, self.dtype = decision.bias, decision.limit.dtype if decision.limit else None

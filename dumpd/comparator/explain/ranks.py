@@ -17,7 +17,7 @@ _MAX_TOKENS = 256
 
 
 def wrong_ranks(value: Measurement, decision: Decision) -> list[int]:
-    """Those whose own part differs."""
+    """The target's ranks whose own part of the value differs."""
     target, baseline = value.pair.bundles
     if decision.fault == "unlike_replicas":
         return [shard.rank for shard in target.shards if shard.entry.shape != baseline.entry.shape] or target.ranks
@@ -32,7 +32,7 @@ def wrong_ranks(value: Measurement, decision: Decision) -> list[int]:
 
 
 def wrong_tokens(tensor: TensorMeasurement, decision: Decision, round: Round) -> tuple[list[int], list[int]]:
-    """Their sequences and positions, where some stand clearly apart from the rest."""
+    """Returns the sequences and positions of the tokens whose errors stand clearly apart from the rest, if any do."""
     found, tokens, limit = tensor.figures, tensor.worst.tokens, decision.limit
     # Without token ids, a rank's own rows need not be the step's.
     if tokens is None or (tokens.columns and tensor.alignment.rank_by_rank and not tensor.is_replicated("target")):

@@ -18,13 +18,13 @@ from dumpd.comparator.model.records import (
     Diff,
     Error,
     Estimate,
-    Held,
     Location,
     ReplicatedCheck,
     Skip,
     StatisticsComparison,
     Status,
     TensorComparison,
+    TensorInfo,
     ValueComparison,
 )
 from dumpd.comparator.model.regexes import is_whole_of
@@ -150,8 +150,10 @@ def _of_statistics(value: Measurement, reading: Reading, decision: Decision, hea
     )
 
 
-def _as_stored(bundle: Bundle) -> Held:
-    return Held(bundle.entry.shape, bundle.entry.dtype or "", bundle.ranks, "as the first rank stored it", "whole")
+def _as_stored(bundle: Bundle) -> TensorInfo:
+    return TensorInfo(
+        bundle.entry.shape, bundle.entry.dtype or "", bundle.ranks, "as the first rank stored it", "whole"
+    )
 
 
 def _coordinate(index: int, shape: Shape) -> tuple[int, ...]:

@@ -18,7 +18,7 @@ _SURE = 20
 
 
 class Sensitivity:
-    """It gathers the limits and the ties of all rounds."""
+    """Gathers the limits and the ties of all rounds, and turns them into the detection limit."""
 
     def __init__(self, *, is_quantized: bool) -> None:
         self._most = 1.0 if is_quantized else MOST_TYPICAL
@@ -45,7 +45,7 @@ class Sensitivity:
         if result.entry.kind == "grad":
             self._gradient[_bin(limit.whole)] += 1
         elif result.entry.kind not in ("param", "optimizer"):
-            # Nothing beyond these passes, however wide a limit is.
+            # No error beyond these ceilings passes, however wide a limit is.
             self._typical[_bin(min(limit.typical, self._most))] += 1
             if tensor:
                 self._token[_bin(min(limit.token_gain * limit.expected, max(self._most, MOST_OF_A_TOKEN)))] += 1

@@ -16,7 +16,7 @@ def is_weights_gradient(result: Result) -> bool:
 
 
 def culprit_first(results: Sequence[Result]) -> Sequence[Result]:
-    """Where the first failure is a weight's gradient, the one that stands out takes its place."""
+    """If the first failure is a weight's gradient, moves the gradient that stands out most into its place."""
     first = next((each for each in results if each.has_failed), None)
     if first is None or first.tensor is None or not is_weights_gradient(first):
         return results
@@ -30,7 +30,7 @@ def culprit_first(results: Sequence[Result]) -> Sequence[Result]:
 
 
 def shared_factor(results: Sequence[Result]) -> float | None:
-    """By what they all differ, if that is all."""
+    """The one factor by which all weights' gradients differ, or None if that does not explain them."""
     factor, excess = _beyond_a_factor(results)
     return factor if excess and max(excess.values()) <= 1 else None
 
@@ -43,7 +43,9 @@ def are_all_wrong(results: Sequence[Result]) -> bool:
 
 
 def _beyond_a_factor(results: Sequence[Result]) -> tuple[float, dict[Result, float]]:
-    """Where most of them differ: by what factor, and how many times its limit each one's error is without that."""
+    """If most weights' gradients differ, returns their median factor, and each one's error without that factor in units
+    of its limit.
+    """
     gradients = {each: each.tensor for each in results if each.tensor and is_weights_gradient(each)}
     failed = {each: tensor for each, tensor in gradients.items() if each.has_failed}
     if len(set(failed.values())) < max(_FEWEST, len(gradients) / 2):
@@ -52,6 +54,6 @@ def _beyond_a_factor(results: Sequence[Result]) -> tuple[float, dict[Result, flo
     return factor, {
         each: math.inf if each.decision.fault == "unreduced_gradient" else error_at(tensor, factor) / limit.whole
         for each, tensor in gradients.items()
-        # One that passes beyond its limit is nothing but rounding.
+        # A gradient that passed although it is beyond its limit holds nothing but rounding noise.
         if (limit := each.decision.limit) and (each.decision.differs or limit.accepts(tensor.figures))
     }

@@ -1,4 +1,7 @@
-"""Sums a band of ordinary rows with numpy, in a buffer that stays in the cache, where no compiled pass can."""
+"""Sums a band of finite, unmasked rows with numpy, where the compiled kernel is absent or cannot read the dtype.
+
+A band is as many rows as fit in the CPU's cache.
+"""
 
 import functools
 import math
@@ -13,7 +16,7 @@ MASKED_BELOW = -9000.0
 _PIECE = 2048
 """A longer sum would round too much in float32, and BLAS might split it over threads."""
 _LARGEST = {4: 1e15, 8: math.inf}
-"""By the buffer's item size: what can be squared and summed."""
+"""The largest value that can be squared and summed, by the buffer's item size."""
 _ONES: dict[int, Array] = {4: np.ones((_PIECE, 1), np.float32), 8: np.ones((_PIECE, 1))}
 _ALL_BUT_SIGN: dict[int, Array] = {4: np.array(2**31 - 1, np.uint32), 8: np.array(2**63 - 1, np.uint64)}
 """Clearing the sign runs on wider vectors than numpy's `abs`."""
@@ -21,7 +24,10 @@ _FLOAT16_INFINITY = 2.0**16
 
 
 class Bands:
-    """The parts are the baseline, the target and their difference; or the one side, where both are the same array."""
+    """Adds up two arrays band by band.
+
+    Its three parts are the baseline, the target and their difference. If both sides are one array, it has one part.
+    """
 
     def __init__(self, sides: tuple[Array, ...], band_rows: int, dtype: type[np.floating]) -> None:
         self._sides, (rows, self._width) = sides, sides[0].shape
@@ -30,11 +36,11 @@ class Bands:
         self._limits = [_FLOAT16_INFINITY if side.dtype.char == "e" else largest for side in sides]
         self._sums = np.zeros((3, 2 * len(sides) - 1, rows, self._buffer.pieces.shape[2], 1, 1), dtype)
         self.lows, self.highs = [math.inf] * 2, [-math.inf] * 2
-        """Of each side, in the bands that were added."""
+        """The extremes of each side, over the bands that were added."""
         self.largest_gap, self.largest_gap_at = 0.0, 0
 
     def add(self, band: slice) -> bool:
-        """They come in order. False, with nothing added, if it has a value that is masked, huge or not finite."""
+        """Adds the next band. Returns False, and adds nothing, if it has a value that is masked, huge or not finite."""
         buffer, sums = self._buffer, self._sums[:, :, band]
         if sums.shape[2] != buffer.rows:
             buffer = _Buffer(self._sides, sums.shape[2], sums.dtype.type)
@@ -67,7 +73,7 @@ class Bands:
         return True
 
     def by_row(self) -> Array:
-        """The sums of squares, of values and of sizes; of each of the three parts; in each row that was added."""
+        """The sums of squares, of values and of magnitudes, for each of the three parts and each row."""
         sums: Array = np.add.reduce(self._sums, (3, 4, 5), np.float64)
         if len(self._sides) == 1:
             return np.concatenate([sums, sums, np.zeros_like(sums)], 1)
@@ -107,7 +113,10 @@ class _Buffer:
                 place.view(np.float32)[...] *= np.float32(2.0**112)
 
     def _route(self, part: int, side: Array) -> tuple[Array, Array, bool]:
-        """What is copied where. Bit operations widen 16-bit floats several times faster than the dtypes' own casts."""
+        """Says what to copy where.
+
+        Bit operations widen 16-bit floats several times faster than the dtypes' own casts.
+        """
         place = self.sides[part]
         if not (self.is_narrow and side.itemsize == 2):
             return side, place, False
@@ -119,19 +128,25 @@ class _Buffer:
 
 
 def _extremes(values: Array) -> tuple[float, float]:
-    """NaN if it holds one. Finding their places costs less than `min` and `max` do."""
+    """The lowest and the highest value, or NaN if there is one.
+
+    `argmin` and `argmax` are faster than `min` and `max`.
+    """
     return values.item(values.argmin()), values.item(values.argmax())
 
 
 @functools.lru_cache(maxsize=256)
 def _pieces_in(width: int) -> int:
-    """Equal ones where that is possible, since rows that are filled up are slower to search."""
+    """How many pieces a row is summed in.
+
+    It prefers equal pieces, since a row that is filled up is slower to search.
+    """
     fewest = -(-width // _PIECE)
     return next((count for count in range(fewest, 2 * fewest + 1) if not width % count), fewest)
 
 
 def _aligned_zeros(count: int) -> Array:
-    """float32, from the start of a cache line."""
+    """An array of float32 zeros that starts on a cache line."""
     memory = np.zeros(count + 16, np.float32)
     start = -memory.ctypes.data % 64 // 4
     return memory[start : start + count]

@@ -15,6 +15,8 @@ def can_fuse(baseline: Array, target: Array) -> bool:
 
 
 class FusedBands:
+    """Has the interface of `Bands`, and calls the compiled kernel for each band."""
+
     def __init__(self, baseline: Array, target: Array) -> None:
         self._sides = baseline, target
         self._sums = np.zeros((len(target), 3, 3))
@@ -22,7 +24,7 @@ class FusedBands:
         self.largest_gap, self.largest_gap_at = 0.0, 0
 
     def add(self, band: slice) -> bool:
-        """They come in order. False, with nothing added, if it has a value that is masked or not finite."""
+        """Adds the next band. Returns False, and adds nothing, if it has a value that is masked or not finite."""
         assert kernels.pair_sums is not None
         (baseline, target), sums = self._sides, self._sums[band]
         x = np.ascontiguousarray(baseline[band])

@@ -1,4 +1,4 @@
-"""A weight's sums along each axis. They can be cut, joined and compared as the weight itself can."""
+"""A weight's marginals: its sums along each axis. They can be cut, joined and compared as the weight itself can."""
 
 import functools
 import itertools
@@ -12,7 +12,7 @@ from dumpd.store.format.dtypes import Array
 from dumpd.store.format.fingerprints import EXTREME, Fingerprint
 
 _ONE_SIGNED = 9.0
-"""A squared sum over the sum of squares. Values of random signs seldom reach it."""
+"""A row's values mostly share a sign if its squared sum is this many times its sum of squares."""
 _TINY = 1e-100
 
 _Owners = tuple[tuple[int, dict[int, Array]], ...]
@@ -75,14 +75,14 @@ class Marginals:
         return Marginals((*self.axes[:-2], self.axes[-1], self.axes[-2]), self.extremes, owners)
 
     def without_padding(self, shape: tuple[int, ...]) -> "Marginals | None":
-        """Cut down to `shape`, if all that lies beyond is zero."""
+        """Cuts it down to `shape`. Returns None unless everything beyond that is zero."""
         if any(axis[1, size:].any() for axis, size in zip(self.axes, shape, strict=True)):
             return None
         axes = tuple(axis[:, :size] for axis, size in zip(self.axes, shape, strict=True))
         return Marginals(axes, self.extremes, self.owners)
 
     def ranks_of(self, marks: dict[int, Array]) -> list[int]:
-        """Those whose part has a marked index along every axis that has one."""
+        """The ranks whose part has a marked index along every axis that has marks."""
         found = {at: np.flatnonzero(marked) for at, marked in marks.items() if marked.any()}
         return [
             rank
@@ -92,7 +92,10 @@ class Marginals:
 
 
 def joined(parts: Sequence[Marginals], axis: int, blocks: tuple[int, ...] = (1,)) -> Marginals:
-    """Side by side along `axis`. With `blocks`, each part holds its share of several fused weights, in that ratio."""
+    """Joins the parts along `axis`.
+
+    With `blocks`, each part holds its share of several fused weights, in that ratio.
+    """
     places = places_of(tuple([part.shape[axis] for part in parts]), blocks)
     axes = [
         np.concatenate(own, 1) if at == axis else functools.reduce(np.add, own)
@@ -118,7 +121,9 @@ def places_of(lengths: tuple[int, ...], blocks: tuple[int, ...]) -> list[Array]:
 
 
 @dataclass(frozen=True)
-class Distance:
+class WeightDistance:
+    """How far apart two weights are, as far as their marginals show."""
+
     ratio: float
     """The target's norm over the baseline's."""
     residual: float
@@ -127,15 +132,15 @@ class Distance:
     """The whole relative L2 error."""
 
 
-def distance(baseline: Marginals, target: Marginals) -> Distance:
-    """Independent errors add up in a sum as they do in a norm, so the sums' errors estimate the elements'."""
+def distance(baseline: Marginals, target: Marginals) -> WeightDistance:
+    """Estimates the elements' error from the sums' errors. Independent errors add up in a sum as they do in a norm."""
     total, other = baseline.totals[1], target.totals[1]
     if not total:
-        return Distance(1.0, float(other > 0), float(other > 0))
+        return WeightDistance(1.0, float(other > 0), float(other > 0))
     ratio = math.sqrt(other / total)
     if len(baseline.axes) == 1:
         left, right = baseline.axes[0][0], target.axes[0][0]
-        return Distance(
+        return WeightDistance(
             ratio, math.sqrt(_squared(right - ratio * left) / total), math.sqrt(_squared(right - left) / total)
         )
     squares, least, lines = 0.0, 0.0, 0
@@ -149,7 +154,7 @@ def distance(baseline: Marginals, target: Marginals) -> Distance:
         squares, lines = squares + len(sums) * float(estimate), lines + len(sums)
         least = max(least, _squared(np.sqrt(right[1]) - ratio * np.sqrt(sizes)))
     residual = math.sqrt(min(max(squares / max(1, lines), least), 4 * other) / total)
-    return Distance(ratio, residual, math.hypot(ratio - 1, residual))
+    return WeightDistance(ratio, residual, math.hypot(ratio - 1, residual))
 
 
 def common_axes(baseline: Marginals, target: Marginals) -> list[int]:

@@ -1,4 +1,4 @@
-"""What measuring found out about one pair. It is all that a judge goes by."""
+"""What measuring found out about one pair. A judge goes by nothing else."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal

@@ -43,7 +43,7 @@ class Measure:
     """How many units that is the median of. Those that are zero in both runs do not count."""
     median_error: float = 0.0
     worst_error: float = 0.0
-    """These two are of `errors`."""
+    """The median and the largest of `errors`."""
     offset_ratio: float = 1.0
     """How many times larger the rows are with their means than without. Their rounding grows by that."""
     size: float = 0.0
@@ -56,11 +56,14 @@ class Measure:
     token_errors: Array = field(default_factory=lambda: _NO_FIGURES)
     """The relative L2 error of each of `tokens`, infinite where it has a mismatch."""
     errors: Array = field(default_factory=lambda: _NO_FIGURES)
-    """Of each unit: the largest of its errors as it is, without its mean, and without its huge entries."""
+    """Each unit's error. It is the largest of three: as the unit is, without its mean, and without its huge entries."""
     sizes: Array = field(default_factory=lambda: _NO_FIGURES)
-    """The norms that those are relative to: its own, or a typical one if that is more. 0 if it does not count."""
+    """The norm that each error is relative to: the unit's own, or a typical one if that is larger.
+
+    It is 0 for a unit that does not count.
+    """
     own_errors: Array = field(default_factory=lambda: _NO_FIGURES)
-    """Relative to each unit's own norm, however small. That is the error which a normalization brings out."""
+    """Each unit's error relative to its own norm, however small that is. A normalization brings this error out."""
     sample: Array = field(default_factory=lambda: _NO_FIGURES)
     """Some of the baseline's elements, and then the target's, from places that depend on the size alone."""
 
@@ -84,9 +87,9 @@ def _unpickled(figures: list[Any], tokens: bytes, *arrays: bytes) -> Measure:
 
 
 def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Measure:
-    """`tokens` broadcasts against the arrays, and numbers the token of each element.
+    """Measures two arrays of one shape. `tokens` broadcasts against them, and gives each element's token.
 
-    For two that are equal bit for bit, pass one array twice: then no difference is taken.
+    For two arrays that are equal bit for bit, pass one of them twice. Then no difference is taken.
     """
     baseline, target = _as_same_kind_of_mask(baseline, target), _as_same_kind_of_mask(target, baseline)
     result = Measure(exact=is_exact(baseline) and is_exact(target))
@@ -131,8 +134,12 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
     return result
 
 
+def relative_error(baseline: Array, target: Array) -> float:
+    return measure(baseline, target).rel_l2
+
+
 def median(values: Array | float) -> float:
-    """Many times quicker than numpy's on a short array. It is 0 for an empty one."""
+    """The median, or 0 for an empty array. It is many times faster than numpy's on a short array."""
     if not isinstance(values, np.ndarray):
         return float(values)
     ordered, count = values.flatten(), values.size
@@ -246,7 +253,7 @@ def _stats(sums: Sums, side: int) -> Stats | None:
 
 
 def _as_same_kind_of_mask(array: Array, other: Array) -> Array:
-    """One attention back end is passed a mask of bools where another is passed one to add to its scores."""
+    """Turns an additive mask into bools if the other side has bools. Attention back ends differ in which they take."""
     if other.dtype.kind == "b" and array.dtype.kind not in "biuc":
         values = widened(array)
         if ((values == 0) | (values < MASKED_BELOW)).all() and ((values < 0).any() or other.all()):

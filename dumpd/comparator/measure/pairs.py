@@ -10,14 +10,15 @@ from typing import TypeVar
 
 from dumpd.comparator.align.layouts.alignment import Alignment, ShapeError, no_layout
 from dumpd.comparator.align.layouts.meshes import UnalignedError
-from dumpd.comparator.align.layouts.padding import is_blank
+from dumpd.comparator.align.layouts.plans import Plan, assemble_to_measure
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError
 from dumpd.comparator.measure.candidates import Candidates
 from dumpd.comparator.measure.jobs import JobFailure, MeasureJob
 from dumpd.comparator.measure.measurement import Measurement, Obstacle, ObstacleKind
 from dumpd.comparator.measure.precision import Precision, model_rounding, rounding
-from dumpd.comparator.measure.statistics.readings import Known, nearest_reading
+from dumpd.comparator.measure.statistics.readings import StatisticsCache, nearest_reading
+from dumpd.comparator.measure.sums import widened
 from dumpd.comparator.measure.tensors import TensorMeasurement, comes_near
 from dumpd.comparator.measure.values import differing_values
 from dumpd.comparator.model.names import in_any_layer
@@ -47,7 +48,7 @@ class PairMeasurer:
 
     def __init__(self, round: Round, precision: Precision, *, by_statistics: bool = False) -> None:
         self._round, self._precision, self._candidates = round, precision, Candidates(round)
-        self._by_statistics, self._statistics = by_statistics, Known()
+        self._by_statistics, self._statistics = by_statistics, StatisticsCache()
         # With few tokens, as in decoding, a noisy one is not averaged away.
         self._few_tokens_factor = 1 + 1 / (round.token_count or math.inf)
         self._started = 0
@@ -157,7 +158,7 @@ class PairMeasurer:
 
     def _cuts_only_padding(self, alignment: Alignment, number: int) -> Search[bool]:
         for cut in alignment.baseline.padding + alignment.target.padding:
-            if cut.is_declared or (cut.is_slight and self._is_proven(cut.kept, number)) or is_blank(cut.plan):
+            if cut.is_declared or (cut.is_slight and self._is_proven(cut.kept, number)) or _is_blank(cut.plan):
                 continue
             # An earlier tensor may yet show that its shards were padded from this length.
             while cut.is_slight and not self._is_proven(cut.kept, number) and min(self._running.values()) < number:
@@ -171,6 +172,14 @@ def _done(job: MeasureJob) -> Search[None]:
     yield job
     if job.failure:
         raise DumpdError(job.failure.reason)
+
+
+def _is_blank(plan: Plan) -> bool:
+    """Whether it holds one value throughout, as padding does. A single element counts only if it is a usual filler."""
+    values = widened(assemble_to_measure(plan))
+    if values.size == 1:
+        return values.item() in (0, -1, -math.inf)
+    return bool((values == values.flat[0]).all()) and values.flat[0] != math.inf if values.size else True
 
 
 def _is_nearer(other: TensorMeasurement, best: TensorMeasurement) -> bool:

@@ -1,4 +1,4 @@
-"""A value is no more precise than the weights and the activations that it was computed from."""
+"""Finds the dtype whose rounding a value may show. A value is no more precise than what it was computed from."""
 
 import functools
 import math
@@ -26,11 +26,14 @@ class Precision:
         self.is_training = any(setup.get("training") for setup in setups)
         buffers = {coarsest(setup.get("buffer_dtypes", ())) for setup in setups}
         self.buffer_spacing = (epsilon(coarsest(buffers) or "") or 0.0) if len(buffers) > 1 else 0.0
-        """Where only one run has rounded its buffers, as `model.to(dtype)` does."""
+        """The spacing of the buffers' dtype if only one run has rounded its buffers, as `model.to(dtype)` does."""
         self._known: dict[Hashable, str | None] = {}
 
     def of(self, pair: Pair, activations: str | None = None) -> str | None:
-        """None for integers, which are exact, also against floats."""
+        """The coarsest dtype that went into the pair, given the coarsest of the `activations` so far.
+
+        It is None for integers, which must be exact even against floats.
+        """
         target, baseline = pair.entry, pair.bundles[-1].entry
         dtypes, autocast = (target.dtype or "", baseline.dtype or ""), (target.autocast, baseline.autocast)
         activations = None if target.kind == "manual" else activations
@@ -59,7 +62,7 @@ def is_coarse(dtype: str | None) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def rounding(dtype: str | None, terms: int = 0) -> float:
-    """The relative error that one operator adds, which sums over so many terms."""
+    """The relative error that rounding adds in one operator, which sums over `terms` terms."""
     spacing = min(epsilon(dtype or "") or 0.0, 4 * _BFLOAT16_EPSILON)
     # 16-bit kernels accumulate in float32, so only their result is rounded.
     return spacing / 2 if is_coarse(dtype) else spacing * max(12, math.sqrt(terms) / 2)
@@ -82,5 +85,8 @@ def _coarsest(dtypes: tuple[str | None, ...]) -> str | None:
 
 
 def _carried(dtype: str | None) -> str | None:
-    """An 8-bit float's own spacing would excuse any difference in what is computed from it."""
+    """The dtype that later values inherit.
+
+    An 8-bit float counts as bfloat16, since its own spacing would excuse any difference.
+    """
     return "bfloat16" if dtype and dtype.startswith("float8") else dtype

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.measure.executors import Collect, Executor
+from dumpd.comparator.measure.executors.base import Collect, Executor
 from dumpd.comparator.measure.jobs import MeasureJob
 from dumpd.comparator.measure.measurement import Measurement, Obstacle
 from dumpd.comparator.measure.pairs import PairMeasurer, Search
@@ -28,7 +28,7 @@ _SECONDS_A_PAIR = 5e-5
 
 @dataclass(eq=False)
 class MeasuredRound:
-    """All that the judges get to see of a round."""
+    """A round with the measurement of each of its pairs. The judges see nothing else of it."""
 
     round: Round
     selection: Selection
@@ -37,7 +37,7 @@ class MeasuredRound:
     measurements: list[Measurement] = field(default_factory=list)
     """In execution order."""
     apart: list[str] = field(default_factory=list)
-    """The names of what the two sides hold for different tokens only."""
+    """The names of the tensors that the two sides hold only for different tokens."""
 
 
 def measured_rounds(

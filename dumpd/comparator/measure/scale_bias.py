@@ -1,4 +1,7 @@
-"""Measures how far a difference leans one way: whether the target is the baseline scaled, under the noise."""
+"""Measures a scale bias: whether the target is the baseline times a factor, underneath the rounding noise.
+
+Rounding errs both ways alike, so a small but consistent factor is a sign of a bug.
+"""
 
 import itertools
 import math
@@ -13,7 +16,7 @@ from dumpd.store.format.dtypes import Array
 _MIN_ROWS, _MIN_WIDTH = 8, 16
 _STRETCHES = (32, 64, 128)
 _MAX_STRETCHES = 256
-"""Among more, as along a vocabulary, some stand out by chance."""
+"""Among more runs of columns than this, as along a vocabulary, some would stand out by chance."""
 _MAX_ELEMENTS = 2**21
 _BAND_ELEMENTS = 2**17
 """So many at a time stay in the CPU's cache."""
@@ -25,16 +28,18 @@ _MEDIAN_ERROR = 1.25 * 1.48
 
 @dataclass(frozen=True)
 class ScaleBias:
+    """A factor between the two runs, and how sure it is."""
+
     scale: float = 0.0
     """By what fraction the target is larger."""
     significance: float = 0.0
-    """In standard errors."""
+    """How far the scale is from zero, in standard errors."""
     columns: tuple[int, int] | None = None
-    """Where it is only these, against the rest."""
+    """The range of columns that has this scale relative to the rest, or None if it is the whole tensor's."""
 
 
 def scale_biases(baseline: Array, target: Array) -> tuple[ScaleBias, ScaleBias]:
-    """Of the whole, and of the stretch of columns that stands out most."""
+    """Returns the bias of the whole tensor, and that of the run of columns which stands out most, such as one head."""
     # The rows of a small feature map are too short, so its last dimensions are taken together.
     widths = itertools.accumulate(reversed(target.shape[2 if target.ndim > 3 else target.ndim - 1 :]), operator.mul)
     width = next((each for each in widths if each >= _MIN_WIDTH), 0) if target.ndim > 1 else 0
@@ -43,7 +48,7 @@ def scale_biases(baseline: Array, target: Array) -> tuple[ScaleBias, ScaleBias]:
     stride = max(1, min(target.size // _MAX_ELEMENTS, target.size // width // (4 * _MIN_ROWS)))
     sides = baseline.reshape(-1, width)[::stride], target.reshape(-1, width)[::stride]
     with np.errstate(all="ignore"):
-        sums = _Sums(*sides)
+        sums = _ScaleSums(*sides)
         by_row, (column_sizes, column_products) = sums.row_scales, sums.columns
         if len(by_row) < _MIN_ROWS:
             return ScaleBias(), ScaleBias()
@@ -56,7 +61,7 @@ def scale_biases(baseline: Array, target: Array) -> tuple[ScaleBias, ScaleBias]:
         return whole, _stretch(sums, _finite(column_products / column_sizes))
 
 
-class _Sums:
+class _ScaleSums:
     """Sums of the baseline's squares, and of its products with the difference. Their ratio is a scale.
 
     Rows that are zero or not finite are left out. Each other row counts alike, so that one huge token does not decide.
@@ -102,7 +107,7 @@ def _terms(baseline: Array, target: Array) -> Array:
     return terms
 
 
-def _stretch(sums: _Sums, scales: Array) -> ScaleBias:
+def _stretch(sums: _ScaleSums, scales: Array) -> ScaleBias:
     """Finds the run of columns whose scale stands out most. `scales` has one for each column."""
     best = ScaleBias()
     for size in (size for size in _STRETCHES if len(scales) % size == 0 and 1 < len(scales) // size <= _MAX_STRETCHES):
@@ -137,7 +142,7 @@ def _finite(values: Array) -> Array:
 
 
 def _medians(rows: Array) -> Array:
-    """Of each row, whose length is even. numpy's own takes several times as long."""
+    """The median of each row, whose length must be even. numpy's own takes several times as long."""
     ordered, half = rows.copy(), rows.shape[1] // 2
     ordered.sort()
     return np.asarray((ordered[:, half - 1] + ordered[:, half]) / 2)

@@ -1,4 +1,4 @@
-"""Which pairs of a round are compared, and which of those are differences in set-up with nothing to measure."""
+"""Decides which pairs of a round are compared, and which of those are differences in set-up with nothing to measure."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
 
 
 class Selection:
-    """What the filter and the kind of comparison leave of a round's pairs."""
+    """The pairs of a round that are left by the filter and by the kind of comparison."""
 
     def __init__(
         self,
@@ -38,7 +38,7 @@ class Selection:
         self._paired_calls = {_call_of(pair.target) for pair in pairs if pair.baseline and pair.target}
         self.compared: list[Pair] = []
         self.setup: set[Pair] = set()
-        """Those among them that are None or an opaque object in a run, or a setting that only one passes."""
+        """The compared pairs that are None or an opaque object in one run, or a setting that only one run passes."""
         self.remarks: list[tuple[str, str]] = []
         """Why something was left out, and its name."""
         self.given_objects = {
@@ -74,7 +74,7 @@ class Selection:
             if self.is_selected(pair) and entry.is_tensor and not role:
                 self.remarks.append((HANDOFF, entry.name))
         elif role:
-            # What guides alignment is checked whatever the filter says, and is no gap where one side lacks it.
+            # Token metadata is checked whatever the filter says, and is no gap where one side lacks it.
             is_settled = role in ("bounds", "requests") or (role == "token_ids" and self._round.has_equal_ids)
             if not is_one_sided and not (self._round.blocks and is_settled):
                 self.compared.append(pair)
@@ -103,7 +103,10 @@ class Selection:
         self.setup.add(pair)
 
     def _is_due_later(self, pair: Pair) -> bool:
-        """One batch of the baseline is several of the target's. The weights' gradients are compared at the last."""
+        """Whether a later round compares this weight's gradient.
+
+        Where the target accumulates several batches for one of the baseline's, gradients are compared after the last.
+        """
         place = self._round.place
         is_accumulating = place.step in place.replica.accumulating_steps
         is_finished = any(
@@ -113,7 +116,7 @@ class Selection:
 
 
 def forms_of(pair: Pair) -> str:
-    """What each run has in its place."""
+    """Says in words what each run has in the pair's place."""
     left, right = (_described(bundle.entry if bundle else None) for bundle in (pair.baseline, pair.target))
     return f"{left} in the baseline, {right} in the target" if left != right else f"{left} in both"
 
@@ -127,7 +130,10 @@ def _described(entry: Entry | None) -> str:
 
 
 def _is_handoff(pair: Pair) -> bool:
-    """Two runs that are cut into the same stages do have counterparts."""
+    """Whether the value only passes between pipeline stages.
+
+    It does have a counterpart if both runs have the same stages.
+    """
     bundles = pair.bundles
     return bundles[0].is_handoff and (len(bundles) == 1 or bundles[0].side.splits != bundles[1].side.splits)
 

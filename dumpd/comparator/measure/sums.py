@@ -10,16 +10,19 @@ from dumpd.store.format.dtypes import Array, as_numbers, is_exact, lowest
 
 _BAND_ELEMENTS = 2**16
 _MIN_NARROW_ELEMENTS = 2**14
-"""For fewer, float32 saves no time."""
+"""For fewer elements than this, summing in float32 saves no time."""
 _MIN_NARROW_SQUARES = 1e-25
 _MAX_NARROW_MEAN = 0.9
-"""Of the mean square. The deviation is what the mean leaves of that."""
+"""If the squared mean is more than this share of the mean square, float32 loses the standard deviation."""
 _MAX_NARROW_RATIO = 16
-"""Between the sides. The cosine and the target's mean are what the difference leaves of the larger."""
+"""If one side is this many times the other, float32 loses the cosine and the target's mean."""
 
 
 def sums_of(baseline: Array, target: Array) -> "Sums":
-    """Pass one array twice for two that are equal bit for bit. numpy sums in float32 where that loses no digits."""
+    """Sums two arrays of rows. Pass one array twice for two that are equal bit for bit.
+
+    Without the compiled kernel, numpy sums in float32, and again in float64 if that has lost digits.
+    """
     is_narrow = target.size >= _MIN_NARROW_ELEMENTS and max(baseline.itemsize, target.itemsize) <= 4
     if is_narrow and not can_fuse(baseline, target):
         found = Sums(baseline, target, np.float32)
@@ -29,13 +32,17 @@ def sums_of(baseline: Array, target: Array) -> "Sums":
 
 
 class Sums:
-    """Triples are of the baseline, the target and their difference, in units of `scale`; pairs are of the two sides."""
+    """The sums over two arrays of rows, in units of `scale`.
+
+    An attribute with three parts has them for the baseline, the target and their difference. One with two has them for
+    the two sides.
+    """
 
     def __init__(self, baseline: Array, target: Array, dtype: type[np.floating]) -> None:
         self._baseline, self._target, (rows, self._width) = baseline, target, target.shape
         self.scale = _scale(baseline, target)
         self.counts, self.lows, self.highs = [target.size] * 2, [math.inf] * 2, [-math.inf] * 2
-        """Of the finite elements."""
+        """These three are of the finite elements."""
         self.nans, self.infs = [0, 0], [0, 0]
         self.largest_gap, self.largest_gap_at = 0.0, 0
         self.mismatches = 0
@@ -53,7 +60,7 @@ class Sums:
         """Whether all values are finite floats, and none is masked."""
         self._by_row = by_row = bands.by_row() if bands else np.zeros((3, 3, rows))
         self.row_squares: Array = by_row[0].copy() if unusual else by_row[0]
-        """Without the masked entries."""
+        """Each row's sum of squares, without its masked entries."""
         self.row_values: Array = by_row[1]
         self.row_sizes: Array = by_row[2]
         """These two are 0 for a row in a band that has a masked value, or one that is not finite."""
@@ -66,7 +73,7 @@ class Sums:
         """`offsets` is the part of `squares` that the rows' means account for."""
 
     def has_lost_digits(self) -> bool:
-        """If its ordinary bands were summed in float32."""
+        """Whether summing the ordinary bands in float32 may have lost digits that the figures need."""
         squares, _, sizes = self._by_row
         if not sizes.any():
             return False
@@ -93,7 +100,7 @@ class Sums:
             self.largest_gap, self.largest_gap_at = gap, at
 
     def _add_unusual(self, band: slice) -> Array:
-        """Takes any values, in float64. Returns what they add to the totals."""
+        """Sums a band that may hold any values, in float64. Returns what it adds to the totals."""
         x, y, masked, special, mismatched = self._comparable(self._baseline[band], self._target[band])
         if mismatched is not None and (count := int(mismatched.sum())):
             self.mismatches += count
@@ -129,7 +136,11 @@ class Sums:
     def _comparable(
         self, baseline: Array, target: Array
     ) -> tuple[Array, Array, Array | None, Array | None, Array | None]:
-        """Both as finite wide floats. Then the entries that are masked, were not finite, and differ by any measure."""
+        """Returns both sides as finite float64.
+
+        Three masks follow: the entries that are masked, those that were not finite, and those that differ whatever the
+        limit.
+        """
         x, y = widened(baseline), widened(target)
         if is_exact(baseline) and is_exact(target):
             return x, y, None, None, baseline != target

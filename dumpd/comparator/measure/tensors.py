@@ -7,7 +7,7 @@ from dumpd.comparator.align.layouts.plans import Plan, addends, first_shard, sha
 from dumpd.comparator.measure.candidates import Candidate, distinct_copies, is_replicated
 from dumpd.comparator.measure.metrics import Measure, measure, widened
 from dumpd.comparator.measure.trials import Trial, severity
-from dumpd.comparator.model.records import Held
+from dumpd.comparator.model.records import TensorInfo
 from dumpd.store.format.dtypes import Array
 
 _ROW_FACTOR = 4
@@ -30,7 +30,7 @@ class TensorMeasurement:
         self.summed_sides = [side for side, layout in self.layouts.items() if layout.inferred_sum]
         """The sides whose shards were taken for partial sums."""
         self.dtypes = first_shard(self.worst.baseline).entry.dtype, first_shard(self.worst.target).entry.dtype
-        self._held: tuple[Held, Held] | None = None
+        self._held: tuple[TensorInfo, TensorInfo] | None = None
 
     @property
     def has_equal_bits(self) -> bool:
@@ -38,7 +38,7 @@ class TensorMeasurement:
         return self.is_equal and self.dtypes[0] == self.dtypes[1]
 
     @property
-    def held(self) -> tuple[Held, Held]:
+    def held(self) -> tuple[TensorInfo, TensorInfo]:
         """How each side held the tensor. The records of all its places in the model share these."""
         if self._held is None:
             self._held = self._held_by(0, self.alignment.baseline), self._held_by(1, self.alignment.target)
@@ -60,12 +60,12 @@ class TensorMeasurement:
     def is_replicated(self, side: str) -> bool:
         return is_replicated(self.alignment, side)
 
-    def _held_by(self, side: int, layout: Layout) -> Held:
+    def _held_by(self, side: int, layout: Layout) -> TensorInfo:
         shape = self.shape if side else shape_of(self.worst.baseline)
         nans = max([trial.measure.nans[side] for trial in self.trials])
         infs = max([trial.measure.infs[side] for trial in self.trials])
         how = ranks_of(layout.copies), layout.description, layout.source
-        return Held(shape, self.dtypes[side] or "", *how, nans, infs, self.figures.stats[side])
+        return TensorInfo(shape, self.dtypes[side] or "", *how, nans, infs, self.figures.stats[side])
 
     def _per_rank(self, side: str) -> Sequence[Plan]:
         layout = self.layouts[side]

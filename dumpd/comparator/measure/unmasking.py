@@ -8,7 +8,7 @@ from dumpd.store.format.dtypes import Array, as_numbers
 
 MIN_WIDTH = 16
 OFFSET_SHARE = 1 / 8
-"""Rounding goes with the values' whole size, so an offset still counts for this much of it."""
+"""Rounding grows with a value's whole size, so a row without its offset still counts as this share of its size."""
 
 _HUGE = 8
 """An entry is huge if it is within this factor of its row's largest."""
@@ -24,7 +24,7 @@ SquaredRows = tuple[Array, Array]
 
 
 def without_offsets(sums: Sums, sizes: Array, gaps: Array, width: int) -> SquaredRows | None:
-    """None where the rows' means are a small part of them."""
+    """Measures each row without its mean. Returns None if the means are a small part of the rows."""
     if width < MIN_WIDTH or 2 * max(sums.offsets[:2]) <= max(sums.squares[:2]):
         return None
     baseline, target, centred_gaps = np.maximum(sums.row_squares - np.square(sums.row_values) / width, 0)
@@ -33,7 +33,10 @@ def without_offsets(sums: Sums, sizes: Array, gaps: Array, width: int) -> Square
 
 
 def without_huge_entries(sums: Sums, sizes: Array, gaps: Array, baseline: Array, target: Array) -> SquaredRows | None:
-    """None where no row has entries that carry nearly all of its norm in both runs."""
+    """Measures rows without the few entries that carry nearly all their norm in both runs.
+
+    Returns None if no row has such entries.
+    """
     width, peak = target.shape[1], max(-sums.lows[0], sums.highs[0])
     if width < MIN_WIDTH or sums.scale != 1 or "c" in (baseline.dtype.kind, target.dtype.kind):
         return None

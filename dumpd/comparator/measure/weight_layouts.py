@@ -9,29 +9,31 @@ from typing import Any
 
 import numpy as np
 
-from dumpd.comparator.measure.marginals import Distance, Marginals, distance, joined, places_of
+from dumpd.comparator.measure.marginals import Marginals, WeightDistance, distance, joined, places_of
 from dumpd.comparator.pairing.weights import Weight
 from dumpd.store.format.dtypes import Array
 
 _FUSED = [(1, 1), (1, 1, 1, 1), *((queries, 1, 1) for queries in (*range(1, 17), 32, 64))]
-"""Gate and up, or queries, keys and values."""
+"""The usual ratios of a fused weight's blocks: gate and up, or queries, keys and values."""
 _CLOSE = 0.3
-"""Rounding, even to 4 bits, seldom leaves more. A wrong layout leaves about 1."""
+"""Rounding, even to 4 bits, seldom leaves a larger error than this. A wrong layout leaves about 1."""
 _CLEARLY = 0.8
-"""Among so many fused layouts, one is a little closer by chance."""
+"""A fused layout must leave less than this share of the error, since among so many one is a little closer by chance."""
 _MAX_MESH_AXES = 4
 
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class WeightLayout:
+    """One way to make a whole weight from its shards."""
+
     grid: Array
     """Indices of shards: along the first axis the copies, and along each other the parts of one cut."""
     cuts: tuple[int, ...]
     """The weight's axis for each cut."""
     blocks: tuple[int, ...] = (1,)
-    """Of the last cut."""
+    """The ratio of the fused blocks that each part of the last cut holds."""
     is_declared: bool = False
 
     def __str__(self) -> str:
@@ -41,16 +43,20 @@ class Layout:
 
 @dataclass(frozen=True)
 class Pairing:
+    """One copy or shard of a weight from each run, and their distance."""
+
     baseline: Marginals
     target: Marginals
-    distance: Distance
+    distance: WeightDistance
 
 
 @dataclass(frozen=True)
 class LinedUp:
+    """A weight's shards of both runs, put together so that they can be compared."""
+
     pairings: list[Pairing]
     """One for each copy, or for each rank."""
-    layouts: tuple[Layout, Layout] | None = None
+    layouts: tuple[WeightLayout, WeightLayout] | None = None
     """None where each rank is held against the same rank."""
     is_transposed: bool = False
 
@@ -64,7 +70,7 @@ def rank_by_rank(baseline: Weight, target: Weight) -> LinedUp:
 
 
 def line_up(baseline: Weight, target: Weight) -> LinedUp | None:
-    """None where no layout gives the two one shape."""
+    """Finds the layouts under which the two runs' weights are closest. Returns None if none gives them one shape."""
     shards = _shards(baseline), _shards(target)
     for declared in (True, False) if baseline.first.placements or target.first.placements else (False,):
         options = [_layouts(weight, may_infer=not declared) for weight in (baseline, target)]
@@ -81,7 +87,10 @@ def line_up(baseline: Weight, target: Weight) -> LinedUp | None:
 
 
 def with_shards_moved(baseline: Weight, target: Weight, lined: LinedUp) -> tuple[LinedUp, list[int]] | None:
-    """The same with each of the target's shards in the place that it fits best, and the ranks whose shards move."""
+    """Moves each of the target's shards to the place that it fits best.
+
+    Returns the result and the ranks whose shards moved, or None if none did.
+    """
     shards = _shards(target)
     if lined.layouts is None:
         places = _shards(baseline)
@@ -118,7 +127,7 @@ def _nearest(gaps: Array) -> list[int] | None:
 
 def _paired(baseline: Marginals, target: Marginals) -> Pairing:
     is_equal = len(target.axes) == 1 and baseline.contents == target.contents
-    return Pairing(baseline, target, Distance(1.0, 0.0, 0.0) if is_equal else distance(baseline, target))
+    return Pairing(baseline, target, WeightDistance(1.0, 0.0, 0.0) if is_equal else distance(baseline, target))
 
 
 def _shards(weight: Weight) -> list[Marginals]:
@@ -132,7 +141,9 @@ def _shards(weight: Weight) -> list[Marginals]:
 
 
 def _closest(
-    shards: tuple[list[Marginals], list[Marginals]], choices: list[tuple[Layout, Layout]], is_transposed: bool
+    shards: tuple[list[Marginals], list[Marginals]],
+    choices: list[tuple[WeightLayout, WeightLayout]],
+    is_transposed: bool,
 ) -> LinedUp | None:
     best: LinedUp | None = None
     for choice in choices:
@@ -148,7 +159,7 @@ def _closest(
     return best
 
 
-def _wholes(shards: list[Marginals], layout: Layout) -> list[Marginals]:
+def _wholes(shards: list[Marginals], layout: WeightLayout) -> list[Marginals]:
     return [_whole(shards, copy, layout.cuts, layout.blocks) for copy in layout.grid.tolist()]
 
 
@@ -171,7 +182,9 @@ def _may_be_padded(left: Shape, right: Shape) -> bool:
     return len(left) == len(right) and sum(map(int.__ne__, left, right)) == 1
 
 
-def _with_blocks(shards: Sequence[list[Marginals]], choice: tuple[Layout, Layout]) -> Iterator[tuple[Layout, Layout]]:
+def _with_blocks(
+    shards: Sequence[list[Marginals]], choice: tuple[WeightLayout, WeightLayout]
+) -> Iterator[tuple[WeightLayout, WeightLayout]]:
     for blocks in _FUSED:
         left, right = (_fused(own, layout, blocks) for own, layout in zip(shards, choice, strict=True))
         for one, other in ((choice[0], right), (left, choice[1]), (left, right)):
@@ -179,15 +192,15 @@ def _with_blocks(shards: Sequence[list[Marginals]], choice: tuple[Layout, Layout
                 yield one, other
 
 
-def _fused(shards: list[Marginals], layout: Layout, blocks: tuple[int, ...]) -> Layout | None:
+def _fused(shards: list[Marginals], layout: WeightLayout, blocks: tuple[int, ...]) -> WeightLayout | None:
     lengths = {shard.shape[layout.cuts[-1]] for shard in shards} if layout.cuts else set()
     if len(lengths) != 1 or min(lengths) % sum(blocks) or not min(lengths):
         return None
     return replace(layout, blocks=blocks)
 
 
-def _layouts(weight: Weight, *, may_infer: bool) -> Sequence[tuple[Shape, Layout]]:
-    """Each with the shape that it gives."""
+def _layouts(weight: Weight, *, may_infer: bool) -> Sequence[tuple[Shape, WeightLayout]]:
+    """The weight's possible layouts, each with the shape that it gives."""
     shapes = tuple(shard.shape or (1,) for shard in weight.shards)
     if not may_infer and (declared := _declared(weight)) is not None:
         return [(shape, declared)] if (shape := _shape(shapes, declared)) else []
@@ -195,8 +208,8 @@ def _layouts(weight: Weight, *, may_infer: bool) -> Sequence[tuple[Shape, Layout
     return _inferred(shapes, tuple(tuple(own.get(axis, (0,))[0] for axis in parallel[0]) for own in parallel))
 
 
-def _declared(weight: Weight) -> Layout | None:
-    """From a DTensor's placements, if every rank has the same kinds."""
+def _declared(weight: Weight) -> WeightLayout | None:
+    """The layout that a DTensor's placements give, if every rank has the same kinds of placement."""
     kinds = {tuple((each.kind, each.dim, each.size) for each in shard.placements) for shard in weight.shards}
     if len(kinds) > 1 or not (own := kinds.pop()) or any(kind not in ("shard", "replicate") for kind, _, _ in own):
         return None
@@ -207,13 +220,13 @@ def _declared(weight: Weight) -> Layout | None:
     if len({len(copies) for copies in holders.values()}) > 1 or not all(holders.values()):
         return None
     grid = np.array(list(holders.values())).T.reshape(-1, *(each[2] for each in cut))
-    return Layout(grid, tuple(each[1] for each in cut), is_declared=True)
+    return WeightLayout(grid, tuple(each[1] for each in cut), is_declared=True)
 
 
 @functools.lru_cache(maxsize=1024)
-def _inferred(shapes: tuple[Shape, ...], places: tuple[Shape, ...]) -> list[tuple[Shape, Layout]]:
+def _inferred(shapes: tuple[Shape, ...], places: tuple[Shape, ...]) -> list[tuple[Shape, WeightLayout]]:
     """Each axis of the mesh either cuts one axis of the weight, or holds copies."""
-    found: dict[object, tuple[Shape, Layout]] = {}
+    found: dict[object, tuple[Shape, WeightLayout]] = {}
     for is_guessed, mesh in enumerate(_meshes(places) if len(set(map(len, shapes))) == 1 else ()):
         for count in range(min(mesh.ndim, 2) + 1):
             for cutting in itertools.permutations(range(mesh.ndim), count):
@@ -222,7 +235,7 @@ def _inferred(shapes: tuple[Shape, ...], places: tuple[Shape, ...]) -> list[tupl
                 for cuts in itertools.product(range(len(shapes[0])), repeat=count):
                     if is_guessed and len(set(cuts)) < count:
                         continue  # It would put shards that are on the wrong ranks back in order.
-                    if shape := _shape(shapes, layout := Layout(grid, cuts)):
+                    if shape := _shape(shapes, layout := WeightLayout(grid, cuts)):
                         # Two cuts of one axis are the same as one cut into more parts.
                         how = (len(grid), cuts[0]) if len(set(cuts)) == 1 else (grid.shape, cuts)
                         found.setdefault((grid.tobytes(), how) if cuts else None, (shape, layout))
@@ -242,7 +255,7 @@ def _meshes(places: tuple[Shape, ...]) -> Iterator[Array]:
             yield mesh.reshape(*mesh.shape[:at], factor, -1, *mesh.shape[at + 1 :])
 
 
-def _shape(shapes: tuple[Shape, ...], layout: Layout) -> Shape | None:
+def _shape(shapes: tuple[Shape, ...], layout: WeightLayout) -> Shape | None:
     def whole(grid: Array, cuts: tuple[int, ...]) -> Shape | None:
         if not cuts:
             return shapes[int(grid)]

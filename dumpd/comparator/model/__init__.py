@@ -1,1 +1,1 @@
-"""What a comparison is asked, and the records that it answers with."""
+"""The types that every stage shares: a comparison's options, and the records that it answers with."""

@@ -19,19 +19,25 @@ _FORM = "Write names such as `b s[cp:zigzag] (heads*dim)[tp]`, and after a # any
 
 @dataclass(frozen=True)
 class Sharding:
+    """One parallel axis that a dimension is split over, with qualifiers such as `zigzag` or `partial`."""
+
     axis: str
     qualifiers: frozenset[str]
 
 
 @dataclass(frozen=True)
 class Dim:
+    """One dimension of a tensor, as `dims` describe it."""
+
     names: tuple[str, ...]
-    """Several for a fused dimension, and none for one to squeeze."""
+    """A fused dimension has several names. One that is to be squeezed has none."""
     shardings: tuple[Sharding, ...]
 
 
 @dataclass(frozen=True)
 class Dims:
+    """A parsed `dims` text. `replicated` names the axes along which ranks hold equal copies."""
+
     text: str
     dims: tuple[Dim, ...]
     replicated: tuple[str, ...]

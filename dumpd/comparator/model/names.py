@@ -8,11 +8,11 @@ _ONE_EXPERT = re.compile(r"(?<!shared_)experts?[._]\d+", re.IGNORECASE)
 
 
 def is_one_expert(name: str) -> bool:
-    """Ranks differ in which of these they have."""
+    """Whether the name lies inside one numbered expert. Ranks differ in which experts they hold."""
     return _ONE_EXPERT.search(name) is not None
 
 
 @functools.lru_cache(maxsize=2**14)
 def in_any_layer(name: str) -> str:
-    """The same for a module's or a tensor's counterparts in other layers."""
+    """The name with `#` for its layer's number, so that it equals its counterparts' in other layers."""
     return _LAYER_NUMBER.sub("#", name, count=1)

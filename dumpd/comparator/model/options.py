@@ -21,7 +21,8 @@ _PRESETS: dict[Preset, tuple[list[str], Aligner]] = {
     "raw": ([], "auto"),
     "sglang_dev": (["rank"], "auto"),
     "sglang_megatron": (["rank", "step"], "concat_steps"),
-    "vllm_transformers": (["rank"], "auto"),  # The default translates such a pair too. This says so in a script.
+    # The default preset translates vLLM's names too. This one lets a script say so.
+    "vllm_transformers": (["rank"], "auto"),
 }
 
 StepNumber = Annotated[int, Field(ge=0, lt=2**63)]
@@ -34,12 +35,16 @@ class _Rule(UserInput):
 
 
 class Override(_Rule):
+    """Gives `dims` to the tensors whose names match, in place of those they were dumped with."""
+
     dims: Annotated[str, Field(max_length=1024), AfterValidator(lambda text: parse_dims(text).text)] = Field(
         description="Such as `t h[tp]`."
     )
 
 
 class Rename(_Rule):
+    """Rewrites names before the two runs' tensors are paired."""
+
     replacement: str = Field(max_length=4096, description="What the match becomes. \\1 is its first group.")
 
     @field_validator("replacement")
@@ -56,6 +61,8 @@ class Rename(_Rule):
 
 
 class Threshold(UserInput):
+    """A user's own rule for passing, for the tensors whose names match."""
+
     match: Regex = Field(description="A regex for the tensor's whole name.")
     predicate: Annotated[str, AfterValidator(lambda text: Predicate(text).text)] = Field(
         description="Such as `rel <= 1e-3 or max_abs <= 1e-4`."
@@ -63,7 +70,7 @@ class Threshold(UserInput):
 
 
 def _as_thresholds(value: Any) -> Any:
-    """A number, or regexes and predicates in turn, stand for a list of rules."""
+    """Turns the short forms into a list of rules: one number, or regexes and predicates in turn."""
     if isinstance(value, list) and len(value) == 1 and not isinstance(value[0], dict | Threshold):
         value = value[0]
     if isinstance(value, str | int | float) and not isinstance(value, bool):
@@ -107,6 +114,8 @@ _ShortOverrides = Annotated[list[Annotated[str, AfterValidator(_checked_override
 
 
 class Options(UserInput):
+    """Everything that a user can ask of a comparison."""
+
     filter: Regex | None = Field(default=None, description="Compare only names in which this regex is found.")
     start_step: StepNumber = Field(default=0, description="The first step to compare.")
     end_step: StepNumber | None = Field(default=None, description="The last step to compare.")

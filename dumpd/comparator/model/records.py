@@ -14,16 +14,22 @@ CauseKind = Literal[
 
 
 class Config(Struct, tag="config"):
+    """The first record of a report. It says what was compared, and how."""
+
     config: dict[str, Any]
     """The two paths and the options."""
 
 
 class RankInfo(Struct, tag="rank_info"):
+    """One side's ranks, each with its place along every parallel axis."""
+
     label: str
     rows: list[dict[str, Any]]
 
 
 class InputRow(Struct, omit_defaults=True):
+    """The tokens that one batch ran in one step."""
+
     step: int
     rank: int
     num_tokens: int
@@ -33,20 +39,26 @@ class InputRow(Struct, omit_defaults=True):
 
 
 class InputIds(Struct, tag="input_ids"):
+    """All the tokens that one side ran."""
+
     label: str
     rows: list[InputRow]
 
 
 class Location(Struct, gc=False):
+    """Where in the runs a compared value lies."""
+
     step: int
     replica: str
-    """The target's."""
+    """The name of the target's replica."""
     call: int = 0
     tags: dict[str, Any] = {}
     baseline_steps: list[int] = []
 
 
 class Diff(Struct, gc=False):
+    """How far apart two tensors are."""
+
     passed: bool
     rel_diff: float
     rel_l2: float
@@ -67,7 +79,7 @@ class Diff(Struct, gc=False):
 
 
 class Stats(Struct, gc=False):
-    """Of the finite elements."""
+    """The statistics of a tensor's finite elements."""
 
     mean: float
     abs_mean: float
@@ -76,8 +88,8 @@ class Stats(Struct, gc=False):
     max: float
 
 
-class Held(Struct, gc=False):
-    """How one side held a tensor."""
+class TensorInfo(Struct, gc=False):
+    """How one side held a tensor: its shape, its ranks, its layout and its statistics."""
 
     shape: tuple[int, ...]
     dtype: str
@@ -90,12 +102,16 @@ class Held(Struct, gc=False):
 
 
 class ReplicatedCheck(Struct):
+    """Whether the copies of a tensor that one side's ranks hold agree with each other."""
+
     side: str
     ranks: list[int]
     passed: bool
 
 
 class Comparison(Struct, kw_only=True):
+    """The fields that the record of every compared tensor or value has."""
+
     name: str
     status: Status
     location: Location
@@ -107,20 +123,26 @@ class Comparison(Struct, kw_only=True):
 
 
 class TensorComparison(Comparison, tag="comparison_tensor", kw_only=True):
-    baseline: Held
-    target: Held
+    """The record of a tensor that both runs stored."""
+
+    baseline: TensorInfo
+    target: TensorInfo
     diff: Diff | None
     """None where the shapes do not fit."""
     replicated_checks: list[ReplicatedCheck] = []
 
 
 class ValueComparison(Comparison, tag="comparison_non_tensor", kw_only=True):
+    """The record of a plain value, such as a number or a string."""
+
     baseline_value: Any
     target_value: Any
     values_equal: bool
 
 
 class Estimate(Struct):
+    """How far apart two tensors must be, to have the statistics that they have."""
+
     rel_l2: float
     """About the relative L2 error, as far as the statistics show it."""
     tolerance: float | None
@@ -129,13 +151,15 @@ class Estimate(Struct):
 
 
 class StatisticsComparison(Comparison, tag="comparison_statistics", kw_only=True):
-    baseline: Held
-    target: Held
+    """The record of a tensor of which a run kept only statistics, or of a weight's fingerprint."""
+
+    baseline: TensorInfo
+    target: TensorInfo
     estimate: Estimate
 
 
 class NotFinite(Comparison, tag="not_finite", kw_only=True):
-    """A scan's record of one rank's tensor."""
+    """A scan's record of a tensor that holds NaN or Inf on one rank."""
 
     status: Status = "failed"
     nan: int
@@ -143,10 +167,14 @@ class NotFinite(Comparison, tag="not_finite", kw_only=True):
 
 
 class Skip(Comparison, tag="comparison_skip", kw_only=True):
+    """The record of a value that could not be compared."""
+
     status: Status = "skipped"
 
 
 class Error(Comparison, tag="comparison_error", kw_only=True):
+    """The record of a value or a file that could not be read or judged."""
+
     status: Status = "errored"
 
 
@@ -170,7 +198,7 @@ class Cause(Struct):
 
 
 class DetectionLimit(Struct):
-    """Relative L2 errors. A module that adds more than this would have been noticed."""
+    """The relative L2 errors above which a module's own error would have been noticed."""
 
     typical: float
     """In most tokens, at the median module."""
@@ -180,6 +208,8 @@ class DetectionLimit(Struct):
 
 
 class NearTie(Struct):
+    """Tokens whose top-k choice flipped between two scores that were within rounding of each other."""
+
     name: str
     step: int
     tokens: list[int]
@@ -187,6 +217,8 @@ class NearTie(Struct):
 
 
 class Parting(Struct):
+    """The position at which a sequence goes on with different tokens in the two runs."""
+
     step: int
     sequence: int
     position: int
@@ -195,6 +227,8 @@ class Parting(Struct):
 
 
 class Coverage(Struct):
+    """How many of each side's tokens were compared, and how they were paired."""
+
     aligner: str
     baseline_compared: int
     baseline_total: int
@@ -205,6 +239,8 @@ class Coverage(Struct):
 
 
 class Unstable(Struct):
+    """A module that turns rounding-sized noise into a much larger error. A replay finds these."""
+
     module: str
     name: str
     error: float
@@ -226,7 +262,7 @@ class Scope(Struct):
     tokens_checked: float | None
     """The share of the target's tokens that were paired, and that no tie excused. None where no tokens are known."""
     left_out: list[str]
-    """What the results were not checked for, of the few things that may be."""
+    """The kinds of value that were exempt from checking, such as padding."""
 
 
 class Bitwise(Struct):
@@ -237,6 +273,8 @@ class Bitwise(Struct):
 
 
 class Summary(Struct, tag="summary"):
+    """The last record of a report: the verdict, its cause, and what it rests on."""
+
     verdict: Verdict
     total: int
     passed: int

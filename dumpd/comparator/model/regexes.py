@@ -12,7 +12,7 @@ _compiled = functools.lru_cache(maxsize=256)(compile_regex)
 
 
 class SlowRegexError(InvalidValueError):
-    """It ends the comparison, since every other name could take as long."""
+    """A regex ran out of time on one name. That ends the comparison, since every name could take as long."""
 
     def __init__(self, pattern: str, text: str) -> None:
         super().__init__(f"The regex {shortened(pattern)} takes too long on {shortened(text)}. Avoid nested repeats.")

@@ -14,13 +14,15 @@ _FLOAT32_ROUNDING = 2.0**-23
 
 @dataclass(frozen=True)
 class AttributeDifference:
+    """One attribute of a module, with its value in each run."""
+
     name: str
     baseline: Any
     target: Any
 
 
 def attribute_differences(baseline: Side, target: Side) -> dict[str, list[AttributeDifference]]:
-    """By the target's module path. A value that some rank of the baseline has too is no difference."""
+    """Returns them by the target's module path. A value that any rank of the baseline also has is no difference."""
     theirs = {_common_path(baseline, path): copies for path, copies in _modules(baseline).items()}
     is_cut_alike = set(baseline.topologies.values()) == set(target.topologies.values())
     modes = {
@@ -52,7 +54,10 @@ def _modules(side: Side) -> dict[str, list[ModuleInfo]]:
 
 
 def _common_path(side: Side, path: str) -> str:
-    """Renames are written for tensors' names."""
+    """Applies the renames to a module's path.
+
+    They are written for tensors' names, so it goes by the module's output.
+    """
     return side.common_name(f"{path}.output" if path else "output").rpartition(".")[0]
 
 
@@ -72,7 +77,7 @@ def _is_same(left: Any, right: Any) -> bool:
 
 
 def _follows_sharding(left: list[Any], right: list[Any], *modules: list[ModuleInfo]) -> bool:
-    """A rank's own index differs from rank to rank, and a linear's `out_features` is a size of its shard."""
+    """Whether sharding explains the difference, as it does for a rank's own index or a linear's `out_features`."""
     if not all(type(value) is int for value in (*left, *right)):
         return False
     sizes = ({size for shape in copies[0].weights.values() for size in shape} for copies in modules)

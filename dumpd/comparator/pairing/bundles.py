@@ -24,25 +24,27 @@ _CACHED_NAMES = 2**16
 
 @dataclass(frozen=True)
 class Place:
+    """One step of one replica."""
+
     replica: Replica
     step: int
 
 
 @dataclass(eq=False, slots=True)
 class Bundle:
-    """One tensor or value, as each rank of a replica held it."""
+    """One tensor or value, as each rank of a replica held it. Each rank's part is a shard."""
 
     shards: list[Stored]
     side: "Side"
     replica: Replica
     tags: dict[str, Any]
-    """Those that tell it from others of its name."""
+    """The tags that tell it from other values of its name."""
     call: int
     lacks_ranks: bool
     """Some of the replica's ranks left no full account of this step, so they may hold more of it."""
     is_handoff: bool = False
     entry: Entry = field(init=False)
-    """The first shard's."""
+    """The entry of its first shard."""
     _by_step: dict[int, list[Stored]] | None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
@@ -76,11 +78,13 @@ class Bundle:
         return self._by_step
 
     def within(self, step: int, ranks: Container[int] | None = None) -> "Bundle":
+        """The same bundle with only that step's shards, and only those ranks' if they are given."""
         kept = [shard for shard in self.by_step.get(step, ()) if ranks is None or shard.rank in ranks]
         return self if len(kept) == len(self.shards) else replace(self, shards=kept)
 
 
 def topology_of(replica: Replica) -> Hashable:
+    """Equal for two replicas that have the same size and the same parallel axes."""
     axes = replica.ranks[0].manifest.parallel
     return replica.size, tuple(sorted((axis, size) for axis, (_, size) in axes.items() if size > 1))
 
@@ -93,6 +97,8 @@ class _Step:
 
 
 class Side:
+    """The baseline or the target: a capture, with the options that say how to name and group its values."""
+
     def __init__(self, label: Label, capture: Capture, options: Options) -> None:
         self.label = label
         self.capture = capture
@@ -114,7 +120,7 @@ class Side:
         self._recent: dict[Place, _Step] = {}
 
     def bundles(self, places: Sequence[Place]) -> tuple[list[Bundle], list[UnreadableError]]:
-        """In execution order, for steps of one replica; and an error for each file that cannot be read."""
+        """Returns the bundles of one replica's steps in execution order, and an error for each unreadable file."""
         errors: list[UnreadableError] = []
         self._recent = {place: self._recent.get(place) or self._read(place, errors) for place in places}
         bundles: dict[Hashable, Bundle] = {}
@@ -194,7 +200,10 @@ def encoded(tags: dict[str, Any] | None) -> bytes:
 
 
 def merge_orders(orders: Iterable[Sequence[Item]]) -> list[Item]:
-    """One order that keeps the first's. An item new to it goes before the next item that it knows."""
+    """Merges several orders into one that keeps the first.
+
+    An item that only a later order has goes before the next item that both have.
+    """
     first, *others = [list(dict.fromkeys(order)) for order in orders] or [[]]
     if all(order == first for order in others):
         return first

@@ -33,7 +33,7 @@ class Pair:
 
 
 def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
-    """In execution order. What is left after each way of naming is tried with the next."""
+    """Returns the pairs in execution order. Bundles that find no partner under one naming are tried under the next."""
     partners: dict[Bundle, Bundle] = {}
     lefts, rights = baseline[::-1], target
     for by_tags, name in itertools.product((True, False), NAMINGS):
@@ -56,7 +56,7 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
 
 
 def _fit(left: Bundle, right: Bundle) -> bool:
-    """A tag that only one of them has does not keep them apart."""
+    """Whether the tags of one are among those of the other. A tag that only one run has does not prevent a pair."""
     if not (left.tags and right.tags):
         return True
     fewer, more = sorted((left.tags, right.tags), key=len)
@@ -72,7 +72,7 @@ def _by_parameter(bundle: Bundle) -> str:
 
 
 def _by_meaning(bundle: Bundle) -> str:
-    """A lone result pairs with the first of a tuple, and token ids or positions pair under any of their names."""
+    """Names a lone result like the first of a tuple, and token ids or positions alike whatever they were called."""
     entry = bundle.entry
     name = entry.alias or entry.name
     if entry.role in ("token_ids", "positions") and last_word(name) != "cache_position":

@@ -22,6 +22,8 @@ _Layers = dict[str, set[int]]
 
 
 class Stages:
+    """The pipeline stages of one replica. A replica without pipeline parallelism has one."""
+
     def __init__(self, replica: Replica) -> None:
         self.of_rank, self.count = _find_stages(replica)
         self._offsets: dict[tuple[int, str], int] = {}
@@ -43,6 +45,7 @@ class Stages:
         return any(self._offsets.values())
 
     def with_global_layer(self, stored: Stored) -> Stored:
+        """Renames a value whose stage numbers its own layers from 0 to the layer's number in the whole model."""
         entry = stored.entry
         if self.count == 1 or not (layer := _LAYER.match(entry.module or entry.parent or "")):
             return stored
@@ -58,7 +61,7 @@ class Stages:
         return replace(stored, entry=msgspec.structs.replace(entry, layer_id=layer_id, **moved))
 
     def handoffs(self, step: Sequence[Stored]) -> set[Stored]:
-        """What has no counterpart in a run without these stages, such as the first stage's result."""
+        """The values that only pass between stages, such as the first stage's result. A run without stages has none."""
         if self.count == 1:
             return set()
         stand_ins = {item for item in step if item.entry.module_class in _STAND_INS}
@@ -79,7 +82,10 @@ class Stages:
 
 
 def _find_stages(replica: Replica) -> tuple[dict[int, int], int]:
-    """By a named axis, else by the modules that ranks have, else by who is given whose result."""
+    """Returns each rank's stage and their number.
+
+    It goes by a named axis, else by the modules that each rank has, else by which rank is given which rank's result.
+    """
     ranks = replica.ranks
     for axis in _AXES:
         if all(axis in rank.manifest.parallel for rank in ranks):
@@ -88,7 +94,7 @@ def _find_stages(replica: Replica) -> tuple[dict[int, int], int]:
     is_tensor_parallel = ranks[0].manifest.parallel.get("tp", (0, 1))[1] == replica.size
     if len(ranks) > 1 and replica.format.records_modules and not is_tensor_parallel:
         roots = {rank.rank: _root_checksums(rank) for rank in ranks}
-        # Ranks that are all given the same activations work side by side.
+        # Ranks that are all given the same activations work side by side, and are no stages.
         is_side_by_side = len({given for given, _ in roots.values()}) == 1 and roots[ranks[0].rank][0]
         found = (
             found
@@ -133,7 +139,7 @@ def _by_modules(ranks: Sequence[RankReader]) -> dict[int, int] | None:
 
 
 def _root_checksums(rank: RankReader) -> tuple[frozenset[str | None], frozenset[str | None]]:
-    """Of the activations that the root was given in the first step, and of those that it returned."""
+    """The checksums of the activations that the root was given in the first step, and of those it returned."""
     entries = [item.entry for item in rank.read_step(0)[0] if item.entry.shape and epsilon(item.entry.dtype or "")]
     given, results = (
         frozenset(e.checksum or repr(e.stats) for e in entries if e.is_of_root(kind)) for kind in ("input", "output")

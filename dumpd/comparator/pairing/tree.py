@@ -21,7 +21,7 @@ class ModuleTree:
         ranks = [rank for replica in replicas for rank in replica.ranks]
         self.modules = {module.path: module for rank in ranks for module in rank.manifest.modules}
         self.idle = {path for rank in ranks if rank.end for path in rank.end.never_ran}
-        """Those that were selected, and not seen to run."""
+        """The paths of the modules that were selected and never ran."""
         self.children: dict[str | None, set[str]] = defaultdict(set)
         for module in self.modules.values():
             self.children[module.parent].add(module.path)
@@ -33,7 +33,7 @@ class ModuleTree:
 
     @functools.cached_property
     def has_experts(self) -> bool:
-        """Whether a layer holds alternatives, among which it may choose."""
+        """Whether a layer holds several experts, among which a router may choose."""
         return any(self.expert_counts(path) for path, module in self.modules.items() if module.layer_id is not None)
 
     def info_of(self, entry: Entry) -> ModuleInfo | None:
@@ -50,7 +50,8 @@ class ModuleTree:
     def _is_affine(self, info: ModuleInfo) -> bool:
         if self.children.get(info.path):
             return False
-        if not self.weight_shapes:  # The capture does not say.
+        # A capture that records no shapes cannot rule it out.
+        if not self.weight_shapes:
             return True
         dims = [len(shape) for shape in info.weights.values()]
         return 0 < len(dims) <= 2 and max(dims) <= 2 and dims.count(2) <= 1
@@ -60,7 +61,7 @@ class ModuleTree:
         return own or any(map(self._holds_matrices, self.children.get(path, ())))
 
     def _expert_counts(self, path: str | None) -> set[int]:
-        """How many alternatives a module holds at any depth: in stacked weights, or as a list of like children."""
+        """How many experts a module holds at any depth, as stacked weights or as a list of children of one class."""
         stacks = self.modules[path].weights.values() if path in self.modules else ()
         children = self.children.get(path, set())
         alike = (self.modules[child] for child in children if child[-1:].isdecimal() and self._holds_matrices(child))

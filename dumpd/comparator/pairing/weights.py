@@ -29,7 +29,7 @@ class Weight:
 
     @property
     def has_only_columns(self) -> bool:
-        """It is what remains of a fused matrix that a preset has split."""
+        """Whether only its columns' sums are known, as for a fused matrix whose rows a preset has split off."""
         return not self.first.is_vector and bool(self.first.data) and math.isnan(self.first.numbers()[0, 0])
 
     @property
@@ -38,6 +38,8 @@ class Weight:
 
 
 class ReplicaWeights:
+    """The fingerprints of one replica's weights and buffers, by the names under which they pair."""
+
     def __init__(self, side: Side, replica: Replica) -> None:
         self.replica = replica
         self.topology = side.topologies[replica]
@@ -64,7 +66,7 @@ class ReplicaWeights:
 
     @property
     def main_dtype(self) -> str | None:
-        """That of most of the model's weights, selected or not."""
+        """The dtype of most of the model's weights, selected or not."""
         return next(iter(self.replica.ranks[0].manifest.setup.get("dtypes") or ()), None)
 
     def _add(self, side: Side, rank: RankReader, found: Fingerprints) -> None:

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.schedule import Schedule, plan_rounds
-from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode, inventory
-from dumpd.comparator.explain.merging import Merger
+from dumpd.comparator.explain.merging import StepMerger
 from dumpd.comparator.judges.calibration import Calibration
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.weights.judge import judge_weights
-from dumpd.comparator.measure.executors import Executor
+from dumpd.comparator.measure.executors.base import Executor
 from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.measure.metrics import relative_error
 from dumpd.comparator.measure.rounds import Progress, measured_rounds, part_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Comparison, Config, Record, Status
@@ -38,7 +39,7 @@ def compare(
     decode: Decode | None = None,
     is_replay: bool = False,
     executor: Executor | None = None,
-    illustrator: Illustrator | None = None,
+    figure_collector: FigureCollector | None = None,
 ) -> Iterator[Record]:
     """The config, each side's ranks and tokens, a record for each tensor or value, and the summary.
 
@@ -55,10 +56,10 @@ def compare(
     paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
     yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
     context = _context(baseline, target, options, noise, is_replay)
-    schedule = plan_rounds(*context.sides, options)
+    schedule = plan_rounds(*context.sides, options, relative_error)
     for side, batches in zip(context.sides, schedule.batches, strict=True):
         yield from inventory(side, batches, options, decode)
-    builder, merger, counts = VerdictBuilder(context, illustrator), Merger(), Counter[Status]()
+    builder, merger, counts = VerdictBuilder(context, figure_collector), StepMerger(), Counter[Status]()
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
@@ -87,7 +88,8 @@ def calibrate(
     """Learns each tensor's noise from a second run that is known to be right."""
     options = _for_a_clean_run(options)
     context = _context(baseline, clean, options, None, is_replay)
-    judge, calibration, rounds = Judge(context), Calibration(), _wanted(plan_rounds(*context.sides, options), options)
+    judge, calibration = Judge(context), Calibration()
+    rounds = _wanted(plan_rounds(*context.sides, options, relative_error), options)
     weights = [each for decisions in context.weights.decisions.values() for each in decisions]
     if not is_replay and (weight := next((each for each in weights if each.outcome == "differs"), None)):
         raise _not_clean(clean, weight.name)
@@ -114,6 +116,7 @@ def _context(
 
 
 def _is_no_noise(value: Measurement, decision: Decision) -> bool:
+    """Whether a difference in the noise capture is too large to be rounding."""
     if not decision.differs:
         return False
     if value.tensor is None:
@@ -130,7 +133,10 @@ def _not_clean(clean: Capture, name: str) -> InvalidValueError:
 
 
 def _for_a_clean_run(options: Options) -> Options:
-    """It may be named and sharded as either side is."""
+    """The options for the noise capture.
+
+    They keep the renames and dims, since it may be named and sharded like either side.
+    """
     return options.model_copy(update={"start_step": 0, "end_step": None, "common_tokens": True, "diff_threshold": None})
 
 
@@ -139,7 +145,7 @@ def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, 
         translated = across_engines(baseline, target)
         if translated != (baseline, target) and (baseline.holds_only_statistics or target.holds_only_statistics):
             raise InvalidValueError(
-                "vLLM fuses tensors that transformers keeps apart, and statistics cannot be split. "
+                "The serving engine fuses tensors that transformers keeps apart, and statistics cannot be split. "
                 'To compare the two, capture both with "mode": "tensors".'
             )
         baseline, target = translated

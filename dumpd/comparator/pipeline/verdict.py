@@ -7,9 +7,9 @@ from dumpd.comparator.align.tokens.coverage import coverage_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.schedule import Schedule
 from dumpd.comparator.explain.causes import Causes
-from dumpd.comparator.explain.figures import Illustrator
+from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.gaps import Gaps
-from dumpd.comparator.explain.remarks import Notes, SetupDifferences
+from dumpd.comparator.explain.notes import Notes, SetupDifferences
 from dumpd.comparator.explain.results import Result, is_allowed, result_of
 from dumpd.comparator.explain.scope import scope_of
 from dumpd.comparator.explain.sensitivity import Sensitivity
@@ -39,13 +39,13 @@ _LEFT_OUT = {HEAD_ROWS: "logits that one run's head was not asked for", RETURNED
 
 
 class VerdictBuilder:
-    """It is given a comparison's rounds in turn, and then asked for the summary."""
+    """Turns each measured round into records, in order, and then gives the summary with the verdict."""
 
-    def __init__(self, context: Context, illustrator: Illustrator | None = None) -> None:
-        self._context, self._options, self._illustrator = context, context.options, illustrator
+    def __init__(self, context: Context, figure_collector: FigureCollector | None = None) -> None:
+        self._context, self._options, self._figure_collector = context, context.options, figure_collector
         self._judge, self._causes = Judge(context), Causes(context)
         self._waiting_weights = dict(context.weights.decisions)
-        self._earned = False
+        self._has_a_selected_pass = False
         self._steps: set[int] = set()
         self._left_out: dict[str, None] = {}
         self._bitwise = Bitwise(0, 0)
@@ -84,8 +84,8 @@ class VerdictBuilder:
                 self._note(item, measured)
             if item.record:
                 yield item.record
-        if self._illustrator:
-            self._illustrator.add(results, round)
+        if self._figure_collector:
+            self._figure_collector.add(results, round)
 
     def summary(self, schedule: Schedule, counts: Counter[Status]) -> Summary:
         context, options, causes = self._context, self._options, self._causes.found
@@ -108,7 +108,7 @@ class VerdictBuilder:
             causes,
             problems,
             notes,
-            nothing_checked=None if self._earned else NOTHING_COMPARED + advice,
+            nothing_checked=None if self._has_a_selected_pass else NOTHING_COMPARED + advice,
             detection_limit=self._sensitivity.limit,
             near_ties=self._sensitivity.near_ties,
             coverage=coverage,
@@ -118,7 +118,10 @@ class VerdictBuilder:
         )
 
     def _wrong_weights(self, results: list[Result], round: Round) -> list[WeightDecision]:
-        """Of the replica, in its first round. Where `params` has stored a weight, that says more."""
+        """The weights whose fingerprints differ, returned in their replica's first round.
+
+        A weight that `params` stored is left out, since its own record says more.
+        """
         stored = {each.entry.name for each in results if each.entry.kind == "param" and each.is_measured}
         stored = set() if self._context.weights.is_quantized else stored
         decisions = self._waiting_weights.pop(round.place.replica, [])
@@ -131,7 +134,7 @@ class VerdictBuilder:
     def _note(self, result: Result, measured: MeasuredRound) -> None:
         self._has_common_rows[result.entry.name] = True
         self._steps.add(measured.round.place.step)
-        self._earned |= result.record.status == "passed" and measured.selection.is_selected(result.pair)
+        self._has_a_selected_pass |= result.record.status == "passed" and measured.selection.is_selected(result.pair)
         self._setup.add_compared(result.pair)
         self._notes.add(result)
         self._sensitivity.add(result, measured.round)

@@ -17,7 +17,7 @@ from typing import Any
 
 import uvicorn
 
-from dumpd.comparator.measure.scheduler import check_scheduler
+from dumpd.comparator.measure.executors.choice import check_scheduler
 from dumpd.controller.api.app import create_app
 from dumpd.controller.captures.housekeeping import StorageLimits
 from dumpd.controller.controller import Controller

@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from dumpd.comparator.measure.cores import allowed_cores
+from dumpd.comparator.measure.executors.cores import allowed_cores
 from dumpd.comparator.model.options import Options
 from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.comparisons.bodies import CompareBody

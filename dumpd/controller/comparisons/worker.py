@@ -11,10 +11,10 @@ from typing import Any
 import msgspec
 
 from dumpd.analysis.scan.scan import scan
-from dumpd.comparator.explain.figures import Illustrator
-from dumpd.comparator.measure.garbage import collect_seldom
+from dumpd.comparator.explain.figures import FigureCollector
+from dumpd.comparator.measure.executors.choice import open_executor
+from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 from dumpd.comparator.measure.rounds import Progress
-from dumpd.comparator.measure.scheduler import open_executor
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Record
 from dumpd.comparator.pipeline.comparison import compare
@@ -39,12 +39,12 @@ def main() -> None:
             reported_at = time.monotonic()
             reply(progress=fraction)
 
-    illustrator = Illustrator(None, _ELEMENT_BUDGET)
+    figure_collector = FigureCollector(None, _ELEMENT_BUDGET)
     try:
         with Path(task["output"]).open("wb") as output:
-            for record in _records(task, progress, illustrator):
+            for record in _records(task, progress, figure_collector):
                 output.write(line := json_line(record))
-        Path(task["figures"]).write_bytes(msgspec.json.encode(illustrator.figures))
+        Path(task["figures"]).write_bytes(msgspec.json.encode(figure_collector.figures))
         reply(summary=json.loads(line))
     except BrokenPipeError:
         pass  # The controller has gone, and the work with it.
@@ -52,7 +52,7 @@ def main() -> None:
         reply(error=str(error))
 
 
-def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator) -> Iterator[Record]:
+def _records(task: dict[str, Any], progress: Progress, figure_collector: FigureCollector) -> Iterator[Record]:
     target, options = load(task["target"]), Options(**task["options"])
     if task["reference"] is None and "baseline" not in task:
         yield from scan(target, progress)
@@ -62,7 +62,7 @@ def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator)
         folders = [each.path for each in (baseline, target, noise) if each]
         with contextlib.closing(open_executor(task["scheduler"], folders)) as executor:
             yield from compare(
-                baseline, target, options, progress, noise=noise, executor=executor, illustrator=illustrator
+                baseline, target, options, progress, noise=noise, executor=executor, figure_collector=figure_collector
             )
         return
     from dumpd.analysis.replay.replay import replay
@@ -75,7 +75,7 @@ def _records(task: dict[str, Any], progress: Progress, illustrator: Illustrator)
         progress,
         sensitivity=task["sensitivity"],
         scratch=Path(task["scratch"]),
-        illustrator=illustrator,
+        figure_collector=figure_collector,
     )
 
 

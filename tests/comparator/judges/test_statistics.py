@@ -176,3 +176,23 @@ def test_no_planted_bug_matches_and_float32_locates_them(benches, name, dtype):
             assert "It may start earlier" in report.cause.evidence, trial
         if dtype == "float32" and trial.bug not in ("swapped shards", "norm epsilon, middle layer"):
             assert outcome == "located", trial
+
+
+def test_a_tensor_has_one_record_with_the_statistics_of_all_steps_when_step_is_skipped(tmp_path):
+    def captured(*steps):
+        with dumpd.record(folder := new_folder(tmp_path), **STATS):
+            for value in steps:
+                dumpd.dump("x", value)
+                dumpd.step()
+        return dumpd.load(folder)
+
+    target = [X, 4 * X + 1, X]
+    sides = captured(X, 2 * X + 0.5, X), captured(*target)
+    (record,) = compared(*sides, grouping_skip_keys=["rank", "step"], token_aligner="per_step").comparisons
+    whole, stats = torch.cat(target), record.target.stats
+    assert (record.status, record.location.step, record.target.shape) == ("failed", 1, whole.shape)
+    assert (stats.mean, stats.std, stats.max) == pytest.approx(
+        tuple(map(float, (whole.mean(), whole.std(correction=0), whole.max()))), 1e-4
+    )
+    alone = compared(*sides).comparisons[1].estimate.rel_l2
+    assert record.estimate.rel_l2 == pytest.approx(alone * float(target[1].norm() / whole.norm()), 1e-4)

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from dumpd.comparator.measure.scheduler import open_executor
+from dumpd.comparator.measure.executors.choice import open_executor
 from dumpd.core.errors import DumpdError
 from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import Controller, run_dumpd, wait_until
 
 distributed = pytest.importorskip("distributed")
-cluster_module = pytest.importorskip("dumpd.comparator.measure.cluster")
+cluster_module = pytest.importorskip("dumpd.comparator.measure.executors.cluster")
 pytestmark = pytest.mark.faults
 
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 from dumpd.comparator.judges import threshold
-from dumpd.comparator.measure.cores import allowed_cores
-from dumpd.comparator.measure.pool import Pool
-from dumpd.comparator.measure.scheduler import check_scheduler
+from dumpd.comparator.measure.executors.choice import check_scheduler
+from dumpd.comparator.measure.executors.cores import allowed_cores
+from dumpd.comparator.measure.executors.pool import Pool
 from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.core.errors import InvalidValueError
 from tests.support.captures import compared, dumped
@@ -22,7 +22,9 @@ from tests.support.processes import wait_until
 
 
 def workers():
-    return [each for each in psutil.Process().children() if "dumpd.comparator.measure.worker" in each.cmdline()]
+    return [
+        each for each in psutil.Process().children() if "dumpd.comparator.measure.executors.worker" in each.cmdline()
+    ]
 
 
 @contextlib.contextmanager

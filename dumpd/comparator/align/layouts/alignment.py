@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from msgspec import Struct, structs
 
-from dumpd.comparator.align.layouts.arrangement import misfit, orders, transposed
+from dumpd.comparator.align.layouts.arrangement import orders, shape_penalty, transposed
 from dumpd.comparator.align.layouts.folds import apply_folds
-from dumpd.comparator.align.layouts.inference import Hints, Recipe
+from dumpd.comparator.align.layouts.inference import LayoutHints, Recipe
 from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError, mesh_of
 from dumpd.comparator.align.layouts.padding import cut_to, lengths_to_try, unequal_dims
 from dumpd.comparator.align.layouts.plans import Arrange, Plan, Shape, shape_of
@@ -19,9 +19,9 @@ from dumpd.core.wording import listing, numbered
 from dumpd.store.format.dtypes import Array
 
 MAX_TRIED = 48
-_LIKELY_DOUBT = 1.75
+_LIKELY_PENALTY = 1.75
 
-_Turns = tuple[Shape | None, Shape | None]
+_Permutations = tuple[Shape | None, Shape | None]
 
 
 class ShapeError(UnalignedError):
@@ -33,17 +33,17 @@ class Padding(Struct, frozen=True, eq=False, gc=False):
 
     plan: Plan
     kept: tuple[int, bool]
-    """The length that is left, and whether it is that of features: the last of several dimensions."""
+    """The length that is left after the cut, and whether the cut is along the features."""
     is_declared: bool
     is_slight: bool
-    """No more than it takes to make the shards even."""
+    """Whether it cuts off no more than it takes to make the shards even."""
 
 
 class Layout(Struct, frozen=True, eq=False, gc=False):
     """One way to make the whole tensor from one side's shards."""
 
     copies: tuple[Plan, ...]
-    """Each should give the whole tensor. There are several where ranks replicate it."""
+    """Each plan should give the whole tensor. There are several where ranks replicate it."""
     description: str
     source: str = "inferred"
     inferred_sum: bool = False
@@ -65,7 +65,7 @@ class Alignment(Struct, frozen=True, eq=False, gc=False):
     """Whether one side lacks rows for some of the paired tokens, as with logits for the last one only."""
 
 
-def mesh_for(bundle: Bundle, hints: Hints) -> Mesh:
+def mesh_for(bundle: Bundle, hints: LayoutHints) -> Mesh:
     hints = replace(hints, is_weight=True) if bundle.entry.is_per_weight else hints
     return mesh_of(bundle.shards, bundle.dims, hints, is_one_rank=bundle.side.is_rank_by_rank)
 
@@ -93,8 +93,8 @@ def layout_of(mesh: Mesh, recipe: Recipe, bundle: Bundle) -> Layout:
     )
 
 
-def alignments(baseline: Bundle, target: Bundle, hints: tuple[Hints, Hints]) -> Iterator[Alignment]:
-    """Raises `UnalignedError` if there is none."""
+def alignments(baseline: Bundle, target: Bundle, hints: tuple[LayoutHints, LayoutHints]) -> Iterator[Alignment]:
+    """Yields them likeliest first. Raises `UnalignedError` if there is none."""
     is_unsharded = len(baseline.shards) == len(target.shards) == 1 and not (
         baseline.entry.placements or target.entry.placements
     )
@@ -102,8 +102,8 @@ def alignments(baseline: Bundle, target: Bundle, hints: tuple[Hints, Hints]) -> 
         left, right = (Layout((bundle.shards[0],), "whole", "whole") for bundle in (baseline, target))
         yield Alignment(left, right, rank_by_rank=_held_alike(baseline, target))
         return
-    turns = orders(baseline.dims, target.dims)
-    is_plain = not any(turns) and not any(dims and dims.axes for dims in (baseline.dims, target.dims))
+    permutations = orders(baseline.dims, target.dims)
+    is_plain = not any(permutations) and not any(dims and dims.axes for dims in (baseline.dims, target.dims))
     if goes_rank_by_rank := is_plain and hints[0].zigzag == hints[1].zigzag and _held_alike(baseline, target):
         left, right = (Layout(tuple(bundle.shards), "rank by rank") for bundle in (baseline, target))
         yield Alignment(left, right, rank_by_rank=True)
@@ -114,11 +114,11 @@ def alignments(baseline: Bundle, target: Bundle, hints: tuple[Hints, Hints]) -> 
         if goes_rank_by_rank and len(target.ranks) == len(target.replica.ranks):
             return
         raise
-    tried = _likeliest(meshes, turns, goes_rank_by_rank, hints[1])
+    tried = _likeliest(meshes, permutations, goes_rank_by_rank, hints[1])
     for recipes in tried:
-        shape = transposed(recipes[1].shape, turns[1])
+        shape = transposed(recipes[1].shape, permutations[1])
         layouts = map(layout_of, meshes, recipes, (baseline, target))
-        left, right = (arranged(layout, shape, order) for layout, order in zip(layouts, turns, strict=True))
+        left, right = (arranged(layout, shape, order) for layout, order in zip(layouts, permutations, strict=True))
         yield Alignment(left, right)
     if not (tried or goes_rank_by_rank):
         if baseline.lacks_ranks or target.lacks_ranks:
@@ -127,6 +127,7 @@ def alignments(baseline: Bundle, target: Bundle, hints: tuple[Hints, Hints]) -> 
 
 
 def arranged(layout: Layout, shape: Shape, order: Shape | None = None) -> Layout:
+    """The same layout, followed by a transposition to `order` and a reshape to `shape`."""
     if order is None and shape_of(layout.copies[0]) == shape:
         return layout
     words = layout.description + (f"; transposed to {list(order)}" if order else "")
@@ -140,38 +141,39 @@ def no_layout(baseline: Bundle, target: Bundle) -> ShapeError:
 
 @functools.lru_cache(maxsize=256)
 def _likeliest(
-    meshes: tuple[Mesh, Mesh], turns: _Turns, went_rank_by_rank: bool, hints: Hints
+    meshes: tuple[Mesh, Mesh], permutations: _Permutations, went_rank_by_rank: bool, hints: LayoutHints
 ) -> list[tuple[Recipe, Recipe]]:
-    """A model's layers ask this alike, one after the other."""
-    found = (each[1:] for each in sorted(_fitting(meshes, turns), key=lambda each: each[0]))
+    """The pairs of recipes that give one shape, by rising penalty. It is cached, since every layer asks the same."""
+    found = (each[1:] for each in sorted(_fitting(meshes, permutations), key=lambda each: each[0]))
     return [each for each in found if _tells_something(*each, went_rank_by_rank, hints)][:MAX_TRIED]
 
 
-def _fitting(meshes: tuple[Mesh, Mesh], turns: _Turns) -> Iterator[tuple[float, Recipe, Recipe]]:
+def _fitting(meshes: tuple[Mesh, Mesh], permutations: _Permutations) -> Iterator[tuple[float, Recipe, Recipe]]:
     by_shape: list[dict[Shape, list[Recipe]]] = [defaultdict(list), defaultdict(list)]
-    for mesh, turn, recipes in zip(meshes, turns, by_shape, strict=True):
+    for mesh, order, recipes in zip(meshes, permutations, by_shape, strict=True):
         for recipe in mesh.recipes:
-            recipes[transposed(recipe.shape, turn)].append(recipe)
+            recipes[transposed(recipe.shape, order)].append(recipe)
     dims = [mesh.dims for mesh in meshes]
     for (left_shape, lefts), (right_shape, rights) in itertools.product(*(each.items() for each in by_shape)):
-        if (doubt := misfit(left_shape, right_shape)) is not None:
+        if (penalty := shape_penalty(left_shape, right_shape)) is not None:
             for left, right in itertools.product(lefts[:MAX_TRIED], rights[:MAX_TRIED]):
-                yield left.doubt + right.doubt + (0 if all(dims) else doubt), left, right
-        likely = ([recipe for recipe in recipes if recipe.doubt <= _LIKELY_DOUBT] for recipes in (lefts, rights))
+                yield left.penalty + right.penalty + (0 if all(dims) else penalty), left, right
+        likely = ([recipe for recipe in recipes if recipe.penalty <= _LIKELY_PENALTY] for recipes in (lefts, rights))
         for pair, along in itertools.product(itertools.product(*likely), unequal_dims(left_shape, right_shape)):
-            own = [dim if turn is None else turn[dim] for dim, turn in zip(along, turns, strict=True)]
+            own = [dim if order is None else order[dim] for dim, order in zip(along, permutations, strict=True)]
             for length in lengths_to_try(pair[0], pair[1], own[0], own[1]):
                 cuts = (list(cut_to(meshes[at], pair[at], own[at], length)) for at in (0, 1))
                 for left, right in itertools.product(*cuts):
                     if (left, right) != pair:
-                        yield left.doubt + right.doubt, left, right
+                        yield left.penalty + right.penalty, left, right
 
 
-def _tells_something(left: Recipe, right: Recipe, went_rank_by_rank: bool, hints: Hints) -> bool:
+def _tells_something(left: Recipe, right: Recipe, went_rank_by_rank: bool, hints: LayoutHints) -> bool:
+    """Whether this pair of recipes can show anything that comparing rank by rank has not."""
     kinds = [{fold.kind for fold in recipe.folds if not fold.axis} - {"replicate"} for recipe in (left, right)]
     # Joining both sides' ranks alike says nothing that rank by rank did not, and summing them hides swapped shards.
     if went_rank_by_rank and kinds[0] & kinds[1]:
-        # But only the whole shows which tokens are padding.
+        # The exception is a padded batch, since only the joined tensor shows which tokens are padding.
         return hints.has_padding and left.folds == right.folds and kinds[0] == {"join"} and not _is_cut(left)
     if went_rank_by_rank and (_is_cut(left) or _is_cut(right)):
         return False
@@ -188,6 +190,8 @@ def _inferred_blocks(recipe: Recipe) -> dict[int, tuple[int, ...]]:
 
 
 def _held_alike(baseline: Bundle, target: Bundle) -> bool:
+    """Whether both runs hold shards of the same shapes on the same ranks, so that ranks can be compared one by one."""
+
     def held(bundle: Bundle) -> object:
         return bundle.replica.size, [(shard.rank, shard.entry.shape, shard.entry.placements) for shard in bundle.shards]
 

@@ -1,4 +1,4 @@
-"""Whether two whole tensors are one, but for the order and the grouping of their dimensions."""
+"""Decides whether two shapes hold the same tensor, apart from the order and the grouping of their dimensions."""
 
 import functools
 import itertools
@@ -8,7 +8,7 @@ import operator
 from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.model.dims import Dims
 
-_REGROUPING_DOUBT = 2
+_REGROUPING_PENALTY = 2
 
 
 @functools.lru_cache(maxsize=1024)
@@ -17,14 +17,16 @@ def squeezed(shape: Shape) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def misfit(left: Shape, right: Shape) -> int | None:
-    """0 for the same shape, more where one merges the other's neighbouring dimensions, and None otherwise."""
+def shape_penalty(left: Shape, right: Shape) -> int | None:
+    """Returns 0 for the same shape, a penalty where one merges neighbouring dimensions of the other, and None for
+    shapes that do not fit.
+    """
     if squeezed(left) == squeezed(right):
         return 0
     coarse, fine = sorted(
         (set(itertools.accumulate(squeezed(shape), operator.mul)) for shape in (left, right)), key=len
     )
-    return _REGROUPING_DOUBT if math.prod(left) == math.prod(right) and coarse <= fine else None
+    return _REGROUPING_PENALTY if math.prod(left) == math.prod(right) and coarse <= fine else None
 
 
 def transposed(shape: Shape, order: Shape | None) -> Shape:
@@ -47,7 +49,10 @@ def _unless_unmoved(order: Shape, dims: Dims) -> Shape | None:
 
 
 def _names(dims: Dims, other: Dims) -> list[tuple[str, ...]]:
-    """Tokens are `s` or `t`. Where only the other side has a batch, `t` holds that too."""
+    """Gives each dimension's names in a form that both sides share.
+
+    Tokens may be called `s` or `t`, and `t` includes the batch where only the other side has a `b`.
+    """
     has_batch = dims.index("b") is None and other.index("b") is not None
     tokens = ("b", "s") if has_batch else ("s",)
     is_one_name = dims.index("s") is None or dims.index("t") is None

@@ -1,4 +1,7 @@
-"""A fold makes one piece of several neighbouring ones. Every layout, however it was learnt, is a list of folds."""
+"""A fold merges a group of neighbouring shards into one piece.
+
+Every layout, declared or inferred, is a list of folds.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -12,6 +15,8 @@ Item = TypeVar("Item")
 
 @dataclass(frozen=True)
 class Fold:
+    """Merges each `size` neighbouring pieces into one, by joining them, summing them, or taking them for replicas."""
+
     size: int
     kind: Literal["replicate", "join", "sum"]
     dim: int = 0
@@ -27,14 +32,17 @@ class Fold:
     length: int | None = None
     """The whole's size along `dim`, where the rest is padding."""
     pads_each: bool = False
-    """Each shard is padded to the longest, and not the whole to a multiple."""
+    """Whether each shard was padded to the longest. Otherwise the whole was padded to a multiple."""
 
     @property
     def is_plain(self) -> bool:
         return self == Fold(self.size, self.kind, self.dim, self.axis)
 
     def slices(self, widths: Sequence[int], copy: int = 0) -> Slices | None:
-        """Raises `ValueError` if parts of these widths cannot be joined so."""
+        """The slices that join parts of these widths, or None for a plain concatenation.
+
+        Raises `ValueError` if they cannot be joined by this fold.
+        """
         if self.is_plain:
             return None
         if len(self.blocks) > 1:
@@ -47,12 +55,12 @@ class Fold:
         return tuple(_first(self._sequence_slices(widths), self.length))
 
     def padding(self, widths: Sequence[int]) -> Slices:
-        """What `slices` leaves out."""
+        """The slices that `slices` leaves out."""
         ends = {part: stop for part, _, stop in self.slices(widths) or ()}
         return tuple((part, ends.get(part, 0), width) for part, width in enumerate(widths))
 
     def shape(self, shapes: Sequence[Shape]) -> Shape | None:
-        """None where pieces of these shapes cannot be folded so."""
+        """The shape that pieces of these shapes are merged to, or None if this fold cannot merge them."""
         first, dim = shapes[0], self.dim
         if self.kind != "join":
             return first if len(set(shapes)) == 1 else None
@@ -119,7 +127,7 @@ def folded_shapes(shapes: Sequence[Shape], folds: Sequence[Fold]) -> list[Shape]
 
 
 def apply_folds(shards: Sequence[Plan], folds: Sequence[Fold]) -> tuple[tuple[Plan, ...], list[Plan]]:
-    """The plans that should each give the whole tensor, and the plans of what they leave out as padding."""
+    """Returns the plans that should each give the whole tensor, and the plans of what they cut off as padding."""
     pieces: list[tuple[Plan, ...]] = [(shard,) for shard in shards]
     padding: list[Plan] = []
 

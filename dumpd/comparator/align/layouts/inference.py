@@ -1,4 +1,8 @@
-"""Lists the ways in which pieces of some shapes can make one tensor, and how doubtful their checksums make each."""
+"""Infers the ways in which shards of some shapes can make one tensor. Each way has a penalty, which orders them.
+
+The penalty is lowest for simple layouts that fit the checksums: equal shards are likely to be replicas, and unequal
+ones are likely to be parts.
+"""
 
 import functools
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,14 +14,16 @@ from dumpd.comparator.align.layouts.plans import Shape
 # Gate and up; and query, key and value, with one or more query heads to each key-value head.
 _FUSED_BLOCKS = [(1, 1), *((group, 1, 1) for group in range(1, 17))]
 _MAX_FOLDS = 4
-_MAX_DOUBT = 6
+_MAX_PENALTY = 6
 _AGAINST_CHECKSUMS = 2
-_SUM_DOUBT = 3
-_FOLD_DOUBT = 0.25
+_SUM_PENALTY = 3
+_FOLD_PENALTY = 0.25
 
 
 @dataclass(frozen=True)
-class Hints:
+class LayoutHints:
+    """What the step's batch and the kind of tensor suggest about a layout."""
+
     sequences: tuple[int, ...] = ()
     """The lengths of the step's packed sequences."""
     zigzag: bool | None = None
@@ -28,36 +34,38 @@ class Hints:
 
 @dataclass(frozen=True)
 class Recipe:
+    """A list of folds, the shape that it gives, and a penalty that is higher the less likely it is."""
+
     folds: tuple[Fold, ...]
     shape: Shape
-    doubt: float = 0
+    penalty: float = 0
 
 
 @functools.lru_cache(maxsize=512)
-def infer(shapes: tuple[Shape, ...], contents: tuple[int, ...], hints: Hints) -> list[Recipe]:
-    """`contents` are equal for pieces that are equal bit for bit. The likeliest comes first."""
-    return sorted(_extend(shapes, contents, (), 0, hints), key=lambda recipe: recipe.doubt)
+def infer(shapes: tuple[Shape, ...], contents: tuple[int, ...], hints: LayoutHints) -> list[Recipe]:
+    """Returns the recipes, likeliest first. `contents` has equal numbers for pieces that are equal bit for bit."""
+    return sorted(_extend(shapes, contents, (), 0, hints), key=lambda recipe: recipe.penalty)
 
 
 def _extend(
-    shapes: Sequence[Shape], contents: Sequence[Hashable], inner: tuple[Fold, ...], doubt: float, hints: Hints
+    shapes: Sequence[Shape], contents: Sequence[Hashable], inner: tuple[Fold, ...], penalty: float, hints: LayoutHints
 ) -> Iterator[Recipe]:
     if (count := len(shapes)) == 1:
-        yield Recipe(inner, shapes[0], doubt)
+        yield Recipe(inner, shapes[0], penalty)
         return
     sizes = [count] if len(inner) == _MAX_FOLDS - 1 else [size for size in range(count, 1, -1) if count % size == 0]
     for size in sizes:
         groups = groups_of(contents, size)
         are_equal = all(len(set(group)) == 1 for group in groups)
-        for fold, own_doubt in _folds(size, shapes[0], are_equal, hints):
-            if (total := doubt + own_doubt + _FOLD_DOUBT) > _MAX_DOUBT or _adds_nothing(fold, inner):
+        for fold, own_penalty in _folds(size, shapes[0], are_equal, hints):
+            if (total := penalty + own_penalty + _FOLD_PENALTY) > _MAX_PENALTY or _adds_nothing(fold, inner):
                 continue
             made = [shape for group in groups_of(shapes, size) if (shape := fold.shape(group)) is not None]
             if len(made) == len(groups):
                 yield from _extend(made, [tuple(group) for group in groups], (*inner, fold), total, hints)
 
 
-def _folds(size: int, shape: Shape, are_equal: bool, hints: Hints) -> Iterator[tuple[Fold, float]]:
+def _folds(size: int, shape: Shape, are_equal: bool, hints: LayoutHints) -> Iterator[tuple[Fold, float]]:
     yield Fold(size, "replicate"), 0 if are_equal else _AGAINST_CHECKSUMS
     for dim in reversed(range(len(shape))):
         plain = Fold(size, "join", dim)
@@ -65,10 +73,11 @@ def _folds(size: int, shape: Shape, are_equal: bool, hints: Hints) -> Iterator[t
         for fold in () if are_equal else _reordered(plain, shape, hints):
             yield fold, 0 if fold.zigzag and hints.zigzag else 1
     if not are_equal:
-        yield Fold(size, "sum"), _SUM_DOUBT
+        yield Fold(size, "sum"), _SUM_PENALTY
 
 
-def _reordered(plain: Fold, shape: Shape, hints: Hints) -> Iterator[Fold]:
+def _reordered(plain: Fold, shape: Shape, hints: LayoutHints) -> Iterator[Fold]:
+    """The joins that also reorder elements: zigzag and packed sequences along tokens, fused blocks along features."""
     is_last = plain.dim == len(shape) - 1
     # Features come last, and only ids and positions have their tokens there.
     if not hints.is_weight and (not is_last or len(shape) <= 2):
@@ -86,7 +95,7 @@ def _reordered(plain: Fold, shape: Shape, hints: Hints) -> Iterator[Fold]:
 
 
 def _adds_nothing(fold: Fold, inner: tuple[Fold, ...]) -> bool:
-    """Whether one larger fold does the same, or an inner one has already taken this kind of liberty."""
+    """Whether one larger fold does the same, or an inner fold already reorders elements in this way."""
     if inner and fold.is_plain and inner[-1].is_plain and (fold.kind, fold.dim) == (inner[-1].kind, inner[-1].dim):
         return True
     return any(

@@ -1,11 +1,11 @@
-"""What `dims` and DTensor placements say outright. What they leave open is inferred."""
+"""Turns a side's `dims` and DTensor placements into folds, and infers the folds that they leave open."""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from dumpd.comparator.align.layouts.folds import Fold, folded_shapes, groups_of
-from dumpd.comparator.align.layouts.inference import Hints, Recipe, infer
+from dumpd.comparator.align.layouts.inference import LayoutHints, Recipe, infer
 from dumpd.comparator.align.layouts.plans import content_of
 from dumpd.comparator.model.dims import Dims
 from dumpd.core.errors import InvalidValueError
@@ -22,10 +22,13 @@ class UnalignedError(Exception):
 
 @dataclass(frozen=True)
 class Mesh:
-    """Equal to another that has the same recipes, whatever tensor it is of."""
+    """One side's shards of a tensor, with every recipe that may put them together.
+
+    Two meshes with the same recipes are equal, whichever tensors they are of, so that they can be cache keys.
+    """
 
     shards: list[Stored] = field(compare=False)
-    """In the order in which the recipes fold them."""
+    """The shards are in the order in which the recipes fold them."""
     recipes: list[Recipe] = field(compare=False)
     source: str
     """`dims`, `placements`, or nothing where no fold was given."""
@@ -33,7 +36,7 @@ class Mesh:
     form: Hashable = None
 
 
-def mesh_of(shards: Sequence[Stored], dims: Dims | None, hints: Hints, *, is_one_rank: bool = False) -> Mesh:
+def mesh_of(shards: Sequence[Stored], dims: Dims | None, hints: LayoutHints, *, is_one_rank: bool = False) -> Mesh:
     """Raises `UnalignedError` for a missing shard, and `InvalidValueError` for dims that do not fit."""
     given, source = (_declared(shards, dims), "dims") if dims else ([], "")
     if not given:
@@ -46,11 +49,11 @@ def mesh_of(shards: Sequence[Stored], dims: Dims | None, hints: Hints, *, is_one
     labels: dict[object, int] = {}
     contents = tuple(labels.setdefault(tuple(map(content_of, piece)), len(labels)) for piece in pieces)
     recipes = []
-    for doubt, inner in enumerate(_variants(folds, ordered, dims, hints)):
+    for penalty, inner in enumerate(_variants(folds, ordered, dims, hints)):
         if shapes := folded_shapes([shard.entry.shape for shard in ordered], inner):
             outer = infer(tuple(shapes), contents, hints)
             recipes += (
-                [Recipe(inner + each.folds, each.shape, each.doubt + doubt) for each in outer] if inner else outer
+                [Recipe(inner + each.folds, each.shape, each.penalty + penalty) for each in outer] if inner else outer
             )
     if folds and not recipes:
         shapes_held = listing(dict.fromkeys(str(list(shard.entry.shape)) for shard in shards), 3)
@@ -77,7 +80,7 @@ def _declared(shards: Sequence[Stored], dims: Dims) -> list[tuple[Fold, _Index]]
     parallel = shards[0].parallel
     given: list[tuple[Fold, _Index]] = []
     for dim, sharding in listed:
-        # Where no axis was named, the only one that the dims name can only be the ranks themselves.
+        # If the capture names no axis and the dims name just one, that one can only mean all the ranks.
         axis = "world" if len(listed) == 1 and set(parallel) == {"world"} else sharding.axis
         if (size := parallel.get(axis, (0, 1))[1]) > 1:
             fold = Fold(size, "join", dim, sharding.axis, zigzag="zigzag" in sharding.qualifiers)
@@ -107,7 +110,7 @@ def _placed(shards: Sequence[Stored]) -> list[tuple[Fold, _Index]]:
 def _replicated(
     shards: Sequence[Stored], given: list[tuple[Fold, _Index]], axes: Sequence[str]
 ) -> Iterator[tuple[Fold, _Index]]:
-    """Those of these axes that are there in full, and that the others do not determine."""
+    """Yields a replicating fold for each of these axes that has all its ranks, unless other axes determine it."""
     indices = [index for _, index in given]
 
     def places(*more: _Index) -> int:
@@ -129,7 +132,10 @@ def _along(axis: str) -> _Index:
 
 
 def _pieces(shards: Sequence[Stored], given: list[tuple[Fold, _Index]]) -> list[Sequence[Stored]]:
-    """Each is one occurrence of the given mesh. Those that hold nothing, like an idle data-parallel rank, go."""
+    """Groups the shards into complete sets for the given folds.
+
+    A set that holds nothing, such as an idle data-parallel rank's, is left out.
+    """
     by_place: dict[tuple[int, ...], list[Stored]] = {}
     for shard in _in_axis_order(shards):
         by_place.setdefault(tuple(index(shard) for _, index in reversed(given)), []).append(shard)
@@ -149,9 +155,12 @@ def _in_axis_order(shards: Sequence[Stored]) -> Sequence[Stored]:
 
 
 def _variants(
-    folds: tuple[Fold, ...], shards: Sequence[Stored], dims: Dims | None, hints: Hints
+    folds: tuple[Fold, ...], shards: Sequence[Stored], dims: Dims | None, hints: LayoutHints
 ) -> Iterator[tuple[Fold, ...]]:
-    """The same words also stand for packed sequences sharded one by one, and for shards that ranks hold twice."""
+    """The folds that the same `dims` may mean.
+
+    They also cover packed sequences that are sharded one by one, and shards that several ranks hold.
+    """
     token_dim = dims.token_dim if dims else None
     packed = [at for at, fold in enumerate(folds) if fold.kind == "join" and fold.dim == token_dim]
     if packed and len(hints.sequences) > 1:

@@ -1,22 +1,22 @@
-"""Shards that were padded to an even size: where to cut them, and whether what is cut off is really padding."""
+"""Shards that were padded to an even size: the lengths to which a layout may cut them."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
 from dumpd.comparator.align.layouts.folds import Fold, folded_shapes
 from dumpd.comparator.align.layouts.inference import Recipe
 from dumpd.comparator.align.layouts.meshes import Mesh
-from dumpd.comparator.align.layouts.plans import Plan, Shape, assemble
-from dumpd.comparator.measure.metrics import widened
+from dumpd.comparator.align.layouts.plans import Shape
 
-_CUT_DOUBT = 1.5
+_CUT_PENALTY = 1.5
 _MAX_SPARE = 8
 
 
 def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe]:
-    """The ways to give `recipe` that length along `dim`. Only what was split evenly has been padded."""
+    """Yields the ways to cut `recipe` to that length along `dim`.
+
+    Only a dimension that was split evenly can be padded.
+    """
     if recipe.shape[dim] == length:
         yield recipe
     if not 0 < length < recipe.shape[dim]:
@@ -28,7 +28,8 @@ def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe
     if not joins or len((fold := folds[at := joins[-1]]).blocks) > 1:
         return
     widths = {shape[dim] for shape in folded_shapes(shapes, folds[:at]) or ()}
-    # A rank that holds nothing but zeros is a finding, and a whole shard of padding takes very few elements.
+    # A rank that holds only zeros is usually a bug. So a whole shard passes for padding only if the tensor has very few
+    # elements for so many ranks.
     spare, width = recipe.shape[dim] - length, max(widths)
     swallows_a_shard = length <= width or (spare >= width and spare >= fold.size)
     if len(widths) > 1 or (swallows_a_shard and not (dims and dims.is_padded(dim))):
@@ -36,11 +37,11 @@ def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe
     for pads_each in (False, True) if fold.is_plain and spare > 1 else (False,):
         cut = (*folds[:at], replace(fold, length=length, pads_each=pads_each), *folds[at + 1 :])
         if made := folded_shapes(shapes, cut):
-            yield Recipe(cut, made[0], recipe.doubt + _CUT_DOUBT)
+            yield Recipe(cut, made[0], recipe.penalty + _CUT_PENALTY)
 
 
 def lengths_to_try(left: Recipe, right: Recipe, left_dim: int, right_dim: int) -> range:
-    """The shorter side's length, and a little less where that side may be padded too."""
+    """The lengths to cut both sides to: the shorter side's, and a little less where that side may be padded too."""
     shorter, dim = min((left, left_dim), (right, right_dim), key=lambda side: side[0].shape[side[1]])
     parts = max((fold.size for fold in shorter.folds if fold.kind == "join" and fold.dim == dim), default=1)
     return range(shorter.shape[dim], max(0, shorter.shape[dim] - min(parts, _MAX_SPARE)), -1)
@@ -53,11 +54,3 @@ def unequal_dims(left: Shape, right: Shape) -> list[tuple[int, int]]:
         return []
     unequal = [(a, b) for a, b in pairs if left[a] != right[b]]
     return (unequal or pairs) if len(unequal) < 2 else []
-
-
-def is_blank(plan: Plan) -> bool:
-    """One value throughout. A single element shows nothing, unless it is a usual filler."""
-    values = widened(assemble(plan))
-    if values.size == 1:
-        return values.item() in (0, -1, -np.inf)
-    return bool((values == values.flat[0]).all()) and values.flat[0] != np.inf if values.size else True

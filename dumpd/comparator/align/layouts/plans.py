@@ -34,15 +34,15 @@ class Sum(Struct, frozen=True, eq=False, gc=False):
 
 
 class Arrange(Struct, frozen=True, eq=False, gc=False):
-    """Transposes, and then reshapes."""
+    """Transposes its part, and then reshapes it."""
 
     part: "Plan"
     shape: Shape
     order: Shape | None = None
 
 
-class Rows(Struct, frozen=True, eq=False, gc=False):
-    """Picks tokens. They become the first dimension, and the dimensions that indexed them go."""
+class PickRows(Struct, frozen=True, eq=False, gc=False):
+    """Picks some tokens' rows from its part. They become the first dimension, in place of those that indexed them."""
 
     part: "Plan"
     picks: Mapping[int, Array]
@@ -50,7 +50,7 @@ class Rows(Struct, frozen=True, eq=False, gc=False):
     """For a matrix of attention: what each token takes of the last dimension."""
 
 
-Plan = Stored | Join | Sum | Arrange | Rows
+Plan = Stored | Join | Sum | Arrange | PickRows
 _Read = Callable[[Stored], Array]
 _Add = Callable[[list[Array]], Array]
 
@@ -60,7 +60,7 @@ def shape_of(plan: Plan) -> Shape:
         return plan.entry.shape
     if isinstance(plan, Arrange):
         return plan.shape
-    if isinstance(plan, Rows):
+    if isinstance(plan, PickRows):
         rest = [size for dim, size in enumerate(shape_of(plan.part)) if dim not in plan.picks]
         if plan.keys is not None:
             rest[-1] = plan.keys.shape[1]
@@ -96,7 +96,7 @@ def over_shards(plan: Plan, shards: Mapping[Stored, Stored]) -> Plan:
 
 
 def content_of(plan: Plan) -> Hashable:
-    """Equal for plans of one form that take the same from shards which are equal bit for bit."""
+    """A key that is equal for two plans of one form whose shards are equal bit for bit."""
     if isinstance(plan, Stored):
         return plan.entry.checksum, plan.entry.dtype, plan.entry.shape
     if isinstance(plan, (Join, Sum)):
@@ -117,7 +117,7 @@ def are_identical(left: Plan, right: Plan) -> bool:
 
 
 def addends(plan: Plan) -> list[Plan]:
-    """The plan once for each part of its sum, with that part alone."""
+    """Splits a plan that has a sum into one plan for each of the sum's parts."""
     if isinstance(plan, Stored | Sum):
         return [plan] if isinstance(plan, Stored) else list(plan.parts)
     if isinstance(plan, Join):
@@ -128,11 +128,12 @@ def addends(plan: Plan) -> list[Plan]:
 
 
 def assemble(plan: Plan) -> Array:
+    """Reads the plan's shards, and returns the whole tensor."""
     return plan.array() if isinstance(plan, Stored) else _run(plan, Stored.array, _add_wide)
 
 
 def assemble_to_measure(plan: Plan) -> Array:
-    """As `BFLOAT16_BITS`, where the plan only moves bfloat16 values."""
+    """Like `assemble`, but a plan that only moves bfloat16 values gives `BFLOAT16_BITS`, which needs no ml_dtypes."""
     return _run(plan, _bits, _add_wide).view(BFLOAT16_BITS) if _only_moves_bfloat16(plan) else assemble(plan)
 
 
@@ -174,7 +175,7 @@ def _run(plan: Plan, read: _Read, add: _Add) -> Array:
     if isinstance(plan, Arrange):
         array = _run(plan.part, read, add)
         return (array if plan.order is None else array.transpose(plan.order)).reshape(plan.shape)
-    if isinstance(plan, Rows):
+    if isinstance(plan, PickRows):
         rows = _picked(plan.part, plan.picks, read, add)
         if plan.keys is None:
             return rows
@@ -195,7 +196,7 @@ def _picked(plan: Plan, picks: Mapping[int, Array], read: _Read, add: _Add) -> A
 
 
 def _add_wide(parts: list[Array]) -> Array:
-    """So that partial sums cannot overflow or round where the true sum does not."""
+    """Adds in 64 bits, so that the partial sums cannot overflow or round where the true sum does not."""
     total = parts[0].astype(np.int64 if is_exact(parts[0]) else complex if parts[0].dtype.kind == "c" else float)
     with np.errstate(all="ignore"):
         for part in parts[1:]:

@@ -1,4 +1,4 @@
-"""A step's tokens as batches, one for each group of ranks that ran its own, and each batch as runs of sequences."""
+"""Splits a step's tokens into batches. Each group of ranks that ran tokens of its own has one."""
 
 import contextlib
 from collections import defaultdict
@@ -9,14 +9,14 @@ from typing import Literal
 import numpy as np
 
 from dumpd.comparator.align.layouts.folds import Fold
-from dumpd.comparator.align.layouts.inference import Hints
+from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.layouts.plans import joined
-from dumpd.comparator.align.tokens.guides import Guides
+from dumpd.comparator.align.tokens.metadata import TokenMetadata
 from dumpd.comparator.align.tokens.runs import Run, find_runs, positions_of
 from dumpd.comparator.pairing.bundles import Place, Side
 from dumpd.store.format.dtypes import Array
 
-Spread = Literal["apart", "natural", "zigzag"]
+TokenSharding = Literal["apart", "natural", "zigzag"]
 """How ranks that were given different ids relate: each has its own batch, or they are shards of one."""
 
 _DATA_AXES = ("dp", "attn_dp", "ddp", "fsdp", "dp_shard", "dp_replicate", "data")
@@ -25,21 +25,23 @@ _CONTEXT_AXES = ("cp", "attn_cp", "sp", "context")
 
 @dataclass(eq=False)
 class Batch:
+    """The tokens that one group of ranks ran in one step. Its arrays have one element for each token, row by row."""
+
     place: Place
     ranks: set[int]
     grid: tuple[int, int]
-    """Rows and columns. Packed tokens are one row. Everything else here is flat."""
+    """The batch's numbers of rows and of columns. Packed tokens are one row."""
     runs: list[Run]
     ids: Array | None = None
     has_cache: bool = False
     mask_width: int | None = None
-    hints: Hints = field(default_factory=Hints)
+    hints: LayoutHints = field(default_factory=LayoutHints)
     counts_padding: bool = False
     """Whether the positions that the model used run on through left padding."""
     logit_owners: Array | None = None
     """For each row of the logits, the run whose last token it is for, where the engine says so."""
     has_other_rows: bool = False
-    """Whether a tensor in its shape may hold something else, such as as many latents."""
+    """Whether the root was given other floats with as many rows, such as latents, so that a shape proves less."""
     offset: int = 0
     """Where its tokens begin among all of the step's."""
     tokens_in_step: int = 0
@@ -50,16 +52,16 @@ class Batch:
         self.is_real = np.zeros(self.size, bool)
         """False for padding."""
         self.position = np.zeros(self.size, np.int32)
-        """In its sequence, once runs have been linked."""
+        """Each token's position in its sequence. It is final once the runs have been linked."""
         self.sequence = np.zeros(self.size, np.int32)
-        """The number of its run."""
+        """The index of each token's run."""
         for number, run in enumerate(self.runs):
             self.position[run.tokens], self.sequence[run.tokens] = (run.start or 0) + np.arange(len(run.tokens)), number
             self.is_real[run.tokens] = True
 
     @property
     def slot(self) -> Array:
-        """Where each token's own key lies in its row of attention."""
+        """The column at which each token's own key lies in its row of an attention matrix."""
         columns = np.arange(self.size) % max(1, self.grid[1])
         if self.mask_width is not None:
             return columns + self.mask_width - self.grid[1]
@@ -71,14 +73,14 @@ class Batch:
         return is_same_form and np.array_equal(self.is_real, other.is_real)
 
 
-def spreads_of(steps: Sequence[list[Guides]]) -> list[Spread]:
-    """The readings worth trying, likeliest first."""
+def token_shardings(steps: Sequence[list[TokenMetadata]]) -> list[TokenSharding]:
+    """The ways in which ranks with different ids may relate, likeliest first."""
     group = next((group for step in steps for group in _data_groups(step) if len(_shards(group)) > 1), None)
     if group is None:
         return ["apart"]
     if (dims := group[0].dims) and (dim := dims.token_dim) is not None and dims.dims[dim].shardings:
         return ["zigzag" if any("zigzag" in each.qualifiers for each in dims.dims[dim].shardings) else "natural"]
-    orders: list[Spread] = ["zigzag", "natural"]
+    orders: list[TokenSharding] = ["zigzag", "natural"]
     # Shards of one batch, once joined, count up from 0.
     for order in orders:
         whole = _joined(_shards(group), order)
@@ -90,18 +92,18 @@ def spreads_of(steps: Sequence[list[Guides]]) -> list[Spread]:
     return [*orders, "apart"] if _context_axes(group[0]) else ["apart", *reversed(orders)]
 
 
-def batches_of(side: Side, place: Place, guides: list[Guides], spread: Spread) -> list[Batch]:
+def batches_of(side: Side, place: Place, metadata: list[TokenMetadata], sharding: TokenSharding) -> list[Batch]:
     batches: list[Batch] = []
-    for group in _data_groups(guides):
+    for group in _data_groups(metadata):
         shards = _shards(group)
-        if len(shards) > 1 and spread != "apart" and (whole := _joined(shards, spread)):
-            batches.append(_batch(place, whole, group, spread == "zigzag"))
+        if len(shards) > 1 and sharding != "apart" and (whole := _joined(shards, sharding)):
+            batches.append(_batch(place, whole, group, sharding == "zigzag"))
             continue
-        by_content: dict[Hashable, list[Guides]] = defaultdict(list)
+        by_content: dict[Hashable, list[TokenMetadata]] = defaultdict(list)
         for each in group:
             by_content[each.content].append(each)
         batches += (_batch(place, alike[0], alike, None) for alike in by_content.values())
-    _add_other_ranks(side, place, batches, guides)
+    _add_other_ranks(side, place, batches, metadata)
     batches, offset = [batch for batch in batches if batch.size], 0
     for batch in batches:
         batch.offset, offset = offset, offset + batch.size
@@ -110,18 +112,18 @@ def batches_of(side: Side, place: Place, guides: list[Guides], spread: Spread) -
     return batches
 
 
-def _batch(place: Place, guides: Guides, group: list[Guides], zigzag: bool | None) -> Batch:
-    runs, mask_width = find_runs(guides)
-    rows, columns = guides.ids.shape
-    hints = Hints(tuple(len(run.tokens) for run in runs) if rows == 1 else (), zigzag)
+def _batch(place: Place, metadata: TokenMetadata, group: list[TokenMetadata], zigzag: bool | None) -> Batch:
+    runs, mask_width = find_runs(metadata)
+    rows, columns = metadata.ids.shape
+    hints = LayoutHints(tuple(len(run.tokens) for run in runs) if rows == 1 else (), zigzag)
     ranks = {each.rank for each in group}
-    stated = positions_of(guides)
+    stated = positions_of(metadata)
     is_shifted = stated is not None and any(stated.flat[run.tokens[0]] != run.start for run in runs)
-    flat = guides.ids.reshape(-1)
-    owners = guides.arrays.get("logit_owners")
+    flat = metadata.ids.reshape(-1)
+    owners = metadata.arrays.get("logit_owners")
     owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
-    batch = Batch(place, ranks, (rows, columns), runs, flat, guides.has_cache, mask_width, hints, is_shifted, owners)
-    batch.has_other_rows = guides.has_other_rows
+    batch = Batch(place, ranks, (rows, columns), runs, flat, metadata.has_cache, mask_width, hints, is_shifted, owners)
+    batch.has_other_rows = metadata.has_other_rows
     return batch
 
 
@@ -129,24 +131,24 @@ def _data_place(parallel: Mapping[str, tuple[int, int]]) -> Hashable:
     return tuple(parallel.get(axis) for axis in _DATA_AXES)
 
 
-def _data_groups(guides: list[Guides]) -> Iterator[list[Guides]]:
+def _data_groups(metadata: list[TokenMetadata]) -> Iterator[list[TokenMetadata]]:
     """Data-parallel ranks that were all given the same batch are replicas like any others."""
-    is_one_batch = len({each.content for each in guides}) == 1
-    groups: dict[Hashable, list[Guides]] = defaultdict(list)
-    for each in guides:
+    is_one_batch = len({each.content for each in metadata}) == 1
+    groups: dict[Hashable, list[TokenMetadata]] = defaultdict(list)
+    for each in metadata:
         groups[None if is_one_batch else _data_place(each.parallel)].append(each)
     yield from groups.values()
 
 
-def _context_axes(guides: Guides) -> list[str]:
-    dims = guides.dims
+def _context_axes(metadata: TokenMetadata) -> list[str]:
+    dims = metadata.dims
     if dims and (dim := dims.token_dim) is not None and dims.dims[dim].shardings:
-        return [each.axis for each in dims.dims[dim].shardings if each.axis in guides.parallel]
-    return [axis for axis in _CONTEXT_AXES if guides.parallel.get(axis, (0, 1))[1] > 1][:1]
+        return [each.axis for each in dims.dims[dim].shardings if each.axis in metadata.parallel]
+    return [axis for axis in _CONTEXT_AXES if metadata.parallel.get(axis, (0, 1))[1] > 1][:1]
 
 
-def _shards(group: list[Guides]) -> list[Guides]:
-    """One for each part of the ids, in order."""
+def _shards(group: list[TokenMetadata]) -> list[TokenMetadata]:
+    """The metadata of one rank for each part of the ids, in the order of the parts."""
     by_content = {each.content: each for each in group}
     if len(by_content) > 1 and (axes := _context_axes(group[0])):
         by_place = {tuple(each.parallel.get(axis, (0, 1))[0] for axis in axes): each for each in group}
@@ -155,7 +157,7 @@ def _shards(group: list[Guides]) -> list[Guides]:
     return list(by_content.values())
 
 
-def _joined(shards: list[Guides], order: Spread) -> Guides | None:
+def _joined(shards: list[TokenMetadata], order: TokenSharding) -> TokenMetadata | None:
     first = shards[0]
     widths = [shard.ids.shape[1] for shard in shards]
     ends, lengths = first.arrays.get("ends"), first.arrays.get("lengths")
@@ -174,14 +176,14 @@ def _joined(shards: list[Guides], order: Spread) -> Guides | None:
     return None
 
 
-def _add_other_ranks(side: Side, place: Place, batches: list[Batch], guides: list[Guides]) -> None:
-    """A rank that saw no ids, like a later pipeline stage, ran the batch of its counterpart in the first."""
+def _add_other_ranks(side: Side, place: Place, batches: list[Batch], metadata: list[TokenMetadata]) -> None:
+    """Adds the ranks that saw no ids. A later pipeline stage runs the batch of its counterpart in the first stage."""
     stages = side.stages[place.replica].of_rank
     by_stage: dict[int, list[int]] = defaultdict(list)
     for number, stage in stages.items():
         by_stage[stage].append(number)
     batch_of = {rank: batch for batch in batches for rank in batch.ranks}
-    by_data_place = {_data_place(each.parallel): batch_of[each.rank] for each in guides}
+    by_data_place = {_data_place(each.parallel): batch_of[each.rank] for each in metadata}
     for rank in (rank for rank in place.replica.ranks if rank.rank not in batch_of):
         if len(by_data_place) == len(batches):
             batch = by_data_place.get(_data_place(rank.manifest.parallel), batches[0] if len(batches) == 1 else None)

@@ -16,6 +16,7 @@ _MAX_PARTINGS = 100
 
 
 def paired_tokens(rounds: Iterable[Round], batches: tuple[Batches, Batches]) -> dict[Batch, Array]:
+    """For each batch, marks the tokens that these rounds compare with the other run."""
     paired = {batch: np.zeros(batch.size, bool) for side in batches for each in side.values() for batch in each}
     for each in (each for each in rounds if each.baseline and each.target):
         for block in each.blocks:
@@ -28,7 +29,7 @@ def paired_tokens(rounds: Iterable[Round], batches: tuple[Batches, Batches]) -> 
 def coverage_of(
     aligner: str, rounds: list[Round], matches: list[Match], batches: tuple[Batches, Batches], options: Options
 ) -> tuple[Coverage, list[str]]:
-    """Also a sentence for each thing that it leaves out."""
+    """Returns the coverage, and a sentence for each kind of token that was not compared."""
     paired = paired_tokens(rounds, batches)
     inside = paired_tokens((each for each in rounds if options.covers(each.place.step)), batches)
     counts, sentences = [], []
@@ -56,7 +57,7 @@ def coverage_of(
 
 def _partings(matches: list[Match]) -> Iterator[Parting]:
     for match in (match for match in matches if match.parts_ways):
-        stretch = next(each for each in reversed(match.target.stretches) if each.start <= match.end)
-        sequence = int(stretch.batch.sequence[stretch.tokens[0]])
+        chunk = next(each for each in reversed(match.target.chunks) if each.start <= match.end)
+        sequence = int(chunk.batch.sequence[chunk.tokens[0]])
         ids = (int(each.ids[match.end - each.start]) for each in (match.baseline, match.target))
-        yield Parting(stretch.batch.place.step, sequence, match.end, *ids)
+        yield Parting(chunk.batch.place.step, sequence, match.end, *ids)

@@ -9,7 +9,7 @@ from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.align.tokens.views import View, views_of
+from dumpd.comparator.align.tokens.token_dims import TokenDims, token_dims_of
 from dumpd.comparator.model.dims import Dims
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.store.format.dtypes import Array, epsilon
@@ -20,7 +20,7 @@ def picked_rows(numbers: Array, shape: Shape) -> Tokens:
 
 
 def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Tokens | None:
-    """In a tensor that is compared whole, or in one rank's shard of it."""
+    """Finds the tokens of a tensor that is compared whole, or of one rank's shard. Returns None if they are unknown."""
     dims = bundle.dims
     dims = dims if dims and len(dims.dims) == len(shape) else None
     batches = [batch for batch in round.target_batches if rank is None or rank in batch.ranks]
@@ -31,14 +31,14 @@ def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Toke
     if len(batches) != 1 or not math.prod(shape):
         return None
     batch = batches[0]
-    views = [view for view in views_of(shape, bundle, batch) if view.kind in ("grid", "flat")]
-    # Floats in the very shape of the batch may as well be features of each sequence.
+    views = [view for view in token_dims_of(shape, bundle, batch) if view.kind in ("grid", "flat")]
+    # Floats that have exactly the batch's shape may be features of each sequence, and no tokens.
     if dims is None and epsilon(bundle.entry.dtype or "") and not batch.is_real.all():
         views = [view for view in views if view.rest(shape) or view.kind == "flat"]
     if not views:
         return None
     numbers = [_numbers(view, shape, batch) for view in views]
-    # Only what both runs call padding is, and only where every reading of the shape agrees.
+    # A row counts as padding only if both runs call it that, under every possible choice of token dimensions.
     others = [other for other in round.baseline_batches if other.offset == batch.offset and other.is_like(batch)]
     if not others or batch.is_real.all():
         return Tokens(numbers[0] + batch.offset)
@@ -50,7 +50,7 @@ def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Toke
 
 
 def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int], list[int]]:
-    """The sequence of each, counted within its step, and its position in that."""
+    """Returns each token's sequence, counted within its step, and its position in that sequence."""
     if tokens.columns is not None:
         return [number // tokens.columns for number in numbers], [number % tokens.columns for number in numbers]
     batches = round.target_batches
@@ -60,7 +60,7 @@ def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int
 
 
 def _may_be_a_weight(bundle: Bundle) -> bool:
-    """One size that fits the batch does not make its rows tokens."""
+    """Whether it may be a weight that happens to have as many rows as the batch has tokens."""
     entry = bundle.entry
     if len(entry.shape) < 2 or not bundle.format.records_modules:
         return False
@@ -71,7 +71,7 @@ def _along(shape: Shape, dim: int) -> Array:
     return np.arange(shape[dim]).reshape([-1 if each == dim else 1 for each in range(len(shape))])
 
 
-def _numbers(view: View, shape: Shape, batch: Batch) -> Array:
+def _numbers(view: TokenDims, shape: Shape, batch: Batch) -> Array:
     if view.kind == "flat":
         return _along(shape, view.dims[0])
     return np.asarray(_along(shape, view.dims[0]) * batch.grid[1] + _along(shape, view.dims[1]) + view.skipped_columns)
@@ -79,7 +79,7 @@ def _numbers(view: View, shape: Shape, batch: Batch) -> Array:
 
 @functools.lru_cache(maxsize=64)
 def _by_shape(shape: Shape, dims: Dims | None) -> Tokens | None:
-    """[tokens, hidden] and [batch, tokens, hidden] are the usual shapes."""
+    """Guesses the tokens without ids, from the usual shapes [tokens, hidden] and [batch, tokens, hidden]."""
     if dims and dims.token_dim is not None:
         row, column = dims.index("b"), dims.token_dim
     elif 2 <= len(shape) <= 3:

@@ -9,16 +9,16 @@ from dumpd.store.format.dtypes import Array
 
 @dataclass(frozen=True, eq=False)
 class Tokens:
-    """Both arrays broadcast against the tensor."""
+    """Says which token each element of a tensor belongs to. `numbers` and `padding` broadcast against the tensor."""
 
     numbers: Array
     """Indices among the target step's tokens."""
     padding: Array | None = None
-    """A kernel may leave anything there."""
+    """True for padding, where a kernel may leave any value."""
     columns: int | None = None
-    """Where the capture has no batches and the tensor's shape was taken at its word: its tokens per sequence."""
+    """The number of tokens in each sequence, if the tokens were guessed from the tensor's shape alone."""
     doubtful: Array | None = None
-    """The numbers of the rows that are padding if its rows are tokens, which nothing shows."""
+    """The rows that would be padding, where nothing shows that the tensor's rows are tokens."""
 
     def without_padding(self, array: Array) -> Array:
         return array if self.padding is None else np.where(self.padding, np.zeros((), array.dtype), array)

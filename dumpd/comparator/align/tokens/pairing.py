@@ -15,7 +15,7 @@ _CONVINCING_TOKENS = 4
 
 @dataclass(frozen=True)
 class Match:
-    """Positions `start` up to `end` are the same tokens, after the same tokens, in both."""
+    """Two sequences that have the same tokens from position `start` up to `end`, and the same tokens before those."""
 
     baseline: Sequence
     target: Sequence
@@ -26,11 +26,14 @@ class Match:
 
     @property
     def is_sampled_apart(self) -> bool:
+        """Whether they part at a generated token, as two runs that sample differently do."""
         return self.parts_ways and any(each.is_continuation(self.end) for each in (self.baseline, self.target))
 
 
 @dataclass(frozen=True)
-class Rules:
+class MatchRules:
+    """Which sequences may be paired although they are not equal."""
+
     is_causal: bool
     """False where a token sees later ones, so that only whole sequences can agree."""
     pairs_common_starts: bool
@@ -41,6 +44,7 @@ _Pass = Callable[[list[Sequence], list[Sequence]], Iterator[Match]]
 
 
 def agreeing(baseline: Sequence, target: Sequence) -> Match:
+    """Matches two sequences from the first position that both have, for as long as their ids agree."""
     start = max(baseline.start, target.start)
     end = max(start, min(baseline.end, target.end))
     left, right = (each.ids[start - each.start : end - each.start] for each in (baseline, target))
@@ -48,7 +52,7 @@ def agreeing(baseline: Sequence, target: Sequence) -> Match:
     return Match(baseline, target, start, start + int(unequal[0]) if len(unequal) else end, bool(len(unequal)))
 
 
-def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: Rules) -> list[Match]:
+def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
     matches = _one_to_one(baseline, target, rules)
     # One replica's sequence may be the counterpart of several replicas'.
     for is_baseline in (False, True):
@@ -62,7 +66,7 @@ def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: Rule
     return matches + list(_cached_heads(matches, baseline, target))
 
 
-def _one_to_one(baseline: list[Sequence], target: list[Sequence], rules: Rules) -> list[Match]:
+def _one_to_one(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
     passes: list[_Pass] = [
         lambda left, right: _equal(left, right, lambda each: (each.start, _spelling(each), each.replica.name)),
         lambda left, right: _equal(left, right, lambda each: (each.start, _spelling(each))),
@@ -83,6 +87,7 @@ def _one_to_one(baseline: list[Sequence], target: list[Sequence], rules: Rules) 
 
 
 def _spelling(sequence: Sequence) -> bytes:
+    """The ids as bytes that sort as the ids do."""
     return sequence.ids.astype(">i8").tobytes()
 
 
@@ -108,7 +113,7 @@ class _Index:
         return [self._sequences[number] for start, _, number in found if start == sequence.start]
 
 
-def _by_prefix(baseline: list[Sequence], target: list[Sequence], rules: Rules) -> Iterator[Match]:
+def _by_prefix(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> Iterator[Match]:
     index = _Index([each for each in baseline if not each.start])
     for match in (agreeing(other, each) for each in target for other in index.near(each)):
         is_most = 2 * match.end >= min(match.baseline.end, match.target.end)
@@ -117,6 +122,7 @@ def _by_prefix(baseline: list[Sequence], target: list[Sequence], rules: Rules) -
 
 
 def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+    """Matches a sequence that starts after a cached prefix with one that has the same tokens at the same positions."""
     for late, others in ((target, baseline), (baseline, target)):
         by_first_token: dict[tuple[int, int], list[Sequence]] = defaultdict(list)
         for each in (each for each in late if each.start):
@@ -125,7 +131,7 @@ def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> 
             for token in enumerate(other.ids.tolist(), other.start):
                 for each in by_first_token.get(token, ())[: 4 * _NEIGHBOURS]:
                     match = agreeing(other, each) if late is target else agreeing(each, other)
-                    # What came before is unseen, so a token or two that agree may be chance.
+                    # The cached tokens are unknown, so one or two tokens that agree may do so by chance.
                     is_long = match.end - match.start >= _CONVINCING_TOKENS
                     if each.end == other.end == match.end or (
                         is_long and (match.is_sampled_apart or not match.parts_ways)

@@ -7,21 +7,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from dumpd.comparator.align.layouts.inference import Hints
+from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.pairing.bundles import Place, topology_of
 from dumpd.store.format.dtypes import Array
 
 _MAX_STEPS = 32
-"""Of the baseline, in one round. It bounds how much metadata is in memory."""
+"""The most steps of the baseline in one round. It bounds how much metadata is in memory."""
 
 Batches = dict[Place, list[Batch]]
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """Tokens that lie in one batch on each side, as indices into those batches."""
+    """Paired tokens that lie in one batch on each side, as indices into those two batches."""
 
     baseline: Batch
     target: Batch
@@ -31,6 +31,8 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Round:
+    """The steps and batches of both sides that are compared together. A side that lacks the step has none."""
+
     baseline: list[Place]
     target: list[Place]
     baseline_batches: list[Batch] = field(default_factory=list)
@@ -43,14 +45,14 @@ class Round:
         return (self.target or self.baseline)[0]
 
     @property
-    def hints(self) -> tuple[Hints, Hints]:
+    def hints(self) -> tuple[LayoutHints, LayoutHints]:
         left, right = (
-            side[0].hints if len(side) == 1 else Hints() for side in (self.baseline_batches, self.target_batches)
+            side[0].hints if len(side) == 1 else LayoutHints() for side in (self.baseline_batches, self.target_batches)
         )
         # The batch is the same, so what one side says of its sequences holds for the other.
         sequences = max(left.sequences, right.sequences, key=len)
         has_padding = not all(batch.is_real.all() for batch in self.target_batches)
-        return Hints(sequences, left.zigzag, has_padding), Hints(sequences, right.zigzag, has_padding)
+        return LayoutHints(sequences, left.zigzag, has_padding), LayoutHints(sequences, right.zigzag, has_padding)
 
     def by_rows(self) -> "Round":
         """The same round with its tokens paired one by one, if both sides ran the same batch."""
@@ -105,6 +107,7 @@ def blocks_of(matches: Iterable[Match]) -> list[Block]:
 
 
 def rounds_of(matches: Iterable[Match], batches: tuple[Batches, Batches]) -> Iterator[Round]:
+    """Groups matched tokens into rounds, each with one step of the target."""
     by_step: dict[object, dict[Place, list[Block]]] = defaultdict(lambda: defaultdict(list))
     for block in blocks_of(matches):
         by_step[block.target.place, block.baseline.place.replica][block.baseline.place].append(block)
@@ -134,7 +137,7 @@ def _is_one_to_one(blocks: list[Block], whole: Round) -> bool:
 
 
 def _overlaps(match: Match) -> Iterator[tuple[Batch, Batch, Array, Array]]:
-    sides = match.baseline.stretches, match.target.stretches
+    sides = match.baseline.chunks, match.target.chunks
     position = match.start
     while position < match.end:
         left, right = (side[bisect.bisect(side, position, key=lambda each: each.start) - 1] for side in sides)

@@ -10,15 +10,15 @@ import numpy as np
 from msgspec import structs
 
 from dumpd.comparator.align.layouts.alignment import MAX_TRIED, Alignment, Layout, arranged, layout_of, mesh_for
-from dumpd.comparator.align.layouts.arrangement import misfit, orders, squeezed, transposed
+from dumpd.comparator.align.layouts.arrangement import orders, shape_penalty, squeezed, transposed
 from dumpd.comparator.align.layouts.folds import Fold
 from dumpd.comparator.align.layouts.inference import Recipe
 from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError
 from dumpd.comparator.align.layouts.padding import cut_to
-from dumpd.comparator.align.layouts.plans import Arrange, Join, Plan, Rows, Shape, shape_of
+from dumpd.comparator.align.layouts.plans import Arrange, Join, PickRows, Plan, Shape, shape_of
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.rounds import Block, Round
-from dumpd.comparator.align.tokens.views import View, views_of
+from dumpd.comparator.align.tokens.token_dims import TokenDims, token_dims_of
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.core.wording import numbered
 from dumpd.store.format.dtypes import Array
@@ -33,19 +33,19 @@ class NoCommonRowsError(Exception):
 
 
 @dataclass(eq=False)
-class _Reading:
-    """One way to find a batch's tokens in a bundle."""
+class _RowSource:
+    """One way to find a batch's tokens in a bundle: a recipe for its shards, and the dimensions that hold tokens."""
 
     bundle: Bundle
     mesh: Mesh
     recipe: Recipe
-    view: View
+    view: TokenDims
     has_keys: bool
-    """Its last dimension runs over the tokens attended to."""
+    """Whether the last dimension runs over the tokens attended to, as in an attention matrix."""
 
     @property
-    def doubt(self) -> float:
-        return self.recipe.doubt + self.view.doubt + self.view.spans_step + self.has_keys / 2
+    def penalty(self) -> float:
+        return self.recipe.penalty + self.view.penalty + self.view.spans_step + self.has_keys / 2
 
     @property
     def rest(self) -> Shape:
@@ -54,38 +54,44 @@ class _Reading:
 
     @property
     def fit(self) -> _Fit:
-        """Equal for readings whose rows can be stacked."""
+        """A key that is equal for sources whose rows can be stacked on each other."""
         return self.has_keys, squeezed(self.rest)
 
     @functools.cached_property
     def form(self) -> list[Fold]:
-        """Its folds, but for what depends on the batch."""
+        """The recipe's folds, without what depends on the batch."""
         return [replace(f, sequences=(), length=None) if f.sequences or f.length else f for f in self.recipe.folds]
 
-    def unlikeness(self, lead: "_Reading") -> tuple[bool, bool, float]:
-        return self.form != lead.form, self.view.dims != lead.view.dims, self.doubt
+    def unlikeness(self, lead: "_RowSource") -> tuple[bool, bool, float]:
+        return self.form != lead.form, self.view.dims != lead.view.dims, self.penalty
 
 
-_Choice = dict[Batch, _Reading]
+_ByBatch = dict[Batch, _RowSource]
 
 
 @dataclass(eq=False)
-class _Led:
-    """A reading of one batch, which those of the other batches follow. Few are ever asked for their choice."""
+class _Choices:
+    """A source for the largest batch, and the most similar source for each other batch.
+
+    Those are chosen lazily, since few candidates are ever tried.
+    """
 
     batch: Batch
-    lead: _Reading
-    readings: dict[Batch, dict[_Fit, list[_Reading]]]
+    lead: _RowSource
+    readings: dict[Batch, dict[_Fit, list[_RowSource]]]
 
     @functools.cached_property
-    def choice(self) -> _Choice:
+    def choice(self) -> _ByBatch:
         lead, fit = self.lead, self.lead.fit
         choice = {batch: min(own[fit], key=lambda each: each.unlikeness(lead)) for batch, own in self.readings.items()}
         return {**choice, self.batch: lead}
 
 
 def row_alignments(baseline: Bundle, target: Bundle, round: Round) -> Iterator[Alignment]:
-    """Nothing where a side has no dimension for tokens. Raises `UnalignedError` or `NoCommonRowsError`."""
+    """Yields them likeliest first, and none if a side has no dimension for tokens.
+
+    Raises `UnalignedError` or `NoCommonRowsError`.
+    """
     has_several = any(batch.size < batch.tokens_in_step for batch in (*round.baseline_batches, *round.target_batches))
     for may_span in (False, True)[: 1 + has_several]:
         lefts = list(_choices(baseline, round.baseline_batches, [block.baseline for block in round.blocks], may_span))
@@ -93,43 +99,49 @@ def row_alignments(baseline: Bundle, target: Bundle, round: Round) -> Iterator[A
         yield from _fitting(lefts, rights, round, must_span=may_span)
 
 
-def _fitting(lefts: list[_Led], rights: list[_Led], round: Round, *, must_span: bool) -> Iterator[Alignment]:
+def _fitting(lefts: list[_Choices], rights: list[_Choices], round: Round, *, must_span: bool) -> Iterator[Alignment]:
     found = []
     for left, right in itertools.product(lefts, rights):
         if must_span and not any(each.view.spans_step for side in (left, right) for each in side.choice.values()):
             continue
-        turns = _turns(left.lead, right.lead)
-        doubt = misfit(transposed(left.lead.rest, turns[0]), transposed(right.lead.rest, turns[1]))
-        if doubt is not None and left.lead.has_keys == right.lead.has_keys:
-            found.append((doubt + left.lead.doubt + right.lead.doubt, left, right, turns))
-    for number, (_, left, right, turns) in enumerate(sorted(found, key=lambda each: each[0])[:MAX_TRIED]):
-        if alignment := _alignment(round.blocks, (left.choice, right.choice), turns):
+        permutations = _permutations(left.lead, right.lead)
+        penalty = shape_penalty(
+            transposed(left.lead.rest, permutations[0]), transposed(right.lead.rest, permutations[1])
+        )
+        if penalty is not None and left.lead.has_keys == right.lead.has_keys:
+            found.append((penalty + left.lead.penalty + right.lead.penalty, left, right, permutations))
+    for number, (_, left, right, permutations) in enumerate(sorted(found, key=lambda each: each[0])[:MAX_TRIED]):
+        if alignment := _alignment(round.blocks, (left.choice, right.choice), permutations):
             yield alignment
         elif not number:
             raise NoCommonRowsError
 
 
-def _choices(bundle: Bundle, every: list[Batch], used: list[Batch], may_span: bool) -> Iterator[_Led]:
-    """The largest batch is the least ambiguous, and the others follow it."""
+def _choices(bundle: Bundle, every: list[Batch], used: list[Batch], may_span: bool) -> Iterator[_Choices]:
+    """Yields the ways to find the tokens of all the `used` batches.
+
+    The largest batch leads, since its shape is the least ambiguous.
+    """
     ranks = {(batch.place.step, rank) for batch in every for rank in batch.ranks}
     if strays := [
         shard.rank for shard in bundle.shards if (shard.step, shard.rank) not in ranks and all(shard.entry.shape)
     ]:
         raise UnalignedError(f"on {numbered('rank', sorted(set(strays)))}, whose token ids were not captured")
     readings = {
-        batch: sorted(_readings(bundle, batch, may_span), key=lambda each: each.doubt) for batch in dict.fromkeys(used)
+        batch: sorted(_readings(bundle, batch, may_span), key=lambda each: each.penalty)
+        for batch in dict.fromkeys(used)
     }
-    by_fit: dict[Batch, dict[_Fit, list[_Reading]]] = {batch: {} for batch in readings}
+    by_fit: dict[Batch, dict[_Fit, list[_RowSource]]] = {batch: {} for batch in readings}
     for batch, own in readings.items():
         for each in own:
             by_fit[batch].setdefault(each.fit, []).append(each)
     common = set.intersection(*map(set, by_fit.values()))
     for lead in readings[largest := max(readings, key=lambda batch: batch.size)][:MAX_TRIED]:
         if lead.fit in common:
-            yield _Led(largest, lead, by_fit)
+            yield _Choices(largest, lead, by_fit)
 
 
-def _readings(bundle: Bundle, batch: Batch, may_span: bool) -> Iterator[_Reading]:
+def _readings(bundle: Bundle, batch: Batch, may_span: bool) -> Iterator[_RowSource]:
     step = batch.place.step
     own, whole = bundle.within(step, batch.ranks), bundle.within(step)
     if not whole.shards:
@@ -140,10 +152,10 @@ def _readings(bundle: Bundle, batch: Batch, may_span: bool) -> Iterator[_Reading
             mesh = mesh_for(held, batch.hints) if held.shards else Mesh([], [], "")
             for recipe in _with_cuts(mesh, batch):
                 shape = recipe.shape
-                for view in views_of(shape, held, batch, spans_step=spans_step):
-                    yield _Reading(held, mesh, recipe, view, False)
+                for view in token_dims_of(shape, held, batch, spans_step=spans_step):
+                    yield _RowSource(held, mesh, recipe, view, False)
                     if len(shape) == 4 and view.dims[-1] == 2 and shape[-1] > batch.slot.max():
-                        yield _Reading(held, mesh, recipe, view, True)
+                        yield _RowSource(held, mesh, recipe, view, True)
 
 
 def _with_cuts(mesh: Mesh, batch: Batch) -> Iterator[Recipe]:
@@ -154,7 +166,7 @@ def _with_cuts(mesh: Mesh, batch: Batch) -> Iterator[Recipe]:
                 yield from cut_to(mesh, recipe, fold.dim, length)
 
 
-def _turns(left: _Reading, right: _Reading) -> tuple[Shape | None, Shape | None]:
+def _permutations(left: _RowSource, right: _RowSource) -> tuple[Shape | None, Shape | None]:
     """The transposition that `dims` ask for, among the dimensions that are left beside the tokens."""
     rests = [
         replace(dims, dims=tuple(dim for at, dim in enumerate(dims.dims) if at not in each.view.dims))
@@ -165,7 +177,7 @@ def _turns(left: _Reading, right: _Reading) -> tuple[Shape | None, Shape | None]
 
 
 def _alignment(
-    blocks: list[Block], choices: tuple[_Choice, _Choice], turns: tuple[Shape | None, Shape | None]
+    blocks: list[Block], choices: tuple[_ByBatch, _ByBatch], permutations: tuple[Shape | None, Shape | None]
 ) -> Alignment | None:
     parts: tuple[list[Layout], list[Layout]] = [], []
     numbers, keys_wide = [], max(int(b.position.max()) for block in blocks for b in (block.baseline, block.target)) + 1
@@ -180,21 +192,21 @@ def _alignment(
         for side, reading in enumerate(readings):
             picks = {dim: index[kept] for dim, index in zip(reading.view.dims, indices[side], strict=True)}
             layout = layout_of(reading.mesh, reading.recipe, reading.bundle)
-            copies = tuple(Rows(copy, picks, keys[side]) for copy in layout.copies)
+            copies = tuple(PickRows(copy, picks, keys[side]) for copy in layout.copies)
             parts[side].append(structs.replace(layout, copies=copies))
     if not numbers:
         return None
     left, right = (_stacked(layouts) for layouts in parts)
-    left_turn, right_turn = (turn and (0, *(dim + 1 for dim in turn)) for turn in turns)
-    shape = transposed(shape_of(right.copies[0]), right_turn)
+    left_order, right_order = (order and (0, *(dim + 1 for dim in order)) for order in permutations)
+    shape = transposed(shape_of(right.copies[0]), right_order)
     is_part = shape[0] < sum(len(block.target_tokens) for block in blocks)
     return Alignment(
-        arranged(left, shape, left_turn), arranged(right, shape, right_turn), False, np.concatenate(numbers), is_part
+        arranged(left, shape, left_order), arranged(right, shape, right_order), False, np.concatenate(numbers), is_part
     )
 
 
 def _keys(batches: tuple[Batch, Batch], tokens: list[Array], width: int) -> list[Array]:
-    """For each token, the keys of its sequence that both sides had by then. Its own fills up the rest."""
+    """For each token, the columns of the keys that both sides had by then. The token's own key fills up its row."""
     position = batches[1].position[tokens[1]]
     ends = []
     for batch, own in zip(batches, tokens, strict=True):

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.comparator.align.tokens.guides import Guides
+from dumpd.comparator.align.tokens.metadata import TokenMetadata
 from dumpd.store.format.dtypes import Array, is_exact
 
 
 @dataclass(frozen=True, eq=False)
 class Run:
+    """The tokens that one sequence has in one batch."""
+
     tokens: Array
     """Indices into the flattened batch."""
     start: int | None = None
@@ -19,21 +21,21 @@ class Run:
     request: Hashable = None
 
 
-def find_runs(guides: Guides) -> tuple[list[Run], int | None]:
-    """Also the width of the attention mask, where that can be trusted."""
-    rows, columns = guides.ids.shape
-    positions, mask, lengths = positions_of(guides), _mask(guides), _flat(guides, "lengths")
+def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
+    """Returns the batch's runs, and the width of the attention mask if there is one that can be trusted."""
+    rows, columns = metadata.ids.shape
+    positions, mask, lengths = positions_of(metadata), _mask(metadata), _flat(metadata, "lengths")
     is_real = np.ones((rows, columns), bool) if mask is None else mask[:, mask.shape[1] - columns :]
     if mask is None and lengths is not None and len(lengths) == rows > 1 and lengths.max() <= columns:
         is_real = np.arange(columns) < lengths[:, None]
     elif mask is None and positions is not None and rows > 1:
-        is_real = ~_left_padding(guides.ids, positions)
-    if (ends := _ends(guides, lengths, positions) if is_real.all() else None) is not None:
+        is_real = ~_left_padding(metadata.ids, positions)
+    if (ends := _ends(metadata, lengths, positions) if is_real.all() else None) is not None:
         groups = [np.arange(start, stop) for start, stop in itertools.pairwise([0, *ends])]
         # Megatron may pad each packed sequence, and then says where each begins.
-        if (starts := _flat(guides, "padded_ends")) is not None and len(starts) == len(groups) + 1:
+        if (starts := _flat(metadata, "padded_ends")) is not None and len(starts) == len(groups) + 1:
             groups = [group - group[:1] + start for group, start in zip(groups, starts, strict=False)]
-            groups = [group[group < guides.ids.size] for group in groups]
+            groups = [group[group < metadata.ids.size] for group in groups]
     else:
         groups = []
         for row in range(rows):
@@ -42,7 +44,7 @@ def find_runs(guides: Guides) -> tuple[list[Run], int | None]:
             # In a padded row a jump is a mistake in the positions. Among packed tokens it is another request.
             breaks = steps != 1 if rows == 1 and mask is None else steps < 0
             groups += np.split(tokens + row * columns, np.flatnonzero(breaks) + 1)
-    requests = guides.arrays.get("requests")
+    requests = metadata.arrays.get("requests")
     names = requests.reshape(-1).tolist() if requests is not None and requests.size == len(groups) else None
 
     def start(token: int) -> int | None:
@@ -55,9 +57,9 @@ def find_runs(guides: Guides) -> tuple[list[Run], int | None]:
     return runs, None if mask is None else mask.shape[1]
 
 
-def positions_of(guides: Guides) -> Array | None:
-    """In the shape of the ids."""
-    positions, ids = guides.arrays.get("positions"), guides.ids
+def positions_of(metadata: TokenMetadata) -> Array | None:
+    """The positions in the shape of the ids, or None if the capture has none that fit."""
+    positions, ids = metadata.arrays.get("positions"), metadata.ids
     if positions is None or not is_exact(positions) or not ids.size:
         return None
     if positions.ndim > 1 and positions.size > ids.size:  # One set for each rotary axis. The first is time.
@@ -67,15 +69,15 @@ def positions_of(guides: Guides) -> Array | None:
     return np.broadcast_to(positions.reshape(-1, ids.shape[1]), ids.shape).astype(np.int64)
 
 
-def _flat(guides: Guides, key: str) -> Array | None:
-    values = guides.arrays.get(key)
+def _flat(metadata: TokenMetadata, key: str) -> Array | None:
+    values = metadata.arrays.get(key)
     return values.reshape(-1).astype(np.int64) if values is not None and values.size and is_exact(values) else None
 
 
-def _ends(guides: Guides, lengths: Array | None, positions: Array | None) -> list[int] | None:
-    size = guides.ids.size
+def _ends(metadata: TokenMetadata, lengths: Array | None, positions: Array | None) -> list[int] | None:
+    size = metadata.ids.size
     if (
-        (ends := _flat(guides, "ends")) is not None
+        (ends := _flat(metadata, "ends")) is not None
         and ends[0] == 0
         and (np.diff(ends) >= 0).all()
         and 0 < ends[-1] <= size
@@ -97,14 +99,14 @@ def _ends(guides: Guides, lengths: Array | None, positions: Array | None) -> lis
 
 
 def _left_padding(ids: Array, positions: Array) -> Array:
-    """Where the mask is not of the simple kind: one id over and over, ahead of the row's position 0."""
+    """Finds left padding without a mask: one id over and over, ahead of the row's position 0."""
     is_repeat = np.logical_and.accumulate((ids == ids[:, :1]) & (positions == positions[:, :1]), axis=1)
     return np.asarray(is_repeat & (np.cumsum((positions == 0)[:, ::-1], axis=1)[:, ::-1] > (positions == 0)))
 
 
-def _mask(guides: Guides) -> Array | None:
-    """With a cache it also covers earlier steps' tokens."""
-    mask, ids = guides.arrays.get("mask"), guides.ids
+def _mask(metadata: TokenMetadata) -> Array | None:
+    """The attention mask as bools, if it is a plain one. With a cache, it also covers earlier steps' tokens."""
+    mask, ids = metadata.arrays.get("mask"), metadata.ids
     if mask is None or mask.ndim != 2 or len(mask) != len(ids) or not 0 < ids.shape[1] <= mask.shape[1]:
         return None
     if mask.dtype.kind == "U" or not ((mask == 0) | (mask == 1)).all() or not mask.any():

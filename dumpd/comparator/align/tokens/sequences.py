@@ -14,7 +14,9 @@ from dumpd.store.format.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Stretch:
+class SequenceChunk:
+    """The tokens of a sequence that one batch ran. `start` is the position of the first."""
+
     batch: Batch
     tokens: Array
     start: int
@@ -22,54 +24,60 @@ class Stretch:
 
 @dataclass(eq=False)
 class Sequence:
+    """One request's tokens over all steps: its prompt, and what was generated from it."""
+
     start: int
     """The position of its first captured token. It is past 0 after a cached prefix."""
-    stretches: list[Stretch] = field(default_factory=list)
+    chunks: list[SequenceChunk] = field(default_factory=list)
 
     @property
     def end(self) -> int:
-        return self.stretches[-1].start + len(self.stretches[-1].tokens) if self.stretches else self.start
+        return self.chunks[-1].start + len(self.chunks[-1].tokens) if self.chunks else self.start
 
     @property
     def replica(self) -> Replica:
-        return self.stretches[0].batch.place.replica
+        return self.chunks[0].batch.place.replica
 
     @functools.cached_property
     def ids(self) -> Array:
         """Empty where the capture has none."""
-        held = [each.batch.ids[each.tokens] for each in self.stretches if each.batch.ids is not None]
+        held = [each.batch.ids[each.tokens] for each in self.chunks if each.batch.ids is not None]
         return np.concatenate(held) if held else np.zeros(0, np.int64)
 
     def is_continuation(self, position: int) -> bool:
         """Whether that token came after the first pass, as sampled ones do."""
-        return len(self.stretches) > 1 and position >= self.stretches[1].start
+        return len(self.chunks) > 1 and position >= self.chunks[1].start
 
     def add(self, batch: Batch, tokens: Array) -> None:
         batch.position[tokens] = self.end + np.arange(len(tokens))
-        self.stretches.append(Stretch(batch, tokens, self.end))
+        self.chunks.append(SequenceChunk(batch, tokens, self.end))
 
 
 def link(batches: Iterable[Batch], continues: bool | None) -> list[Sequence]:
-    """`continues` says whether runs without positions go on from the step before. None guesses for each."""
+    """Links runs into sequences.
+
+    `continues` says whether a run without positions goes on from the step before, and None means to guess that for each
+    run.
+    """
     sequences: list[Sequence] = []
-    lanes: dict[Hashable, _Lane] = defaultdict(_Lane)
+    groups: dict[Hashable, _RankGroup] = defaultdict(_RankGroup)
     for batch in batches:
-        lane = lanes[batch.place.replica, min(batch.ranks)]
-        found = [lane.find(batch, row, run, continues) for row, run in enumerate(batch.runs)]
-        lane.previous = []
+        group = groups[batch.place.replica, min(batch.ranks)]
+        found = [group.find(batch, row, run, continues) for row, run in enumerate(batch.runs)]
+        group.previous = []
         for run, sequence in zip(batch.runs, found, strict=True):
-            if sequence is None or sequence.stretches[-1].batch is batch:
+            if sequence is None or sequence.chunks[-1].batch is batch:
                 sequences.append(sequence := Sequence(run.start or 0))
             sequence.add(batch, run.tokens)
-            lane.previous.append(sequence)
-            lane.by_request[run.request] = sequence
-        for sequence in reversed(lane.previous):
-            lane.waiting[sequence.end].append(sequence)
+            group.previous.append(sequence)
+            group.by_request[run.request] = sequence
+        for sequence in reversed(group.previous):
+            group.waiting[sequence.end].append(sequence)
     return sequences
 
 
 def link_in_turn(batches: Iterable[Batch], *, by_row: bool) -> list[Sequence]:
-    """Every step goes on from the one before: row by row, or all of its tokens as one sequence."""
+    """Links with no regard to positions: each step goes on from the one before, row by row or as one sequence."""
     sequences: dict[Hashable, Sequence] = defaultdict(lambda: Sequence(0))
     for batch in batches:
         tokens = np.flatnonzero(batch.is_real)
@@ -79,7 +87,7 @@ def link_in_turn(batches: Iterable[Batch], *, by_row: bool) -> list[Sequence]:
     return list(sequences.values())
 
 
-class _Lane:
+class _RankGroup:
     """The sequences that one group of ranks has seen."""
 
     def __init__(self) -> None:

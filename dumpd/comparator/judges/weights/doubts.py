@@ -8,7 +8,7 @@ import numpy as np
 from dumpd.comparator.judges.weights.evidence import is_transposed, reordered_axis
 from dumpd.comparator.judges.weights.limits import Marks, Rounding
 from dumpd.comparator.judges.weights.quantization import is_in_codes
-from dumpd.comparator.measure.weight_layouts import Layout, LinedUp, Pairing
+from dumpd.comparator.measure.weight_layouts import LinedUp, Pairing, WeightLayout
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
 from dumpd.store.completeness import never_ran
 
@@ -64,7 +64,7 @@ def may_be_interleaved(lined: LinedUp, pairing: Pairing, marks: Marks, noise: fl
 
 
 def _doubt_of_layout(
-    found: Discrepancy, weight: Weight, layout: Layout, own: ReplicaWeights, other: ReplicaWeights
+    found: Discrepancy, weight: Weight, layout: WeightLayout, own: ReplicaWeights, other: ReplicaWeights
 ) -> str | None:
     if layout.is_declared or len(weight.shards) < 2:
         return None

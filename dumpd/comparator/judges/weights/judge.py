@@ -16,10 +16,17 @@ from dumpd.comparator.judges.weights.limits import (
     beyond_rounding,
     rounding_between,
 )
-from dumpd.comparator.measure.marginals import Distance, Marginals, distance
-from dumpd.comparator.measure.weight_layouts import Layout, LinedUp, Pairing, line_up, rank_by_rank, with_shards_moved
+from dumpd.comparator.measure.marginals import Marginals, WeightDistance, distance
+from dumpd.comparator.measure.weight_layouts import (
+    LinedUp,
+    Pairing,
+    WeightLayout,
+    line_up,
+    rank_by_rank,
+    with_shards_moved,
+)
 from dumpd.comparator.model.options import Options
-from dumpd.comparator.model.records import CauseKind, Comparison, Estimate, Held, Location, StatisticsComparison
+from dumpd.comparator.model.records import CauseKind, Comparison, Estimate, Location, StatisticsComparison, TensorInfo
 from dumpd.comparator.model.regexes import found_in
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
@@ -154,7 +161,9 @@ class _Judge:
         is_rank_by_rank = self._is_cut_alike and _cut(baseline) == _cut(target)
         if is_rank_by_rank and _contents(baseline) == _contents(target):
             own = Marginals.of(max(target.shards, key=lambda shard: shard.extremes), 0)
-            return self._agreeing(baseline, target, [Pairing(own, own, Distance(1.0, 0.0, 0.0))], is_narrowed=False)
+            return self._agreeing(
+                baseline, target, [Pairing(own, own, WeightDistance(1.0, 0.0, 0.0))], is_narrowed=False
+            )
         if not (is_rank_by_rank or self._has_every_rank):
             return self._undecided(target, baseline, _LACKS_RANKS)
         lined = rank_by_rank(baseline, target) if is_rank_by_rank else line_up(baseline, target)
@@ -288,10 +297,10 @@ def _figures(pairings: list[Pairing]) -> tuple[float, float, float]:
     return error, error * size / spread if spread > 1e-6 * size else error, size
 
 
-def _held(weight: Weight, whole: Marginals, layout: Layout | None) -> Held:
+def _held(weight: Weight, whole: Marginals, layout: WeightLayout | None) -> TensorInfo:
     how = str(layout or ("rank by rank" if len(weight.shards) > 1 else "whole"))
     source = "placements" if layout and layout.is_declared else "inferred"
-    return Held(whole.shape if weight.first.shape else (), weight.first.dtype, weight.ranks, how, source)
+    return TensorInfo(whole.shape if weight.first.shape else (), weight.first.dtype, weight.ranks, how, source)
 
 
 def _which_copy(lined: LinedUp, shown: Pairing, failing: int) -> str:

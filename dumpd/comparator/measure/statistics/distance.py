@@ -10,16 +10,19 @@ from dumpd.store.format.records import Entry, Statistics
 from dumpd.store.format.statistics import count_of
 
 _FINGERPRINT_SPREAD = 2.0
-"""Fingerprints differ by the tensors' distance times a number near a standard normal one. The rest are lower bounds."""
+"""Two fingerprints differ by the tensors' distance times a roughly standard normal number.
+
+Every other statistic gives a lower bound of the distance.
+"""
 _MASK_OVER_VALUES = 30
 _LEAST_INTEGER_CHANGE = 0.1
-"""What a change of 1 does to a fingerprint at the least, after its gain."""
+"""The least that a fingerprint moves when one integer changes by 1."""
 _WIDE = ("float64", "complex128", "int32", "int64", "uint32", "uint64")
 
 
 @dataclass(frozen=True)
-class Figures:
-    """Of one tensor. None is what cannot be known of it."""
+class TensorStatistics:
+    """The statistics of one tensor. A field is None if it cannot be known, as after joining shards."""
 
     count: int
     dtype: str
@@ -33,7 +36,7 @@ class Figures:
     """NaN, Inf and -inf."""
 
     @classmethod
-    def of(cls, entry: Entry, stats: Statistics) -> "Figures":
+    def of(cls, entry: Entry, stats: Statistics) -> "TensorStatistics":
         dtype, count = entry.dtype or "", count_of(entry)
         counts = stats.nan, stats.inf - stats.negative_inf, stats.negative_inf
         sizes = stats.min, stats.max, stats.mean, stats.norm, stats.fingerprint
@@ -50,13 +53,15 @@ class Figures:
 
     @property
     def is_masked(self) -> bool:
-        """Entries far below zero drown the others in every sum."""
+        """Whether it has entries so far below zero that they drown the others in every sum."""
         low, high = self.low or 0.0, abs(self.high or 0.0)
         return low <= MASKED_BELOW and -low > _MASK_OVER_VALUES * high
 
 
 @dataclass(frozen=True)
-class Distance:
+class StatisticsDistance:
+    """How far apart two tensors' statistics put them, and which statistic shows that."""
+
     error: float = 0.0
     """About the relative L2 error. Infinite for what must be equal and is not."""
     evidence: str = ""
@@ -64,14 +69,17 @@ class Distance:
     is_non_finite: bool = False
 
 
-def joined(parts: Sequence[Figures]) -> Figures:
-    """A fingerprint depends on where each element lies, so the whole's does not follow from its shards'."""
+def joined(parts: Sequence[TensorStatistics]) -> TensorStatistics:
+    """The statistics of the parts joined together.
+
+    The fingerprint is lost, since it depends on where each element lies.
+    """
     if len(held := [part for part in parts if part.count] or parts[:1]) == 1:
         return held[0]
     finite = [part for part in held if part.finite]
     total, norms = sum(part.finite for part in finite), [part.norm for part in finite if part.norm is not None]
     nan, inf, negative = map(sum, zip(*(part.non_finite or (0, 0, 0) for part in held), strict=True))
-    return Figures(
+    return TensorStatistics(
         sum(part.count for part in held),
         held[0].dtype,
         min((part.low or 0.0 for part in finite), default=None),
@@ -84,8 +92,8 @@ def joined(parts: Sequence[Figures]) -> Figures:
     )
 
 
-def summed(parts: Sequence[Figures]) -> Figures:
-    """Only the mean and the fingerprint are linear."""
+def summed(parts: Sequence[TensorStatistics]) -> TensorStatistics:
+    """The statistics of the parts' sum. Only the mean and the fingerprint are linear, so the rest are lost."""
     mean, fingerprint = (sum(getattr(part, key) or 0.0 for part in parts) for key in ("mean", "fingerprint"))
     worst = max((part.non_finite or (0, 0, 0) for part in parts), key=sum)
     return replace(
@@ -93,22 +101,24 @@ def summed(parts: Sequence[Figures]) -> Figures:
     )
 
 
-def own_rounding(*sides: Figures) -> float:
-    """What working out the statistics adds, on any device."""
+def own_rounding(*sides: TensorStatistics) -> float:
+    """The relative error that computing the statistics adds, on any device."""
     return 1e-11 if all(side.dtype in _WIDE for side in sides) else 2e-6
 
 
-def distance(baseline: Figures, target: Figures) -> Distance:
+def distance(baseline: TensorStatistics, target: TensorStatistics) -> StatisticsDistance:
     checks_order = not target.finite or (baseline.fingerprint is not None and target.fingerprint is not None)
     # A fingerprint takes NaN and Inf for zeros, so among zeros alone they may lie anywhere.
     checks_order &= not (0 < target.finite < target.count and target.norm == 0)
     if baseline.non_finite != target.non_finite:
         left, right = (_in_words(side.non_finite or (0, 0, 0)) for side in (baseline, target))
-        return Distance(math.inf, f"It has {left} in the baseline, and {right} in the target", is_non_finite=True)
+        return StatisticsDistance(
+            math.inf, f"It has {left} in the baseline, and {right} in the target", is_non_finite=True
+        )
     is_exact = not (epsilon(baseline.dtype) and epsilon(target.dtype))
     is_masked = not is_exact and (baseline.is_masked or target.is_masked)
     if baseline == target:
-        return Distance(checks_order=checks_order and not is_masked)
+        return StatisticsDistance(checks_order=checks_order and not is_masked)
     if is_masked and baseline.is_masked and target.is_masked and not target.high:
         baseline, target = map(_as_plain_mask, (baseline, target))
     root = math.sqrt(target.finite)
@@ -118,7 +128,8 @@ def distance(baseline: Figures, target: Figures) -> Distance:
     )
     # Among large integers, a small change can pass for the sums' own rounding.
     checks_order &= not (is_exact and scale * own_rounding(baseline, target) > _LEAST_INTEGER_CHANGE)
-    # Each gives a distance between the tensors. A masked tensor's largest value is all that shows of its real ones.
+    # Each statistic's difference, times its gain, bounds the tensors' distance. Of a masked tensor's real values, only
+    # the largest shows.
     gains = {"norm": 1.0, "mean": root, "low": 1.0, "high": 1.0, "fingerprint": 1 / _FINGERPRINT_SPREAD}
     if is_masked:
         gains["high"] = scale / (4 * max(abs(baseline.high or 0.0), abs(target.high or 0.0), 1.0))
@@ -138,11 +149,11 @@ def distance(baseline: Figures, target: Figures) -> Distance:
                 found,
                 f"Its {word} is {ours:.{digits}g} in the baseline and {theirs:.{digits}g} in the target",
             )
-    return Distance(error, evidence, checks_order and not is_masked)
+    return StatisticsDistance(error, evidence, checks_order and not is_masked)
 
 
-def _as_plain_mask(side: Figures) -> Figures:
-    """Each dtype masks with its own lowest value."""
+def _as_plain_mask(side: TensorStatistics) -> TensorStatistics:
+    """Rescales a mask so that its masked entries are -1, since each dtype masks with its own lowest value."""
     unit = -(side.low or -1.0)
     mean, norm, fingerprint = (
         None if each is None else each / unit for each in (side.mean, side.norm, side.fingerprint)

@@ -1,4 +1,4 @@
-"""The ways in which two sides' shards can stand for one tensor, each with the distance that it gives."""
+"""Finds the layout of a tensor of which only statistics were kept. A reading is one layout for each side."""
 
 import functools
 import itertools
@@ -7,37 +7,41 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from dumpd.comparator.align.layouts.meshes import UnalignedError
-from dumpd.comparator.measure.statistics.distance import Distance, Figures, distance, joined, summed
-from dumpd.comparator.model.records import Held, Stats
+from dumpd.comparator.measure.statistics.distance import StatisticsDistance, TensorStatistics, distance, joined, summed
+from dumpd.comparator.model.records import Stats, TensorInfo
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.core.wording import listing
 from dumpd.store.format.records import Statistics
 
-Known = dict[object, Statistics]
-"""Of the tensors that were read in this round, by file and key."""
+StatisticsCache = dict[object, Statistics]
+"""The statistics that this round has computed from stored tensors, by file and key."""
 
 _SUMS_ROUNDING = 1e-5
-_Shards = list[tuple[int, Figures]]
+_Shards = list[tuple[int, TensorStatistics]]
 
 
 @dataclass(frozen=True)
-class Layout:
-    copies: list[tuple[list[int], Figures]]
-    """Each should be the whole tensor, and has the ranks that hold it."""
+class StatisticsLayout:
+    """One way to make the whole tensor's statistics from one side's shards."""
+
+    copies: list[tuple[list[int], TensorStatistics]]
+    """Each copy should be the whole tensor, and comes with the ranks that hold it."""
     words: str
     is_partial: bool = False
-    """Taken for partial sums, which nothing declares."""
+    """Whether the shards were taken for partial sums, although nothing declares that."""
 
 
 @dataclass(frozen=True)
 class Reading:
-    baseline: Layout
-    target: Layout
-    distances: list[tuple[list[int], Distance]]
-    """With the target's ranks that each is about."""
+    """A layout for each side, and the distances between the runs under those layouts."""
+
+    baseline: StatisticsLayout
+    target: StatisticsLayout
+    distances: list[tuple[list[int], StatisticsDistance]]
+    """Each distance comes with the target's ranks that it is about."""
 
     @functools.cached_property
-    def worst(self) -> Distance:
+    def worst(self) -> StatisticsDistance:
         return max((each for _, each in self.distances), key=lambda each: each.error)
 
     @property
@@ -45,22 +49,23 @@ class Reading:
         return self.baseline.is_partial or self.target.is_partial
 
 
-def nearest_reading(baseline: Bundle, target: Bundle, known: Known, near: float) -> Reading:
-    """Raises `UnalignedError` if there is none, and `UnreadableError`."""
+def nearest_reading(baseline: Bundle, target: Bundle, known: StatisticsCache, near: float) -> Reading:
+    """The reading under which the runs are nearest. Raises `UnalignedError` if there is none, or `UnreadableError`."""
 
     def doubt(reading: Reading) -> tuple[bool, float]:
-        # A sum has only two statistics to be wrong in, so it must come near, and is never the nearest misfit.
+        # A sum has only two statistics that can differ, so it easily looks nearest. It is accepted only if it comes
+        # within rounding.
         return reading.is_partial and reading.worst.error > max(near, _SUMS_ROUNDING), reading.worst.error
 
     return min(_readings(baseline, target, known), key=doubt)
 
 
-def _readings(baseline: Bundle, target: Bundle, known: Known) -> list[Reading]:
-    """The likeliest first."""
+def _readings(baseline: Bundle, target: Bundle, known: StatisticsCache) -> list[Reading]:
+    """Returns the possible readings, likeliest first."""
     left, right = (_shards(bundle, known) for bundle in (baseline, target))
     if _held(baseline) == _held(target) and not _are_arranged_apart(baseline, target):
         words = "rank by rank" if len(right) > 1 else "whole"
-        ours, theirs = (Layout([([rank], each) for rank, each in side], words) for side in (left, right))
+        ours, theirs = (StatisticsLayout([([rank], each) for rank, each in side], words) for side in (left, right))
         pairs = zip(left, right, strict=True)
         found = [Reading(ours, theirs, [([rank], distance(a, b)) for (_, a), (rank, b) in pairs])]
         # One run may reduce here, and the other further on.
@@ -73,14 +78,14 @@ def _readings(baseline: Bundle, target: Bundle, known: Known) -> list[Reading]:
     raise UnalignedError(f"statistics cannot line the baseline's {next(shapes)} up with the target's {next(shapes)}")
 
 
-def held(bundle: Bundle, layout: Layout, copy: int = 0) -> Held:
+def held(bundle: Bundle, layout: StatisticsLayout, copy: int = 0) -> TensorInfo:
     whole, stats = layout.copies[copy][1], None
     if whole.mean is not None and whole.low is not None and whole.high is not None:
         spread = math.sqrt(max(0.0, whole.size - abs(whole.mean))) * math.sqrt(whole.size + abs(whole.mean))
         stats = Stats(whole.mean, math.nan, spread, whole.low, whole.high)
     nan, inf, negative = whole.non_finite or (0, 0, 0)
     source = "whole" if layout.words == "whole" else "inferred"
-    return Held(bundle.entry.shape, whole.dtype, bundle.ranks, layout.words, source, nan, inf + negative, stats)
+    return TensorInfo(bundle.entry.shape, whole.dtype, bundle.ranks, layout.words, source, nan, inf + negative, stats)
 
 
 def _across_layouts(baseline: Bundle, target: Bundle, left: _Shards, right: _Shards) -> Iterator[Reading]:
@@ -103,15 +108,15 @@ def _across_layouts(baseline: Bundle, target: Bundle, left: _Shards, right: _Sha
             yield Reading(ours, theirs, found)
 
 
-def _layouts(bundle: Bundle, shards: _Shards) -> Iterator[Layout]:
+def _layouts(bundle: Bundle, shards: _Shards) -> Iterator[StatisticsLayout]:
     ranks, parts = [rank for rank, _ in shards], [each for _, each in shards]
     if len(parts) == 1:
-        yield Layout([(ranks, parts[0])], "whole")
+        yield StatisticsLayout([(ranks, parts[0])], "whole")
         return
     kinds = {each.kind for each in bundle.entry.placements}
     is_even = len({shard.entry.shape for shard in bundle.shards}) == 1
     if is_even and not kinds & {"shard", "partial"}:
-        yield Layout([([rank], each) for rank, each in shards], "replicated")
+        yield StatisticsLayout([([rank], each) for rank, each in shards], "replicated")
     if kinds == {"replicate"}:
         return
     # Several ranks may hold each shard, as with key-value heads. They are then neighbours, or a stride apart.
@@ -121,9 +126,9 @@ def _layouts(bundle: Bundle, shards: _Shards) -> Iterator[Layout]:
             if all(parts[at] == parts[groups[0][place]] for group in groups for place, at in enumerate(group)):
                 own, again = [parts[at] for at in groups[0]], f", held {times} times" * (times > 1)
                 if "partial" not in kinds:
-                    yield Layout([(ranks, joined(own))], f"joined{again}")
+                    yield StatisticsLayout([(ranks, joined(own))], f"joined{again}")
                 if is_even and "shard" not in kinds and (len(set(own)) > 1 or "partial" in kinds):
-                    yield Layout([(ranks, summed(own))], f"summed{again}", is_partial="partial" not in kinds)
+                    yield StatisticsLayout([(ranks, summed(own))], f"summed{again}", is_partial="partial" not in kinds)
 
 
 def _neighbours(count: int, times: int) -> tuple[tuple[int, ...], ...]:
@@ -134,13 +139,13 @@ def _strided(count: int, times: int) -> tuple[tuple[int, ...], ...]:
     return tuple(tuple(range(start, count, times)) for start in range(times))
 
 
-def _shards(bundle: Bundle, known: Known) -> _Shards:
+def _shards(bundle: Bundle, known: StatisticsCache) -> _Shards:
     found = []
     for shard in bundle.shards:
         if (stats := shard.entry.stats) is None:
             place = shard.file.path, shard.entry.key
             stats = known[place] = known.get(place) or shard.statistics()
-        found.append((shard.rank, Figures.of(shard.entry, stats)))
+        found.append((shard.rank, TensorStatistics.of(shard.entry, stats)))
     return found
 
 
@@ -164,5 +169,5 @@ def _is_flattened(baseline: Bundle, target: Bundle) -> bool:
     return fewer <= more or _are_arranged_apart(baseline, target)
 
 
-def _unordered(figures: Figures) -> Figures:
+def _unordered(figures: TensorStatistics) -> TensorStatistics:
     return replace(figures, fingerprint=None)

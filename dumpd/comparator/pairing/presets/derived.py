@@ -17,6 +17,8 @@ from dumpd.store.readers.interface import Stored
 
 @dataclass(eq=False)
 class _Derived:
+    """Stands in for a file. It computes its one tensor from stored ones."""
+
     path: Path
     sources: list[Stored]
     compute: Callable[..., Array]
@@ -37,6 +39,7 @@ def changed(item: Stored, **fields: Any) -> Stored:
 
 
 def lost(item: Stored, reason: str) -> Stored:
+    """Marks a tensor as dropped, so that it counts as a gap."""
     return changed(item, dropped=item.entry.dropped or reason, key=None, checksum=None)
 
 
@@ -60,7 +63,7 @@ def _derived(sources: list[Stored], how: str, compute: Callable[..., Array], sha
     first = sources[0]
     if first.entry.key is None:
         return first
-    # Equal for equal values, as a stored tensor's is.
+    # The checksum follows from the sources' checksums, so equal checksums still mean equal values.
     digest = checksum(" ".join([how, *(str(each.entry.checksum) for each in sources)]).encode())
     item = changed(first, shape=tuple(shape), key=digest, checksum=digest)
     return replace(item, file=_Derived(getattr(first.file, "path", Path()), sources, compute))
@@ -71,7 +74,7 @@ def _part(axis: int, start: int, stop: int, values: Array) -> Array:
 
 
 def _total(first: Array, second: Array) -> Array:
-    """Rounded once, to the model's dtype, as both engines do."""
+    """Adds in high precision and rounds once to the model's dtype, as both engines do."""
     wide = np.float64 if first.dtype == np.float64 else np.float32
     with np.errstate(all="ignore"):
         return np.asarray((first.astype(wide) + second.astype(wide)).astype(first.dtype))

@@ -9,7 +9,7 @@ from dumpd.store.format.fingerprints import Fingerprint
 
 
 def rows_of(weight: Fingerprint, start: int, stop: int) -> Fingerprint:
-    """Of a vector or a matrix. A column's sum cannot be divided among the rows."""
+    """The fingerprint of some rows of a vector or a matrix. A column's sum cannot be split, so it becomes unknown."""
     shape = (stop - start, *weight.shape[1:])
     if weight.unread:
         return replace(weight, shape=shape)
@@ -19,7 +19,7 @@ def rows_of(weight: Fingerprint, start: int, stop: int) -> Fingerprint:
 
 
 def columns_of(parts: Sequence[Fingerprint], module: str, key: str) -> Fingerprint:
-    """What `rows_of` loses: the columns of matrices that lie one above the other."""
+    """The fingerprint of matrices stacked on each other, with only the columns' sums, which `rows_of` loses."""
     columns = np.array([part.numbers()[:, part.shape[0] :] for part in parts], np.float64)
     height, sums, norms = sum(part.shape[0] for part in parts), columns[:, 0].sum(0), np.hypot.reduce(columns[:, 1])
     data = np.hstack([np.full((2, height), np.nan), [sums, norms]]).astype("<f4").tobytes()

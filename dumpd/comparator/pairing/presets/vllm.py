@@ -10,7 +10,7 @@ import msgspec
 
 from dumpd.comparator.pairing.presets.derived import changed, lost, part, total, transposed
 from dumpd.comparator.pairing.presets.derived_weights import columns_of, rows_of, transposed_matrix
-from dumpd.comparator.pairing.presets.views import TranslatedCapture
+from dumpd.comparator.pairing.presets.translation import TranslatedCapture
 from dumpd.store.capture import Capture
 from dumpd.store.format.fingerprints import Fingerprint
 from dumpd.store.format.records import Entry, ModuleInfo
@@ -18,7 +18,8 @@ from dumpd.store.format.roles import last_word
 from dumpd.store.readers.interface import Stored
 
 NOTE = (
-    "vLLM's tensors are compared under transformers' names: fused projections are split, and deferred residuals added. "
+    "The serving engine's tensors are compared under transformers' names: fused projections are split, and deferred "
+    "residuals added. "
     "Rotary tables, attention's own inputs and weights, and activation functions have no counterpart, "
     "and are checked through what they feed."
 )
@@ -46,7 +47,7 @@ Sibling = Callable[[str], Stored | None]
 
 
 def modules_of(capture: Capture) -> list[ModuleInfo]:
-    """Of all its pipeline stages."""
+    """The modules of all the capture's pipeline stages."""
     ranks = [rank for replica in capture.replicas[:1] for rank in replica.ranks]
     return list({module.path: module for rank in ranks for module in rank.manifest.modules}.values())
 
@@ -56,7 +57,7 @@ def is_vllms(modules: Collection[ModuleInfo]) -> bool:
 
 
 def across_engines(first: Capture, second: Capture) -> tuple[Capture, Capture]:
-    """Both as they are, unless one is vLLM's and the other is not."""
+    """Translates both captures if exactly one has vLLM's layout of modules. Otherwise returns them as they are."""
     modules = modules_of(first), modules_of(second)
     if not all(modules) or is_vllms(modules[0]) == is_vllms(modules[1]):
         return first, second
@@ -73,7 +74,7 @@ def as_transformers(capture: Capture, theirs: Collection[ModuleInfo]) -> Capture
 
 
 class _Trimmed:
-    """transformers' side."""
+    """The translation of transformers' side. It only leaves out what vLLM never computes as a module's value."""
 
     def __init__(self, vllms: list[ModuleInfo]) -> None:
         self._rescaled = _rescaled_in(vllms)
@@ -100,6 +101,8 @@ class _Trimmed:
 
 
 class _AsTransformers:
+    """The translation of vLLM's side. It splits fused projections, adds deferred residuals, and renames the head."""
+
     def __init__(self, own: list[ModuleInfo], theirs: Collection[ModuleInfo]) -> None:
         self._their_words = {last_word(module.path) for module in theirs}
         self._body = next((each for each in own if each.path in ("model", "transformer")), own[0])
@@ -183,7 +186,7 @@ class _AsTransformers:
             yield transposed(item) if _STORED_TRANSPOSED.fullmatch(item.entry.name) else item
 
     def _parts_of(self, path: str) -> list[str]:
-        """Some of transformers' models are fused too."""
+        """The paths that a fused module is split into. It stays whole if transformers' model fuses it too."""
         parent, _, word = path.rpartition(".")
         is_split = word in _FUSED and word not in self._their_words
         return [f"{parent}.{each}" for each in _FUSED[word]] if is_split else [path]
@@ -234,7 +237,7 @@ def _logits(item: Stored) -> Iterator[Stored]:
 
 
 def _query_size(module: str, sibling: Sibling) -> int | None:
-    """This rank's share, which the attention's other tensors have too."""
+    """The width of this rank's queries, taken from another tensor of the same attention."""
     found = (sibling(f"{module.rpartition('.')[0]}.{name}") for name in _QUERY_SIZED)
     return next((each.entry.shape[-1] for each in found if each and len(each.entry.shape) == 2), None)
 
@@ -256,11 +259,12 @@ def _split(item: Stored, paths: list[str], query_size: int | None) -> Iterator[S
 
 
 def _split_weight(weight: Fingerprint, paths: list[str], shapes: Shapes) -> Iterator[Fingerprint]:
-    """The parts have the rows' sums, and the columns' stay under the fused name."""
+    """Splits a fused weight's fingerprint. Each part gets its rows' sums, and the columns' sums keep the fused name."""
     parent, _, word = weight.module.rpartition(".")
     hidden = _hidden_shape(weight.module, shapes)
     if len(weight.shape) == 2 and weight.shape[:1] == hidden != weight.shape[1:]:
-        weight = transposed_matrix(weight)  # As its 8-bit kernels want it.
+        # vLLM stores the weight transposed for its 8-bit kernels.
+        weight = transposed_matrix(weight)
     if not (ends := _ends_of_parts(weight.module, weight.key, weight.shape, shapes)):
         unknown = msgspec.structs.replace(weight, unread="the sizes of its fused parts are unknown")
         yield from (msgspec.structs.replace(unknown, module=path) for path in paths)

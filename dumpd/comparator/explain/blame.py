@@ -1,4 +1,4 @@
-"""Says where a first difference comes from when it is a gradient's, and names the line where operators were kept."""
+"""Finds the module to blame for a gradient that differs first, and the source line where operators were captured."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ Blame = tuple[str | None, str]
 
 
 def blame_gradient(results: Sequence[Result], index: int) -> Blame:
-    """The module whose backward pass made it, and why."""
+    """Returns the module whose backward pass made `results[index]` wrong, and a sentence that says why."""
     first, earlier = results[index], results[:index]
     entry = first.entry
     if entry.kind == "optimizer":
@@ -64,7 +64,7 @@ def _blame_weight(first: Result, results: Sequence[Result]) -> Blame:
 
 
 def _first_cut(first: Result, earlier: Sequence[Result]) -> Result | None:
-    """An activation of both runs that the gradient reaches in only one, in the layer or the module of `first`."""
+    """Finds an activation near `first` that both runs have, but that has a gradient in only one of them."""
     values = {(each.entry.name, each.entry.call) for each in earlier if each.is_measured}
     wrong = first.entry
     for result in filter(_is_lone, earlier):
@@ -84,7 +84,7 @@ def _only_in_one(lone: Result) -> str:
 
 
 def line_of(first: Result, earlier: Sequence[Result], module: str | None) -> str:
-    """The module's first operator that only one run has, or that already has much of the error."""
+    """Names the module's first operator that only one run has, or that already shows much of the error."""
     error = first.tensor.figures.error if first.tensor else 0.0
     for result in (*earlier, first):
         entry = result.entry

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def allowed_cores(root: Path = Path("/")) -> int:
-    """By its affinity, and by the CPU quota of its cgroup and of those above that."""
+    """Counts the cores that its affinity allows, within the CPU quota of its cgroup and of every cgroup above that."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min([cores, *(math.ceil(quota) for folder in _cgroups(root) if (quota := _quota(folder)) > 0)])
 
@@ -26,7 +26,7 @@ def _cgroups(root: Path) -> Iterator[Path]:
 
 
 def _quota(folder: Path) -> float:
-    """In cores. Not above 0 where there is none."""
+    """The cgroup's CPU quota in cores. It is 0 or less if there is none."""
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         with contextlib.suppress(OSError, ValueError):
             quota, period = (int(word) for name in names for word in (folder / name).read_text().split())

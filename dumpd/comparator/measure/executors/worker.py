@@ -3,7 +3,7 @@
 import contextlib
 from multiprocessing.connection import Connection
 
-from dumpd.comparator.measure.garbage import collect_seldom
+from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 from dumpd.comparator.measure.jobs import run_jobs
 
 

@@ -1,7 +1,8 @@
 """The executor for this machine's cores.
 
-multiprocessing's pools would not do: they fork a process that has threads or import the main script again, make the
-caller wait while they start, and leave workers and semaphores behind when it is killed.
+Library pools do not fit. Those of multiprocessing fork a process that has threads, or import the main script again.
+Both they and loky leave their workers and semaphores behind when the parent is killed. A worker here ends as soon as
+its socket to the parent closes.
 """
 
 import contextlib
@@ -14,19 +15,19 @@ import threading
 from concurrent.futures import Future
 from pathlib import Path
 
-from dumpd.comparator.measure.cores import allowed_cores
-from dumpd.comparator.measure.executors import Collect, Executor
+from dumpd.comparator.measure.executors.base import Collect, Executor
+from dumpd.comparator.measure.executors.cores import allowed_cores
 from dumpd.comparator.measure.jobs import JobOutcome, MeasureJob, run_jobs
 
 _SECONDS_A_WORKER = 0.4
-"""About what one costs to start."""
+"""About what a worker costs to start."""
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
 
 _Answer = Future[list[JobOutcome] | None]
 
 
 class Pool(Executor):
-    """Starts its workers as the work proves long enough for them. The caller runs whatever none of them has taken."""
+    """Starts workers once there is enough work for them. The caller runs any batch that no worker has finished."""
 
     def __init__(self, cores: int | None = None) -> None:
         self._cores = allowed_cores() if cores is None else cores
@@ -45,7 +46,8 @@ class Pool(Executor):
         while wanted > 1 and len(self._threads) < wanted:
             try:
                 self._add_worker()
-            except (OSError, RuntimeError):  # A limit on processes or on memory.
+            # The machine's limit on processes or on memory is reached.
+            except (OSError, RuntimeError):
                 self._cores = wanted = len(self._threads)
         answer: _Answer = Future()
         if self.workers:
@@ -65,9 +67,10 @@ class Pool(Executor):
         ours, theirs = multiprocessing.Pipe()
         search_path = os.pathsep.join(str(Path(each).absolute()) for each in sys.path)
         with theirs:
-            # Not in the user's folder, whose files would shadow modules, nor in reach of the terminal's Ctrl-C.
+            # The worker starts outside the user's folder, whose files would shadow modules, and in a session of its
+            # own, which the terminal's Ctrl-C does not reach.
             process = subprocess.Popen(
-                [sys.executable, "-m", "dumpd.comparator.measure.worker"],
+                [sys.executable, "-m", "dumpd.comparator.measure.executors.worker"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 cwd="/",
@@ -78,7 +81,8 @@ class Pool(Executor):
 
         def feed() -> None:
             with ours, contextlib.suppress(EOFError, OSError):
-                ours.recv()  # It is ready.
+                # The worker's first message says that it is ready.
+                ours.recv()
                 for jobs, answer in iter(self._waiting.get, None):
                     if answer.set_running_or_notify_cancel():
                         try:

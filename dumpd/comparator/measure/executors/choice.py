@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from dumpd.comparator.measure.executors import Executor
-from dumpd.comparator.measure.pool import Pool
+from dumpd.comparator.measure.executors.base import Executor
+from dumpd.comparator.measure.executors.pool import Pool
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened
 
@@ -18,13 +18,13 @@ def open_executor(scheduler: str | None, folders: Sequence[Path]) -> Executor:
     if scheduler is None:
         return Pool()
     check_scheduler(scheduler)
-    from dumpd.comparator.measure.cluster import Cluster
+    from dumpd.comparator.measure.executors.cluster import Cluster
 
     return Cluster(scheduler, folders)
 
 
 def check_scheduler(address: str) -> None:
-    """Without connecting. Given no real address, Dask would start a cluster of its own."""
+    """Checks the address without connecting. Given no real address, Dask would start a cluster of its own."""
     if not _ADDRESS.fullmatch(address):
         raise InvalidValueError(
             f"--scheduler cannot be {shortened(address)}. Give a Dask scheduler's address, as in tcp://host:8786."

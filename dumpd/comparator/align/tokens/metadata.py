@@ -1,4 +1,4 @@
-"""Reads what a rank was told about a step's tokens: ids, positions, a mask, sequence bounds and request ids."""
+"""Reads a step's token metadata on each rank: ids, positions, the attention mask, sequence bounds and request ids."""
 
 import contextlib
 from collections.abc import Hashable, Mapping
@@ -28,7 +28,9 @@ _WORDS = {
 
 
 @dataclass(eq=False)
-class Guides:
+class TokenMetadata:
+    """What one rank was told about its tokens in one step."""
+
     ids: Array
     rank: int
     parallel: Mapping[str, tuple[int, int]]
@@ -36,44 +38,49 @@ class Guides:
     has_cache: bool = False
     """Whether the root was passed an object, which is how a key-value cache is passed."""
     arrays: dict[str, Array] = field(default_factory=dict)
-    """By the keys of `_WORDS`."""
+    """Everything but the ids, under the keys of `_WORDS`."""
     has_other_rows: bool = False
     """Whether the root was also given floats with as many rows, which need not be these tokens'."""
 
     @property
     def content(self) -> Hashable:
+        """A key that is equal for ranks that were given the same batch."""
         return self.ids.shape, *(each.tobytes() for each in (self.ids, *self.arrays.values()) if each.dtype.kind != "U")
 
 
-def read_guides(side: Side, place: Place, *, as_samples: bool = False) -> list[Guides]:
-    return guides_in(side, stored_guides(side, place), as_samples=as_samples)
+def read_metadata(side: Side, place: Place, *, as_samples: bool = False) -> list[TokenMetadata]:
+    return metadata_in(side, stored_metadata(side, place), as_samples=as_samples)
 
 
-def stored_guides(side: Side, place: Place) -> list[list[Stored]]:
-    """Of each rank of the first stage."""
+def stored_metadata(side: Side, place: Place) -> list[list[Stored]]:
+    """The entries that may hold token metadata, for each rank of the first pipeline stage."""
     stage_of = side.stages[place.replica].of_rank
     return [rank.read_token_metadata(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
 
 
 def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:
-    """What `as_samples` would read, by checksum."""
+    """The checksums of the inputs that `as_samples` would read."""
     return {content_of(item) for stored in ranks for item in _first_inputs(stored)}
 
 
-def guides_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = False) -> list[Guides]:
-    """For each rank that has them. Nothing where a rank ran several batches in the step, as it cannot be told apart."""
-    found: list[Guides] = []
+def metadata_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = False) -> list[TokenMetadata]:
+    """Returns the metadata of each rank that has any.
+
+    It returns none at all if a rank ran several batches in the step, since their tensors cannot be told apart.
+    """
+    found: list[TokenMetadata] = []
     for stored in ranks:
         ids = _first_inputs(stored) if as_samples else [item for item in stored if _holds_ids(item)]
         if len({item.entry.checksum or repr(item.entry.value) for item in ids}) > 1:
             return []
         # A damaged file or bad dims are reported with that tensor's own record.
         with contextlib.suppress(DumpdError):
-            if ids and (guides := _samples(ids[0]) if as_samples else _guides(side, ids[0], stored)):
-                twin = next((other for other in found[-1:] if other.content == guides.content), None)
-                if twin:  # Ranks share their arrays, since every step's are kept.
-                    guides.ids, guides.arrays = twin.ids, twin.arrays
-                found.append(guides)
+            if ids and (metadata := _samples(ids[0]) if as_samples else _metadata(side, ids[0], stored)):
+                twin = next((other for other in found[-1:] if other.content == metadata.content), None)
+                # Every step's metadata stays in memory, so ranks with equal metadata share their arrays.
+                if twin:
+                    metadata.ids, metadata.arrays = twin.ids, twin.arrays
+                found.append(metadata)
     return found
 
 
@@ -87,33 +94,35 @@ def _first_inputs(stored: list[Stored]) -> list[Stored]:
     return [item for item in first if len(item.entry.shape) > 1 and item.entry.shape[0] <= _MAX_SAMPLES]
 
 
-def _samples(item: Stored) -> Guides:
-    """Without tokens, each sample of the first input counts as one, and its bytes are its id."""
+def _samples(item: Stored) -> TokenMetadata:
+    """For a model without tokens, treats each sample of the first input as a token. Its hash is its id."""
     ids = np.array([xxhash.xxh3_64_intdigest(np.asarray(row).tobytes()) >> 1 for row in item.array()], np.int64)
-    return Guides(ids.reshape(-1, 1), item.rank, item.parallel, arrays={"positions": np.zeros((len(ids), 1), np.int64)})
+    return TokenMetadata(
+        ids.reshape(-1, 1), item.rank, item.parallel, arrays={"positions": np.zeros((len(ids), 1), np.int64)}
+    )
 
 
-def _guides(side: Side, ids: Stored, stored: list[Stored]) -> Guides | None:
+def _metadata(side: Side, ids: Stored, stored: list[Stored]) -> TokenMetadata | None:
     if (values := _array(ids)) is None or not is_exact(values) or values.ndim > 2:
         return None
     text = side.override_for(ids.entry.name) or ids.entry.dims
     dims = parse_dims(text) if text else None
     dims = dims if dims and len(dims.dims) == values.ndim else None
     is_tokens_first = values.ndim == 2 and dims is not None and dims.token_dim == 0
-    guides = Guides(values.astype(np.int64), ids.rank, ids.parallel, dims)
-    guides.has_cache = any(item.entry.opaque and item.entry.is_of_root("input") for item in stored)
+    metadata = TokenMetadata(values.astype(np.int64), ids.rank, ids.parallel, dims)
+    metadata.has_cache = any(item.entry.opaque and item.entry.is_of_root("input") for item in stored)
     given = (item.entry for item in stored if item.entry.is_of_root("input") and not item.entry.role)
-    guides.has_other_rows = any(each.shape[:-1] == values.shape and epsilon(each.dtype or "") for each in given)
+    metadata.has_other_rows = any(each.shape[:-1] == values.shape and epsilon(each.dtype or "") for each in given)
     for key, words in _WORDS.items():
         # transformers works out positions inside the model, so they may show only at a child.
         named = [(item, last_word(item.entry.alias or item.entry.name)) for item in stored]
         named = [each for each in named if each[1] in words and (each[0].entry.role or key == "positions")]
         for item, _ in sorted(named, key=lambda each: (not each[0].entry.role, words.index(each[1])))[:4]:
             if role_by_name(item.entry.alias or item.entry.name) and (array := _array(item)) is not None:
-                guides.arrays[key] = array.T if is_tokens_first else array
+                metadata.arrays[key] = array.T if is_tokens_first else array
                 break
-    guides.ids = np.atleast_2d(guides.ids.T if is_tokens_first else guides.ids)
-    return guides
+    metadata.ids = np.atleast_2d(metadata.ids.T if is_tokens_first else metadata.ids)
+    return metadata
 
 
 def _array(item: Stored) -> Array | None:

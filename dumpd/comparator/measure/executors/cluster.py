@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import distributed
 
-from dumpd.comparator.measure.executors import Collect, Executor
+from dumpd.comparator.measure.executors.base import Collect, Executor
 from dumpd.comparator.measure.jobs import JobFailure, JobOutcome, MeasureJob, run_jobs
 from dumpd.core.errors import DumpdError, UnreadableError
 from dumpd.core.wording import first_line
@@ -117,11 +117,17 @@ class WorkerSetupError(Exception):
 
 class _Client(distributed.Client):
     def __del__(self) -> None:
-        """One that failed to connect would try to close as Python exits, wait 20 s, and print a traceback."""
+        """Does nothing.
+
+        Dask would try to close a client that failed to connect as Python exits, wait 20 s, and print a traceback.
+        """
 
 
 def _connect(address: str) -> Any:
-    """Dask's timeout leaves out the handshake, so it would wait for ever at a web server's port."""
+    """Connects on a thread.
+
+    Dask's timeout leaves out the handshake, so it would wait for ever at a web server's port.
+    """
     client: Future[Any] = Future()
 
     def connect() -> None:
@@ -148,7 +154,7 @@ def _is_readable_here(job: MeasureJob) -> bool:
 
 
 def _run_in_release(release: str, task: Callable[[], Answer]) -> Answer:
-    """Another release may measure in another way."""
+    """Runs on a worker. It refuses a task from another release, which may measure in another way."""
     if release != RELEASE:
         raise WorkerSetupError(f"runs dumpd {RELEASE}, and this process {release}. Install the same release on both.")
     return task()

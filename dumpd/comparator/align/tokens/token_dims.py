@@ -1,4 +1,4 @@
-"""Which dimensions of a tensor run over its batch's tokens."""
+"""Finds the dimensions of a tensor that may run over its batch's tokens."""
 
 import functools
 from collections.abc import Iterator
@@ -15,15 +15,20 @@ from dumpd.store.format.roles import is_of_head
 
 
 @dataclass(frozen=True)
-class View:
+class TokenDims:
+    """One guess at which dimensions of a tensor hold the tokens. A higher penalty makes it less likely."""
+
     kind: Literal["grid", "flat", "columns", "ends"]
-    """By row and column; by one index; the same for every row; or only for each sequence's last token."""
+    """A `grid` has a dimension for rows and one for columns, and `flat` has one for all tokens.
+
+    `columns` is shared by all rows, and `ends` has only each sequence's last token.
+    """
     dims: tuple[int, ...]
     skipped_columns: int = 0
-    """The first columns of a grid, for which the tensor has nothing."""
+    """How many leading columns of the batch the tensor lacks."""
     spans_step: bool = False
-    """It holds the tokens of all the step's batches, as after a gather over data-parallel ranks."""
-    doubt: float = 0
+    """Whether it holds the tokens of all the step's batches, as after a gather over data-parallel ranks."""
+    penalty: float = 0
     owners: tuple[int, ...] | None = None
     """The sequences whose last tokens it has, if not all."""
 
@@ -35,7 +40,7 @@ class View:
         return _without(shape, self.dims)
 
     def indices(self, batch: Batch, tokens: Array) -> list[Array]:
-        """For each of `dims`. The last is negative for a token that the tensor lacks."""
+        """The tokens' indices along each of `dims`. The last array is negative for a token that the tensor lacks."""
         tokens = tokens + batch.offset * self.spans_step
         rows, columns = np.divmod(tokens, batch.grid[1])
         if self.kind == "ends":
@@ -46,15 +51,15 @@ class View:
         return {"grid": [rows, columns - self.skipped_columns], "flat": [tokens], "columns": [columns]}[self.kind]
 
 
-def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = False) -> list[View]:
-    """Likeliest first."""
+def token_dims_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = False) -> list[TokenDims]:
+    """Returns the guesses that fit the shape, likeliest first."""
     dims, entry = bundle.dims, bundle.entry
-    # With no ids, names are only SGLang's way to say how to join shards, and its tokens come first.
+    # Without ids, `dims` only tell SGLang's comparator how to join shards, and it takes the first dimension for tokens.
     names_no_tokens = dims is not None and dims.token_dim is None and batch.ids is not None
     if entry.is_per_weight or (names_no_tokens and not (dims and dims.index("b") is not None and entry.role)):
         return []
     if (owners := batch.logit_owners) is not None and is_of_head(entry) and shape[-2:-1] == (len(owners),):
-        return [] if spans_step else [View("ends", (len(shape) - 2,), owners=tuple(owners.tolist()))]
+        return [] if spans_step else [TokenDims("ends", (len(shape) - 2,), owners=tuple(owners.tolist()))]
     size = batch.tokens_in_step if spans_step else batch.size
     grid = (size // batch.grid[1], batch.grid[1]) if size % batch.grid[1] == 0 else None
     found = list(_all_views(shape, grid, size, len(batch.runs)))
@@ -65,9 +70,9 @@ def views_of(shape: Shape, bundle: Bundle, batch: Batch, *, spans_step: bool = F
     if dims and (token_dim := dims.token_dim) is not None and len(dims.dims) == len(shape):
         row_dim = dims.index("b")
         if row_dim is not None and (shape[row_dim], shape[token_dim]) == grid:
-            return [View("grid", (row_dim, token_dim), 0, spans_step)]
+            return [TokenDims("grid", (row_dim, token_dim), 0, spans_step)]
         if shape[token_dim] == size:
-            return [View("flat", (token_dim,), 0, spans_step)]
+            return [TokenDims("flat", (token_dim,), 0, spans_step)]
         return [view for view in found if token_dim in view.dims]
     return found
 
@@ -78,29 +83,29 @@ def _without(shape: Shape, dims: tuple[int, ...]) -> Shape:
 
 
 @functools.lru_cache(maxsize=1024)
-def _all_views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> tuple[View, ...]:
-    """Every layer and every decoded token asks the same."""
+def _all_views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> tuple[TokenDims, ...]:
+    """This is cached, since every layer and every decoded token asks the same."""
     return tuple(_views(shape, grid, size, runs))
 
 
-def _views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> Iterator[View]:
+def _views(shape: Shape, grid: tuple[int, int] | None, size: int, runs: int) -> Iterator[TokenDims]:
     ndim = len(shape)
-    # Batch first, tokens first, heads between the two, and a rotary axis ahead of both.
-    for doubt, (row, column) in enumerate(((0, 1), (1, 0), (0, 2), (1, 2))):
+    # The usual orders are batch first, tokens first, heads between the two, and a rotary axis ahead of both.
+    for penalty, (row, column) in enumerate(((0, 1), (1, 0), (0, 2), (1, 2))):
         is_possible = ndim > 1 if column < 2 else ndim == 4 or (row == 1 and ndim == 3 and shape[0] == 3)
         if is_possible and (shape[row], shape[column]) == grid:
-            yield View("grid", (row, column), doubt=doubt / 8)
+            yield TokenDims("grid", (row, column), penalty=penalty / 8)
     for dim in (dim for dim in range(min(ndim, 2)) if shape[dim] == size and (dim == 0 or ndim > 2)):
-        yield View("flat", (dim,), doubt=0.5 + dim / 8)
+        yield TokenDims("flat", (dim,), penalty=0.5 + dim / 8)
     if grid is None or not ndim:
         return
     rows, columns = grid
     if rows > 1:
         for dim in (dim for dim in range(min(ndim, 3)) if shape[dim] == columns and set(shape[:dim]) <= {1}):
-            yield View("columns", (dim,), doubt=1)
+            yield TokenDims("columns", (dim,), penalty=1)
     # transformers keeps the last columns' logits, and an engine those of each sequence's last token.
     if ndim == 3 and shape[0] == rows and 0 < shape[1] < columns and (runs == rows or shape[1] != runs):
-        yield View("grid", (0, 1), columns - shape[1], doubt=1.5)
+        yield TokenDims("grid", (0, 1), columns - shape[1], penalty=1.5)
     if runs < size and ndim > 1:
         for dim in (dim for dim in range(ndim - 1) if shape[dim] == runs and set(shape[:dim]) <= {1}):
-            yield View("ends", (dim,), doubt=2)
+            yield TokenDims("ends", (dim,), penalty=2)

@@ -12,11 +12,14 @@ from dumpd.comparator.model.records import Cause
 from dumpd.comparator.pairing.attributes import AttributeDifference
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
+from dumpd.comparator.pairing.presets.translation import TranslatedCapture
 from dumpd.core.wording import counted, listing, numbered, shortened
 from dumpd.store.completeness import never_ran
 
 
 class Notes:
+    """Gathers the summary's notes. A remark that holds for many tensors becomes one line."""
+
     def __init__(self, baseline: Side, target: Side, options: Options) -> None:
         self._sides = baseline, target
         self._thresholds = options.diff_threshold
@@ -49,7 +52,8 @@ class Notes:
         baseline, target = self._sides
         if baseline.capture.path.resolve() == target.capture.path.resolve():
             yield "The baseline and the target are the same capture."
-        yield from filter(None, (getattr(side.capture, "note", None) for side in self._sides))
+        captures = baseline.capture, target.capture
+        yield from (each.note for each in captures if isinstance(each, TranslatedCapture) and each.note)
         if self._thresholds:
             yield f"Floats pass where {listing((rule.predicate for rule in self._thresholds), 3)}."
         for rule in self._overrides:
@@ -90,12 +94,14 @@ def _remarks_on(result: Result) -> Iterator[str]:
 
 
 class SetupDifferences:
+    """Gathers how the two runs were set up differently: dtypes, ranks, settings and modules' attributes."""
+
     def __init__(self, context: Context) -> None:
         self._context, self._sides, self._is_replay = context, context.sides, context.is_replay
         self._names: dict[str, dict[str, None]] = defaultdict(dict)
 
     def add(self, name: str, words: str) -> None:
-        """For a value that is itself the difference."""
+        """Adds a value that is itself a difference in set-up, such as an argument that only one run passes."""
         self._names[words][name] = None
 
     def add_compared(self, pair: Pair) -> None:

@@ -16,12 +16,14 @@ _DISCARDING = ("aten.where", "aten.masked_fill", "aten.nan_to_num")
 
 
 @dataclass(slots=True, eq=False)
-class Sighting:
+class FiniteCheck:
+    """Whether one tensor on one rank is finite, and whether any NaN or Inf in it is harmless."""
+
     stored: Stored
     entry: Entry
     found: NonFinite = FINITE
     stats: Statistics | None = None
-    """Worked out only for what is not finite."""
+    """The statistics are computed only for a tensor that is not finite."""
     gap: str | None = None
     """Why it could not be looked at."""
     is_damaged: bool = False
@@ -35,8 +37,8 @@ class Sighting:
         return self.found.is_fault and not self.is_contained
 
 
-def sightings_of(step: list[Stored]) -> list[Sighting]:
-    """In execution order, without what has no numbers in it."""
+def checks_of(step: list[Stored]) -> list[FiniteCheck]:
+    """Checks each value of a rank's step that holds numbers, in execution order."""
     known: dict[object, Statistics | None] = {}
     found = [_look_at(stored, known) for stored in step if _has_numbers(stored.entry)]
     if any(each.found.is_fault for each in found):
@@ -56,25 +58,25 @@ def _why_unseen(entry: Entry) -> str | None:
     return f"dropped: {entry.dropped}" if entry.dropped else None
 
 
-def _look_at(stored: Stored, known: dict[object, Statistics | None]) -> Sighting:
+def _look_at(stored: Stored, known: dict[object, Statistics | None]) -> FiniteCheck:
     entry = stored.entry
     if (stats := entry.stats) is None and (gap := _why_unseen(entry)):
-        return Sighting(stored, entry, gap=gap)
+        return FiniteCheck(stored, entry, gap=gap)
     if stats is None and entry.is_tensor and epsilon(entry.dtype or ""):
         # One module's output is usually the next one's input, stored once.
         if (place := (stored.file.path, entry.key)) not in known:
             try:
                 array = stored.array()
             except UnreadableError as error:
-                return Sighting(stored, entry, gap=str(error), is_damaged=True)
+                return FiniteCheck(stored, entry, gap=str(error), is_damaged=True)
             with np.errstate(all="ignore"):
                 known[place] = None if np.isfinite(array).all() else statistics_of(array)
         stats = known[place]
-    return Sighting(stored, entry, non_finite_in(entry, stats), stats)
+    return FiniteCheck(stored, entry, non_finite_in(entry, stats), stats)
 
 
-def _mark_contained(step: list[Sighting]) -> None:
-    """Code may well compute a NaN and then drop it, as `where(x > 0, log(x), 0)` does."""
+def _mark_contained(step: list[FiniteCheck]) -> None:
+    """Marks the NaN that a module computes and then discards, as `where(x > 0, log(x), 0)` does."""
     is_clean_after: dict[str | None, bool] = {}
     cleaned: set[object] = set()
     is_in_outputs = False
@@ -96,7 +98,7 @@ def _mark_contained(step: list[Sighting]) -> None:
         is_in_outputs = entry.kind == "output"
 
 
-def _mark_padding(step: list[Sighting]) -> None:
+def _mark_padding(step: list[FiniteCheck]) -> None:
     if (is_real := _real_tokens(step)) is None:
         return
     for each in step:
@@ -109,10 +111,13 @@ def _mark_padding(step: list[Sighting]) -> None:
             each.is_in_padding = not non_finite_in(entry, statistics_of(values)).is_fault
 
 
-def _real_tokens(step: list[Sighting]) -> Array | None:
-    """None unless the root was given one mask of integers or bools, and that has padding."""
-    guides = (each for each in step if each.entry.role and each.entry.key and not epsilon(each.entry.dtype or ""))
-    masks = [each for each in guides if last_word(each.entry.alias or each.entry.name) == "attention_mask"]
+def _real_tokens(step: list[FiniteCheck]) -> Array | None:
+    """Marks the tokens that are no padding.
+
+    Returns None unless the root was given exactly one mask, and that has padding.
+    """
+    metadata = (each for each in step if each.entry.role and each.entry.key and not epsilon(each.entry.dtype or ""))
+    masks = [each for each in metadata if last_word(each.entry.alias or each.entry.name) == "attention_mask"]
     try:
         is_real = np.asarray(masks[0].stored.array() != 0) if len(masks) == 1 else None
     except UnreadableError:

@@ -1,6 +1,7 @@
 """A capture whose steps and module tree are translated as they are read."""
 
 import dataclasses
+import functools
 from pathlib import Path
 from typing import Protocol
 
@@ -8,13 +9,14 @@ import msgspec
 
 from dumpd.core.errors import UnreadableError
 from dumpd.store.capture import Capture
-from dumpd.store.completeness import Replica
 from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
 from dumpd.store.format.records import ModuleInfo
-from dumpd.store.readers.interface import RankReader, Stored
+from dumpd.store.readers.interface import CaptureContents, RankReader, Stored
 
 
 class Translation(Protocol):
+    """Rewrites one engine's modules, tensors and fingerprints under another's names."""
+
     def modules(self, own: list[ModuleInfo]) -> list[ModuleInfo]: ...
 
     def step(self, stored: list[Stored], shard: int) -> list[Stored]:
@@ -50,11 +52,15 @@ class _TranslatedRank(RankReader):
 
 
 class TranslatedCapture(Capture):
+    """Another capture, whose ranks are read through a translation. `note` tells the reader of a report about it."""
+
     def __init__(self, capture: Capture, translation: Translation, note: str | None = None) -> None:
-        """`note` tells the reader of a report."""
-        vars(self).update(vars(capture), problems=capture.problems)
-        self.note = note
-        self.replicas = [
-            Replica(replica.name, [_TranslatedRank(rank, translation) for rank in replica.ranks])
-            for replica in capture.replicas
-        ]
+        ranks = [rank for replica in capture.replicas for rank in replica.ranks]
+        readers: list[RankReader] = [_TranslatedRank(rank, translation) for rank in ranks]
+        super().__init__(capture.path, contents=CaptureContents(readers, capture.unreadable_ranks))
+        self._original, self.note = capture, note
+
+    @functools.cached_property
+    def problems(self) -> list[str]:
+        """What the capture lacks is said under the names that it was captured with."""
+        return self._original.problems

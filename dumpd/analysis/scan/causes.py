@@ -2,36 +2,36 @@
 
 import math
 
+from dumpd.analysis.scan.checks import FiniteCheck
 from dumpd.analysis.scan.operators import kind_of
-from dumpd.analysis.scan.origins import Onset, place_of, senders_of
-from dumpd.analysis.scan.sightings import Sighting
+from dumpd.analysis.scan.origins import FirstNonFinite, place_of, senders_of
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, numbered
 from dumpd.store.format.records import OWN_SUFFIX, Manifest
 
 _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
-"""These may reduce, but that leaves a NaN on every rank."""
+"""These kinds of module may all-reduce, but that leaves a NaN on every rank, and not on one alone."""
 
 
-def cause_of(onsets: list[Onset], manifest: Manifest, *, has_all_ranks: bool) -> Cause:
-    """`onsets` are each rank's, the earliest first."""
+def cause_of(onsets: list[FirstNonFinite], manifest: Manifest, *, has_all_ranks: bool) -> Cause:
+    """Words the cause. `onsets` has each rank's first NaN or Inf, the earliest first."""
     onset, entry, stored = onsets[0], onsets[0].entry, onsets[0].first.stored
     ranks = sorted(each.rank for each in onsets if place_of(each.entry) == place_of(entry))
     module, reason = _blame(onset, manifest)
-    sentences = [holding(onset.first), reason, _line(onset), _remark(onset)]
+    sentences = [contents_in_words(onset.first), reason, _line(onset), _remark(onset)]
     if manifest.size > 1:
         sentences.append(_across_ranks(onsets, ranks, manifest, has_all_ranks))
     evidence = " ".join(filter(None, sentences))
     return Cause(module, entry.name, "non_finite", stored.step, stored.replica, ranks, [], [], evidence)
 
 
-def holding(sighting: Sighting) -> str:
-    if not sighting.entry.is_tensor:
-        return f"It holds {sighting.found}."
-    return f"It holds {sighting.found} among {counted(math.prod(sighting.entry.shape), 'value')}."
+def contents_in_words(check: FiniteCheck) -> str:
+    if not check.entry.is_tensor:
+        return f"It holds {check.found}."
+    return f"It holds {check.found} among {counted(math.prod(check.entry.shape), 'value')}."
 
 
-def _blame(onset: Onset, manifest: Manifest) -> tuple[str | None, str]:
+def _blame(onset: FirstNonFinite, manifest: Manifest) -> tuple[str | None, str]:
     entry = onset.entry
     module, reason = _blame_backward(onset) if entry.kind in ("grad", "optimizer") else (onset.maker, "")
     if entry.kind == "param":
@@ -59,7 +59,7 @@ def _blame(onset: Onset, manifest: Manifest) -> tuple[str | None, str]:
     return module, f"The module's inputs are finite{masks}{reach}.{weights}"
 
 
-def _blame_backward(onset: Onset) -> tuple[str | None, str]:
+def _blame_backward(onset: FirstNonFinite) -> tuple[str | None, str]:
     entry = onset.entry
     if entry.kind == "optimizer":
         return entry.module, "The gradients are finite, so it comes from the optimizer."
@@ -77,21 +77,21 @@ def _blame_backward(onset: Onset) -> tuple[str | None, str]:
     return entry.parent, "The forward pass is finite, so it comes from the backward of this module's own code."
 
 
-def _is_seen_whole(onset: Onset, manifest: Manifest) -> bool:
+def _is_seen_whole(onset: FirstNonFinite, manifest: Manifest) -> bool:
     """Whether its maker's inputs were captured, and no child can have run unseen."""
     seen = {each.entry.module for each in onset.step if each.entry.kind == "output"}
     children = {module.path for module in manifest.modules if module.parent == onset.maker}
     return children <= seen and any(each.entry.kind == "input" and each.entry.selected for each in onset.sources)
 
 
-def _line(onset: Onset) -> str:
+def _line(onset: FirstNonFinite) -> str:
     if (op := onset.entry.op) is None:
         return ""
     verb = "is first given to" if onset.entry.of == "input" else "first shows in"
     return f"It {verb} {op.name}, at {op.source}" + (f": `{op.code}`." if op.code else ".")
 
 
-def _remark(onset: Onset) -> str:
+def _remark(onset: FirstNonFinite) -> str:
     if onset.first.is_in_padding:
         return "It lies only in padding, and no real token has any."
     if onset.first.is_fault:
@@ -100,7 +100,7 @@ def _remark(onset: Onset) -> str:
     return f"That is no mask: it becomes {fault.found} in {fault.entry.name}."
 
 
-def _across_ranks(onsets: list[Onset], ranks: list[int], manifest: Manifest, has_all_ranks: bool) -> str:
+def _across_ranks(onsets: list[FirstNonFinite], ranks: list[int], manifest: Manifest, has_all_ranks: bool) -> str:
     entry, later = onsets[0].entry, [each for each in onsets if each.rank not in ranks]
     sentences = []
     if not has_all_ranks:
