@@ -67,6 +67,19 @@ def bug(name, part, *kinds, **options):
     return register
 
 
+def fitting_kinds(name):
+    """What a cause may call this bug in the small random models. A bug with no pattern must be given none."""
+    # Another epsilon scales each token by nearly the same factor.
+    if name.startswith("norm epsilon"):
+        return "constant_scale", "different_values"
+    by_effect = {
+        "a stage's own layer numbers": "constant_scale",
+        "weights in 4 bits": "different_weights",
+        "a stale token": "permuted_tokens",
+    }
+    return BUGS[name].kinds or (by_effect.get(name, "different_values"),)
+
+
 def rotary(parts):
     return parts.attention if parts.has_rope else None
 

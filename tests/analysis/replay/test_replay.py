@@ -12,7 +12,7 @@ from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
 from dumpd_client import DumpClientError
 from tests.support.architectures import RANDOM
-from tests.support.bugs import BUGS
+from tests.support.bugs import fitting_kinds
 from tests.support.captures import Report, during, in_steps, recorded
 from tests.support.deployments import Deployment
 from tests.support.models import Function, llama, mlp, prompt
@@ -65,7 +65,7 @@ def test_a_clean_capture_matches(bench, deployment):
 def test_a_bug_is_located_in_bfloat16(bench, trial):
     report = bench.judged(trial, bench.target(trial), "replay")
     assert (report.cause.module, report.other_causes) == (bench.culprit(trial), [])
-    assert report.cause.kind in (BUGS[trial.bug].kinds or [report.cause.kind])
+    assert report.cause.kind in fitting_kinds(trial.bug)
 
 
 def test_each_module_is_judged_on_its_own_error(tmp_path):

@@ -8,7 +8,7 @@ from torch import nn
 
 from dumpd.core.errors import DumpdError
 from tests.support.architectures import RANDOM
-from tests.support.bugs import BUGS, TOKEN
+from tests.support.bugs import TOKEN, fitting_kinds
 from tests.support.captures import compared, during, in_steps, recorded
 from tests.support.deployments import Deployment
 from tests.support.models import Function, llama, prompt
@@ -30,8 +30,14 @@ PLANTED += [
     if "router" in each.bug
 ]
 CLEAN = [(name, each) for name in RANDOM for each in clean_trials(RANDOM[name]) if each.target.dtype == "bfloat16"]
-PLACES = {"one token zeroed": [TOKEN], "a stale token": [TOKEN], "decode positions + 1": [46]}
-RANKS = {"one value head x 1.01": [1], "one rank's norm differs": [1], "swapped shards": [0, 1]}
+PLACES = {
+    "one token zeroed": [TOKEN],
+    "a stale token": [TOKEN],
+    "decode positions + 1": [46],
+    "zigzag reassembly": list(range(12, 48)),
+}
+IN_ATTENTION_SCORES = ("rope theta / 10", "rope theta x 1.1", "softmax scale x 1.15")
+ON_THE_SECOND_RANK = ("one value head x 1.01", "one rank's norm differs", "a stage's own layer numbers")
 
 torch.manual_seed(0)
 HIDDEN = torch.randn(64, 32)
@@ -52,8 +58,14 @@ def test_a_planted_bug_is_the_one_cause(benches, model, trial):
     report = bench.judged(trial, bench.target(trial))
     cause = report.cause
     assert (cause.module, report.other_causes, cause.downstream) == (bench.culprit(trial), [], report.failed - 1)
-    assert cause.kind in (BUGS[trial.bug].kinds or [cause.kind])
-    assert (cause.tokens, cause.ranks) == (PLACES.get(trial.bug, cause.tokens), RANKS.get(trial.bug, cause.ranks))
+    assert cause.kind in fitting_kinds(trial.bug)
+    assert cause.ranks == ([1] if trial.bug in ON_THE_SECOND_RANK else [0, 1] if trial.target.is_sharded else [0])
+    if trial.bug in IN_ATTENTION_SCORES:
+        assert 0 not in cause.tokens, "the first token attends only to itself, whatever its score"
+    elif trial.bug == "router logits rounded":
+        assert 0 < len(cause.tokens) < 48, "rounding changes the choice of only some tokens"
+    else:
+        assert cause.tokens == PLACES.get(trial.bug, [])
 
 
 @pytest.mark.parametrize(("model", "trial"), CLEAN, ids=named)
