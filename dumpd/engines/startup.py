@@ -17,6 +17,24 @@ def start_if_asked() -> None:
     if is_asked_for() and _is_first_time("waiting"):
         for package in BUILT_IN_ADAPTERS:
             when_imported(package, _prepare)
+        when_imported("uvicorn.config", lambda module: _announce_before(module.Config, "load"))
+        when_imported("socketserver", lambda module: _announce_before(module.BaseServer, "serve_forever"))
+
+
+def _announce_before(server: type, name: str) -> None:
+    """A front end has no model, and so no agent that could say that it hangs."""
+    import contextlib
+    import functools
+
+    @functools.wraps(original := getattr(server, name))
+    def announced(*args: object, **kwargs: object) -> object:
+        with contextlib.suppress(Exception):  # It would keep the server from starting.
+            from dumpd.agent.control.probes import front_ends
+
+            front_ends.announce()
+        return original(*args, **kwargs)
+
+    setattr(server, name, announced)
 
 
 def _patch(path: str) -> None:

@@ -1,5 +1,7 @@
 """transformers: continuous batching and `transformers serve`. The passes of `generate` are plain calls."""
 
+import threading
+import time
 from collections.abc import Mapping
 from contextvars import ContextVar
 from types import ModuleType
@@ -14,6 +16,8 @@ _BOOKKEEPING = frozenset(
     | {"max_seqlen_k", "max_seqlen_q"}
 )
 _NAMES_KEPT = 4096
+_IDLE_SECONDS = 2.0
+"""An idle loop looks for requests ten times a second."""
 
 _header: ContextVar[str | None] = ContextVar("dumpd_request_header", default=None)
 
@@ -28,6 +32,7 @@ class TransformersAdapter(Adapter):
     def __init__(self, package: str) -> None:
         super().__init__(package)
         self._names: dict[str, str] = {}
+        self._idled: tuple[threading.Thread, float] | None = None
 
     def install(self) -> None:
         self.after_import("transformers.generation.continuous_batching.continuous_api", self._prepare_batching)
@@ -40,9 +45,20 @@ class TransformersAdapter(Adapter):
         mesh = vars(model).get("_device_mesh") if model is not None else None
         return None if mesh is None else {"tp" if mesh.ndim == 1 else a: at for a, at in mesh_places(mesh).items()}
 
+    def is_idle(self) -> bool | None:
+        """Continuous batching waits on an event, which no stack tells from a hang."""
+        idled = self._idled
+        return (idled is not None and idled[0].is_alive() and time.monotonic() - idled[1] < _IDLE_SECONDS) or None
+
+    def _note_idle(self, processor: Any) -> Hook:
+        has_a_batch = yield None
+        is_idle = not (has_a_batch or processor.has_pending_requests())
+        self._idled = (threading.current_thread(), time.monotonic()) if is_idle else None
+
     def _prepare_batching(self, module: ModuleType) -> None:
         self.wrap(module.ContinuousBatchProcessor, "__init__", self._note_requests_have_names)
         self.wrap(module.ContinuousBatchProcessor, "_generation_step", self._generation_step)
+        self.wrap(module.ContinuousBatchProcessor, "prepare_next_batch", self._note_idle)
         for name in ("warmup", "_run_probe_and_infer_num_sectors"):
             if hasattr(module.ContinuousBatchingManager, name):
                 self.wrap(module.ContinuousBatchingManager, name, self._warm_up)

@@ -52,6 +52,17 @@ class Thread(_Part):
     call: BlockingCall | None = None
     role: Literal["idle", "working"] | None = None
     """Whether it is known to wait for a request. None for one that has no part in the model's work."""
+    has_ended: bool = False
+    """It ran steps in a loop, and is gone. Its frames are those of its last step."""
+
+
+class FrontEnd(_Part):
+    """A process on the rank's host that may take its requests over HTTP."""
+
+    pid: int
+    threads: list[Thread] = []
+    """Those that have a request in hand, and tasks likewise."""
+    is_silent: bool = False
 
 
 class Threads(_Part):
@@ -119,6 +130,7 @@ class RankActivity(_Part):
     world_size: int | None = None
     groups: list[GroupRecords] = []
     threads: list[Thread] = []
+    front_ends: list[FrontEnd] = []
     blind_spots: list[str] = []
     """Why some collectives leave no record, with the remedy."""
 

@@ -25,11 +25,13 @@ def test_one_request_among_others_is_captured_alone_and_matches_a_plain_pass(con
         server.wait_for_http(f"{url}/health")
         wait_until(lambda: controller.live_ranks(job) == 1)
         assert controller.job(job).ranks[0].step == 0, "warming up is no step"
+        assert controller.client.diagnose(job=job).jobs[0].findings == []
         expected = complete(url, model, prompt, 4)
         with other_users(url, model) as answers, controller.client.capture(job=job, request_id="probe"):
             assert complete(url, model, prompt, 4, "probe") == expected
             count = len(answers)
             wait_until(lambda: len(answers) > count)
+        assert controller.client.diagnose(job=job).jobs[0].findings == []
         capture, warnings = controller.finished(job), controller.job(job).warnings
 
     assert (capture.problems, warnings, tokens_of(capture)) == ([], [], prompt + expected[:-1])

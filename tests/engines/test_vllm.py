@@ -108,6 +108,11 @@ def test_one_request_among_others_is_captured_alone(served, tmp_path):
     assert len(tokens) == 9
 
 
+def test_an_idle_server_is_healthy(served):
+    complete(served.url, served.model, [1, 2, 3], 2)
+    assert served.controller.client.diagnose(job="vllm").jobs[0].findings == []
+
+
 def test_a_compiled_server_without_eager_says_what_to_set(served):
     controller = served.controller
     with controller.client.capture(job="vllm", eager=False):

@@ -7,6 +7,7 @@ from types import CodeType
 _NAME_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
 _JUMPS = {*dis.hasjrel, *dis.hasjabs}
 _END_OF_AN_AWAIT = "JUMP_BACKWARD_NO_INTERRUPT"
+_NEVER_GO_ON = ("JUMP_FORWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD", "RETURN_", "RAISE_VARARGS", "RERAISE")
 
 
 def line_at(code: CodeType, offset: int) -> int:
@@ -15,10 +16,33 @@ def line_at(code: CodeType, offset: int) -> int:
 
 def names_on_line(code: CodeType, offset: int, *, with_variables: bool = False) -> set[str]:
     """The attributes and globals that the line uses. A function that is not written in Python shows only there."""
+    return {str(each.argval) for each in _on_line(code, offset) if with_variables or each.opname in _NAME_LOADS}
+
+
+def keeps_a_result(code: CodeType, offset: int) -> bool:
+    """Whether the line assigns what a call or an iterator gives."""
+    names = [each.opname for each in _on_line(code, offset)]
+    is_given = any(name.startswith(("CALL", "FOR_ITER", "GET_ANEXT")) for name in names)
+    return is_given and any(name.startswith("STORE_") for name in names)
+
+
+def lines_leading_to(code: CodeType, offset: int, first_line: int = 0) -> list[int]:
+    """An offset in each earlier line that may have run on the way here. Another branch of an `if` has not."""
+    *earlier, here = (each for each in dis.get_instructions(code) if each.offset <= offset)
+    reaching, following = {here.offset}, here.offset
+    for each in reversed(earlier):
+        goes_on = following in reaching and not each.opname.startswith(_NEVER_GO_ON)
+        if goes_on or (each.opcode in _JUMPS and each.argval in reaching):
+            reaching.add(each.offset)
+        following = each.offset
+    by_line = {line: start for start, _, line in code.co_lines() if line and start in reaching}
+    return [start for line, start in by_line.items() if first_line <= line < line_at(code, offset)]
+
+
+def _on_line(code: CodeType, offset: int) -> list[dis.Instruction]:
     line = line_at(code, offset)
     offsets = {each for start, end, number in code.co_lines() if number == line for each in range(start, end)}
-    instructions = (each for each in dis.get_instructions(code) if each.offset in offsets)
-    return {str(each.argval) for each in instructions if with_variables or each.opname in _NAME_LOADS}
+    return [each for each in dis.get_instructions(code) if each.offset in offsets]
 
 
 def is_entering_a_block(code: CodeType, offset: int) -> bool:
@@ -26,14 +50,14 @@ def is_entering_a_block(code: CodeType, offset: int) -> bool:
     return any(each.offset == offset and each.opname.endswith("_WITH") for each in dis.get_instructions(code))
 
 
-def loops_around(code: CodeType, offset: int) -> set[int]:
-    """The offset at which each begins. They are found by lines, since a `while` has its condition twice."""
-    instructions, line, found = list(dis.get_instructions(code)), line_at(code, offset), set()
+def loops_around(code: CodeType, offset: int) -> dict[int, int]:
+    """Each one's first line, by the offset at which it begins. A `while` has its condition twice, so lines tell."""
+    instructions, line, found = list(dis.get_instructions(code)), line_at(code, offset), {}
     for each in instructions:
         if each.opname in ("PUSH_EXC_INFO", "CLEANUP_THROW") and sys.version_info >= (3, 12):
             break  # Handlers lie at the function's end, and jump back without being loops.
         if each.opcode in _JUMPS and each.argval <= each.offset and each.opname != _END_OF_AN_AWAIT:
             lines = [at for start, end, at in code.co_lines() if at and start <= each.offset and end > each.argval]
             if lines and min(lines) <= line <= max(lines):
-                found.add(each.argval)
+                found[each.argval] = min(lines)
     return found

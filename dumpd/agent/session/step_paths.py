@@ -23,6 +23,13 @@ def path_of(innermost: FrameType | None) -> Path:
     return path[::-1]
 
 
+def thread_stacks() -> dict[int, Path]:
+    """Of all threads but this one, whose frame would refer to the others in a cycle."""
+    frames = sys._current_frames()
+    del frames[threading.get_ident()]
+    return {ident: path_of(frame) for ident, frame in frames.items()}
+
+
 def kind_of(thread: threading.Thread) -> object:
     """The same for the workers of one pool, and for a server's threads that each take one request."""
     return type(thread), getattr(getattr(thread, "_target", None), "__code__", None), _unnumbered(thread.name)

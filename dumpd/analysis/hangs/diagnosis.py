@@ -1,10 +1,11 @@
 """One job's diagnosis, from one or more rounds of looks at its ranks."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dumpd.analysis.hangs.blame import find_hangs, in_words
 from dumpd.analysis.hangs.findings import Fault, Kind, World, ranks_in_words, sentence, whereabouts
+from dumpd.analysis.hangs.front_ends import find_stuck_front_ends
 from dumpd.analysis.hangs.liveness import find_lifeless
 from dumpd.analysis.hangs.mismatches import find_mismatches
 from dumpd.analysis.hangs.stalls import find_stall
@@ -75,8 +76,22 @@ def diagnose(rounds: Sequence[Sequence[Witness]], limits: Limits) -> Diagnosis:
         found += faults
         notes += (f"Replica {', '.join(replicas)}: {remark}" if len(parties) > 1 else remark for remark in remarks)
         is_settled &= is_party_settled
+    if all(place in ("past", "straggler") for place, _ in found):  # Any other finding explains a waiting request.
+        for ranks in _by_host(rounds):
+            stuck, is_host_settled = find_stuck_front_ends(ranks, limits.stuck_after)
+            found += [("unknown", Finding("unknown", replica, [], evidence)) for replica, evidence in stuck.items()]
+            is_settled &= is_host_settled
     found.sort(key=lambda pair: _GRAVEST_FIRST.index(pair[0]))
     return Diagnosis([finding for _, finding in found], notes, is_settled)
+
+
+def _by_host(rounds: Sequence[Sequence[Witness]]) -> Iterable[dict[tuple[str, int], list[RankActivity]]]:
+    """For each host, all looks at each of its ranks. One front end may serve several replicas."""
+    hosts: dict[str | None, dict[tuple[str, int], list[RankActivity]]] = {}
+    for each in (each for witnesses in rounds for each in witnesses):
+        if each.look is not None:
+            hosts.setdefault(each.host, {}).setdefault((each.replica, each.rank), []).append(each.look)
+    return hosts.values()
 
 
 def _parties(witnesses: Sequence[Witness]) -> list[list[str]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from dumpd.core.wording import numbered
-from dumpd.protocol.topics import FlightRecord, GroupRecords, RankActivity
+from dumpd.protocol.topics import FlightRecord, GroupRecords, RankActivity, Thread
 
 World = dict[int, RankActivity]
 """One look at each rank that answered, by its rank in the default process group."""
@@ -81,7 +81,12 @@ def whereabouts(look: RankActivity, thread_id: int | None = None, depth: int = _
         thread_id = max(entries, key=lambda entry: entry.issued_at).thread if entries else None
     thread = next((each for each in look.threads if each.id == thread_id), look.threads[0] if look.threads else None)
     place = f"inside step {look.step}" if look.in_model else f"outside the model, after step {look.step}"
-    frames = [frame for frame in (thread.frames[::-1] if thread else []) if not _MACHINERY.search(frame.file)]
+    if thread is not None and thread.has_ended:
+        return f"without the loop that ran step {look.step}, which has ended. That was in {calls_of(thread, depth)}"
+    return f"{place}, in {calls}" if thread and (calls := calls_of(thread, depth)) else place
+
+
+def calls_of(thread: Thread, depth: int) -> str:
+    frames = [frame for frame in thread.frames[::-1] if not _MACHINERY.search(frame.file)]
     shown = [*frames[:1], *(frame for frame in frames[1:] if not _STANDARD_LIBRARY.search(frame.file))][:depth]
-    calls = " < ".join(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" for frame in shown)
-    return f"{place}, in {calls}" if calls else place
+    return " < ".join(f"{frame.function} ({frame.file.rpartition('/')[2]}:{frame.line})" for frame in shown)

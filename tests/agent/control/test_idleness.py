@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from dumpd.engines.sglang import SglangAdapter
-from tests.support.models import mlp
+from tests.support.models import llama, mlp
 from tests.support.processes import wait_until
 
 
@@ -138,6 +138,130 @@ def test_a_thread_that_is_stuck_between_a_request_and_the_model_is_named(server,
     assert (found.verdict, wait.__name__ in found.evidence) == ("unknown", True)
 
 
+def take(server):
+    return server.requests.get()
+
+
+def on_a_second_queue(server):
+    while server.requests.get():
+        server.replies.get()
+        server.model()
+
+
+def on_a_second_queue_in_a_handler(server):
+    def handle():
+        server.replies.get()
+        server.model()
+
+    while server.requests.get():
+        handle()
+
+
+def on_a_second_queue_behind_helpers(server):
+    def handle(request):
+        return server.replies.get() and request
+
+    while True:
+        if not (request := (lambda: take(server))()):
+            return
+        handle(request)
+        server.model()
+
+
+def on_a_second_queue_for_each_token(server):
+    while server.requests.get():
+        for _ in range(2):
+            if not server.replies.get():
+                return
+            server.model()
+
+
+def on_a_second_queue_in_a_task(server):
+    async def engine(requests, replies):
+        while await requests.get():
+            await replies.get()
+            server.model()
+
+    async def main():
+        requests, replies = asyncio.Queue(), asyncio.Queue()
+        for each in (requests, requests, replies):
+            each.put_nowait(True)
+        task = asyncio.create_task(engine(requests, replies))
+        await asyncio.wrap_future(server.future)
+        task.cancel()
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    "serve",
+    [
+        on_a_second_queue,
+        on_a_second_queue_in_a_handler,
+        on_a_second_queue_behind_helpers,
+        on_a_second_queue_for_each_token,
+        on_a_second_queue_in_a_task,
+    ],
+)
+def test_a_second_queue_between_a_request_and_the_model_is_no_idle_wait(server, serve):
+    for each in (server.requests, server.requests, server.replies):
+        each.put(True)
+    server.start(serve)
+    found = server.diagnosis()
+    assert (found.verdict, "(test_idleness.py" in found.evidence) == ("unknown", True)
+
+
+def in_a_pool(server):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(from_a_queue, server)
+        server.ended.wait()
+
+
+def in_a_task(server):
+    async def engine():
+        while await asyncio.sleep(0, server.requests.get()):
+            server.model()
+
+    async def main():
+        await asyncio.gather(engine(), asyncio.wrap_future(server.future), return_exceptions=True)
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("run", [lambda server: from_a_queue(server), in_a_pool, in_a_task])
+def test_a_serving_loop_that_has_ended_is_named(server, run):
+    server.requests.put(True)
+    server.requests.put(False)
+    server.start(run)
+    found = wait_until(lambda: server.diagnosis().findings)[0]
+    assert (found.verdict, "which has ended. That was in model (test_idleness.py" in found.evidence) == (
+        "unknown",
+        True,
+    )
+
+
+def test_a_thread_that_was_made_for_one_request_may_end(server):
+    def decode(server):
+        for _ in range(2):
+            server.model()
+
+    server.start(decode)
+    server.threads[0].join()
+    assert server.diagnosis().findings == []
+
+
+def with_a_clock_and_two_ways_to_wait(server):
+    while True:
+        began = time.monotonic()
+        if server.ended.is_set():  # noqa: SIM108, since each branch needs a line of its own.
+            request = server.requests.get(timeout=began)
+        else:
+            request = server.requests.get()
+        if not request:
+            return
+        server.model()
+
+
 def from_a_queue(server):
     while server.requests.get():
         server.model()
@@ -183,6 +307,7 @@ def without_a_pause(server):
         from_a_pipe,
         from_a_socket,
         after_a_warm_up,
+        with_a_clock_and_two_ways_to_wait,
         in_an_event_loop_after_a_warm_up,
         without_a_pause,
     ],
@@ -216,6 +341,22 @@ def test_sglangs_scheduler_is_idle_only_while_it_says_so(monkeypatch):
     scheduler().maybe_sleep_on_idle()
     assert adapter.is_idle()
     wait_until(lambda: adapter.is_idle() is False)
+
+
+def test_transformers_continuous_batching_is_healthy_while_idle_and_not_once_it_has_stopped(controller):
+    from transformers import ContinuousBatchingConfig, GenerationConfig
+
+    job = controller.attach(model := llama("transformers"))
+    batching = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=8)
+    manager = model.init_continuous_batching(GenerationConfig(eos_token_id=-1), continuous_batching_config=batching)
+    manager.start()
+    try:
+        manager.add_request([1, 2], max_new_tokens=2)
+        manager.get_result(timeout=120)
+        assert controller.client.diagnose(job=job, stuck_after=2).jobs[0].findings == []
+    finally:
+        manager.stop(block=True)
+    assert "which has ended" in controller.client.diagnose(job=job, stuck_after=0.5).jobs[0].evidence
 
 
 def test_a_pool_is_healthy_until_one_of_its_workers_is_stuck(server):

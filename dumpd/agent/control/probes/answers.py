@@ -9,7 +9,7 @@ from torch import nn
 
 from dumpd.agent.control.orders import Orders
 from dumpd.agent.control.probes.flight_recorder import read_groups
-from dumpd.agent.control.probes.stacks import read_threads, read_threads_with_roles
+from dumpd.agent.control.probes.stacks import read_front_ends, read_threads, read_threads_with_roles
 from dumpd.agent.runtime import adapters, torch_distributed
 from dumpd.agent.runtime.link import Link
 from dumpd.agent.runtime.sites import check_model
@@ -113,6 +113,7 @@ class Answers:
             world_size=world_size,
             groups=groups,
             threads=threads,
+            front_ends=read_front_ends(threads),
             blind_spots=blind_spots,
         )
 

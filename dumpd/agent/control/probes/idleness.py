@@ -1,43 +1,51 @@
 """Tells a thread that waits for its next request from one that has work in hand.
 
 A server's loop first receives and then runs the model. So a receive is idle if it comes before the call that led to
-the last step, in the function that holds both. One that comes after that call still belongs to the step.
+the last step, in the function that holds both, and if nothing earlier in the loop has brought a request already.
 """
 
+import inspect
+import itertools
 import re
-import sys
 import threading
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any, Literal
 
-from dumpd.agent.runtime.bytecode import is_entering_a_block, line_at, loops_around, names_on_line
-from dumpd.agent.session.step_paths import Path, StepPaths, kind_of, path_of
+from dumpd.agent.control.probes.event_loops import EVENT_LOOP, awaiting, in_words, is_listening
+from dumpd.agent.runtime.bytecode import (
+    is_entering_a_block,
+    keeps_a_result,
+    line_at,
+    lines_leading_to,
+    loops_around,
+    names_on_line,
+)
+from dumpd.agent.session.step_paths import Path, StepPaths, kind_of, thread_stacks
 
 Role = Literal["idle", "working"]
 
-_LISTENING = re.compile(
-    r"/(socketserver\.py:serve_forever|asyncio/base_events\.py:_run_once) \S+/selectors\.py:select$"
-)
-_IN_A_NATIVE_LOOP = re.compile(r"/(asyncio/runners|uvloop/__init__)\.py:run$")
 _RECEIVING_FUNCTION = re.compile(
     r"/queues?\.py:get\b|/multiprocessing/connection\.py:(recv|poll|wait)|/ssl\.py:recv|:dequeue\b"
     r"|/concurrent/futures/thread\.py:_worker$|:serve_forever$"
 )
 _AWAITING_A_REPLY = re.compile(r"/(http/client\.py:getresponse|subprocess\.py:)|/(httpcore|urllib3)/")
-_EVENT_LOOP = re.compile(r"/asyncio/(runners|base_events)\.py:run|/uvloop/__init__\.py:run")
 _NATIVE_RECEIVE = re.compile(r"recv\w*|select|poll|zmq_poll|readline|stdin|input")
 _QUEUE = re.compile(r"q|\w*queue|inbox|requests|jobs", re.IGNORECASE)
 _HOLDING_CALLS = {"synchronize", "_cuda_synchronize", "cpu", "item", "tolist", "acquire"}
 _DEVICE_CALLS = (_HOLDING_CALLS - {"acquire"}) | {"copy_", "to", "cuda"}
 _LIBRARY = re.compile(r"/python3\.\d+/|/(site|dist)-packages/")
+_MACHINERY = re.compile(r"/python3\.\d+/(?!(site|dist)-packages/)|/torch/|/dumpd/agent/")
+_FOR_ONE_REQUEST = re.compile(
+    r"/socketserver\.py:finish_request|/(anyio|uvicorn/protocols|starlette|aiohttp|tornado|grpc)/"
+)
+_TAKING = re.compile(r"_?(get|recv|receive|dequeue|take|fetch|pop|wait|next|read)(_\w+)?")
+_BRINGING_NOTHING = {"range", "count", "time", "monotonic", "perf_counter", "now", "len", "min", "max", "list", "dict"}
 
 
 def read_roles(paths: StepPaths, engine_is_idle: bool | None) -> dict[int, Role]:
     """By thread: those that run steps, and any other that waits for a device or a lock."""
-    frames = sys._current_frames()
-    del frames[threading.get_ident()]  # Its own frame would refer to the others in a cycle.
-    stacks = {ident: path_of(frame) for ident, frame in frames.items()}
-    del frames
+    stacks = thread_stacks()
     roles: dict[int, Role] = {ident: "working" for ident, stack in stacks.items() if _is_held_up(stack)}
     for ident, step in _serving_threads(paths).items():
         if ident in stacks:
@@ -49,10 +57,36 @@ def read_roles(paths: StepPaths, engine_is_idle: bool | None) -> dict[int, Role]
 def unfinished_tasks(paths: StepPaths) -> Iterator[tuple[Any, Path]]:
     """asyncio's tasks that have run a step and still wait for something on their way back, each with its stack."""
     for reference, step in paths.by_task.items():
-        if (task := reference()) is not None and (stack := _awaiting(task.get_coro())):
+        if (task := reference()) is not None and (stack := awaiting(task.get_coro())):
             start = next((at for at, (code, _) in enumerate(step) if code is stack[0][0]), None)
-            if start is not None and not (_has_come_round(stack, step[start:]) or _receives(stack)):
+            if start is not None and (
+                _has_taken_work(stack, step[start:]) or not (_has_come_round(stack, step[start:]) or _receives(stack))
+            ):
                 yield task, stack
+
+
+def ended_loop(paths: StepPaths) -> Path | None:
+    """The way to the last step, if the loop that ran it is gone. A thread or a task for one request may end."""
+    if not (by_kind := paths.by_kind):
+        return None
+    kind, step = next(reversed(by_kind.items()))
+    own = itertools.takewhile(lambda each: each[0].co_name != "generate", step)
+    loops = [code for code, offset in own if not _MACHINERY.search(code.co_filename) and _serves(code, offset)]
+    if not loops or _FOR_ONE_REQUEST.search(in_words(step)):
+        return None
+    if any(code.co_flags & inspect.CO_COROUTINE for code in loops):
+        tasks = [reference() for reference, path in paths.by_task.items() if path is step]
+        return step if any(task is None or task.done() for task in tasks) else None
+    if kind == kind_of(threading.main_thread()):  # It may only have warmed the model up, and its stack tells the rest.
+        return None
+    stacks = thread_stacks()
+    alike = (stacks.get(thread.ident or 0, []) for thread in threading.enumerate() if kind_of(thread) == kind)
+    return None if any(code in loops for stack in alike for code, _ in stack) else step
+
+
+def _serves(code: CodeType, offset: int) -> bool:
+    """Whether it stands in a loop that may go on for ever, as one over a `range` of tokens does not."""
+    return any("range" not in names_on_line(code, start) for start in loops_around(code, offset))
 
 
 def _serving_threads(paths: StepPaths) -> dict[int, Path | None]:
@@ -65,35 +99,71 @@ def _serving_threads(paths: StepPaths) -> dict[int, Path | None]:
 
 
 def _awaits_a_request(stack: Path, step: Path | None) -> bool:
-    calls = _in_words(stack)
+    calls = in_words(stack)
     if step is not None and _runs_a_loop_for_the_step(stack, step):
         return False
-    if _LISTENING.search(calls) or _IN_A_NATIVE_LOOP.search(calls) or names_on_line(*stack[-1]) & {"accept", "_accept"}:
+    if is_listening(stack) or names_on_line(*stack[-1]) & {"accept", "_accept"}:
         return True
     # A trainer's next batch is due at once, and so is another service's answer to the thread that runs steps.
     if "/torch/utils/data/" in calls or (step is not None and _AWAITING_A_REPLY.search(calls)):
         return False
+    if _has_taken_work(stack, step):
+        return False
     return _receives(stack) if step is None else _has_come_round(stack, step) and _receives(stack[_fork(stack, step) :])
+
+
+def _has_taken_work(stack: Path, step: Path | None) -> bool:
+    """Whether it has been given a request since its loop began again, so that this wait is for something else."""
+    fork = -1 if step is None else _fork(stack, step)
+    inside = (at for at in range(max(fork, 0) + 1, len(stack)) if _RECEIVING_FUNCTION.search(in_words([stack[at]])))
+    own = [at for at in range(next(inside, len(stack))) if not _MACHINERY.search(stack[at][0].co_filename)]
+    if not (loops := {at: found.values() for at in own if (found := loops_around(*stack[at]))}):
+        return fork in own  # It was called for one request.
+    serving = max((at for at in loops if at <= fork), default=len(stack))
+    for at in (at for at in own if at >= min(loops)):
+        code, offset = stack[at]
+        if at < serving and _LIBRARY.search(code.co_filename):
+            continue
+        if any(_takes(code, line) for line in lines_leading_to(code, offset, min(loops.get(at, [0])))):
+            return True
+        since = lines_leading_to(code, offset, max(loops.get(at, [0]))) if serving <= at <= fork else ()
+        if any(_may_take(code, line) for line in since):
+            return True
+    return False
+
+
+def _takes(code: CodeType, offset: int) -> bool:
+    return _line_receives(code, offset) or ("get" in names_on_line(code, offset) and keeps_a_result(code, offset))
+
+
+def _may_take(code: CodeType, offset: int) -> bool:
+    """In the serving loop itself, any call may be the one that brings a request."""
+    names = names_on_line(code, offset)
+    return any(map(_TAKING.fullmatch, names)) or (keeps_a_result(code, offset) and not names & _BRINGING_NOTHING)
 
 
 def _runs_a_loop_for_the_step(stack: Path, step: Path) -> bool:
     """As in `asyncio.run(send(model(x)))`, inside the serving loop. After a warm-up, an event loop is the server."""
     at = _fork(stack, step)
-    if _EVENT_LOOP.search(_in_words(stack[: at + 1])) or not _EVENT_LOOP.search(_in_words(stack[at + 1 :])):
+    if EVENT_LOOP.search(in_words(stack[: at + 1])) or not EVENT_LOOP.search(in_words(stack[at + 1 :])):
         return False
     (code, now), (same_code, then) = stack[at], step[at]
     if code is not same_code or now < then:
         return False
     outer = (each for each in stack[:at] if not _LIBRARY.search(each[0].co_filename))
-    return bool(loops_around(code, now) & loops_around(code, then)) or any(loops_around(*each) for each in outer)
+    return bool(loops_around(code, now).keys() & loops_around(code, then).keys()) or any(
+        loops_around(*each) for each in outer
+    )
 
 
 def _receives(stack: Path) -> bool:
-    if _RECEIVING_FUNCTION.search(_in_words(stack[1:] or stack)):
-        return True
-    if (names := names_on_line(*stack[-1])) & _DEVICE_CALLS:  # As in `batch.input.cpu()`.
+    return _RECEIVING_FUNCTION.search(in_words(stack[1:] or stack)) is not None or _line_receives(*stack[-1])
+
+
+def _line_receives(code: CodeType, offset: int) -> bool:
+    if (names := names_on_line(code, offset)) & _DEVICE_CALLS:  # As in `batch.input.cpu()`.
         return False
-    is_a_queues = "get" in names and any(map(_QUEUE.fullmatch, names_on_line(*stack[-1], with_variables=True)))
+    is_a_queues = "get" in names and any(map(_QUEUE.fullmatch, names_on_line(code, offset, with_variables=True)))
     return is_a_queues or any(map(_NATIVE_RECEIVE.fullmatch, names))
 
 
@@ -112,7 +182,9 @@ def _has_come_round(stack: Path, step: Path) -> bool:
         return True
     # After a warm-up it goes on into a loop of its own. The loops inside a library's receive are no such thing.
     inner = (each for each in stack[at + 1 :] if not _LIBRARY.search(each[0].co_filename))
-    return bool(loops_around(code, now) - loops_around(code, then)) or any(loops_around(*each) for each in inner)
+    return bool(loops_around(code, now).keys() - loops_around(code, then).keys()) or any(
+        loops_around(*each) for each in inner
+    )
 
 
 def _is_held_up(stack: Path) -> bool:
@@ -120,15 +192,3 @@ def _is_held_up(stack: Path) -> bool:
     if stack[-1][0].co_filename == threading.__file__ or _receives(stack):
         return False
     return bool(names_on_line(*stack[-1]) & _HOLDING_CALLS) or is_entering_a_block(*stack[-1])
-
-
-def _awaiting(coroutine: Any) -> Path:
-    stack = []
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        stack.append((frame.f_code, frame.f_lasti))
-        coroutine = coroutine.cr_await
-    return stack
-
-
-def _in_words(stack: Path) -> str:
-    return " ".join(f"{code.co_filename.replace(' ', '_')}:{code.co_name}" for code, _ in stack)

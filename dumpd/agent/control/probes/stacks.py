@@ -4,12 +4,13 @@ import sys
 import threading
 from types import FrameType
 
-from dumpd.agent.control.probes.idleness import read_roles, unfinished_tasks
+from dumpd.agent.control.probes import front_ends
+from dumpd.agent.control.probes.idleness import ended_loop, read_roles, unfinished_tasks
 from dumpd.agent.runtime import torch_distributed
 from dumpd.agent.runtime.bytecode import line_at, names_on_line
 from dumpd.agent.runtime.plain_data import plain_text
 from dumpd.agent.session.step_paths import Path, StepPaths, path_of
-from dumpd.protocol.topics import BlockingCall, StackFrame, Thread
+from dumpd.protocol.topics import BlockingCall, FrontEnd, StackFrame, Thread
 
 _MAX_FRAMES = 256
 _OTHER_WAITS = ("store", "fut")
@@ -33,14 +34,23 @@ def read_threads() -> list[Thread]:
 
 
 def read_threads_with_roles(paths: StepPaths, engine_is_idle: bool | None) -> list[Thread]:
-    """A task that still has a step's work in hand is listed as a thread."""
+    """A task that still has a step's work in hand is listed as a thread, and so is a serving loop that has ended."""
     roles = read_roles(paths, engine_is_idle)
     threads = [thread.model_copy(update={"role": roles.get(thread.id)}) for thread in read_threads()]
     tasks = (
         Thread(id=id(task), name=plain_text(task.get_name()), frames=_frames(stack), role="working")
         for task, stack in unfinished_tasks(paths)
     )
+    if (step := ended_loop(paths)) is not None:
+        threads.append(Thread(id=0, name="", frames=_frames(step), role="working", has_ended=True))
     return [*threads, *tasks]
+
+
+def read_front_ends(judged: list[Thread]) -> list[FrontEnd]:
+    """This process is one too, with those of its threads that have no role yet."""
+    own, known = FrontEnd.model_validate(front_ends.describe_own()), {each.id for each in judged if each.role}
+    own = own.model_copy(update={"threads": [thread for thread in own.threads if thread.id not in known]})
+    return [own, *map(FrontEnd.model_validate, front_ends.ask_others())]
 
 
 def _frames(path: Path) -> list[StackFrame]:
