@@ -26,6 +26,15 @@ def keeps_a_result(code: CodeType, offset: int) -> bool:
     return is_given and any(name.startswith("STORE_") for name in names)
 
 
+def is_result_used_from(code: CodeType, offset: int, later: int) -> bool:
+    """Whether the later line, or one after it, reads a variable that this line assigns."""
+    assigned = {each.argval for each in _on_line(code, offset) if each.opname.startswith("STORE_")}
+    start = _on_line(code, later)[0].offset
+    loads = (each.argval for each in dis.get_instructions(code) if each.offset >= start and "LOAD_" in each.opname)
+    # Python 3.13 loads two variables at once.
+    return any(name in assigned for each in loads for name in (each if type(each) is tuple else [each]))
+
+
 def lines_leading_to(code: CodeType, offset: int, first_line: int = 0) -> list[int]:
     """An offset in each earlier line that may have run on the way here. Another branch of an `if` has not."""
     *earlier, here = (each for each in dis.get_instructions(code) if each.offset <= offset)

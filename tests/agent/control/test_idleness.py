@@ -262,6 +262,17 @@ def with_a_clock_and_two_ways_to_wait(server):
         server.model()
 
 
+def after_chores(server):
+    """As vLLM's workers do."""
+    chores = iter([0.0])
+    while True:
+        while (pause := next(chores, None)) is not None:
+            time.sleep(pause)
+        if not server.requests.get():
+            return
+        server.model()
+
+
 def from_a_queue(server):
     while server.requests.get():
         server.model()
@@ -307,6 +318,7 @@ def without_a_pause(server):
         from_a_pipe,
         from_a_socket,
         after_a_warm_up,
+        after_chores,
         with_a_clock_and_two_ways_to_wait,
         in_an_event_loop_after_a_warm_up,
         without_a_pause,

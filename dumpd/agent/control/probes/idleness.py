@@ -15,6 +15,7 @@ from typing import Any, Literal
 from dumpd.agent.control.probes.event_loops import EVENT_LOOP, awaiting, in_words, is_listening
 from dumpd.agent.runtime.bytecode import (
     is_entering_a_block,
+    is_result_used_from,
     keeps_a_result,
     line_at,
     lines_leading_to,
@@ -127,9 +128,15 @@ def _has_taken_work(stack: Path, step: Path | None) -> bool:
         if any(_takes(code, line) for line in lines_leading_to(code, offset, min(loops.get(at, [0])))):
             return True
         since = lines_leading_to(code, offset, max(loops.get(at, [0]))) if serving <= at <= fork else ()
-        if any(_may_take(code, line) for line in since):
+        if any(_may_take(code, line) and not _is_over(code, line, offset) for line in since):
             return True
     return False
+
+
+def _is_over(code: CodeType, earlier: int, now: int) -> bool:
+    """Whether that line is of an inner loop that has left nothing in hand, as one that polls for chores."""
+    has_left = bool(loops_around(code, earlier).keys() - loops_around(code, now).keys())
+    return has_left and not is_result_used_from(code, earlier, now)
 
 
 def _takes(code: CodeType, offset: int) -> bool:
