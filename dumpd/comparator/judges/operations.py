@@ -109,7 +109,7 @@ def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | Non
     """Where the baseline's elements are a linear combination of its sources' elements, as a residual stream's are."""
     assert value.tensor is not None
     sample, count = value.tensor.figures.sample, _count(value)
-    alike = {each.tensor: each for each in sources if each.tensor and _count(each) == count}
+    alike = {each.tensor: each for each in sources if each.tensor and math.prod(each.tensor.shape) == count}
     tensors = [each for each in alike if each.figures.sample.size == sample.size][-_MAX_TERMS:]
     if (length := sample.size // 2) < _MIN_SAMPLE or not tensors:
         return None

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from dumpd.comparator.align.layouts.plans import shape_of
 from dumpd.comparator.measure.metrics import Measure, measure
 from dumpd.comparator.measure.scale_bias import ScaleBias, scale_biases
-from dumpd.comparator.measure.trials import Trial, severity
+from dumpd.comparator.measure.trials import Trial, worst_of
 from dumpd.core.errors import DumpdError, UnreadableError
 from dumpd.store.readers.interface import Stored
 
@@ -79,7 +79,7 @@ class MeasureJob:
         for trial, found in zip(self.trials, outcome.measures, strict=True):
             trial.measure = found
         if outcome.biases:
-            max(self.trials, key=lambda each: severity(each.measure)).known_biases = outcome.biases
+            self.trials[worst_of(outcome.measures)].known_biases = outcome.biases
 
     def _measured(self) -> JobResult:
         measures = []
@@ -87,7 +87,7 @@ class MeasureJob:
             arrays = None  # Memory holds one pair at a time.
             arrays = trial.raw_arrays()
             measures.append(measure(*arrays, trial.tokens.numbers if trial.tokens else None))
-        worst = max(range(len(measures)), key=lambda at: severity(measures[at]))
+        worst = worst_of(measures)
         if not (self.bias_range and self.bias_range[0] < measures[worst].rel_l2 < self.bias_range[1]):
             return JobResult(measures, None)
         if arrays is None or worst < len(measures) - 1:

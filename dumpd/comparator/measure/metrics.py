@@ -95,7 +95,7 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
     result = Measure(exact=is_exact(baseline) and is_exact(target))
     if not target.size:
         return result
-    last = max((dim for dim, size in enumerate(target.shape) if size > 1), default=None)
+    last = _last_dim(target.shape)
     width = 1 if last is None else target.shape[last]
     with np.errstate(all="ignore"):
         sides = _as_rows(baseline, target, width)
@@ -192,10 +192,11 @@ def _set_unit_figures(result: Measure, units: _Errors, others: list[_Errors]) ->
         counted, result.rows = slice(None), len(errors)
     result.own_errors = result.errors
     if result.worst_error:
-        own = (np.sqrt(each.gaps / (each.sizes + 1e-300)) for each in (units, *others))
-        result.own_errors = functools.reduce(np.maximum, own, result.errors).astype(np.float32)
-    result.sizes = np.zeros(len(errors), np.float32)
-    result.sizes[counted] = np.maximum(np.sqrt(scales[counted]), 1e-37)
+        own = functools.reduce(np.maximum, [each.gaps / (each.sizes + 1e-300) for each in (units, *others)])
+        result.own_errors = np.maximum(np.sqrt(own).astype(np.float32), result.errors)
+    result.sizes = np.maximum(np.sqrt(scales), 1e-37).astype(np.float32)
+    if not isinstance(counted, slice):
+        result.sizes[~counted] = 0
 
 
 def _sample_of(baseline: Array, target: Array) -> Array:
@@ -209,6 +210,12 @@ def _sample_places(size: int) -> Array:
     if size <= _SAMPLE_SIZE:
         return np.arange(size)
     return np.sort(np.arange(_SAMPLE_SIZE) * (math.sqrt(5) - 1) / 2 % 1 * size).astype(np.int64)
+
+
+@functools.lru_cache(maxsize=256)
+def _last_dim(shape: tuple[int, ...]) -> int | None:
+    """The last dimension that has more than one element."""
+    return max((dim for dim, size in enumerate(shape) if size > 1), default=None)
 
 
 def _as_rows(baseline: Array, target: Array, width: int) -> tuple[Array, Array]:

@@ -115,7 +115,7 @@ class PairMeasurer:
             finally:
                 del self._running[key]
         if found.is_near:
-            lengths = [each.kept for layout in found.layouts.values() for each in layout.padding]
+            lengths = [each.kept for each in found.alignment.baseline.padding + found.alignment.target.padding]
             for fact in (_layout_key(pair, found), *lengths):
                 self._proven[fact] = min(number, self._proven.get(fact, number))
         return found
@@ -198,4 +198,5 @@ def _verify(pair: Pair) -> None:
 
 
 def _bytes_of(bundle: Bundle) -> Hashable:
+    """A key that is equal for two bundles that are stored as the same bytes, and that have the same dims."""
     return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]

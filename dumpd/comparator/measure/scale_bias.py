@@ -109,20 +109,21 @@ def _terms(baseline: Array, target: Array) -> Array:
 
 def _stretch(sums: _ScaleSums, scales: Array) -> ScaleBias:
     """Finds the run of columns whose scale stands out most. `scales` has one for each column."""
-    best = ScaleBias()
+    suspects = []
     for size in (size for size in _STRETCHES if len(scales) % size == 0 and 1 < len(scales) // size <= _MAX_STRETCHES):
         groups = scales.reshape(-1, size)
         medians = _medians(groups)
         usual = median(medians) if len(medians) > 2 else min(medians.tolist(), key=abs)
         deviations = _medians(np.abs(groups - medians[:, None]))
-        over_columns = _finite(np.abs(medians - usual) / np.maximum(deviations, median(deviations) / 2))
-        at = int(over_columns.argmax())
-        if (significance := over_columns.item(at) * size**0.5 / _MEDIAN_ERROR) <= best.significance:
-            continue
-        columns = slice(at * size, (at + 1) * size)
-        over_rows = _mean_and_significance(sums.row_scales_within(columns) - usual)[1]
-        if (significance := min(significance, over_rows)) > best.significance:
-            best = ScaleBias(medians.item(at) - usual, significance, (columns.start, columns.stop))
+        ratios = _finite(np.abs(medians - usual) / np.maximum(deviations, median(deviations) / 2))
+        over_columns = ratios.item(at := int(ratios.argmax())) * size**0.5 / _MEDIAN_ERROR
+        suspects.append((over_columns, (at * size, (at + 1) * size), medians.item(at), usual))
+    best = ScaleBias()
+    for over_columns, columns, scale, usual in sorted(suspects, key=lambda each: -each[0]):
+        if over_columns > best.significance:
+            over_rows = _mean_and_significance(sums.row_scales_within(slice(*columns)) - usual)[1]
+            if (significance := min(over_columns, over_rows)) > best.significance:
+                best = ScaleBias(scale - usual, significance, columns)
     return best
 
 

@@ -1,5 +1,6 @@
 """Decides which pairs of a round are compared, and which of those are differences in set-up with nothing to measure."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 
@@ -35,7 +36,7 @@ class Selection:
         self._round = round
         self._filter = options.filter
         self._formats = formats
-        self._paired_calls = {_call_of(pair.target) for pair in pairs if pair.baseline and pair.target}
+        self._pairs = pairs
         self.compared: list[Pair] = []
         self.setup: set[Pair] = set()
         """The compared pairs that are None or an opaque object in one run, or a setting that only one run passes."""
@@ -60,10 +61,14 @@ class Selection:
             return pair.selected
         return any(found_in(self._filter, text) for each in pair.bundles for text in _spellings(each, self._filter))
 
+    @functools.cached_property
+    def _paired_calls(self) -> set[tuple[str, int]]:
+        return {_call_of(pair.target) for pair in self._pairs if pair.baseline and pair.target}
+
     def _sort(self, pair: Pair) -> None:
         entry, is_one_sided = pair.entry, len(pair.bundles) == 1
-        role = next(filter(None, (bundle.entry.role for bundle in pair.bundles)), None)
-        if any(bundle.entry.is_placeholder for bundle in pair.bundles):
+        role = entry.role or pair.bundles[-1].entry.role
+        if entry.is_placeholder or pair.bundles[-1].entry.is_placeholder:
             returns_an_object = entry.kind == "output" and any(bundle.entry.opaque for bundle in pair.bundles)
             has_a_value = not all(bundle.entry.is_placeholder for bundle in pair.bundles)
             if (has_a_value or returns_an_object) and not _is_handoff(pair):

@@ -6,7 +6,7 @@ from dumpd.comparator.align.layouts.alignment import Layout
 from dumpd.comparator.align.layouts.plans import Plan, addends, first_shard, shape_of, shards_of
 from dumpd.comparator.measure.candidates import Candidate, distinct_copies, is_replicated
 from dumpd.comparator.measure.metrics import Measure, measure, widened
-from dumpd.comparator.measure.trials import Trial, severity
+from dumpd.comparator.measure.trials import Trial, worst_of
 from dumpd.comparator.model.records import TensorInfo
 from dumpd.store.format.dtypes import Array
 
@@ -21,7 +21,7 @@ class TensorMeasurement:
         self.replica_trials = [trial for apart in self.replicas.values() for trial in apart]
         self.near = near
         """The error that rounding builds up over a whole model. A layout that comes this near is the right one."""
-        self.worst = max(self.trials, key=lambda each: severity(each.measure))
+        self.worst = self.trials[worst_of([trial.measure for trial in self.trials])]
         self.figures, self.shape = self.worst.measure, shape_of(self.worst.target)
         self.is_equal = all(trial.measure.is_equal for trial in self.trials)
         self.is_near = all(comes_near(trial.measure, near) for trial in self.trials + self.replica_trials)

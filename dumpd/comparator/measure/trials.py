@@ -1,5 +1,6 @@
 """A trial is the unit of measuring. It holds plans and no values, so it can be sent to any process."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dumpd.comparator.align.layouts.plans import Plan, are_identical, assemble_to_measure, shards_of
@@ -50,6 +51,9 @@ class Trial:
         return Trial, (self.baseline, self.target, self.tokens)
 
 
-def severity(found: Measure) -> tuple[int, float, float]:
-    """Orders a tensor's trials. The report gives the figures of the worst."""
-    return found.mismatches, found.worst_row, found.rel_l2
+def worst_of(measures: Sequence[Measure]) -> int:
+    """The index of the worst of a tensor's trials. The report gives that one's figures."""
+    if len(measures) == 1:
+        return 0
+    keys = [(each.mismatches, each.worst_row, each.rel_l2) for each in measures]
+    return keys.index(max(keys))

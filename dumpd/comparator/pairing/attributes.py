@@ -34,6 +34,8 @@ def attribute_differences(baseline: Side, target: Side) -> dict[str, list[Attrib
     found: dict[str, list[AttributeDifference]] = {}
     for path, copies in _modules(target).items():
         others = theirs.get(_common_path(target, path), [])
+        if not others or all(each.attributes == others[0].attributes for each in copies):
+            continue
         for name, values in _values(copies).items() if (known := _values(others)) else ():
             # The whole model's mode is a fact of the set-up, and would be repeated for every module.
             if name not in known or (name == "training" and len(modes) > 1):

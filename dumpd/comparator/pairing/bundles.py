@@ -172,6 +172,8 @@ class Side:
 
     def _telling_tags(self, item: Stored) -> dict[str, Any]:
         entry = item.entry
+        if not (entry.tags or entry.module is None or self.is_rank_by_rank):
+            return {}
         tags = dict(entry.tags or {})
         if entry.module is None and entry.layer_id is not None:
             tags["layer_id"] = entry.layer_id
