@@ -94,6 +94,7 @@ DEEDS = {
     "through Python": lambda x, b: torch.tensor(x.tolist()[::-1]),
     "through numpy": lambda x, b: x.detach().numpy()[::-1],
     "sorted": lambda x, b: x.sort(0, descending=True).values,
+    "a sorted column": lambda x, b: x[:, 0].sort(descending=True).values,
     "flipped": lambda x, b: x.flip(0),
     "rolled": lambda x, b: x.roll(1, 0),
     "shifted": lambda x, b: functional.pad(x, (0, 0, 1, -1)),
@@ -326,6 +327,19 @@ def test_what_the_model_holds_is_a_table_until_a_request_changes_it(tmp_path, mo
     )
 
 
+def test_a_position_table_that_each_batch_chooses_is_kept_where_the_request_is_alone(tmp_path):
+    def run(ids):
+        model.inv_freq.copy_(torch.where(ids.max() > 100, 3.0, 2.0))
+        return ids[:, None] * model.inv_freq
+
+    (model := Function(run)).register_buffer("inv_freq", torch.ones(WIDTH))
+    with dumpd.record(tmp_path, model, request_id="probe"):
+        for requests in ([request_of(1, 2), request_of(0, 2)], [request_of(0, 2)]):
+            serve(model, requests, 0)
+    assert (capture := dumpd.load(tmp_path)).tensor("output", step=1)[:, 0].tolist() == [2, 4]
+    assert "dropped 1 tensor" in capture.problems[0]
+
+
 def test_a_parameter_that_a_step_writes_to_is_a_cache(tmp_path):
     def hold(module, tensor):
         module.held = nn.Parameter(tensor, requires_grad=False)
@@ -487,6 +501,7 @@ def test_a_dense_model_with_its_own_attention_is_complete_and_matches(tmp_path, 
         ("cohere", {}),
         ("llama", {"attn_implementation": "eager"}),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}),
+        ("gpt_oss", {"attn_implementation": "eager", "experts_implementation": "grouped_mm"}),
         ("mixtral", {"experts_implementation": "eager"}),
         ("mixtral", {"experts_implementation": "grouped_mm"}),
     ],

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from dumpd.agent.ownership.tables import Tables
+from dumpd.agent.ownership.tables import Tables, is_positional
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
@@ -17,19 +17,21 @@ class Origins:
         """Older memory into which the step has put its tokens."""
         self._drawn: dict[int, object] = {}
         """What was picked from that, or joined from older memory and the step's tokens."""
-        self._table_addresses: set[int] = set()
+        self._table_names: dict[int, str] = {}
 
     def begin(self) -> None:
-        tables = self._tables.find()
-        self._table_addresses = set(tables)
-        for tensor in tables.values():
+        for name, tensor in self._tables.find():
+            self._table_names[dispatch.storage_address(tensor)] = name
             self.note_inside(tensor)
 
     def is_inside(self, tensor: Tensor) -> bool:
         return dispatch.storage_address(tensor) in self._inside
 
     def is_table(self, tensor: Tensor) -> bool:
-        return dispatch.storage_address(tensor) in self._table_addresses
+        return dispatch.storage_address(tensor) in self._table_names
+
+    def is_position_table(self, tensor: Tensor) -> bool:
+        return is_positional(self._table_names.get(dispatch.storage_address(tensor), ""))
 
     def was_table(self, tensor: Tensor) -> bool:
         return self._tables.is_written(dispatch.storage_address(tensor))

@@ -45,6 +45,14 @@ def gathered(call: OperatorCall, result: Tensor) -> Marks | None:
     return None if rows is None else marks._replace(foreign=_any_but(marks.foreign[rows], dim))
 
 
+def sorted_values(call: OperatorCall, result: Tensor) -> Marks | None:
+    """A vector's, as a router sorts its choices of experts. None where they cannot be followed."""
+    marks = call.marks(call.args[0])
+    if marks is None or marks.axis is None or result.ndim != 1 or result is not call.results[0]:
+        return None
+    return None if (rows := _values(call.results[1])) is None else marks._replace(foreign=marks.foreign[rows])
+
+
 def put(call: OperatorCall, result: Tensor) -> Marks | None:
     target, indices, values = call.args[0], _indices_of(call), call.args[2]
     before, given = call.marks(target), call.marks(values)

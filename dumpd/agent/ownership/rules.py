@@ -64,6 +64,10 @@ def _masking(call: OperatorCall, result: Tensor) -> Marks | None:
     return merged([call.broadcast(each, result.ndim) for each in (given if is_choice else call.inputs)])
 
 
+def _sorted(call: OperatorCall, result: Tensor) -> Marks | None:
+    return picks.sorted_values(call, result) or _along_dims(call, result)
+
+
 def _softmax(call: OperatorCall, result: Tensor) -> Marks | None:
     return attention.weighted(_along_dims(call, result))
 
@@ -221,6 +225,7 @@ _NAMES: dict[Rule, str] = {
     _masking: "add masked_fill where",
     _softmax: "_softmax _safe_softmax softmax",
     _exponential: "exp",
+    _sorted: "sort",
     _like_first: "empty_like",
     _with_weights(_like_first, 1): "isin bucketize _grouped_mm _scaled_mm",
     _with_weights(_like_first): "_int_mm _weight_int8pack_mm _weight_int4pack_mm",

@@ -43,11 +43,11 @@ class Tables:
                     state = dispatch.pin_address(tensor), torch_private.version_of(tensor)
                     self._at_the_start[dispatch.storage_address(tensor)] = state
 
-    def find(self) -> dict[int, Tensor]:
-        """Those that hold nothing of a request now, by the address of their storage."""
+    def find(self) -> list[tuple[str, Tensor]]:
+        """Those that hold nothing of a request now, with their names."""
         with torch_private.without_overrides():
-            found = {dispatch.storage_address(each): each for name, each in self._held() if self._is_one(name, each)}
-        return {address: tensor for address, tensor in found.items() if address not in self._written}
+            found = [(name, each) for name, each in self._held() if self._is_one(name, each)]
+            return [(name, each) for name, each in found if not self.is_written(dispatch.storage_address(each))]
 
     def note_written(self, tensor: Tensor) -> None:
         """A request's data has gone into it, so it is a cache after all."""

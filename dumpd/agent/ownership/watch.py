@@ -121,7 +121,11 @@ class Watch(dispatch.QuietMode):
         origins, is_in_place = self.origins, any(tensor is each for each in (*call.inputs, *call.kwargs.values()))
         is_older = is_in_place and (call.marks(tensor) is OUTSIDE or origins.is_table(tensor))
         if is_older and has_own:
-            is_overwritten = tensor.nbytes == tensor.untyped_storage().nbytes() and marks and not marks.foreign.all()
+            is_whole = tensor.nbytes == tensor.untyped_storage().nbytes()
+            if is_whole and marks and origins.is_position_table(tensor):  # It is chosen anew by each batch's length.
+                self._ledger.write(tensor, marks)
+                return
+            is_overwritten = is_whole and marks and not marks.foreign.all()
             if origins.is_table(tensor) or not is_overwritten:
                 origins.note_cache(tensor)
             if origins.is_table(tensor):
