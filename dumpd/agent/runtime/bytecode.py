@@ -59,6 +59,12 @@ def is_entering_a_block(code: CodeType, offset: int) -> bool:
     return any(each.offset == offset and each.opname.endswith("_WITH") for each in dis.get_instructions(code))
 
 
+def is_over_a_range(code: CodeType, start: int) -> bool:
+    """Of the loop that begins at this offset. A `while` begins with its body, which may be such a loop."""
+    first = next(each for each in dis.get_instructions(code) if each.offset >= start and each.opname != "EXTENDED_ARG")
+    return first.opname == "FOR_ITER" and "range" in names_on_line(code, start)
+
+
 def loops_around(code: CodeType, offset: int) -> dict[int, int]:
     """Each one's first line, by the offset at which it begins. A `while` has its condition twice, so lines tell."""
     instructions, line, found = list(dis.get_instructions(code)), line_at(code, offset), {}

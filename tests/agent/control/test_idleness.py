@@ -211,6 +211,14 @@ def test_a_second_queue_between_a_request_and_the_model_is_no_idle_wait(server, 
     assert (found.verdict, "(test_idleness.py" in found.evidence) == ("unknown", True)
 
 
+def token_by_token(server):
+    while True:
+        for _ in range(2):
+            if not server.requests.get():
+                return
+            server.model()
+
+
 def in_a_pool(server):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(from_a_queue, server)
@@ -228,7 +236,7 @@ def in_a_task(server):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("run", [lambda server: from_a_queue(server), in_a_pool, in_a_task])
+@pytest.mark.parametrize("run", [token_by_token, in_a_pool, in_a_task])
 def test_a_serving_loop_that_has_ended_is_named(server, run):
     server.requests.put(True)
     server.requests.put(False)

@@ -71,7 +71,7 @@ def ask_others() -> list[dict[str, Any]]:
             except BlockingIOError:  # It has not taken earlier questions either.
                 found.append({"pid": 0, "is_silent": True})
             except OSError:
-                continue
+                connection.close()
             else:
                 asked += [connection] * (_peer(connection)[1] == os.getuid())
         deadline = time.monotonic() + _ANSWER_SECONDS

@@ -15,6 +15,7 @@ from typing import Any, Literal
 from dumpd.agent.control.probes.event_loops import EVENT_LOOP, awaiting, in_words, is_listening
 from dumpd.agent.runtime.bytecode import (
     is_entering_a_block,
+    is_over_a_range,
     is_result_used_from,
     keeps_a_result,
     line_at,
@@ -87,7 +88,7 @@ def ended_loop(paths: StepPaths) -> Path | None:
 
 def _serves(code: CodeType, offset: int) -> bool:
     """Whether it stands in a loop that may go on for ever, as one over a `range` of tokens does not."""
-    return any("range" not in names_on_line(code, start) for start in loops_around(code, offset))
+    return not all(is_over_a_range(code, start) for start in loops_around(code, offset))
 
 
 def _serving_threads(paths: StepPaths) -> dict[int, Path | None]:
