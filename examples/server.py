@@ -1,4 +1,4 @@
-"""A small language model behind HTTP, for docs/walk.md. It knows nothing of dumpd."""
+"""A small language model behind HTTP, for docs/tutorial.md. It knows nothing of dumpd."""
 
 import argparse
 from collections.abc import Callable

@@ -46,27 +46,27 @@ def in_shell(examples, folder):
     return " ".join(printed.split())
 
 
-def test_the_walk_prints_what_it_says(tmp_path):
-    printed = in_shell(blocks("docs/walk.md", "sh", "python"), tmp_path)
+def test_the_tutorial_prints_what_it_says(tmp_path):
+    printed = in_shell(blocks("docs/tutorial.md", "sh", "python"), tmp_path)
 
-    shown = " ... ".join(text for _, text in blocks("docs/walk.md", "text"))
+    shown = " ... ".join(text for _, text in blocks("docs/tutorial.md", "text"))
     for piece in shown.split("..."):
         _, found, printed = printed.partition(" ".join(piece.split()))
         assert found, piece
     assert "layers.2.attention" in (tmp_path / "report.html").read_text()
 
 
-def test_the_readmes_first_screen_captures_a_live_model(tmp_path):
-    start = blocks("README.md", "sh")[0][1]
+def test_the_readme_captures_a_live_model(tmp_path):
+    start = blocks("README.md", "sh")[1][1]
     printed = in_shell([("sh", start[start.index("dumpd serve") :])], tmp_path)
 
     assert "default/c1: complete" in printed
     assert dumpd.load(tmp_path / "dumps/default/c1").names() == ["0.input.0", "0.output", "1.input.0", "1.output"]
 
 
-def test_the_readme_finds_the_bug_of_the_walk(tmp_path):
-    comparing = blocks("README.md", "sh")[1][1].replace("# send both jobs the same request", "ask; ask; ask")
-    printed = in_shell([blocks("docs/walk.md", "sh")[0], ("sh", comparing)], tmp_path)
+def test_the_readme_finds_the_bug_of_the_tutorial(tmp_path):
+    comparing = blocks("README.md", "sh")[2][1].replace("# send both jobs the same request", "ask; ask; ask")
+    printed = in_shell([blocks("docs/tutorial.md", "sh")[0], ("sh", comparing)], tmp_path)
 
     assert '"module":"layers.2.attention"' in printed
     assert "diverged at layers.2.attention" in printed
@@ -78,7 +78,7 @@ def test_the_readme_records_and_replays_with_no_controller(tmp_path, monkeypatch
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).eval()
     exec(blocks("README.md", "python")[0][1], {"dumpd": dumpd, "model": model, "input_ids": prompt()})
     Path("dumps/baseline").rename("dumps/canary")
-    replay = blocks("README.md", "sh")[2]
+    replay = blocks("README.md", "sh")[3]
     model.save_pretrained(re.search(r"--reference (\S+)", replay[1])[1])  # A folder of that name stands for the hub.
 
     assert "match: " in in_shell([replay], tmp_path)

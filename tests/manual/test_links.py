@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("deploy/*.md"), *ROOT.glob("client/*.md")]
+PAGES = [page for folder in (".", "docs", "deploy", "client") for page in sorted((ROOT / folder).glob("*.md"))]
 
 
 def anchors(page):
@@ -22,3 +22,10 @@ def test_every_link_leads_somewhere(page):
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\]\((docs/\w+\.md)\)", (ROOT / "README.md").read_text().partition("## Docs")[2]))
     assert listed == {f"docs/{page.name}" for page in ROOT.glob("docs/*.md")}
+
+
+def test_every_page_that_the_source_names_exists():
+    files = [file for folder in ("dumpd", "client", "examples") for file in (ROOT / folder).rglob("*.py")]
+    named = {page for file in [*files, ROOT / ".ci/run"] for page in re.findall(r"docs/\w+\.md", file.read_text())}
+    assert named
+    assert [page for page in named if not (ROOT / page).exists()] == []
