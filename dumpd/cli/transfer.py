@@ -12,7 +12,7 @@ import typer
 
 from dumpd.cli.flags import Url
 from dumpd.core.environment import read_environment
-from dumpd.core.errors import InvalidValueError
+from dumpd.core.errors import InvalidValueError, NotFoundError
 from dumpd.core.wording import counted, printable, size_in_words
 from dumpd.protocol.names import check_name
 from dumpd_client import CaptureInfo, DumpClient
@@ -90,6 +90,11 @@ def _local_input(reference: str) -> Iterator["ComparisonInput"]:
             yield _fetch(*_locate(reference, None), Path(scratch), None)
     else:
         root = read_environment().dir
+        if not (Path(reference).exists() or (root / reference).exists()):
+            raise NotFoundError(
+                f"{reference} is not a folder, here or in {root}. Give a capture's folder, such as dumps/canary/c1. "
+                "If a controller keeps it elsewhere, give its URL, such as http://HOST:7460/captures/canary/c1."
+            )
         with Lease(find_capture(reference, root)) as folder:
             wait_while_finishing(folder)
             yield ComparisonInput.of(folder, by_job=folder not in (Path(reference), root / reference))
