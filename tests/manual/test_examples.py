@@ -72,6 +72,15 @@ def test_the_readme_finds_the_bug_of_the_tutorial(tmp_path):
     assert "diverged at layers.2.attention" in printed
 
 
+def test_the_capture_guide_records_and_reads_what_it_says(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    examples = [code for _, code in blocks("docs/capture.md", "python")]
+    recording, reading = (next(code for code in examples if call in code) for call in ("dumpd.record(", "dumpd.load("))
+    exec(recording + reading, {})
+
+    assert capsys.readouterr().out.splitlines() == re.findall(r"print.*  # (.*)", reading)
+
+
 def test_the_readme_records_and_replays_with_no_controller(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 4, "num_attention_heads": 2}
