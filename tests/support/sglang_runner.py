@@ -86,6 +86,8 @@ def main(answers):
 
 
 if __name__ == "__main__":
+    # SGLang calls torch.compile as it is imported. Loaded only then, the compiler would find the mock of triton.
+    torch.compile(lambda: None)
     sys.meta_path.append(Mocks())
     stdout, sys.stdout = sys.stdout, sys.stderr  # SGLang logs to stdout.
     main(stdout)
