@@ -95,7 +95,8 @@ class _Round:
         if decision.differs:
             excuse = self._excuses.for_difference(value, decision) or self._judge.updates.for_drift(value, decision)
         else:
-            excuses = [*filter(None, [decision.excuse]), *self._excuses.for_agreement(value)]
+            own = decision.excuse and self._excuses.for_doubt(value, decision.excuse)
+            excuses = [*filter(None, [own]), *self._excuses.for_agreement(value)]
             excuse = max(excuses, key=lambda each: each.severity, default=None)
         return decision if excuse is decision.excuse else replace(decision, outcome="undecided", excuse=excuse)
 

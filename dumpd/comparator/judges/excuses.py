@@ -61,6 +61,12 @@ class Excuses:
             or (_OTHER_OPERATORS if value.entry.op and value.entry.module in self._written_differently else None)
         )
 
+    def for_doubt(self, value: Measurement, doubt: Excuse) -> Excuse:
+        """Corrects a judge's own excuse. Rows in another order can pass for noise, and noise would cast doubt on
+        every gradient of the step."""
+        is_whole_noise = doubt.is_noise and doubt.cover == "needed" and not doubt.is_partial
+        return GATHERED if is_whole_noise and self._has_other_rows(value) and self._may_be_gathered(value) else doubt
+
     def for_agreement(self, value: Measurement) -> list[Excuse]:
         """The excuses of a value that agrees as far as it was measured, for the parts that were not."""
         found = [shards.for_agreement(value, self._round), batching.for_missing_rows(value, self._flow, self._round)]
