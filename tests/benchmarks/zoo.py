@@ -3,6 +3,9 @@
 A mutant counts where the relative L2 error of the model's result, whole or in its worst token, is at least 4 times the
 same figure of the same two runs without the fault, and at least 4 times bf16's rounding. That is measured without
 dumpd, as is the check that the first value to change is made by the expected module.
+
+The `same-batch` pairs differ in dtype or in attention. The `served` ones are one pass against decoding, and requests
+alone against a padded batch. A mutant among those is a false match if it passes with or without `common_tokens`.
 """
 
 import argparse
@@ -23,9 +26,9 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 import msgspec
 
 from tests.support.zoo.catalog import Architecture, architectures
-from tests.support.zoo.index import read_index, write_index
+from tests.support.zoo.index import GROUPS, SAME_BATCH, read_index, write_index
 from tests.support.zoo.isolation import each_apart
-from tests.support.zoo.verdicts import JUDGES, OF_CLEAN_PAIRS, OF_MUTANTS, judged
+from tests.support.zoo.verdicts import JUDGES, OF_CLEAN_PAIRS, OF_MUTANTS, OF_SERVED_MUTANTS, judged
 
 
 def parse():
@@ -34,23 +37,25 @@ def parse():
     parser.add_argument("--only", nargs="+", metavar="NAME", help="These architectures, from either half.")
     parser.add_argument("--depths", nargs="+", type=int, help="By default each architecture has one, by the seed.")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--group", choices=GROUPS, help="Only these pairs. By default both groups run.")
     parser.add_argument("--clean-only", action="store_true")
     parser.add_argument("--no-floor", action="store_true")
     parser.add_argument("--jobs", type=int, default=1)
-    parser.add_argument("--timeout", type=int, default=300, help="Seconds for one architecture.")
+    parser.add_argument("--timeout", type=int, default=300, help="Seconds for one group of one architecture.")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="Keeps captures here, and only judges those kept.")
     return parser.parse_args()
 
 
-def chosen(root, options):
+def chosen(root, group, options):
     """Each architecture with a depth, and its folder."""
     if not (file := root / "architectures.json").exists():
         file.write_bytes(msgspec.json.encode(architectures()))
     known = msgspec.json.decode(file.read_bytes(), type=list[Architecture])
     if unknown := set(options.only or ()) - {each.name for each in known}:
         raise SystemExit(f"No architecture is named {', '.join(sorted(unknown))}.")
+    ending = "" if group == SAME_BATCH else f"-{group}"
     return [
-        (each, depth, root / f"{each.name}-depth{depth}-seed{options.seed}")
+        (each, depth, root / f"{each.name}-depth{depth}-seed{options.seed}{ending}")
         for each in known
         if (each.name in options.only if options.only else options.half in (each.half, "all"))
         for depth in options.depths or [each.depth(options.seed)]
@@ -62,27 +67,29 @@ def kept(folder, options):
     return index if index and (options.clean_only or not index.clean_only) else None
 
 
-def run(options, case):
+def run(group, options, case):
     architecture, depth, folder = case
     if not (index := kept(folder, options)):
         from tests.support.zoo.pairs import capture_pairs
 
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
-        write_index(folder, index := capture_pairs(folder, architecture, depth, options.seed, options.clean_only))
+        index = capture_pairs(folder, architecture, depth, options.seed, options.clean_only, group)
+        write_index(folder, index)
     pairs = [pair for pair in index.pairs if pair.expected is None or not options.clean_only]
-    judges = ["dumpd"] if options.no_floor else JUDGES
+    judges = JUDGES if group == SAME_BATCH and not options.no_floor else ["dumpd"]
     return index, [judged(folder, pair, judge) for judge in judges for pair in pairs]
 
 
 def print_table(title, columns, counts):
     print(f"\n| {title} | all |", " | ".join(columns), "|")
-    for judge, outcomes in counts.items():
+    for row, outcomes in counts.items():
         cells = (f"{outcomes[column]} ({outcomes[column] / outcomes.total():.1%})" for column in columns)
-        print(f"| {judge} | {outcomes.total()} |", " | ".join(cells), "|")
+        print(f"| {row} | {outcomes.total()} |", " | ".join(cells), "|")
 
 
-def report(results, options):
+def report(results, group, options):
+    print(f"\n# The {group} pairs\n", flush=True)
     mutants, clean, ran, left_out, failures = defaultdict(Counter), defaultdict(Counter), Counter(), Counter(), []
     for (architecture, depth, folder), result, problem in results:
         title = f"{architecture.name}, depth {depth}"
@@ -100,13 +107,13 @@ def report(results, options):
         ran[architecture.kind] += 1
         left_out.update(reason.partition(":")[0] for reason in index.left_out)
         for each in verdicts:
-            (clean if each.pair.expected is None else mutants)[each.judge][each.outcome] += 1
+            (clean if each.pair.expected is None else mutants)[each.pair.served or each.judge][each.outcome] += 1
             if not each.is_right:
                 print(f"{title}: {each}", flush=True)
     print(f"\nCould not be built or run: {len(failures)}", *failures, sep="\n")
     print(f"\nRan: {ran.total()}", *(f"  {count} {kind}" for kind, count in ran.items()), sep="\n")
     print(f"Pairs left out: {left_out.total()}", *(f"  {count}: {why}" for why, count in left_out.items()), sep="\n")
-    print_table("Mutants", OF_MUTANTS, mutants)
+    print_table("Mutants", OF_MUTANTS if group == SAME_BATCH else OF_SERVED_MUTANTS, mutants)
     print_table("Clean pairs", OF_CLEAN_PAIRS, clean)
 
 
@@ -115,8 +122,8 @@ def main():
     warnings.simplefilter("ignore")
     with tempfile.TemporaryDirectory() as scratch:
         (root := options.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        cases = chosen(root, options)
-        if not all(kept(folder, options) for *_, folder in cases):
+        groups = {group: chosen(root, group, options) for group in GROUPS if options.group in (group, None)}
+        if not all(kept(folder, options) for cases in groups.values() for *_, folder in cases):
             # Imported once here, and not again by each process.
             for name in (
                 "tests.support.zoo.pairs",
@@ -125,7 +132,8 @@ def main():
             ):
                 importlib.import_module(name)
         gc.freeze()  # Or each process would copy the parent's memory, by collecting it.
-        report(each_apart(partial(run, options), cases, options.jobs, options.timeout), options)
+        for group, cases in groups.items():
+            report(each_apart(partial(run, group, options), cases, options.jobs, options.timeout), group, options)
     print(f"\n{time.monotonic() - start:.0f} s")
 
 

@@ -2,6 +2,9 @@
 
 import msgspec
 
+GROUPS = SAME_BATCH, SERVED = "same-batch", "served"
+"""Both runs are given the same batch, or one of them is decoded or batched."""
+
 
 class Pair(msgspec.Struct, omit_defaults=True):
     label: str
@@ -16,6 +19,10 @@ class Pair(msgspec.Struct, omit_defaults=True):
     strength: float | None = None
     noise: tuple[float, float] | None = None
     """`error` for the same two runs without the fault."""
+    served: str | None = None
+    """How the target was served, if not as the baseline was: `decoded` or `batched`."""
+    step: int | None = None
+    """The first of a decoded target's steps that is at fault."""
 
 
 class Index(msgspec.Struct):

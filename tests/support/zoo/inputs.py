@@ -1,5 +1,6 @@
 """Arguments for each kind of model. Signatures do not tell shapes, so there are several to try."""
 
+import contextlib
 import inspect
 
 import torch
@@ -7,11 +8,13 @@ import torch
 from tests.support.zoo.configs import FIRST_SPECIAL, IMAGE, PATCH
 
 TOKENS = 32
+PLAIN_IDS = 4, FIRST_SPECIAL - 24
+"""The range of the tokens that mean nothing to any family."""
 
 
 def candidate_inputs(model, kind):
     config, accepted = model.config, inspect.signature(model.forward).parameters
-    ids = torch.randint(4, FIRST_SPECIAL - 24, (1, TOKENS))
+    ids = torch.randint(*PLAIN_IDS, (1, TOKENS))
     decoder = {"decoder_input_ids": ids.flip(1)[:, :24].clone()} if "decoder_input_ids" in accepted else {}
     if kind == "vision":
         yield {"pixel_values": torch.randn(2, 3, IMAGE, IMAGE)}
@@ -54,11 +57,18 @@ def _prompts(config, accepted, ids):
         yield {"input_ids": prompt, **types}
 
 
-def result_of(model, inputs):
-    """The logits, or whatever else comes first."""
-    # Some models draw random numbers even in eval mode, and some write into their arguments.
+@contextlib.contextmanager
+def repeatably():
+    """Some models draw random numbers even in eval mode."""
     with torch.no_grad(), torch.random.fork_rng():
         torch.default_generator.manual_seed(0)
+        yield
+
+
+def result_of(model, inputs):
+    """The logits, or whatever else comes first."""
+    with repeatably():
+        # Some models write into their arguments.
         output = model(**{name: value.clone() for name, value in inputs.items()})
     logits = getattr(output, "logits", None)
     return (output[0] if logits is None else logits).float()

@@ -59,7 +59,12 @@ class Mutant:
         return f"{self.how} {self.strength:.2f}{where}"
 
     @contextlib.contextmanager
-    def planted(self, model):
+    def planted(self, model, is_active=lambda: True):
+        """A fault in an output asks `is_active` at each call."""
+
+        def change(module, args, output):
+            return self._in_first(output) if is_active() else None
+
         with contextlib.ExitStack() as stack:
             for module in map(model.get_submodule, self.paths):
                 if self.weight:
@@ -68,7 +73,7 @@ class Mutant:
                     weight.data = self._changed(weight.data)
                 else:
                     # dumpd sees a child's call from outside its hooks, so this is part of the module.
-                    stack.enter_context(module.register_forward_hook(lambda _, args, output: self._in_first(output)))
+                    stack.enter_context(module.register_forward_hook(change))
             yield
 
     def _changed(self, tensor):

@@ -41,10 +41,12 @@ class Specimen:
             self._models[dtype, attention] = model if is_loaded else model.to(getattr(torch, dtype))
         return self._models[dtype, attention]
 
-    def run(self, dtype, attention):
+    def inputs(self, dtype):
         kind = getattr(torch, dtype)
-        inputs = {name: each.to(kind) if each.is_floating_point() else each for name, each in self._inputs.items()}
-        return result_of(self.model(dtype, attention), inputs)
+        return {name: each.to(kind) if each.is_floating_point() else each for name, each in self._inputs.items()}
+
+    def run(self, dtype, attention):
+        return result_of(self.model(dtype, attention), self.inputs(dtype))
 
     @property
     def attentions(self):

@@ -14,6 +14,7 @@ class Event:
     """The module that returned these tensors, or that passed them to a child."""
     is_output: bool
     tensors: list
+    step: int | None
 
 
 def tensors_in(value):
@@ -24,12 +25,12 @@ def tensors_in(value):
     return [value] if torch.is_tensor(value) else []
 
 
-def trace(model, run):
+def trace(model, run, step=lambda: None):
     """Every call's arguments and results, in order. A shared module goes by its first path, as in a capture."""
     events, running = [], [""]
 
     def note(is_output, value):
-        events.append(Event(running[-1], is_output, [tensor.clone() for tensor in tensors_in(value)]))
+        events.append(Event(running[-1], is_output, [tensor.clone() for tensor in tensors_in(value)], step()))
 
     def enter(path, module, args, kwargs):
         note(False, (args, kwargs))
@@ -50,5 +51,5 @@ def trace(model, run):
 def first_to_differ(clean, changed):
     for one, other in zip(clean, changed, strict=False):
         if len(one.tensors) != len(other.tensors) or not all(map(torch.equal, one.tensors, other.tensors)):
-            return one.maker
+            return one
     return None

@@ -1,6 +1,7 @@
 """What each judge makes of a pair, and whether that is right."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import dumpd
 from dumpd.comparator.model.options import Options
@@ -10,19 +11,39 @@ from tests.support.zoo.index import Pair
 from tests.support.zoo.isolation import in_brief
 
 OF_MUTANTS = ("located", "wrong module", "false match", "incomplete", "error")
+OF_SERVED_MUTANTS = ("located", "wrong step", *OF_MUTANTS[1:])
 OF_CLEAN_PAIRS = ("match", "incomplete", "false alarm", "error")
 
 
-def _by_dumpd(baseline, target):
+class Finding(NamedTuple):
+    verdict: str
+    module: str | None = None
+    evidence: str = ""
+    step: int | None = None
+
+
+def _by_dumpd(baseline, target, pair):
     *_, summary = compare(baseline, target, Options())
+    if pair.served and pair.expected is not None and _may_pass_on_common_tokens(summary):
+        *_, lenient = compare(baseline, target, Options(common_tokens=True))
+        if lenient.verdict == "match":
+            return Finding("match", evidence=f"With common_tokens. It is {summary.verdict} without.")
     if cause := summary.cause:
-        return summary.verdict, cause.module, f"{cause.name}: {cause.kind}. {cause.evidence}"
-    return summary.verdict, None, next(iter(summary.problems), "")
+        return Finding(summary.verdict, cause.module, f"{cause.name}: {cause.kind}. {cause.evidence}", cause.step)
+    return Finding(summary.verdict, evidence=next(iter(summary.problems), ""))
 
 
-def _by_the_floor(baseline, target):
+def _may_pass_on_common_tokens(summary):
+    """A difference that was found with every token paired has nothing to lose by the flag."""
+    if summary.verdict != "diverged":
+        return summary.verdict != "match"
+    seen = summary.tokens
+    return not seen or seen.baseline_compared < seen.baseline_total or seen.target_compared < seen.target_total
+
+
+def _by_the_floor(baseline, target, pair):
     cause = floor_cause(baseline, target)
-    return ("diverged", *cause) if cause else ("match", None, "")
+    return Finding("diverged", *cause) if cause else Finding("match")
 
 
 JUDGES = {"dumpd": _by_dumpd, "the floor": _by_the_floor}
@@ -35,14 +56,17 @@ class Judged:
     verdict: str
     found: str | None
     evidence: str
+    step: int | None
 
     @property
     def outcome(self):
         if self.pair.expected is None:
             return "false alarm" if self.verdict == "diverged" else self.verdict
-        if self.verdict == "diverged":
-            return "located" if self.found == self.pair.expected else "wrong module"
-        return "false match" if self.verdict == "match" else self.verdict
+        if self.verdict != "diverged":
+            return "false match" if self.verdict == "match" else self.verdict
+        if self.found != self.pair.expected:
+            return "wrong module"
+        return "located" if self.pair.step in (None, self.step) else "wrong step"
 
     @property
     def is_right(self):
@@ -50,14 +74,17 @@ class Judged:
 
     def __str__(self):
         whole, worst = self.pair.error
-        modules = {"expected": self.pair.expected, "found": self.found}
-        where = "".join(f", {word} {path or 'the root'}" for word, path in modules.items() if path is not None)
+        where = ""
+        for word, path, step in (("expected", self.pair.expected, self.pair.step), ("found", self.found, self.step)):
+            if path is not None:
+                where += f", {word} {path or 'the root'}" + f" in step {step}" * (self.pair.served == "decoded")
         said = f"{self.pair.label} (result off by {whole:.1e}, {worst:.1e} at worst){where}. {self.evidence[:240]}"
         return f"{self.outcome} by {self.judge}: {said}"
 
 
 def judged(folder, pair, judge="dumpd"):
     try:
-        return Judged(judge, pair, *JUDGES[judge](dumpd.load(folder / pair.baseline), dumpd.load(folder / pair.target)))
+        finding = JUDGES[judge](dumpd.load(folder / pair.baseline), dumpd.load(folder / pair.target), pair)
     except Exception as error:
-        return Judged(judge, pair, "error", None, in_brief(error))
+        finding = Finding("error", evidence=in_brief(error))
+    return Judged(judge, pair, *finding)
