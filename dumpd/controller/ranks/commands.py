@@ -21,6 +21,10 @@ from dumpd.protocol.validation import validated
 from dumpd_client import JobState, RankState, State
 
 _REQUESTS_KEPT = 64
+_STILL_A_WATCH = (
+    "This capture has the trigger of an earlier command, and saves steps only if that fires. "
+    """For a plain capture, give --trigger '' or "trigger": null."""
+)
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,9 @@ class _Change:
     goes_on: bool = False
     """The running capture is already the one that was asked for."""
     forget: bool = False
+    has_watched: bool = False
+    """What the job's record is to say, once the change has been made."""
+    warnings: tuple[str, ...] = ()
     free_name: Callable[[], AbstractAsyncContextManager[object]] = contextlib.nullcontext
 
 
@@ -119,14 +126,21 @@ class Commands:
         is_brief = job.returns_to is not None or (current.steps and "steps" not in changes)
         restart = once or (changes.get("enable") and is_brief)
         is_as_asked = current.enable and not restart and current.model_dump(include=set(changes)) == changes
-        settings = validated(Settings, {**job.lasting.model_dump(), "enable": current.enable, **changes})
+        lasting = job.lasting.model_dump()
+        # A trigger outlasts its watch so that `enable` can catch another. Whoever asks for steps then wants them saved.
+        if once and job.has_watched and not (current.enable and current.trigger):
+            lasting["trigger"] = None
+        settings = validated(Settings, {**lasting, "enable": current.enable, **changes})
+        is_inherited = job.has_watched and "trigger" not in changes
+        has_watched = job.has_watched if once else is_inherited or bool(settings.enable and settings.trigger)
         if is_as_asked:
-            return _Change(current, job.returns_to and settings.after_capture(), goes_on=True)
+            return _Change(current, job.returns_to and settings.after_capture(), goes_on=True, has_watched=has_watched)
         returns_to = job.lasting.after_capture() if once else None
         # The same capture is armed and has not begun, so it will take the very steps that are asked for.
         if current.enable and settings == current and self._jobs.has_not_begun(job):
-            return _Change(current, returns_to, goes_on=True)
-        change = _Change(settings, returns_to)
+            return _Change(current, returns_to, goes_on=True, has_watched=has_watched)
+        warnings = (_STILL_A_WATCH,) if settings.trigger and is_inherited else ()
+        change = _Change(settings, returns_to, has_watched=has_watched, warnings=warnings)
         if (
             settings.name
             and (settings.enable or "name" in changes)
@@ -196,6 +210,7 @@ class Commands:
 
     async def _carry_out(self, job: JobRecord, change: _Change, retry: Retry | None) -> DumpdError | None:
         def remember() -> None:
+            job.has_watched = change.has_watched
             if retry is not None:
                 job.requests = latest({**job.requests, retry.key: retry.digest}, _REQUESTS_KEPT)
 
@@ -206,7 +221,7 @@ class Commands:
                 elif change.goes_on:  # It has ended since the plan was made.
                     job.rest(change.returns_to or change.settings.after_capture())
                 elif change.settings.enable:
-                    await self._jobs.start(job, change.settings, change.returns_to, remember)
+                    await self._jobs.start(job, change.settings, change.returns_to, change.warnings, remember)
                     return None
                 else:
                     await self._jobs.stop(job, change.settings, forget=change.forget)

@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -42,6 +42,8 @@ class JobRecord(BaseModel):
     settings: Settings = Settings()
     returns_to: Settings | None = None
     """The settings after the running capture, if that came with settings of its own."""
+    has_watched: bool = False
+    """Whether the lasting trigger has been enabled since it was given."""
     capture: str | None = None
     warnings: list[str] = []
     last_number: int = 0
@@ -119,7 +121,12 @@ class Jobs:
             await self._hub.sync(self._hub.roster.live(job.name), _REFRESH_SECONDS)
 
     async def start(
-        self, job: JobRecord, settings: Settings, returns_to: Settings | None, on_start: Callable[[], None]
+        self,
+        job: JobRecord,
+        settings: Settings,
+        returns_to: Settings | None,
+        warnings: Sequence[str],
+        on_start: Callable[[], None],
     ) -> None:
         """End the job's capture, if it has one, and begin another. `on_start` changes the job in the same write."""
         arming = Arming(self._hub, job.name, settings)
@@ -136,6 +143,7 @@ class Jobs:
             settings=settings,
             rank_timeout=self._hub.roster.rank_timeout,
             members=members,
+            warnings=list(warnings),
         )
         try:
             await self._database.disk.now(functools.partial(self._catalog.create, run.job, name, run.manifest()))

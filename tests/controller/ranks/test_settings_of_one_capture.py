@@ -75,3 +75,36 @@ def test_they_end_with_their_capture_across_a_restart(own_controller):
     model(torch.ones(4))
     wait_until(lambda: not own_controller.job(job).enabled)
     assert own_controller.job(job).settings["filter"] == ""
+
+
+def fire(controller, job, model):
+    model(torch.full((4,), torch.nan))
+    assert controller.finished(job).fired
+
+
+def disable(controller, job, model):
+    controller.client.disable(job=job)
+
+
+@pytest.mark.parametrize("end", [fire, disable])
+def test_steps_are_saved_after_a_watch_and_enabling_catches_another(controller, end):
+    job = controller.attach(model := mlp())
+    controller.client.enable(job=job, trigger="nan")
+    end(controller, job, model)
+    for capture in (with_step, with_a_block):
+        capture(controller, job, model)
+        assert (controller.finished(job).steps, controller.job(job).warnings) == (1, [])
+    controller.client.enable(job=job)
+    assert "trigger of an earlier command" in controller.job(job).warnings[0]
+    fire(controller, job, model)
+
+
+@pytest.mark.parametrize("command", ["configure", "enable"])
+def test_a_step_watches_with_a_trigger_that_was_configured_or_still_watches(controller, command):
+    job = controller.attach(model := mlp())
+    controller.client.enable(job=job, trigger="nan")
+    fire(controller, job, model)
+    getattr(controller.client, command)(job=job, trigger="nan")
+    controller.client.step(5, job=job)
+    assert len(controller.job(job).warnings) == (command == "enable")
+    fire(controller, job, model)
