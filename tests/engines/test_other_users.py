@@ -104,6 +104,16 @@ DEEDS = {
     "transposed": lambda x, b: x.T.contiguous(),
     "pairs": lambda x, b: x[:, :1] + x[:, 0] * 0 + x[:, 0],
     "scores": lambda x, b: x @ x.T,
+    "scores, rolled": lambda x, b: (x @ x.T).roll(1, 1),
+    "scores, picked": lambda x, b: (x @ x.T)[:, b.order],
+    "scores, less their largest": lambda x, b: x @ x.T - (x @ x.T).amax(1, keepdim=True),
+    "one score, for all": lambda x, b: (x @ x.T)[:, :1].expand(-1, len(x)) + 0,
+    "convolved with a stride": lambda x, b: functional.conv1d(x.T, torch.ones(1, WIDTH, 1), None, 2, len(x) // 2).T,
+    "spaced up to the largest": lambda x, b: torch.linspace(x.detach().min(), x.detach().max(), len(x)),
+    "joined to a table and added": lambda x, b: x + torch.cat([x, torch.full_like(x, 0.5)], 1).amax(),
+    "routed into a table and added": lambda x, b: x + torch.full_like(x, 0.5).index_add(0, b.order, x),
+    "written into a table and added": lambda x, b: x + written_into(torch.full_like(x, 0.5), x, b.order),
+    "sparse and added": lambda x, b: x + x.flip(0).to_sparse().to_dense(),
     "summed up": lambda x, b: x.cumsum(0),
     "the largest, for all": lambda x, b: x.amax(0).expand_as(x),
     "convolved": lambda x, b: functional.conv1d(x.T, torch.ones(WIDTH, WIDTH, 3), padding=1).T,
@@ -240,6 +250,17 @@ def left_over(x):
     """As the allocator may hand it out. No operator sees numpy's write."""
     (buffer := torch.empty_like(x)).numpy().fill(MARKER)
     return buffer
+
+
+@pytest.mark.parametrize("deed", [lambda x: (x @ x.T).softmax(-1), lambda x: x.renorm(2, 1, 1)])
+def test_rows_that_are_scaled_by_the_whole_batch_are_left_out(tmp_path, deed):
+    assert "dropped 2 tensors" in handed_on(tmp_path, deed, [request_of(1, 2), request_of(0, 3)]).problems[0]
+
+
+def test_rows_that_are_joined_to_a_table_are_kept(tmp_path):
+    requests = [request_of(1, 2), request_of(0, 1)]
+    capture = handed_on(tmp_path, lambda x: torch.cat([x, torch.full_like(x, 0.5)], 1), requests)
+    assert capture.tensor("anything.output").tolist() == [[1] * WIDTH + [0.5] * WIDTH]
 
 
 def test_a_buffer_for_a_modules_result_is_not_read_before_it_is_filled(tmp_path):

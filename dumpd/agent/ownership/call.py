@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dumpd.agent.ownership.marks import Marks
+from dumpd.agent.ownership.marks import CONSTANT, Marks
 from dumpd.agent.ownership.origins import Origins
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
@@ -32,6 +32,14 @@ class OperatorCall:
         if id(tensor) not in self._marks:
             self._marks[id(tensor)] = self.read_marks(tensor)
         return self._marks[id(tensor)]
+
+    def is_unordered(self, tensor: Tensor) -> bool:
+        """Whether it has no marks although it may hold the step's rows. A table has none either."""
+        return self.marks(tensor) is None and self.origins.is_unordered(tensor)
+
+    def marks_before(self, target: Tensor) -> Marks | None:
+        """Of a tensor that rows are put into. A table holds no request's yet."""
+        return self.marks(target) or (None if self.is_unordered(target) else CONSTANT)
 
     @functools.cached_property
     def named(self) -> dict[str, Any]:

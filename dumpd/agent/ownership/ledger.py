@@ -50,7 +50,9 @@ class _Region:
         if last.max() >= len(marks.foreign):
             return marks.mixed()
         seen = np.concatenate([[0], marks.foreign.cumsum()])
-        return Marks(seen[last + 1] > seen[first], axis, False, marks.columns)
+        found = Marks(seen[last + 1] > seen[first], axis, False, marks.columns)
+        is_whole = tensor.nbytes == self.end - self.start and _bounds(tensor) == (self.start, self.end)
+        return found if is_whole else found.with_columns_moved()
 
     def add(self, tensor: Tensor, written: Marks | None) -> None:
         """The rest of each row stays as it was, so a row that was foreign stays so."""
@@ -98,6 +100,9 @@ class Ledger:
             self._storages.pop(dispatch.storage_address(tensor), None)
         if marks is not None:
             self._regions_of(tensor).append(_region(tensor, marks))
+
+    def has_rows_around(self, tensor: Tensor) -> bool:
+        return self._region_of(tensor) is not None
 
     def forget(self, tensor: Tensor) -> None:
         """All of its storage."""

@@ -14,7 +14,7 @@ class Columns(NamedTuple):
 
     foreign: Flags
     has_unknown: bool = False
-    """Something of unknown origin was added to every element, as a mask is."""
+    """Any element may hold more than its own two tokens, as after a mask of unknown origin or a sum over the keys."""
     is_apart: bool = False
     """A mask, or the choice of the keys, keeps the requests apart."""
     is_weights: bool = False
@@ -52,6 +52,12 @@ class Marks(NamedTuple):
 
     def shifted(self, by: int) -> "Marks":
         return self if self.axis is None or not by else self._replace(axis=self.axis + by)
+
+    def with_columns_moved(self) -> "Marks":
+        """The scores among one request's tokens may now hold those against another's."""
+        if self.columns is None or not self.columns.foreign.any():
+            return self
+        return self._replace(columns=self.columns._replace(has_unknown=True))
 
     def mixed(self) -> "Marks":
         """After an operator that lets any row reach any other."""

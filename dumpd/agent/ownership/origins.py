@@ -13,6 +13,8 @@ class Origins:
         self._tables = tables
         self._inside: dict[int, object] = {}
         """The model's tables, and what the step has made of those and of its own tokens."""
+        self._unordered: dict[int, object] = {}
+        """The part of that which may hold the step's rows, in an order that is not known."""
         self._caches: dict[int, object] = {}
         """Older memory into which the step has put its tokens."""
         self._drawn: dict[int, object] = {}
@@ -26,6 +28,9 @@ class Origins:
 
     def is_inside(self, tensor: Tensor) -> bool:
         return dispatch.storage_address(tensor) in self._inside
+
+    def is_unordered(self, tensor: Tensor) -> bool:
+        return dispatch.storage_address(tensor) in self._unordered
 
     def is_table(self, tensor: Tensor) -> bool:
         return dispatch.storage_address(tensor) in self._table_names
@@ -47,6 +52,9 @@ class Origins:
 
     def note_inside(self, tensor: Tensor) -> None:
         _note(self._inside, tensor)
+
+    def note_unordered(self, tensor: Tensor) -> None:
+        _note(self._unordered, tensor)
 
     def note_outside(self, tensor: Tensor) -> None:
         self._inside.pop(dispatch.storage_address(tensor), None)

@@ -55,7 +55,8 @@ def sorted_values(call: OperatorCall, result: Tensor) -> Marks | None:
 
 def put(call: OperatorCall, result: Tensor) -> Marks | None:
     target, indices, values = call.args[0], _indices_of(call), call.args[2]
-    before, given = call.marks(target), call.marks(values)
+    given = call.marks(values)
+    before = call.marks_before(target) if of_requests([given]) else call.marks(target)
     is_masked = all(index.dtype is torch.bool for index in indices.values())
     if before is None or (given is not None and given.is_constant):
         return before and merged([before, *(call.marks(index) for index in indices.values() if is_masked)])
@@ -77,8 +78,8 @@ def put(call: OperatorCall, result: Tensor) -> Marks | None:
 def scattered(call: OperatorCall, result: Tensor) -> Marks | None:
     target, dim, index, source = call.args[:4]
     dim %= max(1, target.ndim)
-    before, key = call.marks(target), call.marks(index)
-    given = call.marks(source) if isinstance(source, Tensor) else CONSTANT
+    given, key = call.marks(source) if isinstance(source, Tensor) else CONSTANT, call.marks(index)
+    before = call.marks_before(target) if of_requests([given]) else call.marks(target)
     if index.ndim < target.ndim:
         key = key and key.at(dim)
     if before is None or not target.ndim:

@@ -36,6 +36,13 @@ def rule_for(func: Any) -> Rule:
     return _along_dims if {"dim", "dims"} & dispatch.argument_names(func) else _mixing
 
 
+def marks_for(call: OperatorCall, rule: Rule, result: Tensor) -> Marks | None:
+    """The rules follow rows. Only those that work element by element also leave attention's columns in place."""
+    marks = rule(call, result)
+    keeps_columns = rule in (_pointwise, _masking, _exponential) or isinstance(rule, attention.Product)
+    return marks if marks is None or keeps_columns else marks.with_columns_moved()
+
+
 def _unordered(call: OperatorCall, result: Tensor) -> None:
     return None
 
@@ -91,7 +98,7 @@ def _like_first(call: OperatorCall, result: Tensor) -> Marks | None:
 
 
 def _copy(call: OperatorCall, result: Tensor) -> Marks | None:
-    return call.broadcast(call.args[1], result.ndim) if isinstance(call.args[1], Tensor) else _filled(call, result)
+    return call.broadcast(call.args[1], result.ndim) if isinstance(call.args[1], Tensor) else filled(call, result)
 
 
 def _blank(call: OperatorCall, result: Tensor) -> Marks:
@@ -103,7 +110,7 @@ def _blank(call: OperatorCall, result: Tensor) -> Marks:
     return Marks(np.zeros(sizes[axis], bool), axis, is_constant=True)
 
 
-def _filled(call: OperatorCall, result: Tensor) -> Marks | None:
+def filled(call: OperatorCall, result: Tensor) -> Marks | None:
     """Any number but those of masks may be a user's."""
     value = call.args[-1]
     is_usual = isinstance(value, int | float) and (value in (0, 1, -1) or value < _MASKED_BELOW)
@@ -135,7 +142,9 @@ def _over(dims: Callable[[OperatorCall], Any]) -> Rule:
 
 
 def _convolved(call: OperatorCall) -> list[int]:
-    return [1, *(axis for axis, size in enumerate(call.args[1].shape) if axis > 1 and size > 1)]
+    strides, pads = (np.broadcast_to(call.named[name], call.args[1].ndim - 2) for name in ("stride", "padding"))
+    reaches = enumerate(zip(call.args[1].shape[2:], strides, pads, strict=True), 2)
+    return [1, *(axis for axis, reach in reaches if reach != (1, 1, 0))]
 
 
 def _batch_norm(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -168,7 +177,7 @@ def joined(call: OperatorCall, result: Tensor) -> Marks | None:
     if not (known := of_requests(every)):
         return merged(every)
     if any(marks.axis not in (dim, None) for marks in known):
-        return None if any(marks is None for marks in every) else merged(every)
+        return None if any(map(call.is_unordered, parts)) else merged(every)
     sizes = [1 if is_stacked else part.shape[dim] for part in parts]
     flags = [marks.along(dim, size) if marks else np.ones(size, bool) for marks, size in zip(every, sizes, strict=True)]
     foreign = np.concatenate(flags)
@@ -230,8 +239,9 @@ _NAMES: dict[Rule, str] = {
     _with_weights(_like_first, 1): "isin bucketize _grouped_mm _scaled_mm",
     _with_weights(_like_first): "_int_mm _weight_int8pack_mm _weight_int4pack_mm",
     _copy: "copy fill",
-    _blank: "zeros ones zero zeros_like ones_like new_zeros new_ones arange eye linspace",
-    _filled: "full full_like new_full scalar_tensor",
+    _blank: "zeros ones zero zeros_like ones_like new_zeros new_ones arange eye",
+    _mixing: "renorm _weight_norm_interface",  # Their `dim` is the one that they do not mix.
+    filled: "full full_like new_full scalar_tensor",
     _unwritten: "empty new_empty empty_strided new_empty_strided",
     _outside: "set resize lift_fresh_copy",
     _with_weights(_over(lambda call: range(-len(call.args[1]), 0))): "native_layer_norm _fused_rms_norm rms_norm",

@@ -107,12 +107,16 @@ class Watch(dispatch.QuietMode):
         every = [(each, call.marks(each)) for each in call.inputs]
         own = [each for each, marks in every if marks and marks is not OUTSIDE and not marks.is_constant]
         is_drawn = _draws_from_a_cache(call, rule, has_own=bool(own))
-        for tensor, marks in [(each, rule(call, each)) for each in call.results if each.numel()]:
+        is_unwritten = dispatch.operator_name(call.func).startswith(("aten::empty", "aten::new_empty"))
+        is_given_rows = rule is not rules.filled and (bool(own) or any(map(call.is_unordered, call.inputs)))
+        for tensor, marks in [(each, rules.marks_for(call, rule, each)) for each in call.results if each.numel()]:
             self._write(call, tensor, marks, has_own=bool(own))
+            if marks is None and (is_given_rows or is_unwritten):
+                self.origins.note_unordered(tensor)
             if is_drawn and not any(tensor is each for each in call.inputs):
                 self.origins.note_drawn(tensor)
         self._has_mixed_channels |= bool(own) and isinstance(rule, attention.Product)
-        if dispatch.operator_name(call.func).startswith(("aten::empty", "aten::new_empty")):
+        if is_unwritten:
             self.fresh.note_made(call.results)
         else:
             self.fresh.note_used((*call.inputs, *call.results))
@@ -138,11 +142,19 @@ class Watch(dispatch.QuietMode):
             is_outside = has_outside and is_all_foreign(marks) and (is_older or not has_own)
         if is_older and origins.is_table(tensor) and not _has_anothers_data(call):  # The model rebuilds a table.
             return
+        is_lost = marks is not None and bool(marks.foreign.any()) and not self._can_keep_marks(tensor, is_in_place)
         self._ledger.write(tensor, None if is_outside else marks)
-        if is_outside:
+        if is_outside or is_lost:
             origins.note_outside(tensor)
         elif not is_in_place:
             origins.note_inside(tensor)
+
+    def _can_keep_marks(self, tensor: Tensor, is_in_place: bool) -> bool:
+        """A sparse tensor cannot, nor can a table of which this is a part. Either would then pass for a table."""
+        if not dispatch.has_plain_storage(tensor):
+            return False
+        is_part = is_in_place and tensor.nbytes != tensor.untyped_storage().nbytes()
+        return not is_part or self.origins.is_unordered(tensor) or self._ledger.has_rows_around(tensor)
 
     def _is_literal(self, tensor: Tensor) -> bool:
         """Whether `torch.tensor` made it of one number, as an operator takes, or of the model's configuration."""
