@@ -211,6 +211,75 @@ def test_a_second_queue_between_a_request_and_the_model_is_no_idle_wait(server, 
     assert (found.verdict, "(test_idleness.py" in found.evidence) == ("unknown", True)
 
 
+def through_a_pool(server, is_stuck):
+    with ThreadPoolExecutor(1) as pool:
+        while server.requests.get():
+            pool.submit(server.model).result()
+            if is_stuck:
+                server.ended.wait()
+
+
+def in_a_task_of(engine):
+    def serve(server, is_stuck):
+        async def main():
+            (requests := asyncio.Queue()).put_nowait(True)
+            task = asyncio.create_task(engine(server, requests, asyncio.Event().wait if is_stuck else None))
+            await asyncio.wrap_future(server.future)
+            task.cancel()
+
+        asyncio.run(main())
+
+    return pytest.param(serve, id=engine.__name__)
+
+
+async def through_a_thread(server, requests, hang):
+    while await requests.get():
+        await asyncio.to_thread(lambda: server.model())
+        await (hang or nothing)()
+
+
+async def with_the_model_itself(server, requests, hang):
+    model = server.net
+    while await requests.get():
+        await asyncio.get_running_loop().run_in_executor(None, model, torch.ones(4))
+        await (hang or nothing)()
+
+
+async def through_a_task(server, requests, hang):
+    async def step():
+        server.model()
+
+    while await requests.get():
+        await asyncio.create_task(step())
+        await (hang or nothing)()
+
+
+async def nothing():
+    pass
+
+
+@pytest.mark.parametrize("is_stuck", [False, True])
+@pytest.mark.parametrize(
+    "serve", [through_a_pool, *map(in_a_task_of, (through_a_thread, with_the_model_itself, through_a_task))]
+)
+def test_a_loop_that_hands_its_steps_over_is_judged_as_if_it_ran_them(server, serve, is_stuck):
+    server.requests.put(True)
+    server.start(lambda _: serve(server, is_stuck))
+    found = server.diagnosis()
+    assert (found.verdict, "(test_idleness.py" in found.evidence) == ("unknown" if is_stuck else "healthy", is_stuck)
+
+
+def test_a_warm_up_through_a_pool_makes_no_serving_loop(server):
+    def warm_up(server):
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(2):
+                pool.submit(server.model).result()
+            server.ended.wait()
+
+    server.start(warm_up)
+    assert server.diagnosis().findings == []
+
+
 def token_by_token(server):
     while True:
         for _ in range(2):
@@ -405,6 +474,51 @@ def test_a_requests_own_thread_that_is_stuck_before_the_model(server):
             assert "on_an_event" in wait_until(lambda: server.diagnosis().findings)[0].evidence
         finally:
             web.shutdown()
+
+
+def in_tornado(server):
+    import tornado.httpserver
+    import tornado.netutil
+    import tornado.web
+
+    class Handler(tornado.web.RequestHandler):
+        async def get(self):
+            await asyncio.wrap_future(server.future)
+
+    async def main():
+        web = tornado.httpserver.HTTPServer(tornado.web.Application([("/", Handler)]))
+        web.add_sockets(sockets := tornado.netutil.bind_sockets(0, "127.0.0.1"))
+        with socket.create_connection(sockets[0].getsockname()) as client:
+            client.send(b"GET / HTTP/1.0\r\n\r\n")
+            await asyncio.wrap_future(server.future)
+        web.stop()
+        await web.close_all_connections()
+
+    asyncio.run(main())
+
+
+def in_grpc(server):
+    import grpc
+
+    def get(request, context):
+        return server.future.result() or b""
+
+    with ThreadPoolExecutor(1) as pool:
+        methods = {"Get": grpc.unary_unary_rpc_method_handler(get)}
+        rpc = grpc.server(pool, [grpc.method_handlers_generic_handler("Model", methods)])
+        port = rpc.add_insecure_port("127.0.0.1:0")
+        rpc.start()
+        with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            channel.unary_unary("/Model/Get")(b"")
+        rpc.stop(None).wait()
+
+
+@pytest.mark.parametrize("front_end", [in_tornado, in_grpc])
+def test_a_request_that_waits_in_front_of_an_idle_loop_is_named(server, front_end):
+    server.requests.put(True)
+    server.start(from_a_queue)
+    server.start(front_end)
+    assert "get (test_idleness.py" in wait_until(lambda: server.diagnosis().findings)[0].evidence
 
 
 @pytest.mark.parametrize("is_stuck", [False, True])

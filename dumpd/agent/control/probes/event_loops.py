@@ -16,10 +16,16 @@ _LISTENING = re.compile(
     r"|/(asyncio/runners|uvloop/__init__)\.py:run$"
 )
 # Between requests, a connection's thread reads its socket.
-_HANDLING = re.compile(r":handle_one_request (?!\S+/socket\.py:)|/wsgiref/handlers\.py:run")
-_A_REQUESTS_TASK = re.compile(r"/uvicorn/protocols/http/\w+\.py:run_asgi|/aiohttp/web_protocol\.py:_handle_request")
+_HANDLING = re.compile(
+    r":handle_one_request (?!\S+/socket\.py:)|/wsgiref/handlers\.py:run|/grpc/_server\.py:_call_behavior"
+)
+_A_REQUESTS_TASK = re.compile(
+    r"/uvicorn/protocols/http/\w+\.py:run_asgi|/aiohttp/web_protocol\.py:_handle_request|/tornado/web\.py:_execute"
+)
 _ASKING = re.compile(r"/ipykernel/|/dumpd/controller/")
 """A notebook's cell and the controller's own request may be what asks for this diagnosis."""
+_WEBSOCKET = "/tornado/websocket.py:"
+"""Its handler lasts as long as the connection does."""
 _MAX_LISTED = 16
 
 
@@ -31,7 +37,8 @@ def requests_in_hand() -> list[tuple[int, str, Path]]:
         for ident, stack in thread_stacks().items()
         if _HANDLING.search(calls := in_words(stack)) or (EVENT_LOOP.search(calls) and not is_listening(stack))
     ]
-    tasks = ((id(task), task.get_name(), awaiting(task.get_coro())) for task in _tasks())
+    tasks = ((id(task), task.get_name(), awaiting(task.get_coro())) for task in all_tasks())
+    tasks = (each for each in tasks if _WEBSOCKET not in in_words(each[2]))
     # A task's default name has its number, so the oldest come first.
     found += sorted((each for each in tasks if _A_REQUESTS_TASK.search(in_words(each[2]))), key=_by_number)
     return [each for each in found if not _ASKING.search(in_words(each[2]))][:_MAX_LISTED]
@@ -57,7 +64,7 @@ def _by_number(task: tuple[int, str, Path]) -> tuple[int, str]:
     return len(task[1]), task[1]
 
 
-def _tasks() -> set[Any]:
+def all_tasks() -> set[Any]:
     """asyncio lists no loops. The frame that runs one holds it, or its first task."""
     if (asyncio := sys.modules.get("asyncio")) is None:
         return set()

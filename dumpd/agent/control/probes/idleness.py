@@ -12,7 +12,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any, Literal
 
-from dumpd.agent.control.probes.event_loops import EVENT_LOOP, awaiting, in_words, is_listening
+from dumpd.agent.control.probes.event_loops import EVENT_LOOP, all_tasks, awaiting, in_words, is_listening
+from dumpd.agent.control.probes.hand_offs import LIBRARY, MACHINERY, handed_over, way_from
 from dumpd.agent.runtime.bytecode import (
     is_entering_a_block,
     is_over_a_range,
@@ -36,8 +37,6 @@ _NATIVE_RECEIVE = re.compile(r"recv\w*|select|poll|zmq_poll|readline|stdin|input
 _QUEUE = re.compile(r"q|\w*queue|inbox|requests|jobs", re.IGNORECASE)
 _HOLDING_CALLS = {"synchronize", "_cuda_synchronize", "cpu", "item", "tolist", "acquire"}
 _DEVICE_CALLS = (_HOLDING_CALLS - {"acquire"}) | {"copy_", "to", "cuda"}
-_LIBRARY = re.compile(r"/python3\.\d+/|/(site|dist)-packages/")
-_MACHINERY = re.compile(r"/python3\.\d+/(?!(site|dist)-packages/)|/torch/|/dumpd/agent/")
 _FOR_ONE_REQUEST = re.compile(
     r"/socketserver\.py:finish_request|/(anyio|uvicorn/protocols|starlette|aiohttp|tornado|grpc)/"
 )
@@ -46,10 +45,12 @@ _BRINGING_NOTHING = {"range", "count", "time", "monotonic", "perf_counter", "now
 
 
 def read_roles(paths: StepPaths, engine_is_idle: bool | None) -> dict[int, Role]:
-    """By thread: those that run steps, and any other that waits for a device or a lock."""
+    """By thread: those that run steps or hand them over, and any other that waits for a device or a lock."""
     stacks = thread_stacks()
     roles: dict[int, Role] = {ident: "working" for ident, stack in stacks.items() if _is_held_up(stack)}
-    for ident, step in _serving_threads(paths).items():
+    work = _handed_work(paths)
+    handing = {ident: way for ident, stack in stacks.items() if work and (way := way_from(stack, work))}
+    for ident, step in {**handing, **_serving_threads(paths)}.items():
         if ident in stacks:
             is_idle = _awaits_a_request(stacks[ident], step) if engine_is_idle is None else engine_is_idle
             roles[ident] = "idle" if is_idle else "working"
@@ -57,9 +58,11 @@ def read_roles(paths: StepPaths, engine_is_idle: bool | None) -> dict[int, Role]
 
 
 def unfinished_tasks(paths: StepPaths) -> Iterator[tuple[Any, Path]]:
-    """asyncio's tasks that have run a step and still wait for something on their way back, each with its stack."""
-    for reference, step in paths.by_task.items():
-        if (task := reference()) is not None and (stack := awaiting(task.get_coro())):
+    """asyncio's tasks that have run or handed over a step and still wait on their way back, each with its stack."""
+    work = _handed_work(paths)
+    handing = {task: way_from(awaiting(task.get_coro()), work) for task in all_tasks()} if work else {}
+    for task, step in {**handing, **{reference(): step for reference, step in paths.by_task.items()}}.items():
+        if task is not None and step and (stack := awaiting(task.get_coro())):
             start = next((at for at, (code, _) in enumerate(step) if code is stack[0][0]), None)
             if start is not None and (
                 _has_taken_work(stack, step[start:]) or not (_has_come_round(stack, step[start:]) or _receives(stack))
@@ -72,9 +75,7 @@ def ended_loop(paths: StepPaths) -> Path | None:
     if not (by_kind := paths.by_kind):
         return None
     kind, step = next(reversed(by_kind.items()))
-    own = itertools.takewhile(lambda each: each[0].co_name != "generate", step)
-    loops = [code for code, offset in own if not _MACHINERY.search(code.co_filename) and _serves(code, offset)]
-    if not loops or _FOR_ONE_REQUEST.search(in_words(step)):
+    if not (loops := _serving_loops(step)) or _FOR_ONE_REQUEST.search(in_words(step)):
         return None
     if any(code.co_flags & inspect.CO_COROUTINE for code in loops):
         tasks = [reference() for reference, path in paths.by_task.items() if path is step]
@@ -84,6 +85,17 @@ def ended_loop(paths: StepPaths) -> Path | None:
     stacks = thread_stacks()
     alike = (stacks.get(thread.ident or 0, []) for thread in threading.enumerate() if kind_of(thread) == kind)
     return None if any(code in loops for stack in alike for code, _ in stack) else step
+
+
+def _handed_work(paths: StepPaths) -> Path | None:
+    """What a pool or a task ran for the last step, unless that is a serving loop itself."""
+    work = handed_over(next(reversed(paths.by_kind.values()), []))
+    return None if work is None or _serving_loops(work) else work
+
+
+def _serving_loops(step: Path) -> list[CodeType]:
+    own = itertools.takewhile(lambda each: each[0].co_name != "generate", step)
+    return [code for code, offset in own if not MACHINERY.search(code.co_filename) and _serves(code, offset)]
 
 
 def _serves(code: CodeType, offset: int) -> bool:
@@ -118,13 +130,13 @@ def _has_taken_work(stack: Path, step: Path | None) -> bool:
     """Whether it has been given a request since its loop began again, so that this wait is for something else."""
     fork = -1 if step is None else _fork(stack, step)
     inside = (at for at in range(max(fork, 0) + 1, len(stack)) if _RECEIVING_FUNCTION.search(in_words([stack[at]])))
-    own = [at for at in range(next(inside, len(stack))) if not _MACHINERY.search(stack[at][0].co_filename)]
+    own = [at for at in range(next(inside, len(stack))) if not MACHINERY.search(stack[at][0].co_filename)]
     if not (loops := {at: found.values() for at in own if (found := loops_around(*stack[at]))}):
         return fork in own  # It was called for one request.
     serving = max((at for at in loops if at <= fork), default=len(stack))
     for at in (at for at in own if at >= min(loops)):
         code, offset = stack[at]
-        if at < serving and _LIBRARY.search(code.co_filename):
+        if at < serving and LIBRARY.search(code.co_filename):
             continue
         if any(_takes(code, line) for line in lines_leading_to(code, offset, min(loops.get(at, [0])))):
             return True
@@ -158,7 +170,7 @@ def _runs_a_loop_for_the_step(stack: Path, step: Path) -> bool:
     (code, now), (same_code, then) = stack[at], step[at]
     if code is not same_code or now < then:
         return False
-    outer = (each for each in stack[:at] if not _LIBRARY.search(each[0].co_filename))
+    outer = (each for each in stack[:at] if not LIBRARY.search(each[0].co_filename))
     return bool(loops_around(code, now).keys() & loops_around(code, then).keys()) or any(
         loops_around(*each) for each in outer
     )
@@ -189,7 +201,7 @@ def _has_come_round(stack: Path, step: Path) -> bool:
     if code is not same_code or (line_at(code, now), now) < (line_at(code, then), then):
         return True
     # After a warm-up it goes on into a loop of its own. The loops inside a library's receive are no such thing.
-    inner = (each for each in stack[at + 1 :] if not _LIBRARY.search(each[0].co_filename))
+    inner = (each for each in stack[at + 1 :] if not LIBRARY.search(each[0].co_filename))
     return bool(loops_around(code, now).keys() - loops_around(code, then).keys()) or any(
         loops_around(*each) for each in inner
     )
