@@ -263,6 +263,17 @@ def test_rows_that_are_joined_to_a_table_are_kept(tmp_path):
     assert capture.tensor("anything.output").tolist() == [[1] * WIDTH + [0.5] * WIDTH]
 
 
+def test_rows_that_fill_an_empty_tensor_with_heads_first_are_kept(tmp_path):
+    def put_together(x):
+        heads = x.view(1, -1, 2, 2).transpose(1, 2)
+        keys = heads.new_empty(*heads.shape[:-1], 4)
+        keys[..., :2], keys[..., 2:] = heads, -heads
+        return keys
+
+    capture = handed_on(tmp_path, put_together, [request_of(1, 2), request_of(0, 1)])
+    assert capture.tensor("anything.output").tolist() == [[[[1, 1, -1, -1]]] * 2]
+
+
 def test_a_buffer_for_a_modules_result_is_not_read_before_it_is_filled(tmp_path):
     assert_no_marker(capture := handed_on(tmp_path, left_over, [request_of(1, 2), request_of(0, 2)]))
     assert "dropped 2 tensors" in capture.problems[0]

@@ -119,7 +119,12 @@ def filled(call: OperatorCall, result: Tensor) -> Marks | None:
 
 def _unwritten(call: OperatorCall, result: Tensor) -> Marks | None:
     """A kernel that torch does not see, such as Triton's, may fill it. With the tokens' shape, it has their order."""
-    return call.by_shape(result)
+    if (marks := call.by_shape(result)) is not None or not call.inputs:
+        return marks
+    # `new_empty` may differ from its source only in width, as where latent attention puts its keys together.
+    marks, leading = call.marks(call.inputs[0]), call.inputs[0].shape[:-1]
+    has_rows = marks is not None and not marks.is_constant and marks.axis in range(len(leading))
+    return marks if has_rows and leading == result.shape[:-1] else None
 
 
 def _along_dims(call: OperatorCall, result: Tensor) -> Marks | None:
