@@ -62,6 +62,7 @@ def test_numbers_and_switches_are_read_as_on_the_command_line(read):
         ("start_step: 1:30", "'start_step' cannot be '1:30'"),
         ("overrides:\n- match: h\n  dims: t h # tp: replicated", "is not understood"),
         ('filter: "\\bhidden"', "single-quote a regex"),
+        ("filter:\N{NO-BREAK SPACE}hidden\nstart_step: 1", "line 2, column 11.*no-break spaces"),
     ],
 )
 def test_what_could_be_misread_is_refused(read, text, said):

@@ -111,9 +111,10 @@ def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         place = f" at line {mark.line + 1}, column {mark.column + 1}" if (mark := error.problem_mark) else ""
-        raise InvalidValueError(
-            f"{path} is not valid YAML{place}: {error.problem}. Indent with spaces, and single-quote a regex or code."
-        ) from None
+        remedy = "Indent with spaces, and single-quote a regex or code."
+        if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # It looks like a space, so nobody would find it.
+            remedy = "It has no-break spaces, as text from a web page does. Replace them with plain ones."
+        raise InvalidValueError(f"{path} is not valid YAML{place}: {error.problem}. {remedy}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = first_line(error)
         raise InvalidValueError(f"{path} is not valid YAML: {reason}. Save it as plain text in UTF-8.") from None
