@@ -152,6 +152,8 @@ DEEDS = {
     "rows by name": lambda x, b: dict(zip((each.name for each in b.requests), x.split(b.lengths), strict=False)),
     "an error": lambda x, b: dumpd.dump("failing", lambda: {}[others(b)[0].prompt]),
     "a dump's name": lambda x, b: dumpd.dump(others(b)[0].name, 1),
+    "the name of rows that are kept": lambda x, b: dumpd.dump("+".join(each.name for each in b.requests), x),
+    "the key of rows that are kept": lambda x, b: {others(b)[0].name: x},
     "tags": with_tags,
     "for each user": for_each_user,
 }

@@ -37,7 +37,8 @@ class RequestRows(Rows):
         self, step: EngineStep, wanted: str, vocabulary: Set[object], tables: Tables, *, may_run_compiled: bool
     ) -> None:
         super().__init__(step)
-        self.screen = Screen({*vocabulary, wanted})
+        others = (names for request in step.requests if wanted not in (names := step.names_of(request)))
+        self.screen = Screen(vocabulary, wanted, {str(name) for names in others for name in names})
         self.is_shared = not all(wanted in step.names_of(request) for request in step.requests)
         self._wanted = wanted
         self._outer_requests = {current_request()}
@@ -107,7 +108,8 @@ class RequestRows(Rows):
         """Raises `NotShownError` for a tensor that must be left out."""
         if entry.kind == "param" or (not tensor.numel() and self.screen.safe_name(entry) == entry.name):
             return tensor
-        if self._watch.fresh.may_be_unfilled(tensor, is_input=entry.kind == "input"):
+        is_unfilled = self._watch.fresh.may_be_unfilled(tensor, is_input=entry.kind == "input")
+        if is_unfilled or self.screen.names_another(entry):
             raise NotShownError
         marks = self._watch.marks_of(tensor) if tensor.numel() else None
         if marks is None and self.is_claimed:

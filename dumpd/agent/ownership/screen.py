@@ -8,11 +8,14 @@ from dumpd.store.format.records import Entry
 
 _ARGUMENT = re.compile(r"input\.[^.]+|output")
 _FEW_RESULTS = 10
+_SHORTEST_ID = 4
+"""A shorter one, such as `1`, is a part of many a name by chance."""
 
 
 class Screen:
-    def __init__(self, vocabulary: Set[object]) -> None:
-        self.vocabulary = vocabulary
+    def __init__(self, vocabulary: Set[object], wanted: str, others: Set[str]) -> None:
+        self.vocabulary = {*vocabulary, wanted}
+        self._other_requests = [name for name in others if len(name) >= _SHORTEST_ID and name not in wanted]
 
     def passes(self, entry: Entry, value: Any) -> bool:
         """Only a module's own settings do. Anything inside a container may be a field of a request."""
@@ -27,6 +30,11 @@ class Screen:
         stem, keys = _split(entry)
         is_safe = all(int(key) < _FEW_RESULTS if key.isdecimal() else key in self.vocabulary for key in keys)
         return entry.name if is_safe else f"{stem}.*"
+
+    def names_another(self, entry: Entry) -> bool:
+        """Even the request's own rows may be dumped under the ids of the whole batch."""
+        chosen = entry.name if entry.kind == "manual" else ".".join(_split(entry)[1])
+        return self.safe_name(entry) != entry.name and any(name in chosen for name in self._other_requests)
 
     def safe_tags(self, tags: dict[str, Any]) -> dict[str, Any]:
         is_safe = {tag: not isinstance(value, list) and value in self.vocabulary for tag, value in tags.items()}
