@@ -52,18 +52,22 @@ bench-zoo: .venv/installed
 	$(BIN)/python -m tests.benchmarks.zoo $(FLAGS)
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard dumpd/kernels/*.[ch])
-	$(PYTHON) -m venv .venv
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(PIP) install --no-compile --no-deps --constraint constraints.txt $(TORCH) uv
 	$(UV) --python $(BIN)/python --constraint constraints.txt --reinstall-package dumpd --editable '.[dev]' $(TORCH)
+	@# Compiles the largest imports once, or each of CI's stages would do that at the same moment.
+	$(BIN)/python -c 'import torch._dynamo, transformers.modeling_utils'
 	touch $@
 
 tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
-	$(PYTHON) -m venv --without-pip $(@D)
+	$(BIN)/python -m venv --without-pip $(@D)
 	$(PIP) --python $(@D)/bin/python install --no-compile --no-deps $(TORCH)
 	$(UV) --python $(@D)/bin/python --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
+	@# Each of vLLM's processes imports thousands of modules, and collecting garbage less often makes that quicker.
+	cd $(@D)/lib/python*/site-packages && echo 'import gc; gc.set_threshold(50_000)' > fewer_collections.pth
 	touch $@
 
 .tools/sglang/installed: | .venv/installed

@@ -23,6 +23,9 @@ def pytest_addoption(parser):
 def pytest_configure():
     # torch reads this as it is imported. The models are tiny, so more threads would only fight over the cores.
     os.environ["OMP_NUM_THREADS"] = "1"
+    # Inductor would try each of the CPU's vector extensions in a process of its own, and compile kernels that take
+    # several times as long. The graphs are the same with scalar kernels.
+    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
     # At Python's own threshold, a quarter of the time of importing torch and transformers goes to collecting garbage.
     gc.set_threshold(50_000)
 

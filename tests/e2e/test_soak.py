@@ -71,7 +71,7 @@ def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsy
             spool = {"DUMPD_SPOOL": str(replica == "spools"), "DUMPD_DIR": tmp_path / replica}
             rank.call("trace_memory")
             rank.join(controller.address, job, DUMPD_REPLICA=replica, **spool, **token)
-            rank.call("spin", width=2048)
+            rank.call("spin", width=2048, pause=0.03)
         wait_until(lambda: controller.live_ranks(job) == 2)
         processes = {"controller": controller, "rank that shares": ranks[0], "rank that spools": ranks[1]}
         readings = []

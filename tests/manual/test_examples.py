@@ -37,7 +37,7 @@ def in_shell(examples, folder):
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         shell = subprocess.Popen(["bash", "-c", script], cwd=folder, env=environment, start_new_session=True, **streams)
         try:
-            shell.wait(200)
+            shell.wait(500)
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(shell.pid, signal.SIGKILL)

@@ -24,15 +24,15 @@ def mlp():
     return nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)).eval()
 
 
-def llama(kind="built-in", dtype=torch.float32, attention="sdpa"):
+def llama(kind="built-in", dtype=torch.float32, attention="sdpa", layers=4):
     if kind == "built-in":
-        return SmallLlama().to(dtype).eval()
+        return SmallLlama(layers).to(dtype).eval()
     from transformers import LlamaConfig, LlamaForCausalLM
 
     if kind == "hub":
         return LlamaForCausalLM.from_pretrained(HUB_MODEL, dtype=dtype, attn_implementation=attention).eval()
     names = "vocab_size num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
-    sizes = (49152, 30, 576, 1536, 9, 3) if kind == "shaped like the hub's" else (256, 4, 96, 192, 6, 3)
+    sizes = (49152, 30, 576, 1536, 9, 3) if kind == "shaped like the hub's" else (256, layers, 96, 192, 6, 3)
     torch.manual_seed(0)
     config = LlamaConfig(attn_implementation=attention, **dict(zip(names.split(), sizes, strict=True)))
     return LlamaForCausalLM(config).to(dtype).eval()

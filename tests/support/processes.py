@@ -6,6 +6,7 @@ import json
 import os
 import re
 import shutil
+import ssl
 import subprocess
 import sys
 import time
@@ -71,9 +72,9 @@ class Controller:
         token = self.environment.get("DUMPD_TOKEN")
         self.client = DumpClient(self.url, token=token, tls=self._tls)
         headers = {"Authorization": f"Bearer {token}"} if token else {}
-        self.http = httpx.Client(
-            base_url=self.url, trust_env=False, timeout=60, headers=headers, verify=self._tls or True
-        )
+        # Loading the default certificates takes longer than most tests do, and plain HTTP needs none.
+        tls = self._tls or ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        self.http = httpx.Client(base_url=self.url, trust_env=False, timeout=60, headers=headers, verify=tls)
 
     def logged(self, pattern):
         return next((line for line in self.log.read_text().splitlines() if re.search(pattern, line)), None)

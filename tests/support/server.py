@@ -49,11 +49,11 @@ class Server:
             self.served += 1
         return self.served
 
-    def spin(self, width=4):
+    def spin(self, width=4, pause=0.005):
         def loop():
             while self.spinner:
                 self.serve([self.served], width)
-                time.sleep(0.005)
+                time.sleep(pause)
 
         self.spinner = threading.Thread(target=loop, daemon=True)
         self.spinner.start()

@@ -146,7 +146,7 @@ def test_busy_ranks_leave_and_rejoin_compiled_code_on_the_same_steps(controller,
 
 @pytest.mark.parametrize("wrapped_first", [False, True])
 def test_compiled_true_captures_inside_one_full_graph_with_no_recompile(controller, tmp_path, wrapped_first):
-    model, backend = llama(), CompileCounterWithBackend("aot_eager")
+    model, backend = llama(layers=2), CompileCounterWithBackend("aot_eager")
     baseline = recorded(tmp_path, model, prompt())
     serve = torch.compile(model, backend=backend, fullgraph=True)
     job = controller.attach(serve if wrapped_first else model, compiled=True)
@@ -205,7 +205,7 @@ def test_layers_compiled_one_by_one_share_their_code_and_keep_their_names(contro
 
 @pytest.mark.models
 def test_compiled_true_survives_inductor_varying_lengths_and_backward(controller, tmp_path):
-    model = llama("transformers")
+    model = llama("transformers", layers=1)
     model.config.use_cache = False
     baseline = recorded(tmp_path, model, prompt(7))
     job = controller.attach(model, compiled=True)
