@@ -6,7 +6,7 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import local_capture
+from dumpd.cli.transfer import captures_to_judge
 
 
 def scan(
@@ -23,7 +23,7 @@ def scan(
     from dumpd.cli.drawings import Drawings
     from dumpd.store.capture import load
 
-    with local_capture(capture) as folder:
+    with captures_to_judge(capture) as (folder,):
         report_and_exit(
             lambda progress: run(load(folder), progress),
             Format.json if as_json else output_format,

@@ -83,8 +83,7 @@ class Comparisons:
                 key: leases.enter_context(await asyncio.to_thread(self._catalog.borrow, name))
                 for key, name in named.items()
             }
-            is_scan = body.baseline is None and body.reference is None
-            if not (is_scan or self._started_by(retry)):
+            if not self._started_by(retry):
                 await asyncio.to_thread(self._check_inputs, named, folders)
             # We check again after the last await, because the original request may have started it meanwhile.
             if earlier := self._started_by(retry):

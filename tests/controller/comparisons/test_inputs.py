@@ -76,6 +76,9 @@ def test_a_job_that_missed_a_step_is_not_compared_by_its_name_until_it_takes_one
     assert_accepted(controller, stable.job, f"{canary.job}/c1")
     with pytest.raises(ConflictError, match="missed"):
         controller.client.compare(f"{stable.job}/c1", stable.job, noise=canary.job)
+    with pytest.raises(ConflictError, match="missed"):
+        controller.client.scan(canary.job)
+    assert "missed a command" in run_dumpd("scan", controller.folder / canary.job).stderr
     step(controller, canary, job=canary.job)
     assert_accepted(controller, stable.job, canary.job)
 
