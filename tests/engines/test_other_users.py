@@ -317,6 +317,27 @@ def test_a_cache_with_a_row_for_each_token_is_left_out_beside_compiled_code(tmp_
     assert "dropped 2 tensors" in capture.problems[0]
 
 
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_a_server_that_runs_one_request_at_a_time_keeps_none_of_its_caches(tmp_path, mode):
+    def run(x, kv_cache, cache_position):
+        model.k[0, 0] = kv_cache[0].keys[0] = x
+        return model.anything((model.k, kv_cache[0].keys[1:], model.gain, x * 2))[-1]
+
+    model = Function(run, anything=nn.Identity())
+    model.register_buffer("k", torch.full((2, 2, WIDTH), float(MARKER)))
+    model.register_buffer("gain", torch.ones(WIDTH))
+    cache = [SimpleNamespace(keys=torch.full((2, WIDTH), float(MARKER)))]
+    with mode(), dumpd.record(tmp_path, model, request_id="probe"), dumpd.context(request_id="probe"):
+        model(torch.ones(WIDTH), kv_cache=cache, cache_position=torch.tensor([0]))
+    assert_no_marker(capture := dumpd.load(tmp_path))
+    assert "dropped 5 tensors" in capture.problems[0]
+    assert [capture.tensor(f"anything.output.{place}")[0] for place in (2, 3)] == [1, 2]
+
+
+def test_a_request_that_is_alone_keeps_no_tag_of_one_that_waits(tmp_path):
+    assert_no_marker(handed_on(tmp_path, lambda x: dumpd.dump("queued", x, user=WORD), [request_of(0, 2)]))
+
+
 class Remembering(nn.Module):
     """Works what it holds into each row, and then lets `keep` put the batch's first row there."""
 

@@ -39,7 +39,6 @@ class RequestRows(Rows):
         super().__init__(step)
         others = (names for request in step.requests if wanted not in (names := step.names_of(request)))
         self.screen = Screen(vocabulary, wanted, {str(name) for names in others for name in names})
-        self.is_shared = not all(wanted in step.names_of(request) for request in step.requests)
         self._wanted = wanted
         self._outer_requests = {current_request()}
         self._may_run_compiled = may_run_compiled

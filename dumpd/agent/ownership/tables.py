@@ -17,6 +17,7 @@ from dumpd.agent.runtime import torch_private_dispatch as dispatch
 _POSITIONAL = re.compile(r"(?<![a-z])(cos|sin|freqs?|rope|rotary|alibi|position_embeddings)(?![a-z])[^.]*$", re.I)
 _OF_A_WEIGHT = re.compile(r"(weight|bias|scales?|scale_inv|zeros)$")
 _STATE = re.compile(r"cache|past|pool|memory|history|(?<!quant_)state|(?<![a-z])kv(?![a-z])", re.I)
+_CACHE = re.compile(r"cache|pool(?!ed)|(?<![a-z])kv(?![a-z])", re.I)
 _CACHE_DIMENSIONS = 3
 _MAX_DEPTH, _MAX_ITEMS = 3, 256
 _MODULES_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
@@ -24,6 +25,20 @@ _MODULES_OWN = frozenset(vars(nn.Module())) - {"_buffers"}
 
 def is_positional(name: str) -> bool:
     return _POSITIONAL.search(name) is not None
+
+
+def caches_among(arguments: dict[str, Any]) -> list[Tensor]:
+    """The tensors in those of the root's arguments that are named like a cache."""
+    named = ((name, value) for name, value in arguments.items() if _CACHE.search(name))
+    with torch_private.without_overrides():
+        found = (pair for name, value in named for pair in _tensors_in(name, value, _MAX_DEPTH, set()))
+        return [tensor for name, tensor in found if _may_hold_rows(name, tensor)]
+
+
+def _may_hold_rows(name: str, tensor: Tensor) -> bool:
+    """Unlike a mask, a position table or the indices into a cache."""
+    is_data = tensor.is_floating_point() or tensor.ndim >= _CACHE_DIMENSIONS
+    return is_data and dispatch.has_plain_storage(tensor) and not (is_positional(name) or "mask" in name)
 
 
 class Tables:
@@ -48,6 +63,16 @@ class Tables:
         with torch_private.without_overrides():
             found = [(name, each) for name, each in self._held() if self._is_one(name, each)]
             return [(name, each) for name, each in found if not self.is_written(dispatch.storage_address(each))]
+
+    def possible_caches(self) -> list[tuple[str, Tensor]]:
+        """A step may yet write to one of these, so `is_cache` decides."""
+        with torch_private.without_overrides():
+            held = (pair for pair in self._held() if not isinstance(pair[1], nn.Parameter))
+            return [(name, each) for name, each in held if _may_hold_rows(name, each) and not _OF_A_WEIGHT.search(name)]
+
+    def is_cache(self, name: str, tensor: Tensor) -> bool:
+        """Requests may have filled it before dumpd saw its first step, so its shape counts too."""
+        return sum(size > 1 for size in tensor.shape) >= _CACHE_DIMENSIONS or not self._is_one(name, tensor)
 
     def note_written(self, tensor: Tensor) -> None:
         """A request's data has gone into it, so it is a cache after all."""

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 import torch
 
 from dumpd.agent.output.writer import Writer
+from dumpd.agent.ownership.own_step import OwnStep
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.rows import Rows
 from dumpd.agent.ownership.tables import Tables
@@ -160,6 +161,8 @@ class RankCapture:
             step.rows = RequestRows(
                 described, self.request, self._vocabulary, self._tables, may_run_compiled=may_run_compiled
             )
+        else:
+            step.rows = OwnStep(described, self._tables)
         if self.settings.eager and not runs_eagerly:
             step.note_problem(_TOO_LATE)
         return step

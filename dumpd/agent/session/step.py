@@ -139,7 +139,7 @@ class Step:
 
     def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
         """Removes the tags that may be another request's, and returns whether the entry is to be stored."""
-        if entry.tags and rows.is_shared:
+        if entry.tags:
             tags, entry.tags = entry.tags, rows.screen.safe_tags(entry.tags) or None
             for tag in sorted(tags.keys() - {*(entry.tags or ()), "request_id"}):
                 self.note_problem(f"the tag {tag!r} may be another request's. To keep a value, name it in the filter.")
