@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -59,8 +60,10 @@ class StagingBuffer:
         self._batch = StagedBatch(counter)
         self._host = HostStager(options.budget)
         self._stagers: dict[type[Stager], Stager] = {HostStager: self._host}
+        self._items: deque[tuple[Entry, Slot | None]] = deque()
+        """What the batch will hold. `take` drains it and never replaces it, so appending needs no lock."""
         self._credit = 0
-        """Bytes taken from the budget ahead of need, so that a small value does not need the budget's lock."""
+        """Bytes that the batch has taken from the budget ahead of need, so that a small value needs no lock."""
 
     def add_tensor(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         """Stages a tensor of any device and layout, or raises `UncapturableError`."""
@@ -81,8 +84,7 @@ class StagingBuffer:
     def add_plain_memory(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         """Stages a tensor that `is_plain_memory`. On a CPU nearly every tensor comes this way, so it is kept short."""
         memory = memory_at(tensor, address := tensor.data_ptr())
-        entry.dtype = dtype_name(tensor.dtype)
-        entry.shape = tuple(tensor.shape)
+        entry.dtype, entry.shape = dtype_name(tensor.dtype), tuple(tensor.shape)
         if self._keeps_statistics:
             self._host.summarize_memory(entry, tensor, memory)
             if not (self._options.keeps_values or entry.role):
@@ -139,10 +141,12 @@ class StagingBuffer:
     def take(self) -> StagedBatch:
         """Ends the current batch, and returns it without submitting it."""
         with self._lock:
-            if credit := self._credit:
-                self._credit = 0
-                self._budget.give_back(credit)
             batch, self._batch = self._batch, StagedBatch(self._batch.counter)
+            credit, self._credit = self._credit, 0
+            if credit:
+                batch.cost -= credit
+                self._budget.give_back(credit)
+            batch.items = [self._items.popleft() for _ in range(len(self._items))]
             batch.transfers += filter(None, [stager.commit() for stager in self._stagers.values()])
         return batch
 
@@ -168,20 +172,19 @@ class StagingBuffer:
 
     def _append_on_credit(self, entry: Entry, slot: Slot | None, cost: int) -> bool:
         """Returns False if the queue is too long for credit."""
-        with self._lock:
-            if self._credit < cost and not self._take_credit():
-                return False
-            self._credit -= cost
-            batch = self._batch
-            batch.items.append((entry, slot))
-            batch.cost += cost
+        if self._credit < cost and not self._take_credit():
+            return False
+        self._credit -= cost
+        self._items.append((entry, slot))
         return True
 
     def _take_credit(self) -> bool:
         budget = self._budget
         if budget.used + _CREDIT_BYTES > min(_SHORT_QUEUE_BYTES, self._batch_bytes) or not budget.take(_CREDIT_BYTES):
             return False
-        self._credit += _CREDIT_BYTES
+        with self._lock:
+            self._credit += _CREDIT_BYTES
+            self._batch.cost += _CREDIT_BYTES
         return True
 
     def _append(
@@ -208,9 +211,8 @@ class StagingBuffer:
         try:
             # The lock keeps a flush from putting the entry into a later batch than its transfer.
             with self._lock:
-                slot = stage()
+                self._items.append((entry, stage()))
                 batch = self._batch
-                batch.items.append((entry, slot))
                 batch.cost += cost
         except BaseException:
             self._budget.give_back(cost)
