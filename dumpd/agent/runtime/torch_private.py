@@ -137,6 +137,7 @@ def _is_exporting_in_torch_2_6() -> bool:
 without_overrides = torch._C.DisableTorchFunction
 """This part of `unobserved` is enough for code that only asks for shapes."""
 is_any_autocast_on: Callable[[], bool] = torch._C._is_any_autocast_enabled
+is_function_mode_on: Callable[[], bool] = torch._C._is_torch_function_mode_enabled
 is_tracing: Callable[[], bool] = torch._C._is_tracing
 """This is what `torch.jit.is_tracing` asks, without its two Python calls."""
 is_exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", _is_exporting_in_torch_2_6)
@@ -151,6 +152,13 @@ def autocast_dtype() -> torch.dtype | None:
 def has_own_dispatch(tensor: Tensor) -> bool:
     """Whether the tensor is of a subclass with its own `__torch_dispatch__`, which may hold no memory of its own."""
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_in_a_transform(value: object) -> bool:
+    """Whether it is a tensor that torch.func has wrapped, for `vmap` or `grad`. The wrapper has no memory."""
+    functorch: Any = torch._C._functorch
+    is_tensor = issubclass(type(value), Tensor)
+    return is_tensor and (functorch.is_functorch_wrapped_tensor(value) or functorch.is_legacy_batchedtensor(value))
 
 
 def _loaded_class(module: str, name: str) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ _OWN_KERNELS = ("CPU", "CUDA", "CompositeExplicitAutograd", "CompositeExplicitAu
 _CHANGED_BY_MODES = ("linalg_svdvals", "linalg_eigvalsh", "linalg_eigvals", "pinverse")
 """These operators give other results under any dispatch mode. The first three then expect a backward pass and also
 compute vectors, which rounds differently. The last turns autocast off for its parts, which a mode cannot see."""
+
+_registering = threading.Lock()
 
 MODES_SPARE_COMPILED_CODE = hasattr(TorchDispatchMode, "ignore_compile_internals")
 """In earlier releases, code that meets a mode is compiled again."""
@@ -100,14 +103,21 @@ def _as_at_the_call(func: Any) -> Any:
     return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
-@functools.cache
-def prepare_modes() -> object:
+def prepare_modes() -> None:
     """Does the slow work that a mode's first operator would otherwise do on the serving thread: importing Dynamo.
 
-    It also registers the kernels that hide some operators from modes. The cache keeps their library alive.
+    It also registers the kernels that hide some operators from modes.
     """
-    import torch._dynamo
+    import torch._dynamo  # noqa: F401
 
+    # The agents of several models may be armed at the same moment, and torch warns of a second registration.
+    with _registering:
+        _register_kernels()
+
+
+@functools.cache
+def _register_kernels() -> object:
+    """The cache keeps the library, which unregisters the kernels if it is freed."""
     library = torch.library.Library("aten", "IMPL")
     for name in _CHANGED_BY_MODES:
         for key in ("AutogradCPU", "AutogradCUDA"):

@@ -17,7 +17,7 @@ from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.agent.runtime.tags import current_request
-from dumpd.agent.session.late_activity import Latecomers
+from dumpd.agent.session.late_activity import LateActivity
 from dumpd.agent.session.passes import FirstPass
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
@@ -48,14 +48,14 @@ class RankCapture:
         budget: Budget,
         make_writer: "Callable[[RankCapture], Writer]",
         make_sources: "Callable[[Plan, RankCapture], Sequence[Source]]",
-        latecomers: Latecomers,
+        late_activity: LateActivity,
         fingerprinter: Fingerprinter | None,
         tables: Tables,
     ) -> None:
         self.settings, self.selector, self.window = plan.settings, plan.selector, window
         self.request = plan.settings.request_id
         self.root = plan.root
-        self.latecomers = latecomers
+        self.late_activity = late_activity
         self.deadline = time.monotonic() + (plan.limits.max_seconds or math.inf)
         self.problems = list(plan.problems)
         self.open_steps: list[Step] = []
@@ -93,7 +93,7 @@ class RankCapture:
     @property
     def late_problem(self) -> str | None:
         """Says what has been lost since the rank's own files were finished."""
-        problem = self.latecomers.problem
+        problem = self.late_activity.problem
         return problem if self._is_finished and problem != self._journaled_late_problem else None
 
     def selects(self, entry: Entry, step: Step) -> bool:
@@ -139,7 +139,7 @@ class RankCapture:
 
     def begin_step(self, counter: int, described: EngineStep, *, runs_eagerly: bool) -> Step | None:
         """Returns the step, if it is captured."""
-        self.latecomers.expect_optimizer(set())
+        self.late_activity.expect_optimizer(set())
         for earlier in self.open_steps:
             if earlier.first_pass and earlier.ended:
                 earlier.first_pass.end()
@@ -196,8 +196,8 @@ class RankCapture:
         """With `may_linger`, no later step has begun, so the last one may yet turn out not to be over."""
         reason = self.window.stop_reason
         if not (may_linger and self.last_step is not None and reason == "steps" and not self.settings.trigger):
-            self.latecomers.stop()
-        self._journaled_late_problem, self._is_finished = self.latecomers.problem, True
+            self.late_activity.stop()
+        self._journaled_late_problem, self._is_finished = self.late_activity.problem, True
         end = End(self.window.steps, reason, at_rest=self.stopped_at_rest)
         end.disabled_as = self.disabled_as if reason == "disabled" else None
         end.problems = [*self.problems, *filter(None, [self._journaled_late_problem, *self._shortfalls(end)])]

@@ -17,7 +17,7 @@ from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.agent.session.capture import CUT_OFF, CapturedStep, RankCapture
 from dumpd.agent.session.containment import contained
 from dumpd.agent.session.eager import AgreedEagerSteps, EagerSteps, EagerSwitch
-from dumpd.agent.session.late_activity import Latecomers
+from dumpd.agent.session.late_activity import LateActivity
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
@@ -80,7 +80,7 @@ class ActiveCaptures:
             self._stop_lingering()
             first = max(earliest, self._steps.next_whole_step())
             window = Window(first, plan.limits.steps, is_selective=plan.awaited_request is not None)
-            late = Latecomers(on_late_activity)
+            late = LateActivity(on_late_activity)
             capture = RankCapture(plan, window, self.budget, make_writer, make_sources, late, fingerprinter, tables)
             self.active.append(capture)
             if plan.is_offline:
@@ -262,7 +262,7 @@ class ActiveCaptures:
             if capture.window.is_over(count) and not capture.open_steps:
                 self.active.remove(capture)
                 capture.finish(count, may_linger=is_idle and capture.window.end == count and not self.active)
-                if capture.latecomers.is_watching:
+                if capture.late_activity.is_watching:
                     self.lingering, self._lingers_from = capture, time.monotonic()
                 if self.latest is not None and self.latest.capture is capture:
                     self.latest = None
@@ -270,8 +270,8 @@ class ActiveCaptures:
     def _stop_lingering(self) -> None:
         if (capture := self.lingering) is not None:
             self.lingering = None
-            capture.latecomers.stop()
-            if (delay := capture.latecomers.noted_at - self._lingers_from) > 0:
+            capture.late_activity.stop()
+            if (delay := capture.late_activity.noted_at - self._lingers_from) > 0:
                 self._last_step_timeout = min(_MAX_LAST_STEP_TIMEOUT, 2 * (self._last_step_timeout + delay))
 
 

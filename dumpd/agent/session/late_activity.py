@@ -16,7 +16,9 @@ from dumpd.agent.runtime.interception import Call, CallInterception
 from dumpd.agent.runtime.sites import Site
 
 
-class Latecomers:
+class LateActivity:
+    """Watches for what a capture's last step may still do, and reports the first such loss."""
+
     def __init__(self, on_first: Callable[[], None]) -> None:
         self.problem: str | None = None
         self.is_watching = True
@@ -32,13 +34,13 @@ class Latecomers:
             self._on_first()
 
     def expect_optimizer(self, weights: set[int]) -> None:
-        """By their ids, those whose gradients no optimizer has taken. None, once another step has begun."""
+        """Takes the ids of the weights whose gradients no optimizer has used. A new step passes an empty set."""
         self._weights = weights
         if weights and optimizers.handles:
             optimizers.listen(self._on_optimizer)
 
     def expect_calls(self, sites: Iterable[Site], is_ours: Callable[[], bool]) -> None:
-        """The modules keep these hooks alive, and nothing here keeps the modules alive."""
+        """Hooks the modules that the last step has not called. It holds the hooks weakly, since they hold modules."""
 
         def note_call(path: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             if is_ours():

@@ -18,11 +18,11 @@ from msgspec import Struct, structs
 from dumpd.agent.runtime import torch_private_autograd as autograd
 
 _noted_regions: weakref.WeakSet[object] = weakref.WeakSet()
-"""By any step. Each thread numbers its own nodes, so the numbers of those that a recompute makes mean nothing."""
+"""The regions that any step has noted. These are found by identity, since each thread numbers its own nodes."""
 
 
-class Occasion(Struct, gc=False):
-    """One call of a module, or one `dump`."""
+class CallContext(Struct, gc=False):
+    """What the entries of one module call, or of one `dump`, have in common."""
 
     parent: str | None
     index: int
@@ -31,7 +31,7 @@ class Occasion(Struct, gc=False):
 
 
 class _Noted(Struct, gc=False):
-    occasion: Occasion
+    context: CallContext
     place: int
     region_start: int
     next_node: int
@@ -46,6 +46,8 @@ class _Recompute(Struct, gc=False):
 
 
 class FirstPass:
+    """The calls of one step's forward pass, among which `repeat` finds the one that a checkpoint recomputes."""
+
     def __init__(self) -> None:
         self.has_checkpoints = False
         self._has_autograd = torch.is_grad_enabled()
@@ -65,14 +67,14 @@ class FirstPass:
         # The node of a reentrant checkpoint around the root comes just before the step.
         return self._nodes_from - 1 <= autograd.running_node_number() < self._nodes_until
 
-    def note(self, series: object, occasion: Occasion) -> None:
+    def note(self, series: object, context: CallContext) -> None:
         place, region = next(self._places), autograd.open_region()
         # A reentrant checkpoint's first pass has autograd off.
         self.has_checkpoints |= self._has_autograd and (region is not None or not torch.is_grad_enabled())
-        self._noted[series].append(_Noted(occasion, place, self._start_of(region, place), autograd.next_node_number()))
+        self._noted[series].append(_Noted(context, place, self._start_of(region, place), autograd.next_node_number()))
 
-    def repeat(self, series: object) -> Occasion | None:
-        """The call that is being recomputed. None for one that only the backward pass makes."""
+    def repeat(self, series: object) -> CallContext | None:
+        """Finds the call that is being recomputed, or returns None for one that only the backward pass makes."""
         if not (noted := self._noted.get(series)):
             return None
         recompute = self._recompute(noted)
@@ -82,7 +84,7 @@ class FirstPass:
         first.repeats += 1
         # A checkpoint inside this one is made anew, and will be repeated in its turn.
         self._start_of(autograd.open_region() if torch.is_grad_enabled() else autograd.open_function(), first.place)
-        return structs.replace(first.occasion, recompute=first.repeats)
+        return structs.replace(first.context, recompute=first.repeats)
 
     def _start_of(self, region: object, place: int) -> int:
         if region is None:

@@ -79,7 +79,7 @@ class Step:
             else:
                 self._buffer.add_value(entry, value, may_block)
         except Exception as error:
-            reason = str(error) if isinstance(error, UncapturableError) else f"copying failed with {describe(error)}"
+            reason = _why_lost(value, error)
             if isinstance(self.rows, RequestRows):
                 self._withhold(self.rows, entry, reason, may_block)
             else:
@@ -173,3 +173,9 @@ class Step:
         while self._collectives:
             self._collectives.pop().settle()
         return self._buffer.take()
+
+
+def _why_lost(value: Any, error: Exception) -> str:
+    if torch_private.is_in_a_transform(value):
+        return "it is inside a transform of torch.func, such as vmap. Capture the module that applies the transform"
+    return str(error) if isinstance(error, UncapturableError) else f"copying failed with {describe(error)}"

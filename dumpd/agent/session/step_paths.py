@@ -24,14 +24,14 @@ def path_of(innermost: FrameType | None) -> Path:
 
 
 def thread_stacks() -> dict[int, Path]:
-    """Of all threads but this one, whose frame would refer to the others in a cycle."""
+    """Gives the other threads' stacks. This thread's frame would hold theirs in a reference cycle."""
     frames = sys._current_frames()
     del frames[threading.get_ident()]
     return {ident: path_of(frame) for ident, frame in frames.items()}
 
 
 def kind_of(thread: threading.Thread) -> object:
-    """The same for the workers of one pool, and for a server's threads that each take one request."""
+    """Gives a key that the workers of one pool share, as do a server's threads that each take one request."""
     return type(thread), getattr(getattr(thread, "_target", None), "__code__", None), _unnumbered(thread.name)
 
 
@@ -44,6 +44,8 @@ class _Noted(threading.local):
 
 
 class StepPaths:
+    """The call stacks from which steps have lately begun."""
+
     def __init__(self) -> None:
         self.by_kind: dict[object, Path] = {}
         """The path to a recent step, for each kind of thread. The latest is last."""
@@ -52,7 +54,7 @@ class StepPaths:
         self._noted = _Noted()
 
     def note(self) -> None:
-        """As a step begins. Steps in quick succession come by the same path, so most cost one look at the clock."""
+        """Is called as a step begins. Steps in quick succession come by the same path, so most are passed over."""
         if (now := time.monotonic()) < self._noted.next_at:
             return
         self._noted.next_at = now + _NOTE_EVERY_SECONDS

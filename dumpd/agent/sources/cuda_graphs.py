@@ -1,5 +1,6 @@
 """Notices that a CUDA graph was replayed in a step. A replay runs no Python, so its modules' values are not seen."""
 
+import functools
 import os
 import threading
 from typing import Any
@@ -27,8 +28,9 @@ class GraphReplaySource(Source):
         with _lock:
             if self in _sources:
                 _sources.remove(self)
-                if not _sources:
-                    torch.cuda.CUDAGraph.replay = _plain_replay.pop()  # type: ignore[method-assign]
+                # If another library has wrapped the method since, dumpd's wrapper stays, and only passes calls on.
+                if not _sources and torch.cuda.CUDAGraph.replay is _wrapped[0]:
+                    torch.cuda.CUDAGraph.replay = _wrapped.pop().__wrapped__  # type: ignore[method-assign]
 
     def note_replay(self) -> None:
         for step in list(self._capture.open_steps):
@@ -36,18 +38,21 @@ class GraphReplaySource(Source):
 
 
 def _wrap_replay() -> None:
-    _plain_replay.append(plain := torch.cuda.CUDAGraph.replay)
+    plain = torch.cuda.CUDAGraph.replay
 
-    def replay(graph: torch.cuda.CUDAGraph) -> None:
+    @functools.wraps(plain)
+    def replay(*args: Any, **kwargs: Any) -> Any:
         for source in list(_sources):
             source.note_replay()
-        plain(graph)
+        return plain(*args, **kwargs)
 
-    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign,assignment]
+    torch.cuda.CUDAGraph.replay = replay  # type: ignore[method-assign]
+    _wrapped[:] = [replay]
 
 
 _sources: set[GraphReplaySource] = set()
-_plain_replay: list[Any] = []
+_wrapped: list[Any] = []
+"""Holds the wrapper while it is installed."""
 _lock = threading.RLock()
 # A forked child closes its sources at once. The forking thread holds the lock meanwhile, so that no other thread can.
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)

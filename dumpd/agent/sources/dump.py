@@ -13,9 +13,10 @@ from dumpd.agent.runtime import torch_private_autograd as autograd
 from dumpd.agent.runtime.flatten import Lost, flatten
 from dumpd.agent.runtime.plain_data import plain_tags, plain_text
 from dumpd.agent.runtime.tags import current_tags
+from dumpd.agent.runtime.torch_private import without_overrides
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.capture import RankCapture
-from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker, trackers
@@ -100,7 +101,7 @@ class DumpSource(Source):
             step is not None and name not in capture.seen_before_root and capture.may_keep(step, is_its_pass=False)
         )
         if is_ours and capture.selector.selects(entry, capture.window.steps - 1):
-            capture.latecomers.note("a dump" if capture.request else f"the dump {name[:200]!r}")
+            capture.late_activity.note("a dump" if capture.request else f"the dump {name[:200]!r}")
 
     def _add(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:
         call, training = self._context_of(step, name, plain_tags(own_tags)), self._training
@@ -112,19 +113,25 @@ class DumpSource(Source):
         if not (whole.selected or role_of(name, []) or (training and training.wants_gradient_of(step, whole))):
             return
         try:
-            leaves = flatten(name, value() if _is_lazy(value) else value)
+            value = value() if _is_lazy(value) else value
+            with without_overrides():
+                leaves = flatten(name, value)
         except Exception as error:
             leaves = [(name, Lost(f"computing it raised {describe(error)}"))]
+        with without_overrides():
+            self._add_leaves(step, whole, call, leaves)
+
+    def _add_leaves(self, step: Step, whole: Entry, call: CallContext, leaves: list[tuple[str, Any]]) -> None:
         for leaf_name, leaf in leaves:
             role = None if call.recompute else role_of(leaf_name, leaf)
             entry = msgspec.structs.replace(whole, name=leaf_name, role=role)
             if entry.selected or entry.role:
                 entry.order = next(step.order)
                 step.add(entry, leaf)
-            if training is not None:
-                training.follow_dump(step, entry, call, leaf)
+            if self._training is not None:
+                self._training.follow_dump(step, entry, call, leaf)
 
-    def _context_of(self, step: Step, name: str, own: dict[str, Any]) -> Occasion:
+    def _context_of(self, step: Step, name: str, own: dict[str, Any]) -> CallContext:
         callers, first_pass, is_in_backward = self._open_calls.paths, step.first_pass, autograd.backward_task() >= 0
         # A custom backward function may dump too. Unlike a recompute, it runs with autograd off.
         is_recompute = is_in_backward and (callers or torch.is_grad_enabled())
@@ -132,7 +139,7 @@ class DumpSource(Source):
             return call
         tags = {**(current_tags() or {}), **own}
         index = step.count_call((name, msgspec.json.encode(tags, order="sorted")))
-        call = Occasion(callers[-1] if callers else None, index, tags)
+        call = CallContext(callers[-1] if callers else None, index, tags)
         if first_pass and not is_in_backward:
             first_pass.note((name, repr(own)), call)
         return call

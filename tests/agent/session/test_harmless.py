@@ -1,5 +1,6 @@
 """The model cannot tell that it is being captured."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -15,6 +16,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dumpd
@@ -65,6 +67,52 @@ def test_the_models_own_dispatch_mode_sees_no_extra_operator(tmp_path):
     with dumpd.record(tmp_path, model), Operators():
         model(grid)
     assert seen == [torch.ops.aten.permute.default]
+
+
+@pytest.mark.parametrize("settings", [{}, {"grads": True, "params": True}, {"trigger": "nan"}], ids=str)
+@pytest.mark.parametrize("is_a_mode", [True, False], ids=["mode", "subclass"])
+def test_the_models_own_torch_function_sees_no_extra_call(tmp_path, settings, is_a_mode):
+    class Mode(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return function(*args, **(kwargs or {}))
+
+    class Subclass(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def train():
+        given = torch.ones(4) if is_a_mode else torch.ones(4).as_subclass(Subclass)
+        with Mode() if is_a_mode else contextlib.nullcontext():
+            dumpd.dump("result", result := model(given))
+            result.sum().backward()
+
+    model, seen = mlp(), []
+    train()
+    bare, seen = seen, []
+    with dumpd.record(tmp_path, model, **settings):
+        train()
+    assert (seen, dumpd.load(tmp_path).problems) == (bare, [])
+
+
+def test_another_librarys_patch_of_graph_replay_outlives_a_capture(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph, times: times)
+    with dumpd.record(tmp_path, model := mlp()):
+        model(torch.ones(4))
+        ours = torch.cuda.CUDAGraph.replay
+        torch.cuda.CUDAGraph.replay = lambda graph: ours(graph, times=2)
+    assert torch.cuda.CUDAGraph.replay(None) == 2
+
+
+def test_tensors_inside_a_transform_are_counted_with_a_remedy(tmp_path):
+    model, batch = Function(lambda x: torch.vmap(model.inner)(x), inner=mlp()), torch.randn(3, 4)
+    with dumpd.record(tmp_path, model):
+        result = model(batch)
+    assert torch.equal(result, model(batch))
+    (problem,) = dumpd.load(tmp_path).problems
+    assert "dropped 8 tensors: it is inside a transform of torch.func" in problem
 
 
 def test_while_idle_only_the_root_is_touched(controller):

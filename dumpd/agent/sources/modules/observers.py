@@ -3,8 +3,9 @@
 from typing import Any, NamedTuple, Protocol
 
 from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.torch_private import without_overrides
 from dumpd.agent.runtime.warning_log import describe
-from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.step import Step
 from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource, paused
@@ -14,7 +15,7 @@ from dumpd.agent.sources.training.source import FollowedCall, TrainingSource
 class CallObserver(Protocol):
     """Sees the calls of one module. No method raises."""
 
-    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> Any:
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None) -> Any:
         """Returns what to give to `leave` or `abandon`. In a recompute, `repeated` is the call of the first pass."""
 
     def leave(self, step: Step, call: Any, result: Any) -> None: ...
@@ -23,7 +24,7 @@ class CallObserver(Protocol):
 
 
 class _DeepCall(NamedTuple):
-    context: Occasion
+    context: CallContext
     followed: FollowedCall | None
     has_operators: bool
 
@@ -43,16 +44,18 @@ class DeepObserver:
         self._training = training
         self._operators = operators
 
-    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> _DeepCall:
+    def enter(
+        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None
+    ) -> _DeepCall:
         site, training, operators = self._values.site, self._training, self._operators
-        with paused(operators):
+        with paused(operators), without_overrides():
             context = self._values.enter(step, args, kwargs, repeated)
             followed = training.enter(step, site, context, (*enumerate(args), *kwargs.items())) if training else None
         return _DeepCall(context, followed, operators is not None and repeated is None and operators.enter(step, site))
 
     def leave(self, step: Step, call: _DeepCall, result: Any) -> None:
         self._leave_operators(call)
-        with paused(self._operators):
+        with paused(self._operators), without_overrides():
             self._values.leave(step, call.context, result)
             if self._training is not None:
                 site, is_outermost = self._values.site, not self._open_calls.paths
@@ -67,6 +70,24 @@ class DeepObserver:
             self._operators.leave()
 
 
+class HiddenObserver:
+    """Keeps dumpd's questions about tensors from the model's `TorchFunctionMode`, which would count or answer them."""
+
+    def __init__(self, inner: CallObserver) -> None:
+        self._inner = inner
+
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None) -> Any:
+        with without_overrides():
+            return self._inner.enter(step, args, kwargs, repeated)
+
+    def leave(self, step: Step, call: Any, result: Any) -> None:
+        with without_overrides():
+            self._inner.leave(step, call, result)
+
+    def abandon(self, step: Step, call: Any, error_name: str) -> None:
+        self._inner.abandon(step, call, error_name)
+
+
 class RootObserver:
     """Also notes, at the root's first call in a step, the weights and what the engine says of the step's tokens."""
 
@@ -75,7 +96,7 @@ class RootObserver:
         self._parameters = site.parameters
         self._training = training
 
-    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> Any:
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None) -> Any:
         if repeated is not None or step.calls[""]:
             return self._inner.enter(step, args, kwargs, repeated)
         if self._training is not None:

@@ -10,14 +10,15 @@ from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.interception import Call, CallInterception
 from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.torch_private import is_function_mode_on
 from dumpd.agent.runtime.torch_private_autograd import backward_task
 from dumpd.agent.session.capture import RankCapture
-from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.modules.missed import MissedModules
-from dumpd.agent.sources.modules.observers import CallObserver, DeepObserver, RootObserver
+from dumpd.agent.sources.modules.observers import CallObserver, DeepObserver, HiddenObserver, RootObserver
 from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource
 from dumpd.agent.sources.training.source import TrainingSource
@@ -58,10 +59,10 @@ class ObservedModule:
         return self._observe_held(captured.step, call, args, kwargs, None)
 
     def observe(
-        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None = None
+        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None = None
     ) -> Any:
         """Runs one call of the module in that step, and meters the time that is dumpd's and not the module's."""
-        observer, began = self.observer, perf_counter()
+        observer, began = HiddenObserver(self.observer) if is_function_mode_on() else self.observer, perf_counter()
         open_call = observer.enter(step, args, kwargs, repeated)
         self._meter.hook_seconds += perf_counter() - began
         try:
@@ -81,7 +82,7 @@ class ObservedModule:
         return self._observe_held(step, call, args, kwargs, step.first_pass.repeat(self.values.site.info.path))
 
     def _observe_held(
-        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None
+        self, step: Step, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None
     ) -> Any:
         self._tracker.captures.hold(step)
         try:
@@ -137,10 +138,14 @@ class ModuleSource(Source):
         capture, every = self._capture, [each.values for each in self._modules.values()]
         self.remove()
         # Compiled code is compiled again if it meets a hook.
-        if capture.latecomers.is_watching and (step := capture.last_step) and not torch_private.has_compiled_anything():
+        if (
+            capture.late_activity.is_watching
+            and (step := capture.last_step)
+            and not torch_private.has_compiled_anything()
+        ):
             due = set(self._missed.expected_paths) - capture.seen_before_root - step.calls.keys()
             is_ours = functools.partial(capture.may_keep, step, is_its_pass=False)
-            capture.latecomers.expect_calls((each.site for each in every if each.site.info.path in due), is_ours)
+            capture.late_activity.expect_calls((each.site for each in every if each.site.info.path in due), is_ours)
         end.never_ran = self._missed.never_ran({each.site.info.path for each in every if each.was_called})
         if end.steps and capture.has_captured:
             keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)

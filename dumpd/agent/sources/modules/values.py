@@ -10,8 +10,9 @@ from dumpd.agent.planning.selection import role_of
 from dumpd.agent.runtime.flatten import Opaque, flatten
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.tags import current_tags
+from dumpd.agent.runtime.torch_private import without_overrides
 from dumpd.agent.session.capture import RankCapture
-from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.step import Step
 from dumpd.store.format.records import Entry
 
@@ -58,13 +59,15 @@ class ModuleValues:
         self._open_calls = open_calls
         self._templates: dict[_Key, _Template] = {}
 
-    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: Occasion | None) -> Occasion:
+    def enter(
+        self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None
+    ) -> CallContext:
         """A recompute has the parent and the tags of the call that it repeats, whichever thread it runs on."""
         callers, path, templates = self._open_calls.paths, self._path, self._templates
         if (call := repeated) is None:
             # The caller on the stack is the true parent, unless the filter left the module's own parent unobserved.
             parent = callers[-1] if callers and self._is_parent_observed else self._parent
-            call = Occasion(parent, index := step.calls.get(path, 0), current_tags())
+            call = CallContext(parent, index := step.calls.get(path, 0), current_tags())
             step.calls[path] = index + 1
             self.was_called = True
             if step.first_pass is not None:
@@ -76,11 +79,11 @@ class ModuleValues:
         callers.append(path)
         return call
 
-    def leave(self, step: Step, call: Occasion, result: Any) -> None:
+    def leave(self, step: Step, call: CallContext, result: Any) -> None:
         self._open_calls.paths.pop()
         self._add(step, call, self._templates, None, result)
 
-    def abandon(self, step: Step, call: Occasion, error_name: str) -> None:
+    def abandon(self, step: Step, call: CallContext, error_name: str) -> None:
         self._open_calls.paths.pop()
         # A checkpoint stops its recompute with an exception, once it has what it needs.
         if self._parent is None and not call.recompute:
@@ -89,7 +92,7 @@ class ModuleValues:
     def _add(
         self,
         step: Step,
-        call: Occasion,
+        call: CallContext,
         templates: dict[_Key, _Template],
         key: _Key,
         value: Any,
@@ -112,7 +115,8 @@ class ModuleValues:
                     self._add(step, call, members, place, member, template)
                 return
             else:
-                self._add_leaves(step, call, key, template, value)
+                with without_overrides():  # It may hold a subclass with its own `__torch_function__`.
+                    self._add_leaves(step, call, key, template, value)
                 return
             entry = Entry(
                 template.name, template.kind, next(step.order), self._path, self._class, self._layer_id,
@@ -125,7 +129,7 @@ class ModuleValues:
             kind = within.kind if within else "output" if key is None else "input"
             step.note_failure(f"capturing {self.site.prefix}{kind}", error)
 
-    def _add_leaves(self, step: Step, call: Occasion, key: _Key, template: _Template, value: Any) -> None:
+    def _add_leaves(self, step: Step, call: CallContext, key: _Key, template: _Template, value: Any) -> None:
         site, capture = self.site, self._capture
         place = self._path, self._class, self._layer_id, call.parent, call.index, call.tags
         is_root_input = key is not None and self._parent is None and not call.recompute

@@ -132,7 +132,8 @@ class _Mode(dispatch.QuietMode):
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return action(*arguments)
+            with torch_private.without_overrides():
+                return action(*arguments)
         except Exception as error:
             self._step.note_failure("capturing an operator", error)
             return None

@@ -19,7 +19,7 @@ from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.captures import BACKWARD_SECONDS, ActiveCaptures
-from dumpd.agent.session.passes import Occasion
+from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.sources.training.gradients import BackwardPass, Input, follow_own_shares
@@ -86,7 +86,9 @@ class TrainingSource(Source):
             if self._follows_weights and torch.is_grad_enabled():
                 optimizers.listen(self._on_optimizer)
 
-    def enter(self, step: Step, site: Site, call: Occasion, values: Iterable[tuple[Any, Any]]) -> FollowedCall | None:
+    def enter(
+        self, step: Step, site: Site, call: CallContext, values: Iterable[tuple[Any, Any]]
+    ) -> FollowedCall | None:
         if not self._wants_grads or (progress := self._steps.get(step)) is None:
             return None
         self._calls += 1
@@ -101,7 +103,7 @@ class TrainingSource(Source):
         return FollowedCall(inputs, autograd.next_node_number(), self._calls)
 
     def leave(
-        self, step: Step, site: Site, call: Occasion, begun: FollowedCall | None, result: Any, *, is_outermost: bool
+        self, step: Step, site: Site, call: CallContext, begun: FollowedCall | None, result: Any, *, is_outermost: bool
     ) -> None:
         is_result = is_outermost and not call.recompute
         if not (begun or (is_result and self._follows_weights)) or (progress := self._steps.get(step)) is None:
@@ -120,7 +122,7 @@ class TrainingSource(Source):
     def wants_gradient_of(self, step: Step, dumped: Entry) -> bool:
         return self._wants_grads and torch.is_grad_enabled() and self._selects(_gradient_of(dumped), step)
 
-    def follow_dump(self, step: Step, dumped: Entry, call: Occasion, value: Any) -> None:
+    def follow_dump(self, step: Step, dumped: Entry, call: CallContext, value: Any) -> None:
         if self._wants_grads and _has_gradient(value) and (progress := self._steps.get(step)):
             entry = _gradient_of(dumped)
             if self._is_wanted(step, progress, entry, call):
@@ -148,7 +150,7 @@ class TrainingSource(Source):
             if progress.weights and progress.has_gradients:
                 _noting_failure(step, "the weights' gradients", progress.weights.at_end)
                 if step.gradients != "applied" and not (self._steps or self.is_stopped):
-                    self._capture.latecomers.expect_optimizer(progress.weights.ids())
+                    self._capture.late_activity.expect_optimizer(progress.weights.ids())
                 if optimizers.stepped_in_a_graph():
                     _noting_failure(step, "the optimizer's state", progress.weights.miss_state)
 
@@ -183,7 +185,7 @@ class TrainingSource(Source):
         return (progress := self._steps.get(step)) is not None and progress.backward.is_awaited
 
     def _differentiable(
-        self, site: Site, kind: str, call: Occasion, values: Iterable[tuple[Any, Any]]
+        self, site: Site, kind: str, call: CallContext, values: Iterable[tuple[Any, Any]]
     ) -> Iterator[tuple[Tensor, Entry]]:
         info = site.info
         place = info.path, info.module_class, info.layer_id, call.parent, call.index, call.tags
@@ -194,7 +196,7 @@ class TrainingSource(Source):
                     other_name = alias and f"{alias}{name[len(stem) :]}.grad"
                     yield leaf, Entry(f"{name}.grad", "grad", 0, *place, other_name, of=kind)
 
-    def _is_wanted(self, step: Step, progress: _Progress, entry: Entry, call: Occasion) -> bool:
+    def _is_wanted(self, step: Step, progress: _Progress, entry: Entry, call: CallContext) -> bool:
         series = (entry.name, entry.call, entry.layer_id, repr(entry.tags))
         if call.recompute and series in progress.backward.watched:
             return False
@@ -206,7 +208,7 @@ class TrainingSource(Source):
         if is_dynamo_compiling():
             return
         if step in self._timed_out:
-            self._capture.latecomers.note("a backward pass")
+            self._capture.late_activity.note("a backward pass")
         elif not (self.is_stopped or step.closed):
             # Between the graphs of a compiled optimizer, Dynamo would go on to compile the capture's own code.
             held = torch.compiler.disable(self._run_held) if torch_private.is_in_compiled_region() else self._run_held
@@ -250,6 +252,7 @@ def _has_gradient(value: Any) -> bool:
 
 def _noting_failure(step: Step, what: str, action: Callable[[], None]) -> None:
     try:
-        action()
+        with torch_private.without_overrides():
+            action()
     except Exception as error:
         step.note_failure(f"capturing {what}", error)
