@@ -139,7 +139,7 @@ class Contenders:
         return [(each.to(device), each.pin_memory() if device.type == "cuda" else each.clone()) for each in tensors]
 
 
-def measure(row, controller, model):
+def measure(row, controller, model, *, alone):
     """Each turn is divided by the mean of the bare model's turns just before and after it."""
     contenders = Contenders(controller, model, prompt(row.tokens).to(model.device), row.filter)
     # A capture reads the weights once, beside its first steps. A turn is shorter than that, so it is timed apart.
@@ -156,6 +156,8 @@ def measure(row, controller, model):
         turns["copy and write"] = contenders.copy_and_write
     if NO_SGLANG:
         del turns["SGLang"]
+    if alone:
+        turns = {"dumpd": turns["dumpd"]}
     bare, multiples = [contenders.turn(contenders.bare, row.steps)], defaultdict(lambda: defaultdict(list))
     for number in range(row.rounds):
         # SGLang is far enough from the others for half the rounds to tell.
@@ -205,14 +207,15 @@ def sealing(controller):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help='Part of a row\'s label, "Memory" or "Sealing".')
-    only = parser.parse_args().only
+    parser.add_argument("--alone", action="store_true", help="Time dumpd against the bare model, and nothing else.")
+    only, alone = (arguments := parser.parse_args()).only, arguments.alone
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
     served = llama("shaped like the hub's").to("cuda" if torch.cuda.is_available() else "cpu")
     print(NO_SGLANG or "Each figure is a median, with the lowest and the highest.")
     with tempfile.TemporaryDirectory() as scratch, Controller(Path(scratch), log=Path(scratch, "log")) as running:
         for each in (each for each in ROWS if only in each.label):
-            measure(each, running, served)
+            measure(each, running, served, alone=alone)
         if only in "Attached and off":
             idling(running)
         if only in "Memory":

@@ -183,3 +183,22 @@ def test_an_argument_that_changes_its_kind_is_captured_alike_by_any_filter(tmp_p
         ("inner.output.2.1", "Cache"),
         ("inner.output.3", None),
     ]
+
+
+@pytest.mark.parametrize(
+    ("change", "is_lost"),
+    [
+        (lambda model: setattr(model, "second", nn.Tanh()), True),
+        (lambda model: model.second.compile(backend="eager"), True),
+        (lambda model: setattr(model, "function", model.first), False),
+    ],
+    ids=["replaced", "compiled", "not needed"],
+)
+def test_a_module_that_is_displaced_during_a_capture_is_reported(tmp_path, change, is_lost):
+    model = Function(lambda x: model.second(model.first(x)), first=nn.ReLU(), second=nn.ReLU())
+    with dumpd.record(tmp_path, model):
+        model(torch.ones(4))
+        change(model)
+        model(torch.ones(4))
+    problems = dumpd.load(tmp_path).problems
+    assert ["1 selected module (second) could not be followed" in each for each in problems] == [True] * is_lost

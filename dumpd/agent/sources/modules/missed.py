@@ -2,8 +2,11 @@
 
 from collections.abc import Container, Iterator
 
+from torch import nn
+
 from dumpd.agent.planning.window import Window
-from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site
 from dumpd.agent.session.step import Step
 from dumpd.core.wording import counted, listing
 
@@ -50,3 +53,18 @@ class MissedModules:
                 f"{which} ({listing(never_ran, 4)}) stayed silent: {they_were} not needed, or ran inside a fused "
                 f"kernel or a graph. For a graph: {HOW_TO_SEE_COMPILED}."
             )
+
+
+def report_displaced(root: nn.Module, ceased: list[Site], *, sees_compiled: bool) -> Iterator[str]:
+    """Reports modules that ran in an earlier step and not in the last, if the model was changed around them."""
+    hides_compiled = not sees_compiled and torch_private.has_compiled_anything()
+    in_view, waiting = set(), [root] if ceased else []
+    while waiting:
+        if id(module := waiting.pop()) not in in_view and not (hides_compiled and torch_private.is_compiled(module)):
+            in_view.add(id(module))
+            waiting += [child for _, child in torch_private.children(module)]
+    if paths := [site.info.path for site in ceased if id(site.module) not in in_view]:
+        yield (
+            f"{counted(len(paths), 'selected module')} ({listing(paths, 4)}) could not be followed, since the model's "
+            "modules were replaced or compiled during the capture. Capture again."
+        )

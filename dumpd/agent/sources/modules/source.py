@@ -17,7 +17,7 @@ from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.modules.missed import MissedModules
+from dumpd.agent.sources.modules.missed import MissedModules, report_displaced
 from dumpd.agent.sources.modules.observers import CallObserver, DeepObserver, HiddenObserver, RootObserver
 from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource
@@ -150,6 +150,10 @@ class ModuleSource(Source):
         if end.steps and capture.has_captured:
             keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)
             end.problems += self._missed.at_the_end(end.never_ran, keeps_first_step=keeps_first_step)
+        if self.root is not None and (last := capture.last_step) is not None:
+            ceased = [each.site for each in every if each.was_called and each.site.info.path not in last.calls]
+            sees_compiled = capture.settings.eager or not self._needs_hooks
+            end.problems += report_displaced(self.root.values.site.module, ceased, sees_compiled=sees_compiled)
 
     def close(self) -> None:
         self.remove()
