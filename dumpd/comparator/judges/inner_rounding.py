@@ -16,6 +16,8 @@ from dumpd.store.format.dtypes import Array
 _ELEMENTS, _FEWEST = 32, 16
 _ON_A_GRID, _OFF_A_GRID = 0.78, 0.85
 """The share of distinct sizes among one head's elements: 0.6 in float8, and 0.97 in bfloat16."""
+_SAME_POINT, _WIDEST_STEP = 0.02, 0.125
+"""In natural logarithms. Neighbours are at most 0.118 apart with three bits, and at least 0.134 with two."""
 
 
 class InnerRounding:
@@ -28,9 +30,15 @@ class InnerRounding:
         self._first.setdefault(value.entry.name, tensor)
 
     def is_shown(self, value: Measurement) -> bool:
-        """Whether the first token lies on a coarse grid in both runs, and the last does not."""
-        sides = (widened(each).reshape(-1) for each in self._first[value.entry.name].worst.arrays())
-        return all(map(_begins_on_a_grid, sides))
+        """Whether the first token lies on the same coarse grid in both runs, and the last does not."""
+        sides = [widened(each).reshape(-1) for each in self._first[value.entry.name].worst.arrays()]
+        return all(map(_begins_on_a_grid, sides)) and len(set(map(_has_two_bits, sides))) == 1
+
+
+def _has_two_bits(values: Array) -> bool:
+    """Whether the grid has as few bits of mantissa as float8_e5m2, under any scale."""
+    steps = np.diff(np.log(np.sort(np.abs(values[np.flatnonzero(values)[:_ELEMENTS]]))))
+    return bool(steps.min(where=steps > _SAME_POINT, initial=np.inf) > _WIDEST_STEP)
 
 
 def _begins_on_a_grid(values: Array) -> bool:

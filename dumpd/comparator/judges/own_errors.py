@@ -7,13 +7,14 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.judges.calibration import CalibratedNoise
+from dumpd.comparator.judges.choices.gathered import errors_of_like_rows
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.limits import Limit
 from dumpd.comparator.judges.operations import Operation, distance_from_the_curve, own_errors_by_token
 from dumpd.comparator.measure.measurement import Measurement
-from dumpd.comparator.measure.metrics import Measure
+from dumpd.comparator.measure.metrics import Measure, median
 from dumpd.comparator.measure.precision import is_coarse, rounding
 from dumpd.comparator.measure.scale_bias import ScaleBias
 from dumpd.comparator.measure.tensors import TensorMeasurement
@@ -21,6 +22,7 @@ from dumpd.store.format.dtypes import Array
 
 _SUM_ROUNDINGS, _SUM_TOKEN_FACTOR, _SUSPECT_GAIN = 2.0, 1.5, 2.0
 _CURVE_ROUNDINGS, _REREAD_GAIN, _SUSPECT_ROUNDINGS = 4.0, 2.5, 12
+_LIKE_ROW_GAIN, _MOST_ROWS = 5.5, 0.8
 _NOISY_KERNEL = 2.0
 """A clean run with more gain than this shows that the module adds noise of its own."""
 _MISFIT = 0.15
@@ -70,15 +72,34 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
 
 
 def own_error_in_other_rows(value: Measurement, operation: Operation, limit: Limit, flow: Dataflow) -> Decision | None:
-    """Checks an activation against its curve where the runs order its rows differently, as experts do."""
-    tensor, sources = value.tensor, [each.tensor for each in operation.sources if each.tensor]
+    """Checks a module without children whose rows the runs order differently, as they do for experts."""
+    tensor = value.tensor
+    sources = [each.tensor for each in operation.sources if each.tensor and each.is_activation]
     parents = next(flow.enclosing_results(value), value).tensor
     # Only where its parent's result is off is it worth reading the tensors again.
     if not (tensor and parents and len(sources) == 1) or parents.figures.median_error < _SUSPECT_ROUNDINGS * limit.own:
         return None
-    if words := _off_its_curve(tensor, sources[0], _CURVE_ROUNDINGS * limit.own, limit):
-        return Decision("differs", limit=limit, wrong_trials=(tensor.worst,), fault="off_its_curve", evidence=words)
-    return None
+    if operation.kind == "elementwise":
+        words = _off_its_curve(tensor, sources[0], _CURVE_ROUNDINGS * limit.own, limit)
+    else:
+        words = None if operation.score_size else _apart_in_like_rows(tensor, sources[0], limit)
+    if words is None:
+        return None
+    return Decision("differs", limit=limit, wrong_trials=(tensor.worst,), fault="off_its_curve", evidence=words)
+
+
+def _apart_in_like_rows(tensor: TensorMeasurement, source: TensorMeasurement, limit: Limit) -> str | None:
+    if (errors := errors_of_like_rows(source, tensor)) is None:
+        return None
+    given, made = errors
+    # A row whose token was tied has gone to another expert, so only a fault in most rows shows.
+    allowed = _LIKE_ROW_GAIN * np.hypot(np.maximum(given, median(given)), limit.own)
+    if np.mean(made > allowed) < _MOST_ROWS:
+        return None
+    return (
+        f"The runs order its rows differently. Paired by their inputs, the median row has a relative L2 error of "
+        f"{median(made):.2g}, where rounding in {limit.dtype} allows {median(allowed):.2g}"
+    )
 
 
 def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong: Decision) -> Decision | None:

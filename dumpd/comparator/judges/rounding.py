@@ -7,10 +7,12 @@ import numpy as np
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.choices.cutoffs import differs_only_at_the_cutoff
 from dumpd.comparator.judges.choices.picks import Choices
+from dumpd.comparator.judges.choices.rows import has_tokens
 from dumpd.comparator.judges.choices.ties import BEYOND_A_TIE, TIED, Ties
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse, by_trials
+from dumpd.comparator.judges.excuses import GATHERED
 from dumpd.comparator.judges.gains import Gains, by_a_clean_run
 from dumpd.comparator.judges.inheritance import History, Inheritance
 from dumpd.comparator.judges.inner_rounding import InnerRounding
@@ -24,6 +26,7 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import Measure, median
 from dumpd.comparator.measure.precision import rounding
 from dumpd.comparator.measure.tensors import TensorMeasurement
+from dumpd.store.format.dtypes import Array
 
 _NOISE_DOMINATED = Excuse(
     "far apart, but the rounding before it can do that, and a bug cannot be told from it. Run both in float32",
@@ -62,6 +65,7 @@ class RoundingRound:
         self, judge: RoundingJudge, flow: Dataflow, choices: Choices, decisions: Decisions, round: Round
     ) -> None:
         self._judge, self._context, self._flow, self._choices = judge, judge.context, flow, choices
+        self._decisions = decisions
         self._inheritance = Inheritance(judge.context, judge.history, judge.updates, flow, decisions, round)
         self._peers, self._ties = Peers(flow, inherits=not judge.context.is_replay), Ties(flow, choices)
         self._has_differed_before = judge.has_differed
@@ -77,9 +81,13 @@ class RoundingRound:
             self._judge.inner_rounding.note(value, tensor)
             if not _is_within(tensor, limit) and self._judge.inner_rounding.is_shown(value):
                 limit = self._limit(value, operation, "float8_e4m3fn" if dtype == "bfloat16" else "bfloat16")
-        has_other_rows = operation and operation.kind == "elementwise" and self._inheritance.excuse_of_inputs(value)
+        excuse = self._inheritance.excuse_of_inputs(value) if operation and operation.is_leaf else None
+        is_rerouted = self._has_other_experts(value, operation)
+        has_other_rows = is_rerouted or excuse is GATHERED or (excuse and operation and operation.kind == "elementwise")
         if operation and has_other_rows and (fault := own_error_in_other_rows(value, operation, limit, self._flow)):
             return replace(fault, is_new=not self._judge.has_differed)
+        if is_rerouted and not (found.mismatches or _is_within(tensor, limit)):
+            return Decision("undecided", GATHERED, limit)
         if found.mismatches and differs_only_at_the_cutoff(tensor, limit):
             return Decision("undecided", TIED, limit)
         if _is_within(tensor, limit) or found.mismatches or not found.tokens.size:
@@ -113,6 +121,13 @@ class RoundingRound:
             if not tensor.is_equal and value.entry.kind != "manual":
                 self.activations = self._context.precision.carried(self.activations, limit.dtype)
 
+    def _has_other_experts(self, value: Measurement, operation: Operation | None) -> bool:
+        """Whether a tie has changed which expert each of its gathered rows is for. The rows may well be the same."""
+        if operation is None or not operation.is_leaf or has_tokens(value):
+            return False
+        given = (each for each in operation.sources if not (each.is_activation or has_tokens(each)))
+        return any(self._decisions[each].excuse in (TIED, GATHERED) for each in given)
+
     def _operation_of(self, value: Measurement) -> Operation | None:
         """None where too little of its maker was captured for its sources to say what error it may have."""
         flow, maker = self._flow, self._flow.maker_of(value)
@@ -129,7 +144,7 @@ class RoundingRound:
         aside, clean = self._ties.aside_in(value, operation), self._context.calibration.of(value)
         if operation:
             expected = self._inheritance.limit_for(value, operation, dtype, aside)
-            if aside is not None and self._ties.is_left_to_a_child(value, operation):
+            if aside is not None and self._ties.left_to_a_child(value, operation):
                 # Code that adds up what experts return spreads no token's error to another.
                 expected = replace(expected, mixing=None)
             return self._judge.gains.applied_to(expected, value, operation, self._peers, clean)
@@ -190,11 +205,16 @@ class RoundingRound:
         if is_whole:
             # What it feeds inherits its error, and so can vouch for it only if that has died down by the end.
             results = [each.tensor for each in self._flow.enclosing_results(value) if each.tensor]
-            has_died_down = results and results[-1].figures.median_error <= results[-1].near
+            has_died_down = results and median(self._untied_errors(results[-1].figures)) <= results[-1].near
             return _NOISE_DOMINATED if has_died_down else replace(_NOISE_DOMINATED, cover="impossible")
         if is_part:
             return replace(_NOISE_DOMINATED, is_partial=True)
         return TIED if (found.errors[is_tied] > MOST_OF_A_TOKEN).any() else None
+
+    def _untied_errors(self, found: Measure) -> Array:
+        """In a step of few tokens, a tied one would be the median."""
+        is_tied = np.isin(found.tokens, self._ties.tokens) if found.tokens.size else np.False_
+        return np.asarray(found.errors[(found.sizes > 0) & ~is_tied])
 
     def _is_new(self, tensor: TensorMeasurement, operation: Operation | None, limit: Limit) -> bool:
         is_replay = self._context.is_replay

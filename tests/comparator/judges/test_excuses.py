@@ -302,4 +302,5 @@ def test_a_float8_cache_in_both_runs_is_noise_and_in_one_run_is_not(tmp_path, dt
     baseline = run(torch.float32, torch.float8_e4m3fn)
     assert compared(baseline, run(dtype, torch.float8_e4m3fn)).verdict == "match"
     assert compared(baseline, run(dtype, torch.float8_e4m3fn, scale=0.5)).verdict == "diverged"
+    assert compared(baseline, run(dtype, torch.float8_e5m2)).verdict == "diverged"
     assert compared(run(torch.float32, torch.float32), run(dtype, torch.float8_e5m2)).verdict == "diverged"

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 
+from dumpd.comparator.judges.choices.routers import Routers
 from dumpd.comparator.model.names import in_any_layer
 
 FLIP_RATE = 3.0
@@ -21,8 +22,14 @@ class FlipCount:
         self._latest: dict[str, Count] = defaultdict(lambda: (0.0, 0.0))
         """Since they were last no more than expected, so that a clean prefill does not dilute a fault in decoding."""
         self._tries = 0
-        self.plain_tokens: dict[tuple[str, str], float] = defaultdict(float)
-        """For picks and scores: in how many tokens the baseline took the plain top k. -inf once it did not."""
+        self._seen: set[tuple[str, int]] = set()
+        self.routers = Routers()
+
+    def is_repeated(self, name: str, errors: bytes) -> bool:
+        """Whether these tokens came before, error for error. A request that is sent again flips again."""
+        is_seen = (key := (name, hash(errors))) in self._seen
+        self._seen.add(key)
+        return is_seen
 
     def add(self, name: str, flips: float, expected: float) -> Count | None:
         """Returns the count so far, for this module or for those of all layers, once the flips are too many."""

@@ -4,7 +4,7 @@ import numpy as np
 
 from dumpd.comparator.judges.choices.flips import FLIP_RATE, UNLIKELY, is_plausible
 from dumpd.comparator.judges.choices.picks import Choices
-from dumpd.comparator.judges.choices.rows import is_dense, rows_of, width_of
+from dumpd.comparator.judges.choices.rows import is_dense, rows_of, shares_of, width_of
 from dumpd.comparator.judges.choices.scores import MAX_SCORES
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.measure.measurement import Measurement
@@ -13,6 +13,7 @@ from dumpd.comparator.measure.unmasking import MIN_WIDTH
 from dumpd.store.format.dtypes import Array
 
 _MOST_PICKS, _USUAL_PICKS = 16, 4
+_STANDS_OUT = 4
 
 
 class HiddenChoices:
@@ -27,7 +28,7 @@ class HiddenChoices:
             return None
         for scores in self._scores.near(value):
             # A router may return its first choice alone.
-            is_weights = self._is_thinned_to(scores, value)
+            is_weights = self._is_thinned_to(scores, value) and not self._choices.follows_the_scores(value)
             if self._choices.has_picks(maker) and not is_weights:
                 continue
             is_router = is_weights or (
@@ -35,7 +36,7 @@ class HiddenChoices:
             )
             is_narrow = width_of(scores) < width_of(value) and scores.tensor and not scores.tensor.is_equal
             if is_router or is_narrow:
-                ties = self._flips_of(scores, wrong, is_router=is_router, is_weights=is_weights)
+                ties = self._flips_of(scores, value, wrong, is_router=is_router, is_weights=is_weights)
                 if ties is not None:
                     return ties
         return None
@@ -54,12 +55,17 @@ class HiddenChoices:
             is_fused = not maker.children and any(tree.expert_counts(maker.module) for tree in trees)
             may_choose = may_choose or is_fused or bool(scores)
             error = max([error, *map(self._scores.error_of, scores)])
-        return may_choose and is_plausible(len(wrong), found.rows * FLIP_RATE * _USUAL_PICKS * error)
+        return may_choose and _are_few_enough(value, wrong, FLIP_RATE * _USUAL_PICKS * error)
 
-    def _flips_of(self, scores: Measurement, wrong: Array, *, is_router: bool, is_weights: bool) -> Array | None:
+    def _flips_of(
+        self, scores: Measurement, value: Measurement, wrong: Array, *, is_router: bool, is_weights: bool
+    ) -> Array | None:
         if (rows := rows_of(scores)) is None:
             return None
-        numbers, *sides = rows
+        assert value.tensor is not None
+        (numbers, *sides), found = rows, value.tensor.figures
+        # Under a wide limit, most tokens that a flip has moved are still within it.
+        moved = np.union1d(wrong, found.tokens[found.errors > _STANDS_OUT * found.median_error] if is_router else wrong)
         orders = [np.argsort(-each, axis=1, kind="stable") for each in sides]
         margins = np.minimum(*(-np.diff(-np.sort(-each, axis=1)) for each in sides))
         error, slack = self._scores.error_of(scores), self._scores.slack(scores, sides[1]) / 2 * is_router
@@ -71,8 +77,9 @@ class HiddenChoices:
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
             # Any tensor's top k flip now and then. So it must be shown to be a router's, or chance must be ruled out.
-            is_credible = is_plausible(len(wrong), rate * len(numbers)) if is_router else rate < UNLIKELY
-            if is_credible and np.isin(wrong, numbers[may_flip]).all() and 3 * len(wrong) >= is_flipped.sum():
+            is_credible = _are_few_enough(value, wrong, rate) if is_router else rate < UNLIKELY
+            is_borne_out = 3 * np.isin(moved, numbers[may_flip]).sum() >= is_flipped.sum()
+            if is_credible and is_borne_out and np.isin(wrong, numbers[may_flip]).all():
                 return np.union1d(wrong, numbers[is_flipped])
         return None
 
@@ -82,6 +89,13 @@ class HiddenChoices:
             return False
         is_few = width_of(value) < min(width_of(scores), MIN_WIDTH) and scores in self._flow.siblings_of(value)
         return is_few or (width_of(value) == width_of(scores) and not is_dense(value) and _has_few_each(value))
+
+
+def _are_few_enough(value: Measurement, wrong: Array, rate: float) -> bool:
+    """Whether chance can flip so many of its tokens, at that rate for each."""
+    assert value.tensor is not None
+    found, shares = value.tensor.figures, shares_of(value.tensor.figures.errors)
+    return is_plausible(float(shares[np.isin(found.tokens, wrong)].sum()), rate * float(shares[found.sizes > 0].sum()))
 
 
 def _has_few_each(value: Measurement) -> bool:

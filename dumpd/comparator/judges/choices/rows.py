@@ -43,6 +43,13 @@ def rows_of(value: Measurement) -> Rows | None:
     return numbers, sides[0].reshape(len(numbers), -1), sides[1].reshape(len(numbers), -1)
 
 
+def shares_of(errors: Array) -> Array:
+    """How much each token counts as evidence. Copies of a prompt have the very same errors, and flip together."""
+    _, kinds, counts = np.unique(errors, return_inverse=True, return_counts=True)
+    # Unrelated tokens are alike too where they are equal in both runs, or zero in one.
+    return np.asarray(np.where(np.isin(errors, (0, 1, np.inf)), 1, 1 / counts[kinds]))
+
+
 def is_dense(value: Measurement) -> bool:
     assert value.tensor is not None
     found = value.tensor.figures

@@ -55,14 +55,14 @@ class Scores:
     def error_of(self, scores: Measurement) -> float:
         """In the mean token, as a share of the scores' spread."""
         assert scores.tensor is not None
-        found, spacing = scores.tensor.figures, self._spacing(scores)
+        found, spacing = scores.tensor.figures, self.spacing(scores)
         stats = found.stats[0]
         rounding = spacing * max(1.0, 0.25 / stats.std) if stats and stats.std else spacing
         return float(np.mean(np.minimum(np.hypot(found.errors, rounding), 1)))
 
     def slack(self, scores: Measurement, rows: Array) -> Array:
         """For each row, how far apart two scores may be that the choice still takes for equal."""
-        return np.asarray(_ROUNDINGS * self._spacing(scores) * np.maximum(np.abs(rows).max(axis=1), 1))
+        return np.asarray(_ROUNDINGS * self.spacing(scores) * np.maximum(np.abs(rows).max(axis=1), 1))
 
-    def _spacing(self, scores: Measurement) -> float:
+    def spacing(self, scores: Measurement) -> float:
         return epsilon(self._precision.of(scores.pair) or "") or 0.0

@@ -3,8 +3,8 @@
 import numpy as np
 
 from dumpd.comparator.judges.choices.hidden import HiddenChoices
-from dumpd.comparator.judges.choices.picks import Choices
-from dumpd.comparator.judges.choices.rows import has_tokens, holds_weights_of_picks, rows_of
+from dumpd.comparator.judges.choices.picks import Choice, Choices
+from dumpd.comparator.judges.choices.rows import Rows, has_tokens, holds_weights_of_picks, rows_of
 from dumpd.comparator.judges.dataflow import Call, Dataflow
 from dumpd.comparator.judges.decisions import Excuse
 from dumpd.comparator.judges.limits import Limit
@@ -35,7 +35,7 @@ class Ties:
     def __init__(self, flow: Dataflow, choices: Choices) -> None:
         self._flow, self._choices, self.hidden = flow, choices, HiddenChoices(flow, choices)
         self._unseen: dict[Call | TensorMeasurement | None, Array] = {}
-        """Of choices that were not captured: by the call that made them, and by the first value to show them."""
+        """Of choices whose picks do not show them: by the call that made them, and by a value that carries them."""
         self.tokens: Array = np.zeros(0, np.int64)
         """All that have been tied so far."""
 
@@ -58,6 +58,9 @@ class Ties:
             parts += (self._unseen[key] for key in (maker, *carriers) if key in self._unseen)
         for choice in (each for each in self._choices.behind(value) if has_tokens(each.picks) == has_tokens(value)):
             parts += [choice.ties, *[choice.reordered] * (choice.picks.entry.shape == value.entry.shape)]
+            # Renumbered picks may be equal again, and then only their weights show the tie to the module they go to.
+            if choice.picks.entry.shape == value.entry.shape and value.entry.kind == "input" and len(choice.ties):
+                self._unseen[value.tensor] = np.union1d(self._unseen.get(value.tensor, choice.ties), choice.ties)
         return aside if parts and len(aside := np.concatenate(parts)) else None
 
     def is_beyond_a_tie(self, value: Measurement, operation: Operation | None, limit: Limit) -> bool:
@@ -67,7 +70,8 @@ class Ties:
         if limit.aside is None or not has_tokens(value) or holds_weights_of_picks(value):
             return False
         is_tied = np.isin(found.tokens, limit.aside)
-        if operation and self.is_left_to_a_child(value, operation):
+        # A parent that renumbers the picks may serve some of them itself.
+        if operation and any(not each.is_derived for each in self.left_to_a_child(value, operation)):
             alike = (each for each in operation.sources if each.is_activation and not holds_weights_of_picks(each))
             sources = (each.tensor.figures for each in alike if each.tensor)
             given = [each.errors for each in sources if np.array_equal(each.tokens, found.tokens)]
@@ -76,16 +80,34 @@ class Ties:
         error = found.own_errors.max(initial=0, where=is_tied)
         if error < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
             return False
-        sizes = np.linalg.norm(np.array(rows[1:])[:, np.isin(rows[0], limit.aside)], axis=2)
+        sizes = _sizes(rows, limit.aside)
+        # A token's result is as small as its weights, and they are zero for an expert that is elsewhere.
+        for weights in filter(None, (rows_of(each) for each in self._weights_given_to(value))):
+            if np.array_equal(weights[0], rows[0]):
+                sizes = sizes * _sizes(weights, limit.aside)[::-1]
         return bool(error > _UNRELATED or (sizes.max(axis=0) > _MOST_SIZE_RATIO * sizes.min(axis=0)).any())
 
-    def is_left_to_a_child(self, value: Measurement, operation: Operation) -> bool:
-        """Whether a child was given the picks and has returned the value's tokens, so that their error is measured."""
+    def left_to_a_child(self, value: Measurement, operation: Operation) -> list[Choice]:
+        """Those that went to a child which has returned the value's tokens, so that their error is measured."""
         assert value.tensor is not None
+        found: list[Choice] = []
         for each in operation.sources:
             if each.entry.kind != "output" or each.tensor is None or holds_weights_of_picks(each):
                 continue
-            is_given_picks = any(map(self._choices.of, self._flow.call_of[each].inputs))
-            if is_given_picks and np.array_equal(each.tensor.figures.tokens, value.tensor.figures.tokens):
-                return True
-        return False
+            given = [*filter(None, map(self._choices.of, self._flow.call_of[each].inputs))]
+            if given and np.array_equal(each.tensor.figures.tokens, value.tensor.figures.tokens):
+                found += given
+        return found
+
+    def _weights_given_to(self, value: Measurement) -> list[Measurement]:
+        maker = self._flow.maker_of(value)
+        return (
+            [each for each in maker.inputs if each.tensor in self._unseen and holds_weights_of_picks(each)]
+            if maker
+            else []
+        )
+
+
+def _sizes(rows: Rows, tokens: Array) -> Array:
+    """The norms of these tokens, in a row for each run."""
+    return np.asarray(np.linalg.norm(np.array(rows[1:])[:, np.isin(rows[0], tokens)], axis=2))
