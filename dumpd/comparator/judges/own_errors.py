@@ -48,6 +48,8 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
     if not context.weights.is_quantized and (words := _lost_bits(value, operation)):
         return replace(wrong, fault="own_error", evidence=words)
     sources = [] if context.is_replay else [each.tensor for each in operation.sources if each.tensor]
+    if operation.kind == "handed_on" and sources and (fault := _changed_in_passing(tensor, sources[0], wrong)):
+        return fault
     if operation.kind == "elementwise" and is_exact and len(sources) == 1 and _has_a_suspect_unit(tensor, limit):
         allowed = math.hypot(_CURVE_ROUNDINGS * limit.own, _SUSPECT_GAIN * limit.expected)
         if words := _off_its_curve(tensor, sources[0], allowed, limit):
@@ -116,6 +118,23 @@ def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong
         f"sum, where rounding in {limit.dtype} allows {allowed:.2g}"
     )
     return replace(wrong, fault="own_error", evidence=words, tokens=tokens) if error > allowed else None
+
+
+def _changed_in_passing(tensor: TensorMeasurement, source: TensorMeasurement, wrong: Decision) -> Decision | None:
+    """Where most tokens have just the error that they came with, the target hands it on too, and may change none."""
+    limit, found, given = wrong.limit, tensor.figures, source.figures
+    assert limit is not None
+    if tensor.shape != source.shape or not (found.tokens.size and np.array_equal(found.tokens, given.tokens)):
+        return None
+    added, allowed = np.abs(found.errors - given.errors), _SUM_ROUNDINGS * limit.own
+    is_changed = (added > allowed) & limit.is_counted(found)
+    if not is_changed.any() or median(np.abs(found.own_errors - given.own_errors)):
+        return None
+    words = (
+        f"The baseline hands it on as it is, and so does the target in most tokens. In the others it changes by "
+        f"{added[is_changed].max():.2g} or more, where rounding in {limit.dtype} allows {allowed:.2g}"
+    )
+    return replace(wrong, fault="own_error", evidence=words, tokens=found.tokens[is_changed])
 
 
 def _off_its_curve(tensor: TensorMeasurement, source: TensorMeasurement, allowed: float, limit: Limit) -> str | None:

@@ -32,6 +32,7 @@ _NOISE_DOMINATED = Excuse(
     "far apart, but the rounding before it can do that, and a bug cannot be told from it. Run both in float32",
     is_noise=True,
 )
+_FAR_IN_A_FEW = replace(_NOISE_DOMINATED, is_partial=True)
 _UNSEEN_CHOICE = Excuse(
     "different in a few tokens, for which a choice that was not captured may have flipped. "
     "Run both in float32, or return the chosen indices from a module",
@@ -90,8 +91,12 @@ class RoundingRound:
             return Decision("undecided", GATHERED, limit)
         if found.mismatches and differs_only_at_the_cutoff(tensor, limit):
             return Decision("undecided", TIED, limit)
-        if _is_within(tensor, limit) or found.mismatches or not found.tokens.size:
+        if found.mismatches or not found.tokens.size:
             return self._against(value, tensor, operation, limit)
+        if _is_within(tensor, limit):
+            decision = self._against(value, tensor, operation, limit)
+            is_far = decision.excuse is _FAR_IN_A_FEW and operation and operation.mixes_units
+            return (is_far and self._as_a_later_tie(value, tensor, operation, limit)) or decision
         doubtful = tensor.worst.tokens.doubtful if tensor.worst.tokens else None
         if doubtful is not None and _is_within(tensor, limit.without(doubtful)):
             return Decision("undecided", _MAYBE_PADDING, limit)
@@ -121,12 +126,28 @@ class RoundingRound:
             if not tensor.is_equal and value.entry.kind != "manual":
                 self.activations = self._context.precision.carried(self.activations, limit.dtype)
 
+    def _as_a_later_tie(
+        self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit
+    ) -> Decision | None:
+        """An earlier tie can widen a limit so far that the next one is within it, and is not looked for."""
+        found = tensor.figures
+        far = np.setdiff1d(found.tokens[(found.errors > MOST_OF_A_TOKEN) & limit.is_counted(found)], self._ties.tokens)
+        if not len(far) or (ties := self._ties.find_hidden(value, far)) is None:
+            return None
+        decision = self._against(value, tensor, operation, limit.without(ties))
+        return decision if decision.differs else replace(decision, tokens=ties)
+
     def _has_other_experts(self, value: Measurement, operation: Operation | None) -> bool:
         """Whether a tie has changed which expert each of its gathered rows is for. The rows may well be the same."""
         if operation is None or not operation.is_leaf or has_tokens(value):
             return False
         given = (each for each in operation.sources if not (each.is_activation or has_tokens(each)))
         return any(self._decisions[each].excuse in (TIED, GATHERED) for each in given)
+
+    def _is_gathered(self, value: Measurement, limit: Limit) -> bool:
+        """Whether it has no tokens, and follows a tie that has reordered what it was made from."""
+        sources = (self._decisions[each].excuse for each in self._flow.sources_of(value))
+        return limit.aside is not None and not has_tokens(value) and GATHERED in sources
 
     def _operation_of(self, value: Measurement) -> Operation | None:
         """None where too little of its maker was captured for its sources to say what error it may have."""
@@ -160,7 +181,7 @@ class RoundingRound:
         if trials.differs:
             has_unseen_parts = operation and operation.has_unseen_parts
             if has_unseen_parts and wrong and _is_within(tensor, self._unknown.limit_for(value, limit.dtype)):
-                return Decision("undecided", UNSEEN_INPUTS, limit)
+                return Decision("undecided", GATHERED if self._is_gathered(value, limit) else UNSEEN_INPUTS, limit)
             is_new = self._is_new(tensor, operation, limit)
             decision = Decision("differs", None, limit, None, wrong, replicas, is_new=is_new)
             for choice in self._choices.behind(value) if wrong else ():
@@ -208,7 +229,7 @@ class RoundingRound:
             has_died_down = results and median(self._untied_errors(results[-1].figures)) <= results[-1].near
             return _NOISE_DOMINATED if has_died_down else replace(_NOISE_DOMINATED, cover="impossible")
         if is_part:
-            return replace(_NOISE_DOMINATED, is_partial=True)
+            return _FAR_IN_A_FEW
         return TIED if (found.errors[is_tied] > MOST_OF_A_TOKEN).any() else None
 
     def _untied_errors(self, found: Measure) -> Array:

@@ -91,6 +91,42 @@ class WithIdleExperts(nn.Module):
         return self.experts(rows, picks % 4, weights * (picks < 4)) + kept
 
 
+class SparseRouter(nn.Linear):
+    def forward(self, rows):
+        best, picks = (scores := super().forward(rows)).topk(1)
+        return torch.zeros_like(scores).scatter(1, picks, best.sigmoid()), scores
+
+
+class WithoutIndices(nn.Module):
+    """Its weights are zero for the experts that were not picked."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.matrices = SparseRouter(64, 8, bias=False), nn.Parameter(torch.randn(8, 64, 64) / 8)
+
+    def forward(self, rows):
+        return torch.einsum("ti,eio,te->to", rows, self.matrices, self.router(rows)[0])
+
+
+class FlatRouter(Router):
+    """It returns each row's token, expert and weight, sorted by expert."""
+
+    def forward(self, rows):
+        scores, weights, picks = super().forward(rows)
+        experts, order = picks.flatten().sort(stable=True)
+        return order // 2, experts, weights.flatten()[order], scores
+
+
+class Gathering(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router, self.stack = FlatRouter(8), Stack(8)
+
+    def forward(self, rows):
+        tokens, experts, weights, _ = self.router(rows)
+        return torch.zeros_like(rows).index_add(0, tokens, self.stack(rows[tokens], experts) * weights[:, None])
+
+
 class Model(nn.Module):
     def __init__(self, mixture=Mixture, seed=0, depth=2, **kind):
         super().__init__()
@@ -200,6 +236,29 @@ def test_a_tied_token_that_has_a_step_to_itself(tmp_path):
 @pytest.mark.parametrize("seed", range(6))
 def test_a_tie_with_an_expert_that_does_nothing(tmp_path, seed):
     ties_of(tmp_path, Model(WithIdleExperts, seed, depth=4))
+
+
+@pytest.mark.parametrize("mixture", [WithoutIndices, Gathering])
+def test_ties_of_a_router_that_returns_no_picks_by_token(tmp_path, mixture):
+    assert sum(len(ties_of(tmp_path, Model(mixture, seed))) for seed in range(8))
+
+
+def in_one_token(token, factor):
+    return lambda _, args, out: torch.cat([out[:token], factor * out[token : token + 1], out[token + 1 :]])
+
+
+@pytest.mark.parametrize("token", [3, 20, 41])
+def test_weights_that_show_no_flip_excuse_no_token(tmp_path, token):
+    model = Model(WithoutIndices, depth=1)
+    (target := in_bf16(model)).layers[0].register_forward_hook(in_one_token(token, -1))
+    assert judged(tmp_path, model, target).cause.module == "layers.0"
+
+
+def test_a_token_that_is_changed_in_passing_within_its_limit(tmp_path):
+    model = Model(depth=5)
+    (target := in_bf16(model)).layers[4].register_forward_hook(in_one_token(5, 1.024))
+    cause = judged(tmp_path, model, target).cause
+    assert (cause.module, cause.tokens) == ("layers.4", [5])
 
 
 @pytest.mark.parametrize("fault", [lambda out: out * 1.3, lambda out: out + 0.3 * torch.randn_like(out)])

@@ -4,9 +4,9 @@ import numpy as np
 
 from dumpd.comparator.judges.choices.flips import FLIP_RATE, UNLIKELY, is_plausible
 from dumpd.comparator.judges.choices.picks import Choices
-from dumpd.comparator.judges.choices.rows import is_dense, rows_of, shares_of, width_of
+from dumpd.comparator.judges.choices.rows import has_tokens, is_dense, rows_of, shares_of, width_of
 from dumpd.comparator.judges.choices.scores import MAX_SCORES
-from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.dataflow import Call, Dataflow
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import widened
 from dumpd.comparator.measure.unmasking import MIN_WIDTH
@@ -29,7 +29,7 @@ class HiddenChoices:
         for scores in self._scores.near(value):
             # A router may return its first choice alone.
             is_weights = self._is_thinned_to(scores, value) and not self._choices.follows_the_scores(value)
-            if self._choices.has_picks(maker) and not is_weights:
+            if not is_weights and self._shows_picks(maker, value):
                 continue
             is_router = is_weights or (
                 self._scores.are_of_experts(scores, maker) and width_of(scores) != width_of(value)
@@ -46,7 +46,7 @@ class HiddenChoices:
         assert value.tensor is not None
         found, maker, trees = value.tensor.figures, self._flow.maker_of(value), self._flow.trees
         may_choose = has_unknown_inputs and found.median_error > 0 and any(tree.has_experts for tree in trees)
-        if maker and not self._choices.has_picks(maker):
+        if maker and not self._shows_picks(maker, value):
             near = list(self._scores.near(value))
             scores = [each for each in near if self._scores.are_of_experts(each, maker)]
             # A few scores for each token may also choose among the tokens, as sparse attention's do.
@@ -82,6 +82,20 @@ class HiddenChoices:
             if is_credible and is_borne_out and np.isin(wrong, numbers[may_flip]).all():
                 return np.union1d(wrong, numbers[is_flipped])
         return None
+
+    def _shows_picks(self, maker: Call, value: Measurement) -> bool:
+        """As integers, or as a row of weights that is zero for the other experts. A flip would have shown in those."""
+        if self._choices.has_picks(maker):
+            return True
+        sparse = (each for each in self._flow.sources_of(value) if each.is_activation and has_tokens(each))
+        return any(
+            width_of(scores) == width_of(each)
+            and self._scores.are_of_experts(scores, maker)
+            and self._is_thinned_to(scores, each)
+            for each in sparse
+            if not is_dense(each)
+            for scores in self._scores.near(each)
+        )
 
     def _is_thinned_to(self, scores: Measurement, value: Measurement) -> bool:
         """Whether the value can be the weights that a router gives to the scores that it has picked."""
