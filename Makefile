@@ -40,6 +40,7 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.capture_cost
 	$(BIN)/python -m tests.benchmarks.watching
 	$(BIN)/python -m tests.benchmarks.comparison_speed
+	$(BIN)/python -m tests.benchmarks.rollouts
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.controller_scale
 	$(BIN)/python -m tests.benchmarks.collection

@@ -107,8 +107,10 @@ class HtmlReport:
         return ["" if text in unused else printable(text[:400]) for text in self._texts]
 
     def _first_failure(self, cause: Cause) -> int | None:
-        found = [at for key, at in self._numbers.items() if key[:3] == (cause.name, cause.step, cause.replica)]
-        return next((at for at in found if not self._rows[at][2]), None)
+        # A record that covers several steps has the number of the first.
+        named = ((key[1], at) for key, at in self._numbers.items() if (key[0], key[2]) == (cause.name, cause.replica))
+        found = [(-step, at) for step, at in named if step <= cause.step and not self._rows[at][2]]
+        return min(found)[1] if found else None
 
     def _details(self, record: dict[str, Any]) -> list[Any]:
         place, diff, reason = record["location"], record.get("diff"), record.get("reason") or ""

@@ -61,7 +61,15 @@ class CapturedValues:
         """
         entry.dtype, entry.shape, entry.key = str(own.dtype).removeprefix("torch."), tuple(own.shape), entry.name
         memory = _InMemory(np.zeros(0))
-        ours = Bundle([Stored(entry, "", 0, 0, memory, {})], self._reference, self._replica, {}, entry.call, False)
+        ours = Bundle(
+            [Stored(entry, "", 0, 0, memory, {})],
+            self._reference,
+            self._replica,
+            {},
+            entry.call,
+            False,
+            turn=entry.call,
+        )
         partners = (index.get((name(ours), entry.call)) for name, index in zip(NAMINGS, self._by_name, strict=True))
         if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry):
             return None

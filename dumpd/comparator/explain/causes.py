@@ -3,19 +3,23 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.blame import blame_gradient, line_of
 from dumpd.comparator.explain.evidence import diagnose
 from dumpd.comparator.explain.notes import in_words
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
 from dumpd.comparator.explain.results import Result
+from dumpd.comparator.explain.steps import first_wrong_step
 from dumpd.comparator.explain.weight_gradients import culprit_first
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, listing
+from dumpd.store.format.roles import role_by_name
 
 _MAX_CAUSES = 5
 _FILTERED = " It may start earlier, in something that the filter left out."
@@ -36,7 +40,7 @@ class Causes:
         """`items` are in execution order. `setup` holds the round's values that differ in set-up."""
         results = [each for each in items if isinstance(each, Result)]
         if not self.found and len(results) == len(items):
-            items = results = list(culprit_first(results))
+            items = results = list(culprit_first(_feedback_last(results, round)))
         self._latest, is_obscured, seen = None, False, 0
         for item in items:
             if isinstance(item, WeightDecision):
@@ -93,10 +97,21 @@ class Causes:
         first, earlier = results[index], results[:index]
         entry, tensor, where = first.entry, first.tensor, first.record.location
         kind, evidence = diagnose(first)
-        sequences, tokens = wrong_tokens(tensor, first.decision, round) if tensor else ([], [])
+        if kind in ("constant_offset", "different_values") and is_positions(first.measurement, flow):
+            kind = "shifted_positions" if kind == "constant_offset" or round.is_evenly_shifted else kind
+        step, numbers = (
+            first_wrong_step(first.measurement, first.decision, round) if where.last_step else (where.step, None)
+        )
+        if tensor and tensor.worst.tokens and numbers is not None:
+            sequences, tokens = place_of(round, tensor.worst.tokens, numbers.tolist())
+        else:
+            sequences, tokens = (
+                wrong_tokens(tensor, first.decision, round) if tensor and not where.last_step else ([], [])
+            )
         # An input with nothing before it came from the caller, as an encoder's does ahead of the root.
         is_first = all((each.entry.kind, each.entry.module) == ("input", entry.module) for each in earlier)
-        if entry.is_of_root("input") or entry.role or (entry.kind == "input" and is_first and not flow.is_filtered):
+        is_given = entry.is_of_root("input") or entry.role or _is_given_to_one_run(first, setup)
+        if is_given or (entry.kind == "input" and is_first and not flow.is_filtered):
             module: str | None = ""
             kind = kind if kind == "shifted_positions" and tensor and tensor.figures.exact else "different_inputs"
             evidence = f"The two runs were not given the same input. {evidence}"
@@ -107,9 +122,7 @@ class Causes:
             module = entry.maker
             evidence += self._before(first, earlier, setup, flow) + line_of(first, earlier, module)
         ranks = wrong_ranks(first.measurement, first.decision)
-        return Cause(
-            module, entry.name, kind, where.step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags
-        )
+        return Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
 
     def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
         if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):
@@ -150,6 +163,25 @@ class Causes:
         if still := next((bundle.side.label for bundle, old, new in sides if old == new), None):
             return f" It agreed in step {step}, and has not been updated since in the {still}."
         return f" It agreed in step {step}, so the runs update it differently."
+
+
+def _is_given_to_one_run(result: Result, setup: list[Result]) -> bool:
+    """Whether it is positions that one run's caller has passed, where the other run works them out."""
+    passed = (bundle.entry for each in setup for bundle in each.pair.bundles if not bundle.entry.parent)
+    given = (entry for entry in passed if role_by_name(entry.alias or entry.name) == "positions")
+    return not {it.checksum for it in given if it.checksum}.isdisjoint(it.entry.checksum for it in result.pair.bundles)
+
+
+def _feedback_last(results: list[Result], round: Round) -> list[Result]:
+    """A model may be fed its own results. Its input then differs because of what went wrong in an earlier step."""
+    failed = [each for each in results if each.has_failed]
+    if len(round.target) < 2 or not (
+        failed and failed[0].entry.is_of_root("input") and failed[0].measurement.is_activation
+    ):
+        return results
+    steps = {each: first_wrong_step(each.measurement, each.decision, round)[0] for each in failed}
+    earliest = min(steps.values())
+    return sorted(results, key=lambda each: steps.get(each, earliest) > earliest)
 
 
 def _checksums(result: Result) -> list[object]:

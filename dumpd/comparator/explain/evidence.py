@@ -9,7 +9,6 @@ from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.model.records import TensorComparison
 from dumpd.core.wording import counted, shortened
-from dumpd.store.format.roles import role_by_name
 
 
 def diagnose(result: Result) -> Pattern:
@@ -19,7 +18,7 @@ def diagnose(result: Result) -> Pattern:
     elif value.reading:
         kind, evidence = _of_statistics(value.reading, decision)
     elif value.unequal_values:
-        _, left, right = value.unequal_values[0]
+        *_, left, right = value.unequal_values[0]
         kind, evidence = (
             "different_values",
             f"It is {shortened(left)} in the baseline and {shortened(right)} in the target.",
@@ -81,8 +80,6 @@ def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasureme
             )
         return "replicas_disagree", f"The {side}'s ranks should hold one tensor, and do not. {size}"
     kind, words = find_pattern(tensor, decision) or ("different_values", "")
-    if kind == "constant_offset" and role_by_name(result.entry.alias or result.entry.name) == "positions":
-        kind = "shifted_positions"
     return kind, f"{words} {size}".strip()
 
 

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from msgspec import Struct
 
-from dumpd.comparator.align.tokens.locating import place_of
+from dumpd.comparator.align.tokens.locating import batches_of_tokens, place_of, steps_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.explain.results import Result
@@ -137,8 +137,9 @@ class FigureCollector:
         assert tokens is not None
         self.figures.tokens_left_out += len(numbers) - len(shown)
         chosen = numbers[shown].tolist()
-        for number, sequence, position in zip(chosen, *place_of(round, tokens, chosen), strict=True):
-            self.figures.tokens.append(Token(round.place.step, sequence, position, self._text_of(round, number)))
+        places = zip(chosen, steps_of(round, chosen), *place_of(round, tokens, chosen), strict=True)
+        for number, step, sequence, position in places:
+            self.figures.tokens.append(Token(step, sequence, position, self._text_of(round, number)))
         for row, errors in rows.items():
             if row in self.figures.errors or len(self.figures.errors) < _MAX_ROWS:
                 cells = {
@@ -147,10 +148,9 @@ class FigureCollector:
                 self.figures.errors.setdefault(row, {}).update(cells)
 
     def _text_of(self, round: Round, number: int) -> str:
-        for batch in round.target_batches:
-            if batch.ids is not None and 0 <= number - batch.offset < batch.size:
-                token = int(batch.ids[number - batch.offset])
-                return self._decode([token]) if self._decode else str(token)
+        for batch, at in batches_of_tokens(round, [number] if round.target_batches else []):
+            if batch.ids is not None:
+                return self._decode([int(batch.ids[at])]) if self._decode else str(batch.ids[at])
         return ""
 
 

@@ -35,7 +35,7 @@ class Gaps:
         group.count += 1
         group.names[tagged(record.name, record.location.tags)] = None
         group.plain_names[record.name] = None
-        group.steps.add(record.location.step)
+        group.steps.update(range(record.location.step, (record.location.last_step or record.location.step) + 1))
 
     def lines(self) -> Iterator[str]:
         for reason, group in self._groups.items():

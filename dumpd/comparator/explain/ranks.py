@@ -3,7 +3,7 @@
 import numpy as np
 
 from dumpd.comparator.align.layouts.plans import SHARED, content_of, owners, shards_of
-from dumpd.comparator.align.tokens.locating import place_of
+from dumpd.comparator.align.tokens.locating import batches_of_tokens, place_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.statistics import accepts
@@ -28,7 +28,7 @@ def wrong_ranks(value: Measurement, decision: Decision) -> list[int]:
         return sorted(set[int]().union(*wrong))
     if value.tensor:
         return _of_tensor(value.tensor, decision)
-    return [rank for rank, _, _ in value.unequal_values or ()]
+    return list(dict.fromkeys(each.rank for each in value.unequal_values or ()))
 
 
 def wrong_tokens(tensor: TensorMeasurement, decision: Decision, round: Round) -> tuple[list[int], list[int]]:
@@ -41,12 +41,14 @@ def wrong_tokens(tensor: TensorMeasurement, decision: Decision, round: Round) ->
         return place_of(round, tokens, decision.tokens[:_MAX_TOKENS].tolist())
     is_real = np.ones(len(found.tokens), bool)
     if not tokens.columns:
-        is_real = np.concatenate([batch.is_real for batch in round.target_batches])[found.tokens]
+        is_real = np.concatenate([batch.is_real for batch in round.offsets])[found.tokens]
     errors, numbers = found.errors[is_real], found.tokens[is_real]
     wrong = (limit.unit_excess(found)[is_real] > 1) | np.isinf(errors) if limit else errors > 0
     wrong &= errors >= errors.max(initial=0, where=wrong) / 50
     # A step that decodes has one token for each sequence, and they may well all be wrong.
-    is_decoding = not tokens.columns and all(len(run.tokens) == 1 for each in round.target_batches for run in each.runs)
+    is_decoding = not tokens.columns and all(
+        each.size == len(each.runs) for each, _ in batches_of_tokens(round, numbers[:1].tolist())
+    )
     if is_decoding and not wrong.any():
         wrong = errors > (limit.typical if limit else 0)
     elif not is_decoding and (wrong.all() or not wrong.any() or errors[wrong].min() < 2 * np.median(errors[~wrong])):

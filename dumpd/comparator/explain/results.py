@@ -82,11 +82,13 @@ def result_of(
     is_exempt = excuse is not None and excuse.cover == "exempt"
     if decision.is_measured_alike and not (is_gap or (is_allowed and not is_exempt)):
         status = "passed"
-    steps = [each.step for each in round.baseline]
+    last_step = round.target[-1].step if len(round.target) > 1 else None
     head: dict[str, Any] = {
         "name": value.entry.name,
         "status": status,
-        "location": Location(round.place.step, round.place.replica.name, bundle.call, bundle.tags, steps),
+        "location": Location(
+            round.place.step, round.place.replica.name, bundle.call, bundle.tags, round.baseline_steps, last_step
+        ),
         "reason": excuse.reason if excuse and status != "passed" else _FAULTS.get(decision.fault or ""),
         "allowed": status != "passed" and (is_allowed or not (is_gap or decision.differs)),
     }
@@ -112,7 +114,7 @@ def _record_of(value: Measurement, decision: Decision, head: dict[str, Any], *, 
     if value.obstacle:
         return Skip(**head)
     right, left = (value_of(bundle.entry) for bundle in value.pair.bundles)
-    _, left, right = value.unequal_values[0] if value.unequal_values else (0, left, right)
+    *_, left, right = value.unequal_values[0] if value.unequal_values else (0, left, right)
     return ValueComparison(**head, baseline_value=left, target_value=right, values_equal=not value.unequal_values)
 
 

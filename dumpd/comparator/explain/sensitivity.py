@@ -4,7 +4,9 @@ import math
 from collections import Counter
 from collections.abc import Iterator
 
-from dumpd.comparator.align.tokens.locating import place_of
+import numpy as np
+
+from dumpd.comparator.align.tokens.locating import place_of, steps_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL
@@ -37,9 +39,10 @@ class Sensitivity:
         if decision.tokens is not None and tensor and (tokens := tensor.worst.tokens):
             self._choices += len(decision.tokens)
             self.tied.update((round.place, number) for number in decision.tokens.tolist())
-            sequences, positions = place_of(round, tokens, decision.tokens.tolist())
-            tie = NearTie(result.record.name, result.record.location.step, positions, sequences)
-            self.near_ties += [tie] * (len(self.near_ties) < _MAX_TIES)
+            steps = np.array(steps_of(round, decision.tokens.tolist()))
+            for step in np.unique(steps)[: _MAX_TIES - len(self.near_ties)].tolist():
+                sequences, positions = place_of(round, tokens, decision.tokens[steps == step].tolist())
+                self.near_ties.append(NearTie(result.record.name, step, positions, sequences))
         if limit is None or not limit.typical or not (decision.is_measured_alike or result.measurement.reading):
             return
         if result.entry.kind == "grad":

@@ -5,14 +5,20 @@ import numpy as np
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Excuse
+from dumpd.comparator.judges.positions import is_a_harmless_shift, is_positions
 from dumpd.comparator.measure.measurement import Measurement
-from dumpd.store.format.roles import is_a_setting, is_an_address, last_word, role_by_name
+from dumpd.store.format.roles import is_a_setting, is_an_address, last_word
 
 HEAD_ROWS = Excuse("one run's head was asked for its last tokens only", "exempt", is_partial=True)
+RETURNED_STATE = Excuse(
+    "a state of each sequence, which the runs share only where both end a step", "exempt", is_partial=True
+)
+_FEWER_STEPS = Excuse("in some steps only one run has it, or its shapes do not fit", is_partial=True)
 _FEWER_ROWS = Excuse(
     "one run has it for fewer tokens than it was given, and the other rows were not compared", is_partial=True
 )
 _DESCRIBES_THE_BATCH = Excuse("differs with the batch", is_setup=True)
+_SHIFTED = Excuse("shifted by a constant in each sequence", is_setup=True)
 _NAMES_REQUESTS = Excuse("differs with the batch", "exempt", is_setup=True)
 _MAY_DEPEND_ON_THE_BATCH = Excuse(
     "different, but it may depend on how tokens are batched, and the runs batched them differently. "
@@ -27,9 +33,8 @@ def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
         return _NAMES_REQUESTS
     if not is_a_setting(entry) or entry.role == "token_ids":
         return None
-    if is_positions(value) and _has_rows(value):
-        is_harmless = round.blocks and _counts_padding(value, round) and _first_user_is_near(flow)
-        return _DESCRIBES_THE_BATCH if is_harmless else None
+    if is_positions(value, flow) and value.tensor and (_has_rows(value) or not round.blocks):
+        return _SHIFTED if is_a_harmless_shift(value, flow, round) else None
     if round.blocks:
         return _DESCRIBES_THE_BATCH if is_an_address(entry) or not _has_rows(value) else None
     # Two attention back ends spell one mask differently. Statistics cannot read one as the other.
@@ -39,24 +44,27 @@ def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
     return _DESCRIBES_THE_BATCH if is_an_address(entry) and is_unlike else None
 
 
-def for_difference(value: Measurement, round: Round) -> Excuse | None:
-    is_exposed = round.blocks and not _has_rows(value) and not value.entry.is_per_weight
-    return _MAY_DEPEND_ON_THE_BATCH if is_exposed else None
+def for_difference(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
+    if not round.blocks or _has_rows(value) or value.entry.is_per_weight:
+        return None
+    # What is made from the same whole tensors does not depend on the batch.
+    given = [each for each in maker.inputs if each.is_activation] if (maker := flow.maker_of(value)) else []
+    is_given_the_same = given and all(it.tensor and it.tensor.is_near and not _has_rows(it) for it in given)
+    return None if is_given_the_same and value.is_activation else _MAY_DEPEND_ON_THE_BATCH
 
 
 def for_missing_rows(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
-    if not _is_part(value):
+    if value.tensor and value.tensor.alignment.lacks_steps:
+        return _FEWER_STEPS
+    if not (value.tensor and _is_part(value)):
         return None
-    return HEAD_ROWS if _was_asked_for(value, flow, round) and not _hides_nan(value, round) else _FEWER_ROWS
-
-
-def is_positions(value: Measurement) -> bool:
-    name = value.entry.alias or value.entry.name
-    return role_by_name(name) == "positions" and last_word(name) != "cache_position"
+    if _was_asked_for(value, flow, round) and not _hides_nan(value, round):
+        return HEAD_ROWS
+    return RETURNED_STATE if value.tensor.alignment.is_per_request else _FEWER_ROWS
 
 
 def _has_rows(value: Measurement) -> bool:
-    return value.tensor is not None and value.tensor.alignment.tokens is not None
+    return value.tensor is not None and value.tensor.alignment.mode is not None
 
 
 def _is_part(value: Measurement) -> bool:
@@ -67,7 +75,10 @@ def _was_asked_for(value: Measurement, flow: Dataflow, round: Round) -> bool:
     """A module was given these rows alone, and they are those that a token is sampled from."""
     assert value.tensor is not None
     earlier = flow.measurements[: flow.index[value] + 1]
-    first = next(filter(_is_part, earlier))
+    # What a layer keeps for each sequence says nothing of the head.
+    first = next(
+        (it for it in earlier if _is_part(it) and it.entry.layer_id is None and not it.entry.is_of_root("input")), value
+    )
     if first.entry.kind == "output" and (call := flow.call_of.get(first)):
         is_seen = any(each.is_activation for each in call.inputs) or (call.inputs and not flow.unseen_children(call))
         if is_seen or (not flow.is_filtered and call.children):
@@ -86,26 +97,3 @@ def _hides_nan(value: Measurement, round: Round) -> bool:
     if is_padded or not value.entry.is_of_root("output"):
         return False
     return any(np.isnan(shard.array()).any() for bundle in value.pair.bundles for shard in bundle.shards)
-
-
-def _counts_padding(value: Measurement, round: Round) -> bool:
-    """Positions that count left padding are shifted, and rotary models do not mind."""
-    assert value.tensor is not None
-    blocks = round.blocks
-    sides = [(b.baseline, b.baseline_tokens) for b in blocks], [(b.target, b.target_tokens) for b in blocks]
-    for values, side in zip(value.tensor.worst.arrays(), sides, strict=True):
-        expected = (
-            np.concatenate([getattr(batch, key)[tokens] for batch, tokens in side]) for key in ("position", "slot")
-        )
-        if not any(np.array_equal(values.reshape(-1), each) for each in expected):
-            return False
-    return True
-
-
-def _first_user_is_near(flow: Dataflow) -> bool:
-    """Of the modules with children that are given positions, the first to return. The shift has cancelled there."""
-    for each, call in flow.call_of.items():
-        is_a_user = (call.children or not call.module) and any(map(is_positions, call.inputs))
-        if is_a_user and each.entry.kind == "output" and each.tensor:
-            return each.tensor.is_near
-    return False

@@ -3,6 +3,7 @@
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decisions, Excuse
 from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.pairing.matching import Pair
 
 
 def uncovered(flow: Dataflow, decisions: Decisions, allowed: set[Measurement]) -> set[Measurement]:
@@ -32,6 +33,12 @@ def uncovered(flow: Dataflow, decisions: Decisions, allowed: set[Measurement]) -
         if cover == "impossible" or (cover == "needed" and (value.entry.value_name, value.entry.call) not in excused):
             gaps.add(value)
     return gaps
+
+
+def is_covered_apart(pair: Pair, flow: Dataflow, decisions: Decisions, gaps: set[Measurement]) -> bool:
+    """For a value that the runs hold for different tokens, so that it has no measurement at all."""
+    fed = flow.results_after(pair.entry)
+    return gaps.isdisjoint(fed) and any(each.tensor and decisions[each].is_measured_alike for each in fed)
 
 
 def _is_a_plain_argument(value: Measurement, excuse: Excuse) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.pairing.tree import ModuleTree
+from dumpd.store.format.records import Entry
 
 _FIRST_SOURCES, _LAST_SOURCES = 8, 32
 """Of those that a call has made. Most have gone into later ones, but a router's come before all its experts'."""
@@ -100,6 +101,12 @@ class Dataflow:
     def enclosing_results(self, value: Measurement) -> Iterator[Measurement]:
         """The first result of each call that it goes into, the innermost first."""
         return (results[0] for results in self._results_around(value))
+
+    def results_after(self, entry: Entry) -> list[Measurement]:
+        """What `fed_by` would give for a value that is not among the round's, going by its module's last call."""
+        module = entry.module if entry.kind == "input" else entry.parent
+        call = None if module is None else self._latest.get(module)
+        return next((each.outputs for each in call.lineage() if each.outputs), []) if call else []
 
     def is_leaf(self, call: Call) -> bool:
         return not (call.children or self.unseen_children(call))

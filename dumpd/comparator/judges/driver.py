@@ -153,6 +153,19 @@ class _Round:
             return decision
         if len(choice.rerouted):
             return replace(decision, fault="rerouted", tokens=choice.rerouted, evidence=choice.evidence)
-        is_result = any(each.entry.is_of_root("output") for each in self._flow.places_of(value))
+        # What feeds nothing in its step, as a sampled token does, has no later value to vouch for it.
+        is_result = value in self._flow.call_of and not (self._flow.fed_by(value) or self._flow.is_filtered)
+        is_result |= any(each.entry.is_of_root("output") for each in self._flow.places_of(value))
+        if is_result and not choice.is_shown and self._is_made_from_equal_bits(value):
+            return decision
         excuse = TIED if choice.is_shown else _REORDERED if len(choice.reordered) else _UNSHOWN if is_result else TIED
         return Decision("undecided", excuse, tokens=choice.ties if len(choice.ties) else None)
+
+    def _is_made_from_equal_bits(self, value: Measurement) -> bool:
+        """Whether a module without weights or children made it from floats that are the same in both runs."""
+        maker, given = self._flow.maker_of(value), [it for it in self._flow.sources_of(value) if it.is_activation]
+        if not (maker and given and self._flow.is_leaf(maker)) or any(
+            it.weights_of(value.entry) for it in self._flow.trees
+        ):
+            return False
+        return all(each.tensor and each.tensor.has_equal_bits for each in given)

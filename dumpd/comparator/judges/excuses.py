@@ -56,7 +56,7 @@ class Excuses:
         return (
             self._as_setup(value)
             or (GATHERED if self._has_other_rows(value) and self._may_be_gathered(value) else None)
-            or batching.for_difference(value, self._round)
+            or batching.for_difference(value, self._flow, self._round)
             or shards.for_difference(value, decision, self._flow)
             or (_OTHER_OPERATORS if value.entry.op and value.entry.module in self._written_differently else None)
         )
@@ -154,7 +154,7 @@ class Excuses:
     def _may_be_gathered(self, value: Measurement) -> bool:
         if (maker := self._flow.maker_of(value)) is None:
             return False
-        is_padded = not all(batch.is_real.all() for batch in self._round.target_batches)
+        is_padded = self._round.has_padding
         is_spread = (
             len({bundle.topology for bundle in value.pair.bundles}) > 1 or len(value.pair.bundles[0].replica.ranks) > 1
         )

@@ -45,9 +45,7 @@ class Inheritance:
         starts = (batch.position[run.tokens[0]] for batch in batches for run in batch.runs)
         self._goes_on = not batches or bool(round.blocks) or any(starts)
         is_causal = batches and all(manifest.setup.get("causal") for manifest in context.manifests)
-        # By row and not by run, since an image's positions start again within one sequence.
-        rows = [np.arange(batch.size) // max(1, batch.grid[1]) + batch.offset for batch in batches]
-        self._sequences = np.concatenate(rows) if is_causal else None
+        self._sequences = np.concatenate([batch.request for batch in batches]) if is_causal else None
         self._noises: dict[Measurement, Noise] = {}
         self._usual = 0.0
         self.agreed = 0.0, 0.0

@@ -49,7 +49,9 @@ class Mixing:
         cached, usual = self.cached, max([self.cached.typical, *(each.typical for each in inherited)])
         spread: Array | float
         worst: Array | float
-        if self.sequences is None or not made.tokens.size or not all(each.has_tokens_of(made) for each in inherited):
+        # An encoder's tokens have the highest numbers, and all see each other.
+        is_causal = self.sequences is not None and made.tokens.size and made.tokens[-1] < len(self.sequences)
+        if self.sequences is None or not is_causal or not all(each.has_tokens_of(made) for each in inherited):
             whole = cached.after(inherited, len(own))
             spread, worst = math.sqrt(whole.squares / (whole.count or 1)), whole.worst
         else:

@@ -124,6 +124,8 @@ def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | Non
     # Terms that others add up to, but for rounding, must not get large coefficients that cancel.
     coefficients = np.linalg.lstsq(weighted[1:].T / norms, weighted[0], rcond=_SUM_FIT)[0] / norms
     rests = (samples[0] - coefficients @ samples[1:]).reshape(2, -1)
+    if not coefficients.any():
+        return None
     baseline, target = rests / _scales(np.abs(coefficients) @ sizes[1:])
     if _root_mean_square(baseline) > _SUM_FIT or median(np.abs(rests[0]) / _scales(sizes[0])) > 10 * _SUM_FIT:
         return None
@@ -140,7 +142,8 @@ def own_errors_by_token(tensor: TensorMeasurement, total: Operation) -> Array:
     tokens = tensor.worst.tokens
     if tokens is None or any(len(each.trials) > 1 for each in (tensor, *terms)):
         return np.zeros(0)
-    if len(numbers := tokens.numbers.reshape(-1)) * tensor.shape[-1] != math.prod(tensor.shape):
+    numbers = tokens.numbers.reshape(-1)
+    if len(numbers) * tensor.shape[-1] != math.prod(tensor.shape) or len(numbers) != len(tensor.figures.tokens):
         return np.zeros(0)
     rests = [widened(side).reshape(len(numbers), -1) for side in tensor.worst.arrays()]
     sizes = np.zeros(len(numbers))

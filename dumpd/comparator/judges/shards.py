@@ -92,7 +92,7 @@ def _missing_ranks(bundle: Bundle) -> list[int]:
     # SGLang says of each file whether it came from a parallel run.
     if is_hooked or bundle.side.is_rank_by_rank or not bundle.shards[0].parallel:
         return []
-    if len(bundle.ranks) > 1 and len({shard.entry.checksum for shard in bundle.shards}) == 1:
+    if len(bundle.ranks) > 1 and all(len({it.entry.checksum for it in own}) == 1 for own in bundle.by_step.values()):
         return []
     stage = bundle.side.stages[bundle.replica].of_rank
     return [rank for rank in stage if stage[rank] == stage[bundle.ranks[0]] and rank not in bundle.ranks]

@@ -1,18 +1,15 @@
 """Lists the layouts that a pair of tensors may have, each with the trials that test it. No tensor is read here."""
 
-import contextlib
 import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import msgspec
 
-from dumpd.comparator.align.layouts.alignment import Alignment, Layout, Padding, ShapeError, alignments
-from dumpd.comparator.align.layouts.meshes import UnalignedError
-from dumpd.comparator.align.layouts.plans import Plan, content_of, over_shards, shape_of
-from dumpd.comparator.align.tokens.locating import locate, picked_rows
+from dumpd.comparator.align.layouts.alignment import Alignment, Layout, Padding
+from dumpd.comparator.align.layouts.plans import Plan, content_of, over_shards
+from dumpd.comparator.align.tokens.aligner import Aligner
 from dumpd.comparator.align.tokens.numbering import Tokens
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.align.tokens.rows import row_alignments
 from dumpd.comparator.measure.trials import Trial
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.pairing.bundles import Bundle
@@ -33,60 +30,37 @@ class Candidates:
     """The candidates of one round's pairs. A model's layers repeat, so each layer reuses the first one's planning."""
 
     def __init__(self, round: Round) -> None:
-        self._round, self._hints = round, round.hints
+        self._aligner = Aligner(round)
         self._likeliest: dict[Hashable, tuple[Candidate, list[Stored]]] = {}
 
     def of(self, baseline: Bundle, target: Bundle) -> Iterator[Candidate]:
         """Yields them likeliest first. Raises `UnalignedError`, `NoCommonRowsError` or a `DumpdError`."""
-        is_in_a_layer = in_any_layer(target.entry.name) != target.entry.name
+        is_in_a_layer = in_any_layer(target.entry.name) != target.entry.name and not target.is_encoders
         form = (_form_of(baseline), _form_of(target)) if is_in_a_layer else None
         shards = baseline.shards + target.shards
         if known := self._likeliest.get(form):
             yield _moved(known[0], dict(zip(known[1], shards, strict=True)))
-        for alignment in itertools.islice(self._alignments(baseline, target), bool(known), None):
-            candidate = self._candidate(alignment, target)
+        for located in itertools.islice(self._aligner.alignments(baseline, target), bool(known), None):
+            candidate = _candidate(*located)
             if form:
                 self._likeliest.setdefault(form, (candidate, shards))
             yield candidate
 
-    def _alignments(self, baseline: Bundle, target: Bundle) -> Iterator[Alignment]:
-        if not self._round.blocks:
-            try:
-                yield from alignments(baseline, target, self._hints)
-            except ShapeError:
-                # One run may keep only its last logits, or one row of positions for the whole batch.
-                by_rows = self._round.by_rows()
-                rows = row_alignments(baseline, target, by_rows) if by_rows.blocks else iter(())
-                if (first := next(rows, None)) is None:
-                    raise
-                yield from (first, *rows)
-            return
-        if target.entry.of == "param":  # A weight's gradient sums over the steps so far, however they were batched.
-            yield from alignments(baseline.within(max(baseline.by_step)), target, self._hints)
-            return
-        yield from row_alignments(baseline, target, self._round)
-        # A tensor that does not depend on the batch, such as a weight, is the same in every step.
-        steps = [baseline.within(step) for step in baseline.by_step]
-        if len({tuple(shard.entry.checksum for shard in each.shards) for each in steps}) == 1:
-            with contextlib.suppress(UnalignedError):
-                yield from alignments(steps[0], target, self._hints)
 
-    def _candidate(self, alignment: Alignment, target: Bundle) -> Candidate:
-        def trial(left: Plan, right: Plan) -> Trial:
-            return Trial(left, right, self._tokens_of(alignment, right, target))
+def _candidate(alignment: Alignment, tokens: list[Tokens | None]) -> Candidate:
+    of_copy: dict[Plan, Tokens | None] = {}
+    for layout in (alignment.baseline, alignment.target):
+        of_copy.update(zip(layout.copies, itertools.cycle(tokens)))
 
-        replicas = {}
-        for side, layout in (("baseline", alignment.baseline), ("target", alignment.target)):
-            if is_replicated(alignment, side):
-                first, *rest = distinct_copies(layout)
-                replicas[side] = [trial(first, copy) for copy in rest]
-        return Candidate(alignment, list(itertools.starmap(trial, _plans_to_compare(alignment))), replicas)
+    def trial(left: Plan, right: Plan) -> Trial:
+        return Trial(left, right, of_copy[right])
 
-    def _tokens_of(self, alignment: Alignment, plan: Plan, target: Bundle) -> Tokens | None:
-        if alignment.tokens is not None:
-            return picked_rows(alignment.tokens, shape_of(plan))
-        rank = plan.rank if alignment.rank_by_rank and isinstance(plan, Stored) else None
-        return None if self._round.blocks else locate(self._round, shape_of(plan), target, rank)
+    replicas = {}
+    for side, layout in (("baseline", alignment.baseline), ("target", alignment.target)):
+        if is_replicated(alignment, side):
+            first, *rest = distinct_copies(layout)
+            replicas[side] = [trial(first, copy) for copy in rest]
+    return Candidate(alignment, list(itertools.starmap(trial, _plans_to_compare(alignment))), replicas)
 
 
 def is_replicated(alignment: Alignment, side: str) -> bool:
@@ -118,12 +92,18 @@ def _form_of(bundle: Bundle) -> Hashable:
     first = bundle.entry
     form: list[Hashable] = [in_any_layer(first.name), first.kind, first.of, first.role, first.module is None]
     form += bundle.dims, bundle.lacks_ranks
+    if bundle.replica.size == 1 and not first.placements:
+        return *form, first.dtype, *[(shard.step, shard.entry.shape) for shard in bundle.shards], _is_constant(bundle)
     contents: dict[str | None, int] = {}
     for shard in bundle.shards:
         entry = shard.entry
         form += shard.rank, shard.step, entry.dtype, entry.shape, entry.placements, tuple(shard.parallel.items())
         form.append(contents.setdefault(entry.checksum, len(contents)))
     return tuple(form)
+
+
+def _is_constant(bundle: Bundle) -> bool:
+    return all(shard.entry.checksum == bundle.entry.checksum for shard in bundle.shards)
 
 
 def _moved(candidate: Candidate, shards: Mapping[Stored, Stored]) -> Candidate:

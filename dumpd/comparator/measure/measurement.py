@@ -1,10 +1,11 @@
 """What measuring found out about one pair. A judge goes by nothing else."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.measure.tensors import TensorMeasurement
+from dumpd.comparator.measure.values import UnequalValue
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.store.format.dtypes import epsilon
 from dumpd.store.format.records import Entry
@@ -29,8 +30,8 @@ class Measurement:
     tensor: TensorMeasurement | None = None
     reading: Reading | None = None
     """Where a side holds only statistics."""
-    unequal_values: list[tuple[int, Any, Any]] | None = None
-    """For a plain value: the target's ranks on which it differs, each with the baseline's value and its own."""
+    unequal_values: list[UnequalValue] | None = None
+    """For a plain value."""
     obstacle: Obstacle | None = None
     entry: Entry = field(init=False)
     is_activation: bool = field(init=False)

@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from dumpd.comparator.align.layouts.alignment import Alignment, ShapeError, no_layout
 from dumpd.comparator.align.layouts.meshes import UnalignedError
-from dumpd.comparator.align.layouts.plans import Plan, assemble_to_measure
+from dumpd.comparator.align.layouts.plans import Plan, assemble_to_measure, shape_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError
 from dumpd.comparator.measure.candidates import Candidates
@@ -26,6 +26,7 @@ from dumpd.comparator.model.regexes import SlowRegexError
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.pairing.matching import Pair
 from dumpd.core.errors import DumpdError
+from dumpd.store.format.roles import is_a_setting
 
 Found = TypeVar("Found")
 Search = Generator[MeasureJob | None, None, Found]
@@ -114,11 +115,16 @@ class PairMeasurer:
                 found = self._found[key] = yield from self._nearest(pair, baseline, target, number)
             finally:
                 del self._running[key]
+        if found.alignment.mode and pair.entry.kind == "input" and not is_a_setting(pair.entry):
+            self._prove(_axes_key(pair, found), number)
         if found.is_near:
             lengths = [each.kept for each in found.alignment.baseline.padding + found.alignment.target.padding]
             for fact in (_layout_key(pair, found), *lengths):
-                self._proven[fact] = min(number, self._proven.get(fact, number))
+                self._prove(fact, number)
         return found
+
+    def _prove(self, fact: Hashable, number: int) -> None:
+        self._proven[fact] = min(number, self._proven.get(fact, number))
 
     def _nearest(self, pair: Pair, baseline: Bundle, target: Bundle, number: int) -> Search[TensorMeasurement]:
         dtype, best = self._precision.of(pair), None
@@ -126,7 +132,19 @@ class PairMeasurer:
         # A judge looks for a scale bias in the result of a module with weights, if it differs by rounding and no more.
         has_bias = dtype and pair.entry.kind == "output" and target.side.tree.is_affine(pair.entry)
         bias_range = (rounding(dtype) / 8, 4 * near) if has_bias else None
-        for candidate in self._candidates.of(baseline, target):
+        candidates, apart = self._candidates.of(baseline, target), None
+        while True:
+            try:
+                candidate = next(candidates)
+            except StopIteration:
+                break
+            except NoCommonRowsError as error:
+                apart = error
+                break
+            if best and candidate.alignment.is_guess and best.alignment.mode and best.figures.rel_l2 < _MISARRANGED:
+                break
+            if best and candidate.alignment.is_guess and not _may_replace(candidate.alignment, best):
+                continue
             if not (yield from self._cuts_only_padding(candidate.alignment, number)):
                 continue
             yield from _done(MeasureJob(candidate.trials, unverified, bias_range))
@@ -134,10 +152,14 @@ class PairMeasurer:
             if replica_trials and all(comes_near(trial.measure, near) for trial in candidate.trials):
                 yield from _done(MeasureJob(replica_trials, []))
             other = TensorMeasurement(candidate, near)
+            if candidate.alignment.is_guess and not (yield from self._is_borne_out(pair, other, number)):
+                continue
             best = other if best is None or _is_nearer(other, best) else best
             # Partial sums can come near to being replicas, so unequal replicas settle nothing.
             if not best.replica_trials and (best.is_near or self._has_a_proven_layout(pair, best, number)):
                 break
+        if apart and (best is None or not (best.is_near or best.alignment.mode)):
+            raise apart
         if best is None and self._round.blocks:
             raise UnalignedError(_NO_TOKEN_DIM)
         if best is None:
@@ -155,6 +177,15 @@ class PairMeasurer:
     def _has_a_proven_layout(self, pair: Pair, found: TensorMeasurement, number: int) -> bool:
         """A tensor after a bug is near under no layout. It keeps the layout that it had in an earlier layer."""
         return found.figures.rel_l2 < _MISARRANGED and self._is_proven(_layout_key(pair, found), number)
+
+    def _is_borne_out(self, pair: Pair, found: TensorMeasurement, number: int) -> Search[bool]:
+        """Whether a guess at the token dimensions is right: by its values, by its call's input, or by another layer."""
+        if found.is_near:
+            return True
+        while min(self._running.values()) < number:
+            yield None
+        has_its_inputs_axes = pair.entry.kind == "output" and self._is_proven(_axes_key(pair, found), number)
+        return has_its_inputs_axes or self._has_a_proven_layout(pair, found, number)
 
     def _cuts_only_padding(self, alignment: Alignment, number: int) -> Search[bool]:
         for cut in alignment.baseline.padding + alignment.target.padding:
@@ -182,13 +213,29 @@ def _is_blank(plan: Plan) -> bool:
     return bool((values == values.flat[0]).all()) and values.flat[0] != math.inf if values.size else True
 
 
+def _may_replace(guess: Alignment, best: TensorMeasurement) -> bool:
+    """A guess must not come nearer than the usual reading by looking at less."""
+    if best.alignment.mode is None or best.alignment.is_guess:
+        return True
+    is_as_large = math.prod(shape_of(guess.target.copies[0])) >= math.prod(best.shape)
+    return is_as_large and guess.mode not in ("keys", "cache")
+
+
 def _is_nearer(other: TensorMeasurement, best: TensorMeasurement) -> bool:
     """Candidates come likeliest first, so a later one has to be clearly nearer to be preferred."""
-    return other.is_near if other.is_near != best.is_near else other.figures.rel_l2 < best.figures.rel_l2 / 2
+    if other.is_near != best.is_near:
+        return other.is_near
+    if other.figures.exact and other.shape == best.shape:
+        return other.figures.mismatches < best.figures.mismatches / 2
+    return other.figures.rel_l2 < best.figures.rel_l2 / 2
 
 
 def _layout_key(pair: Pair, found: TensorMeasurement) -> Hashable:
     return in_any_layer(pair.entry.name), found.alignment.baseline.description, found.alignment.target.description
+
+
+def _axes_key(pair: Pair, found: TensorMeasurement) -> Hashable:
+    return pair.entry.module, pair.entry.call, found.alignment.mode, found.alignment.axes
 
 
 def _verify(pair: Pair) -> None:
@@ -199,4 +246,15 @@ def _verify(pair: Pair) -> None:
 
 def _bytes_of(bundle: Bundle) -> Hashable:
     """A key that is equal for two bundles that are stored as the same bytes, and that have the same dims."""
-    return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]
+    if bundle.shards[0].step == bundle.shards[-1].step:
+        return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]
+    # Paths are slow to hash. Over many steps, one file and all the checksums tell as much.
+    first = bundle.shards[0]
+    return (
+        bundle.dims,
+        first.file.path,
+        first.entry.key,
+        first.entry.placements,
+        *[it.step for it in bundle.shards],
+        *[it.entry.checksum for it in bundle.shards],
+    )

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from dumpd.comparator.align.tokens.joining import FEWEST_STEPS
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.measure.executors.base import Collect, Executor
 from dumpd.comparator.measure.jobs import MeasureJob
@@ -36,8 +37,8 @@ class MeasuredRound:
     """One for each file that cannot be read."""
     measurements: list[Measurement] = field(default_factory=list)
     """In execution order."""
-    apart: list[str] = field(default_factory=list)
-    """The names of the tensors that the two sides hold only for different tokens."""
+    apart: list[Pair] = field(default_factory=list)
+    """The tensors that the two sides hold only for different tokens."""
 
 
 def measured_rounds(
@@ -55,12 +56,17 @@ def measured_rounds(
     formats = [side.format for side in sides]
 
     def started(round: Round) -> _RoundUnderWay:
-        (left, left_errors), (right, right_errors) = map(Side.bundles, sides, (round.baseline, round.target))
+        has_media = any(block.baseline.media and block.target.media for block in round.blocks)
+        left, left_errors = sides[0].bundles(round.baseline, joins_lists=has_media)
+        right, right_errors = sides[1].bundles(round.target, joins_lists=has_media)
         # A replay's reference computes more than was captured, and is not itself in question.
         pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
         selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)
         measurer = PairMeasurer(round, precision, by_statistics=by_statistics)
-        return _RoundUnderWay(MeasuredRound(round, selection, left_errors + right_errors), measurer, executor, pairs)
+        measured = MeasuredRound(round, selection, left_errors + right_errors, apart=list(selection.elsewhere))
+        # Sending a worker the plans of many steps takes longer than measuring their small tensors.
+        is_in_bulk = max(len(round.baseline), len(round.target)) >= FEWEST_STEPS
+        return _RoundUnderWay(measured, measurer, Executor() if is_in_bulk else executor, pairs)
 
     waiting, under_way = deque(rounds), deque[_RoundUnderWay]()
     for done in range(len(rounds)):
@@ -69,6 +75,7 @@ def measured_rounds(
         while waiting and sum(it.seconds for it in under_way) < _BATCHES_A_WORKER * BATCH_SECONDS * executor.workers:
             under_way.append(started(waiting.popleft()))
         yield oldest.finish(part_of(progress, done / len(rounds), (done + 1) / len(rounds)))
+        del oldest  # Or memory would hold its steps beside the next round's.
 
 
 def part_of(progress: Progress, start: float, end: float) -> Progress:
@@ -81,7 +88,9 @@ class _RoundUnderWay:
 
     def __init__(self, measured: MeasuredRound, measurer: PairMeasurer, executor: Executor, pairs: list[Pair]) -> None:
         self._measured, self._executor = measured, executor
-        self.seconds = _SECONDS_A_PAIR * (1 + len(pairs))
+        self.seconds = _SECONDS_A_PAIR * (
+            1 + len(pairs) * max(1, len(measured.round.baseline), len(measured.round.target))
+        )
         self._found: dict[Pair, Measurement | None] = {}
         self._searches: list[tuple[Pair, Search[Measurement | None]]] = []
         self._batches: deque[tuple[list[MeasureJob], Collect]] = deque()
@@ -104,7 +113,7 @@ class _RoundUnderWay:
             if measurement := self._found[pair]:
                 self._measured.measurements.append(measurement)
             else:
-                self._measured.apart.append(pair.entry.name)
+                self._measured.apart.append(pair)
         progress(1.0)
         return self._measured
 

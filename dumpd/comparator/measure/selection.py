@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.align.tokens.token_dims import token_dims_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.regexes import found_in
 from dumpd.comparator.pairing.bundles import Bundle
@@ -40,6 +41,8 @@ class Selection:
         self.compared: list[Pair] = []
         self.setup: set[Pair] = set()
         """The compared pairs that are None or an opaque object in one run, or a setting that only one run passes."""
+        self.elsewhere: list[Pair] = []
+        """What one run computes once for a whole sequence, and the other run in a step of another round."""
         self.remarks: list[tuple[str, str]] = []
         """Why something was left out, and its name."""
         self.given_objects = {
@@ -60,6 +63,14 @@ class Selection:
         if not pair.selected or not self._filter:
             return pair.selected
         return any(found_in(self._filter, text) for each in pair.bundles for text in _spellings(each, self._filter))
+
+    def is_returned_state(self, pair: Pair) -> bool:
+        """Whether the root returns it beside its main result, and is given its like to go on from."""
+        of_root = [each for each in self._pairs if each.entry.module == ""]
+        if pair not in [each for each in of_root if each.entry.kind == "output"][1:]:
+            return False
+        given = (it.entry for each in of_root for it in each.bundles if it.entry.kind == "input" and it.entry.is_tensor)
+        return any(entry.shape == it.entry.shape for entry in given for it in pair.bundles)
 
     @functools.cached_property
     def _paired_calls(self) -> set[tuple[str, int]]:
@@ -91,12 +102,32 @@ class Selection:
             return
         elif not (is_one_sided and self._round.baseline and self._round.target):
             self.compared.append(pair)
+        elif self._is_of_another_step(pair.bundles[0], is_target=pair.target is not None):
+            self.elsewhere.append(pair)
         elif reason := self._why_the_other_lacks(pair.bundles[0]):
             self.remarks.append((reason, entry.name))
         elif is_a_setting(entry) and _call_of(pair.bundles[0]) in self._paired_calls:
             self._add_to_setup(pair)
         else:
             self.compared.append(pair)
+
+    def _is_of_another_step(self, bundle: Bundle, *, is_target: bool) -> bool:
+        """Whether it is an encoder's, which runs only in the step that begins a sequence."""
+        round = self._round
+        if not round.blocks or bundle.entry.module is None or bundle.entry.is_per_weight or bundle.entry.is_backward:
+            return False
+        own, others = (round.baseline_batches, round.target_batches)[:: -1 if is_target else 1]
+        if bundle.is_encoders:
+            return bundle.entry.module == "" or not any(each.media or each.is_encoding for each in others)
+        # A filter may have hidden that it is an encoder's.
+        held = [batch for batch in own if batch.place.step in bundle.by_step]
+        if (
+            bundle.replica.size > 1
+            or any(it.begins_a_sequence for it in others)
+            or not all(it.begins_a_sequence for it in held)
+        ):
+            return False
+        return not any(view.is_complete for it in held for view in token_dims_of(bundle.entry.shape, bundle, it))
 
     def _why_the_other_lacks(self, bundle: Bundle) -> str | None:
         """Why the other capture's format could not have held this value, if that is so."""

@@ -1,7 +1,7 @@
 """Compares plain values, on every rank."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.store.format.records import Entry
@@ -9,17 +9,27 @@ from dumpd.store.format.records import Entry
 _FLOAT32_NOISE = 3e-5
 
 
-def differing_values(baseline: Bundle, target: Bundle) -> list[tuple[int, Any, Any]]:
-    """The target's ranks on which a plain value differs, each with the baseline's value and its own."""
+class UnequalValue(NamedTuple):
+    """A plain value that differs on one of the target's ranks."""
+
+    rank: int
+    step: int
+    baseline: Any
+    target: Any
+
+
+def differing_values(baseline: Bundle, target: Bundle) -> list[UnequalValue]:
     expected = [value_of(shard.entry) for shard in baseline.shards]
     rank_by_rank = [shard.rank for shard in baseline.shards] == [shard.rank for shard in target.shards]
+    if rank_by_rank and expected == [value_of(shard.entry) for shard in target.shards]:
+        return []
     distinct = list({repr(value): value for value in expected}.values())
     differing = []
     for index, shard in enumerate(target.shards):
         value = value_of(shard.entry)
         others = expected[index : index + 1] if rank_by_rank else distinct
         others = [other for other in others if not _are_equal(other, value, target.entry)]
-        differing += [(shard.rank, other, value) for other in others[:1]]
+        differing += [UnequalValue(shard.rank, shard.step, other, value) for other in others[:1]]
     return differing
 
 

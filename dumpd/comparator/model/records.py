@@ -54,6 +54,8 @@ class Location(Struct, gc=False):
     call: int = 0
     tags: dict[str, Any] = {}
     baseline_steps: list[int] = []
+    last_step: int | None = None
+    """Set where the steps from `step` to this one were compared at once."""
 
 
 class Diff(Struct, gc=False):

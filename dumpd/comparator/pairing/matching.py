@@ -39,9 +39,9 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
     for by_tags, name in itertools.product((True, False), NAMINGS):
         waiting: dict[Hashable, list[Bundle]] = defaultdict(list)
         for bundle in lefts if rights else ():
-            waiting[name(bundle), bundle.call, encoded(bundle.tags) if by_tags else bundle.is_handoff].append(bundle)
+            waiting[name(bundle), _place_of(bundle, by_tags)].append(bundle)
         for bundle in rights if waiting else ():
-            found = waiting.get((name(bundle), bundle.call, encoded(bundle.tags) if by_tags else bundle.is_handoff), [])
+            found = waiting.get((name(bundle), _place_of(bundle, by_tags)), [])
             for at in range(-1, -1 - min(len(found), _MAX_CHOICES), -1):
                 if _fit(found[at], bundle):
                     partners[bundle] = found.pop(at)
@@ -53,6 +53,10 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
     # The fewer the ranks, the less of a side's order is guessed.
     sides = sorted((target, baseline), key=lambda side: side[0].replica.size if side else 0)
     return merge_orders([pairs[bundle] for bundle in side] for side in sides)
+
+
+def _place_of(bundle: Bundle, by_tags: bool) -> Hashable:
+    return (bundle.turn, bundle.is_encoders, encoded(bundle.tags)) if by_tags else (bundle.call, bundle.is_handoff)
 
 
 def _fit(left: Bundle, right: Bundle) -> bool:

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from dumpd.comparator.align.tokens.coverage import Schedule
+from dumpd.comparator.align.tokens.joining import in_bulk
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.align.tokens.schedule import Schedule, plan_rounds
+from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode, inventory
 from dumpd.comparator.explain.merging import StepMerger
@@ -72,6 +74,7 @@ def compare(
                 merger.add(record)
             else:
                 yield counted(record)
+        del measured  # Or memory would hold its steps beside the next round's.
     yield from map(counted, merger.records())
     yield builder.summary(schedule, counts)
 
@@ -154,4 +157,4 @@ def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, 
 
 def _wanted(schedule: Schedule, options: Options) -> list[Round]:
     rounds = [each for each in schedule.rounds if options.covers(each.place.step)]
-    return [each for each in rounds if (each.baseline and each.target) or not options.common_tokens]
+    return in_bulk(each for each in rounds if (each.baseline and each.target) or not options.common_tokens)

@@ -3,9 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dumpd.comparator.align.tokens.coverage import coverage_of
+from dumpd.comparator.align.tokens.coverage import Schedule, account_of
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.align.tokens.schedule import Schedule
 from dumpd.comparator.explain.causes import Causes
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.gaps import Gaps
@@ -15,17 +14,18 @@ from dumpd.comparator.explain.scope import scope_of
 from dumpd.comparator.explain.sensitivity import Sensitivity
 from dumpd.comparator.explain.summary import NOTHING_COMPARED, summary_of
 from dumpd.comparator.explain.weight_order import with_weights
-from dumpd.comparator.judges.batching import HEAD_ROWS
+from dumpd.comparator.judges.batching import HEAD_ROWS, RETURNED_STATE
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.coverage import uncovered
+from dumpd.comparator.judges.coverage import is_covered_apart, uncovered
 from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.excuses import RETURNED_CACHE
 from dumpd.comparator.judges.training.gradients import unfinished_gradients
 from dumpd.comparator.judges.training.updates import UNSEEN_TRAINING
 from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.measure.rounds import MeasuredRound
-from dumpd.comparator.model.records import Bitwise, Comparison, Coverage, Error, Location, Status, Summary
+from dumpd.comparator.model.records import Bitwise, Comparison, Error, Location, Status, Summary
 from dumpd.comparator.model.regexes import is_whole_of
+from dumpd.comparator.pairing.matching import Pair
 from dumpd.core.wording import counted, listing
 
 _ONLY_STATISTICS = (
@@ -35,7 +35,11 @@ _ONLY_STATISTICS = (
 _LOOKS_ROUNDED = (
     "All the target's weights look like the baseline's, rounded to fewer bits. If that is meant, pass --quantized."
 )
-_LEFT_OUT = {HEAD_ROWS: "logits that one run's head was not asked for", RETURNED_CACHE: "the returned cache"}
+_LEFT_OUT = {
+    HEAD_ROWS: "logits that one run's head was not asked for",
+    RETURNED_CACHE: "the returned cache",
+    RETURNED_STATE: "the returned cache",
+}
 
 
 class VerdictBuilder:
@@ -55,9 +59,6 @@ class VerdictBuilder:
 
     def records_of(self, measured: MeasuredRound) -> Iterator[Comparison]:
         round = measured.round
-        for name in measured.apart:
-            self._notes.remark("In some steps the runs have rows for different tokens only, of", name)
-            self._has_common_rows.setdefault(name, False)
         for message in map(str, measured.errors):
             where = Location(round.place.step, round.place.replica.name)
             self._gaps.add(error := Error(name="", location=where, reason=message, errors=[message]))
@@ -67,6 +68,8 @@ class VerdictBuilder:
         flow, decisions = self._judge.decide(measured)
         allowed = {each for each, decision in decisions.items() if is_allowed(each, decision, self._options)}
         gaps, is_verbose = uncovered(flow, decisions, allowed), self._options.verbosity == "verbose"
+        for pair in measured.apart:
+            self._note_apart(pair, measured, is_covered=is_covered_apart(pair, flow, decisions, gaps))
         results, setup = list[Result](), list[Result]()
         for value in flow.measurements:
             excuse, how = decisions[value].excuse, {"is_gap": value in gaps, "is_allowed": value in allowed}
@@ -89,8 +92,10 @@ class VerdictBuilder:
 
     def summary(self, schedule: Schedule, counts: Counter[Status]) -> Summary:
         context, options, causes = self._context, self._options, self._causes.found
-        coverage, unpaired = coverage_of(schedule.aligner, schedule.rounds, schedule.matches, schedule.batches, options)
-        notes, problems = list(self._leading_notes()), self._capture_problems()
+        account = account_of(schedule, options)
+        coverage, unpaired = account.coverage, account.gaps
+        notes, problems = [*self._leading_notes(), *account.notes], self._capture_problems()
+        left_out = [*account.left_out, *self._left_out, *["tied tokens"] * bool(self._sensitivity.tied)]
         if options.common_tokens:
             notes += unpaired
         elif unpaired:
@@ -113,7 +118,7 @@ class VerdictBuilder:
             near_ties=self._sensitivity.near_ties,
             coverage=coverage,
             setup_differences=self._setup.lines(causes[0] if causes else None),
-            scope=scope_of(context, self._steps, coverage, len(self._sensitivity.tied), self._exemptions(coverage)),
+            scope=scope_of(context, self._steps, coverage, len(self._sensitivity.tied), left_out),
             bitwise=None if self._is_by_statistics else self._bitwise,
         )
 
@@ -131,9 +136,19 @@ class VerdictBuilder:
             self._notes.remark("The verdict overlooks, as allowed, the failed status of", each.name)
         return [each for each in wrong if each not in allowed]
 
+    def _note_apart(self, pair: Pair, measured: MeasuredRound, *, is_covered: bool) -> None:
+        name = pair.entry.name
+        if pair not in measured.selection.elsewhere:
+            self._notes.remark("In some steps the runs have rows for different tokens only, of", name)
+        if measured.selection.is_returned_state(pair):
+            self._left_out[_LEFT_OUT[RETURNED_STATE]], self._has_common_rows[name] = None, True
+        elif not is_covered:
+            self._has_common_rows.setdefault(name, False)
+
     def _note(self, result: Result, measured: MeasuredRound) -> None:
-        self._has_common_rows[result.entry.name] = True
-        self._steps.add(measured.round.place.step)
+        for bundle in result.pair.bundles:
+            self._has_common_rows[bundle.entry.name] = True
+        self._steps.update((measured.round.place.step, *(place.step for place in measured.round.target[-1:])))
         self._has_a_selected_pass |= result.record.status == "passed" and measured.selection.is_selected(result.pair)
         self._setup.add_compared(result.pair)
         self._notes.add(result)
@@ -161,6 +176,3 @@ class VerdictBuilder:
         follows_training = any(each.settings.get("grads") or each.settings.get("params") for each in context.manifests)
         if causes and causes[0].step and context.precision.is_training and not (follows_training or context.is_replay):
             yield UNSEEN_TRAINING
-
-    def _exemptions(self, coverage: Coverage) -> list[str]:
-        return [*["padding"] * bool(coverage.padding), *self._left_out, *["tied tokens"] * bool(self._sensitivity.tied)]

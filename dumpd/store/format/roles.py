@@ -6,12 +6,15 @@ from dumpd.store.format.records import Entry, Role
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("input_ids", "token_ids", "decoder_input_ids"), "token_ids"),
-    **dict.fromkeys(("positions", "position_ids", "cache_position"), "positions"),
+    **dict.fromkeys(("positions", "position_ids", "cache_position", "decoder_position_ids"), "positions"),
     **dict.fromkeys(("seq_lens", "cu_seqlens", "cu_seqlens_q", "cu_seqlens_kv"), "bounds"),
     **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k", "attention_mask", "qkv_format"), "bounds"),
-    **dict.fromkeys(("cu_seqlens_q_padded", "cu_seqlens_kv_padded", "logit_owners"), "bounds"),
+    **dict.fromkeys(
+        ("cu_seqlens_q_padded", "cu_seqlens_kv_padded", "logit_owners", "decoder_attention_mask"), "bounds"
+    ),
     **dict.fromkeys(("rids", "request_ids", "req_pool_indices"), "requests"),
 }
+ROLE_NAMES = tuple(_ROLES)
 _HEAD = re.compile(r"(^|[._])(lm_head|logits|embed_out|output_layer)")
 _ADDRESSES = re.compile(r"mask|cache|slot|_loc|(read|write)_index|block_table|seq_idx|to_keep|return_dict|qkv_format")
 

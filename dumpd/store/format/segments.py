@@ -4,8 +4,12 @@ The container is a length, a JSON header and the bytes. It is written here becau
 torch tensors one by one, while the agent holds plain bytes and the comparator runs without torch.
 """
 
+import bisect
+import functools
+import itertools
 import mmap
 import os
+import re
 import struct
 import zlib
 from collections.abc import Sequence
@@ -27,12 +31,24 @@ _LENGTH = struct.Struct("<Q")
 _MAX_UNPACKED_BYTES = 2**28
 _METADATA = "__metadata__"
 _ENTRIES = msgspec.json.Decoder(list[Entry])
+_UNPARSED_ENTRIES, _ENTRY = msgspec.json.Decoder(list[msgspec.Raw]), msgspec.json.Decoder(Entry)
+_SMALL_FILE, _MANY_READS = 4 * 2**20, 8
 
 
 class _Blob(msgspec.Struct, gc=False):
     dtype: str
     shape: tuple[int, ...]
     data_offsets: tuple[int, int]
+
+
+class _HeaderItem(msgspec.Struct, gc=False):
+    """What a reader needs of a tensor's description, or of the metadata beside them."""
+
+    data_offsets: tuple[int, int] = (0, 0)
+    entries: str = msgspec.field(default="", name="dumpd.entries")
+
+
+_HEADER = msgspec.json.Decoder(dict[str, _HeaderItem])
 
 
 def checksum(data: Payload) -> str:
@@ -89,15 +105,41 @@ class SegmentFile:
                 text = file.read(min(length, path.stat().st_size))
             if checksum(text) != header_checksum:
                 raise ValueError("its header fails its checksum")
-            header = msgspec.json.decode(text)
-            self.entries = _ENTRIES.decode(header.pop(_METADATA)["dumpd.entries"])
-            self._spans: dict[str, list[int]] = {key: blob["data_offsets"] for key, blob in header.items()}
+            self._header = _HEADER.decode(text)
+            self._unparsed = self._header.pop(_METADATA).entries
         except struct.error:
             raise damaged(path, "it is cut short") from None
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise damaged(path, error) from None
         self._data_start: int = _LENGTH.size + length
         self._verified: set[str | None] = set()
+        self._data: memoryview | None = None
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        try:
+            found, self._unparsed = _ENTRIES.decode(self._unparsed), ""
+        except ValueError as error:
+            raise damaged(self.path, error) from None
+        return found
+
+    def entries_with(self, words: Sequence[bytes], part: int | None) -> list[Entry]:
+        """At least the inputs that the file begins with, and the entries whose JSON has one of these words.
+
+        It is several times quicker than `entries_of`, which makes an object of each.
+        """
+        if part is not None or not self._unparsed:
+            return self.entries_of(part)
+        try:
+            texts = _UNPARSED_ENTRIES.decode(whole := self._unparsed.encode())
+            leading = list(itertools.takewhile(lambda entry: entry.kind == "input", map(_ENTRY.decode, texts)))
+            # The entry after them shows where they end.
+            found, ends = {len(leading)}, list(itertools.accumulate([len(text) + 1 for text in texts]))
+            for word in words:
+                found.update(bisect.bisect(ends, each.start()) for each in re.finditer(re.escape(word), whole))
+            return leading + [_ENTRY.decode(texts[at]) for at in sorted(found) if len(leading) <= at < len(texts)]
+        except ValueError as error:
+            raise damaged(self.path, error) from None
 
     def entries_of(self, part: int | None) -> list[Entry]:
         """The entries of one journal line. `part` picks them out of a file that several steps share."""
@@ -113,8 +155,12 @@ class SegmentFile:
         if entry.is_statistics_only:
             raise UnreadableError(f'Only the statistics of {entry.name!r} were kept. Capture with "mode": "tensors".')
         try:
-            start, end = (self._data_start + offset for offset in self._spans[entry.key or ""])
-            data = self._read(start, end)
+            start, end = self._header[entry.key or ""].data_offsets
+            data = (
+                self._read(self._data_start + start, self._data_start + end)
+                if self._data is None
+                else self._data[start:end]
+            )
         except (OSError, ValueError, KeyError) as error:
             raise damaged(self.path, error) from None
         if entry.key not in self._verified and checksum(data) != entry.checksum:
@@ -133,6 +179,9 @@ class SegmentFile:
         # A mapping per tensor, released with it, keeps memory and open files independent of the capture's size.
         file = os.open(self.path, os.O_RDONLY)
         try:
+            # A step that decodes has hundreds of tiny tensors, and a system call costs more than any of them.
+            if len(self._verified) == _MANY_READS and (size := os.fstat(file).st_size) <= _SMALL_FILE:
+                self._data = memoryview(os.pread(file, size, self._data_start))
             if end - start < 16 * mmap.ALLOCATIONGRANULARITY:
                 if len(data := os.pread(file, end - start, start)) < end - start:
                     raise ValueError("it is cut short")

@@ -4,6 +4,7 @@ A `CaptureFormat` recognizes its folders and opens one `RankReader` for each ran
 have. They ask the format what it records, and what dumpd calls its tensors.
 """
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -15,7 +16,7 @@ from dumpd.store.format.dtypes import Array
 from dumpd.store.format.fingerprints import Fingerprints
 from dumpd.store.format.journal import Journal
 from dumpd.store.format.records import Entry, Manifest, Statistics
-from dumpd.store.format.roles import role_by_name
+from dumpd.store.format.roles import ROLE_NAMES
 from dumpd.store.format.segments import Payload
 from dumpd.store.format.statistics import statistics_of
 
@@ -71,12 +72,8 @@ class RankReader(ABC):
         """The step's entries in call order, and an error for each of its files that cannot be read."""
 
     def read_token_metadata(self, step: int) -> list[Stored]:
-        """The entries that may tell the step's tokens apart, such as ids, positions and sequence lengths."""
-        return [
-            item
-            for item in self.read_step(step)[0]
-            if item.entry.role or item.entry.is_of_root("input") or role_by_name(item.entry.alias or item.entry.name)
-        ]
+        """The entries that `token_metadata_in` keeps. A format may have a quicker way to them."""
+        return token_metadata_in(self.read_step(step)[0])
 
     def read_fingerprints(self) -> Fingerprints | None:
         """The weights' fingerprints, if the rank stored any. Raises `UnreadableError` for a damaged file."""
@@ -89,6 +86,21 @@ class RankReader(ABC):
     def has_all_of(self, step: int) -> bool:
         """Whether the rank finished the step and dropped nothing in it."""
         return step in self.journal.finished_steps and not any(part.dropped for part in self.segments.get(step, ()))
+
+
+def token_metadata_in(stored: list[Stored]) -> list[Stored]:
+    """The entries of a step that may tell its tokens apart, such as ids, positions and sequence lengths.
+
+    They include what the root was given, and the step's first call, which may be an encoder's.
+    """
+    leading = list(itertools.takewhile(lambda item: item.entry.kind == "input", stored))
+    return leading + [
+        item
+        for item in stored[len(leading) :]
+        if (it := item.entry).role
+        or (it.module == "" and it.kind == "input")
+        or (it.alias or it.name).endswith(ROLE_NAMES)
+    ]
 
 
 @dataclass

@@ -2,6 +2,8 @@
 
 import copy
 import functools
+import operator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,10 @@ from dumpd.store.format.records import (
     Segment,
 )
 from dumpd.store.format.segments import Payload, SegmentFile
-from dumpd.store.readers.interface import CaptureContents, CaptureFormat, RankReader, Stored
+from dumpd.store.readers.interface import CaptureContents, CaptureFormat, RankReader, Stored, token_metadata_in
+
+_MAY_BE_METADATA = b'role"', b'module":""', b"position", b"put_ids"
+"""One of these is in the JSON of every entry that reading the token metadata makes use of."""
 
 
 class NativeFormat(CaptureFormat):
@@ -74,6 +79,14 @@ class NativeRank(RankReader):
         self._shared: tuple[object, _PicklableSegmentFile] | None = None
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
+        return self._read(step, SegmentFile.entries_of)
+
+    def read_token_metadata(self, step: int) -> list[Stored]:
+        return token_metadata_in(self._read(step, lambda file, part: file.entries_with(_MAY_BE_METADATA, part))[0])
+
+    def _read(
+        self, step: int, entries_of: Callable[[SegmentFile, int | None], list[Entry]]
+    ) -> tuple[list[Stored], list[UnreadableError]]:
         stored: list[Stored] = []
         errors: list[UnreadableError] = []
         for segment in self.segments.get(step, ()):
@@ -81,19 +94,19 @@ class NativeRank(RankReader):
                 continue
             try:
                 file = self._open(segment.file, segment)
-                entries = file.entries_of(segment.part)
+                entries = entries_of(file, segment.part)
             except UnreadableError as error:
                 errors.append(error)
             else:
-                place = self.replica, self.rank, step, file, self.manifest.parallel
-                stored += [Stored(entry, *place) for entry in entries]
+                replica, rank, parallel = self.replica, self.rank, self.manifest.parallel
+                stored += [Stored(entry, replica, rank, step, file, parallel) for entry in entries]
         if step == self.weights_only_step:
             stored = [item for item in stored if item.entry.kind == "param"]
         if replacing := {item.entry.name: item for item in stored if item.entry.replaces}:
             stored = [
                 item for item in stored if not item.entry.is_per_weight or item is replacing.get(item.entry.name, item)
             ]
-        return sorted(stored, key=lambda item: item.entry.order), errors
+        return sorted(stored, key=operator.attrgetter("entry.order")), errors
 
     def read_fingerprints(self) -> Fingerprints | None:
         end = self.end
@@ -160,5 +173,5 @@ class _LazySegmentFile:
 @functools.lru_cache(maxsize=64)
 def _header_of(path: str, header_checksum: str | None) -> SegmentFile:
     file = SegmentFile(Path(path), header_checksum)
-    file.entries = []
+    file._unparsed = "[]"
     return file

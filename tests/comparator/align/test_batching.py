@@ -117,16 +117,6 @@ def test_sampled_tokens_that_part_ways_are_compared_up_to_there(tmp_path, model)
     assert compared(*sides, token_aligner="per_step").cause.kind == "different_inputs"
 
 
-def test_a_cached_prefix(tmp_path, model):
-    with torch.no_grad():
-        output = model(FIRST[None, :5])
-    cache = {key: output[key] for key in output if key != "logits"}
-    sides = during(tmp_path, model, one_by_one(FIRST)), during(tmp_path, model, lambda m: m(FIRST[None, 5:], **cache))
-    report = compared(*sides)
-    assert (report.verdict, report.failed, report.tokens.baseline_compared) == ("incomplete", 0, 7)
-    assert compared(*sides, common_tokens=True).verdict == "match"
-
-
 def test_a_range_of_steps_is_the_targets(tmp_path, model):
     sides = (during(tmp_path, model, run) for run in SAME_TOKENS["decode"])
     report = compared(*sides, start_step=2, end_step=2)

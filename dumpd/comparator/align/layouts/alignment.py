@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 from msgspec import Struct, structs
@@ -63,6 +63,18 @@ class Alignment(Struct, frozen=True, eq=False, gc=False):
     """Where rows were picked: the index of each among the target's tokens."""
     is_part: bool = False
     """Whether one side lacks rows for some of the paired tokens, as with logits for the last one only."""
+    is_per_request: bool = False
+    """Whether both sides have one row for each sequence of a step, and no more."""
+    lacks_steps: bool = False
+    """Whether some steps were left out, since only one side has the tensor there or no layout fits it."""
+    mode: str | None = None
+    """Where rows were picked: what was taken for each token."""
+    axes: Hashable = None
+    """Equal for two tensors whose rows were picked from dimensions of the same sizes."""
+    is_guess: bool = False
+    """Whether only its shape suggests those dimensions, so that the values have to bear them out."""
+    steps: Array | None = None
+    """Where whole steps were stacked: the step of each index of the first dimension."""
 
 
 def mesh_for(bundle: Bundle, hints: LayoutHints) -> Mesh:

@@ -1,7 +1,7 @@
 """Plans for putting a tensor together from its shards, and their execution. A plan is made from metadata alone."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 from msgspec import Struct
@@ -47,10 +47,25 @@ class PickRows(Struct, frozen=True, eq=False, gc=False):
     part: "Plan"
     picks: Mapping[int, Array]
     keys: Array | None = None
-    """For a matrix of attention: what each token takes of the last dimension."""
+    """For a matrix of attention: what each token takes of the dimension `key_dim`, or one row for all tokens."""
+    key_dim: int = 0
+
+    @property
+    def key_axis(self) -> int:
+        """Where `key_dim` lies in the result."""
+        return 1 + self.key_dim - sum(dim < self.key_dim for dim in self.picks)
 
 
-Plan = Stored | Join | Sum | Arrange | PickRows
+class AsPositions(Struct, frozen=True, eq=False, gc=False):
+    """Turns indices of keys in a padded row into positions in the sequence, and those out of sight into -1."""
+
+    part: "Plan"
+    origins: Array
+    """For each row, the index of its sequence's first key."""
+    positions: Array
+
+
+Plan = Stored | Join | Sum | Arrange | PickRows | AsPositions
 _Read = Callable[[Stored], Array]
 _Add = Callable[[list[Array]], Array]
 
@@ -60,10 +75,12 @@ def shape_of(plan: Plan) -> Shape:
         return plan.entry.shape
     if isinstance(plan, Arrange):
         return plan.shape
+    if isinstance(plan, AsPositions):
+        return shape_of(plan.part)
     if isinstance(plan, PickRows):
         rest = [size for dim, size in enumerate(shape_of(plan.part)) if dim not in plan.picks]
         if plan.keys is not None:
-            rest[-1] = plan.keys.shape[1]
+            rest[plan.key_axis - 1] = plan.keys.shape[1]
         return (len(next(iter(plan.picks.values()))), *rest)
     shape = list(shape_of(plan.parts[0]))
     if isinstance(plan, Join):
@@ -72,12 +89,18 @@ def shape_of(plan: Plan) -> Shape:
     return tuple(shape)
 
 
-def shards_of(plan: Plan) -> Iterator[Stored]:
+def shards_of(plan: Plan) -> list[Stored]:
     if isinstance(plan, Stored):
-        yield plan
-    else:
-        for part in plan.parts if isinstance(plan, (Join, Sum)) else (plan.part,):
-            yield from shards_of(part)
+        return [plan]
+    if not isinstance(plan, (Join, Sum)):
+        return shards_of(plan.part)
+    return _as_shards(plan.parts) or [shard for part in plan.parts for shard in shards_of(part)]
+
+
+def _as_shards(parts: tuple[Plan, ...]) -> list[Stored]:
+    """The parts if all are shards, as those of a long stack of steps are, and else nothing."""
+    shards = [part for part in parts if type(part) is Stored]
+    return shards if len(shards) == len(parts) else []
 
 
 def first_shard(plan: Plan) -> Stored:
@@ -91,7 +114,8 @@ def over_shards(plan: Plan, shards: Mapping[Stored, Stored]) -> Plan:
     if isinstance(plan, Stored):
         return shards[plan]
     if isinstance(plan, (Join, Sum)):
-        return replace(plan, parts=tuple([over_shards(part, shards) for part in plan.parts]))
+        parts = [shards[it] if type(it) is Stored else over_shards(it, shards) for it in plan.parts]
+        return replace(plan, parts=tuple(parts))
     return replace(plan, part=over_shards(plan.part, shards))
 
 
@@ -141,6 +165,8 @@ def _only_moves_bfloat16(plan: Plan) -> bool:
     if isinstance(plan, Stored):
         return plan.entry.dtype == "bfloat16"
     if isinstance(plan, Join):
+        if shards := _as_shards(plan.parts):
+            return {shard.entry.dtype for shard in shards} == {"bfloat16"}
         return all(map(_only_moves_bfloat16, plan.parts))
     return not isinstance(plan, Sum) and _only_moves_bfloat16(plan.part)
 
@@ -175,11 +201,27 @@ def _run(plan: Plan, read: _Read, add: _Add) -> Array:
     if isinstance(plan, Arrange):
         array = _run(plan.part, read, add)
         return (array if plan.order is None else array.transpose(plan.order)).reshape(plan.shape)
+    if isinstance(plan, AsPositions):
+        indices = _run(plan.part, read, add)
+        moved = indices.T - plan.origins
+        return np.where((moved >= 0) & (moved <= plan.positions), moved, -1).T if read is Stored.array else indices
     if isinstance(plan, PickRows):
         rows = _picked(plan.part, plan.picks, read, add)
         if plan.keys is None:
             return rows
-        return np.take_along_axis(rows, plan.keys.reshape(len(rows), *[1] * (rows.ndim - 2), -1), -1)
+        shape = [len(plan.keys), *[1] * (rows.ndim - 1)]
+        shape[plan.key_axis] = -1
+        return np.take_along_axis(rows, plan.keys.reshape(shape), plan.key_axis)
+    if (
+        read is _bits
+        and isinstance(plan, Join)
+        and not (plan.dim or plan.slices)
+        and (shards := _as_shards(plan.parts))
+    ):
+        data = b"".join([shard.file.payload(shard.entry) for shard in shards])
+        return np.frombuffer(data, np.uint16).reshape(
+            sum([it.entry.shape[0] for it in shards]), *shards[0].entry.shape[1:]
+        )
     parts = [_run(part, read, add) for part in plan.parts]
     return joined(parts, plan.dim, plan.slices) if isinstance(plan, Join) else add(parts)
 

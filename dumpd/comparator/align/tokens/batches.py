@@ -1,6 +1,7 @@
 """Splits a step's tokens into batches. Each group of ranks that ran tokens of its own has one."""
 
 import contextlib
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,8 +12,9 @@ import numpy as np
 from dumpd.comparator.align.layouts.folds import Fold
 from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.layouts.plans import joined
+from dumpd.comparator.align.tokens.media import Media, are_near
 from dumpd.comparator.align.tokens.metadata import TokenMetadata
-from dumpd.comparator.align.tokens.runs import Run, find_runs, positions_of
+from dumpd.comparator.align.tokens.runs import Run, find_runs, positions_of, stated_positions
 from dumpd.comparator.pairing.bundles import Place, Side
 from dumpd.store.format.dtypes import Array
 
@@ -36,8 +38,8 @@ class Batch:
     has_cache: bool = False
     mask_width: int | None = None
     hints: LayoutHints = field(default_factory=LayoutHints)
-    counts_padding: bool = False
-    """Whether the positions that the model used run on through left padding."""
+    stated: Array | None = None
+    """The positions that the model was given, with a row for each rotary axis."""
     logit_owners: Array | None = None
     """For each row of the logits, the run whose last token it is for, where the engine says so."""
     has_other_rows: bool = False
@@ -45,6 +47,11 @@ class Batch:
     offset: int = 0
     """Where its tokens begin among all of the step's."""
     tokens_in_step: int = 0
+    encoder: "Batch | None" = None
+    """The source text of an encoder-decoder, with a run for each of this batch's."""
+    media: list[Media] = field(default_factory=list)
+    is_encoding: bool = False
+    """Whether an encoder-decoder's encoder was given its input in this step."""
 
     def __post_init__(self) -> None:
         self.size = self.grid[0] * self.grid[1]
@@ -55,6 +62,8 @@ class Batch:
         """Each token's position in its sequence. It is final once the runs have been linked."""
         self.sequence = np.zeros(self.size, np.int32)
         """The index of each token's run."""
+        self.request = np.zeros(self.size, np.int64)
+        """A number that the tokens of one sequence share over all steps, once the runs have been linked."""
         for number, run in enumerate(self.runs):
             self.position[run.tokens], self.sequence[run.tokens] = (run.start or 0) + np.arange(len(run.tokens)), number
             self.is_real[run.tokens] = True
@@ -67,10 +76,56 @@ class Batch:
             return columns + self.mask_width - self.grid[1]
         return columns if len(self.runs) > self.grid[0] else self.position
 
+    @functools.cached_property
+    def width(self) -> int:
+        """How many columns an attention matrix has, if it has a key for every token so far. Ask it after linking."""
+        return self.mask_width or int(self.slot.max()) + 1
+
+    @property
+    def begins_a_sequence(self) -> bool:
+        return not all(self.position[run.tokens[0]] for run in self.runs)
+
+    @functools.cached_property
+    def form(self) -> Hashable:
+        """Equal for batches whose tensors, if they have one shape, hold their tokens in the same way."""
+        owners = None if self.logit_owners is None else self.logit_owners.tobytes()
+        padding = self.is_real.tobytes(), self.has_other_rows, self.encoder and self.encoder.form
+        return (
+            self.grid,
+            len(self.runs),
+            frozenset(self.ranks),
+            self.offset,
+            self.tokens_in_step,
+            self.hints,
+            owners,
+            padding,
+        )
+
+    def has_the_inputs_of(self, other: "Batch") -> bool:
+        """For a batch that is like the other: whether its ids, positions, source texts and images are the same."""
+        if self.ids is None or other.ids is None or not np.array_equal(self.ids[self.is_real], other.ids[self.is_real]):
+            return False
+        if (
+            self.stated is not None
+            and other.stated is not None
+            and (self.stated[0] != other.stated[0])[self.is_real].any()
+        ):
+            return False
+        if (
+            self.encoder
+            and other.encoder
+            and self.is_encoding == other.is_encoding
+            and not self.encoder.has_the_inputs_of(other.encoder)
+        ):
+            return False
+        both = zip(self.media, other.media, strict=False)
+        return all(a.shape != b.shape or are_near(a.sketches, b.sketches).all() for a, b in both)
+
     def is_like(self, other: "Batch") -> bool:
         widths = {self.mask_width, other.mask_width} - {None}
-        is_same_form = (self.grid, self.counts_padding) == (other.grid, other.counts_padding) and len(widths) < 2
-        return is_same_form and np.array_equal(self.is_real, other.is_real)
+        if self.encoder and other.encoder and not self.encoder.is_like(other.encoder):
+            return False
+        return self.grid == other.grid and len(widths) < 2 and np.array_equal(self.is_real, other.is_real)
 
 
 def token_shardings(steps: Sequence[list[TokenMetadata]]) -> list[TokenSharding]:
@@ -117,13 +172,14 @@ def _batch(place: Place, metadata: TokenMetadata, group: list[TokenMetadata], zi
     rows, columns = metadata.ids.shape
     hints = LayoutHints(tuple(len(run.tokens) for run in runs) if rows == 1 else (), zigzag)
     ranks = {each.rank for each in group}
-    stated = positions_of(metadata)
-    is_shifted = stated is not None and any(stated.flat[run.tokens[0]] != run.start for run in runs)
+    stated = None if (stated := stated_positions(metadata)) is None else stated.reshape(len(stated), -1)
     flat = metadata.ids.reshape(-1)
     owners = metadata.arrays.get("logit_owners")
     owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
-    batch = Batch(place, ranks, (rows, columns), runs, flat, metadata.has_cache, mask_width, hints, is_shifted, owners)
-    batch.has_other_rows = metadata.has_other_rows
+    batch = Batch(place, ranks, (rows, columns), runs, flat, metadata.has_cache, mask_width, hints, stated, owners)
+    batch.has_other_rows, batch.media, batch.is_encoding = metadata.has_other_rows, metadata.media, metadata.is_encoding
+    if metadata.encoder and len((encoder := _batch(place, metadata.encoder, group, None)).runs) == len(runs):
+        batch.encoder, encoder.ranks = encoder, ranks
     return batch
 
 

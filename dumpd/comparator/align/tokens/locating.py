@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -30,33 +31,62 @@ def locate(round: Round, shape: Shape, bundle: Bundle, rank: int | None) -> Toke
         return _by_shape(shape, dims)
     if len(batches) != 1 or not math.prod(shape):
         return None
-    batch = batches[0]
-    views = [view for view in token_dims_of(shape, bundle, batch) if view.kind in ("grid", "flat")]
-    # Floats that have exactly the batch's shape may be features of each sequence, and no tokens.
-    if dims is None and epsilon(bundle.entry.dtype or "") and not batch.is_real.all():
-        views = [view for view in views if view.rest(shape) or view.kind == "flat"]
-    if not views:
-        return None
-    numbers = [_numbers(view, shape, batch) for view in views]
-    # A row counts as padding only if both runs call it that, under every possible choice of token dimensions.
-    others = [other for other in round.baseline_batches if other.offset == batch.offset and other.is_like(batch)]
-    if not others or batch.is_real.all():
-        return Tokens(numbers[0] + batch.offset)
-    if dims is None and (batch.has_other_rows or (views[0].kind == "flat" and _may_be_a_weight(bundle))):
-        return Tokens(numbers[0] + batch.offset, doubtful=np.flatnonzero(~batch.is_real) + batch.offset)
-    complete = [each for each, view in zip(numbers, views, strict=True) if view.is_complete]
-    padding = functools.reduce(np.logical_and, (~batch.is_real[each] for each in complete)) if complete else None
-    return Tokens(numbers[0] + batch.offset, padding)
+    own, others = batches[0], [it for it in round.baseline_batches if it.offset == batches[0].offset]
+    is_shared = any(other.is_like(own) for other in others)
+    has_sources = is_shared and all(other.encoder for other in others)
+    source = _in_batch(shape, bundle, own.encoder, round, has_sources) if own.encoder else None
+    if bundle.is_encoders and not dims:
+        return source
+    found = _in_batch(shape, bundle, own, round, is_shared)
+    if not (found and source) or found.padding is None:
+        return found or source
+    # Where the rows may as well be the source's, the padding of one says nothing.
+    return Tokens(found.numbers, None if source.padding is None else found.padding & source.padding)
+
+
+def batches_of_tokens(round: Round, numbers: Sequence[int]) -> list[tuple[Batch, int]]:
+    """Each token's batch, and its index there."""
+    batches, offsets = list(round.offsets), list(round.offsets.values())
+    places = np.searchsorted(offsets, numbers, "right") - 1
+    return [(batches[at], number - offsets[at]) for at, number in zip(places.tolist(), numbers, strict=True)]
 
 
 def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int], list[int]]:
     """Returns each token's sequence, counted within its step, and its position in that sequence."""
     if tokens.columns is not None:
         return [number // tokens.columns for number in numbers], [number % tokens.columns for number in numbers]
-    batches = round.target_batches
-    earlier = np.cumsum([0, *(len(batch.runs) for batch in batches)])
-    sequences = np.concatenate([batch.sequence + count for batch, count in zip(batches, earlier, strict=False)])
-    return sequences[numbers].tolist(), np.concatenate([batch.position for batch in batches])[numbers].tolist()
+    earlier, counts = dict[Batch | None, int](), dict[int, int]()
+    for batch in round.target_batches:
+        earlier[batch] = earlier[batch.encoder] = counts.get(batch.place.step, 0)
+        counts[batch.place.step] = earlier[batch] + len(batch.runs)
+    found = batches_of_tokens(round, numbers)
+    return [int(it.sequence[at]) + earlier[it] for it, at in found], [int(it.position[at]) for it, at in found]
+
+
+def steps_of(round: Round, numbers: list[int]) -> list[int]:
+    if len(round.target) < 2:
+        return [round.place.step] * len(numbers)
+    return [batch.place.step for batch, _ in batches_of_tokens(round, numbers)]
+
+
+def _in_batch(shape: Shape, bundle: Bundle, batch: Batch, round: Round, is_shared: bool) -> Tokens | None:
+    """`is_shared` says that the baseline has the same padding."""
+    has_dims, offset = bundle.dims is not None and len(bundle.dims.dims) == len(shape), round.offsets[batch]
+    views = [view for view in token_dims_of(shape, bundle, batch) if view.kind in ("grid", "flat")]
+    # Floats that have exactly the batch's shape may be features of each sequence, and no tokens.
+    if not has_dims and epsilon(bundle.entry.dtype or "") and not batch.is_real.all():
+        views = [view for view in views if view.rest(shape) or view.kind == "flat"]
+    if not views:
+        return None
+    numbers = [_numbers(view, shape, batch) for view in views]
+    # A row counts as padding only if both runs call it that, under every possible choice of token dimensions.
+    if not is_shared or batch.is_real.all():
+        return Tokens(numbers[0] + offset)
+    if not has_dims and (batch.has_other_rows or (views[0].kind == "flat" and _may_be_a_weight(bundle))):
+        return Tokens(numbers[0] + offset, doubtful=np.flatnonzero(~batch.is_real) + offset)
+    complete = [each for each, view in zip(numbers, views, strict=True) if view.is_complete]
+    padding = functools.reduce(np.logical_and, (~batch.is_real[each] for each in complete)) if complete else None
+    return Tokens(numbers[0] + offset, padding)
 
 
 def _may_be_a_weight(bundle: Bundle) -> bool:

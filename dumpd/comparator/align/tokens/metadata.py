@@ -1,6 +1,7 @@
 """Reads a step's token metadata on each rank: ids, positions, the attention mask, sequence bounds and request ids."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
@@ -8,14 +9,15 @@ import numpy as np
 import xxhash
 
 from dumpd.comparator.align.layouts.plans import content_of
+from dumpd.comparator.align.tokens.media import Media
 from dumpd.comparator.model.dims import Dims, parse_dims
 from dumpd.comparator.pairing.bundles import Place, Side
+from dumpd.comparator.pairing.encoders import encoder_inputs, own_ids, word_of
 from dumpd.core.errors import DumpdError
 from dumpd.store.format.dtypes import Array, epsilon, is_exact
-from dumpd.store.format.roles import last_word, role_by_name
 from dumpd.store.readers.interface import Stored
 
-_MAX_SAMPLES = 4096
+_MAX_SAMPLES, _MAX_MEDIA = 4096, 4
 _WORDS = {
     "positions": ("positions", "position_ids", "cache_position"),
     "mask": ("attention_mask",),
@@ -24,6 +26,11 @@ _WORDS = {
     "padded_ends": ("cu_seqlens_q_padded",),
     "logit_owners": ("logit_owners",),
     "requests": ("rids", "request_ids", "req_pool_indices"),
+}
+_DECODERS_WORDS = {
+    **_WORDS,
+    "positions": ("decoder_position_ids", *_WORDS["positions"]),
+    "mask": ("decoder_attention_mask",),
 }
 
 
@@ -41,11 +48,18 @@ class TokenMetadata:
     """Everything but the ids, under the keys of `_WORDS`."""
     has_other_rows: bool = False
     """Whether the root was also given floats with as many rows, which need not be these tokens'."""
+    encoder: "TokenMetadata | None" = None
+    """An encoder-decoder's source text. Its ids are all 0 where only its mask was captured."""
+    media: list[Media] = field(default_factory=list)
+    is_encoding: bool = False
+    """Whether an encoder-decoder's encoder was given its input in this step."""
 
     @property
     def content(self) -> Hashable:
         """A key that is equal for ranks that were given the same batch."""
-        return self.ids.shape, *(each.tobytes() for each in (self.ids, *self.arrays.values()) if each.dtype.kind != "U")
+        arrays = self.ids, *self.arrays.values(), *(each.sketches for each in self.media)
+        held = (each.tobytes() for each in arrays if each.dtype.kind != "U")
+        return self.ids.shape, self.encoder and self.encoder.content, *held
 
 
 def read_metadata(side: Side, place: Place, *, as_samples: bool = False) -> list[TokenMetadata]:
@@ -55,7 +69,7 @@ def read_metadata(side: Side, place: Place, *, as_samples: bool = False) -> list
 def stored_metadata(side: Side, place: Place) -> list[list[Stored]]:
     """The entries that may hold token metadata, for each rank of the first pipeline stage."""
     stage_of = side.stages[place.replica].of_rank
-    return [rank.read_token_metadata(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
+    return [side.readers[rank].token_metadata(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
 
 
 def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:
@@ -70,7 +84,7 @@ def metadata_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = Fal
     """
     found: list[TokenMetadata] = []
     for stored in ranks:
-        ids = _first_inputs(stored) if as_samples else [item for item in stored if _holds_ids(item)]
+        ids = _first_inputs(stored) if as_samples else own_ids(stored)
         if len({item.entry.checksum or repr(item.entry.value) for item in ids}) > 1:
             return []
         # A damaged file or bad dims are reported with that tensor's own record.
@@ -82,10 +96,6 @@ def metadata_in(side: Side, ranks: list[list[Stored]], *, as_samples: bool = Fal
                     metadata.ids, metadata.arrays = twin.ids, twin.arrays
                 found.append(metadata)
     return found
-
-
-def _holds_ids(item: Stored) -> bool:
-    return item.entry.role == "token_ids" and not (item.entry.dropped or epsilon(item.entry.dtype or ""))
 
 
 def _first_inputs(stored: list[Stored]) -> list[Stored]:
@@ -113,16 +123,44 @@ def _metadata(side: Side, ids: Stored, stored: list[Stored]) -> TokenMetadata | 
     metadata.has_cache = any(item.entry.opaque and item.entry.is_of_root("input") for item in stored)
     given = (item.entry for item in stored if item.entry.is_of_root("input") and not item.entry.role)
     metadata.has_other_rows = any(each.shape[:-1] == values.shape and epsilon(each.dtype or "") for each in given)
-    for key, words in _WORDS.items():
+    others = encoder_inputs(stored, ids.entry)
+    is_decoders = "decoder" in f"{word_of(ids.entry)} {ids.entry.module}"
+    by_word: dict[str, list[Stored]] = defaultdict(list)
+    # An encoder's positions come before those of the tokens.
+    for item in reversed(stored) if others or is_decoders else stored:
+        by_word[word_of(item.entry)].append(item)
+    for key, words in (_DECODERS_WORDS if is_decoders else _WORDS).items():
         # transformers works out positions inside the model, so they may show only at a child.
-        named = [(item, last_word(item.entry.alias or item.entry.name)) for item in stored]
-        named = [each for each in named if each[1] in words and (each[0].entry.role or key == "positions")]
-        for item, _ in sorted(named, key=lambda each: (not each[0].entry.role, words.index(each[1])))[:4]:
-            if role_by_name(item.entry.alias or item.entry.name) and (array := _array(item)) is not None:
+        named = [item for word in words for item in by_word[word] if _is_given(item) or key == "positions"]
+        for item in sorted(named, key=lambda item: not _is_given(item)):
+            fits = _is_given(item) or item.entry.shape[-1:] in ((values.size,), values.shape[-1:], values.shape[:1])
+            if fits and (array := _array(item)) is not None:
                 metadata.arrays[key] = array.T if is_tokens_first else array
                 break
     metadata.ids = np.atleast_2d(metadata.ids.T if is_tokens_first else metadata.ids)
+    # Decoding is given no new image. It may be given a recurrent state, which is not worth reading.
+    if is_decoders or metadata.ids.shape[1] > 1:
+        floats = (item for item in others if epsilon(item.entry.dtype or "") and all(item.entry.shape))
+        raw = {item.entry.checksum: item for item in floats if "encoder_outputs" not in item.entry.name}
+        metadata.media = [Media.of(item) for item in list(raw.values())[:_MAX_MEDIA]]
+    if is_decoders:
+        source = next((_array(item) for item in others if not epsilon(item.entry.dtype or "")), None)
+        metadata.is_encoding = source is not None or bool(metadata.media)
+        masks = (_array(item) for item in by_word["attention_mask"] if item.entry.role and not metadata.media)
+        metadata.encoder = _source_text(source, next((mask for mask in masks if mask is not None), None), ids)
     return metadata
+
+
+def _is_given(item: Stored) -> bool:
+    return bool(item.entry.role) or item.entry.is_of_root("input")
+
+
+def _source_text(source: Array | None, mask: Array | None, ids: Stored) -> TokenMetadata | None:
+    values = np.zeros(mask.shape, np.int64) if source is None and mask is not None else source
+    if values is None or values.ndim != 2:
+        return None
+    arrays = {"mask": mask} if mask is not None and mask.shape == values.shape else {}
+    return TokenMetadata(values.astype(np.int64), ids.rank, ids.parallel, arrays=arrays)
 
 
 def _array(item: Stored) -> Array | None:

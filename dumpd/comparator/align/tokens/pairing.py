@@ -3,14 +3,19 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from dumpd.comparator.align.tokens.sequences import Sequence
+from dumpd.comparator.align.tokens.sequences import UNKNOWN, Sequence
+from dumpd.comparator.align.tokens.sources import Source, label_sources
+from dumpd.store.format.dtypes import Array
 
 _NEIGHBOURS = 4
 _CONVINCING_TOKENS = 4
+_CONVINCING_ANYWHERE = 8
+"""How many tokens must agree where positions give no hint of the place."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,11 @@ class Match:
     end: int
     parts_ways: bool = False
     """Whether both go on after that, with different tokens."""
+    is_repeat: bool = False
+    """Whether one of the two has another match for the same tokens."""
+    shift: int = 0
+    moves_target: bool = True
+    """While pairing, a match may ask that one of the two be moved by `shift` positions."""
 
     @property
     def is_sampled_apart(self) -> bool:
@@ -38,6 +48,8 @@ class MatchRules:
     """False where a token sees later ones, so that only whole sequences can agree."""
     pairs_common_starts: bool
     """Whether two prompts that begin alike pair up to where they differ."""
+    is_repeatable: bool = False
+    """Whether a sequence gives the same values whenever it is run. In training it does not."""
 
 
 _Pass = Callable[[list[Sequence], list[Sequence]], Iterator[Match]]
@@ -48,47 +60,149 @@ def agreeing(baseline: Sequence, target: Sequence) -> Match:
     start = max(baseline.start, target.start)
     end = max(start, min(baseline.end, target.end))
     left, right = (each.ids[start - each.start : end - each.start] for each in (baseline, target))
-    unequal = np.flatnonzero(left != right) if len(left) == len(right) else np.zeros(0)
+    is_unequal = (left != right) & (left != UNKNOWN) & (right != UNKNOWN) if len(left) == len(right) else np.zeros(0)
+    unequal = np.flatnonzero(is_unequal)
     return Match(baseline, target, start, start + int(unequal[0]) if len(unequal) else end, bool(len(unequal)))
 
 
 def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
-    matches = _one_to_one(baseline, target, rules)
+    """Where the other run shows that linking has split or misplaced a sequence, this mends the sequence."""
+    pairer = _Pairer(label_sources(baseline, target), rules)
+    matches = pairer.one_to_one(baseline, target)
     # One replica's sequence may be the counterpart of several replicas'.
     for is_baseline in (False, True):
         own, others = (baseline, target) if is_baseline else (target, baseline)
         for replica in dict.fromkeys(each.replica for each in own):
             here = [match for match in matches if (match.baseline if is_baseline else match.target).replica is replica]
-            taken = {each for match in here for each in (match.baseline, match.target)}
+            taken = {each for match in here for each in (match.baseline, match.target)} | pairer.joined
             if len(here) < len(matches) and (left := [e for e in own if e.replica is replica and e not in taken]):
                 free = [each for each in others if each not in taken]
-                matches += _one_to_one(left, free, rules) if is_baseline else _one_to_one(free, left, rules)
-    return matches + list(_cached_heads(matches, baseline, target))
+                matches += pairer.one_to_one(left, free) if is_baseline else pairer.one_to_one(free, left)
+    matches += list(_cached_heads(matches, baseline, target))
+    return matches + (list(pairer.repeats(matches, baseline, target)) if rules.is_repeatable else [])
 
 
-def _one_to_one(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
-    passes: list[_Pass] = [
-        lambda left, right: _equal(left, right, lambda each: (each.start, _spelling(each), each.replica.name)),
-        lambda left, right: _equal(left, right, lambda each: (each.start, _spelling(each))),
-    ]
-    if rules.is_causal:
-        passes += [lambda left, right: _by_prefix(left, right, rules), _after_a_cached_prefix]
-    matches: list[Match] = []
-    taken: set[Sequence] = set()
-    for candidates in passes:
-        count = -1
-        while count < (count := len(matches)):
-            free = ([each for each in side if each not in taken] for side in (baseline, target))
-            for match in sorted(candidates(*free), key=lambda match: match.start - match.end):
-                if taken.isdisjoint(both := (match.baseline, match.target)):
-                    taken.update(both)
-                    matches.append(match)
-    return matches
+class _Pairer:
+    """Runs the passes in turn, each over the sequences that those before it have left."""
+
+    def __init__(self, sources: dict[Sequence, Source], rules: MatchRules) -> None:
+        self._sources, self._rules = sources, rules
+        self.joined: set[Sequence] = set()
+        """Those that turned out to go on from another, and are now a part of that."""
+
+    def one_to_one(self, baseline: list[Sequence], target: list[Sequence]) -> list[Match]:
+        matches: list[Match] = []
+        taken = set(self.joined)
+
+        def run(candidates: _Pass, left: list[Sequence], right: list[Sequence]) -> None:
+            count = -1
+            while count < (count := len(matches)):
+                free = [[each for each in side if each not in taken] for side in (left, right)]
+                found = filter(self._have_one_text, candidates(*free) if all(free) else ())
+                for match in sorted(found, key=lambda match: match.start - match.end):
+                    if taken.isdisjoint(both := (match.baseline, match.target)):
+                        taken.update(both)
+                        matches.append(match)
+
+        def run_all(left: list[Sequence], right: list[Sequence]) -> None:
+            run(partial(_equal, key=lambda each: (each.start, _spelling(each), each.replica.name)), left, right)
+            run(partial(_equal, key=lambda each: (each.start, _spelling(each))), left, right)
+            if self._rules.is_causal:
+                run(partial(_by_prefix, rules=self._rules), left, right)
+                matches[:] = self._with_pieces_joined(matches, (baseline, target), taken)
+                run(_after_a_cached_prefix, left, right)
+
+        by_source: dict[Source | None, tuple[list[Sequence], list[Sequence]]] = defaultdict(lambda: ([], []))
+        for at, side in enumerate((baseline, target)):
+            for each in side:
+                by_source[self._sources.get(each)][at].append(each)
+        unknown = by_source.pop(None, ([], []))
+        for sides in by_source.values():
+            run_all(*sides)
+        if any(unknown):
+            run_all(baseline, unknown[1])
+            run_all(unknown[0], target)
+        # The same tokens with another image, or at other positions, are a finding.
+        run(partial(_equal, key=_long_spelling), baseline, target)
+        if not matches:
+            run_all(baseline, target)
+        if self._rules.is_causal:
+            run(_elsewhere, baseline, target)
+        return self._with_pieces_joined([_at_one_start(each) for each in matches], (baseline, target), taken)
+
+    def repeats(self, matches: list[Match], baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+        """A run may compute tokens again: after it was preempted, or in every step if it has no cache."""
+        taken = {each for match in matches for each in (match.baseline, match.target)} | self.joined
+        for is_baseline in (False, True):
+            own, others = (baseline, target) if is_baseline else (target, baseline)
+            left = [each for each in own if each not in taken and not each.start]
+            index = _Index([each for each in others if each in taken and each not in self.joined] if left else [])
+            for each in left:
+                near = (other for other in index.near(each) if self._sources.get(other) == self._sources.get(each))
+                found = (agreeing(each, other) if is_baseline else agreeing(other, each) for other in near)
+                match = max((it for it in found if not it.parts_ways), key=lambda it: it.end, default=None)
+                if match and (self._rules.is_causal or match.baseline.end == match.target.end):
+                    yield replace(match, is_repeat=True)
+
+    def _have_one_text(self, match: Match) -> bool:
+        ours, theirs = self._sources.get(match.baseline), self._sources.get(match.target)
+        return ours == theirs or not (ours and theirs and ours.is_text)
+
+    def _with_pieces_joined(
+        self, matches: list[Match], sides: tuple[list[Sequence], list[Sequence]], taken: set[Sequence]
+    ) -> list[Match]:
+        """Where one run's sequence stops short, a free one with the other run's next tokens goes on from it."""
+        free: list[dict[Hashable, list[Sequence]]] = [defaultdict(list), defaultdict(list)]
+        for pieces, side in zip(free, sides, strict=True):
+            for each in (each for each in side if each not in taken and not each.is_rejected and len(each.ids)):
+                pieces[each.replica, each.chunks[0].batch.place.step, int(each.ids[0])].append(each)
+
+        def extended(match: Match) -> Match:
+            while not match.parts_ways and match.baseline.end != match.target.end:
+                is_target = match.target.end < match.baseline.end
+                short, long = (match.target, match.baseline) if is_target else (match.baseline, match.target)
+                step, rest = short.chunks[-1].batch.place.step, long.ids[short.end - long.start :]
+                near = (it for at in (step, step + 1) for it in free[is_target].get((short.replica, at, rest[0]), ()))
+                piece = next((it for it in near if it not in taken and _may_follow(it, short, rest)), None)
+                if piece is None:
+                    break
+                short.extend(piece.chunks)
+                self.joined.add(piece)
+                taken.add(piece)
+                match = agreeing(match.baseline, match.target)
+            return match
+
+        return list(map(extended, matches)) if any(free) else matches
+
+
+def _may_follow(piece: Sequence, sequence: Sequence, expected: Array) -> bool:
+    first, last = piece.chunks[0], sequence.chunks[-1]
+    if first.batch.place == last.batch.place and not (
+        first.batch is last.batch and first.tokens[0] == last.tokens[-1] + 1
+    ):
+        return False
+    count = min(len(first.tokens), len(expected))
+    return not first.batch.is_encoding and np.array_equal(piece.ids[:count], expected[:count])
+
+
+def _at_one_start(match: Match) -> Match:
+    """Moves a sequence whose stated positions have put it in another place than its counterpart."""
+    if not match.shift:
+        return match
+    is_target = match.moves_target
+    moved = match.target if is_target else match.baseline
+    moved.move_to(moved.start + match.shift)
+    return agreeing(match.baseline, match.target)
 
 
 def _spelling(sequence: Sequence) -> bytes:
     """The ids as bytes that sort as the ids do."""
     return sequence.ids.astype(">i8").tobytes()
+
+
+def _long_spelling(sequence: Sequence) -> Hashable:
+    """A few tokens are equal by chance, unless their positions are too."""
+    return _spelling(sequence), sequence.start * (len(sequence.ids) < _CONVINCING_TOKENS)
 
 
 def _equal(baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequence], Hashable]) -> Iterator[Match]:
@@ -97,7 +211,9 @@ def _equal(baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequ
         waiting[key(each)].append(each)
     for each in target:
         if found := waiting.get(key(each)):
-            yield Match(found.pop(), each, each.start, each.end)
+            other = found.pop()
+            is_later = each.start > other.start
+            yield Match(other, each, each.start, each.end, shift=-abs(each.start - other.start), moves_target=is_later)
 
 
 class _Index:
@@ -125,7 +241,7 @@ def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> 
     """Matches a sequence that starts after a cached prefix with one that has the same tokens at the same positions."""
     for late, others in ((target, baseline), (baseline, target)):
         by_first_token: dict[tuple[int, int], list[Sequence]] = defaultdict(list)
-        for each in (each for each in late if each.start):
+        for each in (each for each in late if each.start and len(each.ids)):
             by_first_token[each.start, int(each.ids[0])].append(each)
         for other in others if by_first_token else ():
             for token in enumerate(other.ids.tolist(), other.start):
@@ -137,6 +253,22 @@ def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> 
                         is_long and (match.is_sampled_apart or not match.parts_ways)
                     ):
                         yield match
+
+
+def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+    """Matches a sequence that starts late with one that has its first tokens at other positions."""
+    for late, others in ((target, baseline), (baseline, target)):
+        wanted = [
+            each for each in late if each.start and len(each.ids) >= _CONVINCING_ANYWHERE and not each.is_rejected
+        ]
+        for other in others if wanted else ():
+            text = _spelling(other)
+            for each in wanted:
+                head = each.ids[: max(_CONVINCING_ANYWHERE, len(each.chunks[0].tokens))]
+                at, remainder = divmod(text.find(head.astype(">i8").tobytes()), head.itemsize)
+                if at >= 0 and not remainder:
+                    sides = (other, each) if late is target else (each, other)
+                    yield Match(*sides, 0, len(head), shift=other.start + at - each.start, moves_target=late is target)
 
 
 def _cached_heads(matches: list[Match], baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:

@@ -1,9 +1,11 @@
-"""A round is what is compared at once: one step of the target, against the baseline's steps with the same tokens."""
+"""A round is what is compared at once: some steps of the target, against the baseline's steps with the same tokens."""
 
 import bisect
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -12,9 +14,6 @@ from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.pairing.bundles import Place, topology_of
 from dumpd.store.format.dtypes import Array
-
-_MAX_STEPS = 32
-"""The most steps of the baseline in one round. It bounds how much metadata is in memory."""
 
 Batches = dict[Place, list[Batch]]
 
@@ -28,6 +27,35 @@ class Block:
     baseline_tokens: Array
     target_tokens: Array
 
+    def side(self, is_target: int) -> tuple[Batch, Array]:
+        return (self.target, self.target_tokens) if is_target else (self.baseline, self.baseline_tokens)
+
+    @cached_property
+    def firsts(self) -> Array:
+        """The index of each sequence's first token among the block's."""
+        return np.unique(self.target.sequence[self.target_tokens], return_index=True)[1]
+
+    @cached_property
+    def encoded(self) -> "Block | None":
+        """The source texts of its sequences."""
+        left, right = self.baseline.encoder, self.target.encoder
+        if not (left and right):
+            return None
+        rows = (batch.sequence[tokens[self.firsts]].tolist() for batch, tokens in map(self.side, (0, 1)))
+        both = [(left.runs[ours].tokens, right.runs[theirs].tokens) for ours, theirs in zip(*rows, strict=True)]
+        if any(len(ours) != len(theirs) for ours, theirs in both):
+            return None
+        return Block(left, right, np.concatenate([it[0] for it in both]), np.concatenate([it[1] for it in both]))
+
+    @property
+    def shifts(self) -> Array | None:
+        """The target's stated positions less the baseline's, with a row for each rotary axis."""
+        left, right = self.baseline.stated, self.target.stated
+        if left is None or right is None:
+            return None
+        axes = len(left) if len(left) == len(right) else 1
+        return np.asarray(right[:axes, self.target_tokens] - left[:axes, self.baseline_tokens])
+
 
 @dataclass(frozen=True, eq=False)
 class Round:
@@ -38,11 +66,25 @@ class Round:
     baseline_batches: list[Batch] = field(default_factory=list)
     target_batches: list[Batch] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
-    """Empty where both ran the same batch, so that tensors are compared whole."""
+    """Empty where both ran the same batches, so that tensors are compared whole."""
+    steps: list["Round"] = field(default_factory=list)
+    """The rounds that were joined to make this one, if they have no blocks."""
+    is_evenly_shifted: bool = False
+    """Whether the positions of each of its sequences differ by one constant, from its first token to its last."""
 
     @property
     def place(self) -> Place:
         return (self.target or self.baseline)[0]
+
+    @cached_property
+    def baseline_steps(self) -> list[int]:
+        return sorted(place.step for place in self.baseline)
+
+    @cached_property
+    def offsets(self) -> dict[Batch, int]:
+        """Where each batch begins among the numbers of the round's tokens. An encoder's tokens come last."""
+        batches = [*self.target_batches, *(each.encoder for each in self.target_batches if each.encoder)]
+        return dict(zip(batches, itertools.accumulate((each.size for each in batches), initial=0), strict=False))
 
     @property
     def hints(self) -> tuple[LayoutHints, LayoutHints]:
@@ -51,19 +93,23 @@ class Round:
         )
         # The batch is the same, so what one side says of its sequences holds for the other.
         sequences = max(left.sequences, right.sequences, key=len)
-        has_padding = not all(batch.is_real.all() for batch in self.target_batches)
-        return LayoutHints(sequences, left.zigzag, has_padding), LayoutHints(sequences, right.zigzag, has_padding)
+        return LayoutHints(sequences, left.zigzag, self.has_padding), LayoutHints(
+            sequences, right.zigzag, self.has_padding
+        )
+
+    @cached_property
+    def has_padding(self) -> bool:
+        return not all(batch.is_real.all() for batch in self.offsets)
 
     def by_rows(self) -> "Round":
         """The same round with its tokens paired one by one, if both sides ran the same batch."""
         if self.blocks or not are_alike(self.baseline_batches, self.target_batches):
             return self
         both = zip(self.baseline_batches, self.target_batches, strict=True)
-        return replace(
-            self, blocks=[Block(a, b, np.flatnonzero(a.is_real), np.flatnonzero(b.is_real)) for a, b in both]
-        )
+        blocks = [Block(a, b, np.flatnonzero(a.is_real), np.flatnonzero(b.is_real)) for a, b in both]
+        return replace(self, blocks=blocks, steps=[])
 
-    @property
+    @cached_property
     def has_equal_ids(self) -> bool:
         return all(
             (left := each.baseline.ids) is not None
@@ -72,7 +118,7 @@ class Round:
             for each in self.blocks
         )
 
-    @property
+    @cached_property
     def token_count(self) -> int | None:
         if self.blocks:
             return sum(len(block.target_tokens) for block in self.blocks)
@@ -94,35 +140,45 @@ def are_alike(baseline: list[Batch], target: list[Batch]) -> bool:
 
 
 def blocks_of(matches: Iterable[Match]) -> list[Block]:
-    shared: dict[tuple[Batch, Batch], list[tuple[Array, Array]]] = defaultdict(list)
-    for match in matches:
-        for left, right, *tokens in _overlaps(match):
-            shared[left, right].append((tokens[0], tokens[1]))
+    shared: dict[tuple[Batch, Batch], list[Block]] = defaultdict(list)
+    for part in (part for match in matches for part in _overlaps(match)):
+        shared[part.baseline, part.target].append(part)
     blocks = []
     for (left, right), parts in shared.items():
-        left_tokens, right_tokens = (np.concatenate(side) for side in zip(*parts, strict=True))
+        left_tokens, right_tokens = (np.concatenate([each.side(at)[1] for each in parts]) for at in (0, 1))
         order = np.argsort(right_tokens, kind="stable")
         blocks.append(Block(left, right, left_tokens[order], right_tokens[order]))
     return blocks
 
 
-def rounds_of(matches: Iterable[Match], batches: tuple[Batches, Batches]) -> Iterator[Round]:
+def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterator[Round]:
     """Groups matched tokens into rounds, each with one step of the target."""
-    by_step: dict[object, dict[Place, list[Block]]] = defaultdict(lambda: defaultdict(list))
-    for block in blocks_of(matches):
-        by_step[block.target.place, block.baseline.place.replica][block.baseline.place].append(block)
-    for by_place in by_step.values():
-        places = sorted(by_place, key=lambda place: place.step)
-        for some in (places[start : start + _MAX_STEPS] for start in range(0, len(places), _MAX_STEPS)):
-            blocks = sorted((block for place in some for block in by_place[place]), key=lambda b: b.target.offset)
-            target = blocks[0].target.place
-            whole = whole_round(some[0], target, batches)
+    uneven = {id(match.target) for match in matches if not _is_evenly_shifted(match)}
+    # A round has each of the target's tokens once.
+    for group in ([it for it in matches if not it.is_repeat], *([it] for it in matches if it.is_repeat)):
+        by_step: dict[object, list[Block]] = defaultdict(list)
+        for block in blocks_of(group):
+            by_step[block.target.place, block.baseline.place.replica].append(block)
+        for blocks in by_step.values():
+            places = sorted({block.baseline.place for block in blocks}, key=lambda place: place.step)
+            blocks.sort(key=lambda block: (block.target.offset, block.baseline.place.step))
+            is_even = not uneven or all(
+                uneven.isdisjoint(it.target.request[it.target_tokens].tolist()) for it in blocks
+            )
+            whole = replace(whole_round(places[0], blocks[0].target.place, batches), is_evenly_shifted=is_even)
             if len(places) == 1 and _is_one_to_one(blocks, whole):
                 yield whole
             else:
-                yield Round(
-                    some, [target], [b for place in some for b in batches[0][place]], whole.target_batches, blocks
-                )
+                held = [batch for place in places for batch in batches[0][place]]
+                yield replace(whole, baseline=places, baseline_batches=held, blocks=blocks)
+
+
+def _is_evenly_shifted(match: Match) -> bool:
+    """Before a cached prefix, the positions are unknown, so that only no shift at all counts."""
+    shifts = {0} if match.start else set()
+    for part in _overlaps(match):
+        shifts.update([] if (found := part.shifts) is None else found.reshape(-1).tolist())
+    return len(shifts) < 2
 
 
 def _is_one_to_one(blocks: list[Block], whole: Round) -> bool:
@@ -132,16 +188,20 @@ def _is_one_to_one(blocks: list[Block], whole: Round) -> bool:
         block.baseline.offset == block.target.offset
         and np.array_equal(block.baseline_tokens, block.target_tokens)
         and len(block.target_tokens) == block.target.is_real.sum()
+        and np.array_equal(block.baseline.position[block.baseline_tokens], block.target.position[block.target_tokens])
         for block in blocks
     )
 
 
-def _overlaps(match: Match) -> Iterator[tuple[Batch, Batch, Array, Array]]:
+def _overlaps(match: Match) -> Iterator[Block]:
     sides = match.baseline.chunks, match.target.chunks
-    position = match.start
-    while position < match.end:
-        left, right = (side[bisect.bisect(side, position, key=lambda each: each.start) - 1] for side in sides)
-        end = min(match.end, *(each.start + len(each.tokens) for each in (left, right)))
-        tokens = [each.tokens[position - each.start : end - each.start] for each in (left, right)]
-        yield left.batch, right.batch, tokens[0], tokens[1]
-        position = end
+    left, right = (max(0, bisect.bisect(side, match.start, key=lambda each: each.start) - 1) for side in sides)
+    while left < len(sides[0]) and right < len(sides[1]):
+        ours, theirs = sides[0][left], sides[1][right]
+        start, end = max(match.start, ours.start, theirs.start), min(match.end, ours.end, theirs.end)
+        if start >= match.end:
+            return
+        if start < end:
+            tokens = [each.tokens[start - each.start : end - each.start] for each in (ours, theirs)]
+            yield Block(ours.batch, theirs.batch, *tokens)
+        left, right = left + (ours.end <= theirs.end), right + (theirs.end <= ours.end)

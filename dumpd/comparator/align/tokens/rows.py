@@ -1,236 +1,232 @@
 """Aligns a tensor between runs that batched their tokens differently, by picking the rows of paired tokens."""
 
-import contextlib
-import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from msgspec import structs
 
-from dumpd.comparator.align.layouts.alignment import MAX_TRIED, Alignment, Layout, arranged, layout_of, mesh_for
-from dumpd.comparator.align.layouts.arrangement import orders, shape_penalty, squeezed, transposed
-from dumpd.comparator.align.layouts.folds import Fold
-from dumpd.comparator.align.layouts.inference import Recipe
-from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError
-from dumpd.comparator.align.layouts.padding import cut_to
-from dumpd.comparator.align.layouts.plans import Arrange, Join, PickRows, Plan, Shape, shape_of
+from dumpd.comparator.align.layouts.alignment import MAX_TRIED, Alignment, Layout, arranged
+from dumpd.comparator.align.layouts.arrangement import orders, shape_penalty, transposed
+from dumpd.comparator.align.layouts.meshes import UnalignedError
+from dumpd.comparator.align.layouts.plans import PickRows, Plan, Shape, shape_of
+from dumpd.comparator.align.layouts.stacks import joined_layouts, reshaped, stack_of
 from dumpd.comparator.align.tokens.batches import Batch
+from dumpd.comparator.align.tokens.picks import Views, Widths, picks_of
 from dumpd.comparator.align.tokens.rounds import Block, Round
-from dumpd.comparator.align.tokens.token_dims import TokenDims, token_dims_of
+from dumpd.comparator.align.tokens.row_sources import Choice, Reach, RowSource, check_ranks, choices_of, forms_of
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.core.wording import numbered
 from dumpd.store.format.dtypes import Array
 
-_MAX_RECIPES = 200
-
-_Fit = tuple[bool, Shape]
+_Permutations = tuple[Shape | None, Shape | None]
+_WORDS = {
+    "rows": "; rows of paired tokens",
+    "keys": "; rows and keys of paired tokens",
+    "source keys": "; rows of paired tokens, and keys of their source",
+    "cache": "; rows of paired tokens and of their cache",
+    "request": "; rows of paired sequences",
+}
 
 
 class NoCommonRowsError(Exception):
     """Each side holds this tensor for other tokens of the round."""
 
 
-@dataclass(eq=False)
-class _RowSource:
-    """One way to find a batch's tokens in a bundle: a recipe for its shards, and the dimensions that hold tokens."""
+@dataclass(frozen=True, eq=False)
+class _StackPicks:
+    """The picks of several blocks that are read alike, from a stack of each side's steps."""
 
-    bundle: Bundle
-    mesh: Mesh
-    recipe: Recipe
-    view: TokenDims
-    has_keys: bool
-    """Whether the last dimension runs over the tokens attended to, as in an attention matrix."""
-
-    @property
-    def penalty(self) -> float:
-        return self.recipe.penalty + self.view.penalty + self.view.spans_step + self.has_keys / 2
-
-    @property
-    def rest(self) -> Shape:
-        rest = self.view.rest(self.recipe.shape)
-        return rest[:-1] if self.has_keys else rest
-
-    @property
-    def fit(self) -> _Fit:
-        """A key that is equal for sources whose rows can be stacked on each other."""
-        return self.has_keys, squeezed(self.rest)
-
-    @functools.cached_property
-    def form(self) -> list[Fold]:
-        """The recipe's folds, without what depends on the batch."""
-        return [replace(f, sequences=(), length=None) if f.sequences or f.length else f for f in self.recipe.folds]
-
-    def unlikeness(self, lead: "_RowSource") -> tuple[bool, bool, float]:
-        return self.form != lead.form, self.view.dims != lead.view.dims, self.penalty
+    numbers: Array
+    batches: tuple[list[Batch], list[Batch]]
+    indices: tuple[list[Array], list[Array]]
+    """For each side, the index among its batches, and then those along its view's `dims`."""
+    keys: tuple[Array | None, Array | None]
 
 
-_ByBatch = dict[Batch, _RowSource]
+@dataclass(frozen=True, eq=False)
+class _Held:
+    """A pair of bundles, with the blocks whose steps have them on both sides."""
+
+    bundles: tuple[Bundle, Bundle]
+    forms: tuple[dict[Batch, Hashable], dict[Batch, Hashable]]
+    groups: list[tuple[tuple[Hashable, ...], tuple[Block, ...]]]
+    """Blocks that follow each other and have the same forms."""
+    lacks_steps: bool
 
 
-@dataclass(eq=False)
-class _Choices:
-    """A source for the largest batch, and the most similar source for each other batch.
+class RowAligner:
+    """Aligns the tensors of one round by its tokens, or by its encoder's. The picks are shared by all tensors."""
 
-    Those are chosen lazily, since few candidates are ever tried.
-    """
+    def __init__(self, round: Round, *, of_encoder: bool = False) -> None:
+        self._round, self._of_encoder = round, of_encoder
+        self._blocks = [it.encoded for it in round.blocks if it.encoded] if of_encoder else round.blocks
+        self._batches = [list(dict.fromkeys(block.side(at)[0] for block in self._blocks)) for at in (0, 1)]
+        self._picks: dict[Hashable, _StackPicks | None] = {}
 
-    batch: Batch
-    lead: _RowSource
-    readings: dict[Batch, dict[_Fit, list[_RowSource]]]
+    def alignments(self, baseline: Bundle, target: Bundle, reaches: Sequence[Reach]) -> Iterator[Alignment]:
+        """Yields them likeliest first, and none if a side has no dimension for tokens.
 
-    @functools.cached_property
-    def choice(self) -> _ByBatch:
-        lead, fit = self.lead, self.lead.fit
-        choice = {batch: min(own[fit], key=lambda each: each.unlikeness(lead)) for batch, own in self.readings.items()}
-        return {**choice, self.batch: lead}
+        Raises `UnalignedError`, or `NoCommonRowsError` if the likeliest of a reach has no rows.
+        """
+        if not self._blocks:
+            return
+        held = self._held(baseline, target)
+        has_several = any(batch.size < batch.tokens_in_step for side in self._batches for batch in side)
+        for reach in (each for each in reaches if each != "gathered" or has_several):
+            lefts = choices_of(baseline, held.forms[0], reach)
+            yield from self._fitting(held, lefts, choices_of(target, held.forms[1], reach) if lefts else [], reach)
 
+    @cached_property
+    def _key_counts(self) -> dict[str, int]:
+        sources = (run for it in self._batches[1] if it.encoder for run in it.encoder.runs)
+        positions = max(int(batch.position.max()) for side in self._batches for batch in side)
+        return {"keys": positions + 1, "source keys": max((len(run.tokens) for run in sources), default=0)}
 
-def row_alignments(baseline: Bundle, target: Bundle, round: Round) -> Iterator[Alignment]:
-    """Yields them likeliest first, and none if a side has no dimension for tokens.
+    def _held(self, baseline: Bundle, target: Bundle) -> _Held:
+        check_ranks(baseline, self._round.baseline_batches)
+        check_ranks(target, self._round.target_batches)
+        left, right = forms_of(baseline, self._batches[0]), forms_of(target, self._batches[1])
+        blocks = [each for each in self._blocks if each.baseline in left and each.target in right]
+        if not blocks and (baseline.is_encoders or target.is_encoders):
+            raise NoCommonRowsError
+        if not blocks:
+            raise UnalignedError("held for other steps in the two runs")
+        is_constant = self._of_encoder or (baseline.is_encoders and target.is_encoders)
+        if is_constant:  # Every step that decodes is given the encoder's result again.
+            blocks = list({_content_of(each, baseline, target): each for each in reversed(blocks)}.values())[::-1]
+        lacks_steps = False
+        if len(blocks) < len(self._blocks):
+            lacks_steps = not is_constant and any((it.baseline in left) != (it.target in right) for it in self._blocks)
+            left, right = (
+                {it.baseline: left[it.baseline] for it in blocks},
+                {it.target: right[it.target] for it in blocks},
+            )
+        groups = itertools.groupby(blocks, lambda each: (left[each.baseline], right[each.target]))
+        return _Held((baseline, target), (left, right), [(forms, tuple(own)) for forms, own in groups], lacks_steps)
 
-    Raises `UnalignedError` or `NoCommonRowsError`.
-    """
-    has_several = any(batch.size < batch.tokens_in_step for batch in (*round.baseline_batches, *round.target_batches))
-    for may_span in (False, True)[: 1 + has_several]:
-        lefts = list(_choices(baseline, round.baseline_batches, [block.baseline for block in round.blocks], may_span))
-        rights = list(_choices(target, round.target_batches, [block.target for block in round.blocks], may_span))
-        yield from _fitting(lefts, rights, round, must_span=may_span)
-
-
-def _fitting(lefts: list[_Choices], rights: list[_Choices], round: Round, *, must_span: bool) -> Iterator[Alignment]:
-    found = []
-    for left, right in itertools.product(lefts, rights):
-        if must_span and not any(each.view.spans_step for side in (left, right) for each in side.choice.values()):
-            continue
-        permutations = _permutations(left.lead, right.lead)
-        penalty = shape_penalty(
-            transposed(left.lead.rest, permutations[0]), transposed(right.lead.rest, permutations[1])
-        )
-        if penalty is not None and left.lead.has_keys == right.lead.has_keys:
-            found.append((penalty + left.lead.penalty + right.lead.penalty, left, right, permutations))
-    for number, (_, left, right, permutations) in enumerate(sorted(found, key=lambda each: each[0])[:MAX_TRIED]):
-        if alignment := _alignment(round.blocks, (left.choice, right.choice), permutations):
-            yield alignment
-        elif not number:
+    def _fitting(self, held: _Held, lefts: list[Choice], rights: list[Choice], reach: Reach) -> Iterator[Alignment]:
+        found = []
+        for left, right in itertools.product(lefts, rights):
+            if left.lead.view.mode != right.lead.view.mode or _cuts_features(left.lead, right.lead):
+                continue
+            permutations = _permutations(left.lead, right.lead)
+            rests = transposed(left.lead.rest, permutations[0]), transposed(right.lead.rest, permutations[1])
+            if (penalty := shape_penalty(*rests)) is not None and _needs(reach, left, right):
+                found.append((penalty + left.lead.penalty + right.lead.penalty, left, right, permutations))
+        is_apart = False
+        for number, (_, left, right, permutations) in enumerate(sorted(found, key=lambda each: each[0])[:MAX_TRIED]):
+            if alignment := self._alignment(held, (left, right), permutations):
+                yield structs.replace(alignment, is_guess=reach == "guessed")
+            elif (is_apart := is_apart or not number) and reach != "guessed":
+                break
+        if is_apart:
             raise NoCommonRowsError
 
+    def _alignment(self, held: _Held, choices: tuple[Choice, Choice], permutations: _Permutations) -> Alignment | None:
+        parts: tuple[list[Layout], list[Layout]] = [], []
+        numbers, is_per_request = [], True
+        for forms, blocks in held.groups:
+            sources = [choice.sources[form] for choice, form in zip(choices, forms, strict=True)]
+            for at, source in enumerate(sources):
+                batch = blocks[0].side(at)[0]
+                is_per_request &= source.view.kind in ("ends", "starts") or batch.size == len(batch.runs)
+            key = blocks, (sources[0].view, sources[1].view), (sources[0].width, sources[1].width)
+            if key not in self._picks:
+                self._picks[key] = self._stack_picks(*key)
+            if picks := self._picks[key]:
+                numbers.append(picks.numbers)
+                for at, source in enumerate(sources):
+                    parts[at].append(
+                        _picked(held.bundles[at], source, picks.batches[at], picks.indices[at], picks.keys[at])
+                    )
+        if not numbers:
+            return None
+        views = choices[0].lead.view, choices[1].lead.view
+        left, right = (joined_layouts(layouts, _WORDS[views[0].mode]) for layouts in parts)
+        left_order, right_order = (order and (0, *(dim + 1 for dim in order)) for order in permutations)
+        shape = transposed(shape_of(right.copies[0]), right_order)
+        wanted = sum(len(block.target_tokens) for _, blocks in held.groups for block in blocks)
+        return Alignment(
+            arranged(left, shape, left_order),
+            arranged(right, shape, right_order),
+            tokens=None if views[0].mode == "request" else np.concatenate(numbers),
+            is_part=shape[0] < wanted and views[0].mode != "request",
+            is_per_request=is_per_request,
+            lacks_steps=held.lacks_steps,
+            mode=views[0].mode,
+            axes=tuple(_token_sizes(each.lead) for each in choices),
+        )
 
-def _choices(bundle: Bundle, every: list[Batch], used: list[Batch], may_span: bool) -> Iterator[_Choices]:
-    """Yields the ways to find the tokens of all the `used` batches.
+    def _stack_picks(self, blocks: tuple[Block, ...], views: Views, widths: Widths) -> _StackPicks | None:
+        count = self._key_counts.get(views[0].mode, 0) if "keys" in views[0].mode else 0
+        found = [(block, picks) for block in blocks if (picks := picks_of(block, views, widths, count))]
+        if not found:
+            return None
+        batches, indices, keys = [], [], []
+        for at in (0, 1):
+            places = {batch: number for number, batch in enumerate(dict.fromkeys(it.side(at)[0] for it, _ in found))}
+            rows = [[np.full(len(picks.tokens), places[it.side(at)[0]]), *picks.indices[at]] for it, picks in found]
+            batches.append(list(places))
+            indices.append([np.concatenate(each) for each in zip(*rows, strict=True)])
+            keys.append(np.concatenate([it.keys[at] for _, it in found if it.keys]) if count else None)
+        numbers = np.concatenate([picks.tokens + self._round.offsets[block.target] for block, picks in found])
+        return _StackPicks(numbers, (batches[0], batches[1]), (indices[0], indices[1]), (keys[0], keys[1]))
 
-    The largest batch leads, since its shape is the least ambiguous.
+
+def _cuts_features(left: RowSource, right: RowSource) -> bool:
+    """A dimension that has one size in both runs, and not that of either's tokens, is no cache.
+
+    Taking it for one would compare a part of it, and could hide a difference in the rest.
     """
-    ranks = {(batch.place.step, rank) for batch in every for rank in batch.ranks}
-    if strays := [
-        shard.rank for shard in bundle.shards if (shard.step, shard.rank) not in ranks and all(shard.entry.shape)
-    ]:
-        raise UnalignedError(f"on {numbered('rank', sorted(set(strays)))}, whose token ids were not captured")
-    readings = {
-        batch: sorted(_readings(bundle, batch, may_span), key=lambda each: each.penalty)
-        for batch in dict.fromkeys(used)
-    }
-    by_fit: dict[Batch, dict[_Fit, list[_RowSource]]] = {batch: {} for batch in readings}
-    for batch, own in readings.items():
-        for each in own:
-            by_fit[batch].setdefault(each.fit, []).append(each)
-    common = set.intersection(*map(set, by_fit.values()))
-    for lead in readings[largest := max(readings, key=lambda batch: batch.size)][:MAX_TRIED]:
-        if lead.fit in common:
-            yield _Choices(largest, lead, by_fit)
+    is_over_tokens = left.view.mode in ("keys", "cache")
+    return is_over_tokens and left.width == right.width and left.width not in (left.batch.width, right.batch.width)
 
 
-def _readings(bundle: Bundle, batch: Batch, may_span: bool) -> Iterator[_RowSource]:
-    step = batch.place.step
-    own, whole = bundle.within(step, batch.ranks), bundle.within(step)
-    if not whole.shards:
-        raise UnalignedError(f"missing from step {step} of the {bundle.side.label}")
-    is_one_of_several = batch.size < batch.tokens_in_step
-    for held, spans_step in ((own, False), (whole, True))[: 1 + (may_span and is_one_of_several)]:
-        with contextlib.suppress(*[UnalignedError] * is_one_of_several):
-            mesh = mesh_for(held, batch.hints) if held.shards else Mesh([], [], "")
-            for recipe in _with_cuts(mesh, batch):
-                shape = recipe.shape
-                for view in token_dims_of(shape, held, batch, spans_step=spans_step):
-                    yield _RowSource(held, mesh, recipe, view, False)
-                    if len(shape) == 4 and view.dims[-1] == 2 and shape[-1] > batch.slot.max():
-                        yield _RowSource(held, mesh, recipe, view, True)
+def _needs(reach: Reach, *choices: Choice) -> bool:
+    """Whether a shorter reach has not yielded these already."""
+    views = (each.view for choice in choices for each in choice.sources.values())
+    return reach == "usual" or any(view.spans_step or view.is_guess for view in views)
 
 
-def _with_cuts(mesh: Mesh, batch: Batch) -> Iterator[Recipe]:
-    for recipe in mesh.recipes[:_MAX_RECIPES]:
-        yield recipe
-        for fold, length in itertools.product(recipe.folds, {batch.size, batch.grid[1]}):
-            if fold.kind == "join" and fold.dim < 2 and 0 < recipe.shape[fold.dim] - length < 2 * fold.size:
-                yield from cut_to(mesh, recipe, fold.dim, length)
+def _content_of(block: Block, baseline: Bundle, target: Bundle) -> Hashable:
+    sides = zip((baseline, target), map(block.side, (0, 1)), strict=True)
+    return tuple(
+        (
+            batch.sequence[tokens[block.firsts]].tobytes(),
+            *(it.entry.checksum for it in bundle.by_step[batch.place.step]),
+        )
+        for bundle, (batch, tokens) in sides
+    )
 
 
-def _permutations(left: _RowSource, right: _RowSource) -> tuple[Shape | None, Shape | None]:
+def _token_sizes(source: RowSource) -> Shape:
+    shape = source.view.unmerged(source.recipe.shape)
+    return *(shape[dim] for dim in source.view.dims), source.width
+
+
+def _picked(
+    bundle: Bundle, source: RowSource, batches: list[Batch], indices: list[Array], keys: Array | None
+) -> Layout:
+    view, layout = source.view, source.layout
+    example, steps = bundle.by_step[source.bundle.shards[0].step], [bundle.by_step[it.place.step] for it in batches]
+
+    def rows(plan: Plan) -> Plan:
+        shape, key_dim = view.unmerged(shape_of(plan)), view.key_dim or 0
+        if len(steps) == 1 and steps[0] is example:
+            return PickRows(reshaped(plan, shape), dict(zip(view.dims, indices[1:], strict=True)), keys, key_dim)
+        stack = reshaped(stack_of(plan, example, steps), (len(steps), *shape))
+        return PickRows(stack, dict(zip((0, *(dim + 1 for dim in view.dims)), indices, strict=True)), keys, key_dim + 1)
+
+    return structs.replace(layout, copies=tuple(map(rows, layout.copies)))
+
+
+def _permutations(left: RowSource, right: RowSource) -> _Permutations:
     """The transposition that `dims` ask for, among the dimensions that are left beside the tokens."""
     rests = [
         replace(dims, dims=tuple(dim for at, dim in enumerate(dims.dims) if at not in each.view.dims))
         for each in (left, right)
-        if (dims := each.bundle.dims) and not each.has_keys
+        if (dims := each.bundle.dims) and each.view.key_dim is None and each.view.heads == 1
     ]
     return orders(*rests) if len(rests) == 2 else (None, None)
-
-
-def _alignment(
-    blocks: list[Block], choices: tuple[_ByBatch, _ByBatch], permutations: tuple[Shape | None, Shape | None]
-) -> Alignment | None:
-    parts: tuple[list[Layout], list[Layout]] = [], []
-    numbers, keys_wide = [], max(int(b.position.max()) for block in blocks for b in (block.baseline, block.target)) + 1
-    for block in blocks:
-        batches, tokens = (block.baseline, block.target), (block.baseline_tokens, block.target_tokens)
-        readings = [choice[batch] for choice, batch in zip(choices, batches, strict=True)]
-        indices = [readings[side].view.indices(batches[side], tokens[side]) for side in (0, 1)]
-        if not (kept := (indices[0][-1] >= 0) & (indices[1][-1] >= 0)).any():
-            continue
-        numbers.append(tokens[1][kept] + block.target.offset)
-        keys = _keys(batches, [each[kept] for each in tokens], keys_wide) if readings[0].has_keys else (None, None)
-        for side, reading in enumerate(readings):
-            picks = {dim: index[kept] for dim, index in zip(reading.view.dims, indices[side], strict=True)}
-            layout = layout_of(reading.mesh, reading.recipe, reading.bundle)
-            copies = tuple(PickRows(copy, picks, keys[side]) for copy in layout.copies)
-            parts[side].append(structs.replace(layout, copies=copies))
-    if not numbers:
-        return None
-    left, right = (_stacked(layouts) for layouts in parts)
-    left_order, right_order = (order and (0, *(dim + 1 for dim in order)) for order in permutations)
-    shape = transposed(shape_of(right.copies[0]), right_order)
-    is_part = shape[0] < sum(len(block.target_tokens) for block in blocks)
-    return Alignment(
-        arranged(left, shape, left_order), arranged(right, shape, right_order), False, np.concatenate(numbers), is_part
-    )
-
-
-def _keys(batches: tuple[Batch, Batch], tokens: list[Array], width: int) -> list[Array]:
-    """For each token, the columns of the keys that both sides had by then. The token's own key fills up its row."""
-    position = batches[1].position[tokens[1]]
-    ends = []
-    for batch, own in zip(batches, tokens, strict=True):
-        ends.append(np.array([batch.position[run.tokens[-1]] for run in batch.runs])[batch.sequence[own]])
-    slots = [batch.slot[own][:, None] for batch, own in zip(batches, tokens, strict=True)]
-    back = np.arange(width) - position[:, None]
-    is_shared = (np.arange(width) <= np.minimum(*ends)[:, None]) & (np.minimum(*slots) + back >= 0)
-    return [slot + back * is_shared for slot in slots]
-
-
-def _stacked(layouts: list[Layout]) -> Layout:
-    first = layouts[0]
-    rest = shape_of(first.copies[0])[1:]
-
-    def rows(layout: Layout, copy: int) -> Plan:
-        plan = layout.copies[copy % len(layout.copies)]
-        return plan if shape_of(plan)[1:] == rest else Arrange(plan, (shape_of(plan)[0], *rest))
-
-    count = max(len(layout.copies) for layout in layouts)
-    copies = [Join(tuple(rows(layout, copy) for layout in layouts), 0) for copy in range(count)]
-    return structs.replace(
-        first,
-        copies=first.copies if len(layouts) == 1 else tuple(copies),
-        description=f"{first.description}; rows of paired tokens",
-        inferred_sum=any(layout.inferred_sum for layout in layouts),
-        padding=tuple(each for layout in layouts for each in layout.padding),
-    )

@@ -19,12 +19,15 @@ class Run:
     start: int | None = None
     """The first one's position in its sequence, if the capture says."""
     request: Hashable = None
+    is_counted: bool = False
+    """Whether a mask gives `start`, as the number of tokens before it. The model's positions may be wrong."""
 
 
 def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
     """Returns the batch's runs, and the width of the attention mask if there is one that can be trusted."""
     rows, columns = metadata.ids.shape
-    positions, mask, lengths = positions_of(metadata), _mask(metadata), _flat(metadata, "lengths")
+    stated, mask, lengths = stated_positions(metadata), _mask(metadata), _flat(metadata, "lengths")
+    positions = None if stated is None else stated[0]
     is_real = np.ones((rows, columns), bool) if mask is None else mask[:, mask.shape[1] - columns :]
     if mask is None and lengths is not None and len(lengths) == rows > 1 and lengths.max() <= columns:
         is_real = np.arange(columns) < lengths[:, None]
@@ -43,30 +46,40 @@ def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
             steps = np.diff(positions[row, tokens]) if positions is not None else np.zeros(0)
             # In a padded row a jump is a mistake in the positions. Among packed tokens it is another request.
             breaks = steps != 1 if rows == 1 and mask is None else steps < 0
+            if stated is not None and len(stated) > 1:  # An image's patches share positions, so only 0 begins anew.
+                breaks = ~stated[:, row, tokens[1:]].any(axis=0) & stated[:, row, tokens[:-1]].any(axis=0)
             groups += np.split(tokens + row * columns, np.flatnonzero(breaks) + 1)
     requests = metadata.arrays.get("requests")
     names = requests.reshape(-1).tolist() if requests is not None and requests.size == len(groups) else None
 
+    is_counted = mask is not None and len(groups) == rows
+
     def start(token: int) -> int | None:
         row, column = divmod(token, columns)
-        if mask is not None and len(groups) == rows:
+        if mask is not None and is_counted:
             return int(mask[row, : mask.shape[1] - columns + column].sum())
         return None if positions is None else int(positions[row, column])
 
-    runs = [Run(group, start(group[0]), names[at] if names else None) for at, group in enumerate(groups) if len(group)]
+    runs = [Run(it, start(it[0]), names[at] if names else None, is_counted) for at, it in enumerate(groups) if len(it)]
     return runs, None if mask is None else mask.shape[1]
 
 
-def positions_of(metadata: TokenMetadata) -> Array | None:
-    """The positions in the shape of the ids, or None if the capture has none that fit."""
+def stated_positions(metadata: TokenMetadata) -> Array | None:
+    """The positions that the model was given, as [rotary axes, rows, columns]. None if no captured ones fit."""
     positions, ids = metadata.arrays.get("positions"), metadata.ids
-    if positions is None or not is_exact(positions) or not ids.size:
+    if positions is None or not is_exact(positions) or not ids.size or not positions.size:
         return None
-    if positions.ndim > 1 and positions.size > ids.size:  # One set for each rotary axis. The first is time.
-        positions = positions[0]
-    if positions.size not in (ids.size, ids.shape[1]):
+    has_axes = positions.ndim > 2 or (positions.ndim > 1 and positions.size > ids.size)
+    positions = positions if has_axes else positions[None]
+    if positions[0].size not in (ids.size, ids.shape[1]):
         return None
-    return np.broadcast_to(positions.reshape(-1, ids.shape[1]), ids.shape).astype(np.int64)
+    by_axis = positions.reshape(len(positions), -1, ids.shape[1])
+    return np.broadcast_to(by_axis, (len(positions), *ids.shape)).astype(np.int64)
+
+
+def positions_of(metadata: TokenMetadata) -> Array | None:
+    """The positions along the first rotary axis, which is time."""
+    return None if (stated := stated_positions(metadata)) is None else stated[0]
 
 
 def _flat(metadata: TokenMetadata, key: str) -> Array | None:

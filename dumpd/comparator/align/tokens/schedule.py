@@ -2,13 +2,11 @@
 
 import itertools
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from dumpd.comparator.align.tokens.batches import Batch, batches_of, token_shardings
 from dumpd.comparator.align.tokens.by_step import RelativeError, counted_batches, pair_replicas, pair_steps
-from dumpd.comparator.align.tokens.coverage import paired_tokens
+from dumpd.comparator.align.tokens.coverage import Schedule, count_of
 from dumpd.comparator.align.tokens.metadata import (
     TokenMetadata,
     metadata_in,
@@ -18,28 +16,13 @@ from dumpd.comparator.align.tokens.metadata import (
 )
 from dumpd.comparator.align.tokens.pairing import Match, MatchRules, agreeing, pair_sequences
 from dumpd.comparator.align.tokens.rounds import Batches, Round, are_alike, rounds_of, whole_round
-from dumpd.comparator.align.tokens.sequences import Sequence, link, link_in_turn
+from dumpd.comparator.align.tokens.sequences import Linker, Sequence, link_in_turn
+from dumpd.comparator.align.tokens.surplus import surplus_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Place, Side
 
 _Sides = tuple[Side, Side]
 _Metadata = dict[Place, list[TokenMetadata]]
-
-
-@dataclass(frozen=True)
-class Schedule:
-    """The rounds of a comparison in their order, with the batches and the matches that they were made from."""
-
-    aligner: str
-    rounds: list[Round]
-    batches: tuple[Batches, Batches]
-    matches: list[Match] = field(default_factory=list)
-
-    @property
-    def unpaired(self) -> int:
-        return sum(
-            int((batch.is_real & ~seen).sum()) for batch, seen in paired_tokens(self.rounds, self.batches).items()
-        )
 
 
 @dataclass(frozen=True)
@@ -89,12 +72,13 @@ def likeliest_sequences(side: Side) -> tuple[Batches, list[Sequence]]:
 
 
 def _interpretations(side: Side, metadata: _Metadata) -> Iterator[_Interpretation]:
+    lost = {place for place, own in metadata.items() if not own and side.has_lost(place)}
     for sharding in token_shardings(list(metadata.values())):
         for continues in (None, True, False):
             batches = {place: batches_of(side, place, own, sharding) for place, own in metadata.items()}
-            every = [batch for each in batches.values() for batch in each]
-            yield _Interpretation(batches, link(every, continues))
-            if all(run.start is not None for batch in every[1:] for run in batch.runs):
+            linker = Linker(continues, lost)
+            yield _Interpretation(batches, linker.link(batch for each in batches.values() for batch in each))
+            if not linker.has_guessed:
                 break
 
 
@@ -103,31 +87,43 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
 
     Where a capture has several interpretations, it takes the one that pairs most tokens.
     """
-    setups = (rank.manifest.setup for side in sides for replica in side.replicas for rank in replica.ranks)
-    rules = MatchRules(all(setup.get("causal", True) for setup in setups), options.common_tokens)
+    manifests = [rank.manifest for side in sides for replica in side.replicas for rank in replica.ranks]
+    is_causal = all(each.setup.get("causal", True) for each in manifests)
+    is_repeatable = all(each.setup.get("training") is False for each in manifests)
+    rules = MatchRules(is_causal, options.common_tokens, is_repeatable)
     best: Schedule | None = None
-    for left, right in itertools.product(*map(_interpretations, sides, metadata)):
+    for left, right in _pairs_of_interpretations(sides, metadata):
         batches = left.batches, right.batches
         if _ran_the_same(sides, batches):
             return _per_step(sides, batches)
         # Of two equal requests, such as a warm-up and the real one, the one in the range of steps pairs first.
         wanted = sorted(right.sequences, key=lambda each: not options.covers(each.chunks[0].batch.place.step))
         matches = pair_sequences(left.sequences, wanted, rules)
-        found = Schedule("smart", [*rounds_of(matches, batches), *_without_tokens(sides, batches)], batches, matches)
-        if best is None or found.unpaired < best.unpaired:
+        rounds = [*rounds_of(matches, batches), *_without_tokens(sides, batches)]
+        surplus = list(surplus_of(matches, (left.sequences, right.sequences))) if is_causal else []
+        found = Schedule("smart", rounds, batches, matches, surplus)
+        if best is None or count_of(found.paired) > count_of(best.paired):
             best = found
-        if not best.unpaired:
+        if not count_of(best.unpaired):
             break
     assert best is not None
     return best
 
 
+def _pairs_of_interpretations(
+    sides: _Sides, metadata: list[_Metadata]
+) -> Iterator[tuple[_Interpretation, _Interpretation]]:
+    """Each is made anew, since pairing mends its sequences."""
+    for at in itertools.count():
+        for right in _interpretations(sides[1], metadata[1]):
+            if (left := next(itertools.islice(_interpretations(sides[0], metadata[0]), at, None), None)) is None:
+                return
+            yield left, right
+
+
 def _ran_the_same(sides: _Sides, batches: tuple[Batches, Batches]) -> bool:
     def is_same(left: list[Batch], right: list[Batch]) -> bool:
-        return are_alike(left, right) and all(
-            a.ids is not None and b.ids is not None and np.array_equal(a.ids[a.is_real], b.ids[b.is_real])
-            for a, b in zip(left, right, strict=True)
-        )
+        return are_alike(left, right) and all(map(Batch.has_the_inputs_of, left, right))
 
     pairs = pair_steps(*sides)
     return all(left and right and is_same(batches[0][left], batches[1][right]) for left, right in pairs)
@@ -141,16 +137,20 @@ def _without_tokens(sides: _Sides, batches: tuple[Batches, Batches]) -> Iterator
     """Steps that ran no tokens pair in order."""
     for replicas in pair_replicas(sides[0].replicas, sides[1].replicas):
         idle = (
-            [place for place, held in side.items() if place.replica is replica and not held]
-            for side, replica in zip(batches, replicas, strict=True)
+            [place for place, held in own.items() if place.replica is replica and not (held or side.has_lost(place))]
+            for side, own, replica in zip(sides, batches, replicas, strict=True)
         )
         yield from (whole_round(left, right, batches) for left, right in itertools.zip_longest(*idle))
+    # A lost step pairs with none. Its round is there to report the damage.
+    for at, side in enumerate(sides):
+        for place in (place for place, held in batches[at].items() if not held and side.has_lost(place)):
+            yield Round([], [place]) if at else Round([place], [])
 
 
 def _with_different_prompts(schedule: Schedule, sides: _Sides) -> Schedule:
     """Where the first steps are alike in all but their ids, the runs were asked different things: that is the cause."""
-    paired, batches = paired_tokens(schedule.rounds, schedule.batches), schedule.batches
-    if any(seen.any() for seen in paired.values()):
+    batches = schedule.batches
+    if count_of(schedule.paired):
         return schedule
     pairs = [(left, right) for left, right in pair_steps(*sides) if left and right]
     if pairs and are_alike(batches[0][pairs[0][0]], batches[1][pairs[0][1]]):
@@ -195,7 +195,7 @@ def _by_samples(sides: _Sides, options: Options) -> Schedule | None:
     if not all(len({each.content for each in own}) == 1 for side in metadata for own in side.values()):
         return None
     found = _by_ids(sides, metadata, options)
-    if not any(each.blocks for each in found.rounds) or (found.unpaired and not options.common_tokens):
+    if not any(each.blocks for each in found.rounds) or (count_of(found.unpaired) and not options.common_tokens):
         return None
     for batch in (batch for side in found.batches for each in side.values() for batch in each):
         batch.ids, batch.position, batch.sequence = None, batch.sequence, batch.position

@@ -1,16 +1,25 @@
-"""Links the runs of successive steps into sequences."""
+"""Links the runs of successive steps into sequences.
 
-import functools
+A token's place in its sequence follows from the order of the steps. The positions that the model was given only help
+to tell which sequence a run belongs to, since they may be the very thing that is wrong.
+"""
+
+import copy
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.runs import Run
+from dumpd.comparator.pairing.bundles import Place
 from dumpd.store.completeness import Replica
 from dumpd.store.format.dtypes import Array
+
+UNKNOWN = -1
+"""The id of a token that a lost step ran."""
+_MOST_DRAFTS = 32
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +30,10 @@ class SequenceChunk:
     tokens: Array
     start: int
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
 
 @dataclass(eq=False)
 class Sequence:
@@ -29,51 +42,126 @@ class Sequence:
     start: int
     """The position of its first captured token. It is past 0 after a cached prefix."""
     chunks: list[SequenceChunk] = field(default_factory=list)
+    is_rejected: bool = False
+    """Whether these are drafts that were cut off another sequence, which went on without them."""
+    _ids: Array | None = None
 
     @property
     def end(self) -> int:
-        return self.chunks[-1].start + len(self.chunks[-1].tokens) if self.chunks else self.start
+        return self.chunks[-1].end if self.chunks else self.start
 
     @property
     def replica(self) -> Replica:
         return self.chunks[0].batch.place.replica
 
-    @functools.cached_property
+    @property
     def ids(self) -> Array:
         """Empty where the capture has none."""
-        held = [each.batch.ids[each.tokens] for each in self.chunks if each.batch.ids is not None]
-        return np.concatenate(held) if held else np.zeros(0, np.int64)
+        if self._ids is None:
+            held = [(each, ids) for each in self.chunks if (ids := each.batch.ids) is not None]
+            self._ids = np.full(self.end - self.start if held else 0, UNKNOWN, np.int64)
+            for each, ids in held:
+                self._ids[each.start - self.start : each.end - self.start] = ids[each.tokens]
+        return self._ids
 
     def is_continuation(self, position: int) -> bool:
         """Whether that token came after the first pass, as sampled ones do."""
         return len(self.chunks) > 1 and position >= self.chunks[1].start
 
-    def add(self, batch: Batch, tokens: Array) -> None:
-        batch.position[tokens] = self.end + np.arange(len(tokens))
-        self.chunks.append(SequenceChunk(batch, tokens, self.end))
+    def between(self, start: int, end: int) -> Iterator[tuple[Batch, Array]]:
+        """Its tokens from one position up to another, batch by batch."""
+        for each in self.chunks:
+            if each.start < end and start < each.end:
+                yield each.batch, each.tokens[max(0, start - each.start) : end - each.start]
+
+    def add(self, batch: Batch, tokens: Array, start: int | None = None) -> None:
+        """`start` is given only after a lost step."""
+        chunk = SequenceChunk(batch, tokens, self.end if start is None else start)
+        batch.position[tokens] = chunk.start + np.arange(len(tokens))
+        self.chunks.append(chunk)
+        batch.request[tokens], self._ids = id(self), None
+
+    def extend(self, chunks: Iterable[SequenceChunk]) -> None:
+        for each in chunks:
+            self.add(each.batch, each.tokens)
+
+    def move_to(self, start: int) -> None:
+        chunks, self.chunks, shift, self.start = self.chunks, [], start - self.start, start
+        for each in chunks:
+            self.add(each.batch, each.tokens, each.start + shift)
+
+    def roll_back(self, position: int) -> "Sequence":
+        """Cuts off the last chunk's tokens from that position on, and returns them."""
+        last, drafts = self.chunks.pop(), Sequence(position, is_rejected=True)
+        self.add(last.batch, last.tokens[: position - last.start], last.start)
+        drafts.chunks.append(SequenceChunk(last.batch, last.tokens[position - last.start :], position))
+        return drafts
 
 
-def link(batches: Iterable[Batch], continues: bool | None) -> list[Sequence]:
-    """Links runs into sequences.
+class Linker:
+    """Links one capture's runs into sequences.
 
-    `continues` says whether a run without positions goes on from the step before, and None means to guess that for each
-    run.
+    Where the capture leaves open whether a run goes on from the step before, `continues` says so. None means to guess.
     """
-    sequences: list[Sequence] = []
-    groups: dict[Hashable, _RankGroup] = defaultdict(_RankGroup)
-    for batch in batches:
-        group = groups[batch.place.replica, min(batch.ranks)]
-        found = [group.find(batch, row, run, continues) for row, run in enumerate(batch.runs)]
-        group.previous = []
-        for run, sequence in zip(batch.runs, found, strict=True):
-            if sequence is None or sequence.chunks[-1].batch is batch:
-                sequences.append(sequence := Sequence(run.start or 0))
-            sequence.add(batch, run.tokens)
-            group.previous.append(sequence)
-            group.by_request[run.request] = sequence
-        for sequence in reversed(group.previous):
-            group.waiting[sequence.end].append(sequence)
-    return sequences
+
+    def __init__(self, continues: bool | None, lost: Container[Place] = ()) -> None:
+        self._continues, self._lost = continues, lost
+        self.has_guessed = False
+        self._sequences: list[Sequence] = []
+
+    def link(self, batches: Iterable[Batch]) -> list[Sequence]:
+        groups: dict[Hashable, _RankGroup] = defaultdict(_RankGroup)
+        for batch in batches:
+            group = groups[batch.place.replica, min(batch.ranks)]
+            found = group.ending_at_the_start_of(batch)
+            taken = set(found)
+            for row, run in enumerate(batch.runs):
+                known = None if found[row] or run.start == 0 else group.known(batch, row)
+                if known and known not in taken and self._goes_on(known, batch, run):
+                    taken.add(known)
+                    found[row] = known
+                elif sequence := found[row]:
+                    sequence.add(batch, run.tokens)
+            if found == group.previous and group.batch and group.batch.encoder and not batch.is_encoding:
+                batch.encoder = copy.copy(group.batch.encoder)
+                batch.encoder.place = batch.place
+            group.note(batch, [each or self._begin(batch, run) for each, run in zip(found, batch.runs, strict=True)])
+        return self._sequences
+
+    def _begin(self, batch: Batch, run: Run) -> Sequence:
+        self._sequences.append(sequence := Sequence(run.start or 0))
+        sequence.add(batch, run.tokens)
+        return sequence
+
+    def _goes_on(self, known: Sequence, batch: Batch, run: Run) -> bool:
+        """Adds the run to the sequence that its row or its request had before, if it belongs there."""
+        last, place, start = known.chunks[-1], batch.place, None
+        lost = sum(Place(place.replica, step) in self._lost for step in range(last.batch.place.step + 1, place.step))
+        is_one_token, has_skipped = len(run.tokens) == 1, place.step > last.batch.place.step + 1
+        if run.start is None:
+            if not self._guess((run.request is not None or batch.has_cache or is_one_token) and not batch.is_encoding):
+                return False
+            start = known.end + lost * len(run.tokens)
+        elif run.start > known.end and has_skipped and (lost or run.is_counted):
+            if not self._guess(run.start - known.end <= (place.step - last.batch.place.step) * _MOST_DRAFTS):
+                return False
+            start = run.start
+        elif last.start < run.start < known.end <= run.start + _MOST_DRAFTS and self._rolls_back(known, run):
+            self._sequences.append(known.roll_back(run.start))
+        elif run.is_counted or not self._guess(abs(known.end - run.start) == 1 or (is_one_token and not has_skipped)):
+            return False
+        known.add(batch, run.tokens, start)
+        return True
+
+    def _rolls_back(self, known: Sequence, run: Run) -> bool:
+        """After a prompt, going back may also be a wrong position, or the next request's cached prefix."""
+        if len(known.chunks) > 1:
+            return self._guess(len(known.chunks[-1].tokens) <= _MOST_DRAFTS)
+        return self._guess(len(run.tokens) <= _MOST_DRAFTS and (run.is_counted or len(run.tokens) > 1))
+
+    def _guess(self, guess: bool) -> bool:
+        self.has_guessed = True
+        return guess if self._continues is None else self._continues
 
 
 def link_in_turn(batches: Iterable[Batch], *, by_row: bool) -> list[Sequence]:
@@ -91,21 +179,31 @@ class _RankGroup:
     """The sequences that one group of ranks has seen."""
 
     def __init__(self) -> None:
+        self.batch: Batch | None = None
         self.previous: list[Sequence] = []
-        self.by_request: dict[Hashable, Sequence] = {}
-        self.waiting: dict[int, list[Sequence]] = defaultdict(list)
+        """Those of `batch`, row by row."""
+        self._by_request: dict[Hashable, Sequence] = {}
+        self._by_end: dict[int, list[Sequence]] = defaultdict(list)
 
-    def find(self, batch: Batch, row: int, run: Run, continues: bool | None) -> Sequence | None:
-        if run.start == 0:
-            return None
-        same_row = self.previous[row] if len(self.previous) == len(batch.runs) else None
-        known = same_row if run.request is None else self.by_request.get(run.request)
-        if run.start is None:
-            guess = run.request is not None or batch.has_cache or len(run.tokens) == 1
-            return known if (guess if continues is None else continues) else None
-        if run.request is None and not (known and known.end == run.start):
-            while waiting := self.waiting.get(run.start):
-                if (sequence := waiting.pop()).end == run.start:
-                    return sequence
-        # Positions that are off by one are a finding, and no reason to lose track of the sequence.
-        return known if known and abs(known.end - run.start) <= 1 else None
+    def known(self, batch: Batch, row: int) -> Sequence | None:
+        """The sequence that had this run's request id, or else its row."""
+        if (request := batch.runs[row].request) is not None:
+            return self._by_request.get(request)
+        return self.previous[row] if len(self.previous) == len(batch.runs) else None
+
+    def ending_at_the_start_of(self, batch: Batch) -> list[Sequence | None]:
+        known = (self.known(batch, row) for row in range(len(batch.runs)))
+        found = [each if each and each.end == run.start else None for each, run in zip(known, batch.runs, strict=True)]
+        found = [each if each not in found[:row] else None for row, each in enumerate(found)]
+        for row, run in enumerate(batch.runs):
+            waiting = self._by_end.get(run.start or 0, []) if run.request is None else []
+            while waiting and found[row] is None:
+                sequence = waiting.pop()
+                found[row] = sequence if sequence.end == run.start and sequence not in found else None
+        return found
+
+    def note(self, batch: Batch, sequences: list[Sequence]) -> None:
+        self.batch, self.previous = batch, sequences
+        for run, sequence in zip(reversed(batch.runs), reversed(sequences), strict=True):
+            self._by_request[run.request] = sequence
+            self._by_end[sequence.end].append(sequence)

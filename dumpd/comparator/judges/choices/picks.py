@@ -10,6 +10,7 @@ from dumpd.comparator.judges.choices.rows import Rows, has_tokens, row_count, ro
 from dumpd.comparator.judges.choices.scores import Scores
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.roles import is_an_address, role_by_name
@@ -94,6 +95,8 @@ class Choices:
         if tensor is None or not tensor.figures.exact or self._flow.first_of(value) is not value:
             return False
         if entry.role or role_by_name(entry.alias or entry.name) or is_an_address(entry) or entry.is_per_weight:
+            return False
+        if is_positions(value, self._flow) or (entry.kind == "input" and tensor.alignment.mode == "keys"):
             return False
         is_result = any(each.entry.is_of_root("output") for each in self._flow.places_of(value))
         if is_result and any(True for _ in self.scores.near(value)):

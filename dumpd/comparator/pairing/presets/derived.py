@@ -59,6 +59,11 @@ def total(first: Stored, second: Stored) -> Stored:
     return _derived([first, second], "+", _total, list(first.entry.shape))
 
 
+def concatenated(items: list[Stored]) -> Stored:
+    shape = [sum(item.entry.shape[0] for item in items), *items[0].entry.shape[1:]]
+    return _derived(items, "cat", _concatenated, shape)
+
+
 def _derived(sources: list[Stored], how: str, compute: Callable[..., Array], shape: list[int]) -> Stored:
     first = sources[0]
     if first.entry.key is None:
@@ -71,6 +76,10 @@ def _derived(sources: list[Stored], how: str, compute: Callable[..., Array], sha
 
 def _part(axis: int, start: int, stop: int, values: Array) -> Array:
     return values[(slice(None),) * axis + (slice(start, stop),)]
+
+
+def _concatenated(*parts: Array) -> Array:
+    return np.concatenate(parts)
 
 
 def _total(first: Array, second: Array) -> Array:
