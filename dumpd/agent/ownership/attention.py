@@ -18,6 +18,8 @@ _MASKS = ("attn_mask", "attn_bias", "bias", "mask", "cum_seq_q", "cu_seqlens_q")
 
 @dataclass(frozen=True)
 class Product:
+    """The rule for an operator that multiplies two matrices, such as `mm` or `baddbmm`."""
+
     left: int
     """The place of the first factor among the arguments. Any before it is added."""
 

@@ -14,6 +14,8 @@ from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 @dataclass
 class OperatorCall:
+    """Gives a rule the operator's arguments and results, and the marks that its tensors had before it ran."""
+
     func: Any
     args: Any
     kwargs: dict[str, Any]

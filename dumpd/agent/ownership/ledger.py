@@ -71,6 +71,8 @@ class _Region:
 
 
 class Ledger:
+    """Records, for one step, whose rows each stretch of a storage holds."""
+
     def __init__(self) -> None:
         self._storages: dict[int, tuple[object, list[_Region]]] = {}
 

@@ -7,17 +7,23 @@ from torch import Tensor
 from dumpd.agent.ownership.rows import Rows
 from dumpd.agent.ownership.tables import Tables, caches_among
 from dumpd.agent.runtime.packing import EngineStep
-from dumpd.agent.runtime.torch_private_dispatch import pin_address, storage_address
+from dumpd.agent.runtime.torch_private_dispatch import has_plain_storage, pin_address, storage_address
 from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.store.format.records import Entry
 
+IN_A_CACHE = "it lies in a cache, which may hold other requests. Leave it out with the filter"
+
 
 class OwnStep(Rows):
+    """Keeps every tensor whole, unless it lies in a cache that the model holds or the root is given."""
+
     def __init__(self, step: EngineStep, tables: Tables) -> None:
         super().__init__(step)
         self._tables = tables
         self._held = {storage_address(tensor): (name, pin_address(tensor)) for name, tensor in tables.possible_caches()}
-        self._given: dict[int, object] = {}
+        self._given: dict[int, object] | None = None
+        self._early: list[tuple[Entry, int, object]] = []
+        """What came before the root's arguments were known, each with its storage's address and pin."""
 
     def read_packing(self, arguments: dict[str, Any]) -> None:
         self._given = {storage_address(tensor): pin_address(tensor) for tensor in caches_among(arguments)}
@@ -25,6 +31,16 @@ class OwnStep(Rows):
     def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
         """Raises for a cache, and for any view of one."""
         held = self._held.get(address := storage_address(tensor))
-        if address in self._given or (held is not None and self._tables.is_cache(held[0], tensor)):
-            raise UncapturableError("it lies in a cache, which may hold other requests. Leave it out with the filter")
+        if address in (self._given or ()) or (held is not None and self._tables.is_cache(held[0], tensor)):
+            raise UncapturableError(IN_A_CACHE)
+        if self._given is None and has_plain_storage(tensor):
+            self._early.append((entry, address, pin_address(tensor)))
         return tensor
+
+    @property
+    def knows_arguments(self) -> bool:
+        return self._given is not None
+
+    def early_entries_in_caches(self) -> list[Entry]:
+        """Gives the entries that `cut` let through, and whose tensors the root was later given as a cache."""
+        return [entry for entry, address, _ in self._early if address in (self._given or ())]

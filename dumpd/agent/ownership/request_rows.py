@@ -28,11 +28,15 @@ _RESULTS = ("output", "output.0", "output.logits", "output.last_hidden_state")
 
 
 class NotShownError(UncapturableError):
+    """Drops a value that is not shown to be the wanted request's."""
+
     def __init__(self) -> None:
         super().__init__("the request's rows could not be told from other requests'. Leave it out with the filter")
 
 
 class RequestRows(Rows):
+    """Follows the rows of a shared step through its operators, and keeps only the wanted request's."""
+
     def __init__(
         self, step: EngineStep, wanted: str, vocabulary: Set[object], tables: Tables, *, may_run_compiled: bool
     ) -> None:
@@ -127,7 +131,7 @@ class RequestRows(Rows):
         return own
 
     def _is_wanted(self, request: str) -> bool:
-        return self._wanted in self._step.names_of(request)
+        return self._wanted in self.described.names_of(request)
 
     def _shown_rows(self, entry: Entry, tensor: Tensor, marks: Marks) -> Tensor | None:
         foreign, count = marks.foreign, self._counts[0]

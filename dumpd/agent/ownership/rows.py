@@ -16,8 +16,10 @@ _INSIDE_EXPERTS = re.compile(r"(^|\.)experts\.")
 
 
 class Rows:
+    """Cuts the padding off one step's tensors. Its subclasses also keep out what other requests put there."""
+
     def __init__(self, step: EngineStep) -> None:
-        self._step = step
+        self.described = step
         self._packing: Packing | None = None
         self._kept: list[int] = []
         self._tokens: list[range] = []
@@ -26,13 +28,13 @@ class Rows:
         """Of tokens and of rows of logits, with the padding."""
 
     def is_bookkeeping(self, parameter: object) -> bool:
-        return parameter in self._step.bookkeeping
+        return parameter in self.described.bookkeeping
 
     def read_packing(self, arguments: dict[str, Any]) -> None:
         """As the root starts, with its arguments by name."""
-        if self._step.packing is None:
+        if self.described.packing is None:
             raise ValueError("it names several requests, and gives no packing")
-        packing = self._step.packing()
+        packing = self.described.packing()
         ends = list(itertools.accumulate(map(int, packing.lengths)))
         if len(ends) != len(packing.requests) or max(ends, default=0) > packing.token_ids.shape[-1]:
             raise ValueError("the requests' lengths do not fit the tokens")
@@ -44,8 +46,8 @@ class Rows:
         self._logits = _joined(range(row, row + 1) for row, owner in enumerate(owners) if owner in kept)
         self._packing, self._counts = packing, (packing.token_ids.shape[-1], len(owners))
 
-    def guides(self) -> Iterator[tuple[str, Role, Any]]:
-        """What tells the kept tokens apart, under the names that the comparator knows."""
+    def token_metadata(self) -> Iterator[tuple[str, Role, Any]]:
+        """Gives what tells the kept tokens apart, under the names that the comparator knows."""
         if (packing := self._packing) is not None:
             yield "input_ids", "token_ids", packing.token_ids
             if packing.positions is not None:

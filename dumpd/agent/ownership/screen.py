@@ -13,6 +13,8 @@ _SHORTEST_ID = 4
 
 
 class Screen:
+    """Lets a name, tag or plain value through only if it cannot have come from another request."""
+
     def __init__(self, vocabulary: Set[object], wanted: str, others: Set[str]) -> None:
         self.vocabulary = {*vocabulary, wanted}
         self._other_requests = [name for name in others if len(name) >= _SHORTEST_ID and name not in wanted]

@@ -23,19 +23,23 @@ def _wrapped_by(module: nn.Module) -> list[nn.Module]:
     if (wrapped := torch_private.wrapped_module(module)) is not None:
         return [wrapped]
     weighted = {name: child for name, child in torch_private.children(module) if _has_weights(child, recurse=True)}
-    if len(generating := [child for child in weighted.values() if _generates(child)]) == 1:
+    if generating := [child for child in weighted.values() if _generates(child)]:
         return generating
     # A sequence's child, or one without children, is a layer and no model.
     models = {name: child for name, child in weighted.items() if torch_private.children(child)}
     if isinstance(module, nn.Sequential) or not models:
         return []
-    # A wrapper that generates may have weights of its own, such as a soft prompt.
+    # A wrapper may have weights of its own, such as a soft prompt or a temperature.
     if len(weighted) == 1:
-        return [*models.values()] if _generates(module) or not _has_weights(module, recurse=False) else []
+        return [*models.values()]
     if in_the_loop := _used_in_the_loop_of_generate(module, set(models)):
         return [models[name] for name in in_the_loop]
     readers = [child for child in weighted.values() if any(isinstance(each, nn.Embedding) for each in child.modules())]
-    if len(readers) != 1 or readers[0] not in models.values():
+    if len(readers) > 1:  # An encoder reads tokens too, but it has no head, and runs ahead of a `forward`.
+        is_always_bypassed = not (_has_forward(module) or isinstance(module, nn.ModuleList))
+        speakers = [child for child in readers if _has_a_head(child)]
+        return speakers or [child for child in readers if is_always_bypassed and child in models.values()]
+    if not readers or readers[0] not in models.values():
         return []
     is_plain = all(_predicts_tokens(child, readers[0]) for child in weighted.values() if child is not readers[0])
     return [] if is_plain else readers
@@ -45,6 +49,12 @@ def _predicts_tokens(head: nn.Module, body: nn.Module) -> bool:
     """A body with only such a head is one language model, and not a model inside a wrapper."""
     tables = {held.shape for each in body.modules() if "Embedding" in type(each).__name__ for held in tensors_of(each)}
     return any(held.shape in tables for each in head.modules() for held in tensors_of(each))
+
+
+def _has_a_head(model: nn.Module) -> bool:
+    """Whether it turns its states back into tokens. Its largest table is taken for the vocabulary's."""
+    shapes = [(isinstance(each, nn.Embedding), held.shape) for each in model.modules() for held in tensors_of(each)]
+    return (False, max((shape for is_table, shape in shapes if is_table), default=None)) in shapes
 
 
 def _used_in_the_loop_of_generate(module: nn.Module, names: set[str]) -> list[str]:

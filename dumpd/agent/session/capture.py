@@ -2,6 +2,7 @@
 
 import math
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeVar
 
@@ -17,10 +18,12 @@ from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.agent.runtime.tags import current_request
+from dumpd.agent.session.early_values import EarlyValues
 from dumpd.agent.session.late_activity import LateActivity
 from dumpd.agent.session.passes import FirstPass
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
+from dumpd.agent.staging.batch import StagedBatch
 from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.buffer import StagingOptions
 from dumpd.agent.staging.fingerprints.taking import Fingerprinter
@@ -61,6 +64,10 @@ class RankCapture:
         self.open_steps: list[Step] = []
         self.last_step: Step | None = None
         """The step that began last, unless it did not hold the wanted request."""
+        self.steps_by_thread: weakref.WeakKeyDictionary[object, Step] = weakref.WeakKeyDictionary()
+        """The steps that may go on, since the thread that ran each is alive and has begun no other pass."""
+        self.request_step: Step | None = None
+        """The wanted request's latest step, if it had that to itself. All that its block runs goes there."""
         self.has_captured = False
         self.seen_before_root: set[object] = set()
         """The modules and dumps that have been seen to come before the root in their step."""
@@ -68,6 +75,7 @@ class RankCapture:
         self.disabled_as: Literal["replaced", "failed"] | None = None
         self._vocabulary, self._tables = plan.vocabulary, tables
         self._fingerprinter = fingerprinter
+        self._is_offline = plan.is_offline
         self._staging = StagingOptions(
             budget,
             keeps_values=plan.settings.mode != "stats",
@@ -75,6 +83,7 @@ class RankCapture:
             make_room=self._flush_all if plan.is_offline else None,
         )
         self._step_ahead: Step | None = None
+        self._early_values: EarlyValues | None = None
         self._is_finished = False
         self._journaled_late_problem: str | None = None
         self._sources = {type(source): source for source in make_sources(plan, self)}
@@ -132,9 +141,13 @@ class RankCapture:
 
     def step_ahead(self, counter: int) -> Step | None:
         """Opens a step that has not begun, for what runs before the root does."""
-        is_captured = self.request is None and self.window.covers(counter) and not self._skips(counter)
-        if self._step_ahead is None and is_captured:
-            self._step_ahead = self._open_step(counter)
+        if self._step_ahead is None and self.window.covers(counter) and not self._skips(counter):
+            if self.request is None:
+                self._step_ahead = self._open_step(counter)
+            else:
+                self._early_values = EarlyValues(OwnStep(EngineStep(), self._tables), self.writer.submit)
+                self._step_ahead = self._open_step(counter, self._early_values.submit)
+                self._step_ahead.rows = self._early_values.rows
         return self._step_ahead
 
     def begin_step(self, counter: int, described: EngineStep, *, runs_eagerly: bool) -> Step | None:
@@ -144,9 +157,12 @@ class RankCapture:
             if earlier.first_pass and earlier.ended:
                 earlier.first_pass.end()
         is_wanted = self.request is None or described.holds(self.request)
+        if is_wanted:
+            self.request_step = None
         if not ((is_wanted or not self.window.is_selective) and self.window.admit(counter)) or self._skips(counter):
             return None
-        step, self._step_ahead = self._step_ahead or self._open_step(counter), None
+        is_shared = described.packing is not None or len(described.requests) > 1
+        step = (self._take_step_ahead(counter, is_shared=is_shared) if is_wanted else None) or self._open_step(counter)
         self.seen_before_root.update(series[0] if isinstance(series, tuple) else series for series in list(step.calls))
         self.last_step = step if is_wanted else None
         self.open_steps.append(step)
@@ -156,13 +172,14 @@ class RankCapture:
         self.has_captured = True
         if self.request is None:
             step.rows = Rows(described) if described.packing is not None else None
-        elif described.packing is not None or len(described.requests) > 1:
+        elif is_shared:
             may_run_compiled = not runs_eagerly and torch_private.has_compiled_anything()
             step.rows = RequestRows(
                 described, self.request, self._vocabulary, self._tables, may_run_compiled=may_run_compiled
             )
         else:
-            step.rows = OwnStep(described, self._tables)
+            step.rows, self.request_step = step.rows or OwnStep(described, self._tables), step
+            step.rows.described = described
         if self.settings.eager and not runs_eagerly:
             step.note_problem(_TOO_LATE)
         return step
@@ -188,14 +205,19 @@ class RankCapture:
         steps = list(self.open_steps)
         return next((step for step in steps if step.first_pass and step.first_pass.is_being_repeated()), None)
 
-    def new_step(self, counter: int) -> Step:
+    def new_step(self, counter: int, submit: Callable[[StagedBatch], None] | None = None) -> Step:
         """Makes a step that no source is told of."""
-        return Step(counter, self._staging, self.writer.submit)
+        return Step(counter, self._staging, submit or self.writer.submit)
+
+    def may_go_on(self, counter: int) -> bool:
+        """Whether a step of this finished capture may yet turn out not to be over. `counter` is the next step's."""
+        is_latest = self.last_step is not None and self.window.end == counter
+        return is_latest or bool(self.steps_by_thread) or self.request_step is not None
 
     def finish(self, counter: int, *, may_linger: bool = False) -> None:
-        """With `may_linger`, no later step has begun, so the last one may yet turn out not to be over."""
+        """With `may_linger`, it goes on to watch for what its steps do late."""
         reason = self.window.stop_reason
-        if not (may_linger and self.last_step is not None and reason == "steps" and not self.settings.trigger):
+        if not (may_linger and not self._is_offline and reason == "steps" and not self.settings.trigger):
             self.late_activity.stop()
         self._journaled_late_problem, self._is_finished = self.late_activity.problem, True
         end = End(self.window.steps, reason, at_rest=self.stopped_at_rest)
@@ -204,9 +226,11 @@ class RankCapture:
         for source in self._sources.values():
             source.finish(end, counter)
         self.let_go_of_model()
-        for step in filter(None, (*self.open_steps, self._step_ahead)):
+        for step in filter(None, (*self.open_steps, self._take_step_ahead(counter, is_shared=True))):
             step.note_problem(CUT_OFF)
             step.flush()
+        if self._early_values is not None:
+            self._early_values.release()
         self.writer.finish(end)
 
     def let_go_of_model(self) -> None:
@@ -231,10 +255,18 @@ class RankCapture:
     def _skips(self, counter: int) -> bool:
         return self.selector.skips(self.window.index(counter))
 
-    def _open_step(self, counter: int) -> Step:
+    def _take_step_ahead(self, counter: int, *, is_shared: bool) -> Step | None:
+        step, self._step_ahead = self._step_ahead, None
+        if step is not None and self._early_values is not None:
+            step.flush()
+            step.counter = counter
+            self._early_values.place(counter, is_shared=is_shared)
+        return step
+
+    def _open_step(self, counter: int, submit: Callable[[StagedBatch], None] | None = None) -> Step:
         if self._fingerprinter is not None:
             self._fingerprinter.begin()
-        step = self.new_step(counter)
+        step = self.new_step(counter, submit)
         # A reentrant checkpoint around the root turns autograd off for its first pass.
         is_training = self.root and self.root.module.training and not torch.is_inference_mode_enabled()
         if torch.is_grad_enabled() or is_training:

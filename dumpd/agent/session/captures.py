@@ -49,7 +49,7 @@ class ActiveCaptures:
         self.latest: CapturedStep | None = None
         """The step that began last, if it is captured."""
         self.lingering: RankCapture | None = None
-        """A capture that has ended on an idle server, and whose last step may yet show that it was not over."""
+        """A capture that has ended, and one of whose steps may yet show that it was not over."""
         self._steps = steps
         self._eager = eager
         self._lingers_from = 0.0
@@ -116,7 +116,7 @@ class ActiveCaptures:
             steps.follow(self._steps.safe_step)
         with self.lock:
             self._close_idle_steps()
-            self._retire(is_idle=self._steps.auto_step and not self._steps.running_passes)
+            self._retire()
             self.switch_eager_between_steps()
 
     def close(self, reason: StopReason) -> None:
@@ -153,13 +153,16 @@ class ActiveCaptures:
         """Is called before the step is counted. It sets `latest` if a capture takes the step."""
         self.latest = None
         if self.lingering is not None:
-            self._stop_lingering()
+            self._review_lingering(self.lingering, described)
         if self.active or self._eager.captures or self._eager.is_on:
             count, request = self._steps.count, current_request()
             described = described or (_PLAIN_STEP if request is None else EngineStep((request,)))
             is_in_use = any(step.holds for capture in self.active for step in capture.open_steps)
             self._eager.begin_step(count, described, is_in_use=is_in_use)
+            self._retire(as_a_step_begins=True)
             self.update_hooks()
+            if self.lingering is not None:  # It may have ended just now.
+                self._review_lingering(self.lingering, described)
             for capture in self.active:
                 if (step := capture.begin_step(count, described, runs_eagerly=self._eager.is_on)) is not None:
                     self.latest = CapturedStep(capture, step)
@@ -177,7 +180,17 @@ class ActiveCaptures:
                 return None
             capture = self.active[-1]
             has_begun = self.latest is not None and self.latest.capture is capture
-            step = None if has_begun else capture.step_ahead(self._steps.count)
+            step = None if has_begun or capture.request is not None else capture.step_ahead(self._steps.count)
+            return None if step is None else CapturedStep(capture, step)
+
+    @contained
+    def step_of_request(self) -> CapturedStep | None:
+        """Finds the step for what runs in the wanted request's block, whichever threads run the passes."""
+        with self.lock:
+            capture = self.active[-1] if self.active else None
+            if capture is None or capture.request is None or capture.request != current_request():
+                return None
+            step = capture.request_step if capture.has_captured else capture.step_ahead(self._steps.count)
             return None if step is None else CapturedStep(capture, step)
 
     def recomputed(self) -> CapturedStep | None:
@@ -244,14 +257,15 @@ class ActiveCaptures:
             for step in list(capture.open_steps):
                 # Only `dumpd.step` ends a manual step, unless the capture has been stopped.
                 may_end = auto_step or step.ended or window.stop_reason != "steps"
-                is_last = window.stop_reason == "steps" and window.is_over(step.counter + 1)
-                timeout = self._last_step_timeout if is_last else QUIET_SECONDS
+                # A step that another thread's has overtaken may be the last to end.
+                may_be_last = window.is_over(step.counter + 1) or step.counter + 1 < self._steps.count
+                timeout = self._last_step_timeout if may_be_last and window.stop_reason == "steps" else QUIET_SECONDS
                 if may_end and not step.holds and now - step.last_active >= timeout and not capture.is_waiting(step):
                     if not (auto_step or step.ended):
                         step.note_problem(CUT_OFF)
                     capture.close_step(step)
 
-    def _retire(self, *, is_idle: bool = False) -> None:
+    def _retire(self, *, as_a_step_begins: bool = False) -> None:
         """Finishes the captures whose last step has closed."""
         count = self._steps.count
         for capture in list(self.active):
@@ -261,11 +275,21 @@ class ActiveCaptures:
                 capture.close_step(step)  # It may have waited for a backward pass that will not come.
             if capture.window.is_over(count) and not capture.open_steps:
                 self.active.remove(capture)
-                capture.finish(count, may_linger=is_idle and capture.window.end == count and not self.active)
+                may_go_on = self._steps.auto_step and capture.may_go_on(count + as_a_step_begins)
+                capture.finish(count, may_linger=may_go_on and not self.active)
                 if capture.late_activity.is_watching:
                     self.lingering, self._lingers_from = capture, time.monotonic()
                 if self.latest is not None and self.latest.capture is capture:
                     self.latest = None
+
+    def _review_lingering(self, capture: RankCapture, described: EngineStep | None) -> None:
+        """As a step begins. It proves an earlier one over only if the same thread runs it, or the same request."""
+        if (request := capture.request) and (described.holds(request) if described else request == current_request()):
+            capture.request_step = None
+        if not capture.may_go_on(self._steps.count + 1):
+            self._stop_lingering()
+        elif not capture.steps_by_thread or time.monotonic() - self._lingers_from > _MAX_LAST_STEP_TIMEOUT:
+            capture.late_activity.remove_hooks()  # A pool's thread may rest for ever, and hooks cost every step.
 
     def _stop_lingering(self) -> None:
         if (capture := self.lingering) is not None:

@@ -1,6 +1,6 @@
 """Counts what a step does after dumpd has taken it for over.
 
-Only the next forward pass proves that a step has ended, and on an idle server a capture cannot wait for that.
+Only its thread's next forward pass proves that a step has ended, and a capture cannot wait for that.
 """
 
 import functools
@@ -17,7 +17,7 @@ from dumpd.agent.runtime.sites import Site
 
 
 class LateActivity:
-    """Watches for what a capture's last step may still do, and reports the first such loss."""
+    """Watches for what a finished capture's steps may still do, and reports the first such loss."""
 
     def __init__(self, on_first: Callable[[], None]) -> None:
         self.problem: str | None = None
@@ -39,11 +39,11 @@ class LateActivity:
         if weights and optimizers.handles:
             optimizers.listen(self._on_optimizer)
 
-    def expect_calls(self, sites: Iterable[Site], is_ours: Callable[[], bool]) -> None:
-        """Hooks the modules that the last step has not called. It holds the hooks weakly, since they hold modules."""
+    def expect_calls(self, sites: Iterable[Site], is_late: Callable[[str], bool]) -> None:
+        """Hooks the modules that a step has yet to call. It holds the hooks weakly, since they hold modules."""
 
         def note_call(path: str, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if is_ours():
+            if is_late(path):
                 self.note(f"a call of {path[:200]}")
             return call(*args, **kwargs)
 
@@ -52,6 +52,9 @@ class LateActivity:
 
     def stop(self) -> None:
         self.is_watching = False
+        self.remove_hooks()
+
+    def remove_hooks(self) -> None:
         optimizers.stop_listening(self._on_optimizer)
         while self._hooks:
             if (hook := self._hooks.pop()()) is not None:

@@ -97,7 +97,7 @@ class Step:
 
     def add_token_metadata(self) -> None:
         """Stores what the engine knows of the step's tokens, unless the root's arguments have said it."""
-        for name, role, value in self.rows.guides() if self.rows else ():
+        for name, role, value in self.rows.token_metadata() if self.rows else ():
             if role not in self.roles:
                 entry = Entry(name, "manual", next(self.order), role=role, selected=False)
                 (self._buffer.add_value if isinstance(value, list) else self.add)(entry, value, True)

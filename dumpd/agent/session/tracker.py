@@ -19,13 +19,15 @@ from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.interception import Interception
 from dumpd.agent.runtime.packing import EngineStep
+from dumpd.agent.runtime.tags import current_request
 from dumpd.agent.session.capture import CapturedStep, RankCapture
 from dumpd.agent.session.captures import ActiveCaptures
 from dumpd.agent.session.containment import contained
 from dumpd.agent.session.eager import EagerSwitch
 from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
-from dumpd.agent.session.step_paths import StepPaths
+from dumpd.agent.session.step_paths import StepPaths, kind_of
 from dumpd.store.format.records import StopReason
 from dumpd.store.rank_writer import RankWriter
 
@@ -33,7 +35,7 @@ trackers: list["Tracker"] = []
 """Every open tracker of this process. `dump`, `step` and the adapters reach them here."""
 
 
-@dataclass(slots=True)
+@dataclass(eq=False)
 class ThreadState:
     """Where one thread stands with one model."""
 
@@ -41,6 +43,8 @@ class ThreadState:
     is_warming_up: bool = False
     captured: CapturedStep | None = None
     """The step of its latest forward pass, if that was captured."""
+    counter: int = -1
+    """The number of that step, whether or not it was captured."""
     left_pass_at: float = -math.inf
 
 
@@ -86,6 +90,8 @@ class Tracker:
         self._auto_step = auto_step
         # With `record` or with manual steps, any activity begins a step. Otherwise only the root does.
         self._begins_on_activity = offline or not auto_step
+        self._ended_before = 0
+        """`dumpd.step` has ended every step before this one."""
         self._threads = _PerThread()
         self._interceptions: list[weakref.ref[Interception]] = []
         trackers.append(self)
@@ -136,6 +142,18 @@ class Tracker:
         is_its_pass = self._auto_step and self.thread.is_in_pass
         return captured if captured.capture.may_keep(captured.step, is_its_pass=is_its_pass) else None
 
+    def late_step(self, capture: RankCapture) -> Step | None:
+        """Gives the step of a finished capture that this thread's activity would have belonged to."""
+        thread = self._threads.state
+        if thread.is_in_pass or thread.is_warming_up:
+            return None
+        if capture.request_step is not None and capture.request == current_request():
+            return capture.request_step
+        step = capture.steps_by_thread.get(thread)
+        if step is None and capture.window.end == self.steps.count and not self._keeps_to_its_step(thread, capture):
+            step = capture.last_step
+        return step if step is not None and capture.may_keep(step, is_its_pass=False) else None
+
     def runs_as_root(self, module: nn.Module) -> bool:
         """Whether a call of this module now would go past the root's `forward`, and take its place."""
         thread = self._threads.state
@@ -160,14 +178,17 @@ class Tracker:
             return False
         self._note_path()
         with captures.lock:
+            if thread.captured is not None:
+                thread.captured.capture.steps_by_thread.pop(thread, None)
             if self.steps.next_pass_begins_a_step:
                 if thread.captured is not None:
                     captures.close_step(thread.captured)
                 self._begin_step(described)
             self.steps.begin_pass()
-            thread.is_in_pass, thread.captured = True, captures.latest
+            thread.is_in_pass, thread.captured, thread.counter = True, captures.latest, self.steps.count - 1
             if thread.captured is not None:
                 captures.hold(step := thread.captured.step)
+                thread.captured.capture.steps_by_thread[thread] = step
                 if isinstance(step.rows, RequestRows):
                     step.rows.begin_pass()
         return True
@@ -197,7 +218,7 @@ class Tracker:
             if captures.latest is not None:
                 captures.close_step(captures.latest)
             self.steps.end_step()
-            captures.latest, self.thread.left_pass_at = None, -math.inf
+            captures.latest, self._ended_before = None, self.steps.count
             captures.update_hooks()
 
     def give_up(self, error: Exception) -> None:
@@ -216,15 +237,33 @@ class Tracker:
         captures = self.captures
         if thread.is_warming_up:
             return None
-        if not (thread.is_in_pass or self._begins_on_activity) and captures.active and (ahead := captures.step_ahead()):
-            return ahead
-        if self._auto_step and (thread.is_in_pass or time.monotonic() - thread.left_pass_at < QUIET_SECONDS):
+        capture = next(reversed(captures.active), None)
+        is_outside = capture is not None and not (thread.is_in_pass or self._begins_on_activity)
+        if is_outside and (found := captures.step_of_request() or self._step_ahead(thread)):
+            return found
+        if self._auto_step and (thread.is_in_pass or (capture and self._keeps_to_its_step(thread, capture))):
             return thread.captured
         if self.steps.is_between_steps and self._begins_on_activity:
             with captures.lock:
                 if self.steps.is_between_steps:
                     self._begin_step()
         return captures.latest
+
+    def _step_ahead(self, thread: ThreadState) -> CapturedStep | None:
+        """While its own step is still being captured, a thread's activity is the rest of that."""
+        is_occupied = thread.captured is not None and thread.captured.capture in self.captures.active[-1:]
+        return None if is_occupied else self.captures.step_ahead()
+
+    def _keeps_to_its_step(self, thread: ThreadState, capture: RankCapture) -> bool:
+        """Whether a thread's activity belongs to its own latest pass, and not to a later one of another thread.
+
+        It does not if the thread only warmed the model up, before the capture, and threads of another kind serve.
+        """
+        if thread.counter < self._ended_before:
+            return False
+        if thread.counter >= capture.window.first or time.monotonic() - thread.left_pass_at < QUIET_SECONDS:
+            return True
+        return next(reversed(self.paths.by_kind), None) == kind_of(threading.current_thread())
 
     def _begin_step(self, described: EngineStep | None = None) -> None:
         if not self.steps.count:

@@ -58,9 +58,9 @@ def _dump_to(tracker: Tracker, name: str, value: Any, dims: str | None, tags: di
     if (captured := recomputed or tracker.current()) is not None and captured.capture in captures.active:
         add = functools.partial(captured.capture.source(DumpSource).add, captured.step, name, value, dims, tags)
         captures.run_held(*captured, add)
-    elif (lingering := captures.lingering) is not None and not tracker.thread.is_warming_up:
+    elif (lingering := captures.lingering) is not None and (late := tracker.late_step(lingering)) is not None:
         try:
-            lingering.source(DumpSource).note_late(plain_text(str(name)), tags)
+            lingering.source(DumpSource).note_late(late, plain_text(str(name)), tags)
         except Exception as error:
             tracker.give_up(error)
 
@@ -91,16 +91,13 @@ class DumpSource(Source):
         except Exception as error:
             step.note_failure("dumpd.dump", error)
 
-    def note_late(self, name: str, tags: dict[str, Any]) -> None:
-        """Reports a dump that came after the capture had ended, if the last step would have kept it."""
+    def note_late(self, step: Step, name: str, tags: dict[str, Any]) -> None:
+        """Reports a dump that came after the capture had ended, if its step would have kept it."""
         capture = self._capture
-        step, tags = capture.last_step, {**(current_tags() or {}), **plain_tags(tags)}
+        tags = {**(current_tags() or {}), **plain_tags(tags)}
         layer_id = tags.get("layer_id") if type(tags.get("layer_id")) is int else None
         entry = Entry(name, "manual", 0, None, None, layer_id, None, 0, tags)
-        is_ours = (
-            step is not None and name not in capture.seen_before_root and capture.may_keep(step, is_its_pass=False)
-        )
-        if is_ours and capture.selector.selects(entry, capture.window.steps - 1):
+        if name not in capture.seen_before_root and capture.selects(entry, step):
             capture.late_activity.note("a dump" if capture.request else f"the dump {name[:200]!r}")
 
     def _add(self, step: Step, name: str, value: Any, dims: str | None, own_tags: dict[str, Any]) -> None:

@@ -21,9 +21,9 @@ class RootCalls:
         self._tracker = tracker
 
     def install(self, model: nn.Module) -> None:
-        tracker = self._tracker
+        tracker, inner_models = self._tracker, inner_models_of(model)
         tracker.remove_on_close(ForwardInterception(model, self._around_root))
-        for inner in inner_models_of(model):
+        for inner in inner_models:
             tracker.inner_models.add(id(inner))
             around = functools.partial(self._around_inner_model, weakref.ref(inner))
             tracker.remove_on_close(ForwardInterception(inner, around))

@@ -23,6 +23,8 @@ _GRAVEST_FIRST = ("mismatch", "rank_unresponsive", "deadlock", "never_joined", "
 
 @dataclass(frozen=True)
 class Limits:
+    """The seconds after which a wait counts as a hang, and a rank as late."""
+
     stuck_after: float = STUCK_AFTER_SECONDS
     late_after: Mapping[str, float] = field(default_factory=dict)
     """By a group's name or description, or for `EVERY_GROUP`."""
@@ -50,6 +52,8 @@ class Witness:
 
 @dataclass(frozen=True)
 class Finding:
+    """A fault as the user is told of it, with the name of its replica."""
+
     verdict: Kind
     replica: str
     ranks: list[int]
@@ -58,6 +62,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """All that the rounds so far show of one job."""
+
     findings: list[Finding]
     """The gravest first. With none, the job is healthy."""
     notes: list[str]

@@ -24,6 +24,8 @@ _STANDARD_LIBRARY = re.compile(r"/python3\.\d+/(?!(site|dist)-packages/)")
 
 @dataclass(frozen=True)
 class Fault:
+    """What one check has found wrong in a replica, and the ranks that it blames."""
+
     kind: Kind
     ranks: frozenset[int]
     evidence: str

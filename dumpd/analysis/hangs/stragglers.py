@@ -23,6 +23,8 @@ Arrivals = dict[int, float]
 
 @dataclass(frozen=True)
 class Clocks:
+    """Says how to compare times that the ranks took on different hosts."""
+
     ahead: Mapping[int, float]
     """By how much each rank's clock is ahead of a common one."""
     error: float

@@ -14,6 +14,8 @@ _OPPOSITE = {"send": "recv", "recv": "send"}
 
 @dataclass(frozen=True, eq=False)
 class Wait:
+    """One rank's unfinished collective, send or receive, with the ranks that it waits for."""
+
     rank: int
     kind: Literal["collective", "p2p", "unrecorded"]
     group: GroupRecords

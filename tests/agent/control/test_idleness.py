@@ -305,7 +305,20 @@ def in_a_task(server):
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("run", [token_by_token, in_a_pool, in_a_task])
+def for_a_number_of_requests(server):
+    for _ in range(10**9):
+        if not server.requests.get():
+            return
+        server.model()
+
+
+def generate(server):
+    next_request = server.requests.get
+    while next_request():
+        server.model()
+
+
+@pytest.mark.parametrize("run", [token_by_token, in_a_pool, in_a_task, for_a_number_of_requests, generate])
 def test_a_serving_loop_that_has_ended_is_named(server, run):
     server.requests.put(True)
     server.requests.put(False)
@@ -322,9 +335,16 @@ def test_a_thread_that_was_made_for_one_request_may_end(server):
         for _ in range(2):
             server.model()
 
-    server.start(decode)
-    server.threads[0].join()
-    assert server.diagnosis().findings == []
+    def generate(server):
+        tokens = [1, 2]
+        while tokens:
+            server.model()
+            tokens.pop()
+
+    for run in (decode, generate):
+        server.start(run)
+        server.threads[-1].join()
+        assert server.diagnosis().findings == []
 
 
 def with_a_clock_and_two_ways_to_wait(server):

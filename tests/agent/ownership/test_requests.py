@@ -172,7 +172,9 @@ def test_what_the_next_user_runs_before_the_root_is_not_stored(controller, names
             with dumpd.context(**{"request_id": request} if names_the_others or request == "probe" else {}):
                 dumpd.dump("prompt", request)
                 dumpd.dump("answer", model(model.encoder(torch.ones(1))))
-    assert controller.finished(job).names() == ["input.0", "output", "answer"]
+    capture = controller.finished(job)
+    assert capture.names() == ["prompt", "encoder.input.0", "encoder.output", "input.0", "output", "answer"]
+    assert (capture.tensor("prompt"), len(capture.tags())) == ("probe", 6)
 
 
 def test_a_shared_step_with_no_packing_keeps_no_rows_and_no_text(tmp_path):

@@ -234,6 +234,45 @@ def test_a_model_without_generate_beside_a_value_head_still_has_steps(controller
     assert recorded(tmp_path, model, ids).steps == 1
 
 
+class Distilled(nn.Module):
+    """It has no `forward`, as a training framework's module may not."""
+
+    def __init__(self, make):
+        super().__init__()
+        self.teacher, self.policy = make(), make()
+
+
+def headless():
+    return nn.Sequential(nn.Embedding(4, 3), nn.Linear(3, 2))
+
+
+def tempered():
+    wrapper = Critic()
+    wrapper.temperature = nn.Parameter(torch.ones(1))
+    return wrapper
+
+
+@pytest.mark.parametrize(
+    "wrapper",
+    [lambda: Critic(reference=language_model()), lambda: Distilled(headless), tempered],
+    ids=["two language models", "no forward", "a parameter of its own"],
+)
+def test_any_model_that_runs_in_its_wrappers_place_has_steps(tmp_path, wrapper):
+    capture = during(tmp_path, wrapper(), lambda model: decode(model.policy, torch.tensor([1, 2])))
+    assert (capture.steps, capture.tensor("input.0", step=0).tolist()) == (3, [1, 2])
+
+
+def test_each_of_two_generating_models_has_steps(tmp_path):
+    wrapper = Distilled(GeneratingCritic)
+    capture = during(tmp_path, wrapper, lambda _: [each.generate(torch.tensor([1])) for each in wrapper.children()])
+    assert capture.steps == 6
+
+
+def test_an_encoder_that_reads_tokens_takes_no_step(tmp_path):
+    wrapper = Function(abs, encoder=headless(), decoder=headless())
+    assert during(tmp_path, wrapper, lambda model: model(model.encoder(torch.tensor([1])))).steps == 1
+
+
 @pytest.mark.parametrize("kind", ["built-in", "transformers"])
 def test_a_language_model_with_its_own_head_is_no_wrapper(controller, kind):
     controller.attach(model := llama(kind))

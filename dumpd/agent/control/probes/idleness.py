@@ -5,7 +5,6 @@ the last step, in the function that holds both, and if nothing earlier in the lo
 """
 
 import inspect
-import itertools
 import re
 import threading
 from collections.abc import Iterator
@@ -41,6 +40,9 @@ _FOR_ONE_REQUEST = re.compile(
     r"/socketserver\.py:finish_request|/(anyio|uvicorn/protocols|starlette|aiohttp|tornado|grpc)/"
 )
 _TAKING = re.compile(r"_?(get|recv|receive|dequeue|take|fetch|pop|wait|next|read)(_\w+)?")
+_BRINGING_A_REQUEST = re.compile(
+    r"recv(_(json|pyobj|multipart|string|bytes))?|_?(get|recv|receive|take|fetch|next|read|wait_for)_(request|job)s?"
+)
 _BRINGING_NOTHING = {"range", "count", "time", "monotonic", "perf_counter", "now", "len", "min", "max", "list", "dict"}
 
 
@@ -94,13 +96,31 @@ def _handed_work(paths: StepPaths) -> Path | None:
 
 
 def _serving_loops(step: Path) -> list[CodeType]:
-    own = itertools.takewhile(lambda each: each[0].co_name != "generate", step)
-    return [code for code, offset in own if not MACHINERY.search(code.co_filename) and _serves(code, offset)]
+    """A loop over a `range`, or inside `generate`, makes one request's tokens, unless it takes requests itself."""
+    generates_from = next((at for at, (code, _) in enumerate(step) if code.co_name == "generate"), len(step))
+    return [
+        code
+        for at, (code, offset) in enumerate(step)
+        if not MACHINERY.search(code.co_filename)
+        and ((at < generates_from and _may_loop_for_ever(code, offset)) or _loop_takes_requests(code, offset))
+    ]
 
 
-def _serves(code: CodeType, offset: int) -> bool:
-    """Whether it stands in a loop that may go on for ever, as one over a `range` of tokens does not."""
+def _may_loop_for_ever(code: CodeType, offset: int) -> bool:
     return not all(is_over_a_range(code, start) for start in loops_around(code, offset))
+
+
+def _loop_takes_requests(code: CodeType, offset: int) -> bool:
+    if not (first_lines := loops_around(code, offset).values()):
+        return False
+    lines = [*lines_leading_to(code, offset, min(first_lines)), offset]
+    return any(_gets_from_a_queue(code, line) or _calls_for_a_request(code, line) for line in lines)
+
+
+def _calls_for_a_request(code: CodeType, offset: int) -> bool:
+    """A receive from another rank is a part of one step."""
+    names = names_on_line(code, offset, with_variables=True)
+    return any(map(_BRINGING_A_REQUEST.fullmatch, names)) and not names & {"dist", "distributed"}
 
 
 def _serving_threads(paths: StepPaths) -> dict[int, Path | None]:
@@ -183,8 +203,12 @@ def _receives(stack: Path) -> bool:
 def _line_receives(code: CodeType, offset: int) -> bool:
     if (names := names_on_line(code, offset)) & _DEVICE_CALLS:  # As in `batch.input.cpu()`.
         return False
-    is_a_queues = "get" in names and any(map(_QUEUE.fullmatch, names_on_line(code, offset, with_variables=True)))
-    return is_a_queues or any(map(_NATIVE_RECEIVE.fullmatch, names))
+    return _gets_from_a_queue(code, offset) or any(map(_NATIVE_RECEIVE.fullmatch, names))
+
+
+def _gets_from_a_queue(code: CodeType, offset: int) -> bool:
+    is_a_get = "get" in names_on_line(code, offset)
+    return is_a_get and any(map(_QUEUE.fullmatch, names_on_line(code, offset, with_variables=True)))
 
 
 def _fork(stack: Path, step: Path) -> int:

@@ -1,6 +1,5 @@
 """Intercepts the modules that a capture's filter can match, and finds the step that each call belongs to."""
 
-import functools
 from time import perf_counter
 from typing import Any
 
@@ -114,6 +113,7 @@ class ModuleSource(Source):
         self.root = None if plan.root is None else observed(plan.root)
         self._modules = {id(site.module): observed(site) for site in plan.hooked}
         self._capture = capture
+        self._tracker = tracker
         self._needs_hooks = not tracker.is_tapped
         self._hooks: list[CallInterception] = []
         self._missed = MissedModules(plan.expected_paths, capture.window)
@@ -138,14 +138,12 @@ class ModuleSource(Source):
         capture, every = self._capture, [each.values for each in self._modules.values()]
         self.remove()
         # Compiled code is compiled again if it meets a hook.
-        if (
-            capture.late_activity.is_watching
-            and (step := capture.last_step)
-            and not torch_private.has_compiled_anything()
-        ):
-            due = set(self._missed.expected_paths) - capture.seen_before_root - step.calls.keys()
-            is_ours = functools.partial(capture.may_keep, step, is_its_pass=False)
-            capture.late_activity.expect_calls((each.site for each in every if each.site.info.path in due), is_ours)
+        if capture.late_activity.is_watching and not torch_private.has_compiled_anything():
+            steps = filter(None, [capture.last_step, capture.request_step, *capture.steps_by_thread.values()])
+            expected = set(self._missed.expected_paths) - capture.seen_before_root
+            due = {path for step in steps for path in expected - step.calls.keys()}
+            sites = (each.site for each in every if each.site.info.path in due)
+            capture.late_activity.expect_calls(sites, self._is_late)
         end.never_ran = self._missed.never_ran({each.site.info.path for each in every if each.was_called})
         if end.steps and capture.has_captured:
             keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)
@@ -158,3 +156,6 @@ class ModuleSource(Source):
     def close(self) -> None:
         self.remove()
         self._modules, self.root = {}, None
+
+    def _is_late(self, path: str) -> bool:
+        return (step := self._tracker.late_step(self._capture)) is not None and path not in step.calls
