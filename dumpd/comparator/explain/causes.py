@@ -40,7 +40,7 @@ class Causes:
         """`items` are in execution order. `setup` holds the round's values that differ in set-up."""
         results = [each for each in items if isinstance(each, Result)]
         if not self.found and len(results) == len(items):
-            items = results = list(culprit_first(_feedback_last(results, round)))
+            items = results = list(culprit_first(_earliest_first(results, round)))
         self._latest, is_obscured, seen = None, False, 0
         for item in items:
             if isinstance(item, WeightDecision):
@@ -96,12 +96,12 @@ class Causes:
     ) -> Cause:
         first, earlier = results[index], results[:index]
         entry, tensor, where = first.entry, first.tensor, first.record.location
-        kind, evidence = diagnose(first)
-        if kind in ("constant_offset", "different_values") and is_positions(first.measurement, flow):
-            kind = "shifted_positions" if kind == "constant_offset" or round.is_evenly_shifted else kind
         step, numbers = (
             first_wrong_step(first.measurement, first.decision, round) if where.last_step else (where.step, None)
         )
+        kind, evidence = diagnose(first, numbers)
+        if kind in ("constant_offset", "different_values") and is_positions(first.measurement, flow):
+            kind = "shifted_positions" if kind == "constant_offset" or round.is_evenly_shifted else kind
         if tensor and tensor.worst.tokens and numbers is not None:
             sequences, tokens = place_of(round, tensor.worst.tokens, numbers.tolist())
         else:
@@ -172,16 +172,18 @@ def _is_given_to_one_run(result: Result, setup: list[Result]) -> bool:
     return not {it.checksum for it in given if it.checksum}.isdisjoint(it.entry.checksum for it in result.pair.bundles)
 
 
-def _feedback_last(results: list[Result], round: Round) -> list[Result]:
-    """A model may be fed its own results. Its input then differs because of what went wrong in an earlier step."""
+def _earliest_first(results: list[Result], round: Round) -> list[Result]:
+    """In a round of many steps, puts the faults of later steps behind those of the first step that has one."""
     failed = [each for each in results if each.has_failed]
-    if len(round.target) < 2 or not (
-        failed and failed[0].entry.is_of_root("input") and failed[0].measurement.is_activation
-    ):
+    if len(round.target) < 2 or not failed:
         return results
-    steps = {each: first_wrong_step(each.measurement, each.decision, round)[0] for each in failed}
-    earliest = min(steps.values())
-    return sorted(results, key=lambda each: steps.get(each, earliest) > earliest)
+    # A model may be fed its own results. Its input then differs because of what went wrong in an earlier step.
+    is_fed_back = failed[0].entry.is_of_root("input") and failed[0].measurement.is_activation
+    own = (each for each in failed if each.decision.is_new or is_fed_back)
+    steps = {each: first_wrong_step(each.measurement, each.decision, round)[0] for each in own}
+    first = min(steps, key=steps.__getitem__, default=failed[0])
+    later = set(failed[: failed.index(first)])
+    return sorted(results, key=later.__contains__)
 
 
 def _checksums(result: Result) -> list[object]:

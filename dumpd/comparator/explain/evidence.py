@@ -9,12 +9,14 @@ from dumpd.comparator.measure.statistics.readings import Reading
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.model.records import TensorComparison
 from dumpd.core.wording import counted, shortened
+from dumpd.store.format.dtypes import Array
 
 
-def diagnose(result: Result) -> Pattern:
+def diagnose(result: Result, tokens: Array | None = None) -> Pattern:
+    """With `tokens`, a pattern is sought in their rows alone."""
     value, decision = result.measurement, result.decision
     if value.tensor and isinstance(result.record, TensorComparison):
-        kind, evidence = _of_tensor(result, result.record, value.tensor)
+        kind, evidence = _of_tensor(result, result.record, value.tensor, tokens)
     elif value.reading:
         kind, evidence = _of_statistics(value.reading, decision)
     elif value.unequal_values:
@@ -44,7 +46,7 @@ def _of_statistics(reading: Reading, decision: Decision) -> Pattern:
     )
 
 
-def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasurement) -> Pattern:
+def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasurement, tokens: Array | None) -> Pattern:
     diff, baseline, target, decision = record.diff, record.baseline, record.target, result.decision
     assert diff is not None
     if decision.fault == "unreduced_gradient":
@@ -79,7 +81,7 @@ def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasureme
                 "look for a missing all-reduce."
             )
         return "replicas_disagree", f"The {side}'s ranks should hold one tensor, and do not. {size}"
-    kind, words = find_pattern(tensor, decision) or ("different_values", "")
+    kind, words = find_pattern(tensor, decision, tokens) or ("different_values", "")
     return kind, f"{words} {size}".strip()
 
 

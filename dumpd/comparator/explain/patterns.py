@@ -24,12 +24,19 @@ _COARSE_FORMATS = ("float8_e5m2", "float8_e4m3fn", "bfloat16", "float16", "float
 class _Sides:
     """Both sides of a tensor, as rows of float64."""
 
-    def __init__(self, tensor: TensorMeasurement, decision: Decision) -> None:
+    def __init__(self, tensor: TensorMeasurement, decision: Decision, tokens: Array | None) -> None:
         self.bias, self.dtype = decision.bias, decision.limit.dtype if decision.limit else None
         noise = decision.limit.expected if decision.limit and decision.limit.own != 1 else 0.0
         self.tensor, stored = tensor, tensor.worst.arrays()
         width = stored[1].shape[-1] if stored[1].ndim else 1
-        self.x, self.y = (np.nan_to_num(widened(side).real, posinf=0, neginf=0).reshape(-1, width) for side in stored)
+        self.rows: Array | slice = slice(None)
+        if tokens is not None and tensor.worst.tokens:
+            self.rows = np.isin(
+                np.broadcast_to(tensor.worst.tokens.numbers, stored[1].shape).reshape(-1, width)[:, 0], tokens
+            )
+            self.rows = self.rows if self.rows.any() else slice(None)
+        rows = (side.reshape(-1, width)[self.rows] for side in stored)
+        self.x, self.y = (np.nan_to_num(widened(side).real, posinf=0, neginf=0) for side in rows)
         self.difference, self._noise = self.y - self.x, noise
 
     def is_explained_by(self, expected: Array, where: tuple[slice | Array, ...] = (slice(None),)) -> bool:
@@ -38,11 +45,11 @@ class _Sides:
         return left <= size / 2 and (left < _EXPLAINED * gap or left < min(0.8 * gap, self._noise * size))
 
 
-def find_pattern(tensor: TensorMeasurement, decision: Decision) -> Pattern | None:
+def find_pattern(tensor: TensorMeasurement, decision: Decision, tokens: Array | None = None) -> Pattern | None:
     if not 0 < tensor.worst.arrays()[1].size <= _MAX_ELEMENTS:
         return None
     with np.errstate(all="ignore"):
-        sides = _Sides(tensor, decision)
+        sides = _Sides(tensor, decision, tokens)
         tests: list[Callable[[_Sides], Iterator[Pattern]]] = [_permuted_shards, _moved_tokens]
         tests += [] if tensor.figures.exact else [_lost_precision, _scale]
         return next((pattern for test in (*tests, _offset) for pattern in test(sides)), None)
@@ -61,7 +68,7 @@ def is_unreduced(tensor: TensorMeasurement, side: str) -> bool:
 
 
 def _permuted_shards(sides: _Sides) -> Iterator[Pattern]:
-    owned = owners(sides.tensor.worst.target).reshape(sides.y.shape)
+    owned = owners(sides.tensor.worst.target).reshape(-1, sides.y.shape[1])[sides.rows]
     ranks = np.unique(owned).tolist()
     if sides.tensor.alignment.rank_by_rank:
         parts = {trial.target: trial.arrays() for trial in sides.tensor.trials}

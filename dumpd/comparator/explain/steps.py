@@ -12,7 +12,9 @@ from dumpd.comparator.measure.metrics import Measure, median
 from dumpd.store.format.dtypes import Array
 
 _MUCH_SMALLER = 50
-_CHANGE = 3
+_CLEAN = 3
+"""A unit whose error is this many times smaller than most is not among the wrong ones."""
+_CHANGE, _STANDARD_ERRORS = 1.5, 4
 """How many times larger the errors must become, for a fault to have begun after the first step."""
 
 
@@ -43,7 +45,25 @@ def _wrong_units(found: Measure, decision: Decision) -> Array:
     errors, limit = np.minimum(found.errors, 1e9), decision.limit
     if limit is None or found.mismatches:
         return np.flatnonzero(errors >= errors.max() / (1 if found.mismatches else _MUCH_SMALLER))
-    if not decision.bias and limit.median_gain(found) <= limit.gain and (excess := limit.unit_excess(found)).max() > 1:
-        return np.flatnonzero((excess > 1) & (errors >= errors.max(where=excess > 1, initial=0) / _MUCH_SMALLER))
-    # Most units are wrong. Those before them are clean if their errors are much smaller.
-    return np.flatnonzero(errors >= median(errors[found.sizes > 0]) / _CHANGE)
+    excess = limit.unit_excess(found)
+    is_over = (excess > 1) & (errors >= errors.max(where=excess > 1, initial=0) / _MUCH_SMALLER)
+    if is_over.any() and not decision.bias and limit.median_gain(found) <= limit.gain:
+        return np.flatnonzero(is_over)
+    (units,) = np.nonzero(found.sizes > 0)
+    sizes = np.log(errors[units] + median(errors[units]) / _MUCH_SMALLER + 1e-30)
+    start = _change_point(sizes)
+    least = (sizes[:start].mean() + sizes[start:].mean()) / 2 if start else np.median(sizes) - np.log(_CLEAN)
+    return np.asarray(units[start:][sizes[start:] >= least])
+
+
+def _change_point(values: Array) -> int:
+    """The index from which the values are clearly larger than before, or 0."""
+    count, before = len(values), np.arange(1, len(values))
+    sums = np.cumsum(values - values.mean())[:-1]
+    between = np.square(np.minimum(sums, 0)) * count / (before * (count - before))
+    if not between.any():
+        return 0
+    start = int(between.argmax()) + 1
+    within = max(values.var() * count - between.max(), 0) / max(1, count - 2)
+    has_grown = values[start:].mean() - values[:start].mean() > np.log(_CHANGE)
+    return start if has_grown and between.max() > _STANDARD_ERRORS**2 * within else 0

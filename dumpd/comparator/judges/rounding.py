@@ -179,7 +179,8 @@ class RoundingRound:
         trials = by_trials(tensor, limit.accepts, _for_replicas(operation, limit).accepts)
         wrong, replicas = trials.wrong_trials, trials.replicas_agree
         if trials.differs:
-            has_unseen_parts = operation and operation.has_unseen_parts
+            # Experts that are given their tokens and their picks are judged as a whole, whatever happens inside.
+            has_unseen_parts = operation and operation.has_unseen_parts and not self._is_given_its_picks(value)
             if has_unseen_parts and wrong and _is_within(tensor, self._unknown.limit_for(value, limit.dtype)):
                 return Decision("undecided", GATHERED if self._is_gathered(value, limit) else UNSEEN_INPUTS, limit)
             is_new = self._is_new(tensor, operation, limit)
@@ -205,6 +206,19 @@ class RoundingRound:
         excuses.append(None if operation else self._unknown.excuse_of(value, limit))
         excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
         return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)
+
+    def _is_given_its_picks(self, value: Measurement) -> bool:
+        maker = self._flow.maker_of(value)
+        if (
+            maker is None
+            or value.entry.kind != "output"
+            or self._flow.is_filtered
+            or not self._choices.has_picks(maker)
+        ):
+            return False
+        return all(
+            each.tensor and each.tensor.figures.tokens.size for each in maker.inputs if each.entry.is_tensor
+        ) and any(each.tensor and each.tensor.figures.exact for each in maker.inputs)
 
     def _if_too_far(self, value: Measurement, tensor: TensorMeasurement, found: Measure, limit: Limit) -> Excuse | None:
         """Where a limit is so wide that a doubled value would be within it too, being within it shows nothing."""

@@ -56,9 +56,8 @@ def measured_rounds(
     formats = [side.format for side in sides]
 
     def started(round: Round) -> _RoundUnderWay:
-        has_media = any(block.baseline.media and block.target.media for block in round.blocks)
-        left, left_errors = sides[0].bundles(round.baseline, joins_lists=has_media)
-        right, right_errors = sides[1].bundles(round.target, joins_lists=has_media)
+        left, left_errors = sides[0].bundles(round.baseline, joins_lists=bool(round.blocks))
+        right, right_errors = sides[1].bundles(round.target, joins_lists=bool(round.blocks))
         # A replay's reference computes more than was captured, and is not itself in question.
         pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
         selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)

@@ -20,15 +20,19 @@ DEPTHS = {
     "convnext": 4,
     "qwen3_vl": 2,
 }
+SERVED = ("glm_moe_dsa", "bamba", "qwen3_vl")
+"""These are also decoded and batched."""
 
 
-@pytest.mark.parametrize(("name", "depth"), DEPTHS.items())
-def test_no_clean_pair_alarms_and_every_mutant_is_located(tmp_path, name, depth):
+@pytest.mark.parametrize(
+    ("name", "group"), [*((it, "same-batch") for it in DEPTHS), *((it, "served") for it in SERVED)]
+)
+def test_no_clean_pair_alarms_and_every_mutant_is_located(tmp_path, name, group):
     from tests.support.zoo.pairs import capture_pairs  # It loads transformers, which collecting need not.
 
     architecture = next(each for each in architectures() if each.name == name)
     assert architecture.half == "tuning"
-    index = capture_pairs(tmp_path, architecture, depth, SEED)
+    index = capture_pairs(tmp_path, architecture, DEPTHS[name], SEED, group=group)
     assert index.failure is None
     assert {pair.expected is None for pair in index.pairs} == {True, False}
     verdicts = [judged(tmp_path, pair) for pair in index.pairs]

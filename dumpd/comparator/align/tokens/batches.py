@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
-from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -50,6 +51,7 @@ class Batch:
     encoder: "Batch | None" = None
     """The source text of an encoder-decoder, with a run for each of this batch's."""
     media: list[Media] = field(default_factory=list)
+    is_decoders: bool = False
     is_encoding: bool = False
     """Whether an encoder-decoder's encoder was given its input in this step."""
 
@@ -67,6 +69,19 @@ class Batch:
         for number, run in enumerate(self.runs):
             self.position[run.tokens], self.sequence[run.tokens] = (run.start or 0) + np.arange(len(run.tokens)), number
             self.is_real[run.tokens] = True
+
+    def split_runs(self, are_all_ends: Callable[[range], bool]) -> None:
+        """Requests that decode at neighbouring positions look like one run. `are_all_ends` says where they are."""
+        runs: list[Run] = []
+        for run in self.runs:
+            starts = range(run.start or 0, (run.start or 0) + len(run.tokens))
+            if run.is_inferred and run.request is None and len(starts) > 1 and are_all_ends(starts):
+                runs += (replace(run, tokens=run.tokens[at : at + 1], start=start) for at, start in enumerate(starts))
+            else:
+                runs.append(run)
+        if len(runs) > len(self.runs):
+            self.runs = runs
+            self.__post_init__()
 
     @property
     def slot(self) -> Array:
@@ -100,6 +115,19 @@ class Batch:
             owners,
             padding,
         )
+
+    def media_rows(self, media: Media) -> list[range] | None:
+        """For each run, its rows of an encoder's input, if the ids show that.
+
+        An image stands in the text as one id over and over, so each run has a share of the rows by its count of that.
+        """
+        count, ids = len(media.sketches), [] if self.ids is None else [self.ids[run.tokens] for run in self.runs]
+        repeated = Counter(token for own in ids for token in own[1:][own[1:] == own[:-1]].tolist())
+        shares = np.ones(len(self.runs), np.int64)
+        if repeated and not self.is_decoders:
+            shares = np.array([np.count_nonzero(own == repeated.most_common(1)[0][0]) for own in ids])
+        ends, rests = np.divmod(np.cumsum(shares) * count, shares.sum())
+        return None if rests.any() else list(itertools.starmap(range, itertools.pairwise([0, *ends.tolist()])))
 
     def has_the_inputs_of(self, other: "Batch") -> bool:
         """For a batch that is like the other: whether its ids, positions, source texts and images are the same."""
@@ -178,6 +206,7 @@ def _batch(place: Place, metadata: TokenMetadata, group: list[TokenMetadata], zi
     owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
     batch = Batch(place, ranks, (rows, columns), runs, flat, metadata.has_cache, mask_width, hints, stated, owners)
     batch.has_other_rows, batch.media, batch.is_encoding = metadata.has_other_rows, metadata.media, metadata.is_encoding
+    batch.is_decoders = metadata.is_decoders
     if metadata.encoder and len((encoder := _batch(place, metadata.encoder, group, None)).runs) == len(runs):
         batch.encoder, encoder.ranks = encoder, ranks
     return batch

@@ -18,10 +18,10 @@ from dumpd.store.format.dtypes import Array
 
 _MAX_PARTINGS = 100
 _EXPLANATIONS = {
-    Reason.REJECTED: "are drafts that it did not keep",
-    Reason.CACHED: "were not recomputed by the other run, which had them in its cache",
-    Reason.NEVER_FED: "are the last that the other run sampled, and never fed to its model",
-    Reason.FILLER: "only fill the row of a sequence that had ended",
+    Reason.REJECTED: "Drafts that were not kept have no counterpart. They are",
+    Reason.CACHED: "A cached prefix was not recomputed by the other run. It is",
+    Reason.NEVER_FED: "The other run never fed its model the last token that it sampled. That leaves",
+    Reason.FILLER: "A batch went on after some of its sequences had ended. Their rows were filled with",
 }
 
 
@@ -79,7 +79,8 @@ def account_of(schedule: Schedule, options: Options) -> TokenAccount:
             gaps.append(f"{share}, in {steps}, are only in the {label}.")
         for reason, (count, places) in _surplus_in(schedule, set(wanted)).items():
             left_out[reason.value] = None
-            notes.append(f"{count:,} of the {label}'s tokens {_EXPLANATIONS[reason]}: {listing(places, 3)}.")
+            tokens = f"{counted(count, 'token')} of the {label}"
+            notes.append(f"{_EXPLANATIONS[reason]} {tokens}: {listing(places, 3)}.")
     partings = [each for each in _partings(schedule) if options.covers(each.step)][:_MAX_PARTINGS]
     for each in partings[:3]:
         gaps.append(
@@ -118,10 +119,11 @@ def _surplus_in(schedule: Schedule, batches: set[Batch]) -> dict[Reason, tuple[i
 
 
 def _partings(schedule: Schedule) -> Iterator[Parting]:
-    drafts = {(each.sequence, each.start) for each in schedule.surplus if each.reason is Reason.REJECTED}
     for match in (match for match in schedule.matches if match.parts_ways):
         sides = match.baseline, match.target
-        if any(each.is_rejected or (each, match.end) in drafts for each in sides):
+        firsts = (part for each in sides for part in each.between(match.end, match.end + 1))
+        # A draft, or a sequence that pairs in another way from here on, has not parted.
+        if not any(schedule.unpaired[batch][tokens].any() for batch, tokens in firsts):
             continue
         batch, tokens = next(match.target.between(match.end, match.end + 1))
         ids = (int(each.ids[match.end - each.start]) for each in sides)

@@ -58,9 +58,15 @@ def common_stretches(baselines: Sequence[Media], target: Media) -> Iterator[Stre
             for source, sketches in alike.items()
             for start in np.flatnonzero(are_near(sketches, rest[0]))[:_MAX_STARTS].tolist()
         )
-        if longest := max(found, key=lambda each: each.length, default=None):
+        if longest := max(found, key=lambda each: (each.length, -_distance(each, alike, target)), default=None):
             yield longest
         at += longest.length if longest else 1
+
+
+def _distance(stretch: Stretch, baselines: dict[int, Array], target: Media) -> float:
+    return float(
+        np.linalg.norm(baselines[stretch.source][stretch.baseline_start] - target.sketches[stretch.target_start])
+    )
 
 
 def are_near(left: Array, right: Array) -> Array:

@@ -56,11 +56,35 @@ class MediaAligner:
             others = [(batch, media) for batch in batches for media in batch.media]
             for media in target.media:
                 stretches = list(common_stretches([each for _, each in others], media))
+                stretches += self._of_paired_sequences(others, target, media, stretches)
                 for each in stretches or _in_order(others, target, media):
                     batch, theirs = others[each.source]
                     left = batch, theirs.shape[0], each.baseline_start, each.length
                     right = target, media.shape[0], each.target_start, each.length
                     found.setdefault(media.name, []).append((left, right))
+        return found
+
+    def _of_paired_sequences(
+        self, others: list[tuple[Batch, Media]], target: Batch, media: Media, known: list[Stretch]
+    ) -> list[Stretch]:
+        """The rows of a request whose input is not found in the other run, which may have prepared it differently."""
+        found, own = [], target.media_rows(media)
+        for at, (batch, theirs) in enumerate(others):
+            rows = batch.media_rows(theirs) if theirs.is_like(media) else None
+            for block in (it for it in self._round.blocks if it.baseline is batch and it.target is target):
+                firsts = block.firsts[target.position[block.target_tokens[block.firsts]] == 0]
+                runs = zip(
+                    batch.sequence[block.baseline_tokens[firsts]],
+                    target.sequence[block.target_tokens[firsts]],
+                    strict=True,
+                )
+                for left, right in ((rows[ours], own[other]) for ours, other in runs if rows and own):
+                    is_found = any(
+                        it.target_start < right.stop and right.start < it.target_start + it.length for it in known
+                    )
+                    found += [Stretch(at, left.start, right.start, len(right))] * (
+                        len(left) == len(right) > 0 and not is_found
+                    )
         return found
 
 

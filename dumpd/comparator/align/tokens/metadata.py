@@ -51,6 +51,8 @@ class TokenMetadata:
     encoder: "TokenMetadata | None" = None
     """An encoder-decoder's source text. Its ids are all 0 where only its mask was captured."""
     media: list[Media] = field(default_factory=list)
+    is_decoders: bool = False
+    """Whether the ids are those of an encoder-decoder's decoder."""
     is_encoding: bool = False
     """Whether an encoder-decoder's encoder was given its input in this step."""
 
@@ -124,7 +126,7 @@ def _metadata(side: Side, ids: Stored, stored: list[Stored]) -> TokenMetadata | 
     given = (item.entry for item in stored if item.entry.is_of_root("input") and not item.entry.role)
     metadata.has_other_rows = any(each.shape[:-1] == values.shape and epsilon(each.dtype or "") for each in given)
     others = encoder_inputs(stored, ids.entry)
-    is_decoders = "decoder" in f"{word_of(ids.entry)} {ids.entry.module}"
+    metadata.is_decoders = is_decoders = "decoder" in f"{word_of(ids.entry)} {ids.entry.module}"
     by_word: dict[str, list[Stored]] = defaultdict(list)
     # An encoder's positions come before those of the tokens.
     for item in reversed(stored) if others or is_decoders else stored:

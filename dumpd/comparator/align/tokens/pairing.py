@@ -3,17 +3,16 @@
 import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
 from dumpd.comparator.align.tokens.sequences import UNKNOWN, Sequence
 from dumpd.comparator.align.tokens.sources import Source, label_sources
-from dumpd.store.format.dtypes import Array
 
 _NEIGHBOURS = 4
-_CONVINCING_TOKENS = 4
+CONVINCING_TOKENS = 4
 _CONVINCING_ANYWHERE = 8
 """How many tokens must agree where positions give no hint of the place."""
 
@@ -30,6 +29,8 @@ class Match:
     """Whether both go on after that, with different tokens."""
     is_repeat: bool = False
     """Whether one of the two has another match for the same tokens."""
+    is_inner: bool = False
+    """Whether it is a repeat of tokens in the middle of a paired sequence, which says nothing of how that ends."""
     shift: int = 0
     moves_target: bool = True
     """While pairing, a match may ask that one of the two be moved by `shift` positions."""
@@ -48,8 +49,6 @@ class MatchRules:
     """False where a token sees later ones, so that only whole sequences can agree."""
     pairs_common_starts: bool
     """Whether two prompts that begin alike pair up to where they differ."""
-    is_repeatable: bool = False
-    """Whether a sequence gives the same values whenever it is run. In training it does not."""
 
 
 _Pass = Callable[[list[Sequence], list[Sequence]], Iterator[Match]]
@@ -66,7 +65,8 @@ def agreeing(baseline: Sequence, target: Sequence) -> Match:
 
 
 def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
-    """Where the other run shows that linking has split or misplaced a sequence, this mends the sequence."""
+    """Where the other run shows that wrong positions have misplaced a sequence, this moves the sequence."""
+    baseline, target = ([each for each in side if not each.is_rejected] for side in (baseline, target))
     pairer = _Pairer(label_sources(baseline, target), rules)
     matches = pairer.one_to_one(baseline, target)
     # One replica's sequence may be the counterpart of several replicas'.
@@ -74,12 +74,11 @@ def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: Matc
         own, others = (baseline, target) if is_baseline else (target, baseline)
         for replica in dict.fromkeys(each.replica for each in own):
             here = [match for match in matches if (match.baseline if is_baseline else match.target).replica is replica]
-            taken = {each for match in here for each in (match.baseline, match.target)} | pairer.joined
+            taken = {each for match in here for each in (match.baseline, match.target)}
             if len(here) < len(matches) and (left := [e for e in own if e.replica is replica and e not in taken]):
                 free = [each for each in others if each not in taken]
                 matches += pairer.one_to_one(left, free) if is_baseline else pairer.one_to_one(free, left)
-    matches += list(_cached_heads(matches, baseline, target))
-    return matches + (list(pairer.repeats(matches, baseline, target)) if rules.is_repeatable else [])
+    return matches
 
 
 class _Pairer:
@@ -87,18 +86,16 @@ class _Pairer:
 
     def __init__(self, sources: dict[Sequence, Source], rules: MatchRules) -> None:
         self._sources, self._rules = sources, rules
-        self.joined: set[Sequence] = set()
-        """Those that turned out to go on from another, and are now a part of that."""
 
     def one_to_one(self, baseline: list[Sequence], target: list[Sequence]) -> list[Match]:
         matches: list[Match] = []
-        taken = set(self.joined)
+        taken: set[Sequence] = set()
 
         def run(candidates: _Pass, left: list[Sequence], right: list[Sequence]) -> None:
             count = -1
             while count < (count := len(matches)):
                 free = [[each for each in side if each not in taken] for side in (left, right)]
-                found = filter(self._have_one_text, candidates(*free) if all(free) else ())
+                found = filter(self._may_share_a_source, candidates(*free) if all(free) else ())
                 for match in sorted(found, key=lambda match: match.start - match.end):
                     if taken.isdisjoint(both := (match.baseline, match.target)):
                         taken.update(both)
@@ -109,7 +106,6 @@ class _Pairer:
             run(partial(_equal, key=lambda each: (each.start, _spelling(each))), left, right)
             if self._rules.is_causal:
                 run(partial(_by_prefix, rules=self._rules), left, right)
-                matches[:] = self._with_pieces_joined(matches, (baseline, target), taken)
                 run(_after_a_cached_prefix, left, right)
 
         by_source: dict[Source | None, tuple[list[Sequence], list[Sequence]]] = defaultdict(lambda: ([], []))
@@ -124,65 +120,18 @@ class _Pairer:
             run_all(unknown[0], target)
         # The same tokens with another image, or at other positions, are a finding.
         run(partial(_equal, key=_long_spelling), baseline, target)
-        if not matches:
+        # Recordings begin with the same few tokens whatever they hold, and a prompt with an image does not.
+        if not matches or any(each and each.kind == "images" for each in by_source):
             run_all(baseline, target)
         if self._rules.is_causal:
             run(_elsewhere, baseline, target)
-        return self._with_pieces_joined([_at_one_start(each) for each in matches], (baseline, target), taken)
+        return [_at_one_start(each) for each in matches]
 
-    def repeats(self, matches: list[Match], baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
-        """A run may compute tokens again: after it was preempted, or in every step if it has no cache."""
-        taken = {each for match in matches for each in (match.baseline, match.target)} | self.joined
-        for is_baseline in (False, True):
-            own, others = (baseline, target) if is_baseline else (target, baseline)
-            left = [each for each in own if each not in taken and not each.start]
-            index = _Index([each for each in others if each in taken and each not in self.joined] if left else [])
-            for each in left:
-                near = (other for other in index.near(each) if self._sources.get(other) == self._sources.get(each))
-                found = (agreeing(each, other) if is_baseline else agreeing(other, each) for other in near)
-                match = max((it for it in found if not it.parts_ways), key=lambda it: it.end, default=None)
-                if match and (self._rules.is_causal or match.baseline.end == match.target.end):
-                    yield replace(match, is_repeat=True)
-
-    def _have_one_text(self, match: Match) -> bool:
+    def _may_share_a_source(self, match: Match) -> bool:
         ours, theirs = self._sources.get(match.baseline), self._sources.get(match.target)
-        return ours == theirs or not (ours and theirs and ours.is_text)
-
-    def _with_pieces_joined(
-        self, matches: list[Match], sides: tuple[list[Sequence], list[Sequence]], taken: set[Sequence]
-    ) -> list[Match]:
-        """Where one run's sequence stops short, a free one with the other run's next tokens goes on from it."""
-        free: list[dict[Hashable, list[Sequence]]] = [defaultdict(list), defaultdict(list)]
-        for pieces, side in zip(free, sides, strict=True):
-            for each in (each for each in side if each not in taken and not each.is_rejected and len(each.ids)):
-                pieces[each.replica, each.chunks[0].batch.place.step, int(each.ids[0])].append(each)
-
-        def extended(match: Match) -> Match:
-            while not match.parts_ways and match.baseline.end != match.target.end:
-                is_target = match.target.end < match.baseline.end
-                short, long = (match.target, match.baseline) if is_target else (match.baseline, match.target)
-                step, rest = short.chunks[-1].batch.place.step, long.ids[short.end - long.start :]
-                near = (it for at in (step, step + 1) for it in free[is_target].get((short.replica, at, rest[0]), ()))
-                piece = next((it for it in near if it not in taken and _may_follow(it, short, rest)), None)
-                if piece is None:
-                    break
-                short.extend(piece.chunks)
-                self.joined.add(piece)
-                taken.add(piece)
-                match = agreeing(match.baseline, match.target)
-            return match
-
-        return list(map(extended, matches)) if any(free) else matches
-
-
-def _may_follow(piece: Sequence, sequence: Sequence, expected: Array) -> bool:
-    first, last = piece.chunks[0], sequence.chunks[-1]
-    if first.batch.place == last.batch.place and not (
-        first.batch is last.batch and first.tokens[0] == last.tokens[-1] + 1
-    ):
-        return False
-    count = min(len(first.tokens), len(expected))
-    return not first.batch.is_encoding and np.array_equal(piece.ids[:count], expected[:count])
+        if "lost" in (ours and ours.kind, theirs and theirs.kind):
+            return False
+        return ours == theirs or not (ours and theirs and ours.kind == "text")
 
 
 def _at_one_start(match: Match) -> Match:
@@ -202,7 +151,7 @@ def _spelling(sequence: Sequence) -> bytes:
 
 def _long_spelling(sequence: Sequence) -> Hashable:
     """A few tokens are equal by chance, unless their positions are too."""
-    return _spelling(sequence), sequence.start * (len(sequence.ids) < _CONVINCING_TOKENS)
+    return _spelling(sequence), sequence.start * (len(sequence.ids) < CONVINCING_TOKENS)
 
 
 def _equal(baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequence], Hashable]) -> Iterator[Match]:
@@ -248,19 +197,16 @@ def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> 
                 for each in by_first_token.get(token, ())[: 4 * _NEIGHBOURS]:
                     match = agreeing(other, each) if late is target else agreeing(each, other)
                     # The cached tokens are unknown, so one or two tokens that agree may do so by chance.
-                    is_long = match.end - match.start >= _CONVINCING_TOKENS
-                    if each.end == other.end == match.end or (
-                        is_long and (match.is_sampled_apart or not match.parts_ways)
-                    ):
+                    is_long = match.end - match.start >= CONVINCING_TOKENS
+                    ends_alike = not match.parts_ways and abs(each.end - other.end) <= (match.end - match.start > 1)
+                    if ends_alike or (is_long and (match.is_sampled_apart or not match.parts_ways)):
                         yield match
 
 
 def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
     """Matches a sequence that starts late with one that has its first tokens at other positions."""
     for late, others in ((target, baseline), (baseline, target)):
-        wanted = [
-            each for each in late if each.start and len(each.ids) >= _CONVINCING_ANYWHERE and not each.is_rejected
-        ]
+        wanted = [each for each in late if each.start and len(each.ids) >= _CONVINCING_ANYWHERE]
         for other in others if wanted else ():
             text = _spelling(other)
             for each in wanted:
@@ -269,16 +215,3 @@ def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Mat
                 if at >= 0 and not remainder:
                     sides = (other, each) if late is target else (each, other)
                     yield Match(*sides, 0, len(head), shift=other.start + at - each.start, moves_target=late is target)
-
-
-def _cached_heads(matches: list[Match], baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
-    """A prefix that one side took from its cache pairs with the earlier request that computed it."""
-    late = [match for match in matches if match.start > min(match.baseline.start, match.target.start)]
-    baselines, targets = (_Index(side if late else []) for side in (baseline, target))
-    for match in late:
-        if match.baseline.start < match.start:
-            found = [agreeing(match.baseline, other) for other in targets.near(match.baseline)]
-        else:
-            found = [agreeing(other, match.target) for other in baselines.near(match.target)]
-        if (best := max(found, key=lambda each: each.end, default=None)) and best.end >= match.start:
-            yield Match(best.baseline, best.target, best.start, match.start)

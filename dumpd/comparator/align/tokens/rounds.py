@@ -12,6 +12,7 @@ import numpy as np
 from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.pairing.bundles import Place, topology_of
 from dumpd.store.format.dtypes import Array
 
@@ -154,8 +155,7 @@ def blocks_of(matches: Iterable[Match]) -> list[Block]:
 def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterator[Round]:
     """Groups matched tokens into rounds, each with one step of the target."""
     uneven = {id(match.target) for match in matches if not _is_evenly_shifted(match)}
-    # A round has each of the target's tokens once.
-    for group in ([it for it in matches if not it.is_repeat], *([it] for it in matches if it.is_repeat)):
+    for group in _without_overlap(matches):
         by_step: dict[object, list[Block]] = defaultdict(list)
         for block in blocks_of(group):
             by_step[block.target.place, block.baseline.place.replica].append(block)
@@ -171,6 +171,19 @@ def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterato
             else:
                 held = [batch for place in places for batch in batches[0][place]]
                 yield replace(whole, baseline=places, baseline_batches=held, blocks=blocks)
+
+
+def _without_overlap(matches: list[Match]) -> list[list[Match]]:
+    """Groups the matches so that each group has each of the target's tokens once."""
+    groups: list[dict[Sequence, list[Match]]] = []
+    for match in matches:
+        for group in groups:
+            if not match.is_repeat or all(it.end <= match.start or match.end <= it.start for it in group[match.target]):
+                group[match.target].append(match)
+                break
+        else:
+            groups.append(defaultdict(list, {match.target: [match]}))
+    return [[match for own in group.values() for match in own] for group in groups]
 
 
 def _is_evenly_shifted(match: Match) -> bool:

@@ -21,6 +21,8 @@ class Run:
     request: Hashable = None
     is_counted: bool = False
     """Whether a mask gives `start`, as the number of tokens before it. The model's positions may be wrong."""
+    is_inferred: bool = False
+    """Whether only the positions of packed tokens show where it begins and ends."""
 
 
 def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
@@ -33,14 +35,17 @@ def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
         is_real = np.arange(columns) < lengths[:, None]
     elif mask is None and positions is not None and rows > 1:
         is_real = ~_left_padding(metadata.ids, positions)
+    requests, is_inferred = metadata.arrays.get("requests"), False
     if (ends := _ends(metadata, lengths, positions) if is_real.all() else None) is not None:
         groups = [np.arange(start, stop) for start, stop in itertools.pairwise([0, *ends])]
         # Megatron may pad each packed sequence, and then says where each begins.
         if (starts := _flat(metadata, "padded_ends")) is not None and len(starts) == len(groups) + 1:
             groups = [group - group[:1] + start for group, start in zip(groups, starts, strict=False)]
             groups = [group[group < metadata.ids.size] for group in groups]
+    elif requests is not None and rows == 1 < columns == requests.size == len(np.unique(requests)):
+        groups = list(np.arange(columns)[:, None])
     else:
-        groups = []
+        groups, is_inferred = [], rows == 1 and mask is None
         for row in range(rows):
             tokens = np.flatnonzero(is_real[row])
             steps = np.diff(positions[row, tokens]) if positions is not None else np.zeros(0)
@@ -49,7 +54,6 @@ def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
             if stated is not None and len(stated) > 1:  # An image's patches share positions, so only 0 begins anew.
                 breaks = ~stated[:, row, tokens[1:]].any(axis=0) & stated[:, row, tokens[:-1]].any(axis=0)
             groups += np.split(tokens + row * columns, np.flatnonzero(breaks) + 1)
-    requests = metadata.arrays.get("requests")
     names = requests.reshape(-1).tolist() if requests is not None and requests.size == len(groups) else None
 
     is_counted = mask is not None and len(groups) == rows
@@ -60,7 +64,11 @@ def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
             return int(mask[row, : mask.shape[1] - columns + column].sum())
         return None if positions is None else int(positions[row, column])
 
-    runs = [Run(it, start(it[0]), names[at] if names else None, is_counted) for at, it in enumerate(groups) if len(it)]
+    runs = [
+        Run(it, start(it[0]), names[at] if names else None, is_counted, is_inferred)
+        for at, it in enumerate(groups)
+        if len(it)
+    ]
     return runs, None if mask is None else mask.shape[1]
 
 

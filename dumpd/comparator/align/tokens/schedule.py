@@ -1,12 +1,13 @@
 """Chooses how tokens are paired, and plans the rounds of a comparison."""
 
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 
-from dumpd.comparator.align.tokens.batches import Batch, batches_of, token_shardings
+from dumpd.comparator.align.tokens.batches import Batch, TokenSharding, batches_of, token_shardings
 from dumpd.comparator.align.tokens.by_step import RelativeError, counted_batches, pair_replicas, pair_steps
 from dumpd.comparator.align.tokens.coverage import Schedule, count_of
+from dumpd.comparator.align.tokens.linking import Linker, link_in_turn
 from dumpd.comparator.align.tokens.metadata import (
     TokenMetadata,
     metadata_in,
@@ -15,9 +16,10 @@ from dumpd.comparator.align.tokens.metadata import (
     stored_samples,
 )
 from dumpd.comparator.align.tokens.pairing import Match, MatchRules, agreeing, pair_sequences
+from dumpd.comparator.align.tokens.repeats import repeats_of
 from dumpd.comparator.align.tokens.rounds import Batches, Round, are_alike, rounds_of, whole_round
-from dumpd.comparator.align.tokens.sequences import Linker, Sequence, link_in_turn
-from dumpd.comparator.align.tokens.surplus import surplus_of
+from dumpd.comparator.align.tokens.sequences import Sequence
+from dumpd.comparator.align.tokens.surplus import Reason, surplus_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Place, Side
 
@@ -31,6 +33,9 @@ class _Interpretation:
 
     batches: Batches
     sequences: list[Sequence]
+    has_losses: bool
+    relinked: Callable[[list[Sequence]], "_Interpretation"] | None
+    """Links it again with the help of the other run's sequences. None if that cannot change anything."""
 
 
 def plan_rounds(baseline: Side, target: Side, options: Options, error: RelativeError) -> Schedule:
@@ -73,13 +78,20 @@ def likeliest_sequences(side: Side) -> tuple[Batches, list[Sequence]]:
 
 def _interpretations(side: Side, metadata: _Metadata) -> Iterator[_Interpretation]:
     lost = {place for place, own in metadata.items() if not own and side.has_lost(place)}
+
+    def linked(sharding: TokenSharding, linker: Linker, *, may_relink: bool) -> _Interpretation:
+        batches = {place: batches_of(side, place, own, sharding) for place, own in metadata.items()}
+        sequences = linker.link(batch for each in batches.values() for batch in each)
+        if linker.is_certain or not may_relink:
+            return _Interpretation(batches, sequences, bool(lost), None)
+        return _Interpretation(
+            batches, sequences, bool(lost), lambda others: linked(sharding, Linker(None, lost, others), may_relink=True)
+        )
+
     for sharding in token_shardings(list(metadata.values())):
-        for continues in (None, True, False):
-            batches = {place: batches_of(side, place, own, sharding) for place, own in metadata.items()}
-            linker = Linker(continues, lost)
-            yield _Interpretation(batches, linker.link(batch for each in batches.values() for batch in each))
-            if not linker.has_guessed:
-                break
+        yield linked(sharding, first := Linker(None, lost), may_relink=True)
+        for continues in (True, False) if first.has_guessed else ():
+            yield linked(sharding, Linker(continues, lost), may_relink=False)
 
 
 def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Schedule:
@@ -89,8 +101,8 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
     """
     manifests = [rank.manifest for side in sides for replica in side.replicas for rank in replica.ranks]
     is_causal = all(each.setup.get("causal", True) for each in manifests)
-    is_repeatable = all(each.setup.get("training") is False for each in manifests)
-    rules = MatchRules(is_causal, options.common_tokens, is_repeatable)
+    is_in_eval_mode = all(each.setup.get("training") is False for each in manifests)
+    rules = MatchRules(is_causal, options.common_tokens)
     best: Schedule | None = None
     for left, right in _pairs_of_interpretations(sides, metadata):
         batches = left.batches, right.batches
@@ -99,8 +111,12 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
         # Of two equal requests, such as a warm-up and the real one, the one in the range of steps pairs first.
         wanted = sorted(right.sequences, key=lambda each: not options.covers(each.chunks[0].batch.place.step))
         matches = pair_sequences(left.sequences, wanted, rules)
+        is_repeatable = is_in_eval_mode or any(each.decodes_from is not None for each in (*left.sequences, *wanted))
+        matches += repeats_of(matches, left.sequences, wanted, is_causal=is_causal, is_repeatable=is_repeatable)
         rounds = [*rounds_of(matches, batches), *_without_tokens(sides, batches)]
         surplus = list(surplus_of(matches, (left.sequences, right.sequences))) if is_causal else []
+        if left.has_losses or right.has_losses:  # Then a token may lack its counterpart for that reason alone.
+            surplus = [each for each in surplus if each.reason is Reason.REJECTED]
         found = Schedule("smart", rounds, batches, matches, surplus)
         if best is None or count_of(found.paired) > count_of(best.paired):
             best = found
@@ -113,12 +129,16 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
 def _pairs_of_interpretations(
     sides: _Sides, metadata: list[_Metadata]
 ) -> Iterator[tuple[_Interpretation, _Interpretation]]:
-    """Each is made anew, since pairing mends its sequences."""
+    """Each is made anew, since pairing may move its sequences."""
     for at in itertools.count():
         for right in _interpretations(sides[1], metadata[1]):
             if (left := next(itertools.islice(_interpretations(sides[0], metadata[0]), at, None), None)) is None:
                 return
             yield left, right
+            if left.relinked or right.relinked:
+                right = right.relinked(left.sequences) if right.relinked else right
+                left = left.relinked(right.sequences) if left.relinked else left
+                yield left, right.relinked(left.sequences) if left.relinked and right.relinked else right
 
 
 def _ran_the_same(sides: _Sides, batches: tuple[Batches, Batches]) -> bool:

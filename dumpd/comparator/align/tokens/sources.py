@@ -11,24 +11,35 @@ from dumpd.store.format.dtypes import Array
 
 
 class Source(NamedTuple):
-    """Equal for two sequences, of either run, that have the same source text, image or recording."""
+    """Equal for two sequences, of either run, that have the same source text, images or recording."""
 
-    is_text: bool
+    kind: str
+    """`text`, `recording` or `images`. It is `lost` for a decoder's sequence whose first step cannot be read."""
     label: Hashable
 
 
 def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequence, Source]:
-    """Leaves out the sequences whose source is unknown, as where a batch has not one image for each of them."""
+    """Leaves out the sequences that have no source, or an unknown one."""
     sources: dict[Sequence, Source] = {}
     seen: list[Array] = []
-    for each in (*baseline, *target):
+    for at, each in enumerate((*baseline, *target)):
         batch = each.chunks[0].batch
         row = int(batch.sequence[each.chunks[0].tokens[0]])
         if batch.encoder and batch.is_encoding and batch.encoder.ids is not None:
-            sources[each] = Source(True, batch.encoder.ids[batch.encoder.runs[row].tokens].tobytes())
-        elif batch.media and len(batch.media[0].sketches) == len(batch.runs):
-            sketch = batch.media[0].sketches[row]
-            near = np.flatnonzero(are_near(np.array([*seen, sketch]), sketch))
-            sources[each] = Source(False, label := int(near[0]) if len(near) else len(seen))
+            sources[each] = Source("text", batch.encoder.ids[batch.encoder.runs[row].tokens].tobytes())
+        elif batch.media and (rows := batch.media_rows(batch.media[0])) and rows[row]:
+            sketch = batch.media[0].sketches[rows[row]].sum(axis=0)
+            label = _nearest(seen, sketch, must_be_equal=at < len(baseline))
+            sources[each] = Source("recording" if batch.is_decoders else "images", label)
             seen += [sketch] * (label == len(seen))
+        elif batch.is_decoders and each.follows_a_loss and not batch.is_encoding:
+            sources[each] = Source("lost", at)
     return sources
+
+
+def _nearest(seen: list[Array], sketch: Array, *, must_be_equal: bool) -> int:
+    """The index of the sketch among those seen, or their number if it is new."""
+    if not seen:
+        return 0
+    at = int(np.linalg.norm(np.array(seen) - sketch, axis=1).argmin())
+    return at if (np.array_equal if must_be_equal else are_near)(seen[at], sketch) else len(seen)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 from dumpd.comparator.align.tokens.pairing import Match
-from dumpd.comparator.align.tokens.sequences import Sequence
+from dumpd.comparator.align.tokens.sequences import MOST_DRAFTS, Sequence
 
 
 class Reason(Enum):
@@ -31,30 +31,37 @@ class Surplus:
 def surplus_of(matches: list[Match], sides: tuple[list[Sequence], list[Sequence]]) -> Iterator[Surplus]:
     drafts = [each for side in sides for each in side if each.is_rejected]
     yield from (Surplus(Reason.REJECTED, each, each.start, each.end) for each in drafts)
-    speculating = {each.replica for each in drafts}
     last_steps: dict[object, int] = defaultdict(int)
     for match in matches:
         for each in (match.baseline, match.target):
             for batch, _ in each.between(match.end - 1, match.end):
                 last_steps[each.replica] = max(last_steps[each.replica], batch.place.step)
-    for match in (match for match in matches if not match.is_repeat):
-        for own, other in ((match.baseline, match.target), (match.target, match.baseline)):
-            if own.start < other.start == match.start and not other.is_rejected:
+    for match in (match for match in matches if not match.is_inner):
+        both = match.baseline, match.target
+        drafted = [own for own, other in (both, both[::-1]) if _ends_in_drafts(own, other, match)]
+        for own, other in (both, both[::-1]):
+            if own.start < other.start == match.start and not match.is_repeat:
                 yield Surplus(Reason.CACHED, own, own.start, match.start)
-            if own.end > match.end and (
-                reason := _why_it_goes_on(own, other, match, own.replica in speculating, last_steps[own.replica])
-            ):
-                yield Surplus(reason, own, match.end, own.end)
+            if own.end > match.end and own in drafted:
+                yield Surplus(Reason.REJECTED, own, match.end, own.end)
+            elif own.end > match.end and (other.end == match.end or other in drafted):
+                reason = _why_it_goes_on(own, other, match, last_steps[own.replica])
+                yield from [Surplus(reason, own, match.end, own.end)] if reason else []
 
 
-def _why_it_goes_on(own: Sequence, other: Sequence, match: Match, speculates: bool, last_step: int) -> Reason | None:
+def _ends_in_drafts(own: Sequence, other: Sequence, match: Match) -> bool:
+    """Whether its last step ran several tokens that were generated. No later step shows which were accepted."""
     last = own.chunks[-1]
-    # No later step shows whether the last drafts were accepted.
-    if speculates and len(own.chunks) > 1 and last.start < match.end:
-        return Reason.REJECTED
-    if match.parts_ways or other.end > match.end:
-        return None
-    is_rollout = len(other.chunks) > 1 or other.chunks[0].batch.has_cache
+    if len(own.chunks) < 2 or len(last.tokens) > 1 + MOST_DRAFTS or last.start >= match.end:
+        return False
+    decoded = (start for each in (own, other) if (start := each.decodes_from) is not None)
+    return own.has_rolled_back or other.has_rolled_back or any(start <= last.start for start in decoded)
+
+
+def _why_it_goes_on(own: Sequence, other: Sequence, match: Match, last_step: int) -> Reason | None:
+    """`last_step` is the last in which the run has a token with a counterpart."""
+    last = own.chunks[-1]
+    is_rollout = other.has_rolled_back or (other.chunks[-1].start > 0 and len(other.chunks[-1].tokens) == 1)
     if own.end == match.end + 1 and last.start < match.end and is_rollout:
         return Reason.NEVER_FED
     # `generate` keeps a finished row in its batch, and feeds it its last token and then padding.
