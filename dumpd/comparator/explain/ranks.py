@@ -46,9 +46,8 @@ def wrong_tokens(tensor: TensorMeasurement, decision: Decision, round: Round) ->
     wrong = (limit.unit_excess(found)[is_real] > 1) | np.isinf(errors) if limit else errors > 0
     wrong &= errors >= errors.max(initial=0, where=wrong) / 50
     # A step that decodes has one token for each sequence, and they may well all be wrong.
-    is_decoding = not tokens.columns and all(
-        each.size == len(each.runs) for each, _ in batches_of_tokens(round, numbers[:1].tolist())
-    )
+    batches = () if tokens.columns else batches_of_tokens(round, numbers[:1].tolist())
+    is_decoding = any(each.size == len(each.runs) or round.token_count == 1 for each, _ in batches)
     if is_decoding and not wrong.any():
         wrong = errors > (limit.typical if limit else 0)
     elif not is_decoding and (wrong.all() or not wrong.any() or errors[wrong].min() < 2 * np.median(errors[~wrong])):

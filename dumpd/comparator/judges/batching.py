@@ -5,7 +5,7 @@ import numpy as np
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Excuse
-from dumpd.comparator.judges.positions import is_a_harmless_shift, is_positions
+from dumpd.comparator.judges.positions import holds_slots, is_a_harmless_shift, is_positions
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.store.format.roles import is_a_setting, is_an_address, last_word
 
@@ -36,7 +36,9 @@ def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
     if is_positions(value, flow) and value.tensor and (_has_rows(value) or not round.blocks):
         return _SHIFTED if is_a_harmless_shift(value, flow, round) else None
     if round.blocks:
-        return _DESCRIBES_THE_BATCH if is_an_address(entry) or not _has_rows(value) else None
+        return (
+            _DESCRIBES_THE_BATCH if is_an_address(entry) or not _has_rows(value) or holds_slots(value, round) else None
+        )
     # Two attention back ends spell one mask differently. Statistics cannot read one as the other.
     entries = [bundle.entry for bundle in value.pair.bundles]
     forms = {(len(each.shape), bool(value.reading) and "float" in (each.dtype or "")) for each in entries}
@@ -80,7 +82,9 @@ def _was_asked_for(value: Measurement, flow: Dataflow, round: Round) -> bool:
         (it for it in earlier if _is_part(it) and it.entry.layer_id is None and not it.entry.is_of_root("input")), value
     )
     if first.entry.kind == "output" and (call := flow.call_of.get(first)):
-        is_seen = any(each.is_activation for each in call.inputs) or (call.inputs and not flow.unseen_children(call))
+        is_seen = any(it.is_activation and not it.pair.bundles[0].is_encoders for it in call.inputs) or (
+            call.inputs and not flow.unseen_children(call)
+        )
         if is_seen or (not flow.is_filtered and call.children):
             return False
     batches = (*round.baseline_batches, *round.target_batches)

@@ -9,6 +9,7 @@ from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse
+from dumpd.comparator.judges.positions import holds_slots
 from dumpd.comparator.measure.measurement import Measurement, Obstacle
 from dumpd.comparator.measure.rounds import MeasuredRound
 
@@ -24,6 +25,8 @@ _OTHER_OPERATORS = Excuse(
 _BUFFER = Excuse("a buffer that the runs hold differently, as they may a cache or a table", "exempt", is_setup=True)
 _OTHER_ROW = 0.5
 """A row that belongs to another token is further off than this."""
+_OTHER_ROW_REBATCHED = 0.2
+"""Where the batches differ, so does nearly every expert's order of rows, and deep layers' tokens are much alike."""
 
 
 class Excuses:
@@ -49,6 +52,8 @@ class Excuses:
     def for_difference(self, value: Measurement, decision: Decision) -> Excuse | None:
         if value.entry.of == "buffer" and not self._is_a_wrong_buffer(value):
             return _BUFFER
+        if decision.fault == "rerouted" and holds_slots(value, self._round):
+            return self._as_setup(value)
         if decision.fault in ("missing_reduction", "unreduced_gradient", "rerouted", "off_its_curve"):
             return None
         if value.entry.kind == "param":
@@ -136,15 +141,17 @@ class Excuses:
         """What a parent gathers for a child, what that makes of it, and the counts and places for it."""
         if value.tensor is None:
             return value.entry.kind != "manual" and not value.entry.is_of_root("output")
-        found = value.tensor.figures
+        found, least = value.tensor.figures, _OTHER_ROW_REBATCHED if self._round.blocks else _OTHER_ROW
         if found.exact:
             return not found.tokens.size
-        if value.entry.kind != "output" or found.tokens.size:
-            return value.entry.kind == "input" and found.worst_error > _OTHER_ROW
-        if self._is_a_routers(value):
+        if value.entry.kind != "output":
+            return value.entry.kind == "input" and found.worst_error > least
+        if self._is_a_routers(value) and not found.tokens.size:
             return found.worst_error > _OTHER_ROW / 10
+        # An expert may by chance get as many rows as there are tokens, so its result goes by its input.
         given = [each for each in self._flow.call_of[value].inputs if each.is_activation]
-        return found.worst_error > _OTHER_ROW and (any(map(self._has_other_rows, given)) or not given)
+        is_given_others = any(map(self._has_other_rows, given)) if given else not found.tokens.size
+        return found.worst_error > least and is_given_others
 
     def _is_a_routers(self, value: Measurement) -> bool:
         """It is returned together with integers that have no tokens either."""

@@ -45,7 +45,7 @@ class Inheritance:
         starts = (batch.position[run.tokens[0]] for batch in batches for run in batch.runs)
         self._goes_on = not batches or bool(round.blocks) or any(starts)
         is_causal = batches and all(manifest.setup.get("causal") for manifest in context.manifests)
-        self._sequences = np.concatenate([batch.request for batch in batches]) if is_causal else None
+        self._sequences = np.concatenate([batch.sequence_ids for batch in batches]) if is_causal else None
         self._noises: dict[Measurement, Noise] = {}
         self._usual = 0.0
         self.agreed = 0.0, 0.0

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from dumpd.comparator.align.layouts.plans import shards_of
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse
 from dumpd.comparator.measure.measurement import Measurement
@@ -75,6 +76,9 @@ def _is_unrelated(tensor: TensorMeasurement, partial: TensorMeasurement, side: s
 def _ranks_differ(tensor: TensorMeasurement, partial: TensorMeasurement, side: str) -> bool:
     """Beside a large residual, an unreduced sum can be as small as rounding. But it keeps the ranks as far apart."""
     if not (spread := tensor.spread(side)):
+        return False
+    # Over many steps, ranks that are apart in a few have a fault of their own.
+    if len({shard.step for shard in shards_of(tensor.worst.target)}) > 1 and not any(it.median_error for it in spread):
         return False
     apart = max(each.mean_abs for each in spread) > max(each.mean_abs for each in partial.spread(side)) / 10
     return apart or not all(map(tensor.comes_near, spread))

@@ -36,6 +36,19 @@ def is_a_harmless_shift(value: Measurement, flow: Dataflow, round: Round) -> boo
     return bool(len(others)) and median(shifted) < _STANDS_OUT * median(others)
 
 
+def holds_slots(value: Measurement, round: Round) -> bool:
+    """Whether it gives each token's place in its own run's cache, which padding on the left shifts."""
+    tensor = value.tensor
+    if tensor is None or not tensor.figures.exact or (tokens := tensor.worst.tokens) is None:
+        return False
+    slots = np.zeros((2, sum(batch.size for batch in round.offsets)), np.int64)
+    for block in round.blocks:
+        slots[:, block.target_tokens + round.offsets[block.target]] = [
+            it.slot[own] for it, own in map(block.side, (0, 1))
+        ]
+    return all((values == own[tokens.numbers]).all() for values, own in zip(tensor.worst.arrays(), slots, strict=True))
+
+
 def _shifts_in(round: Round) -> Array | None:
     """For each of the round's tokens, by how much the positions that the model was given differ."""
     found = np.zeros(sum(batch.size for batch in round.offsets), np.int64)

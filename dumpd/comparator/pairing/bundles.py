@@ -170,6 +170,11 @@ class Side:
             bundle.is_handoff = bundle.shards[0] in handoffs
         return merge_orders(orders), errors
 
+    def may_hide_an_encoder(self, entry: Entry) -> bool:
+        """Whether it may be an encoder's although nothing shows that, since a filter left the encoder's input out."""
+        readers = [self.readers[rank] for replica in self.replicas[:1] for rank in replica.ranks[:1]]
+        return any(reader.is_filtered and reader.may_be_an_encoders(entry) for reader in readers)
+
     def has_lost(self, place: Place) -> bool:
         """Whether a step was captured, and some of its files cannot be read."""
         ranks = place.replica.ranks

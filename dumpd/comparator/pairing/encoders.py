@@ -64,11 +64,8 @@ def made_by_encoders(stored: Sequence[Stored]) -> set[Stored]:
     inputs = encoder_inputs(list(dict.fromkeys((*leading, *given))), ids[0].entry)
     results = [item.entry for item in given if item.entry.kind == "output"]
     # A recurrent state has no tokens either, but the model returns it changed.
-    inputs = [
-        item
-        for item in inputs
-        if not any(each.shape == item.entry.shape and each.checksum != item.entry.checksum for each in results)
-    ]
+    shapes, contents = {each.shape for each in results}, {each.checksum for each in results}
+    inputs = [it for it in inputs if it.entry.module or it.entry.shape not in shapes or it.entry.checksum in contents]
     return _followed(stored, inputs, ids[0].entry) if inputs else set()
 
 
@@ -89,7 +86,8 @@ def _followed(stored: Sequence[Stored], inputs: list[Stored], ids: Entry) -> set
             others = [each for each in data if each.checksum not in known]
             is_of_tokens = any(has_rows_of(it.shape, ids.shape) for it in others if _is_activation(it))
             has_begun |= is_of_tokens
-            if data and not (others and (has_begun or any(each.checksum == ids.checksum for each in others))):
+            may_be_a_projector = not has_begun and all(each.checksum != ids.checksum for each in others)
+            if data and (not others or may_be_a_projector):
                 encoder = module
         for item in (item for item in items if not item.entry.is_per_weight):
             if encoder is not None and _is_activation(item.entry) and not item.entry.is_backward:

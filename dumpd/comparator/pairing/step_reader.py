@@ -4,6 +4,7 @@
 request is stored at the end of the first request's last step.
 """
 
+import functools
 import itertools
 from collections import Counter
 from dataclasses import replace
@@ -23,6 +24,7 @@ class StepReader:
         self._rank, self._last_step = rank, last_step
         self._may_move = len({_stack_of(it.path) for it in rank.manifest.modules if it.layer_id is not None}) > 1
         self._ends_ahead: dict[int, bool] = {}
+        self.is_filtered = bool(rank.manifest.settings.get("filter"))
 
     def read(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         if not self._may_move:
@@ -33,6 +35,15 @@ class StepReader:
 
     def token_metadata(self, step: int) -> list[Stored]:
         return token_metadata_in(self.read(step)[0]) if self._may_move else self._rank.read_token_metadata(step)
+
+    def may_be_an_encoders(self, entry: Entry) -> bool:
+        """An encoder's layers are not those that run last in the last step."""
+        return self._may_move and entry.layer_id is not None and _stack_of(entry.module or "") != self._last_stack
+
+    @functools.cached_property
+    def _last_stack(self) -> tuple[str, ...] | None:
+        stored = reversed(self._rank.read_step(self._last_step)[0])
+        return next((_stack_of(it.entry.module or "") for it in stored if _is_in_a_layer(it.entry)), None)
 
     def _split(self, step: int) -> tuple[list[Stored], list[Stored], list[UnreadableError]]:
         """The step's own values, and those that are the next step's."""
@@ -54,13 +65,16 @@ def _start_of_the_next(stored: list[Stored]) -> int | None:
         return None
     layers = {at: _stack_of(it.entry.module or "") for at, it in enumerate(stored) if _is_in_a_layer(it.entry)}
     of_tokens = Counter(stack for at, stack in layers.items() if has_rows_of(stored[at].entry.shape, shape))
-    for own, _ in of_tokens.most_common(1):
-        end = max(at for at, stack in layers.items() if stack == own)
-        if other := next((stack for at, stack in layers.items() if at > end), None):
-            top = other[: 1 + len(list(itertools.takewhile(bool, map(str.__eq__, own, other))))]
-            paths = ((at, _stack_of(stored[at].entry.module or "")) for at in range(end + 1, len(stored)))
-            return next(at for at, path in paths if path[: len(top)] == top)
-    return None
+    if not of_tokens:
+        return None
+    own = max(of_tokens, key=of_tokens.__getitem__)
+    end = max(at for at, stack in layers.items() if stack == own)
+    if (other := next((stack for at, stack in layers.items() if at > end), None)) is None:
+        return None
+    # The encoder is the outermost module that holds those layers, and not the tokens' too.
+    depth = next((at for at, (ours, theirs) in enumerate(zip(own, other, strict=False)) if ours != theirs), len(own))
+    paths = ((at, _stack_of(stored[at].entry.module or "")) for at in range(end + 1, len(stored)))
+    return next(at for at, path in paths if path[: depth + 1] == other[: depth + 1])
 
 
 def _is_in_a_layer(entry: Entry) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.coverage import Schedule
 from dumpd.comparator.align.tokens.joining import in_bulk
+from dumpd.comparator.align.tokens.metadata import is_given_embeddings
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
@@ -67,7 +68,7 @@ def compare(
         counts[record.status] += 1
         return record
 
-    rounds = _wanted(schedule, options)
+    rounds = _wanted(schedule, context.sides, options)
     for measured in measured_rounds(context.sides, rounds, options, executor, progress, is_replay=is_replay):
         for record in builder.records_of(measured):
             if "step" in options.skip_keys:
@@ -92,7 +93,7 @@ def calibrate(
     options = _for_a_clean_run(options)
     context = _context(baseline, clean, options, None, is_replay)
     judge, calibration = Judge(context), Calibration()
-    rounds = _wanted(plan_rounds(*context.sides, options, relative_error), options)
+    rounds = _wanted(plan_rounds(*context.sides, options, relative_error), context.sides, options)
     weights = [each for decisions in context.weights.decisions.values() for each in decisions]
     if not is_replay and (weight := next((each for each in weights if each.outcome == "differs"), None)):
         raise _not_clean(clean, weight.name)
@@ -155,6 +156,10 @@ def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, 
     return Side("baseline", baseline, options), Side("target", target, options)
 
 
-def _wanted(schedule: Schedule, options: Options) -> list[Round]:
-    rounds = [each for each in schedule.rounds if options.covers(each.place.step)]
-    return in_bulk(each for each in rounds if (each.baseline and each.target) or not options.common_tokens)
+def _wanted(schedule: Schedule, sides: tuple[Side, Side], options: Options) -> list[Round]:
+    def is_other_traffic(round: Round) -> bool:
+        """A prompt that is given as embeddings may be that of a sequence which both runs have."""
+        return not (round.baseline and round.target) and not is_given_embeddings(sides[bool(round.target)], round.place)
+
+    rounds = (each for each in schedule.rounds if options.covers(each.place.step))
+    return in_bulk(each for each in rounds if not (options.common_tokens and is_other_traffic(each)))

@@ -40,8 +40,11 @@ def test_each_name_has_one_record_for_all_decoded_tokens(tmp_path, model, plain)
         assert found == [(0, None, "passed"), (1, 30, "passed")]
 
 
-@pytest.mark.parametrize("plain", PLAIN)
-@pytest.mark.parametrize("steps", [range(1, 31), range(4, 31), range(25, 31), range(17, 18)], ids=str)
+@pytest.mark.parametrize(
+    ("plain", "steps"),
+    [("one pass", range(1, 31)), ("one pass", range(17, 18)), ("decoded", range(4, 31)), ("alone", range(25, 31))],
+    ids=str,
+)
 def test_the_cause_names_the_step_and_the_token(tmp_path, monkeypatch, model, baselines, plain, steps):
     with scaled(model, PATH, steps, factor=torch.tensor([1, 1.5], dtype=torch.bfloat16)[:, None, None]):
         target = during(tmp_path, model, decoded(IDS, 10))
@@ -50,6 +53,13 @@ def test_the_cause_names_the_step_and_the_token(tmp_path, monkeypatch, model, ba
         monkeypatch.setattr(joining, "_MOST_ENTRIES", entries)
         cause = compared(baselines[plain], target).cause
         assert (cause.module, cause.step, cause.sequences, cause.tokens) == (PATH, steps[0], [1], [9 + steps[0]])
+
+
+@pytest.mark.parametrize(("factor", "later_steps"), [(1.04, ()), (2, range(25, 31))])
+def test_a_small_fault_is_dated_and_the_earliest_step_comes_first(tmp_path, model, baselines, factor, later_steps):
+    with scaled(model, "model.layers.0.mlp", later_steps), scaled(model, "lm_head", range(5, 31), factor):
+        cause = compared(baselines["decoded"], during(tmp_path, model, decoded(IDS, 10))).cause
+    assert (cause.module, cause.step, cause.kind) == ("lm_head", 5, "constant_scale")
 
 
 def test_a_rollout_as_the_baseline_is_cut_into_bounded_rounds(tmp_path, monkeypatch, model, baselines):

@@ -37,7 +37,8 @@ def test_two_schedules_match_and_any_wrong_token_is_found(tmp_path, seed, featur
         prompt = shared + list(itertools.islice(tokens, chance.randint(2, 9)))
         requests[name] = prompt + list(itertools.islice(tokens, chance.randint(3, 9))), len(prompt)
     ours, theirs = (Scheduler(chance, each).steps_for(requests) for each in features)
-    tells = ("cu_seqlens", "request_ids")[: 1 + has_ids]
+    # Without request ids, too little may be left of a preempted request to tell whose tokens those are.
+    tells = ("cu_seqlens", "request_ids")[: 1 + (has_ids or any("preemption" in each for each in features))]
     baseline = served(tmp_path, ours, tells=tells)
     report = compared(baseline, served(tmp_path, theirs, tells=tells))
     assert (report.verdict, report.problems) == ("match", [])
@@ -51,7 +52,7 @@ def test_two_schedules_match_and_any_wrong_token_is_found(tmp_path, seed, featur
 
 @pytest.mark.parametrize("tells", [(), ("request_ids",)])
 def test_requests_at_neighbouring_positions_need_no_bounds(tmp_path, tells):
-    steps = [[Work("a", 0, A[:6])], [Work("b", 0, B[:7])]]
+    steps = [[Work("a", 0, A[:6]), Work("b", 0, B[:7])]]
     steps += [[Work("a", at, A[: at + 1]), Work("b", at + 1, B[: at + 2])] for at in range(6, 10)]
     baseline = served(tmp_path, alone("a", A[:10], 6) + alone("b", B[:11], 7), tells=tells)
     assert compared(baseline, served(tmp_path, steps, tells=tells)).verdict == "match"
@@ -83,3 +84,10 @@ def test_only_drafts_and_a_token_that_was_sampled_last_may_lack_a_counterpart(tm
     steps = [[Work("a", len(before), ids)] for before, ids in zip([[], *chunks], chunks, strict=False)]
     baseline = [[Work("a", 0, A[:15])]] if "prefill" in case else alone("a", A[:15], 8)
     assert compared(served(tmp_path, baseline), served(tmp_path, steps)).verdict == verdict
+
+
+def test_common_tokens_loses_no_pair_to_a_shared_system_prompt(tmp_path):
+    first, second = A[:14], A[:8] + B[:6]
+    baseline = served(tmp_path, [[Work("a", 0, first)], [Work("b", 8, second)]])
+    target = served(tmp_path, [[Work("b", 0, second)], [Work("a", 8, first)]], wrong=(1, 2))
+    assert [compared(baseline, target, common_tokens=each).cause.tokens for each in (False, True)] == [[10], [10]]

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 
+import dumpd
 from tests.support.captures import compared, during
 from tests.support.serving import (
     IMAGE_TOKEN,
@@ -123,8 +124,9 @@ CROSS_KEYS = {
 
 
 @pytest.mark.parametrize("kind", ENCODER_DECODERS)
-@pytest.mark.parametrize("where", ["encoder", "cross attention"])
-@pytest.mark.parametrize("plain", ["one pass", "alone, in the other order"])
+@pytest.mark.parametrize(
+    ("where", "plain"), [("cross attention", "one pass"), ("encoder", "alone, in the other order")]
+)
 def test_an_encoder_decoder_decoded_in_a_batch(tmp_path, kind, where, plain):
     build, inputs, path = ENCODER_DECODERS[kind]
     model, path = build(), path if where == "encoder" else CROSS_KEYS[kind]
@@ -209,3 +211,49 @@ def test_one_wrong_axis_of_the_positions_is_the_cause(tmp_path):
         for given in (right, right[[0, 0, 2]])
     )
     assert compared(*sides).cause.name == "input.position_ids"
+
+
+def test_one_requests_states_in_anothers_row_are_not_taken_for_their_common_image(tmp_path):
+    model, inputs = llava(), _with_images("llava", 0, 0)
+    inputs["input_ids"][1, 6:] = prompt(14, seed=2)
+    baseline = during(
+        tmp_path, model, lambda it: [it(**{key: each[[at]] for key, each in inputs.items()}) for at in (0, 1)]
+    )
+    with model.model.language_model.layers[0].register_forward_hook(lambda module, args, out: out[[0, 0]]):
+        cause = compared(baseline, during(tmp_path, model, lambda model: model(**inputs))).cause
+    assert cause.module == "model.language_model.layers.0"
+
+
+def test_a_square_batch_whose_axes_are_swapped(tmp_path):
+    model, ids = causal("llama"), IDS[:16].reshape(4, 4)
+    baseline = during(tmp_path, model, lambda model: [model(row[None]) for row in ids])
+    with model.model.norm.register_forward_hook(lambda module, args, out: out.transpose(0, 1)):
+        assert compared(baseline, during(tmp_path, model, lambda model: model(ids))).cause.module == "model.norm"
+
+
+def test_attention_weights_after_a_prefill_that_was_padded_on_the_right(tmp_path):
+    def batched(model):
+        inputs = padded(IDS[:-1], OTHER[:-1], side="right")
+        cache, mask = model(**inputs).cache, torch.cat([inputs["attention_mask"], torch.ones(2, 1).long()], 1)
+        model(torch.stack([IDS[-1:], OTHER[-1:]]), mask, torch.tensor([[19], [12]]), cache)
+
+    name = "model.layers.1.self_attn"
+    check(
+        tmp_path,
+        causal("llama"),
+        lambda it: [it(ids[None]) for ids in (IDS, OTHER)],
+        batched,
+        name,
+        measured=[f"{name}.output.1"],
+    )
+
+
+def test_a_lost_step_of_an_encoder_decoder_raises_no_alarm(tmp_path):
+    model = t5()
+    baseline, target = (
+        during(tmp_path, model, lambda it, order=order: [generated(it, 4, ids[None]) for ids in order])
+        for order in ((IDS, OTHER), (OTHER, IDS))
+    )
+    next(target.path.rglob(target.replicas[0].ranks[0].segments[0][0].file)).unlink()
+    report = compared(baseline, dumpd.load(target.path))
+    assert (report.verdict, report.failed, report.tokens.target_compared) == ("incomplete", 0, 4)

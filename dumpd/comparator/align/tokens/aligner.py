@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -17,7 +18,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError, RowAligner
 from dumpd.comparator.align.tokens.whole_steps import Located, StepStacker
 from dumpd.comparator.pairing.bundles import Bundle
-from dumpd.store.format.dtypes import Array
+from dumpd.store.format.dtypes import Array, epsilon
 from dumpd.store.readers.interface import Stored
 
 
@@ -62,20 +63,27 @@ class Aligner:
         if target.entry.of == "param":  # A weight's gradient sums over the steps so far, however they were batched.
             yield from alignments(baseline.within(max(baseline.by_step)), target, self._hints)
             return
-        is_encoders = baseline.is_encoders or target.is_encoders
-        if is_encoders:
+        if baseline.is_encoders or target.is_encoders:
             yield from self._sources.alignments(baseline, target, ["usual", "guessed"])
             yield from self._media.alignments(baseline, target)
-        else:
-            for each in self._rows.alignments(baseline, target, ["usual", "gathered"]):
-                yield each
-                yield from self._as_positions(each, target)
-        yield from self._constant(baseline, target)
+            yield from self._constant(baseline, target)
+            yield from self._rows.alignments(baseline, target, ["guessed"])
+            return
+        has_usual_rows = False
+        for each in self._rows.alignments(baseline, target, ["usual", "gathered"]):
+            has_usual_rows = True
+            yield each
+            yield from self._as_positions(each, target)
+        # Where rows hold other tokens' values, another reading could come nearer, and would explain that bug away.
+        may_have_no_tokens = not has_usual_rows or target.side.may_hide_an_encoder(target.entry)
+        if may_have_no_tokens or target.entry.module is None or not epsilon(target.entry.dtype or ""):
+            yield from self._constant(baseline, target)
         yield from self._rows.alignments(baseline, target, ["guessed"])
-        if not is_encoders:  # A filter may have hidden that it is an encoder's.
+        if may_have_no_tokens:
             with contextlib.suppress(UnalignedError, NoCommonRowsError):
-                others = self._sources.alignments(baseline, target, ["usual"]), self._media.alignments(baseline, target)
-                yield from (structs.replace(each, is_guess=True) for found in others for each in found)
+                sources = self._sources.alignments(baseline, target, ["usual"])
+                for each in itertools.chain(sources, self._media.alignments(baseline, target)):
+                    yield structs.replace(each, is_guess=True)
 
     def _as_positions(self, found: Alignment, target: Bundle) -> Iterator[Alignment]:
         """Integers may be indices of keys, as sparse attention picks them. Padding on the left shifts those."""

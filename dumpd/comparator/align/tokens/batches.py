@@ -51,6 +51,8 @@ class Batch:
     encoder: "Batch | None" = None
     """The source text of an encoder-decoder, with a run for each of this batch's."""
     media: list[Media] = field(default_factory=list)
+    key_columns: Array | None = None
+    """Where the mask has holes, as after a prefill that was padded on the right: each run's columns by position."""
     is_decoders: bool = False
     is_encoding: bool = False
     """Whether an encoder-decoder's encoder was given its input in this step."""
@@ -64,7 +66,7 @@ class Batch:
         """Each token's position in its sequence. It is final once the runs have been linked."""
         self.sequence = np.zeros(self.size, np.int32)
         """The index of each token's run."""
-        self.request = np.zeros(self.size, np.int64)
+        self.sequence_ids = np.zeros(self.size, np.int64)
         """A number that the tokens of one sequence share over all steps, once the runs have been linked."""
         for number, run in enumerate(self.runs):
             self.position[run.tokens], self.sequence[run.tokens] = (run.start or 0) + np.arange(len(run.tokens)), number
@@ -90,6 +92,13 @@ class Batch:
         if self.mask_width is not None:
             return columns + self.mask_width - self.grid[1]
         return columns if len(self.runs) > self.grid[0] else self.position
+
+    def slots_before(self, tokens: Array, back: Array) -> Array:
+        """The columns of the keys that lie `back` positions from these tokens' own. The arrays broadcast."""
+        if self.key_columns is None:
+            return np.asarray(self.slot[tokens] + back)
+        positions = np.clip(self.position[tokens] + back, 0, self.key_columns.shape[1] - 1)
+        return np.asarray(self.key_columns[self.sequence[tokens], positions])
 
     @functools.cached_property
     def width(self) -> int:
@@ -196,7 +205,8 @@ def batches_of(side: Side, place: Place, metadata: list[TokenMetadata], sharding
 
 
 def _batch(place: Place, metadata: TokenMetadata, group: list[TokenMetadata], zigzag: bool | None) -> Batch:
-    runs, mask_width = find_runs(metadata)
+    runs, mask = find_runs(metadata)
+    mask_width = None if mask is None else mask.shape[1]
     rows, columns = metadata.ids.shape
     hints = LayoutHints(tuple(len(run.tokens) for run in runs) if rows == 1 else (), zigzag)
     ranks = {each.rank for each in group}
@@ -206,6 +216,8 @@ def _batch(place: Place, metadata: TokenMetadata, group: list[TokenMetadata], zi
     owners = owners if owners is not None and set(owners.tolist()) <= set(range(len(runs))) else None
     batch = Batch(place, ranks, (rows, columns), runs, flat, metadata.has_cache, mask_width, hints, stated, owners)
     batch.has_other_rows, batch.media, batch.is_encoding = metadata.has_other_rows, metadata.media, metadata.is_encoding
+    if mask is not None and len(runs) == rows and (np.count_nonzero(np.diff(mask, prepend=False), axis=1) > 2).any():
+        batch.key_columns = np.argsort(~mask, axis=1, kind="stable")
     batch.is_decoders = metadata.is_decoders
     if metadata.encoder and len((encoder := _batch(place, metadata.encoder, group, None)).runs) == len(runs):
         batch.encoder, encoder.ranks = encoder, ranks

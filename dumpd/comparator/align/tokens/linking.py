@@ -49,7 +49,9 @@ class Linker:
             for run, link in zip(batch.runs, self._links_of(batch, group), strict=True):
                 self.is_certain &= _is_certain(run, link, is_first=group.batch is None)
                 found.append(self._add(batch, run, link or self._after_a_jump(batch, run, found)))
-            if found == group.previous and group.batch and group.batch.encoder and not batch.is_encoding:
+                if link is None and run.start and run.request is not None:
+                    found[-1].resumes = group.known(batch, len(found) - 1)
+            if len(found) == len(group.previous) and group.batch and group.batch.encoder and not batch.is_encoding:
                 batch.encoder = copy.copy(group.batch.encoder)
                 batch.encoder.place = batch.place
             group.note(batch, found)

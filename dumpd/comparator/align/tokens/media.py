@@ -39,9 +39,9 @@ class Media:
 
 @dataclass(frozen=True)
 class Stretch:
-    """Rows that both runs gave to an encoder. `source` is the index of the baseline's input that has them."""
+    """Rows that both runs gave to an encoder. `input` is the index of the baseline's input that has them."""
 
-    source: int
+    input: int
     baseline_start: int
     target_start: int
     length: int
@@ -65,7 +65,7 @@ def common_stretches(baselines: Sequence[Media], target: Media) -> Iterator[Stre
 
 def _distance(stretch: Stretch, baselines: dict[int, Array], target: Media) -> float:
     return float(
-        np.linalg.norm(baselines[stretch.source][stretch.baseline_start] - target.sketches[stretch.target_start])
+        np.linalg.norm(baselines[stretch.input][stretch.baseline_start] - target.sketches[stretch.target_start])
     )
 
 

@@ -58,7 +58,7 @@ class MediaAligner:
                 stretches = list(common_stretches([each for _, each in others], media))
                 stretches += self._of_paired_sequences(others, target, media, stretches)
                 for each in stretches or _in_order(others, target, media):
-                    batch, theirs = others[each.source]
+                    batch, theirs = others[each.input]
                     left = batch, theirs.shape[0], each.baseline_start, each.length
                     right = target, media.shape[0], each.target_start, each.length
                     found.setdefault(media.name, []).append((left, right))

@@ -74,6 +74,12 @@ def stored_metadata(side: Side, place: Place) -> list[list[Stored]]:
     return [side.readers[rank].token_metadata(place.step) for rank in place.replica.ranks if not stage_of[rank.rank]]
 
 
+def is_given_embeddings(side: Side, place: Place) -> bool:
+    """Whether a step without ids has run tokens all the same."""
+    entries = (item.entry for stored in stored_metadata(side, place) for item in stored)
+    return any(entry.is_tensor and word_of(entry) == "inputs_embeds" for entry in entries)
+
+
 def stored_samples(ranks: list[list[Stored]]) -> set[Hashable]:
     """The checksums of the inputs that `as_samples` would read."""
     return {content_of(item) for stored in ranks for item in _first_inputs(stored)}

@@ -41,16 +41,6 @@ class Match:
         return self.parts_ways and any(each.is_continuation(self.end) for each in (self.baseline, self.target))
 
 
-@dataclass(frozen=True)
-class MatchRules:
-    """Which sequences may be paired although they are not equal."""
-
-    is_causal: bool
-    """False where a token sees later ones, so that only whole sequences can agree."""
-    pairs_common_starts: bool
-    """Whether two prompts that begin alike pair up to where they differ."""
-
-
 _Pass = Callable[[list[Sequence], list[Sequence]], Iterator[Match]]
 
 
@@ -64,11 +54,18 @@ def agreeing(baseline: Sequence, target: Sequence) -> Match:
     return Match(baseline, target, start, start + int(unequal[0]) if len(unequal) else end, bool(len(unequal)))
 
 
-def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> list[Match]:
-    """Where the other run shows that wrong positions have misplaced a sequence, this moves the sequence."""
+def pair_sequences(baseline: list[Sequence], target: list[Sequence], *, is_causal: bool) -> list[Match]:
+    """Without `is_causal` a token sees later ones, so that only whole sequences can agree.
+
+    Where the other run shows that wrong positions have misplaced a sequence, this moves the sequence.
+    """
     baseline, target = ([each for each in side if not each.is_rejected] for side in (baseline, target))
-    pairer = _Pairer(label_sources(baseline, target), rules)
-    matches = pairer.one_to_one(baseline, target)
+    sources = label_sources(baseline, target)
+
+    def one_to_one(left: list[Sequence], right: list[Sequence]) -> list[Match]:
+        return _Pairer(sources, is_causal=is_causal).pair(left, right)
+
+    matches = one_to_one(baseline, target)
     # One replica's sequence may be the counterpart of several replicas'.
     for is_baseline in (False, True):
         own, others = (baseline, target) if is_baseline else (target, baseline)
@@ -77,55 +74,53 @@ def pair_sequences(baseline: list[Sequence], target: list[Sequence], rules: Matc
             taken = {each for match in here for each in (match.baseline, match.target)}
             if len(here) < len(matches) and (left := [e for e in own if e.replica is replica and e not in taken]):
                 free = [each for each in others if each not in taken]
-                matches += pairer.one_to_one(left, free) if is_baseline else pairer.one_to_one(free, left)
+                matches += one_to_one(left, free) if is_baseline else one_to_one(free, left)
     return matches
 
 
 class _Pairer:
-    """Runs the passes in turn, each over the sequences that those before it have left."""
+    """Gives each sequence at most one partner. Each pass goes over the sequences that those before it have left."""
 
-    def __init__(self, sources: dict[Sequence, Source], rules: MatchRules) -> None:
-        self._sources, self._rules = sources, rules
+    def __init__(self, sources: dict[Sequence, Source], *, is_causal: bool) -> None:
+        self._sources, self._is_causal = sources, is_causal
+        self._matches: list[Match] = []
+        self._taken: set[Sequence] = set()
 
-    def one_to_one(self, baseline: list[Sequence], target: list[Sequence]) -> list[Match]:
-        matches: list[Match] = []
-        taken: set[Sequence] = set()
-
-        def run(candidates: _Pass, left: list[Sequence], right: list[Sequence]) -> None:
-            count = -1
-            while count < (count := len(matches)):
-                free = [[each for each in side if each not in taken] for side in (left, right)]
-                found = filter(self._may_share_a_source, candidates(*free) if all(free) else ())
-                for match in sorted(found, key=lambda match: match.start - match.end):
-                    if taken.isdisjoint(both := (match.baseline, match.target)):
-                        taken.update(both)
-                        matches.append(match)
-
-        def run_all(left: list[Sequence], right: list[Sequence]) -> None:
-            run(partial(_equal, key=lambda each: (each.start, _spelling(each), each.replica.name)), left, right)
-            run(partial(_equal, key=lambda each: (each.start, _spelling(each))), left, right)
-            if self._rules.is_causal:
-                run(partial(_by_prefix, rules=self._rules), left, right)
-                run(_after_a_cached_prefix, left, right)
-
+    def pair(self, baseline: list[Sequence], target: list[Sequence]) -> list[Match]:
         by_source: dict[Source | None, tuple[list[Sequence], list[Sequence]]] = defaultdict(lambda: ([], []))
         for at, side in enumerate((baseline, target)):
             for each in side:
                 by_source[self._sources.get(each)][at].append(each)
         unknown = by_source.pop(None, ([], []))
-        for sides in by_source.values():
-            run_all(*sides)
-        if any(unknown):
-            run_all(baseline, unknown[1])
-            run_all(unknown[0], target)
+        for sides in (*by_source.values(), (baseline, unknown[1]), (unknown[0], target)):
+            self._at_their_positions(*sides)
         # The same tokens with another image, or at other positions, are a finding.
-        run(partial(_equal, key=_long_spelling), baseline, target)
-        # Recordings begin with the same few tokens whatever they hold, and a prompt with an image does not.
-        if not matches or any(each and each.kind == "images" for each in by_source):
-            run_all(baseline, target)
-        if self._rules.is_causal:
-            run(_elsewhere, baseline, target)
-        return [_at_one_start(each) for each in matches]
+        self._take(partial(_equal, key=_long_spelling), baseline, target)
+        # Recordings begin with the same few tokens whatever they hold, and prompts with an image do not.
+        if not self._matches or any(each and each.kind == "images" for each in by_source):
+            self._at_their_positions(baseline, target)
+        if self._is_causal:
+            self._take(_elsewhere, baseline, target)
+        return [_at_one_start(each) for each in self._matches]
+
+    def _at_their_positions(self, baseline: list[Sequence], target: list[Sequence]) -> None:
+        passes: list[_Pass] = [
+            partial(_equal, key=lambda each: (each.start, _spelling(each), each.replica.name)),
+            partial(_equal, key=lambda each: (each.start, _spelling(each))),
+        ]
+        for each in [*passes, _by_prefix, _after_a_cached_prefix] if self._is_causal else passes:
+            self._take(each, baseline, target)
+
+    def _take(self, candidates: _Pass, baseline: list[Sequence], target: list[Sequence]) -> None:
+        """Takes the longest matches first, and asks again until none is new."""
+        while all(free := [[each for each in side if each not in self._taken] for side in (baseline, target)]):
+            count = len(self._matches)
+            for match in sorted(filter(self._may_share_a_source, candidates(*free)), key=lambda it: it.start - it.end):
+                if self._taken.isdisjoint(both := (match.baseline, match.target)):
+                    self._taken.update(both)
+                    self._matches.append(match)
+            if len(self._matches) == count:
+                return
 
     def _may_share_a_source(self, match: Match) -> bool:
         ours, theirs = self._sources.get(match.baseline), self._sources.get(match.target)
@@ -178,11 +173,10 @@ class _Index:
         return [self._sequences[number] for start, _, number in found if start == sequence.start]
 
 
-def _by_prefix(baseline: list[Sequence], target: list[Sequence], rules: MatchRules) -> Iterator[Match]:
+def _by_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
     index = _Index([each for each in baseline if not each.start])
     for match in (agreeing(other, each) for each in target for other in index.near(each)):
-        is_most = 2 * match.end >= min(match.baseline.end, match.target.end)
-        if match.end and (not match.parts_ways or match.is_sampled_apart or (rules.pairs_common_starts and is_most)):
+        if match.end and (not match.parts_ways or match.is_sampled_apart):
             yield match
 
 

@@ -52,19 +52,25 @@ def _extents(batch: Batch) -> Array:
     return np.asarray(batch.position[[[run.tokens[0], run.tokens[-1]] for run in batch.runs]])
 
 
-def _slots(block: Block, kept: Array | slice, widths: Widths) -> list[Array]:
-    """Where each token's own key lies. A cache with fewer keys than there were tokens has dropped the oldest."""
+def _columns(block: Block, rows: Array, back: Array | int, widths: Widths) -> list[Array]:
+    """For each side, where the keys lie that are `back` positions from those of the block's tokens at `rows`.
+
+    A cache with fewer keys than there were tokens has dropped the oldest, whose columns are then negative.
+    """
     sides = zip(map(block.side, (0, 1)), widths, strict=True)
-    return [batch.slot[tokens[kept]] - max(0, batch.width - width) for (batch, tokens), width in sides]
+    return [
+        batch.slots_before(own[rows], np.asarray(back)) - max(0, batch.width - width) for (batch, own), width in sides
+    ]
 
 
 def _keys(block: Block, kept: Array, widths: Widths, count: int) -> tuple[Array, Array]:
     """For each token, the columns of the keys that both sides had by then. The token's own key fills up its row."""
     ends = [_extents(batch)[batch.sequence[tokens[kept]], 1] for batch, tokens in map(block.side, (0, 1))]
-    left, right = (np.maximum(slots, 0)[:, None] for slots in _slots(block, kept, widths))
     back = np.arange(count) - block.target.position[block.target_tokens[kept], None]
-    is_shared = (np.arange(count) <= np.minimum(*ends)[:, None]) & (np.minimum(left, right) + back >= 0)
-    return np.minimum(left + back * is_shared, widths[0] - 1), np.minimum(right + back * is_shared, widths[1] - 1)
+    is_held = np.minimum(*_columns(block, kept[:, None], back, widths)) >= 0
+    is_shared = (np.arange(count) <= np.minimum(*ends)[:, None]) & is_held
+    left, right = _columns(block, kept[:, None], back * is_shared, widths)
+    return np.clip(left, 0, widths[0] - 1), np.clip(right, 0, widths[1] - 1)
 
 
 def _source_keys(block: Block, kept: Array, count: int) -> tuple[Array, Array] | None:
@@ -80,12 +86,12 @@ def _source_keys(block: Block, kept: Array, count: int) -> tuple[Array, Array] |
 
 def _with_the_cache(block: Block, views: Views, widths: Widths) -> Picks | None:
     """The earlier rows that both sides hold go with each sequence's first token, which is the first to use them."""
-    slots, position = _slots(block, slice(None), widths), block.target.position[block.target_tokens]
+    position = block.target.position[block.target_tokens]
     counts = np.ones(len(position), np.int64)
-    counts[block.firsts] += np.maximum(np.minimum(np.minimum(*slots), position)[block.firsts], 0)
+    counts[block.firsts] += position[block.firsts]
     owners = np.repeat(np.arange(len(counts)), counts)
     back = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - 1, counts)
-    columns = [each[owners] + back for each in slots]
+    columns = _columns(block, owners, back, widths)
     is_held = (np.minimum(*columns) >= 0) & (columns[0] < widths[0]) & (columns[1] < widths[1])
     if not is_held.any():
         return None

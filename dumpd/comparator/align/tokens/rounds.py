@@ -163,7 +163,7 @@ def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterato
             places = sorted({block.baseline.place for block in blocks}, key=lambda place: place.step)
             blocks.sort(key=lambda block: (block.target.offset, block.baseline.place.step))
             is_even = not uneven or all(
-                uneven.isdisjoint(it.target.request[it.target_tokens].tolist()) for it in blocks
+                uneven.isdisjoint(it.target.sequence_ids[it.target_tokens].tolist()) for it in blocks
             )
             whole = replace(whole_round(places[0], blocks[0].target.place, batches), is_evenly_shifted=is_even)
             if len(places) == 1 and _is_one_to_one(blocks, whole):

@@ -53,6 +53,14 @@ class RowSource:
         return 0 if dim is None else self.view.unmerged(self.recipe.shape)[dim]
 
     @property
+    def is_batch_first(self) -> bool | None:
+        """None unless its first two dimensions are the batch's rows and columns, and one of them is longer than 1."""
+        start, grid = self.recipe.shape[:2], self.batch.grid
+        if grid[0] == grid[1]:
+            return self.view.dims == (0, 1) if grid[0] > 1 and sorted(self.view.dims) == [0, 1] else None
+        return start == grid if start in (grid, grid[::-1]) else None
+
+    @property
     def fit(self) -> _Fit:
         """A key that is equal for sources whose rows can be stacked on each other."""
         return self.view.mode, squeezed(self.rest)

@@ -111,6 +111,8 @@ class RowAligner:
         for left, right in itertools.product(lefts, rights):
             if left.lead.view.mode != right.lead.view.mode or _cuts_features(left.lead, right.lead):
                 continue
+            if _is_transposed_by_choice(left.lead, right.lead):
+                continue
             permutations = _permutations(left.lead, right.lead)
             rests = transposed(left.lead.rest, permutations[0]), transposed(right.lead.rest, permutations[1])
             if (penalty := shape_penalty(*rests)) is not None and _needs(reach, left, right):
@@ -173,6 +175,12 @@ class RowAligner:
             keys.append(np.concatenate([it.keys[at] for _, it in found if it.keys]) if count else None)
         numbers = np.concatenate([picks.tokens + self._round.offsets[block.target] for block, picks in found])
         return _StackPicks(numbers, (batches[0], batches[1]), (indices[0], indices[1]), (keys[0], keys[1]))
+
+
+def _is_transposed_by_choice(left: RowSource, right: RowSource) -> bool:
+    """A square batch fits either order of its axes. It takes the other run's, or a transposition would pass."""
+    is_free = any(each.batch.grid[0] == each.batch.grid[1] > 1 and not each.bundle.dims for each in (left, right))
+    return is_free and {left.is_batch_first, right.is_batch_first} == {False, True}
 
 
 def _cuts_features(left: RowSource, right: RowSource) -> bool:

@@ -25,8 +25,8 @@ class Run:
     """Whether only the positions of packed tokens show where it begins and ends."""
 
 
-def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
-    """Returns the batch's runs, and the width of the attention mask if there is one that can be trusted."""
+def find_runs(metadata: TokenMetadata) -> tuple[list[Run], Array | None]:
+    """Returns the batch's runs, and the attention mask if there is one that can be trusted."""
     rows, columns = metadata.ids.shape
     stated, mask, lengths = stated_positions(metadata), _mask(metadata), _flat(metadata, "lengths")
     positions = None if stated is None else stated[0]
@@ -69,7 +69,7 @@ def find_runs(metadata: TokenMetadata) -> tuple[list[Run], int | None]:
         for at, it in enumerate(groups)
         if len(it)
     ]
-    return runs, None if mask is None else mask.shape[1]
+    return runs, mask
 
 
 def stated_positions(metadata: TokenMetadata) -> Array | None:

@@ -10,13 +10,14 @@ from dumpd.comparator.align.tokens.coverage import Schedule, count_of
 from dumpd.comparator.align.tokens.linking import Linker, link_in_turn
 from dumpd.comparator.align.tokens.metadata import (
     TokenMetadata,
+    is_given_embeddings,
     metadata_in,
     read_metadata,
     stored_metadata,
     stored_samples,
 )
-from dumpd.comparator.align.tokens.pairing import Match, MatchRules, agreeing, pair_sequences
-from dumpd.comparator.align.tokens.repeats import repeats_of
+from dumpd.comparator.align.tokens.pairing import Match, agreeing, pair_sequences
+from dumpd.comparator.align.tokens.repeats import Repeats
 from dumpd.comparator.align.tokens.rounds import Batches, Round, are_alike, rounds_of, whole_round
 from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.align.tokens.surplus import Reason, surplus_of
@@ -77,7 +78,11 @@ def likeliest_sequences(side: Side) -> tuple[Batches, list[Sequence]]:
 
 
 def _interpretations(side: Side, metadata: _Metadata) -> Iterator[_Interpretation]:
-    lost = {place for place, own in metadata.items() if not own and side.has_lost(place)}
+    lost = {
+        place
+        for place, own in metadata.items()
+        if not own and (side.has_lost(place) or is_given_embeddings(side, place))
+    }
 
     def linked(sharding: TokenSharding, linker: Linker, *, may_relink: bool) -> _Interpretation:
         batches = {place: batches_of(side, place, own, sharding) for place, own in metadata.items()}
@@ -102,7 +107,6 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
     manifests = [rank.manifest for side in sides for replica in side.replicas for rank in replica.ranks]
     is_causal = all(each.setup.get("causal", True) for each in manifests)
     is_in_eval_mode = all(each.setup.get("training") is False for each in manifests)
-    rules = MatchRules(is_causal, options.common_tokens)
     best: Schedule | None = None
     for left, right in _pairs_of_interpretations(sides, metadata):
         batches = left.batches, right.batches
@@ -110,9 +114,10 @@ def _by_ids(sides: _Sides, metadata: list[_Metadata], options: Options) -> Sched
             return _per_step(sides, batches)
         # Of two equal requests, such as a warm-up and the real one, the one in the range of steps pairs first.
         wanted = sorted(right.sequences, key=lambda each: not options.covers(each.chunks[0].batch.place.step))
-        matches = pair_sequences(left.sequences, wanted, rules)
+        matches = pair_sequences(left.sequences, wanted, is_causal=is_causal)
         is_repeatable = is_in_eval_mode or any(each.decodes_from is not None for each in (*left.sequences, *wanted))
-        matches += repeats_of(matches, left.sequences, wanted, is_causal=is_causal, is_repeatable=is_repeatable)
+        repeats = Repeats(matches, left.sequences, wanted, is_causal=is_causal)
+        matches = [*matches, *repeats.find(is_repeatable=is_repeatable, pairs_common_starts=options.common_tokens)]
         rounds = [*rounds_of(matches, batches), *_without_tokens(sides, batches)]
         surplus = list(surplus_of(matches, (left.sequences, right.sequences))) if is_causal else []
         if left.has_losses or right.has_losses:  # Then a token may lack its counterpart for that reason alone.

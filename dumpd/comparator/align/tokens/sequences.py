@@ -36,6 +36,8 @@ class Sequence:
     chunks: list[SequenceChunk] = field(default_factory=list)
     cut_from: "Sequence | None" = None
     """For rejected drafts: the sequence that went on without them."""
+    resumes: "Sequence | None" = None
+    """For one that starts late: the last that had its request id, as before a preemption."""
     has_rolled_back: bool = False
     follows_a_loss: bool = False
     """Whether the step before its first cannot be read, so that it may have begun there."""
@@ -93,7 +95,7 @@ class Sequence:
         if self._ids is not None and batch.ids is not None:
             self._ids = np.concatenate([self._ids, np.full(chunk.start - self.end, UNKNOWN), batch.ids[tokens]])
         self.chunks.append(chunk)
-        batch.request[tokens] = id(self)
+        batch.sequence_ids[tokens] = id(self)
 
     def move_to(self, start: int) -> None:
         chunks, self.chunks, shift, self.start = self.chunks, [], start - self.start, start

@@ -22,9 +22,11 @@ def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequ
     """Leaves out the sequences that have no source, or an unknown one."""
     sources: dict[Sequence, Source] = {}
     seen: list[Array] = []
+    in_its_row: dict[Hashable, Sequence] = {}
     for at, each in enumerate((*baseline, *target)):
         batch = each.chunks[0].batch
         row = int(batch.sequence[each.chunks[0].tokens[0]])
+        place = each.replica, len(batch.runs), row
         if batch.encoder and batch.is_encoding and batch.encoder.ids is not None:
             sources[each] = Source("text", batch.encoder.ids[batch.encoder.runs[row].tokens].tobytes())
         elif batch.media and (rows := batch.media_rows(batch.media[0])) and rows[row]:
@@ -34,6 +36,9 @@ def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequ
             seen += [sketch] * (label == len(seen))
         elif batch.is_decoders and each.follows_a_loss and not batch.is_encoding:
             sources[each] = Source("lost", at)
+        elif batch.is_decoders and not batch.is_encoding and (earlier := in_its_row.get(place, each)) in sources:
+            sources[each] = sources[earlier]  # Without a cache, each step runs the sequence anew.
+        in_its_row[place] = each
     return sources
 
 

@@ -40,7 +40,7 @@ def surplus_of(matches: list[Match], sides: tuple[list[Sequence], list[Sequence]
         both = match.baseline, match.target
         drafted = [own for own, other in (both, both[::-1]) if _ends_in_drafts(own, other, match)]
         for own, other in (both, both[::-1]):
-            if own.start < other.start == match.start and not match.is_repeat:
+            if own.start < other.start == match.start:
                 yield Surplus(Reason.CACHED, own, own.start, match.start)
             if own.end > match.end and own in drafted:
                 yield Surplus(Reason.REJECTED, own, match.end, own.end)
@@ -62,9 +62,12 @@ def _why_it_goes_on(own: Sequence, other: Sequence, match: Match, last_step: int
     """`last_step` is the last in which the run has a token with a counterpart."""
     last = own.chunks[-1]
     is_rollout = other.has_rolled_back or (other.chunks[-1].start > 0 and len(other.chunks[-1].tokens) == 1)
-    if own.end == match.end + 1 and last.start < match.end and is_rollout:
+    is_fed_with_others = last.start < match.end
+    if own.end == match.end + 1 and is_fed_with_others and is_rollout:
         return Reason.NEVER_FED
     # `generate` keeps a finished row in its batch, and feeds it its last token and then padding.
     rest = [each for each in own.chunks if each.end > match.end]
-    is_kept_in = all(len(each.tokens) == 1 < each.batch.grid[0] for each in rest) and last.batch.place.step <= last_step
+    is_kept_in = (
+        all(len(each.tokens) == 1 and each.batch.grid[0] > 1 for each in rest) and last.batch.place.step <= last_step
+    )
     return Reason.FILLER if is_kept_in and len(set(own.ids[match.end + 1 - own.start :].tolist())) <= 1 else None

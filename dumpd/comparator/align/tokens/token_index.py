@@ -12,6 +12,7 @@ class TokenIndex:
 
     def __init__(self, sequences: list[Sequence]) -> None:
         self._sequences = [each for each in sequences if len(each.ids)]
+        self.starts = {each.start for each in self._sequences}
         self._at = functools.cache(self._by_id)
 
     def going_on(self, sequence: Sequence, position: int, token: int) -> Iterator[Sequence]:
