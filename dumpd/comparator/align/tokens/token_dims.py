@@ -17,11 +17,12 @@ from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.roles import is_of_head, role_by_name
 
-Mode = Literal["rows", "keys", "source keys", "cache", "request"]
+Mode = Literal["rows", "keys", "source keys", "cache", "static cache", "request"]
 """What is taken for each token. Both runs must use the same.
 
 `rows` is its own row. `keys` is that row's entries for the tokens that it attends to, and `source keys` those for the
-encoder's tokens. `cache` adds the rows of the tokens before it. `request` is a row that holds for its whole sequence.
+encoder's tokens. `request` is a row that holds for its whole sequence. `cache` has the step's tokens last, and adds the
+rows before them, which may also be an image's or a soft prompt's. A `static cache` has room for more after them.
 """
 
 
