@@ -13,6 +13,7 @@ from dumpd.comparator.align.layouts.meshes import UnalignedError
 from dumpd.comparator.align.layouts.plans import Plan, assemble_to_measure, shape_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.rows import NoCommonRowsError
+from dumpd.comparator.align.tokens.token_dims import OVER_TOKENS
 from dumpd.comparator.measure.candidates import Candidates
 from dumpd.comparator.measure.jobs import JobFailure, MeasureJob
 from dumpd.comparator.measure.measurement import Measurement, Obstacle, ObstacleKind
@@ -218,7 +219,7 @@ def _may_replace(guess: Alignment, best: TensorMeasurement) -> bool:
     if best.alignment.mode is None or best.alignment.is_guess:
         return True
     is_as_large = math.prod(shape_of(guess.target.copies[0])) >= math.prod(best.shape)
-    return is_as_large and guess.mode not in ("keys", "cache")
+    return is_as_large and guess.mode not in OVER_TOKENS
 
 
 def _is_nearer(other: TensorMeasurement, best: TensorMeasurement) -> bool:

@@ -11,10 +11,17 @@ from dumpd.store.readers.interface import Stored
 def with_lists_joined(stored: list[Stored], of_encoders: set[Stored]) -> tuple[list[Stored], set[Stored]]:
     """Takes one rank's values of a step, and those that are an encoder's. A list keeps its first member's name."""
     lists: dict[tuple[str, int], list[Stored]] = defaultdict(list)
+    # Lists inside an encoder or a layer are of other things, such as a rotary table's sines and cosines.
+    outer = {item.entry.module for item in stored if item not in of_encoders and item.entry.layer_id is None}
     whole = set[Hashable]()
     for item in (item for item in stored if item.entry.key):
         holder, _, index = item.entry.name.rpartition(".")
-        if index.isdecimal() and not holder.endswith((".input", ".output")) and holder not in ("input", "output"):
+        if (
+            index.isdecimal()
+            and item.entry.module in outer
+            and not holder.endswith((".input", ".output"))
+            and holder not in ("input", "output")
+        ):
             lists[holder, item.entry.call].append(item)
         else:
             whole.update([item.entry.checksum, item.entry.shape] if item in of_encoders else [item.entry.checksum])

@@ -78,6 +78,7 @@ class VerdictBuilder:
             if excuse in _LEFT_OUT:
                 self._left_out[_LEFT_OUT[excuse]] = None
         for result in setup:
+            self._has_common_rows.update((bundle.entry.name, True) for bundle in result.pair.bundles)
             if (excuse := result.decision.excuse) and excuse != RETURNED_CACHE and result.entry.kind != "grad":
                 self._setup.add(result.entry.name, excuse.reason)
         items = with_weights(results, self._wrong_weights(results, round))

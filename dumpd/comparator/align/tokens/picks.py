@@ -28,7 +28,7 @@ class Picks:
 def picks_of(block: Block, views: Views, widths: Widths, key_count: int) -> Picks | None:
     """Returns None if the sides have no row in common. Every row takes `key_count` keys, so that all stack."""
     mode, kept = views[0].mode, np.arange(len(block.target_tokens))
-    if mode == "cache":
+    if "cache" in mode:
         return _with_the_cache(block, views, widths)
     if mode == "request":
         kept = block.firsts
@@ -87,11 +87,12 @@ def _source_keys(block: Block, kept: Array, count: int) -> tuple[Array, Array] |
 def _with_the_cache(block: Block, views: Views, widths: Widths) -> Picks | None:
     """The earlier rows that both sides hold go with each sequence's first token, which is the first to use them."""
     position = block.target.position[block.target_tokens]
+    ahead = [max(0, width - block.side(at)[0].width) * (views[0].mode == "cache") for at, width in enumerate(widths)]
     counts = np.ones(len(position), np.int64)
-    counts[block.firsts] += position[block.firsts]
+    counts[block.firsts] += position[block.firsts] + min(ahead)
     owners = np.repeat(np.arange(len(counts)), counts)
     back = np.arange(len(owners)) - np.repeat(np.cumsum(counts) - 1, counts)
-    columns = _columns(block, owners, back, widths)
+    columns = [own + more for own, more in zip(_columns(block, owners, back, widths), ahead, strict=True)]
     is_held = (np.minimum(*columns) >= 0) & (columns[0] < widths[0]) & (columns[1] < widths[1])
     if not is_held.any():
         return None

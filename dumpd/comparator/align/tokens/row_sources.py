@@ -49,7 +49,7 @@ class RowSource:
     @property
     def width(self) -> int:
         """Its size along the keys or the cache, and 0 if it has neither."""
-        dim = self.view.dims[-1] if self.view.mode == "cache" else self.view.key_dim
+        dim = self.view.dims[-1] if "cache" in self.view.mode else self.view.key_dim
         return 0 if dim is None else self.view.unmerged(self.recipe.shape)[dim]
 
     @property

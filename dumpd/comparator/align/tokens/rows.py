@@ -17,6 +17,7 @@ from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.picks import Views, Widths, picks_of
 from dumpd.comparator.align.tokens.rounds import Block, Round
 from dumpd.comparator.align.tokens.row_sources import Choice, Reach, RowSource, check_ranks, choices_of, forms_of
+from dumpd.comparator.align.tokens.token_dims import OVER_TOKENS
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.store.format.dtypes import Array
 
@@ -26,6 +27,7 @@ _WORDS = {
     "keys": "; rows and keys of paired tokens",
     "source keys": "; rows of paired tokens, and keys of their source",
     "cache": "; rows of paired tokens and of their cache",
+    "static cache": "; rows of paired tokens and of their static cache",
     "request": "; rows of paired sequences",
 }
 
@@ -188,7 +190,7 @@ def _cuts_features(left: RowSource, right: RowSource) -> bool:
 
     Taking it for one would compare a part of it, and could hide a difference in the rest.
     """
-    is_over_tokens = left.view.mode in ("keys", "cache")
+    is_over_tokens = left.view.mode in OVER_TOKENS
     return is_over_tokens and left.width == right.width and left.width not in (left.batch.width, right.batch.width)
 
 

@@ -26,6 +26,10 @@ rows before them, which may also be an image's or a soft prompt's. A `static cac
 """
 
 
+OVER_TOKENS = ("keys", "cache", "static cache")
+"""The modes that take only a part of a further dimension."""
+
+
 @dataclass(frozen=True)
 class TokenDims:
     """One way in which a tensor may hold the tokens. A higher penalty makes it less likely."""
@@ -192,6 +196,8 @@ def _guesses(
             keyed = replace(view, key_dim=dim, penalty=view.penalty + 0.5)
             yield from [replace(keyed, mode="keys")] * (whole[dim] >= columns)
             yield from [replace(keyed, mode="source keys")] * (whole[dim] == source_width)
-    for dim in (dim for dim in range(ndim - 1) if shape[dim] >= columns and runs == rows):
+    for dim in range(ndim - 1) if runs == rows else ():
         if (shape[0] if dim else 1) == rows:
-            yield TokenDims("grid" if dim else "columns", (0, dim) if dim else (0,), penalty=2 + dim / 8, mode="cache")
+            view = TokenDims("grid", (0, dim)) if dim else TokenDims("columns", (0,))
+            yield replace(view, mode="cache", penalty=2 + dim / 8)
+            yield from [replace(view, mode="static cache", penalty=3 + dim / 8)] * (shape[dim] >= columns)
