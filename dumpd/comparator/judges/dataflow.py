@@ -105,6 +105,8 @@ class Dataflow:
     def results_after(self, entry: Entry) -> list[Measurement]:
         """What `fed_by` would give for a value that is not among the round's, going by its module's last call."""
         module = entry.module if entry.kind == "input" else entry.parent
+        while module and module not in self._latest:
+            module = module.rpartition(".")[0]
         call = None if module is None else self._latest.get(module)
         return next((each.outputs for each in call.lineage() if each.outputs), []) if call else []
 

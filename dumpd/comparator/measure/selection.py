@@ -119,7 +119,8 @@ class Selection:
         own, others = (round.baseline_batches, round.target_batches)[:: -1 if is_target else 1]
         if bundle.is_encoders:
             return bundle.entry.module == "" or not any(each.media or each.is_encoding for each in others)
-        # A filter may have hidden that it is an encoder's.
+        if not bundle.side.is_filtered:  # Only a filter can hide that it is an encoder's.
+            return False
         held = [batch for batch in own if batch.place.step in bundle.by_step]
         if (
             bundle.replica.size > 1

@@ -115,6 +115,7 @@ class Side:
         self.replicas = [replica for replica in capture.replicas if replica.steps]
         self.stages = {replica: Stages(replica) for replica in self.replicas}
         self.readers = {rank: StepReader(rank, it.steps - 1) for it in capture.replicas for rank in it.ranks}
+        self.is_filtered = any(it.ranks[0].manifest.settings.get("filter") for it in self.replicas)
         self.tree = ModuleTree(self.replicas[:1])
         self.topologies = {replica: topology_of(replica) for replica in capture.replicas}
         self.places = [Place(replica, step) for replica in self.replicas for step in replica.step_numbers]
@@ -172,8 +173,7 @@ class Side:
 
     def may_hide_an_encoder(self, entry: Entry) -> bool:
         """Whether it may be an encoder's although nothing shows that, since a filter left the encoder's input out."""
-        readers = [self.readers[rank] for replica in self.replicas[:1] for rank in replica.ranks[:1]]
-        return any(reader.is_filtered and reader.may_be_an_encoders(entry) for reader in readers)
+        return self.is_filtered and self.readers[self.replicas[0].ranks[0]].may_be_an_encoders(entry)
 
     def has_lost(self, place: Place) -> bool:
         """Whether a step was captured, and some of its files cannot be read."""

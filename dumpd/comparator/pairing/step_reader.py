@@ -24,7 +24,6 @@ class StepReader:
         self._rank, self._last_step = rank, last_step
         self._may_move = len({_stack_of(it.path) for it in rank.manifest.modules if it.layer_id is not None}) > 1
         self._ends_ahead: dict[int, bool] = {}
-        self.is_filtered = bool(rank.manifest.settings.get("filter"))
 
     def read(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         if not self._may_move:

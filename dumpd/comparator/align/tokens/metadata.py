@@ -154,7 +154,8 @@ def _metadata(side: Side, ids: Stored, stored: list[Stored]) -> TokenMetadata | 
     if is_decoders:
         source = next((_array(item) for item in others if not epsilon(item.entry.dtype or "")), None)
         metadata.is_encoding = source is not None or bool(metadata.media)
-        masks = (_array(item) for item in by_word["attention_mask"] if item.entry.role and not metadata.media)
+        is_of_text = source is not None or not metadata.media
+        masks = (_array(item) for item in by_word["attention_mask"] if item.entry.role and is_of_text)
         metadata.encoder = _source_text(source, next((mask for mask in masks if mask is not None), None), ids)
     return metadata
 
