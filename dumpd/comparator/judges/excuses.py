@@ -148,8 +148,10 @@ class Excuses:
             return value.entry.kind == "input" and found.worst_error > least
         if self._is_a_routers(value) and not found.tokens.size:
             return found.worst_error > _OTHER_ROW / 10
-        # An expert may by chance get as many rows as there are tokens, so its result goes by its input.
         given = [each for each in self._flow.call_of[value].inputs if each.is_activation]
+        if found.tokens.size:
+            # An expert may by chance get as many rows as there are tokens. They were then gathered after the choice.
+            given = [first for first in map(self._flow.first_of, given) if self._may_be_gathered(first)]
         is_given_others = any(map(self._has_other_rows, given)) if given else not found.tokens.size
         return found.worst_error > least and is_given_others
 

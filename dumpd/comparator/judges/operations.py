@@ -12,6 +12,7 @@ from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median, widened
 from dumpd.comparator.measure.tensors import TensorMeasurement
+from dumpd.comparator.measure.unmasking import MIN_WIDTH
 from dumpd.store.format.dtypes import Array
 
 Kind = Literal["handed_on", "sum", "affine", "elementwise", "own_code", "opaque"]
@@ -137,13 +138,13 @@ def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | Non
 
 
 def own_errors_by_token(tensor: TensorMeasurement, total: Operation) -> Array:
-    """`own_error` for each token, from all of its elements. Nothing where its rows are not its tokens."""
+    """`own_error` for each token, from all of its elements. Where it has no tokens, for each row."""
     terms = [each.tensor for each in total.sources if each.tensor]
-    tokens = tensor.worst.tokens
-    if tokens is None or any(len(each.trials) > 1 for each in (tensor, *terms)):
+    if any(len(each.trials) > 1 for each in (tensor, *terms)) or not tensor.shape:
         return np.zeros(0)
-    numbers = tokens.numbers.reshape(-1)
-    if len(numbers) * tensor.shape[-1] != math.prod(tensor.shape) or len(numbers) != len(tensor.figures.tokens):
+    tokens, rows = tensor.worst.tokens, math.prod(tensor.shape[:-1])
+    numbers = tokens.numbers.reshape(-1) if tokens else np.arange(rows)
+    if not (rows == len(numbers) == len(tensor.figures.tokens) if tokens else tensor.shape[-1] >= MIN_WIDTH):
         return np.zeros(0)
     rests = [widened(side).reshape(len(numbers), -1) for side in tensor.worst.arrays()]
     sizes = np.zeros(len(numbers))

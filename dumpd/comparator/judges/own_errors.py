@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.judges.calibration import CalibratedNoise
-from dumpd.comparator.judges.choices.gathered import errors_of_like_rows
+from dumpd.comparator.judges.choices.gathered import errors_of_like_rows, errors_of_picked_rows
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision
@@ -50,6 +50,9 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
     sources = [] if context.is_replay else [each.tensor for each in operation.sources if each.tensor]
     if operation.kind == "handed_on" and sources and (fault := _changed_in_passing(tensor, sources[0], wrong)):
         return fault
+    is_suspect = operation.kind == "own_code" and is_exact and _has_a_suspect_unit(tensor, limit)
+    if is_suspect and (words := _changed_in_picking(tensor, sources, limit)):
+        return replace(wrong, fault="own_error", evidence=words)
     if operation.kind == "elementwise" and is_exact and len(sources) == 1 and _has_a_suspect_unit(tensor, limit):
         allowed = math.hypot(_CURVE_ROUNDINGS * limit.own, _SUSPECT_GAIN * limit.expected)
         if words := _off_its_curve(tensor, sources[0], allowed, limit):
@@ -110,9 +113,10 @@ def _apart_from_its_terms(tensor: TensorMeasurement, operation: Operation, wrong
     assert limit is not None
     error = operation.own_error
     allowed = math.hypot(_SUM_ROUNDINGS * limit.own / found.offset_ratio, _MISFIT * limit.expected)
-    if error <= allowed and found.worst_error > _SUSPECT_GAIN * limit.expected and tensor.worst.tokens:
+    if error <= allowed and found.worst_error > _SUSPECT_GAIN * limit.expected:
         errors, allowed = own_errors_by_token(tensor, operation), _SUM_TOKEN_FACTOR * allowed
-        error, tokens = float(errors.max(initial=0)), found.tokens[errors > allowed] if len(errors) else None
+        error = float(errors.max(initial=0))
+        tokens = found.tokens[errors > allowed] if len(errors) and found.tokens.size else None
     words = (
         f"The baseline's is a weighted sum of its inputs. The target's is {error:.2g} of their size away from that "
         f"sum, where rounding in {limit.dtype} allows {allowed:.2g}"
@@ -135,6 +139,18 @@ def _changed_in_passing(tensor: TensorMeasurement, source: TensorMeasurement, wr
         f"{added[is_changed].max():.2g} or more, where rounding in {limit.dtype} allows {allowed:.2g}"
     )
     return replace(wrong, fault="own_error", evidence=words, tokens=found.tokens[is_changed])
+
+
+def _changed_in_picking(tensor: TensorMeasurement, sources: Sequence[TensorMeasurement], limit: Limit) -> str | None:
+    """Code that only picks rows, as a slice of the tokens does, has no gain. The target may pick others after a tie."""
+    allowed = _SUM_ROUNDINGS * limit.own
+    for source in sources:
+        if (errors := errors_of_picked_rows(source, tensor)) is not None and errors.max() > allowed:
+            return (
+                f"The baseline's rows are rows of its input. The target's are up to {errors.max():.2g} away from "
+                f"those of its own input, where rounding in {limit.dtype} allows {allowed:.2g}"
+            )
+    return None
 
 
 def _off_its_curve(tensor: TensorMeasurement, source: TensorMeasurement, allowed: float, limit: Limit) -> str | None:

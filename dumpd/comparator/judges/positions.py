@@ -39,7 +39,7 @@ def is_a_harmless_shift(value: Measurement, flow: Dataflow, round: Round) -> boo
 def holds_slots(value: Measurement, round: Round) -> bool:
     """Whether it gives each token's place in its own run's cache, which padding on the left shifts."""
     tensor = value.tensor
-    if tensor is None or not tensor.figures.exact or (tokens := tensor.worst.tokens) is None:
+    if tensor is None or not tensor.figures.exact or (tokens := tensor.worst.tokens) is None or not round.blocks:
         return False
     slots = np.zeros((2, sum(batch.size for batch in round.offsets)), np.int64)
     for block in round.blocks:

@@ -131,8 +131,13 @@ def test_padding_hides_no_feature(tmp_path, dims):
 def test_one_row_for_each_chunk_is_not_taken_for_all_of_them(tmp_path):
     ids = SEQUENCES[1]
     baseline = in_steps(tmp_path, {"input_ids": ids, "h": TABLE[ids]})
-    target = in_steps(tmp_path, *({"input_ids": part, "h": TABLE[part[-1:]]} for part in ids.chunk(2)))
-    assert compared(baseline, target).verdict == "incomplete"
+
+    def with_row(row):
+        chunks = ({"input_ids": part, "h": TABLE[part[[row]]]} for part in ids.chunk(2))
+        return compared(baseline, in_steps(tmp_path, *chunks))
+
+    assert any("rows only for its last tokens" in note for note in with_row(-1).notes)
+    assert [with_row(row).verdict == "match" for row in (-1, -2)] == [True, False]
 
 
 def test_negative_positions_are_real_tokens(tmp_path):

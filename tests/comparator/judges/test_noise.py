@@ -125,3 +125,44 @@ def test_a_stray_16_bit_weight_or_output_loosens_nothing(tmp_path):
 def test_a_cast_on_one_side_is_a_difference_in_set_up(tmp_path):
     report = compared(*(recorded(tmp_path, Function(cast), HIDDEN) for cast in (torch.clone, torch.Tensor.bfloat16)))
     assert report.setup_differences == ["output: float32 in the baseline, bfloat16 in the target"]
+
+
+def with_a_wider_child(tmp_path, dtype, own_code):
+    """The child has more rows than there are tokens, as with a learnt prefix."""
+    child = Function(lambda x: turned(torch.cat([x, x.roll(3, 1)[:40]]), 0.008 * (dtype == torch.bfloat16)))
+    other = Function(lambda x: x.flip(1))
+    inner = Function(lambda x: own_code(wide := child(x), other(wide)), child=child, other=other)
+    return recorded(tmp_path, Function(lambda x: inner(x) is None or x, inner=inner), HIDDEN.to(dtype))
+
+
+def turned(rows, by):
+    return rows + by * rows.roll(1, -1)
+
+
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [
+        (lambda a, b: a[40:], lambda a, b: turned(a[40:], 0.02)),
+        (lambda a, b: a + b, lambda a, b: torch.cat([(a + b)[:-1], turned((a + b)[-1:], 0.04)])),
+    ],
+    ids=["a slice", "one row of a sum"],
+)
+def test_a_fault_within_the_limit_shows_in_rows_that_are_no_tokens(tmp_path, right, wrong):
+    baseline = with_a_wider_child(tmp_path, torch.float32, right)
+    assert compared(baseline, with_a_wider_child(tmp_path, torch.bfloat16, right)).verdict == "match"
+    cause = compared(baseline, with_a_wider_child(tmp_path, torch.bfloat16, wrong)).cause
+    assert (cause.module, "The baseline's" in cause.evidence) == ("inner", True)
+
+
+def test_a_few_gates_without_indices_are_no_routers_weights(tmp_path):
+    def run(dtype, factor):
+        def gates(x):
+            few, many = x[:, :4].sigmoid(), x[:, 4:20] / 16 + torch.arange(16).to(dtype)
+            few[9] *= factor
+            many[9, -2] = many[9, -1]
+            return few, many
+
+        child = Function(gates)
+        return recorded(tmp_path, Function(lambda x: child(x) is None or x, child=child), HIDDEN.to(dtype))
+
+    assert compared(run(torch.float32, 1), run(torch.bfloat16, 2)).cause.module == "child"

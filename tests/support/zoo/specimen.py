@@ -38,6 +38,8 @@ class Specimen:
             if is_loaded:
                 _keep_in_float32(model)
             model.load_state_dict(self._weights)
+            if hasattr(model.base_model, "layers_are_rescaled"):  # RWKV halves weights in place on its first run.
+                model.base_model.layers_are_rescaled = True
             self._models[dtype, attention] = model if is_loaded else model.to(getattr(torch, dtype))
         return self._models[dtype, attention]
 

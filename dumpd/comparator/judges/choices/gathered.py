@@ -1,4 +1,4 @@
-"""Pairs rows that two runs have gathered in different orders, by what a module was given in them."""
+"""Pairs rows that have been gathered, by their values."""
 
 import numpy as np
 
@@ -28,6 +28,24 @@ def errors_of_like_rows(source: TensorMeasurement, tensor: TensorMeasurement) ->
     if len(pairs) < max(_FEWEST_ROWS, min(len(rows), _SAMPLED_ROWS) / 4):
         return None
     return np.array(pairs)[:, 0], np.array(pairs)[:, 1]
+
+
+def errors_of_picked_rows(source: TensorMeasurement, tensor: TensorMeasurement) -> Array | None:
+    """If the baseline's rows are all rows of the source: how far each of the target's is from being one of its own."""
+    if any(len(each.trials) > 1 or not each.shape or each.figures.exact for each in (source, tensor)):
+        return None
+    if source.shape[-1] != tensor.shape[-1] or tensor.shape[-1] < MIN_WIDTH:
+        return None
+    given, made = ([_some_columns(side) for side in each.worst.arrays()] for each in (source, tensor))
+    places = [{row.tobytes(): at for at, row in enumerate(side)} for side in given]
+    errors = []
+    for baseline, target in zip(*made, strict=True):
+        # Padding is zero.
+        if baseline.any():
+            if (at := places[0].get(baseline.tobytes())) is None:
+                return None
+            errors.append(0.0 if target.tobytes() in places[1] else _errors(given[1][[at]], target)[0])
+    return np.array(errors) if errors else None
 
 
 def _some_columns(array: Array) -> Array:

@@ -101,7 +101,12 @@ class HiddenChoices:
         """Whether the value can be the weights that a router gives to the scores that it has picked."""
         if scores.entry.kind != "output" or value.entry.kind != "output" or width_of(scores) > MAX_SCORES:
             return False
-        is_few = width_of(value) < min(width_of(scores), MIN_WIDTH) and scores in self._flow.siblings_of(value)
+        siblings = self._flow.siblings_of(value)
+        # Weights for a few of the experts are of no use without integers that say for which.
+        has_indices = self._flow.is_filtered or any(
+            each.entry.is_tensor and not each.is_activation for each in siblings
+        )
+        is_few = width_of(value) < min(width_of(scores), MIN_WIDTH) and scores in siblings and has_indices
         return is_few or (width_of(value) == width_of(scores) and not is_dense(value) and _has_few_each(value))
 
 
