@@ -1,11 +1,13 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from dumpd import kernels
+from tests.support.launching import note_usual_environment
 from tests.support.processes import Controller
 from tests.support.servers import Servers
 
@@ -28,6 +30,8 @@ def pytest_configure():
     os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
     # At Python's own threshold, a quarter of the time of importing torch and transformers goes to collecting garbage.
     gc.set_threshold(50_000)
+    start_up = str(Path(__file__).parent / "support/start_up")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), start_up]))
 
 
 def pytest_collection_finish():
@@ -70,6 +74,7 @@ def _own_environment(tmp_path_factory):
         patch.setenv("DUMPD_URL", "unset://")
         patch.setenv("DUMPD_MIN_FREE_BYTES", "1MiB")
         patch.setenv("GLOO_SOCKET_IFNAME", "lo")
+        note_usual_environment()
         yield
 
 

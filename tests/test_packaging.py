@@ -46,12 +46,19 @@ def built_wheel(folder, project=".", **environment):
     source = shutil.copytree(ROOT, folder / "source", ignore=left_out)
     command = [sys.executable, "-m", "build", "--no-isolation", "--outdir", folder, source / project]
     subprocess.run(command, check=True, capture_output=True, env=os.environ | environment)
-    return zipfile.ZipFile(next(folder.glob("*.whl")))
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def fast_math_wheel(tmp_path_factory):
+    """Compiling takes seconds, so the test of the wheel's files uses this one too."""
+    flags = "-Ofast -ffast-math -funsafe-math-optimizations -ffinite-math-only"
+    return built_wheel(tmp_path_factory.mktemp("wheel"), CFLAGS=flags)
 
 
 @pytest.mark.parametrize(("project", "packages"), [(".", {"dumpd", "dumpd_client"}), ("client", {"dumpd_client"})])
-def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, project, packages):
-    with built_wheel(tmp_path, project) as wheel:
+def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, fast_math_wheel, project, packages):
+    with zipfile.ZipFile(fast_math_wheel if project == "." else built_wheel(tmp_path, project)) as wheel:
         names = wheel.namelist()
         metadata = wheel.read(next(name for name in names if name.endswith("METADATA"))).decode()
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == packages
@@ -60,8 +67,8 @@ def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, project, packa
     assert sum(name.endswith(".so") for name in names) == (2 if project == "." else 0)
 
 
-def printed_when_built_with(folder, code, **environment):
-    with built_wheel(folder, **environment) as wheel:
+def printed_with(file, folder, code):
+    with zipfile.ZipFile(file) as wheel:
         wheel.extractall(folder / "site")
     # -S leaves out the editable install, whose finder would supply its own kernels.
     path = os.pathsep.join([str(folder / "site"), sysconfig.get_path("purelib")])
@@ -70,13 +77,12 @@ def printed_when_built_with(folder, code, **environment):
 
 def test_it_installs_and_imports_with_no_c_compiler(tmp_path):
     code = "import dumpd.comparator.measure.metrics, dumpd.kernels as it; print(it.pair_sums, it.summary_sums)"
-    assert printed_when_built_with(tmp_path, code, CC="false") == "None None\n"
+    assert printed_with(built_wheel(tmp_path, CC="false"), tmp_path, code) == "None None\n"
 
 
-def test_fast_math_in_the_builders_flags_hides_no_nan_and_flushes_no_subnormal(tmp_path):
+def test_fast_math_in_the_builders_flags_hides_no_nan_and_flushes_no_subnormal(tmp_path, fast_math_wheel):
     code = (
         "import numpy as np; from dumpd.kernels import pair_sums; nan, tiny = np.float32([[np.nan], [1e-40]]); "
         "print(pair_sums(tiny, 0, nan, 0, np.zeros(9)), (tiny + tiny).view(np.uint32).all())"
     )
-    flags = "-Ofast -ffast-math -funsafe-math-optimizations -ffinite-math-only"
-    assert printed_when_built_with(tmp_path, code, CFLAGS=flags) == "None True\n"
+    assert printed_with(fast_math_wheel, tmp_path, code) == "None True\n"

@@ -1,6 +1,7 @@
 """`dumpd serve`: turns its flags into the controller's setup."""
 
 import enum
+import gc
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,6 +57,7 @@ def serve(
     """Run the controller."""
     tls = {name: value for name, value in locals().items() if name.startswith("ssl_") and value is not None}
 
+    gc.disable()  # Collecting would add a fifth to the time of starting. The server turns it on again.
     from dumpd.controller.api.server import ServerSetup, serve
     from dumpd.controller.captures.housekeeping import StorageLimits
 

@@ -7,13 +7,15 @@ import sys
 import threading
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["tests.support.preloaded"])
 
 Pipe = _context.Pipe
 
 
 def fork(function, *arguments, **environment):
     """Calls `function` in a new process, which ends when this one does."""
+    # Where the tests use transformers, so do their ranks. Only the first call's list counts.
+    models = ["transformers.models.llama.modeling_llama"] * ("transformers" in sys.modules)
+    _context.set_forkserver_preload([*models, "tests.support.preloaded"])
     process = _context.Process(target=_run, args=(function, arguments, os.environ | environment), daemon=True)
     process.start()
     return process

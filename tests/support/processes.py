@@ -9,6 +9,7 @@ import shutil
 import ssl
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -16,11 +17,13 @@ import httpx
 import psutil
 
 import dumpd
-from dumpd_client import DumpClient
+from dumpd_client import DumpClient, JobState
 from tests.support.forks import Pipe, fork
+from tests.support.launching import Launcher
 
 ROOT = Path(__file__).parents[2]
 _job_numbers = itertools.count()
+_commands = Launcher("dumpd.cli.main", "dumpd.controller.api.server", "dumpd.comparator.pipeline.comparison")
 
 
 def wait_until(condition, timeout=180):
@@ -38,8 +41,17 @@ def new_job():
 
 
 def run_dumpd(*arguments, cwd=None, **environment):
-    command = [sys.executable, "-m", "dumpd", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env={**os.environ, **environment})
+    with tempfile.TemporaryFile("w+") as errors:
+        process = _commands.start("dumpd", *arguments, environment=os.environ | environment, cwd=cwd, stderr=errors)
+        try:
+            # The command may diagnose this very thread, which passes for an idle server's while it is in `readline`.
+            output, code = "".join(iter(process.stdout.readline, "")), process.wait()
+        finally:
+            process.kill()
+            process.stdin.close()
+            process.stdout.close()
+        errors.seek(0)
+        return subprocess.CompletedProcess(arguments, code, output, errors.read())
 
 
 def run_python(code, **environment):
@@ -60,11 +72,10 @@ class Controller:
     def start(self):
         """On the same ports as before, if it has run before."""
         ports = ("--port", self._ports[0], "--agent-port", self._ports[1])
-        command = [sys.executable, "-m", "dumpd.core.parent_watchdog", "dumpd", "serve", "--dir", self.folder, *ports]
-        command = [*self._launcher, *command]
+        command = ["dumpd.core.parent_watchdog", "dumpd", "serve", "--dir", self.folder, *ports, *self._flags]
         with self.log.open("a") if self.log else contextlib.nullcontext() as log:
-            streams = {"stdin": -1, "stdout": -1, "stderr": log, "text": True}
-            self.process = subprocess.Popen([*command, *self._flags], env={**os.environ, **self.environment}, **streams)
+            environment = os.environ | self.environment
+            self.process = _commands.start(*command, environment=environment, prefix=self._launcher, stderr=log)
         started = r"(https?://\S+) .* (tcp://[^,]+),"
         line = wait_until(lambda: self.logged(started)) if "json" in self._flags else self.process.stdout.readline()
         self.url, self.address = re.search(started, line).groups()
@@ -110,7 +121,9 @@ class Controller:
             wait_until(lambda: not any(rank.alive for job in self.client.state().jobs for rank in job.ranks))
 
     def job(self, name):
-        return next((job for job in self.client.state().jobs if job.job == name), None)
+        """Asks for that job alone, since a shared controller comes to know hundreds."""
+        state = self.http.get("/state", params={"job": name}).raise_for_status().json()
+        return next(map(JobState.model_validate, state["jobs"]), None)
 
     def live_ranks(self, name):
         return sum(rank.alive for rank in job.ranks) if (job := self.job(name)) else 0

@@ -1,17 +1,19 @@
 """Starts and steers the model servers of tests/support/server.py."""
 
 import json
+import os
 import signal
-import subprocess
-import sys
 
+from tests.support.launching import Launcher
 from tests.support.processes import ROOT, new_job, wait_until
+
+_servers = Launcher("torch", "dumpd.agent.control.agent")
 
 
 class Server:
     def __init__(self, *launcher, environment=None):
-        command = [*launcher, sys.executable, "-m", "tests.support.server"]
-        self.process = subprocess.Popen(command, stdin=-1, stdout=-1, text=True, cwd=ROOT, env=environment)
+        environment = environment or os.environ
+        self.process = _servers.start("tests.support.server", environment=environment, prefix=launcher, cwd=ROOT)
 
     def call(self, method, **arguments):
         print(json.dumps([method, arguments], default=str), file=self.process.stdin, flush=True)
@@ -41,7 +43,7 @@ class Server:
 
 
 class Servers:
-    """Importing torch takes seconds, so a process is used until a test kills it."""
+    """A process is used until a test kills it."""
 
     def __init__(self):
         self._idle, self._lent = [], []

@@ -115,6 +115,7 @@ async def _serve(setup: ServerSetup, listener: socket.socket, agent_host: str, d
         host, port = listener.getsockname()[:2]
         url = f"{'https' if config.is_ssl else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
         gc.freeze()  # Otherwise each full collection would stall the event loop while it visits the imported modules.
+        gc.enable()
         async with controller.running():
             _announce(f"dumpd serves {url} for agents at {hub.address}, and keeps captures in {setup.root}", setup)
             await _Server(config, controller).serve([listener])

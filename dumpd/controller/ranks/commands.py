@@ -62,8 +62,8 @@ class Commands:
         self._disk = disk
         self._warnings = warnings
 
-    def state(self) -> State:
-        jobs = [self._state_of(job) for _, job in sorted(self._jobs.by_name.items())]
+    def state(self, only: str | None = None) -> State:
+        jobs = [self._state_of(job) for name, job in sorted(self._jobs.by_name.items()) if only in (None, name)]
         return State(jobs=jobs, warnings=self._warnings())
 
     async def configure(

@@ -1,6 +1,5 @@
 """The ranks that the controller has heard from. Plain data, with the time passed in."""
 
-import math
 from dataclasses import dataclass
 
 from dumpd.protocol.messages import HEARTBEAT_SECONDS, Identity, Status, WindowReport
@@ -47,10 +46,15 @@ class Roster:
     def __init__(self, rank_timeout: float) -> None:
         self.rank_timeout = rank_timeout
         self.ranks: dict[str, Rank] = {}
+        self._by_job: dict[str, dict[str, Rank]] = {}
+        """The same ranks. Without it, each pass over the jobs would take quadratic time."""
 
     def hear(self, boot_id: str, status: Status, now: float) -> Rank:
         is_new = boot_id not in self.ranks
         rank = self.ranks.setdefault(boot_id, Rank(boot_id, status, now, now))
+        if rank.identity.job != status.identity.job:
+            self._forget(rank)
+        self.ranks[boot_id] = self._by_job.setdefault(status.identity.job, {})[boot_id] = rank
         rank.status, rank.heard_at, rank.silent = status, now, False
         rank.connected, rank.gone = not status.leaving, status.leaving
         if is_new and not all(other.alive for other in self.ranks.values()):
@@ -64,7 +68,7 @@ class Roster:
             rank.gone |= not rank.alive and silence > _RECONNECT_SECONDS
             # A frozen rank keeps its connection. We never forget such a rank, or its job would look healthy.
             if silence > _FORGET_SECONDS and not rank.connected:
-                self.ranks.pop(rank.boot_id, None)
+                self._forget(rank)
         # A successor may have come while the rank still passed for alive.
         self._forget_replaced([rank for rank in self.ranks.values() if rank.gone])
 
@@ -81,7 +85,7 @@ class Roster:
             rank.heard_at = min(now, rank.heard_at + seconds)
 
     def of_job(self, job: str) -> list[Rank]:
-        ranks = (rank for rank in self.ranks.values() if rank.identity.job == job)
+        ranks = self._by_job.get(job, {}).values()
         return sorted(ranks, key=lambda rank: (rank.identity.replica, rank.identity.rank))
 
     def live(self, job: str) -> list[Rank]:
@@ -97,15 +101,24 @@ class Roster:
 
     def _forget_replaced(self, dead: list[Rank]) -> None:
         """A dead rank stays listed until its place is taken, or its whole replica has a successor."""
-        for job in {rank.identity.job for rank in dead}:
-            live = self.live(job)
+        by_job: dict[str, list[Rank]] = {}
+        for rank in dead:
+            by_job.setdefault(rank.identity.job, []).append(rank)
+        for job, its_dead in by_job.items():
+            if not (live := self.live(job)):
+                continue
             places = {(rank.identity.replica, rank.identity.rank) for rank in live}
             replicas = {replica for replica, _ in places}
-            newest = max((rank.joined_at for rank in live), default=-math.inf)
-            for rank in (rank for rank in dead if rank.identity.job == job):
+            newest = max(rank.joined_at for rank in live)
+            for rank in its_dead:
                 replica = rank.identity.replica
                 if (replica, rank.identity.rank) in places or (replica not in replicas and newest >= rank.heard_at):
-                    del self.ranks[rank.boot_id]
+                    self._forget(rank)
+
+    def _forget(self, rank: Rank) -> None:
+        del self.ranks[rank.boot_id], self._by_job[job := rank.identity.job][rank.boot_id]
+        if not self._by_job[job]:
+            del self._by_job[job]
 
 
 def by_replica(ranks: list[Rank]) -> dict[str, list[Rank]]:

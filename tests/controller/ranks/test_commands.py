@@ -153,6 +153,12 @@ def test_bad_input_is_refused_and_changes_nothing(controller, path, body, status
     assert controller.job(job) == before
 
 
+def test_the_state_can_be_asked_for_one_job(controller):
+    jobs = [controller.attach(mlp()) for _ in range(2)]
+    answers = [controller.http.get("/state", params={"job": job}).json()["jobs"] for job in (jobs[0], "unknown")]
+    assert [[each["job"] for each in answer] for answer in answers] == [jobs[:1], []]
+
+
 def test_a_job_with_no_ranks(controller):
     job = controller.attach(mlp())
     controller.detach_all()

@@ -31,8 +31,8 @@ def control_routes(controller: Controller) -> APIRouter:
         return await commands.reset(body.job, Retry.of(key, body))
 
     @router.get("/state")
-    async def state() -> State:
-        """Every job, with its settings and ranks."""
-        return commands.state()
+    async def state(job: str | None = None) -> State:
+        """Every job, with its settings and ranks. With `job`, it lists only that one, or none if it is unknown."""
+        return commands.state(job)
 
     return router
