@@ -53,6 +53,9 @@ def _wrong_units(found: Measure, decision: Decision) -> Array:
     sizes = np.log(errors[units] + median(errors[units]) / _MUCH_SMALLER + 1e-30)
     start = _change_point(sizes)
     least = (sizes[:start].mean() + sizes[start:].mean()) / 2 if start else np.median(sizes) - np.log(_CLEAN)
+    # A fault's effect varies from token to token, and may be small in the first one.
+    while start > 1 and errors[units[start - 1]] > max(limit.typical, _CLEAN * errors[units[: start - 1]].max()):
+        start, least = start - 1, min(least, sizes[start - 1])
     return np.asarray(units[start:][sizes[start:] >= least])
 
 

@@ -24,6 +24,7 @@ _MAY_DEPEND_ON_THE_BATCH = Excuse(
     "different, but it may depend on how tokens are batched, and the runs batched them differently. "
     "Leave it out if it does"
 )
+_UNRELATED = 4
 
 
 def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
@@ -47,6 +48,8 @@ def as_setup(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
 
 
 def for_difference(value: Measurement, flow: Dataflow, round: Round) -> Excuse | None:
+    if round.blocks and _is_part(value) and _reaches_no_result(value, flow):
+        return _MAY_DEPEND_ON_THE_BATCH
     if not round.blocks or _has_rows(value) or value.entry.is_per_weight:
         return None
     # What is made from the same whole tensors does not depend on the batch.
@@ -71,6 +74,15 @@ def _has_rows(value: Measurement) -> bool:
 
 def _is_part(value: Measurement) -> bool:
     return value.tensor is not None and value.tensor.alignment.is_part
+
+
+def _reaches_no_result(value: Measurement, flow: Dataflow) -> bool:
+    """A row for each sequence is taken for its last token's. That of an unused pooler is the step's first token's."""
+    assert value.tensor is not None
+    results = [each.tensor.figures for each in flow.measurements if each.tensor and each.entry.is_of_root("output")]
+    is_inner = value in flow.call_of and value.is_activation and value.entry.layer_id is None
+    error = value.tensor.figures.worst_error
+    return is_inner and bool(results) and all(_UNRELATED * each.worst_error < error for each in results)
 
 
 def _was_asked_for(value: Measurement, flow: Dataflow, round: Round) -> bool:

@@ -116,7 +116,7 @@ def _gain_of_others(
         own = limit.median_gain(found) if found.rows >= _MANY_UNITS else median(np.array(earlier))
         return max(1.0, min(own, usual or math.inf))
     if operation.kind == "affine" and found.rows > 1:
-        return 2 * max(1.0, float(limit.unit_gains(found)[limit.is_counted(found)].min(initial=math.inf)))
+        return 1.5 * max(1.0, float(limit.unit_gains(found)[limit.is_counted(found)].min(initial=math.inf)))
     return None
 
 

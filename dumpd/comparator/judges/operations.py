@@ -66,12 +66,20 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
 
 def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measurement]) -> Operation:
     has_weights = any(bundle.side.tree.weights_of(bundle.entry) for bundle in value.pair.bundles)
-    if len(measured) <= 1 and has_weights and value.is_affine:
+    if len(measured) <= 1 and has_weights and (value.is_affine or _convolves_equal_inputs(value, measured)):
         return Operation("affine", sources)
     if len(measured) == 1 and _count(measured[0]) == _count(value) and _is_a_function_of(measured[0], value):
         return Operation("elementwise", sources)
     given = 2 * measured[0].size if len(measured) == 1 and _rows_sum_to_one(value) else _product(measured)
     return Operation("opaque", sources, score_size=max(given, _exponent_size(value)))
+
+
+def _convolves_equal_inputs(value: Measurement, measured: list[Measurement]) -> bool:
+    """A filter can cancel most of a smooth image, and so amplify its error. In 16 bits, it sums in more."""
+    dtypes = {bundle.entry.dtype for each in (value, *measured) for bundle in each.pair.bundles}
+    dims = sorted(len(shape) for shape in value.pair.bundles[0].side.tree.weights_of(value.entry))
+    is_given_equal = all(each.tensor and each.tensor.is_equal for each in measured)
+    return dims in ([4], [1, 4], [5], [1, 5]) and is_given_equal and dtypes in ({"bfloat16"}, {"float16"})
 
 
 def _exponent_size(value: Measurement) -> float:

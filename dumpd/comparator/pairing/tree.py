@@ -48,7 +48,7 @@ class ModuleTree:
         return (info := self.info_of(entry)) is not None and info.path in self._affine
 
     def _is_affine(self, info: ModuleInfo) -> bool:
-        if self.children.get(info.path):
+        if self.children.get(info.path, set()) - self.idle:
             return False
         # A capture that records no shapes cannot rule it out.
         if not self.weight_shapes:

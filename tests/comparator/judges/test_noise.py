@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.captures import compared, recorded
+from tests.support.captures import compared, during, recorded
 from tests.support.models import Function, llama, prompt
 
 torch.manual_seed(0)
@@ -166,3 +166,41 @@ def test_a_few_gates_without_indices_are_no_routers_weights(tmp_path):
         return recorded(tmp_path, Function(lambda x: child(x) is None or x, child=child), HIDDEN.to(dtype))
 
     assert compared(run(torch.float32, 1), run(torch.bfloat16, 2)).cause.module == "child"
+
+
+def test_a_child_that_never_runs_widens_no_limit(tmp_path):
+    def run(dtype, by):
+        norm = torch.nn.LayerNorm(32, dtype=dtype)
+        norm.unused = torch.nn.Identity()
+        norm.register_forward_hook(lambda _, args, out: torch.cat([out[:-1], turned(out[-1:], by)]))
+        return recorded(tmp_path, torch.nn.Sequential(norm), HIDDEN.to(dtype))
+
+    baseline = run(torch.float32, 0)
+    assert compared(baseline, run(torch.bfloat16, 0)).verdict == "match"
+    assert compared(baseline, run(torch.bfloat16, 0.03)).cause.module == "0"
+
+
+def test_a_convolution_of_equal_inputs_is_held_to_a_linears_error(tmp_path):
+    def run(by):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Conv2d(3, 8, 4, 4)).bfloat16()
+        model[0].register_forward_hook(lambda _, args, out: turned(out, by))
+        return recorded(tmp_path, model, torch.randn(2, 3, 64, 64).bfloat16())
+
+    assert [compared(run(0), run(by)).verdict for by in (0.004, 0.022)] == ["match", "diverged"]
+
+
+def test_a_pooler_that_nothing_uses_may_read_each_steps_first_token(tmp_path):
+    def run(chunks, head_row=-1):
+        torch.manual_seed(0)
+        table, pooler, head = torch.nn.Embedding(200, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 200)
+
+        def forward(input_ids, position_ids):
+            pooler((hidden := table(input_ids))[:, 0])
+            return head(hidden[:, head_row])
+
+        model = Function(forward, table=table, pooler=pooler, head=head)
+        steps = [(3 * each[None] + 1, each[None]) for each in torch.arange(12).chunk(chunks)]
+        return during(tmp_path, model, lambda it: [it(input_ids=ids, position_ids=at) for ids, at in steps])
+
+    assert [compared(run(1), run(2, row)).verdict == "match" for row in (-1, 0)] == [True, False]

@@ -73,6 +73,8 @@ class HiddenChoices:
             # A router may weigh its picks by which scores lie close, so its weights can jump where no pick flips.
             margins = np.minimum.accumulate(margins, axis=1)
             slack = 2 * (slack + np.abs(sides[0] - sides[1]).max(axis=1))
+        # Equal scores make equal picks, unless two of them are one number.
+        slack = np.where((sides[0] == sides[1]).all(axis=1), 1e-300, slack)
         for k in range(1, min(_MOST_PICKS, margins.shape[1]) + 1):
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
