@@ -1,7 +1,6 @@
 """Folders in the format of SGLang's dumper."""
 
 import runpy
-import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -212,7 +211,7 @@ def test_sglangs_own_verdicts(tmp_path, monkeypatch):
 
     check = runpy.run_path(str(SHARED / "check_cases.py"))["check"]
     monkeypatch.setitem(check.__globals__, "subprocess", SimpleNamespace(run=in_this_process))
-    shutil.unpack_archive(SHARED / "cases.tar.gz", tmp_path, filter="data")
+    subprocess.run(["tar", "-xzf", SHARED / "cases.tar.gz", "-C", tmp_path], check=True)
     faults = {case.name: check(case, ["compare"]) for case in tmp_path.iterdir()}
     assert set(faults.values()) == {None}, faults
 
