@@ -20,7 +20,7 @@ DEPTHS = {
     "convnext": 4,
     "qwen3_vl": 2,
 }
-SERVED = ("glm_moe_dsa", "bamba", "qwen3_vl")
+SERVED = ("deepseek_v3", "bamba", "qwen3_vl")
 """These are also decoded and batched."""
 
 
