@@ -10,6 +10,8 @@ import numpy as np
 from dumpd.comparator.measure.metrics import Measure
 from dumpd.store.format.dtypes import Array
 
+_CANCELLED = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Noise:
@@ -53,7 +55,8 @@ class Noise:
                 continue
             errors = np.minimum((source.own_errors if at_most and not self.coefficient else source.errors)[at[0]], 1)
             if self.coefficient:
-                share = abs(self.coefficient) * source.sizes[at[0]] / np.maximum(made.sizes[at[1]], 1e-30)
+                sizes = np.hypot(source.sizes[at[0]], _cancelled(source, made) if at_most else 0.0)
+                share = abs(self.coefficient) * sizes / np.maximum(made.sizes[at[1]], 1e-30)
                 errors = np.maximum(errors, self.typical) * np.clip(share, 1, 1e4)
             found[at[1]] = np.maximum(found[at[1]], errors)
         return found
@@ -64,6 +67,12 @@ NO_NOISE, ANY_NOISE = Noise(), Noise(1.0, 1.0)
 
 def flat_noise(error: float) -> Noise:
     return Noise(error, error) if error else NO_NOISE
+
+
+def _cancelled(term: Measure, total: Measure) -> float:
+    """Sizes may leave out a massive activation. Its error remains where a sum cancels it, as a last layer does."""
+    peak, left = (max(-it.stats[0].min, it.stats[0].max) if it.stats[0] else 0.0 for it in (term, total))
+    return peak if peak > _CANCELLED * left else 0.0
 
 
 def _same_units(source: Measure, made: Measure) -> tuple[Array | slice, Array | slice] | None:

@@ -204,3 +204,22 @@ def test_a_pooler_that_nothing_uses_may_read_each_steps_first_token(tmp_path):
         return during(tmp_path, model, lambda it: [it(input_ids=ids, position_ids=at) for ids, at in steps])
 
     assert [compared(run(1), run(2, row)).verdict == "match" for row in (-1, 0)] == [True, False]
+
+
+@pytest.mark.parametrize("peak", [-3001.0, 3001.0, -30007.0])
+def test_a_massive_activation_that_cancels_leaves_its_error(tmp_path, peak):
+    def run(dtype, wrong=()):
+        noise = 0.002 * (dtype == torch.float16)
+        given, taken = (turned(each * abs(peak) / 1000, noise) for each in (HIDDEN, HIDDEN.flip(1)))
+        given[0, 7], taken[0, 7] = peak, -peak * (1 - noise / 2)
+        take_back = Function(lambda x: taken.to(dtype))
+
+        def forward(x):
+            total = x + take_back(x)
+            total[list(wrong)] *= 1.03
+            return total
+
+        return recorded(tmp_path, Function(forward, take_back=take_back), given.to(dtype))
+
+    baseline = run(torch.float32)
+    assert [compared(baseline, run(torch.float16, each)).verdict for each in ((), (9,))] == ["match", "diverged"]
