@@ -17,6 +17,7 @@ class ForgetfulLinear(nn.Module):
     def __init__(self, sharded: Any) -> None:
         super().__init__()
         self.weight = nn.Parameter(sharded.weight.to_local().detach())
+        self.train(sharded.training)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.linear(input, self.weight)
