@@ -115,6 +115,7 @@ class Adapter:
             from dumpd.engines import discovery
 
             discovery.stop_searching()
+            adapters.served[self.package] = model
             discovery.attach(model, only_engine_steps=True)
 
     @contextlib.contextmanager

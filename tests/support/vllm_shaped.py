@@ -169,7 +169,7 @@ class CausalLM(nn.Module):
 
 
 def like_vllms(theirs):
-    return type(type(theirs).__name__, (CausalLM,), {})(copy.deepcopy(theirs)).eval()
+    return type(type(theirs).__name__, (CausalLM,), {"__module__": "vllm.models"})(copy.deepcopy(theirs)).eval()
 
 
 def prefill(model, tokens):

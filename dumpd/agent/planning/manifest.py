@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
+from dumpd.agent.runtime import adapters
 from dumpd.agent.runtime.module_state import attributes_of, tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private_autograd import computing_dtypes
@@ -31,6 +32,7 @@ def build_manifest(identity: Identity, settings: Settings, sites: list[Site], se
         settings=settings.model_dump(exclude={"enable"}),
         setup=_setup(sites[0].module if sites else None) | ({"forced_eager": True} if settings.eager else {}),
         modules=[_described(site, has_attributes=site in with_attributes) for site in sites],
+        engine=adapters.engine_of([site.module for site in sites]),
         **identity.model_dump(),
     )
 

@@ -6,7 +6,8 @@ import os
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable, Mapping
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -50,6 +51,8 @@ logger = logging.getLogger("dumpd")
 notices: list[str] = []
 """These say what the user should know of how dumpd attached to this process. They go to the log and to /state."""
 waiting_patches: Callable[[], list[str]] = list
+served: "weakref.WeakValueDictionary[str, nn.Module]" = weakref.WeakValueDictionary()
+"""The model that each engine has said it serves, by the engine's package."""
 
 _lock = threading.RLock()
 _loaded: dict[str, EngineAdapter | None] = {}
@@ -106,6 +109,13 @@ def ask(question: Callable[[EngineAdapter], Answer | None], among: list[EngineAd
             if (answer := question(adapter)) is not None:
                 return answer
     return None
+
+
+def engine_of(modules: "Sequence[nn.Module]") -> str:
+    """Names the engine that serves a model, or else the one that defines its outermost part. The root comes first."""
+    serving = (package for package, model in list(served.items()) if modules and model is modules[0])
+    defining = (kind.__module__.partition(".")[0] for module in modules for kind in type(module).__mro__)
+    return next(serving, None) or next((each for each in defining if each in known() and each != "torch"), "torch")
 
 
 def _after_fork() -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dumpd.agent.control.record import record
+from dumpd.agent.runtime.adapters import engine_of
 from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.replay.captured_values import CapturedValues
 from dumpd.analysis.replay.forcing import TeacherForcing
@@ -21,7 +22,7 @@ from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
-from dumpd.comparator.pairing.presets.vllm import as_transformers
+from dumpd.comparator.pairing.presets.vllm import SERVING_ENGINES, as_transformers, is_served
 from dumpd.comparator.pipeline.comparison import calibrate, compare
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.core.wording import first_line, listing, suggestion
@@ -106,7 +107,8 @@ class _Replay:
         self._manifest = places[0].replica.ranks[0].manifest
         self._model = load_reference(reference, self._manifest) if isinstance(reference, str) else reference
         self._sites = find_sites(self._model)
-        if options.preset != "raw":
+        engine = engine_of([site.module for site in self._sites])
+        if options.preset != "raw" and is_served(capture) and engine not in SERVING_ENGINES:
             self._side = Side("target", as_transformers(capture, [site.info for site in self._sites]), options)
         entries = self._tensors_of_a_step()
         self._autocast = next((getattr(torch, entry.autocast) for entry in entries if entry.autocast), None)

@@ -204,6 +204,8 @@ class Manifest(Struct):
     settings: dict[str, Any]
     setup: dict[str, Any]
     modules: list[ModuleInfo]
+    engine: str | None = None
+    """The package whose model this is, such as "vllm", or "torch" for a program's own. None if that is not known."""
 
 
 class Segment(Struct, tag="segment", omit_defaults=True, gc=False):

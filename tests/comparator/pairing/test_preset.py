@@ -1,8 +1,11 @@
 """vLLM against transformers, on a small model of vLLM's shape."""
 
+import json
+
 import pytest
 import torch
 
+import dumpd
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, during, recorded
@@ -65,3 +68,21 @@ def test_a_value_with_no_counterpart_is_a_gap_if_nothing_that_it_feeds_was_kept(
     found = summaries(tmp_path, reference(), wrong_activation, filter="search('act_fn|up_proj|gate_proj', name)")
     assert {each.verdict for each in found} == {"incomplete"}
     assert "the filter left out what it feeds" in found[0].gaps
+
+
+def test_the_engine_is_recorded_and_not_guessed_from_a_modules_name(tmp_path):
+    theirs, own = reference(), torch.nn.Sequential()
+    own.add_module("logits_processor", torch.nn.Embedding(100, 4))
+    captures = [
+        during(tmp_path, like_vllms(theirs), lambda model: prefill(model, TOKENS)),
+        recorded(tmp_path, torch.nn.Sequential(theirs), TOKENS[None]),
+        recorded(tmp_path, own, TOKENS),
+    ]
+    assert [each.replicas[0].ranks[0].manifest.engine for each in captures] == ["vllm", "transformers", "torch"]
+
+
+def test_a_capture_of_the_first_release_names_no_engine_and_still_matches(tmp_path):
+    folder = during(tmp_path, like_vllms(theirs := reference()), lambda model: prefill(model, TOKENS)).path
+    (file,) = folder.glob("*/manifest.json")
+    file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "engine"}))
+    assert compared(recorded(tmp_path, theirs, TOKENS[None]), dumpd.load(folder)).verdict == "match"

@@ -26,6 +26,9 @@ NOTE = (
 
 _FEEDS_NOTHING = "it has no counterpart, and the filter left out what it feeds"
 
+SERVING_ENGINES = ("vllm", "sglang")
+"""SGLang names and fuses its modules as vLLM does."""
+
 _HEAD = "logits_processor"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _LAYER = re.compile(r".*\.(layers|h)\.\d+")
@@ -52,25 +55,22 @@ def modules_of(capture: Capture) -> list[ModuleInfo]:
     return list({module.path: module for rank in ranks for module in rank.manifest.modules}.values())
 
 
-def is_vllms(modules: Collection[ModuleInfo]) -> bool:
-    return any(module.path == _HEAD for module in modules)
+def is_served(capture: Capture) -> bool:
+    return any(rank.manifest.engine in SERVING_ENGINES for each in capture.replicas[:1] for rank in each.ranks)
 
 
 def across_engines(first: Capture, second: Capture) -> tuple[Capture, Capture]:
     """Translates both captures if exactly one has vLLM's layout of modules. Otherwise returns them as they are."""
     modules = modules_of(first), modules_of(second)
-    if not all(modules) or is_vllms(modules[0]) == is_vllms(modules[1]):
+    if not all(modules) or is_served(first) == is_served(second):
         return first, second
-    if is_vllms(modules[1]):
+    if is_served(second):
         return TranslatedCapture(first, _Trimmed(modules[1])), as_transformers(second, modules[0])
     return as_transformers(first, modules[1]), TranslatedCapture(second, _Trimmed(modules[0]))
 
 
 def as_transformers(capture: Capture, theirs: Collection[ModuleInfo]) -> Capture:
-    own = modules_of(capture)
-    if not is_vllms(own) or is_vllms(theirs):
-        return capture
-    return TranslatedCapture(capture, _AsTransformers(own, theirs), NOTE)
+    return TranslatedCapture(capture, _AsTransformers(modules_of(capture), theirs), NOTE)
 
 
 class _Trimmed:
