@@ -1,25 +1,30 @@
-import shutil
+import contextlib
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.browsers import PROGRAMS, launch, new_page
+
+expect.set_options(timeout=60_000)
 
 
-@pytest.fixture(scope="module")
-def browser():
-    if (chromium := shutil.which("chromium")) is None:
-        pytest.skip("needs chromium")
-    from playwright.sync_api import sync_playwright
+@pytest.fixture(scope="session")
+def playwright():
+    with sync_playwright() as running:
+        yield running
 
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+
+@pytest.fixture(scope="session", params=PROGRAMS)
+def browser(playwright, request):
+    """Each test runs in each browser. `-k firefox` chooses one."""
+    with contextlib.closing(launch(playwright, request.param)) as running:
+        yield running
 
 
 @pytest.fixture
 def page(browser):
-    """Its `errors` are those of every tab's console. A test that expects some takes them out."""
-    context, errors = browser.new_context(viewport={"width": 1240, "height": 900}), []
-    context.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    context.on("weberror", lambda error: errors.append(str(error.error)))
-    (page := context.new_page()).errors = errors
-    yield page
-    context.close()
-    assert errors == []
+    """A test that expects errors in the console takes them out of `page.errors`."""
+    with new_page(browser) as tab:
+        tab.set_default_timeout(60_000)
+        yield tab
+    assert tab.errors == []

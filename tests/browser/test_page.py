@@ -7,12 +7,11 @@ import torch
 from playwright.sync_api import expect
 
 import dumpd
+from tests.support.browsers import in_chromium_only
 from tests.support.models import llama, prompt
 from tests.support.processes import Controller
 
-pytestmark = pytest.mark.browser
-
-expect.set_options(timeout=60_000)
+pytestmark = [pytest.mark.browser, in_chromium_only]
 
 
 @pytest.mark.parametrize("token", [None, "a-token-for-the-page"])
