@@ -65,7 +65,7 @@ def show(
 ) -> None:
     """Show a capture's tensors, and what it lacks."""
     try:
-        if url is None and Path(capture).is_dir():
+        if url is None and Path(capture).exists():
             info, page = _read_folder(capture, filter, offset, limit)
         else:
             with DumpClient(url) as client:
@@ -100,10 +100,10 @@ def _captures_in(folder: Path, job: str | None) -> list[CaptureInfo]:
     from dumpd.controller.captures.descriptions import describe_capture
     from dumpd.store.folders import captures_under, is_capture
 
-    if not folder.is_dir():
-        raise NotFoundError(f"{folder} is not a folder. Give the one that `dumpd serve --dir` was given.")
     if is_capture(folder):
         return [describe_capture(folder, str(folder))]
+    if not folder.is_dir():
+        raise NotFoundError(f"{folder} is not a folder. Give the one that `dumpd serve --dir` was given.")
     ids = {path: path.relative_to(folder).as_posix() for path in captures_under(folder)}
     return [describe_capture(path, id_) for path, id_ in ids.items() if job in (None, id_.partition("/")[0])]
 

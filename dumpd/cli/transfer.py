@@ -92,8 +92,9 @@ def _local_input(reference: str) -> Iterator["ComparisonInput"]:
         root = read_environment().dir
         if not (Path(reference).exists() or (root / reference).exists()):
             raise NotFoundError(
-                f"{reference} is not a folder, here or in {root}. Give a capture's folder, such as dumps/canary/c1. "
-                "If a controller keeps it elsewhere, give its URL, such as http://HOST:7460/captures/canary/c1."
+                f"{reference} is not a folder or a file, here or in {root}. Give a capture's folder, such as "
+                "dumps/canary/c1. If a controller keeps it elsewhere, give its URL, such as "
+                "http://HOST:7460/captures/canary/c1."
             )
         with Lease(find_capture(reference, root)) as folder:
             wait_while_finishing(folder)

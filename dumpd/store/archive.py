@@ -39,8 +39,8 @@ _HOW_TO_MAKE = "Make one with `dumpd push`, or with `tar -C CAPTURE -cf FILE .`.
 def pack(capture: Path) -> Iterator[bytes]:
     checksums: dict[str, str] = {}
     yield tarfile.TarInfo.create_pax_global_header({"comment": _CHECKSUMS_FOLLOW})
-    for path in sorted(capture.rglob("*")):
-        name = path.relative_to(capture).as_posix()
+    files = {path.relative_to(capture).as_posix(): path for path in sorted(capture.rglob("*"))}
+    for name, path in files.items() if capture.is_dir() else [(capture.name, capture.resolve())]:
         if _is_hidden(name.split("/")):
             continue
         if not _is_allowed(name.split("/")):

@@ -22,7 +22,7 @@ _PLACE = ("step", "rank", "replica", "call")
 
 
 def load(path: str | os.PathLike[str]) -> "Capture":
-    """Open the capture, or the dumps of SGLang's dumper, in the folder `path`.
+    """Open the capture at `path`, which may also be another tool's dumps or a file of arrays.
 
     No controller deletes it until it is closed, or nothing refers to it any more.
     """

@@ -11,6 +11,9 @@ from dumpd.store.format.records import JOURNAL_FILE
 from dumpd.store.readers.registry import format_of
 
 _FINISHING_SECONDS = 2.0
+_WHAT_IS_READ = (
+    "Give a folder that dumpd or SGLang's dumper wrote, a .npz or .safetensors file, or a folder of .npy files."
+)
 
 
 def is_capture(path: Path) -> bool:
@@ -25,8 +28,9 @@ def created(capture: Path) -> float:
 
 
 def captures_in(*folders: Path) -> list[Path]:
-    """The captures directly inside these folders, oldest first."""
-    return sorted((path for folder in folders for path in folder.glob("[!.]*") if is_capture(path)), key=created)
+    """The captures directly inside these folders, oldest first. A file is a capture only where a user names it."""
+    inside = (path for folder in folders for path in folder.glob("[!.]*") if path.is_dir())
+    return sorted(filter(is_capture, inside), key=created)
 
 
 def captures_under(root: Path) -> list[Path]:
@@ -59,13 +63,15 @@ def require_capture(path: Path) -> Path:
     """The capture that `path` stands for. Raises `NotFoundError` if there is none."""
     if is_capture(path):
         return path
+    if path.is_file():
+        raise NotFoundError(f"{path} is no kind of file that dumpd reads. {_WHAT_IS_READ}")
     if not path.is_dir():
-        raise NotFoundError(f"{path} is not a folder. Give a capture's folder, such as dumps/canary/c1.")
+        raise NotFoundError(f"{path} is not a folder or a file. Give a capture's folder, such as dumps/canary/c1.")
     if len(inside := captures_in(path)) == 1 and _is_undated(inside[0]):
         return inside[0]
     if inside:
         raise NotFoundError(f"{path} is not a capture, but holds some. Choose one of: {listing(inside)}.")
-    raise NotFoundError(f"{path} holds no capture. Give a folder that dumpd or SGLang's dumper wrote.")
+    raise NotFoundError(f"{path} holds no capture. {_WHAT_IS_READ}")
 
 
 def find_capture(reference: str, root: Path) -> Path:
@@ -75,4 +81,4 @@ def find_capture(reference: str, root: Path) -> Path:
             return path
         if inside := captures_in(path):
             return require_capture(path) if _is_undated(inside[-1]) else inside[-1]
-    return require_capture(Path(reference))
+    return require_capture(root / reference if (root / reference).is_file() else Path(reference))

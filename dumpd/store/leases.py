@@ -13,11 +13,11 @@ _READER_WAITS_SECONDS = 1.0
 
 
 class Lease:
-    """A lock on a folder. Readers share it. Whoever deletes it or takes it over needs it alone, and never waits."""
+    """A lock on a folder or a file. Readers share it. Whoever deletes or takes it over needs it alone, at once."""
 
     def __init__(self, folder: Path, *, alone: bool = False) -> None:
         self.folder = folder
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        descriptor = os.open(folder, os.O_RDONLY | os.O_NONBLOCK)
         self._descriptor: int | None = descriptor
         deadline = time.monotonic() + (0 if alone else _READER_WAITS_SECONDS)
         while not _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):

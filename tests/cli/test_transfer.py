@@ -87,7 +87,7 @@ def test_a_reference_that_names_no_finished_capture_says_why(controller):
         (f"{controller.url}/captures/{job}", ConflictError, "still recording"),
         (f"{controller.url}/captures/{job}/c9", NotFoundError, "No capture fits"),
         (f"{controller.url}/{job}", dumpd.DumpdError, "names no capture"),
-        ("no/such/folder", dumpd.DumpdError, "is not a folder, here or in .* give its URL"),
+        ("no/such/folder", dumpd.DumpdError, "is not a folder or a file, here or in .* give its URL"),
     ]:
         with pytest.raises(error, match=cause), local_capture(reference):
             pass

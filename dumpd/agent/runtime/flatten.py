@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from dumpd.agent.runtime.foreign_arrays import as_tensor, is_foreign_array
 from dumpd.agent.runtime.plain_data import NOT_PLAIN, plain_data, plain_text, stored_elements
+from dumpd.agent.runtime.warning_log import describe
 
 _MAX_DEPTH = 16
 
@@ -48,6 +50,13 @@ def flatten(name: str, value: Any) -> list[tuple[str, Any]]:
     return leaves
 
 
+def flatten_dumped(name: str, value: Any) -> list[tuple[str, Any]]:
+    """As `flatten`, with any library's arrays as tensors. That runs their code, which only a `dump` has asked for."""
+    leaves: list[tuple[str, Any]] = []
+    walk(name, value, _look_into_dumped, leaves, ())
+    return leaves
+
+
 def walk(name: str, value: Any, look_into: LookInto, leaves: list[tuple[str, Any]], ancestors: tuple[Any, ...]) -> None:
     """Appends the leaves, with their names. Dynamo traces this too, so that compiled code names values alike."""
     members, leaf = look_into(value, ancestors)
@@ -71,6 +80,15 @@ def _look_into(value: Any, ancestors: tuple[Any, ...]) -> tuple[Members | None, 
     if len(ancestors) == _MAX_DEPTH:
         return None, Lost(f"it is nested more than {_MAX_DEPTH} deep")
     return members, None
+
+
+def _look_into_dumped(value: Any, ancestors: tuple[Any, ...]) -> tuple[Members | None, Any]:
+    if not is_foreign_array(value):
+        return _look_into(value, ancestors)
+    try:
+        return None, as_tensor(value)
+    except Exception as error:
+        return None, Lost(f"copying failed with {describe(error)}")
 
 
 def _members(value: Any) -> Members | Lost | None:

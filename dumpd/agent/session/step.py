@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dumpd.agent.ownership.request_rows import NotShownError, RequestRows
 from dumpd.agent.ownership.rows import Rows
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.flatten import Lost, Opaque
+from dumpd.agent.runtime.foreign_arrays import as_tensor
 from dumpd.agent.runtime.meshes import placements_of
 from dumpd.agent.runtime.torch_private import is_any_autocast_on
 from dumpd.agent.runtime.warning_log import describe
@@ -75,7 +75,7 @@ class Step:
             elif isinstance(value, Tensor):
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
-                self._add_tensor(entry, torch.from_numpy(np.array(value, order="C")), may_block)
+                self._add_tensor(entry, as_tensor(value), may_block)
             else:
                 self._buffer.add_value(entry, value, may_block)
         except Exception as error:

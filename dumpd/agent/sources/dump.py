@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent.planning.selection import role_of
 from dumpd.agent.runtime import torch_private_autograd as autograd
-from dumpd.agent.runtime.flatten import Lost, flatten
+from dumpd.agent.runtime.flatten import Lost, flatten_dumped
 from dumpd.agent.runtime.plain_data import plain_tags, plain_text
 from dumpd.agent.runtime.tags import current_tags
 from dumpd.agent.runtime.torch_private import without_overrides
@@ -112,7 +112,7 @@ class DumpSource(Source):
         try:
             value = value() if _is_lazy(value) else value
             with without_overrides():
-                leaves = flatten(name, value)
+                leaves = flatten_dumped(name, value)
         except Exception as error:
             leaves = [(name, Lost(f"computing it raised {describe(error)}"))]
         with without_overrides():

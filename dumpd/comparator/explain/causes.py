@@ -20,6 +20,7 @@ from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, listing
 from dumpd.store.format.roles import role_by_name
+from dumpd.store.readers.interface import Order
 
 _MAX_CAUSES = 5
 _FILTERED = " It may start earlier, in something that the filter left out."
@@ -121,6 +122,7 @@ class Causes:
         else:
             module = entry.maker
             evidence += self._before(first, earlier, setup, flow) + line_of(first, earlier, module)
+            evidence += _rivals(first, results[index + 1 :])
         ranks = wrong_ranks(first.measurement, first.decision)
         return Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
 
@@ -163,6 +165,17 @@ class Causes:
         if still := next((bundle.side.label for bundle, old, new in sides if old == new), None):
             return f" It agreed in step {step}, and has not been updated since in the {still}."
         return f" It agreed in step {step}, so the runs update it differently."
+
+
+def _rivals(first: Result, later: Sequence[Result]) -> str:
+    """Where the order was guessed from names, those that differ too and that no layer's number puts after it."""
+    if any(bundle.replica.ranks[0].order is not Order.GUESSED for bundle in first.pair.bundles):
+        return ""
+    layer = first.entry.layer_id
+    rivals = [each.entry for each in later if each.has_failed]
+    if names := [each.name for each in rivals if each.layer_id == layer or (not layer and each.layer_id is None)]:
+        return f" Neither run's files record an order, so it may start in another that differs: {listing(names, 4)}."
+    return ""
 
 
 def _is_given_to_one_run(result: Result, setup: list[Result]) -> bool:

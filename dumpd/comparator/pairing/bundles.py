@@ -231,7 +231,7 @@ class Side:
         if not (entry.tags or entry.module is None or self.is_rank_by_rank):
             return {}
         tags = dict(entry.tags or {})
-        if entry.module is None and entry.layer_id is not None:
+        if entry.module is None and entry.layer_id is not None and not self.format.has_layers_in_names:
             tags["layer_id"] = entry.layer_id
         if tags:
             tags = {tag: value for tag, value in tags.items() if tag not in self._skip_keys}

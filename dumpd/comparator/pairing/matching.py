@@ -50,9 +50,13 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
         lefts, rights = ([each for each in side if each not in partners] for side in (lefts, rights))
     pairs = {bundle: Pair(partners.get(bundle), bundle) for bundle in target}
     pairs.update({bundle: pairs[partners[bundle]] if bundle in partners else Pair(bundle, None) for bundle in baseline})
-    # The fewer the ranks, the less of a side's order is guessed.
-    sides = sorted((target, baseline), key=lambda side: side[0].replica.size if side else 0)
+    sides = sorted((target, baseline), key=_doubt_of_order)
     return merge_orders([pairs[bundle] for bundle in side] for side in sides)
+
+
+def _doubt_of_order(side: list[Bundle]) -> tuple[int, int]:
+    """The fewer the ranks, the less of a side's order is guessed."""
+    return (side[0].replica.ranks[0].order, side[0].replica.size) if side else (0, 0)
 
 
 def _place_of(bundle: Bundle, by_tags: bool) -> Hashable:

@@ -54,7 +54,7 @@ class Catalog:
     def resolve(self, reference: str) -> Path:
         """`job/name`, or `job` for its newest capture."""
         job, slash, name = reference.partition("/")
-        if slash and is_capture(folder := self.place(job, name)):
+        if slash and (folder := self.place(job, name)).is_dir() and is_capture(folder):
             return folder
         if not slash and (own := self.folders(job)):
             return own[-1]

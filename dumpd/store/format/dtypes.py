@@ -14,7 +14,7 @@ BFLOAT16_BITS = np.dtype("V2")
 _BFLOAT16_EPSILON, _BFLOAT16_LOWEST = 2.0**-7, 2.0**120 - 2.0**128
 
 # Only the codes that every safetensors release reads. Other dtypes are stored as bytes.
-_SAFETENSORS_CODES = {
+SAFETENSORS_CODES = {
     "bool": "BOOL",
     "uint8": "U8",
     "int8": "I8",
@@ -34,7 +34,7 @@ _SAFETENSORS_CODES = {
 
 
 def safetensors_layout(dtype: str, shape: tuple[int, ...], nbytes: int) -> tuple[str, tuple[int, ...]]:
-    if code := _SAFETENSORS_CODES.get(dtype):
+    if code := SAFETENSORS_CODES.get(dtype):
         return code, shape
     return "U8", (*shape, nbytes // max(1, math.prod(shape)))
 
@@ -43,7 +43,7 @@ def to_array(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> Ar
     """A read-only array over `data`. A dtype whose elements have no numeric meaning comes as integers."""
     if dtype == "complex32":
         return np.frombuffer(data, np.float16).astype(np.float32).view(np.complex64).reshape(shape)
-    is_numeric = dtype in _SAFETENSORS_CODES or dtype.startswith(("complex", "float8"))
+    is_numeric = dtype in SAFETENSORS_CODES or dtype.startswith(("complex", "float8"))
     if is_numeric and (element := element_type(dtype)) is not None:
         return np.frombuffer(data, element).reshape(shape)
     return np.frombuffer(data, f"u{len(data) // max(1, math.prod(shape)) or 1}").reshape(shape)

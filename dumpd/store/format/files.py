@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import stat
+import struct
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -16,6 +17,8 @@ from dumpd.store.format.records import FORMAT_VERSION, MANIFEST_FILE, CaptureMan
 
 FOLDER_MODE = 0o770
 FILE_MODE = 0o660
+ZIP_MEMBER_HEADER = struct.Struct("<26x2H")
+"""The header of a zip's member. It ends with the lengths of the two fields that lie between it and the data."""
 _BUFFER_BYTES = 2**20
 
 Versioned = TypeVar("Versioned", Manifest, CaptureManifest)

@@ -4,6 +4,7 @@ A `CaptureFormat` recognizes its folders and opens one `RankReader` for each ran
 have. They ask the format what it records, and what dumpd calls its tensors.
 """
 
+import enum
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -52,11 +53,23 @@ class Stored:
         return self.entry.stats or statistics_of(self.array())
 
 
+class Order(enum.IntEnum):
+    """How much the order of a step's entries says about the order of execution, the most first."""
+
+    EXECUTED = 0
+    SAVED = 1
+    """A user's program listed them, most likely as it computed them."""
+    GUESSED = 2
+    """The reader has only their names to go by."""
+
+
 class RankReader(ABC):
     """Reads what one rank stored, a step at a time.
 
     A format that has no manifest or journal builds both from what its files do tell.
     """
+
+    order = Order.EXECUTED
 
     def __init__(self, format: "CaptureFormat", manifest: Manifest, journal: Journal) -> None:
         self.format = format
@@ -132,6 +145,8 @@ class CaptureFormat(ABC):
     """The root module's arguments are stored whatever the filter says."""
     has_global_layer_ids: ClassVar[bool] = False
     """`layer_id` counts across pipeline stages, even where a module's path counts within its stage."""
+    has_layers_in_names: ClassVar[bool] = False
+    """`layer_id` is read from a value's name, so it tells no two values apart that their names do not."""
     has_a_file_per_value: ClassVar[bool] = False
     """Each value has a file named after it, so a comparison's filter is also searched in that name."""
 

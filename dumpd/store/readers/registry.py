@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from dumpd.store.readers.arrays.reader import ArraysFormat
 from dumpd.store.readers.interface import CaptureFormat
 from dumpd.store.readers.native import NativeFormat
 from dumpd.store.readers.sglang.reader import SglangFormat
@@ -9,6 +10,7 @@ from dumpd.store.readers.sglang.reader import SglangFormat
 FORMATS: list[CaptureFormat] = [
     NativeFormat(),
     SglangFormat(),
+    ArraysFormat(),
 ]
 """The first one that recognizes a folder reads it."""
 

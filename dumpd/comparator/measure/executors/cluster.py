@@ -163,7 +163,7 @@ def _run_in_release(release: str, task: Callable[[], Answer]) -> Answer:
 def _check_folders(folders: list[str]) -> None:
     for folder in folders:
         try:
-            fault = None if any(Path(folder).iterdir()) else "It is empty there"
+            fault = None if Path(folder).is_file() or any(Path(folder).iterdir()) else "It is empty there"
         except OSError as error:
             fault = error.strerror
         if fault:

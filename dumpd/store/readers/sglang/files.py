@@ -11,12 +11,9 @@ from typing import Any
 
 from dumpd.core.errors import UnreadableError
 from dumpd.store.format.dtypes import Array, to_array
-from dumpd.store.format.files import damaged
+from dumpd.store.format.files import ZIP_MEMBER_HEADER, damaged
 from dumpd.store.format.records import Entry
 from dumpd.store.format.segments import Payload, checksum
-
-_LOCAL_HEADER = struct.Struct("<26x2H")
-"""The header of a zip's member. It ends with the lengths of the two fields that lie between it and the data."""
 
 Leaf = tuple[str, dict[str, Any]]
 """What a part of the value adds to the name, and its entry's fields."""
@@ -111,8 +108,8 @@ class DumpFile:
                 has_crcs = any(member.CRC for member in archive.infolist())
                 for member in archive.infolist():
                     if member.compress_type == zipfile.ZIP_STORED:
-                        start = member.header_offset + _LOCAL_HEADER.size
-                        start += sum(_LOCAL_HEADER.unpack_from(data, member.header_offset))
+                        start = member.header_offset + ZIP_MEMBER_HEADER.size
+                        start += sum(ZIP_MEMBER_HEADER.unpack_from(data, member.header_offset))
                         content = data[start : start + member.file_size]
                         spans[checksum(content)] = start, start + len(content)
                     else:
