@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from dumpd.agent.runtime import adapters
 from dumpd.agent.runtime.packing import EngineStep
-from dumpd.engines.imports import when_imported
+from dumpd.core.imports import when_imported
 from dumpd.engines.opt_in import is_asked_for
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ import os
 from types import ModuleType
 
 from dumpd.agent import BUILT_IN_ADAPTERS
-from dumpd.engines.imports import when_imported
+from dumpd.core.imports import when_imported
 from dumpd.engines.opt_in import PATCHES_VARIABLE, is_asked_for
 
 _done: set[str] = set()

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from types import CodeType, FunctionType, ModuleType
 
 from dumpd.core.errors import DumpdError
-from dumpd.engines.imports import when_imported
+from dumpd.core.imports import when_imported
 from dumpd.engines.patches.patch_file import Patch
 from dumpd.engines.patches.recompiling import replace_code
 from dumpd.engines.patches.targets import find_function
