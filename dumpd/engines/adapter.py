@@ -61,6 +61,10 @@ class Adapter:
         """Returns True for a module that the engine compiles in a way of its own."""
         return None
 
+    def product_shows(self, module: "nn.Module") -> tuple[str, ...] | None:
+        """For a linear of the engine's own: which of "input" and "output" are those of the product with its weight."""
+        return None
+
     def is_idle(self) -> bool | None:
         """Whether the engine has no request in hand, where its stack cannot show that. Another thread asks this."""
         return None

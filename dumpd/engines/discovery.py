@@ -52,7 +52,7 @@ class _Search:
             self.has_run |= is_called
             return
         calls = self.calls[id(model)] = self.calls.get(id(model), 0) + is_called
-        wanted, name = _wanted_class(), type(_unwrapped(model)).__name__
+        wanted, name = _wanted_class(), type(torch_private.unwrapped(model)).__name__
         if wanted and not _is_of_class(model, wanted):
             if (part := next((each for each in model.modules() if _is_of_class(each, wanted)), None)) is not None:
                 self.consider(part, is_called=is_called)
@@ -178,7 +178,7 @@ def _outermost_running(module: nn.Module, frame: FrameType | None) -> nn.Module:
 
 
 def _note_other(chosen: nn.Module, other: nn.Module) -> None:
-    names = [type(_unwrapped(each)).__name__ for each in (chosen, other)]
+    names = [type(torch_private.unwrapped(each)).__name__ for each in (chosen, other)]
     remedy = "Call dumpd.attach on" if names[0] == names[1] else "--model-class or DUMPD_MODEL_CLASS picks"
     adapters.notify(f"dumpd is attached to a {names[0]}, and this process also runs a {names[1]}. {remedy} that one.")
 
@@ -216,11 +216,6 @@ def _holds(whole: nn.Module, part: nn.Module) -> bool:
     return any(each is part for each in whole.modules())
 
 
-def _unwrapped(model: nn.Module) -> nn.Module:
-    wrapped = torch_private.wrapped_module(model)
-    return model if wrapped is None else _unwrapped(wrapped)
-
-
 def _merely_wraps(model: nn.Module, inner: nn.Module) -> bool:
     """Whether `model` only wraps `inner`, as DDP does.
 
@@ -231,5 +226,5 @@ def _merely_wraps(model: nn.Module, inner: nn.Module) -> bool:
 
 
 def _is_of_class(model: nn.Module, name: str) -> bool:
-    bases = type(_unwrapped(model)).__mro__
+    bases = type(torch_private.unwrapped(model)).__mro__
     return any(name in (base.__name__, f"{base.__module__}.{base.__qualname__}") for base in bases)

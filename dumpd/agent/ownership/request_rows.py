@@ -1,7 +1,8 @@
 """Cuts a step down to what is shown to be one request's."""
 
+import contextlib
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -54,6 +55,8 @@ class RequestRows(Rows):
         )
         self._has_watched = self._is_watching = False
         self._foreign: Flags = np.ones(0, bool)
+        self._graph_keeps_rows: bool | None = None
+        """While a compiled graph runs: whether its rows are in the tokens' order."""
 
     @property
     def claimant(self) -> str | None:
@@ -75,6 +78,30 @@ class RequestRows(Rows):
             self._is_watching = False
             dispatch.remove_mode(self._watch)
         self._watch.end()
+
+    @contextlib.contextmanager
+    def in_a_graph(self, inputs: Sequence[Any], looked_up: Set[int] | None, results: list[Any]) -> Iterator[None]:
+        """Stands in for following the operators, which a compiled graph has fused. The caller fills `results`.
+
+        `looked_up` are the inputs whose rows the graph picks, or None if it may move rows in any other way.
+        """
+        if not self._foreign.any():  # All rows are the request's, wherever they go.
+            looked_up = frozenset()
+        with torch_private.unobserved():
+            is_followed = self._is_watching and looked_up is not None and self._watch.keeps_order(inputs, looked_up)
+        outer, self._graph_keeps_rows = self._graph_keeps_rows, is_followed
+        if is_hidden := self._is_watching and outer is None:
+            dispatch.remove_mode(self._watch)
+        try:
+            yield
+            with contextlib.suppress(Exception), torch_private.unobserved():  # An unmarked result is dropped.
+                for _, result in flatten("", results) if self._graph_keeps_rows else ():
+                    if isinstance(result, Tensor):
+                        self._watch.note_in_order(result)
+        finally:
+            self._graph_keeps_rows = outer
+            if is_hidden:
+                dispatch.push_mode(self._watch)
 
     def is_bookkeeping(self, parameter: object) -> bool:
         """The request's own bounds and id are stored in place of the batch's."""
@@ -114,14 +141,20 @@ class RequestRows(Rows):
         is_unfilled = self._watch.fresh.may_be_unfilled(tensor, is_input=entry.kind == "input")
         if is_unfilled or self.screen.names_another(entry):
             raise NotShownError
-        marks = self._watch.marks_of(tensor) if tensor.numel() else None
+        # A graph reuses its inputs' memory, whose marks then say nothing.
+        marks = self._watch.marks_of(tensor) if tensor.numel() and self._graph_keeps_rows is None else None
         if marks is None and self.is_claimed:
             return tensor
         if self._packing is None or tensor.layout is not torch.strided or is_inside_experts(entry):
             raise NotShownError
         if marks is not None and not marks.is_constant:
             own = self._shown_rows(entry, tensor, marks)
-        elif marks is not None or self._is_of_the_packing(tensor) or self._has_the_engines_word(entry):
+        elif (
+            marks is not None
+            or self._graph_keeps_rows
+            or self._is_of_the_packing(tensor)
+            or self._has_the_engines_word(entry)
+        ):
             own = self._rows_by_shape(entry, tensor)
             own = tensor if own is None and isinstance(tensor, torch.nn.Parameter) else own
         else:

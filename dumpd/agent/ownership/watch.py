@@ -1,7 +1,7 @@
 """Follows a step's tokens through its operators, since a tensor's shape does not tell whose each row is."""
 
 import re
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import numpy as np
@@ -56,6 +56,25 @@ class Watch(dispatch.QuietMode):
     def vouch_for(self, tensor: Tensor, axis: int) -> None:
         assert self._tokens is not None
         self._ledger.lend(tensor, Marks(self._tokens, axis))
+
+    def keeps_order(self, inputs: Sequence[Any], looked_up: Set[int]) -> bool:
+        """Whether a graph is given rows in the tokens' order alone, and picks rows from the model's tables alone."""
+        tensors = {place: each for place, each in enumerate(inputs) if isinstance(each, Tensor)}
+        are_tables = all(place in tensors and self.origins.is_table(tensors[place]) for place in looked_up)
+        return self._tokens is not None and are_tables and all(map(self._is_in_order, tensors.values()))
+
+    def note_in_order(self, tensor: Tensor) -> None:
+        if (marks := self._by_shape(tensor)) is not None and not self.origins.is_inside(tensor):
+            self._ledger.write(tensor, marks)
+            self.origins.note_inside(tensor)
+
+    def _is_in_order(self, tensor: Tensor) -> bool:
+        if (marks := self._read(tensor)) is None:
+            return not self.origins.is_unordered(tensor)
+        if marks is OUTSIDE:
+            return tensor.numel() <= 1
+        is_by_token = self._tokens is not None and np.array_equal(marks.foreign, self._tokens)
+        return marks.is_constant or (is_by_token and marks.columns is None)
 
     def marks_of(self, tensor: Tensor) -> Marks | None:
         """None where nothing is known of its rows."""

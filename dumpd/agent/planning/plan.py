@@ -37,7 +37,9 @@ class Plan:
         self.trigger_key = _trigger_key(key) if settings.trigger and self.rank_count > 1 else None
         self.selector = TensorSelector(settings, identity.rank)
         self.root = sites[0] if sites else None
+        self.sites = sites
         self.hooked = [site for site in sites[1:] if not site.obstacle and self.selector.can_match(site)]
+        self.in_compiled_code = [site for site in sites if self.selector.looks_into(site)]
         self.operator_paths = {
             site.info.path for site in (*sites[:1], *self.hooked) if self.selector.can_match_operators(site)
         }
@@ -46,7 +48,9 @@ class Plan:
         self.vocabulary = vocabulary_of(sites, settings.filter) if settings.request_id is not None else frozenset()
         self.weighted = sites if settings.params else []
         self.selected = [site for site in sites if self.selector.selects_module(site)]
-        self.expected_paths = [site.info.path for site in self.hooked if self.selector.is_likely_to_match(site)]
+        self.expected_paths = [
+            site.info.path for site in (*self.hooked, *self.in_compiled_code) if self.selector.is_likely_to_match(site)
+        ]
         self.problems = list(self.selector.blind_spots(sites))
         self.awaited_request = settings.request_id if topology.shares_requests(identity) else None
         """If set, only steps that hold this request count. It is not set where ranks are given different requests,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.sites import IN_COMPILED_CODE, Site
 from dumpd.core.wording import counted, listing, suggestion
 from dumpd.protocol.filter_operators import UNKNOWN, Prefix
 from dumpd.protocol.filters import BUILT_IN_TAGS, Filter
@@ -50,6 +50,11 @@ class TensorSelector:
             for side in ("input", "output")
             for kind in (side, *["grad"] * self._settings.grads)
         )
+
+    def looks_into(self, site: Site) -> bool:
+        """Whether it is sought in compiled code, which shows neither gradients nor the operators that it has fused."""
+        is_enough = not (self._settings.grads or self._settings.ops)
+        return site.obstacle == IN_COMPILED_CODE and is_enough and self.can_match(site)
 
     def can_match_operators(self, site: Site) -> bool:
         name = Prefix(f"{site.prefix}op.")
@@ -98,7 +103,9 @@ class TensorSelector:
 
     def blind_spots(self, sites: list[Site]) -> Iterator[str]:
         """Names the selected modules whose calls cannot be seen."""
-        hidden = [site for site in sites if site.obstacle and self.is_likely_to_match(site)]
+        hidden = [
+            site for site in sites if site.obstacle and self.is_likely_to_match(site) and not self.looks_into(site)
+        ]
         for obstacle in dict.fromkeys(site.obstacle for site in hidden):
             paths = [site.info.path for site in hidden if site.obstacle == obstacle]
             yield f"{counted(len(paths), 'selected module')} ({listing(paths, 4)}) cannot be captured: {obstacle}."

@@ -56,6 +56,16 @@ class Interception:
         for guard in self._guards:
             guard.remove()
 
+    def lift(self) -> bool:
+        """Takes it off for a while, unless something has wrapped it since. Returns whether `lower` must follow."""
+        if is_outermost := vars(self._module).get(self._attribute) is self:
+            self._uncover(vars(self._module))
+        return is_outermost
+
+    def lower(self) -> None:
+        if self._around is not None:
+            vars(self._module)[self._attribute] = self
+
     def _uncover(self, attributes: dict[str, Any]) -> None:
         if self._inner is self._default:
             del attributes[self._attribute]

@@ -18,6 +18,7 @@ from dumpd.store.format.records import ModuleInfo
 HOW_TO_SEE_COMPILED = (
     'Set "eager": true to run the captured steps eagerly, or attach with compiled=True before compiling'
 )
+IN_COMPILED_CODE = f"they run inside compiled code. {HOW_TO_SEE_COMPILED}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,7 +32,9 @@ class Site:
     """The names of `forward`'s positional parameters."""
     keywords: tuple[str, ...]
     obstacle: str | None
-    """Why calls of this module cannot be seen, if so."""
+    """Why no hook can see calls of this module, if so."""
+    is_compiled: bool
+    """Whether its own code runs compiled."""
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -49,9 +52,7 @@ class Site:
 
     def own_weights(self) -> Iterator[tuple[str, nn.Parameter]]:
         """Lists the module's own parameters, including those in a `ParameterList` or a `ParameterDict`."""
-        inner = self.module
-        while (wrapped := torch_private.wrapped_module(inner)) is not None:
-            inner = wrapped
+        inner = torch_private.unwrapped(self.module)
         yield from inner.named_parameters(recurse=False)
         for name, child in inner.named_children():
             if isinstance(child, nn.ParameterList | nn.ParameterDict):
@@ -78,7 +79,7 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
         if sees_compiled:
             return None
         is_compiled = torch_private.is_compiled(module) or adapters.ask(lambda it: it.is_compiled(module), engines)
-        return f"they run inside compiled code. {HOW_TO_SEE_COMPILED}" if is_compiled else None
+        return IN_COMPILED_CODE if is_compiled else None
 
     def global_name(name: str, layer: nn.Module) -> str:
         number = adapters.ask(lambda engine: engine.layer_number(layer), engines) if name.isdecimal() else None
@@ -92,7 +93,7 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
         forward = inspect.getattr_static(type(inner), "forward")
         if parent is None or can_be_called(inner):
             info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
-            sites.append(Site(module, info, *_parameter_names(forward), obstacle))
+            sites.append(Site(module, info, *_parameter_names(forward), obstacle, obstacle_within == IN_COMPILED_CODE))
             parent = path
         for own_name, child in torch_private.children(inner):
             if id(child) not in seen:

@@ -43,6 +43,15 @@ def own_tensors(module: nn.Module) -> list[list[tuple[str, Tensor]]]:
     return [[(name, each) for name, each in list(kind.items()) if isinstance(each, Tensor)] for kind in kinds]
 
 
+def own_parameter(module: nn.Module, name: str) -> Tensor | None:
+    return module._parameters.get(name)
+
+
+def has_hooks(module: nn.Module) -> tuple[bool, bool]:
+    """Whether a hook may change its input, and whether one may change its output."""
+    return bool(module._forward_pre_hooks), bool(module._forward_hooks)
+
+
 def is_left_out_of_checkpoints(module: nn.Module, buffer: str) -> bool:
     return buffer in vars(module).get("_non_persistent_buffers_set", ())
 
@@ -63,6 +72,10 @@ def wrapped_module(module: nn.Module) -> nn.Module | None:
         if base.__name__ in _WRAPPERS:
             return module._modules.get(_WRAPPERS[base.__name__])
     return None
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    return module if (wrapped := wrapped_module(module)) is None else unwrapped(wrapped)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -55,6 +55,8 @@ class Step:
         self.roles: set[Role] = set()
         """The kinds of token metadata that the root's arguments have supplied."""
         self.replayed_a_graph = False
+        self.ran_inductor = False
+        """Whether a graph that Inductor compiled has been watched in it."""
         self.first_pass: FirstPass | None = None
         """Set where a backward pass may follow."""
         self.gradients: Literal["applied", "unsynced"] | None = None

@@ -9,6 +9,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import nn
@@ -17,7 +18,6 @@ from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
-from dumpd.agent.runtime.interception import Interception
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.agent.runtime.tags import current_request
 from dumpd.agent.session.capture import CapturedStep, RankCapture
@@ -33,6 +33,12 @@ from dumpd.store.rank_writer import RankWriter
 
 trackers: list["Tracker"] = []
 """Every open tracker of this process. `dump`, `step` and the adapters reach them here."""
+
+
+class Removable(Protocol):
+    """Something that stands between the model and its callers."""
+
+    def remove(self) -> None: ...
 
 
 @dataclass(eq=False)
@@ -81,6 +87,8 @@ class Tracker:
         """Whether a call of the root that no adapter has announced is a warm-up."""
         self.is_tapped = False
         """Whether the model was attached with `compiled=True`, so that its modules need no hooks."""
+        self.is_called_compiled = False
+        """Whether the root was last called through a wrapper that `torch.compile` made of it."""
         self.inner_models: set[int] = set()
         """The ids of the models inside a wrapper that may run in the root's place."""
         self.on_next_step: Callable[[], None] | None = None
@@ -93,7 +101,7 @@ class Tracker:
         self._ended_before = 0
         """`dumpd.step` has ended every step before this one."""
         self._threads = _PerThread()
-        self._interceptions: list[weakref.ref[Interception]] = []
+        self._interceptions: list[weakref.ref[Removable]] = []
         trackers.append(self)
 
     @property
@@ -106,7 +114,7 @@ class Tracker:
         is_seen = self.eager.root_is_visible or self.only_engine_steps or self.is_tapped
         return not is_seen and torch_private.has_compiled_anything()
 
-    def remove_on_close(self, interception: Interception) -> None:
+    def remove_on_close(self, interception: Removable) -> None:
         """Holds it weakly, since it holds its module."""
         self._interceptions.append(weakref.ref(interception))
 

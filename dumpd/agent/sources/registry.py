@@ -6,7 +6,8 @@ from dumpd.agent.planning.plan import Plan
 from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.compiled.source import CompiledCalls
+from dumpd.agent.sources.compiled.inductor import InductorSource
+from dumpd.agent.sources.compiled.tapped_calls import CompiledCalls
 from dumpd.agent.sources.cuda_graphs import GraphReplaySource
 from dumpd.agent.sources.dump import DumpSource, dump
 from dumpd.agent.sources.modules.source import ModuleSource
@@ -37,6 +38,7 @@ def _sources_of_capture(tracker: Tracker, plan: Plan, capture: RankCapture) -> l
         DumpSource(capture, open_calls, training, operators),
         training,
         operators,
+        None if settings.eager or tracker.is_tapped else InductorSource(plan, capture, tracker, open_calls),
         GraphReplaySource(capture),
     ]
     return [source for source in sources if source is not None]

@@ -11,6 +11,7 @@ from dumpd.agent.runtime import torch_private_autograd as autograd
 from dumpd.agent.runtime.inner_models import inner_models_of
 from dumpd.agent.runtime.interception import Call, ForwardInterception
 from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.compiled.wrappers import CompiledWrappers
 from dumpd.agent.sources.modules.source import ModuleSource
 
 
@@ -22,11 +23,20 @@ class RootCalls:
 
     def install(self, model: nn.Module) -> None:
         tracker, inner_models = self._tracker, inner_models_of(model)
-        tracker.remove_on_close(ForwardInterception(model, self._around_root))
+        interceptions = [ForwardInterception(model, self._around_plain_root)]
         for inner in inner_models:
             tracker.inner_models.add(id(inner))
             around = functools.partial(self._around_inner_model, weakref.ref(inner))
-            tracker.remove_on_close(ForwardInterception(inner, around))
+            interceptions.append(ForwardInterception(inner, around))
+        self._wrappers = CompiledWrappers(tracker, interceptions, self._around_root)
+        tracker.remove_on_close(self._wrappers)
+        for each in interceptions:
+            tracker.remove_on_close(each)
+
+    def _around_plain_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._tracker.is_called_compiled and not self._tracker.thread.is_in_pass:
+            self._wrappers.note_call(is_compiled=False)
+        return self._around_root(call, args, kwargs)
 
     def _around_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracker = self._tracker

@@ -1,5 +1,6 @@
 """Turns the differences that nothing before them explains into causes: module, kind, ranks, tokens and evidence."""
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -119,6 +120,9 @@ class Causes:
         elif entry.is_backward:
             module, reason = blame_gradient(results, index)
             evidence += reason + self._before_a_gradient(earlier)
+        elif enclosing := flow.fused_code_before(first.measurement):
+            module = enclosing.module
+            evidence += _in_fused_code(earlier, flow)
         else:
             module = entry.maker
             evidence += self._before(first, earlier, setup, flow) + line_of(first, earlier, module)
@@ -176,6 +180,17 @@ def _rivals(first: Result, later: Sequence[Result]) -> str:
     if names := [each.name for each in rivals if each.layer_id == layer or (not layer and each.layer_id is None)]:
         return f" Neither run's files record an order, so it may start in another that differs: {listing(names, 4)}."
     return ""
+
+
+def _in_fused_code(earlier: Sequence[Result], flow: Dataflow) -> str:
+    since = itertools.takewhile(lambda each: not (each.is_measured and each.measurement.is_activation), earlier[::-1])
+    results = (each for each in list(since)[::-1] if each.entry.kind == "output" and flow.is_fused(each.measurement))
+    modules = dict.fromkeys(it.entry.module for it in results if not flow.call_of[it.measurement].children)
+    return (
+        " It arises in code that the compiler fused: this module's own"
+        + (f", or that of {listing(modules, 3)}." if modules else ", or a child's.")
+        + " If a capture with eager matches, only the compiled code has the bug."
+    )
 
 
 def _is_given_to_one_run(result: Result, setup: list[Result]) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.judges.batching import HEAD_ROWS
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.excuses import GATHERED
+from dumpd.comparator.judges.excuses import FUSED, GATHERED
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Cause
 from dumpd.comparator.pairing.attributes import AttributeDifference
@@ -36,6 +36,8 @@ class Notes:
             self.remark(
                 "Experts gather rows in their own order, so the mixture's output was checked in place of", record.name
             )
+        elif excuse == FUSED and record.allowed:
+            self.remark("The compiler has fused their modules, so what they feed was checked in place of", record.name)
         elif excuse == HEAD_ROWS:
             self.remark("One run computes rows only for its last tokens, so only those were compared in", record.name)
         elif excuse and excuse.cover == "needed" and (record.allowed or record.status == "passed"):

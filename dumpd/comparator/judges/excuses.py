@@ -15,6 +15,9 @@ from dumpd.comparator.measure.rounds import MeasuredRound
 
 GATHERED = Excuse("its rows are gathered in the order of the routing, which the runs do not share")
 RETURNED_CACHE = Excuse("a cache, whose contents show in later steps", "exempt", is_setup=True)
+FUSED = Excuse(
+    "fused with its neighbours by the compiler. Keep the root's result in the capture to cover it, or set eager"
+)
 _SAME_NAN = Excuse("NaN in both runs, which shows nothing of what they computed there", is_partial=True)
 _ALL_INFINITE = Excuse("not finite in either run, which shows nothing of what they computed")
 _OTHER_OPERATORS = Excuse(
@@ -39,6 +42,8 @@ class Excuses:
     def for_obstacle(self, value: Measurement, obstacle: Obstacle) -> Excuse:
         if value.entry.of == "buffer" and obstacle.kind not in ("dropped", "error"):
             return _BUFFER
+        if self._flow.is_fused(value) and obstacle.kind in ("setup", "one_sided"):
+            return FUSED
         if obstacle.kind == "setup":
             return self._for_setup(value, obstacle)
         if obstacle.kind in ("dropped", "error") or any(bundle.lacks_ranks for bundle in value.pair.bundles):

@@ -58,7 +58,8 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
         return _leaf(value, sources, measured)
     if value.tensor and (total := _as_a_sum(value, measured)):
         return total
-    fresh = [each for each in measured if flow.goes_to_own_code(each)]
+    own = [each for each in measured if flow.call_of[each].parent is maker] if flow.has_fused_parts(maker) else measured
+    fresh = [each for each in own if flow.goes_to_own_code(each)]
     # One result can hold both factors only if it is wider than what is made of it, as fused queries and keys are.
     is_fused = len(fresh) == 1 and _count(fresh[0]) > _count(value)
     return Operation("own_code", sources, score_size=max(_product(fresh * (1 + is_fused)), _exponent_size(value)))

@@ -54,9 +54,9 @@ def pair_bundles(baseline: list[Bundle], target: list[Bundle]) -> list[Pair]:
     return merge_orders([pairs[bundle] for bundle in side] for side in sides)
 
 
-def _doubt_of_order(side: list[Bundle]) -> tuple[int, int]:
-    """The fewer the ranks, the less of a side's order is guessed."""
-    return (side[0].replica.ranks[0].order, side[0].replica.size) if side else (0, 0)
+def _doubt_of_order(side: list[Bundle]) -> tuple[int, ...]:
+    """A compiler reorders calls. And the fewer the ranks, the less of a side's order is guessed."""
+    return (side[0].replica.ranks[0].order, bool(side[0].side.tree.fused), side[0].replica.size) if side else ()
 
 
 def _place_of(bundle: Bundle, by_tags: bool) -> Hashable:

@@ -22,6 +22,8 @@ class ModuleTree:
         self.modules = {module.path: module for rank in ranks for module in rank.manifest.modules}
         self.idle = {path for rank in ranks if rank.end for path in rank.end.never_ran}
         """The paths of the modules that were selected and never ran."""
+        self.fused = {path for rank in ranks if rank.end for path in rank.end.fused}
+        """The paths of those that a compiler fused with their neighbours."""
         self.children: dict[str | None, set[str]] = defaultdict(set)
         for module in self.modules.values():
             self.children[module.parent].add(module.path)

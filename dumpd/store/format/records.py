@@ -284,6 +284,8 @@ class End(Struct, tag="end", omit_defaults=True):
     file_bytes: int = 0
     no_fingerprints: str | None = None
     """Why there is no such file, where one was asked for."""
+    fused: list[str] = []
+    """Selected modules that a compiler fused with their neighbours, so that a step lacks their values."""
 
 
 class CaptureManifest(Struct):

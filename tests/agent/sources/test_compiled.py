@@ -84,17 +84,15 @@ def test_eager_steps_are_captured_and_compiled_code_returns_as_it_was(controller
 
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("has_run", [False, True])
-def test_arming_without_eager_names_it_and_changes_nothing(controller, style, has_run):
+def test_a_capture_of_another_compilers_code_names_eager_and_changes_nothing(controller, style, has_run):
     attached, serve = style(nn.Sequential(Function(lambda x: x * 2), *mlp()), backend := Backend())
     job = controller.attach(attached)
     if has_run:
         serve(X)
     with controller.client.capture(job=job):
-        warnings = controller.job(job).warnings
         serve(X)
     serve(X)
 
-    assert '"eager": true' in warnings[0]
     assert (backend.compiled, backend.runs) == (1, 2 + has_run)
     assert '"eager": true' in controller.finished(job).problems[0]
 

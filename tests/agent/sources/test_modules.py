@@ -137,7 +137,7 @@ def test_a_wrapper_adds_nothing_to_paths(tmp_path):
 def test_modules_inside_compiled_code_are_named_as_a_problem(tmp_path):
     capture = recorded(tmp_path, torch.compile(mlp(), backend="eager"), torch.ones(4))
     assert capture.names() == ["input.0", "output"]
-    assert "(0, 1, 2) cannot be captured" in capture.problems[0]
+    assert "(0, 1, 2) stayed silent" in capture.problems[0]
 
 
 def test_modules_under_a_compiled_forward_method_are_named_too(tmp_path):
@@ -146,7 +146,7 @@ def test_modules_under_a_compiled_forward_method_are_named_too(tmp_path):
         def forward(self, x):
             return self[0](x)
 
-    assert "(0.0) cannot be captured" in recorded(tmp_path, nn.Sequential(Block(nn.Tanh())), torch.ones(4)).problems[0]
+    assert "(0.0) stayed silent" in recorded(tmp_path, nn.Sequential(Block(nn.Tanh())), torch.ones(4)).problems[0]
 
 
 def test_a_forward_pass_that_raises_keeps_its_error_and_is_noted(tmp_path):

@@ -111,7 +111,8 @@ class TriggerWatcher:
         self._ring.clear()
         fired = msgspec.structs.replace(fired, step=len(numbers) - 1)
         self.firing_report = fired.account
-        return End(len(numbers), "triggered", problems, False, end.never_ran, fired, fired.watched_step + 1)
+        watched = fired.watched_step + 1
+        return End(len(numbers), "triggered", problems, False, end.never_ran, fired, watched, fused=end.fused)
 
     def _count_unexamined(self, batch: StagedBatch) -> None:
         """Keeps only the first reason, since an error's words may change with every step of a long capture."""

@@ -1,1 +1,1 @@
-"""Captures module calls from inside a compiled graph, for `attach(compiled=True)`."""
+"""Captures module calls from inside compiled code: by watching Inductor's graphs, or by taps with `compiled=True`."""

@@ -4,48 +4,95 @@ from collections.abc import Container, Iterator
 
 from torch import nn
 
+from dumpd.agent.planning.plan import Plan
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site
 from dumpd.agent.session.step import Step
 from dumpd.core.wording import counted, listing
+from dumpd.store.format.records import End
+
+_NOT_INDUCTOR = f"compiled code ran in {{}} place that is not Inductor's, or is a CUDA graph. {HOW_TO_SEE_COMPILED}"
+_ALL_FUSED = f"the compiler fused {{}} code with its neighbours'. Select linears too. Or: {HOW_TO_SEE_COMPILED}"
 
 
 class MissedModules:
     """Compares the modules that a capture expects with those that its steps called."""
 
-    def __init__(self, expected_paths: list[str], window: Window) -> None:
-        self.expected_paths = expected_paths
+    def __init__(self, plan: Plan, window: Window) -> None:
+        self.expected_paths = plan.expected_paths
         self._window = window
+        self._sought = [site.info.path for site in (*plan.hooked, *plan.in_compiled_code)]
+        self._compiled = [site.info.path for site in (*plan.hooked, *plan.in_compiled_code) if site.is_compiled]
+        self._hidden = {site.info.path for site in plan.in_compiled_code}
+        self._ways_in = [site.info.path for site in (*plan.sites[:1], *plan.hooked) if site.is_compiled]
+        """The compiled modules whose own calls are seen."""
+        self._needs_eager = plan.settings.grads or plan.settings.ops
+        self._seen_compiled: set[str] = set()
+        self._fused: set[str] = set()
+        self._ran_inductor = self._has_said_why = False
         self._noted_early: list[int] = []
         """The steps that reported missed modules, among those that may turn out to be the capture's first."""
 
-    def note(self, step: Step) -> None:
-        """Reports the modules that a graph ran in place of. If no graph ran, a module may simply not have been
-        needed."""
-        if step.calls[""] and not step.replayed_a_graph:
-            return
-        uncalled = [path for path in self.expected_paths if not step.calls[path]]
-        if silent := uncalled or ([] if step.calls[""] else ["the root"]):
-            step.note_problem(
-                f"{counted(len(silent), 'selected module')} ({listing(silent, 4)}) stayed silent, since a CUDA graph "
-                f"or a compiled one ran in {'its' if len(silent) == 1 else 'their'} place. "
-                'Set "eager": true, or turn the graphs off.'
+    @property
+    def fused(self) -> list[str]:
+        return [path for path in self._sought if path in self._fused]
+
+    def note(self, step: Step, *, is_all_compiled: bool) -> None:
+        """Notes the modules that Inductor fused, and reports those that any other graph ran in place of.
+
+        If no graph ran, a module may simply not have been needed.
+        """
+        compiled = self._sought if is_all_compiled else self._compiled
+        self._ran_inductor |= step.ran_inductor
+        self._seen_compiled.update(path for path in compiled if step.calls[path])
+        if step.replayed_a_graph or not step.calls[""]:
+            uncalled = [path for path in self.expected_paths if not step.calls[path]]
+            silent = uncalled or ([] if step.calls[""] else ["the root"])
+            self._report(
+                step,
+                silent,
+                'a CUDA graph or a compiled one ran in {} place. Set "eager": true, or turn the graphs off',
             )
+        elif is_all_compiled and self._needs_eager:
+            self._report(
+                step,
+                self.expected_paths,
+                f'compiled code, which shows no "grads" or "ops", ran in {{}} place. {HOW_TO_SEE_COMPILED}',
+            )
+        elif step.ran_inductor:
+            self._fused.update(path for path in compiled if not step.calls[path])
+        elif is_all_compiled or any(step.calls[path] for path in self._ways_in):
+            hidden = (path for path in self.expected_paths if is_all_compiled or path in self._hidden)
+            self._report(step, [path for path in hidden if not step.calls[path]], _NOT_INDUCTOR)
+
+    def _report(self, step: Step, silent: list[str], why: str) -> None:
+        if silent:
+            self._has_said_why = True
+            step.note_problem(_stayed_silent(silent, why))
             if not self._window.index(step.counter):
                 self._noted_early.append(step.counter)
 
     def never_ran(self, called: Container[str]) -> list[str]:
-        return [path for path in self.expected_paths if path not in called]
+        return [
+            path
+            for path in self.expected_paths
+            if not (path in called or path in self._seen_compiled or path in self._fused)
+        ]
 
-    def at_the_end(self, never_ran: list[str], *, keeps_first_step: bool) -> Iterator[str]:
+    def at_the_end(self, end: End, *, keeps_first_step: bool) -> Iterator[str]:
         """Reports that no selected module ran, unless the first step has said so.
 
         A later step's report is not enough, since readers leave out steps that another rank did not reach.
         """
-        window = self._window
+        window, never_ran = self._window, end.never_ran
         is_said = keeps_first_step and any(window.covers(at) and window.index(at) == 0 for at in self._noted_early)
-        if never_ran and never_ran == self.expected_paths and not is_said:
+        hidden = [path for path in never_ran if path in self._hidden]
+        if end.fused and self._seen_compiled.isdisjoint(self.expected_paths) and self._fused >= {*self.expected_paths}:
+            yield _stayed_silent(self.expected_paths, _ALL_FUSED)
+        elif hidden and not (self._ran_inductor or self._has_said_why):
+            yield _stayed_silent(hidden, _NOT_INDUCTOR)
+        elif never_ran and never_ran == self.expected_paths and not is_said:
             which, they_were = f"all {len(never_ran):,} selected modules", "they were"
             if len(never_ran) == 1:
                 which, they_were = "the only selected module", "it was"
@@ -53,6 +100,11 @@ class MissedModules:
                 f"{which} ({listing(never_ran, 4)}) stayed silent: {they_were} not needed, or ran inside a fused "
                 f"kernel or a graph. For a graph: {HOW_TO_SEE_COMPILED}."
             )
+
+
+def _stayed_silent(paths: list[str], why: str) -> str:
+    whose = "its" if len(paths) == 1 else "their"
+    return f"{counted(len(paths), 'selected module')} ({listing(paths, 4)}) stayed silent, since {why.format(whose)}."
 
 
 def report_displaced(root: nn.Module, ceased: list[Site], *, sees_compiled: bool) -> Iterator[str]:

@@ -116,14 +116,20 @@ class ModuleSource(Source):
         self._tracker = tracker
         self._needs_hooks = not tracker.is_tapped
         self._hooks: list[CallInterception] = []
-        self._missed = MissedModules(plan.expected_paths, capture.window)
+        self._missed = MissedModules(plan, capture.window)
 
     def observed(self, module: nn.Module) -> ObservedModule | None:
         """Finds a module below the root, unless the filter cannot match it."""
         return self._modules.get(id(module))
 
+    @property
+    def _is_all_compiled(self) -> bool:
+        return self._tracker.is_called_compiled and not self._capture.settings.eager
+
     def install(self) -> None:
-        if self._needs_hooks and not self._hooks:
+        if self._is_all_compiled:
+            self.remove()
+        elif self._needs_hooks and not self._hooks:
             self._hooks = [CallInterception(each.values.site.module, each.around) for each in self._modules.values()]
 
     def remove(self) -> None:
@@ -132,7 +138,7 @@ class ModuleSource(Source):
 
     def end_forward(self, step: Step) -> None:
         if self.root is not None:
-            self._missed.note(step)
+            self._missed.note(step, is_all_compiled=self._is_all_compiled)
 
     def finish(self, end: End, counter: int) -> None:
         capture, every = self._capture, [each.values for each in self._modules.values()]
@@ -145,9 +151,10 @@ class ModuleSource(Source):
             sites = (each.site for each in every if each.site.info.path in due)
             capture.late_activity.expect_calls(sites, self._is_late)
         end.never_ran = self._missed.never_ran({each.site.info.path for each in every if each.was_called})
+        end.fused = self._missed.fused
         if end.steps and capture.has_captured:
             keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)
-            end.problems += self._missed.at_the_end(end.never_ran, keeps_first_step=keeps_first_step)
+            end.problems += self._missed.at_the_end(end, keeps_first_step=keeps_first_step)
         if self.root is not None and (last := capture.last_step) is not None:
             ceased = [each.site for each in every if each.was_called and each.site.info.path not in last.calls]
             sees_compiled = capture.settings.eager or not self._needs_hooks

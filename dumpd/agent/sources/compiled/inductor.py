@@ -1,0 +1,122 @@
+"""Captures what can be named in code that Inductor compiled, and leaves that code as it is."""
+
+import contextlib
+import functools
+from typing import Any
+
+from torch import Tensor
+
+from dumpd.agent.ownership.request_rows import RequestRows
+from dumpd.agent.planning.plan import Plan
+from dumpd.agent.runtime import torch_private_compiler as compiler
+from dumpd.agent.runtime import torch_private_dispatch as dispatch
+from dumpd.agent.runtime.flatten import Lost
+from dumpd.agent.runtime.interception import Call
+from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.tags import current_tags
+from dumpd.agent.runtime.torch_private_autograd import backward_task
+from dumpd.agent.runtime.warning_log import describe
+from dumpd.agent.session.capture import RankCapture
+from dumpd.agent.session.source import Source
+from dumpd.agent.session.step import Step
+from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.compiled.linears import Linear, Owners, linears_among
+from dumpd.agent.sources.compiled.products import Products, Value
+from dumpd.agent.sources.modules.values import OpenCalls
+from dumpd.store.format.records import Entry
+
+
+class CompiledValues:
+    """Adds the calls of modules that compiled code has made to one step."""
+
+    def __init__(self, capture: RankCapture, step: Step, open_calls: OpenCalls, wanted: set[Site]) -> None:
+        self._capture, self._step, self._open_calls, self._wanted = capture, step, open_calls, wanted
+
+    def begin_call(self, site: Site) -> None:
+        if self._is_wanted(site):
+            self._step.count_call(site.info.path)
+
+    def add(self, site: Site, key: int | str | None, value: Value) -> None:
+        """Adds an argument of the module's latest call by its position or keyword, or its result for None."""
+        if not self._is_wanted(site):
+            return
+        step, info, (name, alias) = self._step, site.info, site.names_of(key)
+        kind, call = "output" if key is None else "input", step.calls[info.path] - 1
+        place = info.path, info.module_class, info.layer_id, info.parent, call, current_tags()
+        entry = Entry(name, kind, next(step.order), *place, alias)
+        decision = self._capture.selector.decide(site, kind, name)
+        if self._capture.selects(entry, step) if decision is None else decision:
+            step.add(entry, value if isinstance(value, Tensor) else _computed(value))
+
+    def enter(self, linear: Linear, given: Tensor) -> None:
+        self.begin_call(linear.site)
+        if linear.shows_input:
+            self.add(linear.site, 0, given)
+
+    def leave(self, linear: Linear, result: Value) -> None:
+        if linear.shows_output:
+            self.add(linear.site, None, result)
+
+    def fail(self, error: Exception) -> None:
+        self._step.note_failure("following compiled code", error)
+
+    def _is_wanted(self, site: Site) -> bool:
+        """A module that was compiled by itself is seen by its hook."""
+        return site in self._wanted and site.info.path not in self._open_calls.paths
+
+
+def _computed(value: Any) -> object:
+    try:
+        return value()
+    except Exception as error:  # The device may have no memory left for it.
+        return Lost(f"working it out failed with {describe(error)}")
+
+
+class InductorSource(Source):
+    """Watches the graphs that run in the capture's steps."""
+
+    def __init__(self, plan: Plan, capture: RankCapture, tracker: Tracker, open_calls: OpenCalls) -> None:
+        self._sites, self._wanted = plan.sites, {*plan.hooked, *plan.in_compiled_code}
+        self._capture, self._tracker, self._open_calls = capture, tracker, open_calls
+
+    def values_of(self, step: Step) -> CompiledValues:
+        return CompiledValues(self._capture, step, self._open_calls, self._wanted)
+
+    def install(self) -> None:
+        compiler.GRAPH_RUNS.add(self._around_graph)
+
+    def remove(self) -> None:
+        compiler.GRAPH_RUNS.discard(self._around_graph)
+
+    def close(self) -> None:
+        self.remove()
+        self._sites, self._wanted = [], set()
+        vars(self).pop("_owners", None)
+
+    @functools.cached_property
+    def _owners(self) -> Owners:
+        """Unselected modules count too, since one may share its weight with a selected one."""
+        return Owners(list(linears_among(self._sites)))
+
+    def _around_graph(self, run: Call, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        # A CUDA graph would keep dumpd's copies, and repeat them for ever.
+        is_open = backward_task() < 0 and not compiler.makes_cuda_graphs(graph)
+        captured = self._tracker.current() if is_open else None
+        if captured is None or captured.capture is not self._capture:
+            return run(graph, *args, **kwargs)
+        step, captures = captured.step, self._tracker.captures
+        with contextlib.ExitStack() as stack:
+            captures.hold(step)
+            stack.callback(captures.release, self._capture, step)
+            outputs: list[Any] = []
+            try:
+                if isinstance(step.rows, RequestRows):
+                    stack.enter_context(step.rows.in_a_graph(args[0], compiler.inputs_looked_up(graph), outputs))
+                self._owners.begin_graph()
+                dispatch.push_mode(mode := Products(self._owners, self.values_of(step)))
+                stack.callback(dispatch.remove_mode, mode)
+                step.ran_inductor = True
+            except Exception as error:
+                step.note_failure("following compiled code", error)
+            outputs.append(result := run(graph, *args, **kwargs))
+            return result
