@@ -9,7 +9,7 @@ VLLM := tests/engines/vllm_on_cpu
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-versions test-hub tools lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-storage test-versions test-hub tools lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -18,13 +18,16 @@ test: .venv/installed
 	$(BIN)/python -m pytest $(FLAGS)
 
 # Only the files that use the marker are collected, since importing the others takes seconds.
-test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-hub: test-%: .venv/installed
+test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-storage test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' 'mark\.$*' tests))" $(FLAGS)
 
 test-engines: .tools/vllm/installed .tools/sglang/installed
 
 test-deploy: .tools/kubernetes/installed
 test-deploy: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
+
+test-storage: .tools/seaweedfs/installed
+test-storage: export PATH := $(CURDIR)/.tools/seaweedfs/bin:$(PATH)
 
 test-versions: .venv/installed
 	PYTHON=$(PYTHON) .ci/versions oldest
@@ -60,7 +63,7 @@ bench-zoo: .venv/installed
 	$(BIN)/python -c 'import torch._dynamo, transformers.modeling_utils'
 	touch $@
 
-tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
+tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed .tools/seaweedfs/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
@@ -79,4 +82,9 @@ tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
 	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches the Kubernetes tools."; exit 1; }
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/kubernetes --override-channels --channel conda-forge \
 		kubernetes-server kubernetes-client etcd kustomize
+	touch $@
+
+.tools/seaweedfs/installed:
+	@command -v micromamba > /dev/null || { echo "Install micromamba, which fetches SeaweedFS."; exit 1; }
+	micromamba create --quiet --yes --prefix $(CURDIR)/.tools/seaweedfs --override-channels --channel conda-forge seaweedfs=4.18
 	touch $@

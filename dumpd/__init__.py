@@ -9,10 +9,22 @@ if TYPE_CHECKING:
     from dumpd.agent.runtime.tags import context
     from dumpd.agent.sources.dump import dump, step
     from dumpd.core.errors import DumpdError
-    from dumpd.store.capture import load
+    from dumpd.library.comparing import compare
+    from dumpd.library.references import load
     from dumpd_client import AsyncDumpClient, DumpClient
 
-__all__ = ["AsyncDumpClient", "DumpClient", "DumpdError", "attach", "context", "dump", "load", "record", "step"]
+__all__ = [
+    "AsyncDumpClient",
+    "DumpClient",
+    "DumpdError",
+    "attach",
+    "compare",
+    "context",
+    "dump",
+    "load",
+    "record",
+    "step",
+]
 
 # Resolved on first use, so that `import dumpd` loads neither torch nor a web stack.
 _HOMES = {
@@ -20,9 +32,10 @@ _HOMES = {
     "DumpClient": "dumpd_client",
     "DumpdError": "dumpd.core.errors",
     "attach": "dumpd.agent.control.agent",
+    "compare": "dumpd.library.comparing",
     "context": "dumpd.agent.runtime.tags",
     "dump": "dumpd.agent.sources.dump",
-    "load": "dumpd.store.capture",
+    "load": "dumpd.library.references",
     "record": "dumpd.agent.control.record",
     "step": "dumpd.agent.sources.dump",
     "__version__": "dumpd_client._version",
@@ -30,6 +43,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "testing":
+        return import_module("dumpd.testing")
     if name not in _HOMES:
         raise AttributeError(f"module 'dumpd' has no attribute {name!r}")
     globals()[name] = value = getattr(import_module(_HOMES[name]), name)

@@ -21,6 +21,7 @@ from tests.support.processes import ROOT, run_python
         ("from dumpd import DumpClient", "torch fastapi numpy zmq"),
         ("import dumpd_client", "dumpd torch fastapi numpy zmq msgspec"),
         ("from dumpd import attach, record", "fastapi httpx dumpd.controller dumpd.comparator"),
+        ("import dumpd.testing.plugin", "torch numpy pydantic httpx"),
         ("import dumpd.cli.main", "torch fastapi numpy"),
         ("import dumpd.controller.api.server, dumpd.controller.comparisons.worker", "torch"),
     ],
@@ -31,7 +32,9 @@ def test_imports_stay_light(statement, absent):
 
 def test_the_public_surface():
     """Each name here is a promise to every later release."""
-    assert " ".join(dumpd.__all__) == "AsyncDumpClient DumpClient DumpdError attach context dump load record step"
+    assert (
+        " ".join(dumpd.__all__) == "AsyncDumpClient DumpClient DumpdError attach compare context dump load record step"
+    )
     assert " ".join(dumpd_client.__all__) == (
         "AsyncDumpClient CaptureInfo Cause Collectives ConflictError ControllerError Diagnosis DumpClient "
         "DumpClientError InvalidRequestError JobState NotFoundError PendingComparison Preview RankState RecordPage "

@@ -11,6 +11,7 @@ from dumpd.cli.flags import Json, Url, flag
 from dumpd.cli.output import print_table, remark
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import NotFoundError
+from dumpd.core.urls import is_url, shown
 from dumpd.core.wording import counted, printable, size_in_words
 from dumpd_client import CaptureInfo, DumpClient, TensorInfo, TensorPage, UnreachableError
 
@@ -65,14 +66,14 @@ def show(
 ) -> None:
     """Show a capture's tensors, and what it lacks."""
     try:
-        if url is None and Path(capture).exists():
+        if is_url(capture) or (url is None and Path(capture).exists()):
             info, page = _read_folder(capture, filter, offset, limit)
         else:
             with DumpClient(url) as client:
                 info = client.get_capture(capture)
                 page = client.tensors(info.id, filter=filter, offset=offset, limit=limit)
     except UnreachableError as unreachable:
-        if url:
+        if url or is_url(capture):
             raise
         try:
             info, page = _read_folder(capture, filter, offset, limit)
@@ -110,11 +111,11 @@ def _captures_in(folder: Path, job: str | None) -> list[CaptureInfo]:
 
 def _read_folder(reference: str, filter: str, offset: int, limit: int) -> tuple[CaptureInfo, TensorPage]:
     from dumpd.controller.captures.descriptions import describe_capture, list_tensors
-    from dumpd.store.folders import find_capture
-    from dumpd.store.leases import Lease
+    from dumpd.library.references import local_capture
 
-    with Lease(find_capture(reference, read_environment().dir)) as folder:
-        return describe_capture(folder, str(folder)), list_tensors(folder, filter, offset, limit)
+    with local_capture(reference) as folder:
+        name = shown(reference) if is_url(reference) else str(folder)
+        return describe_capture(folder, name), list_tensors(folder, filter, offset, limit)
 
 
 def _tensor_row(tensor: TensorInfo, has_replicas: bool) -> tuple[object, ...]:

@@ -7,7 +7,6 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import captures_to_judge
 from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 from dumpd.core.errors import InvalidValueError
 
@@ -66,6 +65,7 @@ def compare(
     from dumpd.comparator.explain.tokenizer import load_decoder
     from dumpd.comparator.measure.executors.choice import open_executor
     from dumpd.comparator.pipeline import comparison
+    from dumpd.library.references import captures_to_judge
     from dumpd.store.capture import load
 
     given = [word for word in (baseline, target) if word is not None]
@@ -103,6 +103,6 @@ def compare(
             options.verbosity,
             report_path,
             folders,
-            {"baseline_path": sides[0], "target_path": sides[1]},
+            folders.urls,
             drawings,
         )

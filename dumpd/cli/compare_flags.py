@@ -49,22 +49,14 @@ Scheduler = Annotated[str | None, flag("Have this Dask scheduler's workers read 
 
 def options_from(flags: Mapping[str, Any], config: Path | None) -> "Options":
     """Merges a command's arguments over the YAML file's options. Arguments that are no options are ignored."""
-    from dumpd.comparator.model.option_files import read_options
+    from dumpd.comparator.model.option_files import options_over
     from dumpd.comparator.model.options import Options
-    from dumpd.protocol.validation import validated
 
-    values = read_options(config) if config else {}
-    try:
-        kept = validated(Options, values, from_text=True).model_dump(exclude_unset=True)
-    except InvalidValueError as error:
-        raise InvalidValueError(f"{config}: {error}") from None
     given = {key: value for key, value in flags.items() if key in Options.model_fields and value not in (None, [], ())}
     if "grouping_skip_keys" in given:
         given["grouping_skip_keys"] = list(filter(None, given["grouping_skip_keys"]))
     given["renames"] = [_rename(rule, side) for flag, side in _RENAME_SIDES.items() for rule in flags.get(flag) or ()]
-    for key in [key for key in given if key.startswith(("override", "renames"))]:
-        given[key] = [*given[key], *kept.get(key, ())]
-    return validated(Options, {**kept, **given})
+    return options_over(given, config)
 
 
 def _rename(rule: str, side: str) -> dict[str, str]:

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from dumpd.cli.output import remark, writable
-from dumpd.comparator.explain.figures import MAX_THUMBNAILS, FigureCollector
+from dumpd.cli.output import remark
+from dumpd.comparator.explain.figures import LOCAL_ELEMENT_BUDGET, MAX_THUMBNAILS, FigureCollector
 from dumpd.comparator.explain.inventory import Decode
+from dumpd.core.paths import writable
 from dumpd.core.wording import counted
 from dumpd.report import pictures
 from dumpd.report.html import HtmlReport
-
-_ELEMENT_BUDGET = 2**29
 
 
 class Drawings:
@@ -30,7 +29,7 @@ class Drawings:
         self._html, self._tokens = (writable(name, captures) if name else None for name in (html, tokens_file))
         self._tensors = writable(tensors_folder, captures, is_folder=True) if tensors_folder else None
         self._report = HtmlReport()
-        self.figure_collector = FigureCollector(decode, _ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
+        self.figure_collector = FigureCollector(decode, LOCAL_ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
 
     def add(self, line: bytes) -> None:
         if self._html:

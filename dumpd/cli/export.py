@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from dumpd.cli.flags import flag
-from dumpd.cli.output import remark, writable
-from dumpd.cli.transfer import local_capture
+from dumpd.cli.output import remark
 from dumpd.core.errors import InvalidValueError
+from dumpd.core.paths import writable
 from dumpd.core.wording import counted
 
 
@@ -22,6 +22,7 @@ def export(
 ) -> None:
     """Write the statistics of CAPTURE's tensors. Exits 2 if it has gaps, once the rest is written."""
     from dumpd.analysis.export import Export, tensorboard_parts
+    from dumpd.library.references import local_capture
     from dumpd.store.capture import load
 
     with local_capture(capture) as folder:

@@ -8,7 +8,6 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import captures_to_judge
 from dumpd.core.errors import InvalidValueError
 
 
@@ -48,6 +47,7 @@ def replay(
     """
     options = flags.options_from(dict(locals()), config)
     from dumpd.comparator.model.options import Sensitivity
+    from dumpd.library.references import captures_to_judge
     from dumpd.store.capture import load
 
     if sensitivity not in (choices := get_args(Sensitivity)):

@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from dumpd.cli.output import remark, writable
-from dumpd.cli.transfer import is_url
-from dumpd.core.wording import without_token
+from dumpd.cli.output import remark
+from dumpd.core.paths import writable
+from dumpd.core.urls import is_url, shown
 
 if TYPE_CHECKING:
     from dumpd.cli.drawings import Drawings
@@ -57,7 +57,7 @@ def report_and_exit(
         ):
             for record in run(progress):
                 if isinstance(record, Config):  # Show the URL, and not the temporary folder that it was fetched to.
-                    record.config.update({key: without_token(name) for key, name in references.items() if is_url(name)})
+                    record.config.update({key: shown(name) for key, name in references.items() if is_url(name)})
                 report.add(record, None if is_json else console)
                 for stream in filter(None, (file, sys.stdout.buffer if is_json else None)):
                     stream.write(json_line(record))

@@ -6,7 +6,6 @@ import typer
 
 from dumpd.cli import compare_flags as flags
 from dumpd.cli.reporting import Format, report_and_exit
-from dumpd.cli.transfer import captures_to_judge
 
 
 def scan(
@@ -21,6 +20,7 @@ def scan(
     options = flags.options_from(dict(locals()), None)
     from dumpd.analysis.scan.scan import scan as run
     from dumpd.cli.drawings import Drawings
+    from dumpd.library.references import captures_to_judge
     from dumpd.store.capture import load
 
     with captures_to_judge(capture) as (folder,):

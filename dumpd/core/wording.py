@@ -22,8 +22,8 @@ def printable(text: object) -> str:
 
 
 def without_token(text: str) -> str:
-    """Removes the token from URLs such as http://:TOKEN@HOST, also where `Path` has dropped one of the slashes."""
-    return re.sub(r"\b((?:https?|tcp):/+)[^\s/:@]*:\S*@(?=[\w.:\[\]-]+)", r"\1", text, flags=re.IGNORECASE)
+    """Removes the secret from URLs such as http://:TOKEN@HOST, also where `Path` has dropped one of the slashes."""
+    return re.sub(r"\b([a-z][a-z\d+]{1,20}:/+)[^\s/:@]*:\S*@(?=[\w.:\[\]-]+)", r"\1", text, flags=re.IGNORECASE)
 
 
 def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:

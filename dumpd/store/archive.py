@@ -24,6 +24,7 @@ from dumpd.store.format.journal import StepOutOfRangeError
 
 CHECKSUMS_FILE = ".checksums.json"
 INCOMING_PREFIX = ".incoming-"
+START_BYTES = 2 * tarfile.BLOCKSIZE
 
 _CHECKSUMS_FOLLOW = "dumpd: checksums follow"
 """A zeroed header looks like the end of an archive. This comment at its start tells the reader to expect checksums."""
@@ -56,6 +57,16 @@ def pack(capture: Path) -> Iterator[bytes]:
     listed = json.dumps(checksums).encode()
     yield from _member(CHECKSUMS_FILE, io.BytesIO(listed), len(listed), {})
     yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def is_start_of_archive(data: bytes) -> bool:
+    """Whether a file's first `START_BYTES` are those that `pack` begins with."""
+    return _CHECKSUMS_FOLLOW.encode() in data
+
+
+def is_plain_path(parts: list[str]) -> bool:
+    """Whether a path from elsewhere may be a file of a capture: it is not hidden, and stays within its folder."""
+    return _is_allowed(parts) and not _is_hidden(parts)
 
 
 def unpack(read: Callable[[int], bytes], capture: Path, max_bytes: int, staging: Path) -> None:

@@ -11,6 +11,7 @@ from dumpd.core.errors import ConflictError, InvalidValueError
 from dumpd.core.wording import listing
 from dumpd.store.folders import captures_in
 from dumpd.store.missed import missed_after
+from dumpd.store.readers.registry import format_of
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class ComparisonInput:
     successors: Sequence[str] = ()
     choices: Sequence[str] = ()
     """The job's captures, newest first."""
+    is_newest_upload: bool = False
+    """It was taken as the newest under a prefix in object storage."""
 
     @classmethod
     def of(cls, folder: Path, *, by_job: bool, root: Path | None = None) -> "ComparisonInput":
@@ -59,6 +62,11 @@ def check_inputs(
                 f"The {role} and the target are the same capture, {target.name}, so nothing could differ. "
                 "Name two captures. A bare job stands for its newest."
             )
+        if (side.is_newest_upload or target.is_newest_upload) and _is_same_recording(side.folder, target.folder):
+            raise InvalidValueError(
+                f"The {role}, {side.name}, is a copy of the target, so nothing could differ. "
+                "Compare before you push, or name the earlier capture in full."
+            )
         # One job that has taken another's place is rightly compared with the last capture of that one.
         if target.job not in side.successors:
             _refuse_outdated(side)
@@ -70,6 +78,11 @@ def _refuse_outdated(side: ComparisonInput) -> None:
             f"The job {side.job!r} missed a command to capture, so its newest capture is from before that. "
             f"Capture again while it is up, or name a capture in full: {listing(side.choices)}."
         )
+
+
+def _is_same_recording(*folders: Path) -> bool:
+    first, second = (found.created(each) if (found := format_of(each)) else None for each in folders)
+    return first is not None and first == second
 
 
 def _has_same_files(first: Path, second: Path) -> bool:

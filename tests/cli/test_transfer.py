@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import dumpd
-from dumpd.cli.transfer import local_capture
+from dumpd.library.references import local_capture
 from dumpd.store.archive import pack
 from dumpd_client import AsyncDumpClient, ConflictError, InvalidRequestError, NotFoundError
 from tests.support.captures import compared, dumped

@@ -18,7 +18,8 @@ from dumpd.agent.runtime.tags import tags_in_use
 from dumpd.agent.runtime.topology import check_parallel, identify
 from dumpd.agent.sources.registry import track
 from dumpd.core.environment import read_environment
-from dumpd.core.errors import ConflictError
+from dumpd.core.errors import ConflictError, InvalidValueError
+from dumpd.core.urls import is_url, shown
 from dumpd.core.wording import counted
 from dumpd.protocol.names import check_name
 from dumpd.protocol.settings import Settings
@@ -46,6 +47,8 @@ def record(
     `settings` are the capture settings, such as `filter`. Unlike a live capture, this waits for the disk instead
     of dropping tensors, and has no limit unless given one. Without a model, it captures `dump` calls alone.
     """
+    if is_url(os.fspath(path)):
+        raise InvalidValueError(f"{shown(os.fspath(path))} is no folder. Record into one, and then `dumpd push` it.")
     chosen = validated(Settings, {"enable": True, **settings})
     environment = read_environment()
     adapters.active()

@@ -19,6 +19,8 @@ from dumpd.store.format.dtypes import Array
 
 DECADES = range(-9, 2)
 """A histogram has a bin for equal elements, one that ends at each of these powers of ten, and one for the rest."""
+LOCAL_ELEMENT_BUDGET = 2**29
+"""How many elements are read again for figures, where no controller has other comparisons waiting."""
 MAX_THUMBNAILS = 100
 """The most thumbnails of tensors that fail. As many are kept of tensors that pass."""
 

@@ -1,13 +1,16 @@
 """Reads options from a YAML file. Each value is the text that was written, and its option decides what that means."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
 import yaml
 
+from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import first_line, shortened
+from dumpd.protocol.validation import validated
 
 _MAX_BYTES = 2**20
 _CODE_KEYS = ("match", "replacement", "prepend", "append", "preamble")
@@ -91,6 +94,19 @@ class _Loader(yaml.SafeLoader):
         if not self._keys[-1].endswith("dims"):
             return ""
         return "".join(part.rstrip() for part in re.findall(r"\s*#[^#]*", rest[0]) if _DIMS_REMARK.search(part))
+
+
+def options_over(given: Mapping[str, Any], path: Path | None) -> Options:
+    """The file's options, where `given` has none. Its lists of rules follow those that are given."""
+    values = read_options(path) if path else {}
+    try:
+        kept = validated(Options, values, from_text=True).model_dump(exclude_unset=True)
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{path}: {error}") from None
+    merged = {**kept, **given}
+    for key in [key for key in given if key.startswith(("override", "renames")) and key in kept]:
+        merged[key] = [*(given[key] if isinstance(given[key], list) else filter(None, [given[key]])), *kept[key]]
+    return validated(Options, merged)
 
 
 def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:

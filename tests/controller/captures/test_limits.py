@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import dumpd
-from dumpd.cli.transfer import local_capture
 from dumpd.core.environment import read_environment
+from dumpd.library.references import local_capture
 from dumpd.store.archive import pack
 from dumpd_client import ConflictError, NotFoundError
 from tests.support.captures import dumped

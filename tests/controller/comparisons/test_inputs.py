@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dumpd
-from dumpd.cli.transfer import captures_to_judge
+from dumpd.library.references import captures_to_judge
 from dumpd_client import ConflictError, InvalidRequestError
 from tests.support.models import mlp
 from tests.support.processes import new_job, run_dumpd, wait_until

@@ -1,0 +1,1 @@
+"""What the commands and Python programs share: finding a capture wherever it is, and comparing two."""
