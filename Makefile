@@ -9,7 +9,7 @@ VLLM := tests/engines/vllm_on_cpu
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-storage test-versions test-hub tools lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-versions test-hub tools lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -18,10 +18,12 @@ test: .venv/installed
 	$(BIN)/python -m pytest $(FLAGS)
 
 # Only the files that use the marker are collected, since importing the others takes seconds.
-test-models test-engines test-browser test-faults test-fuzz test-soak test-deploy test-storage test-hub: test-%: .venv/installed
+test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' 'mark\.$*' tests))" $(FLAGS)
 
 test-engines: .tools/vllm/installed .tools/sglang/installed
+
+test-vllm: .tools/vllm/installed
 
 test-deploy: .tools/kubernetes/installed
 test-deploy: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
@@ -67,9 +69,10 @@ tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
-	$(BIN)/python -m venv --without-pip $(@D)
+	$(BIN)/python -m venv --clear --without-pip $(@D)
 	$(PIP) --python $(@D)/bin/python install --no-compile --no-deps $(TORCH)
-	$(UV) --python $(@D)/bin/python --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
+	@# vLLM pins a later torch, whose build on PyPI takes 5 GB.
+	echo $(TORCH) | $(UV) --python $(@D)/bin/python --overrides - --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
 	@# Each of vLLM's processes imports thousands of modules, and collecting garbage less often makes that quicker.
 	cd $(@D)/lib/python*/site-packages && echo 'import gc; gc.set_threshold(50_000)' > fewer_collections.pth
 	touch $@

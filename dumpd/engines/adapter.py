@@ -41,6 +41,7 @@ class Adapter:
     def __init__(self, package: str) -> None:
         self.package = package
         self.fits = True
+        self._continued = contextlib.ExitStack()
 
     def install(self) -> None:
         """Is called once, when the engine's package has been imported. Its submodules may not have been."""
@@ -132,6 +133,21 @@ class Adapter:
             for tracker in entered:
                 tracker.leave_pass()
 
+    def continue_step(self, model: "nn.Module") -> None:
+        """Inside `step`, says that the step goes on in a later call of the engine, until `end_step`."""
+        for tracker in _trackers_of(model):
+            self._continued.enter_context(tracker.keep_step_open())
+
+    def end_step(self) -> None:
+        """Ends the step that `continue_step` has kept open, if there is one."""
+        self._continued.close()
+
+    def note_problem(self, model: "nn.Module", problem: str) -> None:
+        """Inside `step`, says why a capture of the step lacks something. It makes the capture incomplete."""
+        for tracker in _trackers_of(model):
+            if (captured := tracker.thread.captured) is not None:
+                captured.step.note_problem(problem)
+
     @contextlib.contextmanager
     def warm_up(self, model: "nn.Module") -> Iterator[None]:
         """Wraps forward passes that are not steps."""
@@ -151,6 +167,7 @@ class Adapter:
         if not self.fits:
             return
         self.fits = False
+        self.end_step()
         version = getattr(sys.modules.get(self.package), "__version__", "")
         adapters.notify(
             f"dumpd's adapter does not fit {f'{self.package} {version}'.strip()} ({reason}). Capture is plain: it "

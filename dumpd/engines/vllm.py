@@ -1,9 +1,10 @@
 """The adapter for vLLM."""
 
+import contextlib
 import functools
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,13 @@ _OBSTACLES = {
     "adaptive_verification": "with adaptive verification only the device knows the requests' lengths",
     "batch_sharder": "batch-sharded sampling reorders the logits",
 }
+_IN_MICROBATCHES = (
+    "vLLM ran it as microbatches on other threads, which dumpd does not follow. "
+    'Set "eager": true, or serve without --enable-dbo.'
+)
+# A route numbers the prompts of one request, or takes only one.
+_NUMBERED = re.compile(r"((?:cmpl|embd|pool|pooling|score|classify|rerank|decision|generative-scoring)-(.+))-\d+")
+_SINGLE = re.compile(r"^(chatcmpl|generate-tokens|transcribe|translate)-")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -25,27 +33,32 @@ def _names_of(request: str) -> set[str]:
     1_.
     """
     external = re.sub(r"^\d+_(?=[a-z]+-)|-[0-9a-f]{8}$", "", request)
-    if numbered := re.fullmatch(r"((?:cmpl|embd|pool|score|classify|rerank)-(.+))-\d+", external):
+    if numbered := _NUMBERED.fullmatch(external):
         return {request, external, numbered[1], numbered[2]}
-    return {request, external, external.removeprefix("chatcmpl-")}
+    return {request, external, _SINGLE.sub("", external)}
 
 
 class VllmAdapter(Adapter):
-    """Attaches to each worker's model, and describes each batch of either of vLLM's model runners."""
+    """Attaches to each worker's model, and describes each batch of any of vLLM's model runners."""
 
     names_requests = attaches_itself = True
 
     def __init__(self, package: str) -> None:
         super().__init__(package)
         self._runners: list[type] = []
-        self._is_eager = False
+        self._is_eager = self._is_sampling = False
+        self._model: Any = None
+        """Set while a step's forward pass runs."""
         self._batch: Any = None
+        self._drafts: Mapping[str, Sequence[int]] = {}
         self._obstacle: str | None = None
+        self._after_sampling = contextlib.ExitStack()
 
     def install(self) -> None:
         self.after_import("vllm.v1.worker.gpu_worker", lambda it: self.wrap(it.Worker, "load_model", self._load_model))
         self.after_import("vllm.v1.worker.gpu_model_runner", self._prepare_first_runner)
         self.after_import("vllm.v1.worker.gpu.model_runner", self._prepare_second_runner)
+        self.after_import("vllm.v1.worker.cpu.standalone_model_runner", self._prepare_cpu_runner)
 
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         groups = {axis: _group(name) for axis, name in (("tp", "_TP"), ("pp", "_PP"), ("cp", "_PCP"))}
@@ -59,20 +72,32 @@ class VllmAdapter(Adapter):
         return vars(module).get("do_not_compile") is False or None
 
     def _prepare_first_runner(self, module: ModuleType) -> None:
-        self.wrap(module.GPUModelRunner, "execute_model", self._execute)
-        self.wrap(module.GPUModelRunner, "_determine_batch_execution_and_padding", self._when_eager("force_eager"))
-        self.wrap(module.GPUModelRunner, "_model_forward", self._keep_first_runners_batch)
-        self._prepare_either(module)
+        """vLLM 0.30 has it. It computes the logits in `execute_model`."""
+        runner, when_eager = module.GPUModelRunner, self._when_eager(force_eager=True, allow_microbatching=False)
+        self.wrap(runner, "_determine_batch_execution_and_padding", when_eager)
+        self.wrap(runner, "_model_forward", self._keep_first_runners_batch)
+        self.wrap(runner, "sample_tokens", self._mute)
+        self._prepare_any(module, runner, samples_later=False)
 
     def _prepare_second_runner(self, module: ModuleType) -> None:
-        self.wrap(module.GPUModelRunner, "execute_model", self._execute)
-        self.wrap(module, "dispatch_cg_and_sync_dp", self._when_eager("need_eager"))
-        self.wrap(module.GPUModelRunner, "prepare_inputs", self._keep_second_runners_batch)
-        self._prepare_either(module)
+        self.wrap(module, "dispatch_cg_and_sync_dp", self._when_eager(need_eager=True, allow_ubatching=False))
+        self._prepare_sampling_runner(module, module.GPUModelRunner)
 
-    def _prepare_either(self, module: ModuleType) -> None:
-        self.wrap(module, "set_forward_context", self._when_eager("skip_compiled"))
-        self._runners.append(module.GPUModelRunner)
+    def _prepare_cpu_runner(self, module: ModuleType) -> None:
+        """It is the second runner without Triton, graphs or microbatches."""
+        self._prepare_sampling_runner(module, module.StandaloneCPUModelRunner)
+
+    def _prepare_sampling_runner(self, module: ModuleType, runner: type) -> None:
+        self.wrap(runner, "prepare_inputs", self._keep_second_runners_batch)
+        self.wrap(runner, "sample", self._sample)
+        self.wrap(runner, "sample_tokens", self._finish)
+        self.wrap(runner, "pool", self._finish)
+        self._prepare_any(module, runner, samples_later=True)
+
+    def _prepare_any(self, module: ModuleType, runner: type, *, samples_later: bool) -> None:
+        self.wrap(runner, "execute_model", functools.partial(self._execute, samples_later))
+        self.wrap(module, "set_forward_context", self._forward_context)
+        self._runners.append(runner)
 
     def _load_model(self, worker: Any, *_: Any, **__: Any) -> Hook:
         def attach_once_warm() -> Hook:
@@ -87,21 +112,53 @@ class VllmAdapter(Adapter):
         self.wrap(worker, "compile_or_warm_up_model", attach_once_warm)
         yield None
 
-    def _execute(self, runner: Any, scheduler_output: Any, *_: Any, dummy_run: bool = False, **__: Any) -> Hook:
-        if dummy_run or not scheduler_output.total_num_scheduled_tokens:
+    def _execute(
+        self, samples_later: bool, runner: Any, scheduler_output: Any, *_: Any, dummy_run: bool = False, **__: Any
+    ) -> Hook:
+        if dummy_run or not (tokens := scheduler_output.total_num_scheduled_tokens):
             return
-        described = EngineStep(scheduler_output.num_scheduled_tokens, self._packing, names_of=_names_of)
-        with self.step(runner.get_model(), described) as self._is_eager:
+        self.end_step()  # The last one is still open if the engine gave it up before sampling.
+        self._model, self._drafts = runner.get_model(), scheduler_output.scheduled_spec_decode_tokens
+        requests, why_not_eager = scheduler_output.num_scheduled_tokens, _why_not_eager(runner, tokens)
+        described = EngineStep(requests, self._packing, names_of=_names_of, why_not_eager=why_not_eager)
+        with self.step(self._model, described) as self._is_eager:
             try:
-                yield None
+                result = yield None
+                if samples_later and result is None:
+                    self.continue_step(self._model)
             finally:
-                self._is_eager, self._batch = False, None
+                self._is_eager, self._batch, self._model = False, None, None
 
-    def _when_eager(self, flag: str) -> Any:
-        def set_flag(*_: Any, **__: Any) -> Hook:
-            yield {flag: True} if self._is_eager else None
+    def _sample(self, runner: Any, *_: Any, **__: Any) -> Hook:
+        """What follows is not the step's: a draft model, which may share modules, and the head's run on prompts."""
+        yield None
+        self.end_step()
+        if self._is_sampling:
+            self._after_sampling.enter_context(self.warm_up(runner.get_model()))
 
-        return set_flag
+    def _finish(self, *_: Any, **__: Any) -> Hook:
+        self._is_sampling = True
+        try:
+            yield None
+        finally:
+            self._is_sampling = False
+            self._after_sampling.close()
+            self.end_step()
+
+    def _mute(self, runner: Any, *_: Any, **__: Any) -> Hook:
+        with self.warm_up(runner.get_model()):
+            yield None
+
+    def _when_eager(self, **flags: bool) -> Callable[..., Hook]:
+        def set_flags(*_: Any, **__: Any) -> Hook:
+            yield flags if self._is_eager else None
+
+        return set_flags
+
+    def _forward_context(self, *_: Any, ubatch_slices: Any = None, **__: Any) -> Hook:
+        if ubatch_slices and self._model is not None:
+            self.note_problem(self._model, _IN_MICROBATCHES)
+        yield {"skip_compiled": True} if self._is_eager else None
 
     def _keep_first_runners_batch(self, runner: Any, *, input_ids: Any, positions: Any, **_: Any) -> Hook:
         # With embeddings for input the model is given no ids, and the runner still has them.
@@ -118,8 +175,25 @@ class VllmAdapter(Adapter):
         if self._obstacle:
             raise ValueError(self._obstacle)
         requests, starts, token_ids, positions = self._batch
-        bounds = starts[: len(requests) + 1]
-        return Packing(list(requests), (bounds[1:] - bounds[:-1]).tolist(), token_ids, positions)
+        bounds, drafts = starts[: len(requests) + 1], self._drafts
+        # A request has a row of logits for each draft token that it verifies, and one more.
+        owners = [at for at, request in enumerate(requests) for _ in range(1 + len(drafts.get(request, ())))]
+        lengths = (bounds[1:] - bounds[:-1]).tolist()
+        return Packing(list(requests), lengths, token_ids, positions, owners if drafts else None)
+
+
+def _why_not_eager(runner: Any, tokens: int) -> str | None:
+    """vLLM leaves a device only the memory that its largest step needs when compiled.
+
+    Unfused norms and activations hold more temporaries, so an eager step may be only half as large.
+    """
+    limit = runner.max_num_tokens // 2
+    if tokens <= limit or runner.device.type == "cpu" or not runner.compilation_config.mode:
+        return None
+    return (
+        f"it ran compiled, since an eager step of more than {limit:,} tokens could exhaust the device's memory. "
+        'Send a shorter prompt, or leave "eager" out.'
+    )
 
 
 def _group(name: str) -> Any:

@@ -139,6 +139,8 @@ def test_the_plugins_do_nothing_unless_dumpd_is_asked_for():
         ("chatcmpl-abc-1a2b3c4d", True),
         ("1_chatcmpl-abc-1a2b3c4d", True),
         ("abc-1a2b3c4d", True),
+        ("generate-tokens-abc-1a2b3c4d", True),
+        ("pooling-abc-0-1a2b3c4d", True),
         ("cmpl-abc-1-0-1a2b3c4d", False),
         ("chatcmpl-abc-1-1a2b3c4d", False),
         ("cmpl-abcd-0-1a2b3c4d", False),

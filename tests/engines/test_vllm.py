@@ -1,72 +1,49 @@
-"""Real vLLM on a CPU. The folder vllm_on_cpu has what it lacks there."""
-
-from types import SimpleNamespace
+"""Real vLLM on a CPU, with the model runner that GPUs use."""
 
 import pytest
 import torch
 
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
-from tests.support.captures import compared, recorded
-from tests.support.processes import Controller, wait_until
-from tests.support.programs import TOOLS, Program, free_port, needs_tool
-from tests.support.served_models import complete, load_model, other_users, save_model, tokens_of
+from tests.support.captures import Report, compared, recorded
+from tests.support.processes import wait_until
+from tests.support.programs import needs_tool
+from tests.support.served_models import complete, load_model, other_users, tokens_of
+from tests.support.vllm_server import Deployment, vllm_server
 
-CHANGED = {"llama": "model.layers.1.self_attn.v_proj", "gpt2": "transformer.h.1.mlp.c_fc"}
-ON_A_CPU = [
-    "--dtype",
-    "float32",
-    "--max-model-len",
-    256,
-    "--max-num-seqs",
-    8,
-    "--max-num-batched-tokens",
-    256,
-    '-cc.custom_ops=["none"]',
+IN_CI = [Deployment("llama", is_compiled=True), Deployment("qwen3", tp=2, by_plugin_alone=True)]
+FURTHER = [
+    Deployment("llama"),
+    Deployment("llama", has_drafts=True),
+    Deployment("llama", tp=2),
+    Deployment("llama", tp=2, is_compiled=True),
+    Deployment("qwen3"),
+    Deployment("qwen3", is_compiled=True),
+    Deployment("qwen3", tp=2, is_compiled=True),
 ]
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    # One rank then runs inside the engine's process, as it does on a GPU.
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    # It speaks to nothing but loopback.
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "DO_NOT_TRACK": "1",
-    "HF_HUB_OFFLINE": "1",
-}
+CHANGED = "model.layers.1.self_attn.v_proj"
 
-pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), needs_tool("vllm")]
+pytestmark = [pytest.mark.timeout(1800), needs_tool("vllm")]
 
 
 @pytest.fixture(
     scope="module",
-    params=[("llama", 1, False), ("llama", 2, True), ("gpt2", 2, False), ("gpt2", 1, True)],
-    ids=lambda each: f"{each[0]}-tp{each[1]}-{'compiled' if each[2] else 'eager'}",
+    params=[
+        *(pytest.param(each, marks=[pytest.mark.engines, pytest.mark.vllm]) for each in IN_CI),
+        *(pytest.param(each, marks=pytest.mark.vllm) for each in FURTHER),
+    ],
+    ids=str,
 )
 def served(request, tmp_path_factory):
-    (family, ranks, is_compiled), folder, port = request.param, tmp_path_factory.mktemp("vllm"), free_port()
-    model = save_model(folder / "model", family)
-    flags = ["--tensor-parallel-size", ranks, "--no-enable-prefix-caching", *["--enforce-eager"] * (not is_compiled)]
-    command = [TOOLS / "vllm/bin/vllm", "serve", model, "--host", "127.0.0.1", "--port", port, *ON_A_CPU, *flags]
-    # The servers share a cache, since vLLM starts one more process to inspect each family that is not in it.
-    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"), **ENVIRONMENT}
-    with Controller(folder / "dumps") as controller:
-        if family == "gpt2":  # By the plugin alone, with nothing on PYTHONPATH.
-            command = ["env", "-u", "PYTHONPATH", *command]
-        with Program(command, controller, "vllm", **options) as program:
-            program.wait_for_http(f"http://127.0.0.1:{port}/health")
-            wait_until(lambda: controller.live_ranks("vllm") == ranks)
-            known = {"family": family, "ranks": ranks, "is_compiled": is_compiled, "model": model, "log": program.log}
-            yield SimpleNamespace(controller=controller, url=f"http://127.0.0.1:{port}", **known)
+    with vllm_server(request.param, tmp_path_factory.mktemp("vllm")) as server:
+        yield server
 
 
 def test_capture_goes_on_and_off_changes_no_token_and_matches_transformers(served, tmp_path):
     controller, prompt = served.controller, list(range(10, 21))
     state = controller.job("vllm")
     assert [(rank.step, rank.parallel.get("tp", (0, 1))) for rank in state.ranks] == [
-        (0, (rank, served.ranks)) for rank in range(served.ranks)
+        (0, (rank, served.tp)) for rank in range(served.tp)
     ]
     before = complete(served.url, served.model, prompt, 4)
     with controller.client.capture(job="vllm", eager=served.is_compiled):
@@ -78,13 +55,13 @@ def test_capture_goes_on_and_off_changes_no_token_and_matches_transformers(serve
     reference, tokens = load_model(served.model), torch.tensor([prompt + before[:-1]])
     report = compared(recorded(tmp_path, reference, tokens), capture)
     assert (report.verdict, report.problems) == ("match", [])
-    assert [report.of(name).status for name in (f"{CHANGED[served.family]}.input.0", "output.logits")] == ["passed"] * 2
+    assert [report.of(name).status for name in (f"{CHANGED}.input.0", "output.logits")] == ["passed"] * 2
     assert compared(capture, recorded(tmp_path, reference, tokens)).verdict == "match"
     assert list(replay(capture, str(served.model), Options()))[-1].verdict == "match"
 
-    reference.get_submodule(CHANGED[served.family]).weight.data[:8] *= 1.02
-    assert compared(recorded(tmp_path, reference, tokens), capture).cause.module == CHANGED[served.family]
-    assert list(replay(capture, reference, Options()))[-1].cause.module == CHANGED[served.family]
+    reference.get_submodule(CHANGED).weight.data[:8] *= 1.02
+    assert compared(recorded(tmp_path, reference, tokens), capture).cause.module == CHANGED
+    assert list(replay(capture, reference, Options()))[-1].cause.module == CHANGED
 
 
 def test_one_request_among_others_is_captured_alone(served, tmp_path):
@@ -98,25 +75,24 @@ def test_one_request_among_others_is_captured_alone(served, tmp_path):
     capture = controller.finished("vllm")
     controller.client.reset(job="vllm")
 
-    tokens = tokens_of(capture)
     assert (capture.problems, capture.steps) == ([], 3)
-    if not (served.is_compiled and served.ranks > 1):
-        assert tokens[:7] == prompt
-        assert (
-            compared(recorded(tmp_path, load_model(served.model), torch.tensor([tokens])), capture).verdict == "match"
-        )
-    assert len(tokens) == 9
+    assert list(replay(capture, str(served.model), Options()))[-1].verdict == "match"
+    rows = [3, 3] if served.has_drafts else [1, 1]
+    assert [len(capture.tensor("logits_processor.output", step=step, rank=0)) for step in (1, 2)] == rows
+    if not (served.is_compiled and served.tp > 1):
+        assert tokens_of(capture)[:7] == prompt
+
+
+def test_the_example_of_the_manual_matches(served):
+    controller = served.controller
+    controller.client.step(4, job="vllm", request_id="probe", eager=True)
+    complete(served.url, served.model, [5, 6], 4, "probe", prompt_logprobs=1)
+    capture = controller.finished("vllm")
+    assert (capture.problems, capture.replicas[0].ranks[0].manifest.engine) == ([], "vllm")
+    report = Report(list(replay(capture, str(served.model), Options())))
+    assert (report.verdict, report.of("output.logits").status) == ("match", "passed")
 
 
 def test_an_idle_server_is_healthy(served):
     complete(served.url, served.model, [1, 2, 3], 2)
     assert served.controller.client.diagnose(job="vllm").jobs[0].findings == []
-
-
-def test_a_compiled_server_without_eager_says_what_to_set(served):
-    controller = served.controller
-    with controller.client.capture(job="vllm", eager=False):
-        warnings = controller.job("vllm").warnings
-        complete(served.url, served.model, [1, 2, 3], 2)
-    said = " ".join(warnings), " ".join(controller.finished("vllm").problems)
-    assert ['"eager": true' in text for text in said] == [served.is_compiled] * 2

@@ -18,16 +18,32 @@ def save_model(folder, family):
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     shared = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": 255, "initializer_range": 0.08}
-    if family == "llama":
-        sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
-        config = transformers.LlamaConfig(num_hidden_layers=3, max_position_embeddings=256, **sizes, **shared)
+    if family == "gpt2":
+        sizes = {"n_layer": 3, "n_embd": 256, "n_head": 4, "n_positions": 256}
     else:
-        config = transformers.GPT2Config(n_layer=3, n_embd=256, n_head=4, n_positions=256, **shared)
+        sizes = {"hidden_size": 256, "intermediate_size": 384, "num_attention_heads": 4, "num_key_value_heads": 2}
+        sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 256, "head_dim": 64}
+    if "moe" in family:
+        sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
+    config = transformers.AutoConfig.for_model(family, **sizes, **shared)
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"t{number}": number for number in range(256)}, unk_token="t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t255").save_pretrained(folder)
+    return folder
+
+
+def save_eagle(folder, target):
+    """A draft model of one layer, which has no embedding or head and so shares its target's."""
+    import transformers
+    from safetensors.torch import save_file
+
+    config = transformers.AutoConfig.from_pretrained(target, num_hidden_layers=1)
+    config.save_pretrained(folder)
+    layer = transformers.AutoModel.from_config(config).layers.state_dict(prefix="layers.")
+    del layer["layers.0.input_layernorm.weight"]
+    save_file({**layer, "fc.weight": torch.eye(config.hidden_size).repeat(1, 2)}, f"{folder}/model.safetensors")
     return folder
 
 
@@ -37,11 +53,11 @@ def load_model(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
-def complete(url, model, tokens, count, request_id=None):
+def complete(url, model, tokens, count, request_id=None, **options):
     """The tokens that greedy decoding adds."""
     body = {"model": str(model), "prompt": " ".join(f"t{each}" for each in tokens), "max_tokens": count}
     headers = {"X-Request-Id": request_id} if request_id else {}
-    answer = _client.post(f"{url}/v1/completions", json={**body, "temperature": 0}, headers=headers)
+    answer = _client.post(f"{url}/v1/completions", json={**body, "temperature": 0, **options}, headers=headers)
     assert answer.is_success, answer.text
     return [int(number) for number in answer.json()["choices"][0]["text"].replace("t", " ").split()]
 

@@ -181,7 +181,7 @@ class RankCapture:
             step.rows, self.request_step = step.rows or OwnStep(described, self._tables), step
             step.rows.described = described
         if self.settings.eager and not runs_eagerly:
-            step.note_problem(_TOO_LATE)
+            step.note_problem(described.why_not_eager or _TOO_LATE)
         return step
 
     def end_forward(self, step: Step) -> None:

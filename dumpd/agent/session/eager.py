@@ -89,7 +89,7 @@ class EagerSwitch:
         With `is_in_use`, another thread is in a captured step, which must stay eager.
         """
         taken = [steps.takes(counter, step) for steps in self.captures]
-        self._turn(any(taken) or (is_in_use and self.is_on))
+        self._turn((any(taken) and step.why_not_eager is None) or (is_in_use and self.is_on))
 
     def between_steps(self, counter: int) -> None:
         """Switches ahead of the next step.

@@ -215,6 +215,23 @@ class Tracker:
                 self.eager.awaits_backward = torch.is_grad_enabled() and getattr(self.model(), "training", False)
                 captures.switch_eager_between_steps()
 
+    @contextlib.contextmanager
+    def keep_step_open(self) -> Iterator[None]:
+        """Keeps this thread's step open, with its hooks, after its pass has been left. Any thread may end the block."""
+        captures, captured = self.captures, self.thread.captured
+        with captures.lock:
+            self.steps.begin_pass()
+            if captured is not None:
+                captures.hold(captured.step)
+        try:
+            yield
+        finally:
+            with captures.lock:
+                self.steps.end_pass(time.monotonic())
+                if captured is not None:
+                    captures.release(*captured, flush=True)
+                captures.switch_eager_between_steps()
+
     def end_step(self) -> None:
         """Does the work of `dumpd.step`."""
         if not self._begins_on_activity:

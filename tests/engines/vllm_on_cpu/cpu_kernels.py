@@ -3,6 +3,7 @@
 Each cache has the axes block, head, place in the block, and channel. A slot counts places across all blocks.
 """
 
+import importlib
 import itertools
 
 import torch
@@ -47,8 +48,12 @@ def silu_and_mul(out, x):
 
 def register():
     """vLLM calls this in each of its processes."""
-    from vllm import _custom_ops as ops
+    import vllm
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
+    # It serves 0.30 too, which is the last tested release that has the first model runner.
+    ops = importlib.import_module("vllm._custom_ops" if vllm.__version__.startswith("0.30.") else "vllm._cpu_ops")
+    ops.cpu_topk_topp_exact = lambda logits, k, p: logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
     ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     ops.cpu_attn_reshape_and_cache = write_cache
     ops.cpu_attention_with_kv_cache = attend

@@ -5,6 +5,7 @@ where the values bear it out.
 """
 
 import functools
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -47,7 +48,7 @@ class TokenDims:
     """Whether it holds the tokens of all the step's batches, as after a gather over data-parallel ranks."""
     penalty: float = 0
     owners: tuple[int, ...] | None = None
-    """The sequences whose last tokens it has, if not all."""
+    """The sequences whose last tokens it has, if not all. One that is listed n times has its last n."""
     mode: Mode = "rows"
     key_dim: int | None = None
     heads: int = 1
@@ -72,8 +73,13 @@ class TokenDims:
         rows, columns = np.divmod(tokens, batch.grid[1])
         if self.kind == "ends":
             numbers = np.full(batch.size, -1)
-            runs = batch.runs if self.owners is None else [batch.runs[number] for number in self.owners]
-            numbers[[run.tokens[-1] for run in runs]] = range(len(runs))
+            owners = range(len(batch.runs)) if self.owners is None else self.owners
+            rows_left = Counter(owners)
+            for row, owner in enumerate(owners):
+                own = batch.runs[owner].tokens
+                if rows_left[owner] <= len(own):
+                    numbers[own[-rows_left[owner]]] = row
+                rows_left[owner] -= 1
             return [numbers[tokens]]
         return {"grid": [rows, columns - self.skipped_columns], "flat": [tokens], "columns": [columns]}[self.kind]
 

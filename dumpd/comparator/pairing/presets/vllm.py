@@ -33,7 +33,7 @@ _HEAD = "logits_processor"
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 _LAYER = re.compile(r".*\.(layers|h)\.\d+")
 _DEFERS = re.compile(r"Llama|Mistral|Mixtral|Qwen|Phi3|Gemma")
-_VLLMS_OWN = re.compile(r".*\.((self_)?attn\.(attn|rotary_emb)|act_fn|act)(\..*)?")
+_VLLMS_OWN = re.compile(r".*\.((self_)?attn\.attn|rotary_emb|act_fn|act)(\..*)?")
 _TRANSFORMERS_OWN = re.compile(r".*\.(rotary_emb|act_fn|act|drop|\w*dropout)")
 _UNMATCHED_VALUE = re.compile(r".*\.(input\.position_embeddings\.\d|(self_)?attn\.output\.1)|\w+\.input\.input_ids")
 _RESCALES = re.compile(r"Gemma|Granite|Cohere")
@@ -239,7 +239,7 @@ def _logits(item: Stored) -> Iterator[Stored]:
 def _query_size(module: str, sibling: Sibling) -> int | None:
     """The width of this rank's queries, taken from another tensor of the same attention."""
     found = (sibling(f"{module.rpartition('.')[0]}.{name}") for name in _QUERY_SIZED)
-    return next((each.entry.shape[-1] for each in found if each and len(each.entry.shape) == 2), None)
+    return next((each.entry.shape[-1] for each in found if each and len(each.entry.shape) >= 2), None)
 
 
 def _split(item: Stored, paths: list[str], query_size: int | None) -> Iterator[Stored]:

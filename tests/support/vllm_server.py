@@ -1,0 +1,66 @@
+"""Starts real vLLM on a CPU, under `dumpd run`. tests/engines/vllm_on_cpu has what vLLM lacks there."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from tests.support.processes import Controller, wait_until
+from tests.support.programs import TOOLS, Program, free_port
+from tests.support.served_models import save_eagle, save_model
+
+FLAGS = [
+    *("--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", 256, "--max-num-batched-tokens", 256),
+    *("--max-num-seqs", 4, "--no-enable-prefix-caching", '-cc.custom_ops=["none"]'),
+    *("--kernel-config", '{"enable_jit_warmup": false}'),  # Triton's interpreter has nothing to warm up.
+]
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_CPU_KVCACHE_SPACE": "1",
+    # vLLM accepts a Triton without a driver only while no device is visible.
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",
+    # One rank then runs inside the engine's process, as it does on a GPU.
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+    # It speaks to nothing but loopback.
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """vLLM serves `llama` through transformers, and has models of its own for `qwen3` and `gpt2`."""
+
+    family: str
+    tp: int = 1
+    is_compiled: bool = False
+    has_drafts: bool = False
+    by_plugin_alone: bool = False
+
+    def __str__(self):
+        return f"{self.family}-tp{self.tp}-{'compiled' if self.is_compiled else 'eager'}{'-eagle' * self.has_drafts}"
+
+
+@contextlib.contextmanager
+def vllm_server(deployment, folder):
+    model, port = save_model(folder / "model", deployment.family), free_port()
+    command = [TOOLS / "vllm/bin/vllm", "serve", model, "--port", port, "--tensor-parallel-size", deployment.tp, *FLAGS]
+    if not deployment.is_compiled:
+        command.append("--enforce-eager")
+    if deployment.has_drafts:
+        draft = {"method": "eagle", "model": str(save_eagle(folder / "eagle", model)), "num_speculative_tokens": 2}
+        command += ["--speculative-config", json.dumps(draft)]
+    if deployment.by_plugin_alone:
+        command = ["env", "-u", "PYTHONPATH", *command]
+    # The servers share a cache, since vLLM starts one more process to inspect each family that is not in it.
+    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"), **ENVIRONMENT}
+    with Controller(folder / "dumps") as controller, Program(command, controller, "vllm", **options) as program:
+        program.wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/health")
+        wait_until(lambda: controller.live_ranks("vllm") == deployment.tp)
+        yield SimpleNamespace(controller=controller, url=url, model=model, **vars(deployment))
