@@ -46,6 +46,7 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.watching
 	$(BIN)/python -m tests.benchmarks.comparison_speed
 	$(BIN)/python -m tests.benchmarks.rollouts
+	$(BIN)/python -m tests.benchmarks.effects
 	$(BIN)/python -m tests.benchmarks.scale
 	$(BIN)/python -m tests.benchmarks.controller_scale
 	$(BIN)/python -m tests.benchmarks.collection

@@ -95,6 +95,7 @@ def with_and_without_kernels(request, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setattr(kernels, "pair_sums", None)
         monkeypatch.setattr(kernels, "summary_sums", None)
+        monkeypatch.setattr(kernels, "softmax_sums", None)
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,8 @@ def test_nothing_past_the_end_is_touched(dtype):
         assert kernels.summary_sums(x, code, table, 0)[:4] == (2, 2, 2 * count, 4 * count)
         assert kernels.pair_sums(x, code, y, code, out) == ((2, -1), (2, -1), 3, 0)
         assert (out / count).tolist() == [4, 1, 9, 2, -1, 3, 2, 1, 3]
+        kernels.softmax_sums(x, code, y, code, out := before_a_guard_page(np.ones(6)))
+        assert out.tolist() == [0, 0, count, 0, 0, 0]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -55,6 +57,9 @@ def test_every_16_bit_value_is_widened_exactly(dtype):
         ("pair_sums", (FOUR, FLOAT32, FOUR, -1, np.zeros(9))),
         ("pair_sums", (FOUR, FLOAT32, FOUR, FLOAT32, np.zeros(8))),
         ("pair_sums", (FOUR, FLOAT32, FOUR, FLOAT32, np.zeros(27))),
+        ("softmax_sums", (FOUR, FLOAT32, FOUR, BFLOAT16, np.zeros(6))),
+        ("softmax_sums", (FOUR[:0], FLOAT32, FOUR[:0], FLOAT32, np.zeros(6))),
+        ("softmax_sums", (FOUR, FLOAT32, FOUR, FLOAT32, np.zeros(18))),
     ],
 )
 def test_arguments_that_do_not_fit_are_refused(kernel, arguments):

@@ -161,6 +161,12 @@ class Summary(_Answer):
     """The filters, steps and ranks that the verdict is about, and the share of tokens checked. None for a scan."""
     bitwise: dict[str, int] | None = None
     """How many of the compared tensors have equal bits: `equal` of `total`."""
+    outputs: dict[str, Any] | None = None
+    """Where both sides have logits: how far apart their log-probs and distributions are."""
+    inexact: list[dict[str, Any]] = []
+    """With `exact`: each `module_class` that turns equal inputs into other bits, with those `modules`."""
+    effects: list[dict[str, Any]] | None = None
+    """With `effects`: each `module` with its `share` in the change of the result, largest first."""
 
 
 class PendingComparison(_Answer):

@@ -32,6 +32,7 @@ def compare(
     token_aligner: flags.Aligner = None,
     common_tokens: flags.CommonTokens = None,
     quantized: flags.Quantized = None,
+    exact: flags.Exact = None,
     override_dims: flags.Overrides = None,
     override_baseline_dims: flags.SideOverrides = None,
     override_target_dims: flags.SideOverrides = None,

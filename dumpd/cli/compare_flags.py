@@ -29,6 +29,8 @@ SkipKeys = Annotated[list[str] | None, flag("Tags that do not tell tensors apart
 Aligner = Annotated[str | None, flag("auto (the default), per_step, concat_steps or smart.", "NAME")]
 CommonTokens = Annotated[bool | None, flag("Tokens that only one run has are no gap.", None, "--common-tokens")]
 Quantized = Annotated[bool | None, flag("The target's weights are a rounding of the baseline's.", None, "--quantized")]
+Exact = Annotated[bool | None, flag("Only equal bits agree. Lists the modules that make others.", None, "--exact")]
+Effects = Annotated[bool | None, flag("Rank modules by how far their own errors move the result.", None, "--effects")]
 Overrides = Annotated[list[str] | None, flag("Dims for the names in which the regex is found.", "REGEX:DIMS")]
 SideOverrides = Annotated[list[str] | None, flag("Dims for such names, on that side only.", "REGEX:DIMS")]
 Renames = Annotated[list[str] | None, flag("Rewrite names before they pair. \\1 is the first group.", "REGEX=>NEW")]

@@ -28,6 +28,8 @@ def replay(
     diff_threshold: flags.DiffThreshold = None,
     common_tokens: flags.CommonTokens = None,
     quantized: flags.Quantized = None,
+    exact: flags.Exact = None,
+    effects: flags.Effects = None,
     override_target_dims: flags.SideOverrides = None,
     rename_baseline: flags.SideRenames = None,
     rename_target: flags.SideRenames = None,

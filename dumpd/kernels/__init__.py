@@ -17,6 +17,7 @@ PairExtremes = tuple[tuple[float, float], tuple[float, float], float, int]
 
 summary_sums: Callable[[memoryview, int, NDArray[Any], int], SummarySums] | None
 pair_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], PairExtremes | None] | None
+softmax_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], None] | None
 
 try:
     from dumpd.kernels import _pair, _summary
@@ -24,3 +25,10 @@ except ImportError:
     pair_sums = summary_sums = None
 else:
     pair_sums, summary_sums = _pair.sums, _summary.sums
+
+try:
+    from dumpd.kernels import _softmax
+except ImportError:
+    softmax_sums = None
+else:
+    softmax_sums = _softmax.sums

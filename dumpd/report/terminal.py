@@ -22,21 +22,27 @@ from dumpd.comparator.model.records import (
 from dumpd.core.wording import counted, printable, tagged
 from dumpd.report.wording import (
     SCAN_HEADLINES,
+    bitwise_line,
     coverage_line,
     details,
+    effect_line,
     gist_of,
+    inexact_line,
     inputs_line,
     kind_of,
     layouts_line,
     named,
+    outputs_line,
     place_of,
     rank_line,
     scope_line,
+    token_output_line,
     where_of,
 )
 
 _SCREEN_LINES = 23
 _MAX_ITEMS = 4
+_MIN_EFFECTS = 5
 _LABEL_WIDTH = 12
 _MAX_ITEM_LENGTH = 600
 _STYLES = {"match": "bold green", "diverged": "bold red", "incomplete": "bold yellow"}
@@ -97,14 +103,21 @@ class TerminalReport:
         also = [
             f"{place_of(cause)}: {kind_of(cause)}; {where_of(cause)}. {cause.evidence}"
             for cause in summary.other_causes
+            if not any(cause.module in each.modules for each in summary.inexact)
         ]
         yield from _section("also", also, items)
+        yield from _section("inexact", list(map(inexact_line, summary.inexact)), sys.maxsize)
+        if outputs := summary.outputs:
+            yield "outputs", outputs_line(outputs)
+            if worst := outputs.worst[: max(1, items - 1)]:
+                yield "", "worst: " + "; ".join(map(token_output_line, worst))
+        yield from _section("effects", list(map(effect_line, summary.effects or ())), max(items, _MIN_EFFECTS))
         unstable = [f"{each.name}: {each.amplification:.0f} times its rounding" for each in summary.unstable]
         yield from _section("unstable", unstable, items)
         yield from _section("gaps", summary.problems, items)
         counts = (f"{getattr(summary, status):,} {status}" for status in ("passed", "failed", "skipped", "errored"))
         yield "scanned" if self._is_scan else "compared", self._sides
-        bits = f"; {summary.bitwise.equal:,} of {summary.bitwise.total:,} equal bit for bit" if summary.bitwise else ""
+        bits = f"; {bitwise_line(summary.bitwise)}" if summary.bitwise else ""
         yield "", ", ".join(counts) + bits
         if summary.tokens:
             yield "tokens", coverage_line(summary.tokens)

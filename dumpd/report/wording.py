@@ -1,18 +1,25 @@
 """Puts records into the words that the terminal report and the HTML report share."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import (
+    Bitwise,
     Cause,
     Comparison,
     Coverage,
+    Effect,
+    Inexact,
     InputRow,
+    Outputs,
     Scope,
     StatisticsComparison,
     TensorComparison,
     TensorInfo,
+    TokenOutput,
     ValueComparison,
 )
 from dumpd.core.wording import counted, listing, numbered, shortened, tagged
@@ -65,6 +72,43 @@ def where_of(cause: Cause) -> str:
     tokens = f"; {numbered('token', dict.fromkeys(cause.tokens))}" if cause.tokens else ""
     tokens += f" of {numbered('sequence', dict.fromkeys(cause.sequences))}" if any(cause.sequences) else ""
     return f"step {cause.step}; {numbered('rank', cause.ranks)}{tokens}"
+
+
+def bitwise_line(bitwise: Bitwise) -> str:
+    return f"{bitwise.equal:,} of {bitwise.total:,} equal bit for bit"
+
+
+def outputs_line(outputs: Outputs) -> str:
+    if not outputs.worst and not outputs.top1_changed:
+        return f"the same log-probs at {counted(outputs.tokens, 'position')}"
+    most, mean = _figure(outputs.logprob_max_abs), _figure(outputs.logprob_mean_abs)
+    return (
+        f"log-prob difference {most} at most, {mean} on average; " * bool(outputs.next_tokens)
+        + f"KL {_figure(outputs.kl_max)} at most, {_figure(outputs.kl_mean)} on average; "
+        + f"top token changed at {outputs.top1_changed:,} of {counted(outputs.tokens, 'position')}"
+    )
+
+
+def token_output_line(token: TokenOutput) -> str:
+    place = f"row {token.sequence}" if token.position is None else f"position {token.position}"
+    if token.sequence or token.position is None:
+        place += f" of sequence {token.sequence}" * (token.position is not None) + f" in step {token.step}"
+    if token.next_id is None:
+        return f"at {place}: KL {_figure(token.kl)}"
+    name = f"id {token.next_id}" if token.next_text is None else shortened(token.next_text, 30)
+    return f"{name} after {place}: {_figure(token.logprob_diff, '+')}"
+
+
+def inexact_line(inexact: Inexact) -> str:
+    """Modules that differ only in their layer's number are named once, with `#` for it."""
+    alike = Counter(map(in_any_layer, inexact.modules))
+    places = (in_any_layer(each) if alike[in_any_layer(each)] > 1 else each for each in inexact.modules)
+    return f"{inexact.module_class}: {listing(dict.fromkeys(each or 'the root module' for each in places), 4)}"
+
+
+def effect_line(effect: Effect) -> str:
+    kl = "" if effect.kl is None else f", a KL of {effect.kl:.2g}"
+    return f"{effect.module or 'the root module'}: {effect.share:.1%}{kl}"
 
 
 def gist_of(record: Comparison) -> str:
@@ -125,6 +169,10 @@ def inputs_line(row: InputRow) -> str:
 def layout_line(layout: str, origin: str, ranks: list[int]) -> str:
     source = {"whole": "", "inferred": " (inferred)"}.get(origin, f" (from {origin})")
     return f"{layout}{source} on {numbered('rank', ranks)}"
+
+
+def _figure(value: float | None, sign: str = "") -> str:
+    return f"{value:{sign}.2g}" if value is not None and math.isfinite(value) else "not finite"
 
 
 def _layout(held: TensorInfo) -> str:

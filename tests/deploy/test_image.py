@@ -55,7 +55,7 @@ def copy(source: Path, target: Path):
 
 def test_the_image_gets_the_kernels_from_its_build_stage(tmp_path):
     assert build(tmp_path, "cc") is None
-    assert len(list(tmp_path.glob("site/dumpd/kernels/*.so"))) == 2
+    assert len(list(tmp_path.glob("site/dumpd/kernels/*.so"))) == 3
     assert (tmp_path / "site/dumpd/controller/api/page/index.html").is_file()
 
 

@@ -12,18 +12,21 @@ from dumpd.agent.control.record import record
 from dumpd.agent.runtime.adapters import engine_of
 from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.replay.captured_values import CapturedValues
-from dumpd.analysis.replay.forcing import TeacherForcing
-from dumpd.analysis.replay.passes import plan_passes
+from dumpd.analysis.replay.effects import EffectTally, without_weight_gradients
+from dumpd.analysis.replay.forcing import Lookup, TeacherForcing
+from dumpd.analysis.replay.passes import ForwardPass, plan_passes
 from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
 from dumpd.analysis.replay.stability import unstable_modules
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
+from dumpd.comparator.measure.logits import NAMES
 from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.presets.vllm import SERVING_ENGINES, as_transformers, is_served
-from dumpd.comparator.pipeline.comparison import calibrate, compare
+from dumpd.comparator.pairing.tree import ModuleTree
+from dumpd.comparator.pipeline.comparison import calibrate, compare, tally_outputs
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.core.wording import first_line, listing, suggestion
 from dumpd.protocol.filters import Filter
@@ -31,6 +34,7 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.format.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
+_RESULTS = f'kind != "input" and (module == "" or search("{NAMES}", name))'
 _TRAINED = (
     "The capture is of a model in training mode, whose weights an optimizer may have changed. The reference keeps its "
     "own, so replay only the steps before the first update, with --end-step."
@@ -54,18 +58,24 @@ def replay(
     """
     progress = progress or (lambda fraction: None)
     run = _Replay(capture, reference, options)
-    if sensitivity == "auto":
+    if options.exact:
+        run.check_exact(sensitivity)
+        sensitivity = "none"
+    elif sensitivity == "auto":
         # Which weights a model that mixes dtypes keeps wide is not recorded, so it cannot be rerun as it was.
         sensitivity = "none" if run.low_dtype.itemsize >= 4 else "perturb" if run.mixes_dtypes else "rerun"
     precise = torch.promote_types(run.low_dtype, torch.float32)
+    dtype = run.low_dtype if options.exact else precise
     with tempfile.TemporaryDirectory(prefix="dumpd-replay-", dir=scratch) as folder:
-        baseline, calibration = run.forced(Path(folder, "precise"), precise, part_of(progress, 0, 0.35)), None
+        baseline, calibration = run.forced(Path(folder, "forced"), dtype, part_of(progress, 0, 0.3)), None
+        outputs = tally_outputs(run.results(Path(folder, "results"), dtype), capture, options, decode)
+        effects = run.effects(baseline, precise, part_of(progress, 0.3, 0.5)) if options.effects else None
         if sensitivity != "none":
             dtype = run.low_dtype if sensitivity == "rerun" else precise
             noisy = run.forced(
-                Path(folder, "noisy"), dtype, part_of(progress, 0.35, 0.7), is_perturbed=sensitivity == "perturb"
+                Path(folder, "noisy"), dtype, part_of(progress, 0.5, 0.75), is_perturbed=sensitivity == "perturb"
             )
-            calibration = calibrate(baseline, noisy, Options(), part_of(progress, 0.7, 0.85), is_replay=True)
+            calibration = calibrate(baseline, noisy, Options(), part_of(progress, 0.75, 0.85), is_replay=True)
         compared = compare(
             baseline,
             capture,
@@ -80,10 +90,14 @@ def replay(
             if isinstance(each, Config):
                 name = reference if isinstance(reference, str) else type(reference).__name__
                 each.config.update(baseline_path=name, sensitivity=sensitivity)
-            elif isinstance(each, Summary) and calibration:
-                each.unstable = unstable_modules(calibration, str(run.low_dtype).removeprefix("torch."))
-            if isinstance(each, Summary) and each.cause and each.cause.step and run.is_of_training:
-                each.notes.append(_TRAINED)
+            elif isinstance(each, Summary):
+                outputs.add_to(each, figure_collector)
+                if effects:
+                    effects.add_to(each)
+                if calibration:
+                    each.unstable = unstable_modules(calibration, str(run.low_dtype).removeprefix("torch."))
+                if each.cause and each.cause.step and run.is_of_training:
+                    each.notes.append(_TRAINED)
             yield each
 
 
@@ -127,47 +141,89 @@ class _Replay:
                 "cannot repeat. Call model.eval() and capture again."
             )
 
+    def check_exact(self, sensitivity: Sensitivity) -> None:
+        if sensitivity not in ("auto", "none"):
+            raise InvalidValueError("With exact only equal bits agree, and a sensitivity allows for more. Choose one.")
+        if self.mixes_dtypes:
+            raise InvalidValueError(
+                "The captured model's weights have several dtypes, so a reference cannot repeat its bits. "
+                "Capture a second run of the same model, and use dumpd compare --exact."
+            )
+
     def forced(self, folder: Path, dtype: torch.dtype, progress: Progress, *, is_perturbed: bool = False) -> Capture:
         """What the reference computes at each module from the captured values, as a capture."""
-        uses_autocast = dtype == self._autocast
-        hold_in(self._model, weights_dtype(self._manifest) if uses_autocast else dtype, self._manifest)
-        device = next((weight.device for weight in self._model.parameters()), torch.device("cpu"))
         noise, spacing = torch.Generator().manual_seed(0), torch.finfo(self.low_dtype).eps
-        forcing, found, sought, steps_seen = TeacherForcing(self._sites), 0, 0, set()
+        forcing, found, sought = TeacherForcing(self._sites), 0, 0
 
-        def prepared(value: object) -> object:
-            if not isinstance(value, Tensor):
-                return value
-            return value.to(device, dtype if value.is_floating_point() and not uses_autocast else None)
-
-        def lookup_in(values: CapturedValues) -> Callable[[Entry, Tensor], Tensor | None]:
+        def lookup_in(values: CapturedValues) -> Lookup:
             def lookup(entry: Entry, own: Tensor) -> Tensor | None:
                 value = values.in_place_of(entry, own)
                 if value is None or not (is_perturbed and value.is_floating_point()):
                     return value
-                return value * (1 + spacing * (torch.rand(value.shape, generator=noise, dtype=value.dtype) - 0.5)).to(
-                    device
-                )
+                factors = 1 + spacing * (torch.rand(value.shape, generator=noise, dtype=value.dtype) - 0.5)
+                return value * factors.to(value.device)
 
             return lookup
 
         with_weights = bool(self._manifest.settings.get("params"))
-        autocast = torch.autocast(device.type, dtype) if uses_autocast else contextlib.nullcontext()
-        with torch.no_grad(), autocast, record(folder, self._model, filter=self._filter(), params=with_weights):
+        with self._computing_in(dtype) as call, record(folder, self._model, filter=self._filter(), params=with_weights):
             own = load(folder)
-            for each in plan_passes(self._side, self._model, self._options):
-                values = CapturedValues(self._side, Side("baseline", own, self._options), own.replicas[0], each.round)
-                with forcing.during_a_pass(lookup_in(values)), _blaming_the_reference():
-                    self._model(*map(prepared, each.args), **{key: prepared(v) for key, v in each.kwargs.items()})
+            for each in self._passes(progress):
+                with forcing.during_a_pass(lookup_in(values := self._captured_values(own, each))):
+                    call(each)
                 found, sought = found + values.found, sought + values.sought
-                steps_seen.update(each.round.baseline)
-                progress(len(steps_seen) / len(self._side.places))
         if 4 * found <= sought:
             raise InvalidValueError(
                 "The reference has the capture's module names, but few of its tensors have shapes that fit. "
                 "Give the very model that was served."
             )
         return load(folder)
+
+    def results(self, folder: Path, dtype: torch.dtype) -> Capture:
+        """The logits that the reference computes when nothing is forced, as a capture."""
+        with self._computing_in(dtype) as call, record(folder, self._model, filter=_RESULTS, fingerprints=False):
+            for each in self._passes(lambda fraction: None):
+                call(each)
+        return load(folder)
+
+    def effects(self, forced: Capture, dtype: torch.dtype, progress: Progress) -> EffectTally:
+        tally, forcing = EffectTally(self._sites, ModuleTree(forced.replicas)), TeacherForcing(self._sites)
+        with self._computing_in(dtype) as call, without_weight_gradients(self._model), torch.enable_grad():
+            for each in self._passes(progress):
+                with forcing.during_a_pass(tally.injecting(self._captured_values(forced, each).in_place_of)):
+                    returned = call(each)
+                tally.add(returned, each.round)
+                del returned  # Or memory would hold its graph beside the next pass's.
+        return tally
+
+    @contextlib.contextmanager
+    def _computing_in(self, dtype: torch.dtype) -> Iterator[Callable[[ForwardPass], object]]:
+        """Gives a function that runs one pass of the reference."""
+        uses_autocast = dtype == self._autocast
+        hold_in(self._model, weights_dtype(self._manifest) if uses_autocast else dtype, self._manifest)
+        device = next((weight.device for weight in self._model.parameters()), torch.device("cpu"))
+
+        def prepared(value: object) -> object:
+            if not isinstance(value, Tensor):
+                return value
+            return value.to(device, dtype if value.is_floating_point() and not uses_autocast else None)
+
+        def call(each: ForwardPass) -> object:
+            with _blaming_the_reference():
+                return self._model(*map(prepared, each.args), **{key: prepared(it) for key, it in each.kwargs.items()})
+
+        with torch.no_grad(), torch.autocast(device.type, dtype) if uses_autocast else contextlib.nullcontext():
+            yield call
+
+    def _passes(self, progress: Progress) -> Iterator[ForwardPass]:
+        steps_seen = set()
+        for each in plan_passes(self._side, self._model, self._options):
+            yield each
+            steps_seen.update(each.round.baseline)
+            progress(len(steps_seen) / len(self._side.places))
+
+    def _captured_values(self, own: Capture, each: ForwardPass) -> CapturedValues:
+        return CapturedValues(self._side, Side("baseline", own, self._options), own.replicas[0], each.round)
 
     def _tensors_of_a_step(self) -> list[Entry]:
         first = next(place for place in self._side.places if self._options.covers(place.step))

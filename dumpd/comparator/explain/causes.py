@@ -156,6 +156,8 @@ class Causes:
             return " It first shows at a child's input, so it comes from this module's own code."
         if entry.kind == "output" and self._context.is_replay:
             return " The reference was given the same inputs."
+        if entry.kind == "output" and self._context.options.exact:
+            return " The module's inputs have equal bits there."
         if entry.kind == "output":
             are_clean = not any(each.decision.differs for each in earlier if each.measurement in sources)
             return " The module's inputs agree." if are_clean else " That is far more than its inputs' errors explain."

@@ -14,6 +14,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.measure.metrics import widened
+from dumpd.comparator.model.records import TokenOutput
 from dumpd.core.errors import DumpdError
 from dumpd.store.format.dtypes import Array
 
@@ -64,6 +65,8 @@ class Figures(Struct):
     errors: dict[str, dict[int, float]] = {}
     """For each layer, the largest relative error of its results, by index into `tokens`."""
     tokens_left_out: int = 0
+    outputs: list[TokenOutput] = []
+    """The worst tokens of each stretch of positions, by their log-prob and by KL."""
 
 
 class FigureCollector:

@@ -3,7 +3,17 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from dumpd.comparator.model.records import Bitwise, Cause, Coverage, DetectionLimit, NearTie, Scope, Status, Summary
+from dumpd.comparator.model.records import (
+    Bitwise,
+    Cause,
+    Coverage,
+    DetectionLimit,
+    Inexact,
+    NearTie,
+    Scope,
+    Status,
+    Summary,
+)
 
 NOTHING_COMPARED = "Nothing was compared. Check the filters and the steps."
 
@@ -21,6 +31,7 @@ def summary_of(
     setup_differences: Iterable[str] = (),
     scope: Scope | None = None,
     bitwise: Bitwise | None = None,
+    inexact: Iterable[Inexact] = (),
 ) -> Summary:
     """`nothing_checked` is None if what passed has earned a match, and otherwise says why it has not."""
     if nothing_checked and not (problems or causes):
@@ -42,4 +53,5 @@ def summary_of(
         setup_differences=list(setup_differences),
         scope=scope,
         bitwise=bitwise,
+        inexact=list(inexact),
     )

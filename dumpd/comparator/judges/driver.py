@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from dumpd.comparator.judges import shards
+from dumpd.comparator.judges.bitwise import BitwiseJudge, BitwiseRound
 from dumpd.comparator.judges.choices.flips import FlipCount
 from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.ties import TIED
@@ -36,6 +37,7 @@ class Judge:
         self.context = context
         self.thresholds = Thresholds(context.options.diff_threshold or [])
         self.updates = Updates(context)
+        self.bitwise = BitwiseJudge(context) if context.options.exact else None
         self.rounding, self.statistics, self.flips = (
             RoundingJudge(context, self.updates),
             StatisticsJudge(context),
@@ -61,6 +63,7 @@ class _Round:
         self._excuses = Excuses(measured, flow, self._choices, judge.context)
         self._rounding = RoundingRound(judge.rounding, flow, self._choices, self._decisions, self._round)
         self._statistics = StatisticsRound(judge.statistics, flow, self._round)
+        self._bitwise = judge.bitwise and BitwiseRound(judge.bitwise, flow, self._decisions, self._round)
         self._has_differed = False
 
     def run(self) -> Decisions:
@@ -98,7 +101,11 @@ class _Round:
             own = decision.excuse and self._excuses.for_doubt(value, decision.excuse)
             excuses = [*filter(None, [own]), *self._excuses.for_agreement(value)]
             excuse = max(excuses, key=lambda each: each.severity, default=None)
-        return decision if excuse is decision.excuse else replace(decision, outcome="undecided", excuse=excuse)
+        if excuse is not decision.excuse:
+            decision = replace(decision, outcome="undecided", excuse=excuse)
+        if self._bitwise:
+            self._bitwise.learn(decision)
+        return decision
 
     def _by_its_figures(self, value: Measurement) -> Decision:
         if value.unequal_values is not None:
@@ -112,7 +119,9 @@ class _Round:
         assert tensor is not None
         if not (rule or value.entry.is_backward) and (repeated := self._as_before(value)):
             return repeated
-        if dtype is None or tensor.figures.exact:
+        if self._bitwise:
+            decision = self._bitwise.decide(value, tensor)
+        elif dtype is None or tensor.figures.exact:
             decision = self._exactly(value, tensor)
         elif rule:
             decision = by_rule(tensor, rule, dtype, self._round.token_count)

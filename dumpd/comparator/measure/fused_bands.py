@@ -11,7 +11,7 @@ from dumpd.store.format.dtypes import BFLOAT16_BITS, Array
 
 
 def can_fuse(baseline: Array, target: Array) -> bool:
-    return kernels.pair_sums is not None and None not in (_format_of(baseline.dtype), _format_of(target.dtype))
+    return kernels.pair_sums is not None and None not in (format_of(baseline.dtype), format_of(target.dtype))
 
 
 class FusedBands:
@@ -29,7 +29,7 @@ class FusedBands:
         (baseline, target), sums = self._sides, self._sums[band]
         x = np.ascontiguousarray(baseline[band])
         y = x if baseline is target else np.ascontiguousarray(target[band])
-        found = kernels.pair_sums(x, _format_of(x.dtype) or 0, y, _format_of(y.dtype) or 0, sums)
+        found = kernels.pair_sums(x, format_of(x.dtype) or 0, y, format_of(y.dtype) or 0, sums)
         if found is None or min(found[0]) <= MASKED_BELOW:
             sums[...] = 0
             return False
@@ -44,6 +44,6 @@ class FusedBands:
 
 
 @functools.cache
-def _format_of(dtype: np.dtype[np.generic]) -> int | None:
+def format_of(dtype: np.dtype[np.generic]) -> int | None:
     """The kernel's number for a dtype, or None for one that it cannot read."""
     return kernels.FORMATS.get("bfloat16" if dtype.type is BFLOAT16_BITS.type else dtype.name)

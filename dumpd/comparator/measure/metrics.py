@@ -49,6 +49,8 @@ class Measure:
     size: float = 0.0
     """The root mean square of the median row."""
     mismatches: int = 0
+    has_other_bits: bool = False
+    """The values are equal and of one dtype, and yet their bits are not, as with zeros of two signs."""
     nans: list[int] = field(default_factory=lambda: [0, 0])
     infs: list[int] = field(default_factory=lambda: [0, 0])
     stats: list[Stats | None] = field(default_factory=lambda: [None, None])
@@ -101,6 +103,7 @@ def measure(baseline: Array, target: Array, tokens: Array | None = None) -> Meas
         sides = _as_rows(baseline, target, width)
         sums = sums_of(*sides)
         _set_whole_figures(result, sums, *sides)
+        result.has_other_bits = result.is_equal and _have_other_bits(*sides)
         rows = _Errors(*_sizes_and_gaps(sums), is_image=target.ndim >= 4)
         result.worst_row, result.size = rows.worst(), math.sqrt(rows.median_size / width)
         if tokens is not None and last is not None and tokens.shape[last] > 1:
@@ -197,6 +200,12 @@ def _set_unit_figures(result: Measure, units: _Errors, others: list[_Errors]) ->
     result.sizes = np.maximum(np.sqrt(scales), 1e-37).astype(np.float32)
     if not isinstance(counted, slice):
         result.sizes[~counted] = 0
+
+
+def _have_other_bits(baseline: Array, target: Array) -> bool:
+    if baseline is target or baseline.dtype != target.dtype or target.dtype.kind in "biuc":
+        return False
+    return not np.array_equal(baseline.view(f"u{target.itemsize}"), target.view(f"u{target.itemsize}"))
 
 
 def _sample_of(baseline: Array, target: Array) -> Array:

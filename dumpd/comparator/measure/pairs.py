@@ -48,9 +48,12 @@ _MAYBE_PADDING = "If the surplus is padding, say so with override_dims, as in h[
 class PairMeasurer:
     """Makes the searches of one round, which must be started in execution order. Each learns from earlier ones."""
 
-    def __init__(self, round: Round, precision: Precision, *, by_statistics: bool = False) -> None:
+    def __init__(
+        self, round: Round, precision: Precision, *, by_statistics: bool = False, is_exact: bool = False
+    ) -> None:
         self._round, self._precision, self._candidates = round, precision, Candidates(round)
         self._by_statistics, self._statistics = by_statistics, StatisticsCache()
+        self._is_exact = is_exact
         # With few tokens, as in decoding, a noisy one is not averaged away.
         self._few_tokens_factor = 1 + 1 / (round.token_count or math.inf)
         self._started = 0
@@ -103,7 +106,7 @@ class PairMeasurer:
         if self._by_statistics and all(shard.entry.is_tensor for side in pair.bundles for shard in side.shards):
             near = self._near(self._precision.of(pair))
             return Measurement(pair, reading=nearest_reading(baseline, target, self._statistics, near))
-        return Measurement(pair, unequal_values=differing_values(baseline, target))
+        return Measurement(pair, unequal_values=differing_values(baseline, target, is_exact=self._is_exact))
 
     def _find(self, pair: Pair, baseline: Bundle, target: Bundle) -> Search[TensorMeasurement]:
         number = self._started = self._started + 1

@@ -61,7 +61,7 @@ def measured_rounds(
         # A replay's reference computes more than was captured, and is not itself in question.
         pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
         selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)
-        measurer = PairMeasurer(round, precision, by_statistics=by_statistics)
+        measurer = PairMeasurer(round, precision, by_statistics=by_statistics, is_exact=options.exact)
         measured = MeasuredRound(round, selection, left_errors + right_errors, apart=list(selection.elsewhere))
         # Sending a worker the plans of many steps takes longer than measuring their small tensors.
         is_in_bulk = max(len(round.baseline), len(round.target)) >= FEWEST_STEPS

@@ -34,8 +34,8 @@ class TensorMeasurement:
 
     @property
     def has_equal_bits(self) -> bool:
-        """Equal values of one dtype count as equal bits, whatever the signs of their zeros."""
-        return self.is_equal and self.dtypes[0] == self.dtypes[1]
+        is_alike = self.is_equal and self.dtypes[0] == self.dtypes[1]
+        return is_alike and not any(trial.measure.has_other_bits for trial in self.trials)
 
     @property
     def held(self) -> tuple[TensorInfo, TensorInfo]:

@@ -18,7 +18,7 @@ class UnequalValue(NamedTuple):
     target: Any
 
 
-def differing_values(baseline: Bundle, target: Bundle) -> list[UnequalValue]:
+def differing_values(baseline: Bundle, target: Bundle, *, is_exact: bool) -> list[UnequalValue]:
     expected = [value_of(shard.entry) for shard in baseline.shards]
     rank_by_rank = [shard.rank for shard in baseline.shards] == [shard.rank for shard in target.shards]
     if rank_by_rank and expected == [value_of(shard.entry) for shard in target.shards]:
@@ -28,7 +28,7 @@ def differing_values(baseline: Bundle, target: Bundle) -> list[UnequalValue]:
     for index, shard in enumerate(target.shards):
         value = value_of(shard.entry)
         others = expected[index : index + 1] if rank_by_rank else distinct
-        others = [other for other in others if not _are_equal(other, value, target.entry)]
+        others = [other for other in others if not _are_equal(other, value, target.entry, is_exact)]
         differing += [UnequalValue(shard.rank, shard.step, other, value) for other in others[:1]]
     return differing
 
@@ -37,8 +37,8 @@ def value_of(entry: Entry) -> Any:
     return {"tensor": f"{entry.dtype}{list(entry.shape)}", "checksum": entry.checksum} if entry.dtype else entry.value
 
 
-def _are_equal(left: Any, right: Any, entry: Entry) -> bool:
+def _are_equal(left: Any, right: Any, entry: Entry, is_exact: bool) -> bool:
     """A dumped float is often a tensor's `item()`, with float32's noise."""
-    if entry.kind == "manual" and isinstance(left, float) and isinstance(right, float):
+    if entry.kind == "manual" and not is_exact and isinstance(left, float) and isinstance(right, float):
         return math.isclose(left, right, rel_tol=_FLOAT32_NOISE)
     return bool(left == right)

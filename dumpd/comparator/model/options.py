@@ -25,6 +25,8 @@ _PRESETS: dict[Preset, tuple[list[str], Aligner]] = {
     "vllm_transformers": (["rank"], "auto"),
 }
 
+EFFECTS_NEED_A_REFERENCE = "'effects' takes gradients through a reference model, so it goes with a replay."
+
 StepNumber = Annotated[int, Field(ge=0, lt=2**63)]
 Regex = Annotated[str, Field(max_length=4096), AfterValidator(lambda pattern: compile_regex(pattern).pattern)]
 
@@ -130,6 +132,8 @@ class Options(UserInput):
     token_aligner: Aligner | None = Field(default=None, description="How tokens are paired. The default is auto.")
     common_tokens: bool = Field(default=False, description="Tokens that only one run has are no gap.")
     quantized: bool = Field(default=False, description="The target's weights are a rounding of the baseline's.")
+    exact: bool = Field(default=False, description="Only equal bits agree.")
+    effects: bool = Field(default=False, description="In a replay, rank modules by their errors' effect on the result.")
     override_dims: _ShortOverrides = Field(default=[], description="Each as regex:dims. The first match wins.")
     override_baseline_dims: _ShortOverrides = Field(default=[], description="The same, for the baseline alone.")
     override_target_dims: _ShortOverrides = Field(default=[], description="The same, for the target alone.")
@@ -145,6 +149,13 @@ class Options(UserInput):
         if end is not None and end < (start := info.data.get("start_step", 0)):
             raise InvalidValueError(f"The end step {end} is before the start step {start}. Swap them.")
         return end
+
+    @field_validator("exact")
+    @classmethod
+    def _nothing_allows_for_errors(cls, exact: bool, info: ValidationInfo) -> bool:
+        if exact and (other := next(filter(info.data.get, ("diff_threshold", "quantized")), None)):
+            raise InvalidValueError(f"With exact only equal bits agree, and {other} allows for more. Choose one.")
+        return exact
 
     @property
     def skip_keys(self) -> frozenset[str]:

@@ -274,6 +274,54 @@ class Bitwise(Struct):
     total: int
 
 
+class Inexact(Struct):
+    """The modules of one class that turn equal inputs into other bits. An exact comparison finds these."""
+
+    module_class: str
+    modules: list[str]
+
+
+class TokenOutput(Struct, gc=False):
+    """How far apart the logits at one position are. A figure that is not finite is None once read from JSON."""
+
+    step: int
+    sequence: int
+    position: int | None
+    next_id: int | None
+    """The token that came next, if either run has it. The two log-prob figures are of that token."""
+    baseline_logprob: float | None
+    logprob_diff: float | None
+    """The target's less the baseline's."""
+    kl: float | None
+    top1_changed: bool
+    next_text: str | None = None
+
+
+class Outputs(Struct):
+    """How far apart the two runs' distributions over the next token are."""
+
+    name: str
+    """Of the tensor that was taken for the logits."""
+    tokens: int
+    next_tokens: int
+    """How many of those have a known next token. The log-probs are over these."""
+    logprob_max_abs: float | None
+    logprob_mean_abs: float | None
+    kl_mean: float | None
+    kl_max: float | None
+    top1_changed: int
+    worst: list[TokenOutput]
+
+
+class Effect(Struct):
+    """How far one module's own error moves the model's result. A replay estimates it."""
+
+    module: str
+    share: float
+    kl: float | None
+    """The mean KL that this error would cause alone. None where the result is no logits."""
+
+
 class Summary(Struct, tag="summary"):
     """The last record of a report: the verdict, its cause, and what it rests on."""
 
@@ -296,6 +344,9 @@ class Summary(Struct, tag="summary"):
     unstable: list[Unstable] = []
     scope: Scope | None = None
     bitwise: Bitwise | None = None
+    outputs: Outputs | None = None
+    inexact: list[Inexact] = []
+    effects: list[Effect] | None = None
 
 
 Record = Config | RankInfo | InputIds | Comparison | Summary

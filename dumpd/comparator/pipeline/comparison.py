@@ -11,6 +11,7 @@ from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode, inventory
 from dumpd.comparator.explain.merging import StepMerger
+from dumpd.comparator.explain.outputs import OutputTally
 from dumpd.comparator.judges.calibration import Calibration
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.decisions import Decision
@@ -20,7 +21,7 @@ from dumpd.comparator.measure.executors.base import Executor
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import relative_error
 from dumpd.comparator.measure.rounds import Progress, measured_rounds, part_of
-from dumpd.comparator.model.options import Options
+from dumpd.comparator.model.options import EFFECTS_NEED_A_REFERENCE, Options
 from dumpd.comparator.model.records import Comparison, Config, Record, Status
 from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Side
@@ -49,6 +50,10 @@ def compare(
     They are the same whichever executor measures the tensors. Without one, this process does.
     """
     progress, executor = progress or (lambda fraction: None), executor or Executor()
+    if options.effects and not is_replay:
+        raise InvalidValueError(EFFECTS_NEED_A_REFERENCE)
+    if options.exact and noise is not None:
+        raise InvalidValueError("With exact only equal bits agree, and noise allows for more. Choose one.")
     if isinstance(noise, Capture):
         if noise.holds_only_statistics and not (baseline.holds_only_statistics or target.holds_only_statistics):
             raise InvalidValueError(
@@ -63,6 +68,7 @@ def compare(
     for side, batches in zip(context.sides, schedule.batches, strict=True):
         yield from inventory(side, batches, options, decode)
     builder, merger, counts = VerdictBuilder(context, figure_collector), StepMerger(), Counter[Status]()
+    tally = OutputTally(schedule.batches, decode)
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
@@ -70,6 +76,8 @@ def compare(
 
     rounds = _wanted(schedule, context.sides, options)
     for measured in measured_rounds(context.sides, rounds, options, executor, progress, is_replay=is_replay):
+        if not is_replay:  # There the reference's head is given the captured values, so its logits say little.
+            tally.add(measured)
         for record in builder.records_of(measured):
             if "step" in options.skip_keys:
                 merger.add(record)
@@ -77,7 +85,19 @@ def compare(
                 yield counted(record)
         del measured  # Or memory would hold its steps beside the next round's.
     yield from map(counted, merger.records())
-    yield builder.summary(schedule, counts)
+    tally.add_to(summary := builder.summary(schedule, counts), figure_collector)
+    yield summary
+
+
+def tally_outputs(reference: Capture, target: Capture, options: Options, decode: Decode | None) -> OutputTally:
+    """Measures a capture's logits against those of a reference that ran by itself. It judges nothing."""
+    sides = _sides(reference, target, options)
+    schedule = plan_rounds(*sides, options, relative_error)
+    tally, rounds = OutputTally(schedule.batches, decode), _wanted(schedule, sides, options)
+    for measured in measured_rounds(sides, rounds, options, Executor(), lambda fraction: None, is_replay=True):
+        tally.add(measured)
+        del measured
+    return tally
 
 
 def calibrate(

@@ -8,6 +8,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.causes import Causes
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.gaps import Gaps
+from dumpd.comparator.explain.inexact import InexactModules
 from dumpd.comparator.explain.notes import Notes, SetupDifferences
 from dumpd.comparator.explain.results import Result, is_allowed, result_of
 from dumpd.comparator.explain.scope import scope_of
@@ -48,6 +49,7 @@ class VerdictBuilder:
     def __init__(self, context: Context, figure_collector: FigureCollector | None = None) -> None:
         self._context, self._options, self._figure_collector = context, context.options, figure_collector
         self._judge, self._causes = Judge(context), Causes(context)
+        self._inexact = self._judge.bitwise and InexactModules(self._judge.bitwise)
         self._waiting_weights = dict(context.weights.decisions)
         self._has_a_selected_pass = False
         self._steps: set[int] = set()
@@ -83,6 +85,8 @@ class VerdictBuilder:
                 self._setup.add(result.entry.name, excuse.reason)
         items = with_weights(results, self._wrong_weights(results, round))
         self._causes.add(items, setup, flow, round)
+        if self._inexact:
+            self._inexact.add(results, flow)
         for item in items:
             if isinstance(item, Result):
                 self._note(item, measured)
@@ -121,6 +125,7 @@ class VerdictBuilder:
             setup_differences=self._setup.lines(causes[0] if causes else None),
             scope=scope_of(context, self._steps, coverage, len(self._sensitivity.tied), left_out),
             bitwise=None if self._is_by_statistics else self._bitwise,
+            inexact=self._inexact.found if self._inexact else (),
         )
 
     def _wrong_weights(self, results: list[Result], round: Round) -> list[WeightDecision]:
@@ -171,6 +176,7 @@ class VerdictBuilder:
         context, causes = self._context, self._causes.found
         yield from [_LOOKS_ROUNDED] * context.weights.looks_rounded
         yield from [_ONLY_STATISTICS] * self._is_by_statistics
+        yield from self._inexact.notes() if self._inexact else ()
         yield from (*self._sensitivity.lines(), *context.weights.notes, *self._notes.lines())
         if context.noise is not None and not (context.noise.has_noise or context.is_replay):
             yield "The noise capture equals the baseline bit for bit, so it calibrated nothing."

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, model_validator
 
-from dumpd.comparator.model.options import Options, Sensitivity
+from dumpd.comparator.model.options import EFFECTS_NEED_A_REFERENCE, Options, Sensitivity
 from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.validation import UserInput
 
@@ -31,6 +31,8 @@ class CompareBody(Options):
             raise InvalidValueError("'noise' goes with a baseline. A replay measures its own, as 'sensitivity' says.")
         if self.sensitivity != "auto" and self.reference is None:
             raise InvalidValueError("'sensitivity' goes with a reference. With a baseline, give 'noise' instead.")
+        if self.effects and self.reference is None:
+            raise InvalidValueError(EFFECTS_NEED_A_REFERENCE)
         return self
 
 

@@ -51,9 +51,9 @@ def batches_of_tokens(round: Round, numbers: Sequence[int]) -> list[tuple[Batch,
     return [(batches[at], number - offsets[at]) for at, number in zip(places.tolist(), numbers, strict=True)]
 
 
-def place_of(round: Round, tokens: Tokens, numbers: list[int]) -> tuple[list[int], list[int]]:
+def place_of(round: Round, tokens: Tokens | None, numbers: list[int]) -> tuple[list[int], list[int]]:
     """Returns each token's sequence, counted within its step, and its position in that sequence."""
-    if tokens.columns is not None:
+    if tokens and tokens.columns is not None:
         return [number // tokens.columns for number in numbers], [number % tokens.columns for number in numbers]
     earlier, counts = dict[Batch | None, int](), dict[int, int]()
     for batch in round.target_batches:
