@@ -9,7 +9,7 @@ VLLM := tests/engines/vllm_on_cpu
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-versions test-hub tools lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-gpu test-versions test-hub tools lint bench bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -18,7 +18,7 @@ test: .venv/installed
 	$(BIN)/python -m pytest $(FLAGS)
 
 # Only the files that use the marker are collected, since importing the others takes seconds.
-test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-hub: test-%: .venv/installed
+test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' 'mark\.$*' tests))" $(FLAGS)
 
 test-engines: .tools/vllm/installed .tools/sglang/installed
@@ -30,6 +30,16 @@ test-deploy: export PATH := $(CURDIR)/.tools/kubernetes/bin:$(PATH)
 
 test-storage: .tools/seaweedfs/installed
 test-storage: export PATH := $(CURDIR)/.tools/seaweedfs/bin:$(PATH)
+
+test-triton: .tools/triton/installed
+test-triton: export PYTHONPATH := $(CURDIR)/.tools/triton
+test-triton: export TRITON_INTERPRET := 1
+
+# It installs nothing, and takes $(PYTHON) with the torch that the GPU's machine has.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client
+test-gpu:
+	$(PYTHON) -c 'import torch; torch.cuda.init()'
+	$(PYTHON) -m pytest -m cuda -o testpaths="$(sort $(shell grep -rlE --include='test_*.py' 'mark\.cuda|\(gpu\b' tests))" $(FLAGS)
 
 test-versions: .venv/installed
 	PYTHON=$(PYTHON) .ci/versions oldest
@@ -66,7 +76,7 @@ bench-zoo: .venv/installed
 	$(BIN)/python -c 'import torch._dynamo, transformers.modeling_utils'
 	touch $@
 
-tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed .tools/seaweedfs/installed
+tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed .tools/seaweedfs/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
@@ -80,6 +90,10 @@ tools: .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed
 
 .tools/sglang/installed: | .venv/installed
 	$(UV) --python $(BIN)/python --target $(@D) --no-deps --only-binary :all: sglang==1.0.1
+	touch $@
+
+.tools/triton/installed: | .venv/installed
+	$(UV) --python $(BIN)/python --target $(@D) --no-deps triton==3.8.0
 	touch $@
 
 .tools/kubernetes/installed:

@@ -98,6 +98,21 @@ def with_and_without_kernels(request, monkeypatch):
         monkeypatch.setattr(kernels, "softmax_sums", None)
 
 
+@pytest.fixture
+def simulated_gpu():
+    from tests.support.gpu.devices import SimulatedGpu
+
+    with SimulatedGpu().installed() as device:
+        yield device
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.cuda)])
+def gpu(request):
+    from tests.support.gpu.devices import RealGpu
+
+    return RealGpu() if request.param == "real" else request.getfixturevalue("simulated_gpu")
+
+
 @pytest.fixture(scope="session")
 def shared_controller(tmp_path_factory):
     with Controller(tmp_path_factory.mktemp("shared")) as running:

@@ -35,6 +35,7 @@ class Plan:
         key = shared_key if identity.size > 1 and topology.in_process_group() else None
         self.eager_key = key if settings.eager else None
         self.trigger_key = _trigger_key(key) if settings.trigger and self.rank_count > 1 else None
+        self.keeps_statistics = settings.mode == "stats" or settings.trigger is not None
         self.selector = TensorSelector(settings, identity.rank)
         self.root = sites[0] if sites else None
         self.sites = sites

@@ -79,7 +79,7 @@ class RankCapture:
         self._staging = StagingOptions(
             budget,
             keeps_values=plan.settings.mode != "stats",
-            keeps_statistics=plan.settings.mode == "stats" or plan.settings.trigger is not None,
+            keeps_statistics=plan.keeps_statistics,
             make_room=self._flush_all if plan.is_offline else None,
         )
         self._step_ahead: Step | None = None

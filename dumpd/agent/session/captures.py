@@ -22,6 +22,7 @@ from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
 from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda.memory import hold_device_memory
 from dumpd.agent.staging.fingerprints.taking import Fingerprinter
 from dumpd.protocol.messages import SETTLE_SECONDS
 from dumpd.store.format.records import StopReason
@@ -68,7 +69,10 @@ class ActiveCaptures:
         may_hook_now: bool,
     ) -> RankCapture:
         """Captures provisionally from the next step on. Without `may_hook_now`, hooks wait for that step to begin."""
-        # Both of these take time, so they come before the lock, which steps need.
+        # These take time, so they come before the lock, which steps need.
+        device_memory = hold_device_memory(self.budget)
+        if plan.root is not None:
+            device_memory.prepare(plan.root.module, for_statistics=plan.keeps_statistics)
         fingerprinter = _fingerprinter_for(plan)
         earliest = self._steps.safe_step() if plan.eager_key else 0
 

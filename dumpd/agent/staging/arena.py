@@ -34,17 +34,17 @@ class Arena:
         self._filled = 0
 
     def copy(self, memory: memoryview) -> memoryview:
-        size = len(memory)
-        with self._lock:
-            if self._filled + size <= len(self._view):
-                start = self._filled
-                self._filled = start + size + -size % 64
-                room = self._view[start : start + size]
-            else:
-                room = self._fresh_room(size)
-        if size:
+        if room := self.reserve(len(memory)):
             room[:] = memory
         return room
+
+    def reserve(self, size: int) -> memoryview:
+        with self._lock:
+            if self._filled + size > len(self._view):
+                return self._fresh_room(size)
+            start = self._filled
+            self._filled = start + size + -size % 64
+            return self._view[start : start + size]
 
     def release(self) -> None:
         """Frees the idle slabs. Each slab that is still in use is freed with its last view."""

@@ -16,7 +16,7 @@ from dumpd.agent.staging import devices, snapshot
 from dumpd.agent.staging.batch import ENTRY_BYTES, StagedBatch
 from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.host import HostStager, is_unchanged
-from dumpd.agent.staging.snapshot import dtype_name, memory_at
+from dumpd.agent.staging.snapshot import NoRoomError, dtype_name, memory_at
 from dumpd.agent.staging.stager import Slot, Stager
 from dumpd.store.format.records import Entry
 
@@ -101,7 +101,7 @@ class StagingBuffer:
             copies[address] = small
         else:
             stage = functools.partial(self._host.stage_memory, entry, memory, address)
-            self._append(entry, size, stage, may_block, instead=(0, _no_slot))
+            self._append(entry, size, stage, may_block, instead=_no_slot)
 
     def add_value(self, entry: Entry, value: Any, may_block: bool) -> None:
         """Adds a leaf that is no tensor: plain data, `Opaque` or `Lost`."""
@@ -160,15 +160,28 @@ class StagingBuffer:
             if self._keeps_statistics:
                 stager.summarize(entry, tensor)
 
-        def summarize_and_stage() -> Slot:
+        def summarize_and_stage() -> Slot | None:
             summarize()
-            return stager.stage(entry, tensor)
+            try:
+                return stager.stage(entry, tensor)
+            except NoRoomError as error:
+                if may_wait:
+                    return self._host.stage(entry, tensor)
+                if not self._keeps_statistics:
+                    raise
+                entry.dropped = str(error)
+                return None
 
-        size = stager.size_of_statistics(tensor) if self._keeps_statistics else 0
-        if self._options.keeps_values or entry.role:
-            self._append(entry, size + stager.size_of(tensor), summarize_and_stage, may_block, (size, summarize))
-        else:
-            self._append(entry, size, summarize, may_block)
+        may_wait = self._options.make_room is not None
+        try:
+            if self._options.keeps_values or entry.role:
+                self._append(entry, stager.size_of(tensor), summarize_and_stage, may_block, instead=summarize)
+            else:
+                self._append(entry, 0, summarize, may_block)
+        except NoRoomError:
+            if not may_wait:
+                raise
+            self._add_through(self._host, entry, tensor, may_block)
 
     def _append_on_credit(self, entry: Entry, slot: Slot | None, cost: int) -> bool:
         """Returns False if the queue is too long for credit."""
@@ -193,18 +206,17 @@ class StagingBuffer:
         size: int,
         stage: Callable[[], Slot | None],
         may_block: bool,
-        instead: tuple[int, Callable[[], None]] | None = None,
+        instead: Callable[[], None] | None = None,
     ) -> None:
         """Charges the budget for the entry and `size` bytes, and only then calls `stage`.
 
-        A trigger can still examine a tensor whose values found no room. `instead` is the size and the action that
-        stage its statistics alone.
+        A trigger can still examine a tensor whose values found no room. `instead` stages its statistics alone.
         """
         cost = size + (ENTRY_BYTES if self._budget.used < _SHORT_QUEUE_BYTES else _BACKLOG_ENTRY_BYTES)
         if not (self._budget.take(cost) or self._wait_for_room(cost, may_block)):
             if instead and self._keeps_statistics and self._options.keeps_values:
                 entry.dropped = QUEUE_FULL
-                self._append(entry, *instead, may_block=False)
+                self._append(entry, 0, instead, may_block=False)
             else:
                 self._count_drop()
             return

@@ -5,16 +5,14 @@ from torch import Tensor
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot
-from dumpd.agent.staging.cuda import CudaStager
+from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager
 from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.agent.staging.stager import Stager
 
-STAGERS: dict[str, type[Stager]] = {"cpu": HostStager, "cuda": CudaStager}
-
 
 def stager_class_for(tensor: Tensor) -> type[Stager]:
-    return STAGERS.get(tensor.device.type, HostStager)
+    return CudaStager if tensor.is_cuda else HostStager
 
 
 def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:

@@ -42,9 +42,6 @@ class HostStager(Stager):
         dense = snapshot.as_integers(snapshot.as_dense(tensor)).cpu().contiguous()
         return self._copy(entry, snapshot.memory_of(dense))
 
-    def size_of_statistics(self, tensor: Tensor) -> int:
-        return 0
-
     def summarize(self, entry: Entry, tensor: Tensor) -> None:
         entry.stats = summary.on_host(tensor.cpu())
 

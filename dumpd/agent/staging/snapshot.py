@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 
 import torch
@@ -25,6 +26,10 @@ _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.in
 
 class UncapturableError(Exception):
     """A value cannot be stored. The message is the reason that the drop is counted under."""
+
+
+class NoRoomError(UncapturableError):
+    """The memory that dumpd has on a device is full."""
 
 
 @functools.cache
@@ -92,6 +97,16 @@ def as_dense(tensor: Tensor) -> Tensor:
 def as_integers(tensor: Tensor) -> Tensor:
     """Views the tensor as integers of the same width, since packed and bit dtypes have no copy kernels."""
     return tensor.view(_INTEGERS_BY_SIZE.get(tensor.element_size(), tensor.dtype))
+
+
+def as_copyable(tensor: Tensor) -> Tensor:
+    """Does the same as `as_integers` where that is needed, and otherwise saves the view."""
+    return tensor if tensor.dtype in _REAL_DTYPES else as_integers(tensor)
+
+
+@functools.lru_cache(maxsize=1024)
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def as_real_numbers(tensor: Tensor) -> Tensor:

@@ -48,11 +48,7 @@ class Stager(ABC):
 
     @abstractmethod
     def stage(self, entry: Entry, tensor: Tensor) -> Slot:
-        """Copies the tensor's value, dense and in row-major order."""
-
-    @abstractmethod
-    def size_of_statistics(self, tensor: Tensor) -> int:
-        """Gives the bytes of host memory that `summarize` will take."""
+        """Copies the tensor's value, dense and in row-major order. It may raise `NoRoomError`, as may `summarize`."""
 
     @abstractmethod
     def summarize(self, entry: Entry, tensor: Tensor) -> None:

@@ -34,6 +34,12 @@ def of_memory(memory: memoryview, dtype: str | None) -> Statistics | None:
     return _if_ordinary(kernels.summary_sums(memory, kernels.FORMATS[dtype], _weights_for(count), 0), count)
 
 
+def of_bytes(memory: memoryview, dtype: torch.dtype) -> Statistics:
+    """Summarizes the elements of a dense tensor that has been copied to the host."""
+    found = of_memory(memory, snapshot.dtype_name(dtype))
+    return found or on_host(torch.frombuffer(memory, dtype=dtype))
+
+
 def on_host(tensor: Tensor) -> Statistics:
     """Summarizes a CPU tensor of any dtype and layout."""
     if not tensor.numel():
@@ -49,11 +55,6 @@ def on_host(tensor: Tensor) -> Statistics:
 @functools.cache
 def column_weights() -> Tensor:
     return torch.from_numpy(weights(0, ROW))
-
-
-def size_of_figures(count: int) -> int:
-    """Estimates the bytes that `figures_of` gives for so many elements."""
-    return 8 * (_FIGURES + 1) + count // 64
 
 
 def figures_of(numbers: Tensor, chunk_size: int, column_weights: Tensor) -> Iterator[Tensor]:

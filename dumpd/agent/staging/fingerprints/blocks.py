@@ -1,6 +1,5 @@
 """Reads a weight a few rows at a time, while the model may be using it, replacing it or freeing its memory."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.runtime.torch_private import STORAGE_ADDRESS, STORAGE_SIZE
-from dumpd.agent.staging import cuda, snapshot
+from dumpd.agent.staging import snapshot
 from dumpd.agent.staging.chunks import flat_chunks
 from dumpd.store.format.dtypes import Array
 
@@ -66,17 +65,6 @@ def in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
 def squarest_split(shape: tuple[int, ...]) -> int:
     """Chooses how many leading axes count as rows, so that the rows' and the columns' sums take the least memory."""
     return min(range(1, len(shape)), key=lambda at: math.prod(shape[:at]) + math.prod(shape[at:]))
-
-
-def beside_the_model(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    """Switches a background thread to a CUDA stream of its own, so that the model's kernels never queue behind it."""
-    cuda.prepare_background_thread(device)
-    return torch.cuda.stream(_side_stream(device))
-
-
-@functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
 
 
 def _is_plain_memory(tensor: Tensor) -> bool:

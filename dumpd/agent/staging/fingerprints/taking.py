@@ -16,7 +16,8 @@ from dumpd.agent.runtime.module_state import ModuleTensor, scale_of, tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging import devices, snapshot
-from dumpd.agent.staging.fingerprints.blocks import beside_the_model, ends_of, in_memory_order
+from dumpd.agent.staging.cuda.streams import beside_the_model
+from dumpd.agent.staging.fingerprints.blocks import ends_of, in_memory_order
 from dumpd.agent.staging.fingerprints.sums import figures_of
 from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.store.format.fingerprints import Fingerprint, Fingerprints
@@ -158,7 +159,7 @@ class Fingerprinter:
                 raise UncapturableError("a buffer of this many dimensions may be a cache")
             tensor = self._readable(held.tensor)
             is_beside = tensor.is_cuda and threading.current_thread() is not self._serving_thread
-            with beside_the_model(tensor.device) if is_beside else contextlib.nullcontext():
+            with beside_the_model(tensor.device, "weights") if is_beside else contextlib.nullcontext():
                 yield tensor
 
     def _readable(self, tensor: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""Stages CUDA tensors through a ring of device memory, so that the model never waits for its device."""
