@@ -21,7 +21,7 @@ test: .venv/installed
 test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-hub: test-%: .venv/installed
 	$(BIN)/python -m pytest -m $* -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' 'mark\.$*' tests))" $(FLAGS)
 
-test-engines: .tools/vllm/installed .tools/sglang/installed
+test-engines: .tools/vllm/installed .tools/sglang/installed .tools/msprobe/installed
 
 test-vllm: .tools/vllm/installed
 
@@ -76,7 +76,7 @@ bench-zoo: .venv/installed
 	$(BIN)/python -c 'import torch._dynamo, transformers.modeling_utils'
 	touch $@
 
-tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .tools/kubernetes/installed .tools/seaweedfs/installed
+tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .tools/msprobe/installed .tools/kubernetes/installed .tools/seaweedfs/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
@@ -94,6 +94,12 @@ tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .to
 
 .tools/triton/installed: | .venv/installed
 	$(UV) --python $(BIN)/python --target $(@D) --no-deps triton==3.8.0
+	touch $@
+
+# Its other dependencies are in .venv already, or only convert models.
+.tools/msprobe/installed: | .venv/installed
+	$(UV) --python $(BIN)/python --target $(@D) --no-deps --only-binary :all: \
+		mindstudio-probe==26.2.0 einops et-xmlfile openpyxl pandas pytz
 	touch $@
 
 .tools/kubernetes/installed:

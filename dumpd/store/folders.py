@@ -12,7 +12,7 @@ from dumpd.store.readers.registry import format_of
 
 _FINISHING_SECONDS = 2.0
 _WHAT_IS_READ = (
-    "Give a folder that dumpd or SGLang's dumper wrote, a .npz or .safetensors file, or a folder of .npy files."
+    "Give a folder that dumpd, SGLang or msprobe wrote, a .npz or .safetensors file, or a folder of .npy files."
 )
 
 

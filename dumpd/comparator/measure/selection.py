@@ -106,6 +106,8 @@ class Selection:
             self.elsewhere.append(pair)
         elif reason := self._why_the_other_lacks(pair.bundles[0]):
             self.remarks.append((reason, entry.name))
+            if self._is_unseen_result(entry):
+                self.compared.append(pair)
         elif is_a_setting(entry) and _call_of(pair.bundles[0]) in self._paired_calls:
             self._add_to_setup(pair)
         else:
@@ -133,7 +135,14 @@ class Selection:
     def _why_the_other_lacks(self, bundle: Bundle) -> str | None:
         """Why the other capture's format could not have held this value, if that is so."""
         other = next((each for each in self._formats if type(each) is not type(bundle.format)), None)
-        return other.why_not_recorded(bundle.entry) if other else None
+        return (other.why_not_recorded(bundle.entry) or bundle.format.why_unasked(bundle.entry)) if other else None
+
+    def _is_unseen_result(self, entry: Entry) -> bool:
+        """Whether the root's own code made it, and one format has only the root's children. That is a gap."""
+        if not (entry.is_of_root("output") and entry.is_tensor and any(it.skips_the_root for it in self._formats)):
+            return False
+        paired = (each.entry for pair in self._pairs if len(pair.bundles) > 1 for each in pair.bundles)
+        return all((each.checksum, each.stats) != (entry.checksum, entry.stats) for each in paired)
 
     def _add_to_setup(self, pair: Pair) -> None:
         self.compared.append(pair)

@@ -36,6 +36,7 @@ _ONLY_STATISTICS = (
 _LOOKS_ROUNDED = (
     "All the target's weights look like the baseline's, rounded to fewer bits. If that is meant, pass --quantized."
 )
+_ORDER = "the order of the values behind msprobe's statistics"
 _LEFT_OUT = {
     HEAD_ROWS: "logits that one run's head was not asked for",
     RETURNED_CACHE: "the returned cache",
@@ -101,6 +102,7 @@ class VerdictBuilder:
         coverage, unpaired = account.coverage, account.gaps
         notes, problems = [*self._leading_notes(), *account.notes], self._capture_problems()
         left_out = [*account.left_out, *self._left_out, *["tied tokens"] * bool(self._sensitivity.tied)]
+        left_out += [_ORDER] * any(side.capture.holds_only_brief_statistics for side in context.sides)
         if options.common_tokens:
             notes += unpaired
         elif unpaired:

@@ -36,8 +36,8 @@ class Statistics(Struct, frozen=True, array_like=True, gc=False):
     max: float | None
     mean: float | None
     norm: float | None
-    zeros: float
-    """The share of all elements that are zero."""
+    zeros: float | None
+    """The share of all elements that are zero. None in msprobe's statistics, which count nothing."""
     fingerprint: float | None
     """A sum weighted by position. Two tensors' fingerprints differ by about the norm of their difference."""
     nan: int = 0

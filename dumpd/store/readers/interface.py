@@ -145,6 +145,10 @@ class CaptureFormat(ABC):
     """The root module's arguments are stored whatever the filter says."""
     has_global_layer_ids: ClassVar[bool] = False
     """`layer_id` counts across pipeline stages, even where a module's path counts within its stage."""
+    skips_the_root: ClassVar[bool] = False
+    """It has the calls that the root makes, and not the root's own."""
+    has_brief_statistics: ClassVar[bool] = False
+    """Its statistics have no fingerprint, so nothing in them shows the order of a tensor's values."""
     has_layers_in_names: ClassVar[bool] = False
     """`layer_id` is read from a value's name, so it tells no two values apart that their names do not."""
     has_a_file_per_value: ClassVar[bool] = False
@@ -168,4 +172,8 @@ class CaptureFormat(ABC):
 
     def why_not_recorded(self, entry: Entry) -> str | None:
         """Why this format could never hold another format's entry, as words that the entries' names will follow."""
+        return None
+
+    def why_unasked(self, entry: Entry) -> str | None:
+        """Why another format need not have this format's entry, which nobody chose to capture. Worded likewise."""
         return None

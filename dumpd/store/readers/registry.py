@@ -4,12 +4,14 @@ from pathlib import Path
 
 from dumpd.store.readers.arrays.reader import ArraysFormat
 from dumpd.store.readers.interface import CaptureFormat
+from dumpd.store.readers.msprobe.reader import MsprobeFormat
 from dumpd.store.readers.native import NativeFormat
 from dumpd.store.readers.sglang.reader import SglangFormat
 
 FORMATS: list[CaptureFormat] = [
     NativeFormat(),
     SglangFormat(),
+    MsprobeFormat(),
     ArraysFormat(),
 ]
 """The first one that recognizes a folder reads it."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.store.format.dtypes import epsilon
@@ -14,6 +15,9 @@ _FINGERPRINT_SPREAD = 2.0
 
 Every other statistic gives a lower bound of the distance.
 """
+_MOST_DRIFT = 0.25
+_NORM_DRIFT = 5e-14
+"""On a CPU, `torch.norm` is off by up to this times the number of elements to the power 1.5."""
 _MASK_OVER_VALUES = 30
 _LEAST_INTEGER_CHANGE = 0.1
 """The least that a fingerprint moves when one integer changes by 1."""
@@ -34,13 +38,16 @@ class TensorStatistics:
     zeros: int | None
     non_finite: tuple[int, int, int] | None
     """NaN, Inf and -inf."""
+    is_brief: bool = False
+    """They are msprobe's: summed in the tensor's own dtype, with no fingerprint and no counts."""
 
     @classmethod
     def of(cls, entry: Entry, stats: Statistics) -> "TensorStatistics":
         dtype, count = entry.dtype or "", count_of(entry)
         counts = stats.nan, stats.inf - stats.negative_inf, stats.negative_inf
         sizes = stats.min, stats.max, stats.mean, stats.norm, stats.fingerprint
-        return cls(count, dtype, *sizes, round(stats.zeros * count), counts)
+        zeros = None if stats.zeros is None else round(stats.zeros * count)
+        return cls(count, dtype, *sizes, zeros, counts, is_brief=zeros is None)
 
     @property
     def finite(self) -> int:
@@ -78,23 +85,26 @@ def joined(parts: Sequence[TensorStatistics]) -> TensorStatistics:
         return held[0]
     finite = [part for part in held if part.finite]
     total, norms = sum(part.finite for part in finite), [part.norm for part in finite if part.norm is not None]
+    has_means = finite and all(part.mean is not None for part in finite)
     nan, inf, negative = map(sum, zip(*(part.non_finite or (0, 0, 0) for part in held), strict=True))
     return TensorStatistics(
         sum(part.count for part in held),
         held[0].dtype,
         min((part.low or 0.0 for part in finite), default=None),
         max((part.high or 0.0 for part in finite), default=None),
-        sum((part.mean or 0.0) * (part.finite / total) for part in finite) if finite else None,
+        sum((part.mean or 0.0) * (part.finite / total) for part in finite) if has_means else None,
         math.hypot(*norms) if finite and len(norms) == len(finite) else None,
         None,
-        sum(part.zeros or 0 for part in held),
+        None if held[0].is_brief else sum(part.zeros or 0 for part in held),
         (nan, inf, negative),
+        held[0].is_brief,
     )
 
 
 def summed(parts: Sequence[TensorStatistics]) -> TensorStatistics:
     """The statistics of the parts' sum. Only the mean and the fingerprint are linear, so the rest are lost."""
-    mean, fingerprint = (sum(getattr(part, key) or 0.0 for part in parts) for key in ("mean", "fingerprint"))
+    mean = sum(part.mean or 0.0 for part in parts)
+    fingerprint = None if parts[0].is_brief else sum(part.fingerprint or 0.0 for part in parts)
     worst = max((part.non_finite or (0, 0, 0) for part in parts), key=sum)
     return replace(
         parts[0], low=None, high=None, mean=mean, norm=None, fingerprint=fingerprint, zeros=None, non_finite=worst
@@ -107,11 +117,37 @@ def own_rounding(*sides: TensorStatistics) -> float:
 
 
 def distance(baseline: TensorStatistics, target: TensorStatistics) -> StatisticsDistance:
+    if not (baseline.is_brief or target.is_brief):
+        return _distance(baseline, target)
+    # No value of such a run shows its order, so the verdict's scope says that once, and none waits to be vouched for.
+    return replace(_distance(*_as_brief(baseline, target)), checks_order=True)
+
+
+def _as_brief(*sides: TensorStatistics) -> list[TensorStatistics]:
+    """Keeps what brief statistics can show: whether there is NaN or Inf, and sums beyond their own rounding."""
+    spacing = max(epsilon(side.dtype) or 0.0 for side in sides if side.is_brief)
+    slack = {"mean": spacing, "norm": max(spacing, min(_NORM_DRIFT * sides[0].count ** 1.5, _MOST_DRIFT))}
+    sums = {key: [getattr(side, key) for side in sides] for key in slack}
+    alike: dict[str, Any] = {
+        key: None for key, pair in sums.items() if None in pair or math.isclose(*pair, rel_tol=slack[key])
+    }
+    # The norm is the scale of every other difference.
+    if "norm" in alike:
+        alike["norm"] = max(filter(None, sums["norm"]), default=None)
+    brief = []
+    for side in sides:
+        nan, inf, negative = side.non_finite or (0, 0, 0)
+        seen = (1, 0, 0) if nan else (0, min(inf, 1), min(negative, 1))
+        brief.append(replace(side, non_finite=seen, zeros=None, fingerprint=None, is_brief=True, **alike))
+    return brief
+
+
+def _distance(baseline: TensorStatistics, target: TensorStatistics) -> StatisticsDistance:
     checks_order = not target.finite or (baseline.fingerprint is not None and target.fingerprint is not None)
     # A fingerprint takes NaN and Inf for zeros, so among zeros alone they may lie anywhere.
     checks_order &= not (0 < target.finite < target.count and target.norm == 0)
     if baseline.non_finite != target.non_finite:
-        left, right = (_in_words(side.non_finite or (0, 0, 0)) for side in (baseline, target))
+        left, right = (_in_words(side) for side in (baseline, target))
         return StatisticsDistance(
             math.inf, f"It has {left} in the baseline, and {right} in the target", is_non_finite=True
         )
@@ -161,6 +197,7 @@ def _as_plain_mask(side: TensorStatistics) -> TensorStatistics:
     return replace(side, low=-1.0, high=(side.high or 0.0) / unit, mean=mean, norm=norm, fingerprint=fingerprint)
 
 
-def _in_words(counts: tuple[int, int, int]) -> str:
-    words = [f"{count:,} {word}" for count, word in zip(counts, ("NaN", "Inf", "-inf"), strict=True) if count]
+def _in_words(side: TensorStatistics) -> str:
+    counts = zip(side.non_finite or (0, 0, 0), ("NaN", "Inf", "-inf"), strict=True)
+    words = [word if side.is_brief else f"{count:,} {word}" for count, word in counts if count]
     return " and ".join(words) or "no NaN or Inf"

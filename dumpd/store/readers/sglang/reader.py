@@ -15,8 +15,8 @@ from dumpd.store.format.journal import Journal
 from dumpd.store.format.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 from dumpd.store.format.roles import role_by_name
 from dumpd.store.readers.interface import CaptureContents, CaptureFormat, RankReader, Stored
-from dumpd.store.readers.sglang.files import DumpFile
 from dumpd.store.readers.sglang.places import absent_place, without_pseudo_axes
+from dumpd.store.readers.torch_files import DumpFile
 
 _REPLICA = "sglang"
 _HOOK = re.compile(rf"{HOOK_PREFIX}(?:(.+?)\.)??(inputs(?=\.)|output)(\..+)?", re.DOTALL)

@@ -1,4 +1,4 @@
-"""One file of SGLang's dumper, opened through torch's restricted loader and nothing else."""
+"""One file of SGLang's dumper or of msprobe, opened through torch's restricted loader and nothing else."""
 
 import math
 import mmap

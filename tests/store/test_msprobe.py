@@ -1,0 +1,159 @@
+"""Dumps that the real msprobe wrote, against each other and against dumpd's own captures."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import dumpd
+from dumpd.analysis.scan.scan import scan
+from dumpd_client import DumpClient
+from tests.support import msprobe_runs
+from tests.support.captures import new_folder
+from tests.support.msprobe_runs import Model, run_step
+from tests.support.processes import run_dumpd
+from tests.support.programs import TOOLS
+
+pytestmark = pytest.mark.engines
+BLOCK = "layers.1"
+
+
+@pytest.fixture(scope="module")
+def dumps(tmp_path_factory):
+    if not (TOOLS / "msprobe").is_dir():
+        pytest.skip("needs msprobe, which `make test-engines` installs")
+    command = [sys.executable, msprobe_runs.__file__, folder := tmp_path_factory.mktemp("msprobe")]
+    environment = os.environ | {"PYTHONPATH": str(TOOLS / "msprobe"), "PYTHONSAFEPATH": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, cwd=folder)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return folder
+
+
+def captured(parent, model=None, **settings):
+    with dumpd.record(folder := new_folder(parent), model := model or Model(), **settings):
+        for step in range(2):
+            run_step(model, step, backward=settings.get("grads", False))
+    return folder
+
+
+def copied(dump, parent):
+    return shutil.copytree(dump, parent / "copy")
+
+
+@pytest.mark.parametrize("task", ["tensor", "statistics"])
+@pytest.mark.parametrize(
+    ("level", "module", "name"),
+    [
+        ("L0", BLOCK, f"{BLOCK}.down.input.0"),
+        ("mix", BLOCK, f"{BLOCK}.op.Tensor.__mul__.output"),
+        ("L1", None, "Tensor.__mul__.1.input.1"),
+    ],
+)
+def test_two_dumps_compare(dumps, tmp_path, task, level, module, name):
+    good = dumps / f"{task}-{level}"
+    assert dumpd.compare(good, copied(good, tmp_path)).verdict == "match"
+    cause = dumpd.compare(good, dumps / f"{task}-{level}-bug").cause
+    assert (cause.module, cause.name) == (module, name)
+    assert ("F.silu(self.up(self.norm(x))) * self.scale" in cause.evidence) == (level != "L0")
+
+
+@pytest.mark.parametrize("mode", ["tensors", "stats"])
+@pytest.mark.parametrize("run", ["tensor-L0", "tensor-mix", "statistics-L0", "statistics-mix"])
+def test_a_dump_compares_with_a_capture_on_either_side(dumps, tmp_path, run, mode):
+    ours = captured(tmp_path, mode=mode)
+    for order in (1, -1):
+        summary = dumpd.testing.assert_matches(*(ours, dumps / run)[::order])
+        assert ("order" in " ".join(summary.scope.left_out)) == run.startswith("statistics")
+        assert dumpd.compare(*(ours, dumps / f"{run}-bug")[::order]).cause.module == BLOCK
+
+
+def test_what_the_root_computes_itself_is_a_gap(dumps, tmp_path):
+    (model := Model()).temperature = 2.0
+    summary = dumpd.compare(dumps / "tensor-L0", captured(tmp_path, model))
+    assert (summary.verdict, "(output)" in summary.problems[0]) == ("incomplete", True)
+
+
+def test_gradients_pair_with_dumpds(dumps, tmp_path):
+    ours = captured(tmp_path, grads=True, params=True)
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-backward", allow_skipped_pattern=r".*hidden\.grad")
+    for baseline in (ours, dumps / "tensor-L0-backward"):
+        assert dumpd.compare(baseline, dumps / "tensor-L0-backward-bug").cause.name == f"{BLOCK}.up.weight.grad"
+
+
+def test_ranks_are_put_together_and_ddp_adds_nothing_to_a_name(dumps, tmp_path):
+    ours = captured(tmp_path)
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-split")
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-ddp")
+    cause = dumpd.compare(ours, dumps / "tensor-L0-split-bug").cause
+    assert (cause.module, cause.ranks) == (BLOCK, [1])
+
+
+@pytest.mark.parametrize("run", ["bare", "listed"])
+def test_a_dump_without_its_callers_or_of_one_layer_still_locates(dumps, tmp_path, run):
+    assert dumpd.compare(captured(tmp_path), dumps / f"tensor-L0-{run}-bug").cause.module == BLOCK
+
+
+def test_nan_shows_in_statistics(dumps):
+    cause = dumpd.compare(dumps / "statistics-L0", dumps / "statistics-L0-nan").cause
+    assert (cause.module, cause.kind) == (BLOCK, "non_finite")
+    assert list(scan(dumpd.load(dumps / "statistics-L0-nan"), lambda fraction: None))[-1].cause.module == BLOCK
+
+
+def test_a_step_a_rank_and_its_file_open_too(dumps):
+    rank = next((dumps / "tensor-L0/step1").iterdir())
+    for path in (rank.parent, rank, rank / "dump.json"):
+        assert torch.equal(dumpd.load(path).tensor("head.output", step=1), Model()(torch.arange(1, 7)[None]))
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("unpickled",)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda file: torch.save(Trap(), file), lambda file: file.write_bytes(b"PK"), os.unlink]
+)
+def test_a_bad_tensor_file_is_named_and_never_unpickled(dumps, tmp_path, damage):
+    damage(file := next(copied(dumps / "tensor-L0", tmp_path).glob("step1/*/*/*head*output.0.pt")))
+    summary = dumpd.compare(dumps / "tensor-L0", tmp_path / "copy")
+    assert (summary.verdict, str(file) in " ".join(summary.problems)) == ("incomplete", True)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"task": "tensor", "data": {"Mod',
+        "[]",
+        '{"name": "another tool"}',
+        '{"task": "tensor", "framework": "mindspore", "data": {}}',
+        json.dumps({"task": "tensor", "data": {"Module.a.Linear.forward.0": {"output": 3}}}),
+    ],
+)
+def test_a_bad_dump_json_is_named(dumps, tmp_path, content):
+    copy = copied(dumps / "tensor-L0", tmp_path)
+    (second := next(copy.glob("step1/*/dump.json"))).write_text(content)
+    summary = dumpd.compare(dumps / "tensor-L0", copy)
+    assert (summary.verdict, str(second) in " ".join(summary.problems)) == ("incomplete", True)
+    (first := next(copy.glob("step0/*/dump.json"))).write_text(content)
+    with pytest.raises(dumpd.DumpdError, match=f"^{first} "):
+        dumpd.load(copy)
+
+
+def test_two_runs_in_one_folder_are_refused(dumps, tmp_path):
+    shutil.copytree(dumps / "tensor-L0-bug", copy := copied(dumps / "tensor-L0", tmp_path), dirs_exist_ok=True)
+    with pytest.raises(dumpd.DumpdError, match="mixes the dumps of several runs"):
+        dumpd.load(copy)
+
+
+def test_the_commands_and_the_controller_read_them(dumps, tmp_path, controller):
+    good, bad = dumps / "statistics-mix", dumps / "statistics-mix-bug"
+    assert run_dumpd("compare", good, bad, "--html", tmp_path / "report.html").returncode == 1
+    assert f"{BLOCK}.up.output" in run_dumpd("show", good, "--filter", "layer_id == 1").stdout
+    assert f"{BLOCK}.up.output" in run_dumpd("export", good).stdout
+    for name, path in (("good", good), ("bad", bad)):
+        assert run_dumpd("push", path, f"msprobe/{name}", "--url", controller.url).returncode == 0
+    assert DumpClient(controller.url).compare("msprobe/good", "msprobe/bad").cause.module == BLOCK
