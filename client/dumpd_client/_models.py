@@ -150,7 +150,7 @@ class Summary(_Answer):
     errored: int
     cause: Cause | None
     other_causes: list[Cause]
-    detection_limit: dict[str, float] | None
+    detection_limit: dict[str, float | None] | None
     near_ties: list[dict[str, Any]]
     tokens: dict[str, Any] | None
     unstable: list[dict[str, Any]]
