@@ -36,9 +36,9 @@ def test_the_public_surface():
         " ".join(dumpd.__all__) == "AsyncDumpClient DumpClient DumpdError attach compare context dump load record step"
     )
     assert " ".join(dumpd_client.__all__) == (
-        "AsyncDumpClient CaptureInfo Cause Collectives ConflictError ControllerError Diagnosis DumpClient "
-        "DumpClientError InvalidRequestError JobState NotFoundError PendingComparison Preview RankState RecordPage "
-        "Stacks State Summary TensorInfo TensorPage TimedOutError UnreachableError"
+        "AsyncDumpClient CaptureInfo Cause Collectives ComparisonInfo ComparisonPage ConflictError ControllerError "
+        "Diagnosis DumpClient DumpClientError InvalidRequestError JobState NotFoundError PendingComparison Preview "
+        "RankState RecordPage Stacks State Summary TensorInfo TensorPage TimedOutError UnreachableError"
     )
     assert all(callable(getattr(package, name)) for package in (dumpd, dumpd_client) for name in package.__all__)
 

@@ -14,6 +14,8 @@ from dumpd_client._inspection import Collectives, Diagnosis, Preview, Stacks
 from dumpd_client._models import (
     CaptureInfo,
     Cause,
+    ComparisonInfo,
+    ComparisonPage,
     JobState,
     PendingComparison,
     RankState,
@@ -30,6 +32,8 @@ __all__ = [
     "CaptureInfo",
     "Cause",
     "Collectives",
+    "ComparisonInfo",
+    "ComparisonPage",
     "ConflictError",
     "ControllerError",
     "Diagnosis",

@@ -20,6 +20,8 @@ class RankState(_Answer):
     """Steps begun since it attached."""
     host: str
     parallel: dict[str, tuple[int, int]]
+    silent_seconds: int | None = None
+    """How long ago it was last heard, if it is not alive."""
 
 
 class JobState(_Answer):
@@ -40,6 +42,10 @@ class State(_Answer):
     jobs: list[JobState]
     warnings: list[str] = []
     """Warnings that belong to no job: agents that were turned away, a folder with no room, or a failing database."""
+    agent_address: str = ""
+    """The agents' DUMPD_CONTROLLER. It says THIS_HOST where the controller listens on every address."""
+    references: list[str] = []
+    """The models that a capture may be replayed on."""
 
 
 class CaptureInfo(_Answer):
@@ -54,6 +60,8 @@ class CaptureInfo(_Answer):
     """`steps`, `closed`, `triggered`, `replaced`, `disabled`, `max_bytes`, `max_seconds`, `detached` or `failed`."""
     ending: str = ""
     """How it ended, in words. Empty until it has."""
+    fired: str = ""
+    """Where and why its trigger fired, in words. Empty if it did not."""
     tensors: int = 0
     bytes: int = 0
     dropped: int = 0
@@ -73,9 +81,11 @@ class CaptureInfo(_Answer):
 
 
 class CaptureList(_Answer):
-    """Captures, oldest first."""
+    """Captures, oldest first unless the request said otherwise."""
 
     captures: list[CaptureInfo]
+    total: int = 0
+    """How many there are on all pages."""
 
 
 class TensorInfo(_Answer):
@@ -178,6 +188,34 @@ class PendingComparison(_Answer):
     target: str
     progress: float
     """From 0 to 1."""
+
+
+class ComparisonInfo(_Answer):
+    """A comparison, a replay or a scan in the controller's list, whether it is running or has ended."""
+
+    id: str
+    kind: Literal["compare", "replay", "scan"]
+    baseline: str
+    """A capture's id, a replay's reference, or empty for a scan."""
+    target: str
+    created: float
+    """Seconds since the epoch."""
+    options: dict[str, Any]
+    """Those that were given, and that differ from the defaults."""
+    status: Literal["running", "failed", "match", "diverged", "incomplete"]
+    progress: float
+    """From 0 to 1."""
+    cause: Cause | None
+    error: str | None
+    """Why it failed."""
+
+
+class ComparisonPage(_Answer):
+    """A page of the controller's comparisons, newest first."""
+
+    total: int
+    offset: int
+    comparisons: list[ComparisonInfo]
 
 
 class RecordPage(_Answer):

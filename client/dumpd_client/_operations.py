@@ -11,7 +11,16 @@ from urllib.parse import quote
 
 from dumpd_client._errors import ConflictError, InvalidRequestError, NotFoundError, TimedOutError
 from dumpd_client._inspection import Collectives, Diagnosis, Preview, Stacks
-from dumpd_client._models import CaptureInfo, CaptureList, PendingComparison, RecordPage, State, Summary, TensorPage
+from dumpd_client._models import (
+    CaptureInfo,
+    CaptureList,
+    ComparisonPage,
+    PendingComparison,
+    RecordPage,
+    State,
+    Summary,
+    TensorPage,
+)
 
 Result = TypeVar("Result")
 
@@ -89,9 +98,15 @@ def reset(*, job: str | None = None) -> Operation[State]:
     return (yield from _command("/reset", job, {}))
 
 
-def captures(*, job: str | None = None) -> Operation[list[CaptureInfo]]:
-    """Every capture, oldest first."""
-    return CaptureList.model_validate((yield Request("GET", "/captures", query={"job": job}))).captures
+def remove_job(job: str) -> Operation[None]:
+    """Take a job whose ranks have all gone off the list, with its settings. Its captures stay."""
+    yield Request("DELETE", f"/jobs/{_segment(job)}")
+
+
+def captures(*, job: str | None = None, search: str | None = None) -> Operation[list[CaptureInfo]]:
+    """Every capture, oldest first. `search` keeps those with all its words in their id, status, filter or mode."""
+    query = {"job": job, "search": search}
+    return CaptureList.model_validate((yield Request("GET", "/captures", query=query))).captures
 
 
 def get_capture(capture: str, *, wait: float = 0.0) -> Operation[CaptureInfo]:
@@ -171,6 +186,15 @@ def _verdict(request: Request, timeout: float | None) -> Operation[Summary]:
             )
         answer = yield from get_comparison(answer.id, wait=next_wait())
     return answer
+
+
+def comparisons(*, search: str | None = None, offset: int = 0, limit: int = 100) -> Operation[ComparisonPage]:
+    """A page of the comparisons, replays and scans that the controller keeps, newest first.
+
+    `search` keeps those with all its words in their id, kind, captures, status or cause.
+    """
+    query = {"search": search, "offset": offset, "limit": limit}
+    return ComparisonPage.model_validate((yield Request("GET", "/compare", query=query)))
 
 
 def get_comparison(comparison: str, *, wait: float = 0.0) -> Operation[Summary | PendingComparison]:

@@ -7,11 +7,11 @@ import typer
 
 from dumpd.cli.flags import Job, Json, Url, flag, size_from
 from dumpd.cli.output import print_table
-from dumpd.core.errors import InvalidValueError
+from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.core.wording import printable
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.settings import Settings
-from dumpd_client import DumpClient, JobState, State
+from dumpd_client import ConflictError, DumpClient, InvalidRequestError, JobState, NotFoundError, State
 
 Capture = Annotated[str, typer.Argument(help="job/name, or a job for its newest capture.")]
 Filter = Annotated[str | None, flag('Which tensors to keep, such as "layer_id < 2". "" keeps all.', "EXPR")]
@@ -121,6 +121,23 @@ def unpin(capture: Capture, url: Url = None) -> None:
     """Let a pinned capture be deleted again."""
     with DumpClient(url) as client:
         print(printable(f"{client.unpin(capture).id} is not pinned."))
+
+
+def rm(
+    captures: Annotated[list[str], typer.Argument(metavar="JOB/NAME...", help="Each capture's full id.")],
+    url: Url = None,
+) -> None:
+    """Delete captures. One that is pinned, recording or being read stays, and the others are still deleted."""
+    refusals = []
+    with DumpClient(url) as client:
+        for capture in dict.fromkeys(captures):
+            try:
+                client.delete_capture(capture)
+                print(printable(f"Deleted {capture}."))
+            except (InvalidRequestError, NotFoundError, ConflictError) as refusal:
+                refusals.append(printable(str(refusal)))
+    if refusals:
+        raise DumpdError("\n".join(refusals))
 
 
 def _given(flags: dict[str, Any]) -> dict[str, Any]:

@@ -30,7 +30,7 @@ _add(run.run, context_settings={"allow_interspersed_args": False})
 _add(control.status, control.enable, control.disable, control.step, control.reset)
 _add(compare.compare, replay.replay, cls=ListFlagsCommand)
 _add(scan.scan, diagnose.diagnose)
-_add(browse.ls, browse.show, export.export, control.pin, control.unpin, transfer.pull, transfer.push)
+_add(browse.ls, browse.show, export.export, control.pin, control.unpin, control.rm, transfer.pull, transfer.push)
 
 
 def _show_version(wanted: bool) -> None:

@@ -44,7 +44,7 @@ class Controller:
         self.collector = Collector(self.catalog, limits.min_free_bytes)
         self.housekeeping = Housekeeping(self.catalog, database, limits, hub.roster.rank_timeout)
         self.jobs = Jobs(hub, self.catalog, database, self.housekeeping)
-        self.commands = Commands(self.jobs, hub, database.disk, self.warnings)
+        self.commands = Commands(self.jobs, hub, database.disk, self.warnings, list(references))
         self.comparisons = Comparisons(self.catalog, database, self.until_written, references, scheduler)
         self.database = database
         self._collecting = DiskQueue("collector", hub.roster.rank_timeout)

@@ -1,149 +1,131 @@
-"""The operator's page, against live jobs."""
+"""A whole job on the operator's page: from signing in to the report of a bug on three ranks, and clearing up."""
 
-import os
+import contextlib
+import io
+import ssl
+import tarfile
 
 import pytest
 import torch
+import trustme
 from playwright.sync_api import expect
 
-import dumpd
-from tests.support.browsers import in_chromium_only
 from tests.support.models import llama, prompt
-from tests.support.processes import Controller
+from tests.support.operator_page import capture_row, confirm, field, job_card, leave_after_refusals, press, sign_in
+from tests.support.processes import Controller, Ranks
+from tests.support.proxy import behind_nginx
 
-pytestmark = [pytest.mark.browser, in_chromium_only]
+pytestmark = pytest.mark.browser
 
-
-@pytest.mark.parametrize("token", [None, "a-token-for-the-page"])
-def test_from_filter_to_capture_to_report(page, tmp_path, monkeypatch, token):
-    if token:
-        monkeypatch.setenv("DUMPD_TOKEN", token)
-    with Controller(tmp_path / "dumps", **({"DUMPD_TOKEN": token} if token else {})) as controller:
-        page.goto(controller.url)
-        if token:
-            expect(page.get_by_label("Token")).to_be_focused()
-            page.keyboard.type(f"{token}\n")
-        expect(page.locator("#jobs")).to_contain_text("No job has attached")
-
-        stable, canary = llama(), llama()
-        canary.get_submodule("model.layers.1.mlp.up_proj").weight.data *= 1.5
-        controller.attach(stable, "stable"), controller.attach(canary, "canary")
-        expect(page.locator("#jobs .badge.good")).to_have_count(2)
-        page.get_by_label("Filter").fill('layer_id == 1 and search("mlp", name)')
-        expect(page.locator("#preview .modules").first).to_contain_text("model.layers.1.mlp.up_proj")
-        expect(page.locator("#preview")).not_to_contain_text("model.layers.0")
-        assert controller.client.captures() == []
-
-        page.get_by_label("How many steps").fill("2")
-        page.get_by_label("Filter").press("Enter")
-        expect(page.locator("#capture .outcome")).to_contain_text("Armed")
-        for shown in ("1 of 2", "complete"):
-            with torch.no_grad():
-                stable(prompt()), canary(prompt())
-            expect(page.locator("#captures tbody tr").filter(has_text=shown)).to_have_count(2)
-
-        page.get_by_label("stable/c1 as the baseline").press("Space")
-        page.get_by_label("canary/c1 as the target").press("Space")
-        page.get_by_role("button", name="Compare").press("Enter")
-        expect(page.locator("#captures .outcome")).to_contain_text("diverged at model.layers.1.mlp.up_proj")
-        with page.context.expect_page() as opening:
-            page.get_by_role("link", name="Open the report").press("Enter")
-        expect(opening.value.locator("#tensor h3").first).to_contain_text("layers.1.mlp.up_proj.weight")
-        expect(opening.value.locator(".verdict")).to_contain_text("canary/c1 against stable/c1")
-
-        page.bring_to_front()
-        page.get_by_label("Scan canary/c1").press("Enter")
-        expect(page.locator("#captures .outcome")).to_contain_text("Scan of canary/c1: no NaN or Inf arose")
-        page.get_by_label("Statistics of canary/c1").click()
-        expect(page.locator("#statistics .outcome")).to_contain_text("Steps 0 to 1")
-        page.get_by_role("button", name="Check for a hang").click()
-        expect(page.locator("#jobs .outcome")).to_contain_text("canary: healthy")
-        page.get_by_label("Operators").check()
-        page.get_by_label("Trigger").fill("nan")
-        page.get_by_role("button", name="Enable", exact=True).click()
-        expect(page.locator("#capture .outcome")).to_contain_text("Capturing")
-        settings = controller.job("canary").settings
-        assert (settings["ops"], settings["grads"], settings["trigger"]["when"]) == (True, False, ["nan"])
-        for button, is_enabled in (("Enable", True), ("Disable", False), ("Enable", True), ("Reset", False)):
-            page.get_by_role("button", name=button, exact=True).click()
-            expect(page.locator("#jobs .badge.warn")).to_have_count(2 * is_enabled)
-        expect(page.get_by_label("Filter")).to_have_value("")
+TOKEN = "a-token-for-the-page"
+OVERFLOWING = """[...document.querySelectorAll("html, section, td")]
+    .filter((each) => each.scrollWidth > each.clientWidth + 1).map((each) => each.id || each.tagName)"""
 
 
-def test_errors_show_in_place_and_stay_text(page, tmp_path, monkeypatch):
-    monkeypatch.setenv("DUMPD_TOKEN", "right")
-    with Controller(tmp_path / "dumps", DUMPD_TOKEN="right") as controller:
-        controller.attach(llama())
-        page.goto(controller.url)
-        page.get_by_label("Token").fill("wrong")
-        page.keyboard.press("Enter")
-        expect(page.locator("#login .outcome")).to_contain_text("The token is wrong")
-        page.get_by_label("Token").fill("right")
-        page.keyboard.press("Enter")
-        page.get_by_label("Filter").fill("<img src=x>")
-        expect(page.locator("#preview .bad")).to_contain_text("<img src=x>")
-        page.get_by_label("Filter").press("Enter")
-        expect(page.locator("#capture .outcome .bad")).to_contain_text("<img src=x>")
-        assert page.locator("img").count() == 0
-    expect(page.locator("#link")).to_contain_text("does not answer")
-    page.close()
-    page.errors[:] = [error for error in page.errors if not error.startswith("Failed to load resource")]
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DUMPD_TOKEN", TOKEN)
+        started = Ranks(3, tmp_path_factory.mktemp("ranks"))
+    with started:
+        started.call("build")
+        started.bug = started.call("plant_bug")[0]
+        yield started
 
 
-def test_statistics_raise_no_alarm_at_a_mask_and_vouch_for_nothing_unread(page, tmp_path):
-    with Controller(tmp_path / "dumps") as controller:
-        for name in ("whole", "cut"):
-            with dumpd.record(tmp_path / "dumps/job" / name, auto_step=False):
-                for loss in (2.0, torch.nan, 1.0):
-                    dumpd.dump("mask", torch.tensor([0, -torch.inf])), dumpd.dump("loss", loss), dumpd.step()
-        cut = max((tmp_path / "dumps/job/cut").rglob("*.safetensors"))
-        os.truncate(cut, cut.stat().st_size - 4)
-        page.goto(controller.url)
-        for capture, tensor, tone, said in (
-            ("whole", "mask", "faint", "All values are finite but for -inf"),
-            ("whole", "loss", "bad", "NaN or Inf first shows in step 1"),
-            ("cut", "mask", "warn", "cannot be read"),
-        ):
-            page.get_by_label(f"Statistics of job/{capture}").click()
-            expect(page.locator("#names option")).to_have_text(["mask", "loss"])
-            page.get_by_label("Tensor", exact=True).fill(tensor)
-            page.keyboard.press("Enter")
-            expect(page.locator(f"#statistics .outcome .{tone}")).to_contain_text(said)
-        page.close()
+@pytest.fixture
+def served(request, tmp_path, monkeypatch):
+    """A controller with a token, and the page's address."""
+    monkeypatch.setenv("DUMPD_TOKEN", TOKEN)
+    authority, tls = trustme.CA(), ssl.create_default_context()
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(certificate := tmp_path / "own.pem")
+    authority.configure_trust(tls)
+    flags = ("--ssl-certfile", certificate) if request.param == "own TLS" else ()
+    with Controller(tmp_path / "dumps", *flags, tls=tls, DUMPD_TOKEN=TOKEN) as controller:
+        front = contextlib.nullcontext(controller.url) if flags else behind_nginx(tmp_path, controller.url, certificate)
+        with front as url:
+            yield controller, url
 
 
-def test_the_size_of_a_step_follows_the_settings_and_names_cannot_reorder_text(page, tmp_path):
-    model = torch.nn.Sequential()
-    model.add_module("a\u202eb", torch.nn.Linear(256, 256))
-    with Controller(tmp_path / "dumps") as controller:
-        job = controller.attach(model)
-        controller.client.configure(mode="stats")
-        with controller.client.capture(job=job), torch.no_grad():
-            model(torch.ones(1024, 256))
-        page.goto(controller.url)
-        expect(page.locator("#preview")).to_contain_text("B a step, as in")
-        page.get_by_label("Keep").select_option("tensors")
-        expect(page.locator("#preview")).to_contain_text("About 4 MiB a step")
-        page.get_by_label("Weights").check()
-        expect(page.locator("#preview")).not_to_contain_text("a step")
-        page.get_by_label("Filter").fill('module != ""')
-        expect(page.locator("#preview .modules")).to_have_text("a\\u202eb")
-        page.close()
+def downloaded(page, link):
+    with page.expect_download() as saving:
+        link.click()
+    return saving.value.path().read_bytes()
 
 
-def test_a_diagnosis_shows_every_finding_with_its_replica(page, tmp_path):
-    findings = [{"verdict": "never_joined", "replica": each, "ranks": [1], "evidence": "Why."} for each in "ab"]
-    with Controller(tmp_path / "dumps") as controller:
-        controller.attach(llama())
-        page.goto(controller.url)
-        for jobs, said in (
-            (
-                [{"job": "j", **findings[0], "findings": findings, "notes": []}],
-                [f"j: never joined, rank 1 of replica {each}. Why." for each in "ab"],
-            ),
-            ([], ["No job has live ranks."]),
-        ):
-            page.route("**/diagnose", lambda route, _, jobs=jobs: route.fulfill(json={"jobs": jobs}))
-            page.get_by_role("button", name="Check for a hang").click()
-            expect(page.locator("#jobs .outcome .notice")).to_have_text(said)
-        page.close()
+@pytest.mark.parametrize(
+    ("browser", "served"), [("chromium", "own TLS"), ("chromium", "nginx"), ("firefox", "nginx")], indirect=True
+)
+def test_from_signing_in_to_the_report_of_a_bug(page, served, ranks):
+    controller, url = served
+    asked = []
+    page.context.on("request", lambda request: asked.append(request.url))
+    page.goto(url)
+    sign_in(page, "wrong")
+    expect(page.locator("#login")).to_contain_text("That is not this controller's token")
+    sign_in(page, TOKEN)
+    expect(page.locator("#jobs")).to_contain_text(f"dumpd run --controller {controller.address}")
+
+    controller.attach(model := llama(), "stable")
+    canary = ranks.attach(controller)
+    expect(job_card(page, canary)).to_contain_text("3 of 3 ranks alive")
+    expect(job_card(page, canary).locator("tbody tr").last).to_contain_text("tp 2/3")
+    field(page, "Job").select_option("stable")
+    field(page, "Filter").fill("layer_id in (1, 2)")
+    expect(page.locator("#preview .modules")).to_contain_text(ranks.bug)
+    expect(page.locator("#preview")).not_to_contain_text("model.layers.0")
+    press(page, "Step")
+    expect(capture_row(page, "stable/c1")).to_contain_text("0 of 1")
+    field(page, "Job").select_option(canary)
+    press(page, "Copy edits from stable")
+    press(page, "Step")
+    expect(capture_row(page, f"{canary}/c1")).to_contain_text("tensors where layer_id in (1, 2)")
+    with torch.no_grad():
+        model(prompt()), ranks.call("forward")
+    expect(page.locator("#captures .badge")).to_have_text(["complete"] * 2)
+
+    page.get_by_label("stable/c1 as the baseline").press("Space")
+    page.get_by_label(f"{canary}/c1 as the target").press("Space")
+    page.get_by_role("button", name="Compare").press("Enter")
+    expect(page.locator("#result")).to_be_focused()
+    expect(page.locator("#result .verdict")).to_contain_text(f"diverged at {ranks.bug}")
+    expect(page.locator("#result")).to_contain_text("target's filter layer_id in (1, 2)")
+    address = page.url
+    press(page, f"Scan {canary}/c1 for NaN and Inf")
+    expect(page.locator("#result .verdict")).to_contain_text("no NaN or Inf arose")
+    expect(page.locator("#results tbody tr")).to_have_count(2)
+    page.goto(address)
+    page.reload()
+    expect(page.locator("#result .verdict")).to_contain_text(f"diverged at {ranks.bug}")
+
+    report = page.locator("#result").get_by_role("link", name="Open the report").evaluate("(link) => link.href")
+    for link, text in ((report, ranks.bug), (f"{url.rstrip('/')}/docs", "DELETE /compare/{id}")):
+        with contextlib.closing(page.context.new_page()) as tab:
+            tab.goto(link)
+            expect(tab.locator("body")).to_contain_text(text)
+    page.bring_to_front()
+    assert ranks.bug.encode() in downloaded(page, page.locator("#result").get_by_label("Download the report"))
+    with tarfile.open(fileobj=io.BytesIO(downloaded(page, page.get_by_label(f"Download {canary}/c1")))) as archive:
+        assert sum(name.endswith("journal.jsonl") for name in archive.getnames()) == 3
+    assert [each for each in asked if not each.startswith((url, "data:", "blob:"))] == []
+
+    page.get_by_label(f"Open {canary}/c1").click()
+    expect(page.locator(".chart figcaption span")).to_have_text(["rank 0", "rank 1", "rank 2"])
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate(OVERFLOWING) == []
+
+    press(page.locator("#result"), f"Delete the result: {canary}/c1 against stable/c1")
+    confirm(page, "The captures stay", "Delete")
+    expect(page.locator("#results tbody tr")).to_have_count(1)
+    ranks.call("detach")
+    press(job_card(page, canary), "Remove")
+    confirm(page, f"Remove the job {canary}", "Remove")
+    expect(job_card(page, canary)).to_have_count(0)
+
+    (cookie,) = page.context.cookies()
+    assert (cookie["httpOnly"], cookie["secure"], TOKEN in cookie["value"]) == (True, True, False)
+    assert cookie["path"] == ("/tools/dumpd" if "/tools/" in url else "/")
+    press(page, "Sign out")
+    expect(page.get_by_label("Token")).to_be_visible()
+    assert (page.context.cookies(), page.evaluate("sessionStorage.length")) == ([], 0)
+    leave_after_refusals(page)

@@ -12,6 +12,7 @@ from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from dumpd.controller.api.link_cookie import LinkCookie
 from dumpd.controller.state.logs import audit_logger
 from dumpd.core.wording import shortened
 
@@ -34,6 +35,7 @@ class AccessControl:
     def __init__(self, app: ASGIApp, token: str | None) -> None:
         self._app = app
         self._token = token
+        self._cookie = LinkCookie(token) if token else None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         status, started = 500, time.monotonic()
@@ -53,7 +55,8 @@ class AccessControl:
     def _refusal(self, scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
         if _is_from_another_origin(scope["method"], headers):
-            return JSONResponse({"detail": "A page of another origin may not use this controller. Use curl."}, 403)
+            detail = "A page of another origin may not use this controller. Use curl. "
+            return JSONResponse({"detail": detail + "A proxy in front of its own page must pass the Host header."}, 403)
         if scope["path"] in PROBES:
             return None
         if self._token is None and not _cannot_be_rebound(host := headers.get("host", "localhost")):
@@ -63,14 +66,16 @@ class AccessControl:
         if (
             self._token is not None
             and not is_page
+            and not (self._cookie and self._cookie.admits(scope))
             and not hmac.compare_digest(_offered_token(headers), self._token.encode())
         ):
             detail = (
                 f"The token is {'wrong' if 'authorization' in headers else 'missing'}. Set DUMPD_TOKEN to the "
                 "controller's, or send it as `Authorization: Bearer TOKEN`."
             )
-            # Offering Basic makes a browser prompt for a password, which is the token.
-            return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": 'Basic realm="dumpd", Bearer'})
+            # Offering Basic makes a browser prompt for a password, which is the token. The page has its own prompt.
+            schemes = "Bearer" if "x-requested-with" in headers else 'Basic realm="dumpd", Bearer'
+            return JSONResponse({"detail": detail}, 401, {"WWW-Authenticate": schemes})
         return None
 
 
@@ -79,6 +84,9 @@ def _is_from_another_origin(method: str, headers: Headers) -> bool:
 
     We accept bodies of any Content-Type, so browsers would let any page send a command with no CORS preflight.
     """
+    # No page can forge this header, and unlike Origin it stays true behind a proxy that rewrites Host.
+    if headers.get("sec-fetch-site") == "same-origin":
+        return False
     if (origin := headers.get("origin")) is not None and origin.partition("://")[2] != headers.get("host"):
         return True
     # Scripts and images are fetched with no Origin. A link may be followed, since its page cannot read the answer.
@@ -109,7 +117,8 @@ def _offered_token(headers: Headers) -> bytes:
 def _audit(scope: Scope, status: int, seconds: float) -> None:
     """Logs commands, downloads and refusals. It never logs a header, a query, or a body that failed validation."""
     method, path, is_anonymous = scope["method"], scope["path"], status in (401, 403) or scope["path"] in PROBES
-    if method in ("GET", "HEAD") and status not in (401, 403) and not path.endswith("/archive"):
+    is_routine = path == "/session" or (method in ("GET", "HEAD") and not path.endswith("/archive"))
+    if is_routine and status not in (401, 403):
         return
     client = scope["client"][0] if scope.get("client") else None
     # A path that is cut short could keep the start of a token, so a long one is left out whole.

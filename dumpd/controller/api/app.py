@@ -11,6 +11,7 @@ from dumpd.controller.api.routes.archives import archive_routes
 from dumpd.controller.api.routes.captures import capture_routes
 from dumpd.controller.api.routes.compare import compare_routes
 from dumpd.controller.api.routes.control import control_routes
+from dumpd.controller.api.routes.docs import docs_routes
 from dumpd.controller.api.routes.inspection import inspection_routes
 from dumpd.controller.api.routes.operations import operation_routes
 from dumpd.controller.api.routes.page import page_routes
@@ -36,6 +37,7 @@ def create_app(controller: Controller, token: str | None) -> ASGIApp:
         version=__version__,
         description='Capture tensors from a live model and compare them. Errors are `{"detail": text}`. '
         "A controller that has a token needs it as `Authorization: Bearer TOKEN`.",
+        docs_url=None,  # FastAPI's own pages load their scripts from a CDN.
         redoc_url=None,
     )
     for routes in (
@@ -48,7 +50,8 @@ def create_app(controller: Controller, token: str | None) -> ASGIApp:
         sglang_routes,
     ):
         app.include_router(routes(controller))
-    app.include_router(page_routes(has_token=token is not None))
+    app.include_router(page_routes(token))
+    app.include_router(docs_routes(app.openapi))
     app.add_exception_handler(errors.DumpdError, _explain_error)
     app.add_exception_handler(RequestValidationError, _explain_parameter)
     app.add_exception_handler(OSError, _explain_disk)

@@ -40,7 +40,7 @@ class _Figures(Collector):
     def _of_jobs(self) -> Iterator[Metric]:
         ranks = GaugeMetricFamily("dumpd_ranks", "Ranks that the controller knows.", labels=[_JOB, "state"])
         capturing = GaugeMetricFamily("dumpd_capturing", "1 while the job captures.", labels=[_JOB])
-        for name, job in self._controller.jobs.by_name.items():
+        for name, job in self._controller.jobs.listed().items():
             alive = [rank.alive for rank in self._controller.hub.roster.of_job(name)]
             ranks.add_metric([name, "alive"], alive.count(True))
             ranks.add_metric([name, "lost"], alive.count(False))

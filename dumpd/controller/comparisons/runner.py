@@ -24,11 +24,13 @@ from dumpd.core.errors import ConflictError, InvalidValueError, NotFoundError, U
 from dumpd.core.wording import listing, shortened
 from dumpd.store.comparison_inputs import ComparisonInput, check_inputs
 from dumpd.store.format.files import make_folder
-from dumpd_client import PendingComparison, RecordPage, Summary
+from dumpd_client import ComparisonInfo, PendingComparison, RecordPage, Summary
 
 _WORKERS = min(4, allowed_cores())
 _MAX_RUNNING = 32
 _RESULTS_KEPT = 100
+_NOT_OPTIONS = {"baseline", "target", "wait"}
+_INTERRUPTED = "it was interrupted, because the controller stopped. Start it again."
 
 
 class _Comparison(BaseModel):
@@ -36,6 +38,7 @@ class _Comparison(BaseModel):
     baseline: str
     target: str
     created: float = Field(default_factory=time.time)
+    options: dict[str, Any] = {}
     retry: Retry | None = None
     progress: float = 0.0
     summary: dict[str, Any] | None = None
@@ -93,6 +96,7 @@ class Comparisons:
             ids = {key: self._catalog.id_of(folder) for key, folder in folders.items()}
             baseline = ids.get("baseline", body.reference or "")
             comparison = _Comparison(id=uuid.uuid4().hex[:12], baseline=baseline, target=ids["target"], retry=retry)
+            comparison.options = body.model_dump(mode="json", exclude=_NOT_OPTIONS, exclude_defaults=True)
             self._known[comparison.id] = comparison
             self._database.save("comparisons", comparison.id, comparison)
             task = {
@@ -118,9 +122,12 @@ class Comparisons:
         if comparison_id in self._tasks:
             return PendingComparison(type="progress", progress=comparison.progress, **ids)
         if comparison.summary is None:
-            reason = comparison.error or "it was interrupted, because the controller stopped. Start it again."
-            raise UnreadableError(f"Comparison {comparison_id} failed: {reason}")
+            raise UnreadableError(f"Comparison {comparison_id} failed: {comparison.error or _INTERRUPTED}")
         return Summary(**comparison.summary, **ids)
+
+    def listed(self) -> list[ComparisonInfo]:
+        """Newest first."""
+        return [self._info(each) for each in sorted(self._known.values(), key=lambda each: -each.created)]
 
     async def records(self, comparison_id: str, status: str | None, offset: int, limit: int) -> RecordPage:
         await self._finished(comparison_id)
@@ -151,6 +158,18 @@ class Comparisons:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
+    def _info(self, comparison: _Comparison) -> ComparisonInfo:
+        summary, baseline = comparison.summary or {}, comparison.baseline
+        status = "running" if comparison.id in self._tasks else summary.get("verdict", "failed")
+        return ComparisonInfo(
+            **comparison.model_dump(include={"id", "baseline", "target", "created", "options"}),
+            kind="scan" if not baseline else "replay" if "reference" in comparison.options else "compare",
+            status=status,
+            progress=comparison.progress if status in ("running", "failed") else 1.0,
+            cause=summary.get("cause"),
+            error=(comparison.error or _INTERRUPTED) if status == "failed" else None,
+        )
+
     def _started_by(self, retry: Retry | None) -> str | None:
         for earlier in self._known.values():
             if retry and earlier.retry and earlier.retry.key == retry.key and retry.repeats(earlier.retry.digest):
@@ -173,7 +192,7 @@ class Comparisons:
     def _find(self, comparison_id: str) -> _Comparison:
         if comparison_id not in self._known:
             raise NotFoundError(
-                f"There is no comparison {shortened(comparison_id)}. Use the id that POST /compare gave."
+                f"There is no comparison {shortened(comparison_id)}. GET /compare lists those that are kept."
             )
         return self._known[comparison_id]
 

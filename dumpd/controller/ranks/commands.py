@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import Any, Protocol
 
 from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.ranks.jobs import JobRecord, Jobs, latest
-from dumpd.controller.ranks.roster import by_replica
+from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.controller.state.disk import DiskQueue
 from dumpd.controller.state.retries import Retry
 from dumpd.core.errors import ConflictError, DumpdError, InvalidValueError
@@ -55,16 +56,20 @@ _Plan = Callable[[JobRecord], Awaitable[_Change]]
 class Commands:
     """Applies users' commands to jobs, one at a time for each job, and reports the state that results."""
 
-    def __init__(self, jobs: Jobs, hub: Hub, disk: DiskQueue, warnings: Callable[[], list[str]]) -> None:
+    def __init__(
+        self, jobs: Jobs, hub: Hub, disk: DiskQueue, warnings: Callable[[], list[str]], references: list[str]
+    ) -> None:
         self._jobs = jobs
         self._hub = hub
         self._roster = hub.roster
         self._disk = disk
         self._warnings = warnings
+        self._references = references
+        self._address = hub.address.replace("//0.0.0.0:", "//THIS_HOST:").replace("[::]", "THIS_HOST")
 
     def state(self, only: str | None = None) -> State:
-        jobs = [self._state_of(job) for name, job in sorted(self._jobs.by_name.items()) if only in (None, name)]
-        return State(jobs=jobs, warnings=self._warnings())
+        jobs = [self._state_of(job) for name, job in sorted(self._jobs.listed().items()) if only in (None, name)]
+        return State(jobs=jobs, warnings=self._warnings(), agent_address=self._address, references=self._references)
 
     async def configure(
         self, job: str | None, changes: Mapping[str, Any], retry: Retry | None, *, once: bool = False
@@ -96,12 +101,19 @@ class Commands:
 
         return await self._apply(job, plan, retry, only_stops=True, enables=False)
 
+    async def remove(self, name: str) -> None:
+        if name not in (known := self._jobs.listed()):
+            raise no_such_job(name, known)
+        async with self._jobs.locks[name]:
+            self._jobs.remove(known[name])
+        await self._disk.catch_up()
+
     def live_jobs(self, name: str | None) -> list[JobRecord]:
         """The jobs that a command would go to. Raises if there is none."""
         return self._targets(name, only_stops=False)
 
     def _targets(self, name: str | None, only_stops: bool) -> list[JobRecord]:
-        known = self._jobs.by_name
+        known = self._jobs.listed()
         if name is not None and name not in known:
             raise no_such_job(name, known, self._how_to_attach([]) if self._hub.rejections or not known else "")
         named = [job for _, job in sorted(known.items()) if name in (None, job.name)]
@@ -114,8 +126,7 @@ class Commands:
 
     def _how_to_attach(self, jobs: list[JobRecord]) -> str:
         absences = [f"Job {job.name!r}, {absence}" for job in jobs for absence in self._absences(job)]
-        address = self._hub.address.replace("//0.0.0.0:", "//THIS_HOST:").replace("[::]", "THIS_HOST")
-        advice = f"{HOW_TO_ATTACH}, with DUMPD_CONTROLLER={address}."
+        advice = f"{HOW_TO_ATTACH}, with DUMPD_CONTROLLER={self._address}."
         return " ".join([*absences[:4], *(self._hub.rejections or [advice])])
 
     async def _change(
@@ -238,7 +249,7 @@ class Commands:
         ]
 
     def _state_of(self, job: JobRecord) -> JobState:
-        ranks, place = self._roster.of_job(job.name), {"replica", "rank", "host", "parallel"}
+        ranks = self._roster.of_job(job.name)
         own = (warning for rank in ranks if rank.alive for warning in rank.status.warnings)
         return JobState(
             job=job.name,
@@ -246,5 +257,11 @@ class Commands:
             settings=job.settings.model_dump(),
             capture=job.capture,
             warnings=[*job.warnings, *self._absences(job), *dict.fromkeys(own)],
-            ranks=[RankState(alive=r.alive, step=r.status.step, **r.identity.model_dump(include=place)) for r in ranks],
+            ranks=[_rank_state(rank) for rank in ranks],
         )
+
+
+def _rank_state(rank: Rank) -> RankState:
+    place = rank.identity.model_dump(include={"replica", "rank", "host", "parallel"})
+    silence = None if rank.alive else int(time.monotonic() - rank.heard_at)
+    return RankState(alive=rank.alive, step=rank.status.step, silent_seconds=silence, **place)

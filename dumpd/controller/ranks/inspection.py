@@ -26,7 +26,7 @@ class Inspection:
 
     def jobs(self, name: str | None) -> list[str]:
         """The jobs to ask. Unlike a command, a question also goes to a job whose ranks have all frozen or crashed."""
-        known = sorted(self._jobs.by_name)
+        known = sorted(self._jobs.listed())
         if name is not None and name not in known:
             raise no_such_job(name, known)
         if name is not None and not self.ranks(name):

@@ -19,7 +19,7 @@ from dumpd.controller.ranks.capture_run import CaptureRun
 from dumpd.controller.ranks.hub import Hub
 from dumpd.controller.ranks.roster import Rank
 from dumpd.controller.state.database import Database
-from dumpd.core.errors import DumpdError
+from dumpd.core.errors import ConflictError, DumpdError
 from dumpd.protocol.messages import REDIAL_SECONDS, Desired
 from dumpd.protocol.settings import Settings
 from dumpd.store.missed import MissedCommand
@@ -56,6 +56,8 @@ class JobRecord(BaseModel):
     """The jobs that were live when its latest capture began."""
     missed_to: set[str] | None = None
     """The successors that the mark in its folder lists, if it has missed a command since its latest capture."""
+    is_removed: bool = False
+    """It is unlisted until a rank attaches. Its record stays, so that it is still marked when it misses a command."""
 
     @property
     def lasting(self) -> Settings:
@@ -92,6 +94,9 @@ class Jobs:
                 job.rest(job.lasting)
         hub.desired_for, hub.on_change = self._desired_for, self._reconcile
         housekeeping.is_recording = self.is_recording
+
+    def listed(self) -> dict[str, JobRecord]:
+        return {name: job for name, job in self.by_name.items() if not job.is_removed}
 
     def is_recording(self, capture: str) -> bool:
         """Whether the capture may still grow, as it does while a rank delivers files for one that was given up on."""
@@ -179,6 +184,16 @@ class Jobs:
         if silent := [rank for rank in await self._hub.sync(self._hub.roster.stoppable(job.name)) if rank.connected]:
             raise silence_error(silent, "The other ranks have stopped, and it will stop as soon as it is reached.")
 
+    def remove(self, job: JobRecord) -> None:
+        # A frozen rank keeps its connection, and may yet wake up.
+        ranks = [rank for rank in self._hub.roster.of_job(job.name) if rank.connected]
+        if ranks or any(run.job == job.name for run in self._sealed.values()):
+            raise ConflictError(f"The job {job.name!r} has not finished. Stop its ranks, and wait until they are gone.")
+        self._hub.roster.forget_job(job.name)
+        job.rest(Settings())
+        job.is_removed, job.has_watched, job.capture, job.warnings = True, False, None, []
+        self.save(job)
+
     def withdraw(self, job: JobRecord, problem: str | None = None) -> None:
         """Take back the order of the job's capture. Its ranks stop at the next message."""
         if (run := self._sealed.get(job.capture or "")) is not None and run.capturing_replicas:
@@ -221,6 +236,9 @@ class Jobs:
             self.by_name[name] = JobRecord(name=name)
             self.save(self.by_name[name])
         if rank is not None:
+            if (job := self.by_name[rank.identity.job]).is_removed:
+                job.is_removed = False
+                self.save(job)
             self._take_late_losses(rank)
         # After a restart, a capture's ranks need time to connect again.
         unknown_is_gone = time.monotonic() - self._started_at > self._hub.roster.rank_timeout + REDIAL_SECONDS

@@ -99,6 +99,10 @@ class Roster:
             if rank.alive or (rank.connected and any(window.phase != "flushing" for window in rank.open_windows))
         ]
 
+    def forget_job(self, job: str) -> None:
+        for rank in self.of_job(job):
+            self._forget(rank)
+
     def _forget_replaced(self, dead: list[Rank]) -> None:
         """A dead rank stays listed until its place is taken, or its whole replica has a successor."""
         by_job: dict[str, list[Rank]] = {}

@@ -3,7 +3,7 @@
 export const $ = (selector, within = document) => within.querySelector(selector);
 
 /** As in the terminal: a name must not be able to hide or reorder the text around it. */
-const printable = (text) =>
+export const printable = (text) =>
   text.replace(/[\p{Cc}\p{Bidi_Control}]/gu, (character) => {
     const code = character.charCodeAt(0).toString(16);
     return character === "\n" ? character : code.length > 2 ? `\\u${code.padStart(4, "0")}` : `\\x${code.padStart(2, "0")}`;

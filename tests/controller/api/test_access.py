@@ -11,6 +11,7 @@ import trustme
 import zmq
 
 import dumpd
+from dumpd.controller.api import link_cookie
 from dumpd.controller.api.server import listening_address
 from dumpd.protocol.curve import keys_from
 from dumpd_client import ControllerError, DumpClient, DumpClientError, UnreachableError
@@ -55,6 +56,22 @@ def test_every_route_but_the_probes_needs_the_token(guarded):
             expected = 200 if path in ("/healthz", "/readyz") else 401
             assert ask(guarded, method, path, headers=headers).status_code == expected, path
     assert ask(guarded, "get", "/state", auth=("anyone", TOKEN)).status_code == 200
+
+
+def test_the_pages_cookie_opens_links_and_nothing_else(guarded, monkeypatch):
+    def status(method, path, value):
+        return ask(guarded, method, path, headers={"Cookie": f"{name}={value}"}).status_code
+
+    ((name, value),) = ask(guarded, "PUT", "/session", auth=("", TOKEN)).cookies.items()
+    links = ("/docs", "/compare/abc/report.html", "/captures/job/c1/archive")
+    assert [status("GET", path, value) for path in links] == [200, 404, 404]
+    others = [("GET", "/state"), ("PUT", "/session"), ("DELETE", "/compare/abc"), ("PUT", "/captures/job/c1/archive")]
+    assert {status(*each, value) for each in others} == {401}
+
+    foreign = link_cookie.LinkCookie("another token").issue()
+    monkeypatch.setattr(link_cookie, "LIFETIME_SECONDS", -1)
+    expired = link_cookie.LinkCookie(TOKEN).issue()
+    assert {status("GET", "/docs", each) for each in (foreign, expired, f"9{value}", "", TOKEN)} == {401}
 
 
 def test_the_client_finds_the_token_and_never_shows_it(guarded, tmp_path, monkeypatch):
@@ -140,6 +157,8 @@ def test_the_controllers_public_key_alone_admits_no_agent(guarded):
         ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "script"}, 403),
         ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
         ("POST", {"Host": "localhost:9000", "Origin": "http://localhost:9000", "Sec-Fetch-Site": "same-origin"}, 200),
+        ("POST", {"Origin": "https://proxy.test", "Sec-Fetch-Site": "same-origin"}, 200),
+        ("POST", {"Origin": "https://other.proxy.test", "Sec-Fetch-Site": "same-site"}, 403),
         ("GET", {"Host": "[::1]:9000"}, 200),
     ],
 )

@@ -55,6 +55,15 @@ def test_compare_right_after_the_last_request(controller, jobs):
     lenient = controller.client.compare(*jobs, diff_threshold=2)
     assert (lenient.verdict, "Weights differ, first 2.bias" in " ".join(lenient.notes)) == ("match", True)
 
+    listed = controller.client.comparisons(search=f"{jobs[1]}/c1")
+    assert [(each.id, each.kind, each.status, list(each.options)) for each in listed.comparisons] == [
+        (lenient.id, "compare", "match", ["diff_threshold"]),
+        (summary["id"], "compare", "diverged", []),
+    ]
+    older = controller.client.comparisons(search=f"{jobs[1]}/c1", offset=1, limit=1)
+    assert (older.total, [each.cause.module for each in older.comparisons]) == (2, ["2"])
+    assert controller.client.comparisons(search=f"{jobs[1]}/c1 DIVERGED").total == 1
+
 
 def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(controller, stuck):
     answer = controller.http.post("/compare", json={**stuck, "wait": 0})
@@ -63,6 +72,7 @@ def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(co
 
     assert controller.client.enable(job=controller.attach(mlp())).jobs
     assert controller.http.get(answer.headers["Location"]).status_code == 202
+    assert controller.client.comparisons(limit=1).comparisons[0].status == "running"
     assert controller.http.delete(answer.headers["Location"]).status_code == 200
     assert (workers(controller), controller.http.get(answer.headers["Location"]).status_code) == ([], 404)
 

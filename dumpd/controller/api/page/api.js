@@ -1,46 +1,35 @@
-import { $, element } from "./dom.js";
+// Requests to the controller, and the token that they carry.
 
-export class Refusal extends Error {}
+import { shared } from "./store.js";
 
-export const token = {
-  get: () => sessionStorage.getItem("dumpd-token"),
-  set: (value) => sessionStorage.setItem("dumpd-token", value),
-};
+const TOKEN_KEY = "dumpd-token";
+const TIMEOUT_MILLISECONDS = 120_000;
 
-/** Paths are relative, so that the page also works behind a proxy's prefix. */
-export async function send(path, { query, body } = {}) {
-  const given = Object.entries(query ?? {}).filter(([, value]) => value !== "");
+export const token = () => sessionStorage.getItem(TOKEN_KEY);
+
+export const needsToken = shared(document.documentElement.hasAttribute("data-has-token") && !token());
+
+export function setToken(value) {
+  if (value) sessionStorage.setItem(TOKEN_KEY, value);
+  else sessionStorage.removeItem(TOKEN_KEY);
+  needsToken.set(!value);
+}
+
+/** Paths are relative, so that the page also works behind a proxy's prefix. An error has the answer's `status`. */
+export async function ask(path, { method, query = {}, body, bearer = token(), timeout = TIMEOUT_MILLISECONDS } = {}) {
+  const given = Object.entries(query).filter(([, value]) => value != null && value !== "");
   const answer = await fetch(given.length ? `${path}?${new URLSearchParams(given)}` : path, {
-    method: body ? "POST" : "GET",
+    method: method ?? (body ? "POST" : "GET"),
     body: body && JSON.stringify(body),
-    headers: token.get() ? { Authorization: `Bearer ${token.get()}` } : {},
-    credentials: "omit", // Or the browser would open a password box of its own.
-  }).catch(() => Promise.reject(new Error("The controller does not answer. Check that it is running.")));
-  if (answer.ok) return answer;
-  const { detail } = await answer.json().catch(() => ({ detail: `The controller answered ${answer.status}.` }));
-  throw new (answer.status === 401 ? Refusal : Error)(detail);
+    // X-Requested-With keeps the browser from opening a password box of its own.
+    headers: { "X-Requested-With": "fetch", ...(bearer && { Authorization: `Bearer ${bearer}` }) },
+    signal: AbortSignal.timeout(timeout),
+  }).catch(() => Promise.reject(new Error("The controller does not answer.")));
+  const content = await answer.json().catch(() => null);
+  if (answer.ok && content) return content;
+  if (answer.status === 401 && bearer === token()) setToken(null);
+  if (!content?.detail) throw new Error(`The controller does not answer (HTTP ${answer.status}).`); // A proxy did.
+  throw Object.assign(new Error(content.detail), { status: answer.status });
 }
 
-export const ask = async (path, options) => (await send(path, options)).json();
-
-export const notice = (tone, ...children) => element("div", { class: `notice ${tone}` }, ...children);
-
-const latest = new WeakMap();
-
-/** Shows what `work` returns, or its error, in a holder. Of several under way, the last begun is the one shown. */
-export async function inPlace(holder, work) {
-  const show = (...children) => latest.get(holder) === work && holder.replaceChildren(...children.flat());
-  latest.set(holder, work);
-  try {
-    show((await work((text) => show(element("p", { class: "faint" }, text)))) ?? []);
-  } catch (error) {
-    show(notice("bad", error.message));
-  }
-}
-
-export const outcomeOf = (section) => $(`${section} .outcome`);
-
-export function bytes(count) {
-  const power = Math.min(4, Math.floor(Math.log2(count || 1) / 10));
-  return `${Number((count / 1024 ** power).toFixed(1))} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
-}
+export const pathOf = (route, id) => `${route}/${id.split("/").map(encodeURIComponent).join("/")}`;

@@ -1,114 +1,130 @@
-import { ask, bytes, inPlace, notice, outcomeOf } from "./api.js";
-import { $, element, figure } from "./dom.js";
+// The form that starts and stops the captures of one chosen job. It shows every setting, and sends what it shows.
 
-const TYPING_MILLISECONDS = 250;
-const MODULES_SHOWN = 200;
-const SWITCHES = ["grads", "params", "ops", "eager"];
+import { confirmed, useAction } from "./actions.js";
+import { ask } from "./api.js";
+import { Field, plainField, shown, valuesOf } from "./fields.js";
+import { Activity, liveRanks } from "./jobs.js";
+import { Preview } from "./preview.js";
+import { choose, chosen } from "./store.js";
+import { Notice, counted, html } from "./ui.js";
+import { useEffect, useState } from "./vendor/hooks.js";
 
-const form = $("#capture form");
-let known = [];
-let typing;
+const SETTINGS = [
+  { key: "filter", label: "Filter", kind: "text", hint: 'such as layer_id < 2 and kind == "output"', isWide: true },
+  { key: "mode", label: "Keep", choices: [["tensors", "tensors"], ["stats", "statistics"]] },
+  { key: "ranks", label: "Ranks", kind: "numbers", hint: "all" },
+  { key: "request_id", label: "Request id", kind: "text", hint: "any" },
+  { key: "name", label: "Name", kind: "text", hint: "c1, c2, …" },
+  { key: "max_bytes", label: "Most bytes a rank", kind: "size", hint: "the default" },
+  { key: "max_seconds", label: "Most seconds", kind: "number", hint: "the default" },
+  { key: "trigger", label: "Trigger", kind: "json", hint: 'none, or nan, or {"when": "nan,norm", "keep": 8}', isWide: true },
+  { key: "grads", label: "Gradients", kind: "switch" },
+  { key: "params", label: "Weights", kind: "switch" },
+  { key: "fingerprints", label: "Fingerprints", kind: "switch" },
+  { key: "ops", label: "Operators", kind: "switch" },
+  { key: "eager", label: "Run compiled code eagerly", kind: "switch" },
+];
+const SET_BY_BUTTONS = ["enable", "steps"];
 
-export function showControls(jobs) {
-  const live = jobs.filter((job) => job.ranks.some((rank) => rank.alive));
-  const isNew = String(live.map((job) => job.job)) !== String(known.map((job) => job.job));
-  const isFirst = !form.job.options.length;
-  known = live;
-  $("#capture").hidden = !live.length;
-  if (!isNew || !live.length) return;
-  const chosen = form.job.value;
-  form.job.replaceChildren(new Option("every job", ""), ...live.map((job) => new Option(job.job, job.job, false, job.job === chosen)));
-  if (isFirst) takeSettings();
-  preview();
+export function fieldsOf(settings) {
+  const known = [...SETTINGS.map(({ key }) => key), ...SET_BY_BUTTONS];
+  const others = Object.entries(settings).filter(([key]) => !known.includes(key));
+  return [...SETTINGS, ...others.map(([key, value]) => plainField(key, value))];
 }
 
-const chosenJobs = () => known.filter((job) => [job.job, ""].includes(form.job.value));
-
-function takeSettings() {
-  const [{ settings }] = chosenJobs();
-  for (const key of ["filter", "mode", "request_id"]) form[key].value = settings[key] ?? "";
-  for (const key of SWITCHES) form[key].checked = settings[key];
-  form.trigger.value = settings.trigger?.when.join(",") ?? "";
+/** It asks the controller afresh, since another capture may have begun after the last poll. */
+async function mayEndCapture(name) {
+  const [job] = (await ask("state", { query: { job: name } })).jobs;
+  if (!job?.enabled) return true;
+  const doing = job.settings.trigger ? `watching for ${job.settings.trigger.when.join(", ")}` : "still recording";
+  return confirmed(`${job.capture} is ${doing}. This command ends it.`, "End it");
 }
 
-function givenSettings() {
-  const when = form.trigger.value.trim();
-  return {
-    filter: form.filter.value.trim(),
-    mode: form.mode.value,
-    request_id: form.request_id.value || null,
-    // The page shows only a trigger's conditions, and keeps its other keys.
-    trigger: when ? { ...chosenJobs()[0]?.settings.trigger, when } : null,
-    ...Object.fromEntries(SWITCHES.map((key) => [key, form[key].checked])),
-  };
+function SettingsForm({ job, draft, setDraft }) {
+  const [run, outcome] = useAction();
+  const [previews, setPreviews] = useState(0);
+  const fields = fieldsOf(job.settings);
+  const own = Object.fromEntries(fields.map((field) => [field.key, shown(field, job.settings[field.key])]));
+  const { count = String(job.settings.steps ?? 1) } = draft;
+  const typed = { ...own, ...draft };
+  const isEdited = ({ key }) => typed[key] !== own[key];
+
+  function command(route, body) {
+    return ask(route, { body: { job: job.job, ...body } }).then(({ jobs }) => jobs.find((each) => each.job === job.job));
+  }
+  async function start(route, extra, kept, how) {
+    const settings = { ...job.settings, ...valuesOf(fields.filter(isEdited), typed), enable: true, steps: null };
+    if (!(await mayEndCapture(job.job))) return;
+    const { capture } = await command(route, { ...settings, ...extra });
+    setDraft(kept);
+    return `Started ${capture}, ${how}. It needs requests to the model.`;
+  }
+  // A step's settings hold for that capture alone, so the edits stay for the next one. A name cannot be used twice.
+  const { name, ...edits } = draft;
+  function step() {
+    if (!/^\s*[1-9]\d*\s*$/.test(count)) throw new RangeError(`The number of steps cannot be "${count}". Give 1 or more.`);
+    return start("step", { count: Number(count) }, edits, `for ${counted(Number(count), "step")}`);
+  }
+  const enable = () => start("configure", {}, {}, "until it is disabled or reaches a limit");
+  const disable = () => command("configure", { enable: false }).then(() => `Disabled ${job.job}.`);
+  async function reset() {
+    if (!(await mayEndCapture(job.job))) return;
+    await command("reset");
+    setDraft({});
+    return `Reset ${job.job} to the default settings. No capture was deleted.`;
+  }
+
+  const edit = (key) => (value) => setDraft({ ...draft, [key]: value });
+  const inputs = (some) =>
+    some.map((field) => html`<${Field} key=${field.key} field=${field} value=${typed[field.key]} isEdited=${isEdited(field)} onEdit=${edit(field.key)} />`);
+  const [filter, ...rest] = fields;
+  const isLive = liveRanks(job).length > 0;
+  const hasTrigger = !/^(|null|none)$/i.test(typed.trigger.trim());
+  // There is no <form>, so that Enter cannot press a button.
+  const previewOnEnter = (event) => event.key === "Enter" && setPreviews(previews + 1);
+  return html`
+    <div onKeyDown=${previewOnEnter}>
+      <div class="fields">${inputs([filter])}</div>
+      ${isLive ? html`<${Preview} job=${job} typed=${typed} version=${previews} />` : html`<${Notice} tone="warn">${job.job} has no live ranks.<//>`}
+      <div class="fields">${inputs(rest.filter(({ kind }) => kind !== "switch"))}</div>
+      <div class="bar">${inputs(rest.filter(({ kind }) => kind === "switch"))}</div>
+    </div>
+    ${hasTrigger && html`<p class="faint">With a trigger, no step is saved unless it fires.</p>`}
+    <div class="bar">
+      <button class="primary" disabled=${!isLive} onClick=${() => run(step)}>Step</button>
+      <label><input class="count" inputmode="numeric" aria-label="How many steps" value=${count} onInput=${(event) => edit("count")(event.target.value)} /> steps</label>
+      <button disabled=${!isLive} onClick=${() => run(enable)}>Enable</button>
+      <button onClick=${() => run(disable)}>Disable</button>
+      <button onClick=${() => run(reset)}>Reset</button>
+      ${fields.some(isEdited) && html`<span class="actions faint">The marked fields differ from the job's settings. <button onClick=${() => setDraft({})}>Undo edits</button></span>`}
+    </div>
+    ${outcome}
+  `;
 }
 
-function sizeOf({ shape, dtype }) {
-  const bits = Number(dtype.match(/\d+/)?.[0] ?? 8);
-  return (shape.reduce((count, length) => count * length, 1) * bits) / 8;
+export function Controls({ jobs }) {
+  const [drafts, setDrafts] = useState(new Map());
+  const name = chosen().job ?? "";
+  // A lone job is chosen once, in the address. Nothing but the user changes the choice after that.
+  useEffect(() => {
+    if (!name && jobs.length === 1) choose({ job: jobs[0].job });
+  }, [jobs.length > 0]);
+  if (!jobs.length) return null;
+  const job = jobs.find((each) => each.job === name);
+  const setDraft = (draft) => setDrafts((all) => new Map(all).set(name, draft));
+  const options = jobs.map((each) => html`<option key=${each.job} value=${each.job}>${each.job}</option>`);
+  const others = [...drafts].filter(([other, draft]) => job && other !== name && Object.keys(draft).length);
+  return html`<section id="capture">
+    <div class="bar">
+      <h2>Capture</h2>
+      ${job && html`<${Activity} job=${job} />`}
+      <label>Job <select aria-label="Job" value=${job ? name : ""} onChange=${(event) => choose({ job: event.target.value })}>
+        <option value="" disabled>choose one</option>${options}
+      </select></label>
+      ${others.map(([other, draft]) => html`<button key=${other} onClick=${() => setDraft(draft)}>Copy edits from ${other}</button>`)}
+    </div>
+    ${job
+      ? html`<${SettingsForm} key=${name} job=${job} draft=${drafts.get(name) ?? {}} setDraft=${setDraft} />`
+      : html`<p class="empty">${name && `There is no job ${name}. `}Choose the job to capture.</p>`}
+  </section>`;
 }
-
-/** From the job's newest capture that kept the same kinds of tensor, with this filter or with none. */
-async function bytesPerStep(job, wanted) {
-  const { filter, mode } = wanted;
-  const { captures } = await ask("captures", { query: { job } });
-  const isAlike = ({ status, steps, settings }) =>
-    status === "complete" && steps && ["grads", "params", "ops", "request_id"].every((key) => !settings[key] === !wanted[key]);
-  const alike = captures.filter(isAlike);
-  const same = alike.findLast((each) => each.filter === filter && (each.settings.mode ?? "tensors") === mode);
-  if (same) return ` About ${bytes(same.bytes / same.steps)} a step, as in ${same.id}.`;
-  const whole = alike.findLast((each) => [filter, ""].includes(each.filter));
-  if (!whole || mode !== "tensors") return "";
-  // The shorthand `tag=regex` cannot be part of a larger expression.
-  if (/^\s*\w+=[^=]/.test(filter)) return "";
-  const { total, tensors } = await ask(`captures/${whole.id}/tensors`, { query: { filter: filter ? `step == 0 and (${filter})` : "step == 0", limit: 200 } });
-  const size = tensors.reduce((sum, each) => sum + sizeOf(each), 0) * (total / tensors.length || 0);
-  return ` About ${bytes(size)} a step, going by ${whole.id}.`;
-}
-
-async function describeMatches({ job, total, out_of: all, modules, warnings }, filter) {
-  const size = total ? await bytesPerStep(job, givenSettings()).catch(() => "") : "";
-  const names = modules.map((each) => element("code", { title: each.module_class }, each.path || "(root)"));
-  const rest = total > modules.length && element("span", { class: "faint" }, `and ${figure(total - modules.length)} more`);
-  return [
-    element("p", {}, element("strong", {}, job), `: ${figure(total)} of ${figure(all)} modules match.${size}`),
-    ...(filter ? [element("div", { class: "modules", tabindex: 0 }, names, rest)] : []),
-    ...warnings.map((text) => notice("warn", text)),
-  ];
-}
-
-function preview() {
-  const filter = form.filter.value.trim();
-  inPlace($("#preview"), async () => {
-    const { jobs } = await ask("preview", { query: { filter, job: form.job.value, limit: MODULES_SHOWN } });
-    return (await Promise.all(jobs.map((job) => describeMatches(job, filter)))).flat();
-  });
-}
-
-form.filter.addEventListener("input", () => {
-  clearTimeout(typing);
-  typing = setTimeout(preview, TYPING_MILLISECONDS);
-});
-for (const key of ["job", "mode", "request_id", ...SWITCHES]) form[key].addEventListener("change", preview);
-
-form.addEventListener("submit", (event) => {
-  event.preventDefault();
-  const job = form.job.value || null;
-  const settings = givenSettings();
-  const [route, body, done] = {
-    step: ["step", { ...settings, count: Number(form.count.value) }, "Armed. Send a request to the model."],
-    enable: ["configure", { ...settings, enable: true }, "Capturing, until you disable it."],
-    disable: ["configure", { enable: false }, "Stopped."],
-    reset: ["reset", {}, "Stopped, and the settings are the defaults. No capture was deleted."],
-  }[event.submitter.value];
-  inPlace(outcomeOf("#capture"), async (say) => {
-    say("Waiting for the ranks…");
-    const state = await ask(route, { body: { job, ...body } });
-    if (route === "reset") {
-      showControls(state.jobs);
-      takeSettings();
-      preview();
-    }
-    return notice("good", done);
-  });
-});

@@ -1,52 +1,50 @@
-import { Refusal, ask, inPlace, outcomeOf, token } from "./api.js";
-import { showCaptures } from "./captures.js";
-import { showControls } from "./controls.js";
-import { $, badge } from "./dom.js";
-import { showJobs } from "./jobs.js";
+// The page as a whole. It is rendered from the controller's answers and from the address.
 
-const POLL_MILLISECONDS = 1000;
-const IDLE_POLLS = 15;
+import { Confirmation } from "./actions.js";
+import { ask, needsToken, token } from "./api.js";
+import { CaptureDetails } from "./capture.js";
+import { Captures } from "./captures.js";
+import { Controls } from "./controls.js";
+import { Jobs } from "./jobs.js";
+import { Missing, useLive } from "./live.js";
+import { Result } from "./result.js";
+import { Results } from "./results.js";
+import { SignIn, SignOut } from "./session.js";
+import { chosen, onChange, revision } from "./store.js";
+import { Notice, age, html } from "./ui.js";
+import { useReducer } from "./vendor/hooks.js";
+import { render } from "./vendor/preact.js";
 
-let listed = { state: "", pollsAgo: 0, isRecording: false };
+const STATE_TIMEOUT_MILLISECONDS = 15_000;
 
-async function refresh() {
-  const state = await ask("state");
-  $("#login").hidden = true;
-  $("#panels").hidden = false;
-  showJobs(state);
-  showControls(state.jobs);
-  // Listing reads every capture's journal, so it is done only when something may have changed.
-  const summary = JSON.stringify(state.jobs.map((job) => [job.capture, job.enabled]));
-  if (summary !== listed.state || listed.isRecording || ++listed.pollsAgo > IDLE_POLLS) {
-    const { captures } = await ask("captures");
-    listed = { state: summary, pollsAgo: 0, isRecording: captures.some((each) => each.status === "recording") };
-    showCaptures(captures, state.jobs);
-  }
+function Sections() {
+  const load = () => ask("state", { timeout: STATE_TIMEOUT_MILLISECONDS });
+  const state = useLive(load, "state", { seconds: 1, version: revision.get() });
+  if (!state.data) return html`<section><${Missing} of=${state} /></section>`;
+  const { capture, result } = chosen();
+  const warning = `The controller has not answered since ${age(state.at)}. What follows may no longer be true.`;
+  return html`<div id="sections" class=${state.isStale ? "stale" : ""}>
+    ${state.isStale && html`<div id="link" role="alert"><${Notice} tone="bad">${warning}<//></div>`}
+    <${Jobs} state=${state} />
+    <${Controls} jobs=${state.data.jobs} />
+    <${Captures} jobs=${state.data.jobs} references=${state.data.references} />
+    ${capture && html`<${CaptureDetails} key="capture ${capture}" id=${capture} />`}
+    <${Results} />
+    ${result && html`<${Result} key="result ${result}" id=${result} />`}
+    <${Confirmation} />
+  </div>`;
 }
 
-function askForToken() {
-  if (!$("#login").hidden) return;
-  [$("#login").hidden, $("#panels").hidden] = [false, true];
-  $("#login input").focus();
+function Page() {
+  onChange(useReducer((count) => count + 1, 0)[1]);
+  return html`
+    <header class="bar">
+      <h1>dumpd</h1>
+      ${!needsToken.get() && html`<a href="docs" target="_blank">API</a>`}
+      ${token() && html`<${SignOut} />`}
+    </header>
+    ${needsToken.get() ? html`<${SignIn} />` : html`<${Sections} />`}
+  `;
 }
 
-async function poll() {
-  try {
-    if (!document.hidden && $("#login").hidden) await refresh();
-    $("#link").replaceChildren();
-  } catch (error) {
-    if (error instanceof Refusal) askForToken();
-    else if ($("#link").textContent !== error.message) $("#link").replaceChildren(badge(error.message, "bad"));
-  }
-  setTimeout(poll, POLL_MILLISECONDS);
-}
-
-$("#login form").addEventListener("submit", (event) => {
-  event.preventDefault();
-  token.set(event.target.token.value.replace(/[^!-~]/g, ""));
-  inPlace(outcomeOf("#login"), refresh);
-});
-
-// Asking without it would only leave a refusal in the controller's log.
-if (document.documentElement.hasAttribute("data-has-token") && !token.get()) askForToken();
-poll();
+render(html`<${Page} />`, document.querySelector("main"));

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fastapi import APIRouter
 
-from dumpd.controller.api.parameters import Limit, MaxSteps, Offset, Wait
+from dumpd.controller.api.parameters import Limit, MaxSteps, Offset, Search, Wait, is_found
 from dumpd.controller.controller import Controller
 from dumpd.core.errors import ConflictError
 from dumpd_client import CaptureInfo, TensorPage
@@ -23,9 +23,21 @@ def capture_routes(controller: Controller) -> APIRouter:
         return await asyncio.to_thread(lambda: [controller.reading.describe(*each) for each in known])
 
     @router.get("")
-    async def list_captures(job: str | None = None, wait: Wait = 0) -> CaptureList:
-        """Every capture, or one job's, oldest first."""
-        return CaptureList(captures=await described(await asyncio.to_thread(catalog.folders, job), wait))
+    async def list_captures(
+        job: str | None = None,
+        search: Search = "",
+        newest_first: bool = False,
+        offset: Offset = 0,
+        limit: Limit | None = None,
+        wait: Wait = 0,
+    ) -> CaptureList:
+        """Every capture, or one job's, oldest first. `search` looks in the id, the status, the filter and the mode."""
+        folders = (await asyncio.to_thread(catalog.folders, job))[:: -1 if newest_first else 1]
+        page = slice(offset, limit and offset + limit)
+        if not search:  # Describing a capture reads its journals, so we describe only the page.
+            return CaptureList(total=len(folders), captures=await described(folders[page], wait))
+        found = [each for each in await described(folders, wait) if _fits(each, search)]
+        return CaptureList(total=len(found), captures=found[page])
 
     @router.get("/{job}/{name}")
     async def get_capture(job: str, name: str, wait: Wait = 0) -> CaptureInfo:
@@ -66,3 +78,9 @@ def capture_routes(controller: Controller) -> APIRouter:
             return controller.reading.tensors(folder, filter, offset, limit, max_steps)
 
     return router
+
+
+def _fits(capture: CaptureInfo, search: str) -> bool:
+    marks = {"pinned": capture.pinned, "trigger": capture.settings.get("trigger"), "fired": capture.fired}
+    mode = "statistics stats" if capture.settings.get("mode") == "stats" else "tensors"
+    return is_found(search, capture.id, capture.status, capture.filter, mode, *filter(marks.get, marks))

@@ -7,11 +7,11 @@ from fastapi.responses import HTMLResponse
 
 from dumpd.comparator.model.records import Status
 from dumpd.controller.api.bodies import documented, read_body
-from dumpd.controller.api.parameters import Limit, Offset, RetryKey, Wait
+from dumpd.controller.api.parameters import Limit, Offset, RetryKey, Search, Wait, is_found
 from dumpd.controller.comparisons.bodies import CompareBody, ScanBody
 from dumpd.controller.controller import Controller
 from dumpd.controller.state.retries import Retry
-from dumpd_client import PendingComparison, RecordPage, Summary
+from dumpd_client import ComparisonInfo, ComparisonPage, PendingComparison, RecordPage, Summary
 
 _STILL_RUNNING: dict[int | str, dict[str, Any]] = {
     202: {"model": PendingComparison, "description": "Still running. Ask again at the Location header."}
@@ -35,6 +35,12 @@ def compare_routes(controller: Controller) -> APIRouter:
         body = await read_body(request, ScanBody)
         started = await comparisons.start(body.as_comparison(), Retry.of(key, body))
         return await get_comparison(started, response, body.wait)
+
+    @router.get("/compare")
+    async def list_comparisons(search: Search = "", offset: Offset = 0, limit: Limit = 100) -> ComparisonPage:
+        """Comparisons, replays and scans, newest first. `search` looks in the id, kind, captures, status and cause."""
+        found = [each for each in comparisons.listed() if _fits(each, search)]
+        return ComparisonPage(total=len(found), offset=offset, comparisons=found[offset : offset + limit])
 
     @router.get("/compare/{id}", responses=_STILL_RUNNING)
     async def get_comparison(id: str, response: Response, wait: Wait = 0) -> Summary | PendingComparison:
@@ -61,3 +67,8 @@ def compare_routes(controller: Controller) -> APIRouter:
         return {"deleted": id}
 
     return router
+
+
+def _fits(info: ComparisonInfo, search: str) -> bool:
+    cause = (info.cause.module, info.cause.name, info.cause.kind) if info.cause else ()
+    return is_found(search, info.id, info.kind, info.baseline, info.target, info.status, *cause)

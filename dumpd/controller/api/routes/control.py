@@ -30,6 +30,12 @@ def control_routes(controller: Controller) -> APIRouter:
         body = await read_body(request, JobBody)
         return await commands.reset(body.job, Retry.of(key, body))
 
+    @router.delete("/jobs/{job}")
+    async def remove_job(job: str) -> dict[str, str]:
+        """Take a job whose ranks have all gone off the list, with its settings. Its captures stay."""
+        await commands.remove(job)
+        return {"removed": job}
+
     @router.get("/state")
     async def state(job: str | None = None) -> State:
         """Every job, with its settings and ranks. With `job`, it lists only that one, or none if it is unknown."""

@@ -65,7 +65,7 @@ class SglangControl:
         return items
 
     def _ranks(self, name: str | None) -> list[tuple[JobRecord, Rank]]:
-        jobs = (job for _, job in sorted(self._controller.jobs.by_name.items()) if name in (None, job.name))
+        jobs = (job for _, job in sorted(self._controller.jobs.listed().items()) if name in (None, job.name))
         return [(job, rank) for job in jobs for rank in self._controller.hub.roster.live(job.name)]
 
     def _under_root(self, text: str) -> Path:

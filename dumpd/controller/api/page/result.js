@@ -1,0 +1,83 @@
+// One result: its verdict, what the verdict is about, and its evidence. The report has the rest.
+
+import { useAction } from "./actions.js";
+import { ask, pathOf } from "./api.js";
+import { figure } from "./dom.js";
+import { Age, Missing, useLive } from "./live.js";
+import { ResultActions, TONES, causeOf, pairsOf, titleOf, verdictOf } from "./results.js";
+import { revision } from "./store.js";
+import { Notice, Panel, Time, html, numbered } from "./ui.js";
+
+const LINES_SHOWN = 8;
+
+async function infoOf(id) {
+  const { comparisons } = await ask("compare", { query: { search: id } });
+  const found = comparisons.find((each) => each.id === id);
+  if (found) return found;
+  throw Object.assign(new Error(`There is no result ${id}. It was deleted, or it has expired.`), { status: 404 });
+}
+
+function scopeOf({ filters, steps, ranks, sizes, tokens_checked: share }) {
+  const filtered = Object.entries(filters).map(([whose, text]) => `${whose}'s filter ${text}`);
+  const narrowed = Object.entries(ranks).filter(([side, some]) => some.length < sizes[side]);
+  return [
+    ...(filtered.length ? filtered : ["no filter"]),
+    steps.length > 0 && (steps[0] === steps.at(-1) ? `step ${steps[0]}` : `steps ${steps[0]} to ${steps.at(-1)}`),
+    ...narrowed.map(([side, some]) => `${side}'s ${numbered("rank", some)} of ${sizes[side]}`),
+    !narrowed.length && "all ranks",
+    share != null && `${Math.floor(100 * share + 1e-9)}% of tokens`,
+  ].filter(Boolean).join("; ");
+}
+
+function whereOf({ step, ranks, tokens, source, baseline_name: other }) {
+  const parts = [`step ${step}`, numbered("rank", ranks), tokens.length > 0 && numbered("token", [...new Set(tokens)])];
+  return [...parts, source, other && `${other} in the baseline`].filter(Boolean).join("; ");
+}
+
+function linesOf(texts) {
+  const rest = texts.length - LINES_SHOWN;
+  const lines = [...texts.slice(0, LINES_SHOWN), ...(rest > 0 ? [`The report has ${figure(rest)} more.`] : [])];
+  return texts.length > 0 && lines.map((text) => html`<div>${text}</div>`);
+}
+
+function Facts({ summary, options }) {
+  const { cause, scope, bitwise } = summary;
+  const counts = ["passed", "failed", "skipped", "errored"].filter((key) => summary[key]).map((key) => `${figure(summary[key])} ${key}`);
+  const facts = {
+    Where: cause && whereOf(cause),
+    Evidence: cause?.evidence,
+    "Other causes": linesOf(summary.other_causes.map(causeOf)),
+    Scope: scope && scopeOf(scope),
+    Options: pairsOf(options),
+    Checked: counts.join(", ") || "nothing",
+    "Equal bits": bitwise && `${figure(bitwise.equal)} of ${figure(bitwise.total)} tensors`,
+    Problems: linesOf(summary.problems),
+    "Set-up differs": linesOf(summary.setup_differences),
+    Notes: linesOf(summary.notes),
+  };
+  return html`<dl class="facts">${Object.entries(facts).map(([term, value]) => value && html`<dt>${term}</dt><dd>${value}</dd>`)}</dl>`;
+}
+
+function Summary({ id, options }) {
+  const path = pathOf("compare", id);
+  const summary = useLive(() => ask(path), id);
+  if (!summary.data) return html`<${Missing} of=${summary} />`;
+  return html`<${Facts} summary=${summary.data} options=${options} />
+    <a href=${path} download="dumpd-${id}.json">Download the summary as JSON</a>`;
+}
+
+export function Result({ id }) {
+  const [run, outcome] = useAction();
+  const live = useLive(() => infoOf(id), id, { seconds: 1, version: revision.get() });
+  const result = live.data;
+  const aside = html`<${Age} of=${live} />${result && html`<${ResultActions} result=${result} run=${run} />`}`;
+  return html`<${Panel} id="result" title=${result ? titleOf(result) : "Result"} closing=${{ result: null }} aside=${aside} isStale=${live.isStale}>
+    ${outcome}
+    <${Missing} of=${live} />
+    ${result && html`<div class="verdict" role="status"><${Notice} tone=${TONES[result.status]}>
+      <strong>${verdictOf(result)}${result.cause && ` at ${causeOf(result.cause)}`}</strong>${result.error && `: ${result.error}`}
+      <div class="faint">Begun <${Time} seconds=${result.created} /></div>
+    <//></div>`}
+    ${result && !["running", "failed"].includes(result.status) && html`<${Summary} id=${id} options=${result.options} />`}
+  <//>`;
+}
