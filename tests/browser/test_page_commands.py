@@ -53,7 +53,7 @@ def test_enter_previews_and_ending_a_watch_is_asked_for(page, own_controller):
     assert [(each.id, each.status) for each in own_controller.client.captures()] == [("job/c1", "recording")]
 
     model(torch.full((4,), torch.nan))
-    expect(capture_row(page, "job/c1")).to_contain_text("trigger fired")
+    expect(capture_row(page, "job/c1")).to_contain_text("The trigger fired on rank 0")
     expect(page.locator("#capture .badge")).to_have_text("not capturing")
 
     field(page, "Trigger").fill("none")
@@ -101,7 +101,7 @@ def test_the_form_shows_every_setting_of_the_chosen_job_and_takes_its_own_advice
     field(page, "Most bytes a rank").fill("2GB")
     field(page, "Ranks").fill("null")
     press(page, "Enable")
-    expect(page.locator("#capture .badge")).to_have_text("watching, for stable/c2")
+    expect(page.locator("#capture .badge")).to_have_text("armed watch stable/c2")
     settings = own_controller.job("stable").settings
     assert (settings["trigger"]["when"], settings["trigger"]["keep"]) == (["nan", "norm"], 8)
     assert settings["max_bytes"] == 2 * 10**9

@@ -62,7 +62,7 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
         "steps": capture.steps,
         "steps_asked": capture.steps_asked,
         **({} if is_recording else {"stop_reason": capture.stop_reason, "ending": capture.ending}),
-        "fired": str(capture.fired or ""),
+        "fired": capture.fired.account if capture.fired else "",
         "tensors": sum(segment.tensors for segment in segments),
         "bytes": sum(segment.bytes for segment in segments),
         "dropped": sum(sum(segment.dropped.values()) for segment in segments),

@@ -41,7 +41,7 @@ function Dialog({ text, verb, answer }) {
   const dialog = useRef();
   useEffect(() => {
     dialog.current.showModal();
-    return () => answer(false);
+    return () => question.get()?.answer === answer && question.set(null); // The user was signed out meanwhile.
   }, []);
   function closed() {
     answer(dialog.current.returnValue === "yes");

@@ -1,6 +1,5 @@
 // A statistic by step, with a line for each rank. It is SVG, so the style sheet sizes and colours it.
 
-import { figure } from "./dom.js";
 import { html } from "./ui.js";
 import { useMemo } from "./vendor/hooks.js";
 
@@ -18,6 +17,11 @@ function linesOf(points) {
   return [...lines.values()];
 }
 
+function label(value, digits) {
+  const size = Math.abs(value);
+  return value && (size < 1e-3 || size >= 1e6) ? value.toExponential(digits - 1) : String(Number(value.toPrecision(digits)));
+}
+
 function drawn(points, broken, statistic) {
   // A figure is of the finite elements, so one beside a NaN would pass for healthy.
   const leftOut = new Set(["nan", "inf"].includes(statistic) ? [] : broken);
@@ -31,10 +35,12 @@ function drawn(points, broken, statistic) {
     line.map((point, at) => (hasValue(point) ? `${at && hasValue(line[at - 1]) ? "L" : "M"}${x(point.step)} ${y(point[statistic])}h0` : "")).join("");
   const dots = (line) => trace(line).replaceAll("L", "M");
   const ticks = values.length ? [...new Set([high, (low + high) / 2, low])] : [];
+  // Enough digits to tell the ticks apart, since a nearly constant value fills the whole height too.
+  const digits = Math.min(15, 3 + Math.ceil(Math.log10(high > low ? Math.max(high, -low) / (high - low) : 10)));
   const ranks = [...new Set(points.map((point) => point.rank))].sort((a, b) => a - b);
   const colour = (rank) => `colour${ranks.indexOf(rank) % COLOURS}`;
   return html`<figure class="chart">
-    <div class="values">${ticks.map((value) => html`<span>${figure(Number(value.toPrecision(4)))}</span>`)}</div>
+    <div class="values">${ticks.map((value) => html`<span>${label(value, digits)}</span>`)}</div>
     <svg viewBox="0 0 100 100" preserveAspectRatio="none" role="img" aria-label="The ${statistic} by step, a line for each rank">
       <path class="grid" d=${ticks.map((value) => `M0 ${y(value)}H100`).join("")} />
       <path class="broken" d=${broken.map(({ step }) => `M${x(step)} 0V100`).join("")} />

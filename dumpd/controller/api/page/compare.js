@@ -14,6 +14,8 @@ const OPTIONS = [
   { key: "allow_failed_pattern", label: "Names that may differ", kind: "text", hint: "a regex" },
   { key: "allow_skipped_pattern", label: "Names that may be skipped", kind: "text", hint: "a regex" },
   { key: "others", label: "Other options", kind: "json", hint: 'JSON, such as {"noise": "stable/c2"}', isWide: true },
+  { key: "exact", label: "Only equal bits agree", kind: "switch" },
+  { key: "effects", label: "Rank modules by their effect on the result", kind: "switch", needsReplay: true },
   { key: "quantized", label: "The target is quantized", kind: "switch" },
   { key: "common_tokens", label: "Only tokens that both have", kind: "switch" },
 ];
@@ -30,7 +32,7 @@ export function CompareForm({ references }) {
   const [typed, setTyped] = useState({});
   const { baseline, target } = chosen();
   const reference = references.find((name) => name === chosen().reference);
-  const fields = OPTIONS.filter(({ onlyFor }) => !onlyFor || onlyFor === (reference ? "replay" : "compare"));
+  const fields = OPTIONS.filter(({ needsReplay }) => reference || !needsReplay);
   function compare() {
     if (!target || !(baseline || reference)) throw new RangeError("Pick one capture as the baseline, which you trust, and one as the target.");
     const { others, ...options } = valuesOf(fields, typed);

@@ -60,7 +60,7 @@ function Diagnosis({ at, whole }) {
 
 export function Activity({ job }) {
   if (!job.enabled) return html`<${Badge}>not capturing<//>`;
-  const doing = !liveRanks(job).length ? "no rank is left in" : job.settings.trigger ? "watching, for" : "capturing";
+  const doing = !liveRanks(job).length ? "no rank is left in" : job.settings.trigger ? "armed watch" : "capturing";
   return html`<${Badge} tone="warn">${doing} ${job.capture}<//>`;
 }
 

@@ -6,7 +6,7 @@ import { figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
 import { ResultActions, TONES, causeOf, pairsOf, titleOf, verdictOf } from "./results.js";
 import { revision } from "./store.js";
-import { Notice, Panel, Time, html, numbered } from "./ui.js";
+import { Notice, Panel, Time, counted, html, numbered } from "./ui.js";
 
 const LINES_SHOWN = 8;
 
@@ -34,6 +34,21 @@ function whereOf({ step, ranks, tokens, source, baseline_name: other }) {
   return [...parts, source, other && `${other} in the baseline`].filter(Boolean).join("; ");
 }
 
+function outputsOf(outputs) {
+  const brief = (value) => (value == null ? "not finite" : figure(Number(value.toPrecision(2))));
+  const spread = (most, mean) => `${brief(most)} at most, ${brief(mean)} on average`;
+  return [
+    outputs.next_tokens > 0 && `The next token's log-prob differs by ${spread(outputs.logprob_max_abs, outputs.logprob_mean_abs)}.`,
+    `KL is ${spread(outputs.kl_max, outputs.kl_mean)}.`,
+    `The top token changed at ${figure(outputs.top1_changed)} of ${counted(outputs.tokens, "position")}.`,
+  ].filter(Boolean).join(" ");
+}
+
+const effectOf = ({ module, share }) => `${module || "the root module"}: ${(100 * share).toFixed(1)}%`;
+
+const inexactOf = ({ module_class: name, modules }) =>
+  `${name}: ${modules[0] || "the root module"}${modules.length > 1 ? ` and ${figure(modules.length - 1)} more` : ""}`;
+
 function linesOf(texts) {
   const rest = texts.length - LINES_SHOWN;
   const lines = [...texts.slice(0, LINES_SHOWN), ...(rest > 0 ? [`The report has ${figure(rest)} more.`] : [])];
@@ -41,12 +56,15 @@ function linesOf(texts) {
 }
 
 function Facts({ summary, options }) {
-  const { cause, scope, bitwise } = summary;
+  const { cause, scope, bitwise, outputs, effects } = summary;
   const counts = ["passed", "failed", "skipped", "errored"].filter((key) => summary[key]).map((key) => `${figure(summary[key])} ${key}`);
   const facts = {
     Where: cause && whereOf(cause),
     Evidence: cause?.evidence,
     "Other causes": linesOf(summary.other_causes.map(causeOf)),
+    Outputs: outputs && outputsOf(outputs),
+    Effects: effects && linesOf(effects.map(effectOf)),
+    "Not exact": linesOf(summary.inexact.map(inexactOf)),
     Scope: scope && scopeOf(scope),
     Options: pairsOf(options),
     Checked: counts.join(", ") || "nothing",

@@ -50,8 +50,9 @@ function Finding({ series: { points, broken, total, leftOut }, status }) {
   return html`<${Notice} tone=${broken.length ? "bad" : gap ? "warn" : ""}>${sentences.filter(Boolean).join(" ")}<//>`;
 }
 
-function Series({ path, name, statistic, status }) {
-  const options = { seconds: status === "recording" ? 1 : 0, isTyped: true };
+function Series({ path, name, statistic, status, steps }) {
+  // A capture that a program records by itself also grows, although the controller does not call it recording.
+  const options = { ...(status === "recording" ? { seconds: 1 } : { version: [status, steps] }), isTyped: true };
   const series = useLive(() => seriesOf(path, name), [path, name], options);
   return html`<div class="finding" role="status">
       <${Age} of=${series} /><${Missing} of=${series} />
@@ -60,7 +61,7 @@ function Series({ path, name, statistic, status }) {
     ${series.data?.points.length > 0 && html`<${Chart} ...${series.data} statistic=${statistic} />`}`;
 }
 
-export function Statistics({ capture: { id, status, tensors } }) {
+export function Statistics({ capture: { id, status, steps, tensors } }) {
   const path = `${pathOf("captures", id)}/tensors`;
   const names = useLive(() => namesIn(path), path, { version: [status, tensors > 0] });
   if (!names.data) return html`<${Missing} of=${names} />`;
@@ -77,6 +78,6 @@ export function Statistics({ capture: { id, status, tensors } }) {
       </label>
     </div>
     <datalist id="names">${names.data.map((each) => html`<option key=${each} value=${each} />`)}</datalist>
-    ${name && html`<h3>The ${statistic} of <code>${name}</code>, by step</h3><${Series} path=${path} name=${name} statistic=${statistic} status=${status} />`}
+    ${name && html`<h3>The ${statistic} of <code>${name}</code>, by step</h3><${Series} path=${path} name=${name} statistic=${statistic} status=${status} steps=${steps} />`}
   </div>`;
 }

@@ -1,6 +1,7 @@
 """Serves /docs: the OpenAPI spec as one page, which has no script and loads nothing from another host."""
 
 import functools
+import json
 from collections.abc import Callable
 from importlib import resources
 from typing import Any
@@ -21,7 +22,7 @@ def docs_routes(spec: Callable[[], Schema]) -> APIRouter:
     def rendered() -> str:
         source = (resources.files("dumpd.controller.api.routes") / "docs.html").read_text("utf-8")
         template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
-        return template.render(spec=spec(), models=_models(spec()))
+        return template.render(spec=spec(), models=_models(spec()), as_json=json.dumps)
 
     @router.get("/docs")
     def docs() -> HTMLResponse:

@@ -1,0 +1,56 @@
+"""The page offers the comparison's options, and shows what they found."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.browsers import in_chromium_only
+from tests.support.captures import recorded
+from tests.support.models import llama, prompt
+from tests.support.operator_page import leave_after_refusals, press
+from tests.support.processes import Controller
+
+pytestmark = [pytest.mark.browser, in_chromium_only]
+
+BUG = "model.layers.1.mlp.down_proj"
+
+
+def fact(page, term):
+    return page.locator(f"#result dt:text-is('{term}') + dd")
+
+
+def test_options_reach_the_comparison_and_its_result_says_what_they_were(page, tmp_path):
+    wrong = llama()
+    wrong.get_submodule(BUG).register_forward_hook(lambda module, args, output: output * 1.5)
+    (job := tmp_path / "dumps/job").mkdir(parents=True)
+    for name, model in (("good", llama()), ("bad", wrong)):
+        with recorded(tmp_path, model, prompt()) as capture:
+            capture.path.rename(job / name)
+    with Controller(tmp_path / "dumps", "--reference", "small=tests.support.models:llama") as controller:
+        page.goto(f"{controller.url}#baseline=job/good&target=job/bad")
+        page.locator("#compare summary").click()
+        page.get_by_label("Only equal bits agree").check()
+        page.get_by_label("Other options").fill('{"exakt": true}')
+        press(page, "Compare")
+        expect(page.locator("#compare .bad")).to_contain_text("Did you mean 'exact'")
+        page.get_by_label("Other options").fill("")
+        press(page, "Compare")
+        expect(page.locator("#result .verdict")).to_contain_text(f"diverged at {BUG}")
+        summary = controller.client.get_comparison(controller.client.comparisons().comparisons[0].id)
+        expect(fact(page, "Options")).to_have_text("exact=true")
+        expect(fact(page, "Not exact")).to_have_text(f"Linear: {BUG}")
+        expect(fact(page, "Equal bits")).to_have_text("{equal} of {total} tensors".format(**summary.bitwise))
+        expect(fact(page, "Outputs")).to_contain_text(f"changed at {summary.outputs['top1_changed']} of 12 positions")
+
+        page.get_by_label("Only equal bits agree").uncheck()
+        page.get_by_label("Compare against").select_option("small")
+        page.get_by_label("Rank modules by their effect").check()
+        press(page, "Compare")
+        expect(page.locator("#result h2")).to_have_text("job/bad replayed on small")
+        expect(fact(page, "Effects").locator("div").first).to_have_text(f"{BUG}: 100.0%")
+
+        page.get_by_label("Search results").fill("replay")
+        expect(page.locator("#results tbody tr")).to_have_count(1)
+        controller.client.delete_comparison(controller.client.comparisons(search="replay").comparisons[0].id)
+        expect(page.locator("#result")).to_contain_text("It was deleted")
+        expect(page.locator("#result .verdict")).to_have_count(0)
+        leave_after_refusals(page)
