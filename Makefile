@@ -61,6 +61,7 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.controller_scale
 	$(BIN)/python -m tests.benchmarks.collection
 	$(BIN)/python -m tests.benchmarks.diagnosis
+	$(BIN)/python -m tests.benchmarks.probe
 
 bench-faults: .venv/installed
 	$(BIN)/python -m tests.benchmarks.faults $(FLAGS)

@@ -3,8 +3,9 @@
 import asyncio
 import contextlib
 import ssl
+import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from inspect import Parameter, signature
+from inspect import GEN_CLOSED, Parameter, getgeneratorstate, signature
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
 import httpx
@@ -12,8 +13,9 @@ import httpx
 from dumpd_client import _operations as operations
 from dumpd_client._errors import DumpClientError
 from dumpd_client._models import CaptureInfo
-from dumpd_client._operations import Operation, Request
-from dumpd_client._transport import Endpoint, answer_lost
+from dumpd_client._operations import Action, Operation, Pause, Request, ServerRequest
+from dumpd_client._probe import walk
+from dumpd_client._transport import Endpoint, answer_lost, to_a_server
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -97,6 +99,7 @@ class DumpClient:
     collectives = _blocking(operations.collectives)
     stacks = _blocking(operations.stacks)
     diagnose = _blocking(operations.diagnose)
+    probe = _blocking(walk.probe)
 
     @contextlib.contextmanager
     def capture(self, *, job: str | None = None, wait: float = 60.0, **settings: Any) -> Iterator[CaptureInfo]:
@@ -120,18 +123,32 @@ class DumpClient:
         self.close()
 
     def _run(self, operation: Operation[Result]) -> Result:
-        answer = None
+        resume: Callable[[Any], Action] = operation.send
+        outcome: Any = None
+        with self._endpoint.own_errors():
+            while True:
+                try:
+                    resume, outcome = operation.send, self._carry_out(resume(outcome))
+                except StopIteration as stop:
+                    result: Result = stop.value
+                    return result
+                except BaseException as error:
+                    if getgeneratorstate(operation) == GEN_CLOSED:
+                        raise
+                    resume, outcome = operation.throw, error
+
+    def _carry_out(self, action: Action) -> Any:
+        if isinstance(action, Pause):
+            return time.sleep(action.seconds)
+        if isinstance(action, ServerRequest):
+            with to_a_server(action) as (options, arguments), httpx.Client(**options) as http:
+                response = http.request(**arguments)
+            return response.status_code, response.text
         with self._endpoint.own_errors():
             try:
-                while True:
-                    request = operation.send(answer)
-                    try:
-                        answer = self._send(request)
-                    except answer_lost(request):
-                        answer = self._send(request)
-            except StopIteration as stop:
-                result: Result = stop.value
-                return result
+                return self._send(action)
+            except answer_lost(action):
+                return self._send(action)
 
     def _send(self, request: Request) -> Any:
         def blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -189,6 +206,7 @@ class AsyncDumpClient:
     collectives = _awaitable(operations.collectives)
     stacks = _awaitable(operations.stacks)
     diagnose = _awaitable(operations.diagnose)
+    probe = _awaitable(walk.probe)
 
     @contextlib.asynccontextmanager
     async def capture(
@@ -214,18 +232,33 @@ class AsyncDumpClient:
         await self.close()
 
     async def _run(self, operation: Operation[Result]) -> Result:
-        answer = None
+        resume: Callable[[Any], Action] = operation.send
+        outcome: Any = None
+        with self._endpoint.own_errors():
+            while True:
+                try:
+                    resume, outcome = operation.send, await self._carry_out(resume(outcome))
+                except StopIteration as stop:
+                    result: Result = stop.value
+                    return result
+                except BaseException as error:
+                    if getgeneratorstate(operation) == GEN_CLOSED:
+                        raise
+                    resume, outcome = operation.throw, error
+
+    async def _carry_out(self, action: Action) -> Any:
+        if isinstance(action, Pause):
+            return await asyncio.sleep(action.seconds)
+        if isinstance(action, ServerRequest):
+            with to_a_server(action) as (options, arguments):
+                async with httpx.AsyncClient(**options) as http:
+                    response = await http.request(**arguments)
+            return response.status_code, response.text
         with self._endpoint.own_errors():
             try:
-                while True:
-                    request = operation.send(answer)
-                    try:
-                        answer = await self._send(request)
-                    except answer_lost(request):
-                        answer = await self._send(request)
-            except StopIteration as stop:
-                result: Result = stop.value
-                return result
+                return await self._send(action)
+            except answer_lost(action):
+                return await self._send(action)
 
     async def _send(self, request: Request) -> Any:
         async def blocks(file: IO[bytes]) -> AsyncIterator[bytes]:

@@ -160,3 +160,17 @@ class Preview(_Answer):
     """The answer of /preview."""
 
     jobs: list[JobPreview]
+
+
+class Sighting(_Answer):
+    """A replica that has served a request."""
+
+    job: str
+    replica: str
+
+
+class Sightings(_Answer):
+    """The answer of /requests/{id}."""
+
+    replicas: list[Sighting]
+    warnings: list[str]

@@ -71,6 +71,8 @@ class CaptureInfo(_Answer):
     filter: str = ""
     settings: dict[str, Any] = {}
     """The settings that it was recorded with."""
+    no_fingerprints: str | None = None
+    """Why a rank kept no fingerprints of its weights, where they were asked for."""
     pinned: bool = False
     outdated: bool = False
     """Its job has missed a command to capture since, so a comparison must name it in full."""
@@ -143,6 +145,10 @@ class Cause(_Answer):
     """How many more tensors fail that this accounts for."""
     tags: dict[str, Any] = {}
     """The tags that tell its tensor from others of that name."""
+    source: str | None = None
+    """`file:line` of the first operator that differs, where operators were captured."""
+    code: str | None = None
+    """The text of that line."""
 
 
 class Summary(_Answer):

@@ -10,7 +10,7 @@ from typing import IO, Any, TypeVar
 from urllib.parse import quote
 
 from dumpd_client._errors import ConflictError, InvalidRequestError, NotFoundError, TimedOutError
-from dumpd_client._inspection import Collectives, Diagnosis, Preview, Stacks
+from dumpd_client._inspection import Collectives, Diagnosis, Preview, Sightings, Stacks
 from dumpd_client._models import (
     CaptureInfo,
     CaptureList,
@@ -46,7 +46,27 @@ class Request:
     """Takes a successful answer, in place of reading it as JSON."""
 
 
-Operation = Generator[Request, Any, Result]
+@dataclass(frozen=True)
+class ServerRequest:
+    """A request to a model server, which gets none of the controller's credentials. Its answer is a status and text."""
+
+    method: str
+    url: str
+    body: dict[str, Any] | None
+    headers: dict[str, str] = field(repr=False)
+    timeout: float
+
+
+@dataclass(frozen=True)
+class Pause:
+    """A wait that an operation wants."""
+
+    seconds: float
+
+
+Action = Request | ServerRequest | Pause
+Operation = Generator[Action, Any, Result]
+"""An error or an interrupt is raised inside it, so that it can still send requests to clean up."""
 
 
 def health() -> Operation[bool]:
@@ -249,6 +269,16 @@ def diagnose(
     # The controller watches a wait until it ends or counts as a hang, and then those that began meanwhile.
     held = 2 * stuck_after if isinstance(stuck_after, int | float) and 0 < stuck_after < math.inf else 0
     return Diagnosis.model_validate((yield Request("GET", "/diagnose", query=query, wait=held)))
+
+
+def watch_for_request(request_id: str) -> Operation[Sightings]:
+    """Has every rank watch for a request."""
+    return Sightings.model_validate((yield Request("PUT", f"/requests/{_segment(request_id)}")))
+
+
+def end_watch_for_request(request_id: str) -> Operation[Sightings]:
+    """Says which replicas have served it."""
+    return Sightings.model_validate((yield Request("DELETE", f"/requests/{_segment(request_id)}")))
 
 
 def begin_capture(job: str | None, settings: dict[str, Any]) -> Operation[CaptureInfo]:

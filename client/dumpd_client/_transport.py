@@ -14,17 +14,21 @@ import httpx
 from pydantic import ValidationError
 
 from dumpd_client._errors import DumpClientError, InvalidRequestError, TimedOutError, UnreachableError, error_for
-from dumpd_client._operations import Request
+from dumpd_client._operations import Request, ServerRequest
 
 _DEFAULT_URL = "http://127.0.0.1:7460"
+
+
+def controller_url(url: str | None) -> str:
+    url = url or os.environ.get("DUMPD_URL") or _DEFAULT_URL
+    return (url if "://" in url else f"http://{url}").rstrip("/")
 
 
 class Endpoint:
     """A controller's address and credentials, and the translation between operations and httpx."""
 
     def __init__(self, url: str | None, timeout: float, token: str | None, tls: ssl.SSLContext | None) -> None:
-        url = url or os.environ.get("DUMPD_URL") or _DEFAULT_URL
-        url = (url if "://" in url else f"http://{url}").rstrip("/")
+        url = controller_url(url)
         self.url = re.sub(r"://.*@", "://", url)
         """Without the token that it may have held, since errors show it."""
         self._timeout = timeout
@@ -39,10 +43,7 @@ class Endpoint:
             raise DumpClientError("The token is not one word of ASCII characters. Check DUMPD_TOKEN or its file.")
         self.options: dict[str, Any] = {
             "headers": {"Authorization": f"Bearer {token}"} if token else {},
-            "verify": tls
-            or (_trusted_roots() if parsed.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)),
-            # A proxy set in the environment cannot reach this machine's loopback.
-            "trust_env": not _is_loopback(parsed.host),
+            **_connection_options(parsed, tls),
         }
 
     def arguments(self, request: Request, blocks: Callable[[IO[bytes]], object]) -> dict[str, Any]:
@@ -89,6 +90,29 @@ class Endpoint:
             raise TimedOutError(f"{self.url} did not answer within {self._timeout} s. Raise `timeout`.") from error
         except (httpx.HTTPError, ValidationError, KeyError) as error:
             raise UnreachableError(f"{self.url} does not answer as a dumpd controller. Check the URL.") from error
+
+
+@contextmanager
+def to_a_server(request: ServerRequest) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
+    """Gives the options of a client for this request alone, and the request's arguments."""
+    options = {**_connection_options(httpx.URL(request.url), None), "timeout": request.timeout}
+    content = None if request.body is None else json.dumps(request.body)
+    headers = {"Content-Type": "application/json", **request.headers}
+    try:
+        yield options, {"method": request.method, "url": request.url, "content": content, "headers": headers}
+    except httpx.TimeoutException:
+        raise TimedOutError(f"{request.url} did not answer in {request.timeout:.0f} s. See `dumpd diagnose`.") from None
+    except httpx.HTTPError as error:
+        reason = str(error) or type(error).__name__
+        raise UnreachableError(f"No model server answers at {request.url} ({reason}). Check the URL.") from None
+
+
+def _connection_options(url: httpx.URL, tls: ssl.SSLContext | None) -> dict[str, Any]:
+    return {
+        "verify": tls or (_trusted_roots() if url.scheme == "https" else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)),
+        # A proxy set in the environment cannot reach this machine's loopback.
+        "trust_env": not _is_loopback(url.host),
+    }
 
 
 def answer_lost(request: Request) -> tuple[type[Exception], ...]:

@@ -53,7 +53,7 @@ def report_and_exit(
     try:
         with (
             writable(report_path, captures).open("wb") if report_path else contextlib.nullcontext() as file,
-            _progress(not (is_streaming and sys.stdout.isatty())) as progress,
+            showing_progress(not (is_streaming and sys.stdout.isatty())) as progress,
         ):
             for record in run(progress):
                 if isinstance(record, Config):  # Show the URL, and not the temporary folder that it was fetched to.
@@ -77,7 +77,7 @@ def report_and_exit(
 
 
 @contextlib.contextmanager
-def _progress(may_redraw: bool) -> Iterator[Progress]:
+def showing_progress(may_redraw: bool) -> Iterator[Progress]:
     """On stderr, and only once the work proves long: a bar on a terminal, and an occasional line in a log."""
     from rich.console import Console
     from rich.progress import Progress as Bar

@@ -1,1 +1,1 @@
-"""`dumpd demo`: two real serving jobs, a planted bug, and the HTTP calls that find it."""
+"""`dumpd demo`: two real serving jobs, a planted bug, and the probe that finds it."""

@@ -1,4 +1,4 @@
-"""One rank of a serving job. Rank 0 answers HTTP on loopback, and passes each request on to the others."""
+"""One rank of a serving job. Rank 0 answers completions on loopback, and passes each request on to the others."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ from dumpd.demo.tensor_parallel import plant_bug, shard
 
 _MAX_TOKENS = 256
 _MAX_PROMPT_LENGTH = 2000
-_USAGE = 'POST /generate takes {"prompt": text, "tokens": 1 to 256}. POST /plant-bug breaks a job of several ranks.'
+_USAGE = 'POST /v1/completions takes {"prompt": text, "max_tokens": 1 to 256}. POST /plant-bug breaks the canary.'
 
 
 def main() -> None:
@@ -32,7 +32,7 @@ def main() -> None:
         dist.init_process_group("gloo", f"file://{options.rendezvous}", forever, options.size, options.rank)
         shard(generator.model, init_device_mesh("cpu", (options.size,), mesh_dim_names=("tp",)))
 
-    dumpd.attach(generator.model, job=options.job)  # All that a server needs.
+    dumpd.attach(generator.model, job=options.job)
 
     while options.rank:
         _execute(generator, _share({}))
@@ -49,28 +49,31 @@ def _share(request: dict[str, Any]) -> dict[str, Any]:
     return box[0]
 
 
-def _execute(generator: TextGenerator, request: dict[str, Any]) -> dict[str, str]:
-    if "prompt" in request:
-        return {"text": generator.generate(request["prompt"], request["tokens"])}
-    return {"planted": plant_bug(generator.model)}
+def _execute(generator: TextGenerator, request: dict[str, Any]) -> dict[str, Any]:
+    if "prompt" not in request:
+        return {"planted": plant_bug(generator.model)}
+    with dumpd.context(request_id=request["id"]):  # This and `attach` are all that a server needs.
+        text = generator.generate(request["prompt"], request["max_tokens"])
+    return {"choices": [{"index": 0, "text": text, "finish_reason": "length"}]}
 
 
-def _parse(path: str, body: bytes) -> dict[str, Any] | None:
+def _parse(path: str, body: bytes, request_id: str | None) -> dict[str, Any] | None:
     if path == "/plant-bug" and dist.is_initialized():
         return {}
     try:
-        request = {"tokens": 8, **json.loads(body)}
+        request = {"max_tokens": 8, **json.loads(body), "id": request_id}
         has_prompt = 0 < len(request["prompt"].encode()) <= _MAX_PROMPT_LENGTH
-        is_valid = has_prompt and type(request["tokens"]) is int and 0 < request["tokens"] <= _MAX_TOKENS
+        is_valid = has_prompt and type(request["max_tokens"]) is int and 0 < request["max_tokens"] <= _MAX_TOKENS
     except (ValueError, TypeError, KeyError, AttributeError):
         return None
-    return request if path == "/generate" and is_valid else None
+    return request if path == "/v1/completions" and is_valid else None
 
 
 def _handler_for(generator: TextGenerator) -> type[BaseHTTPRequestHandler]:
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            request = _parse(self.path, self.rfile.read(int(self.headers.get("Content-Length", 0))))
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request = _parse(self.path, body, self.headers.get("X-Request-Id"))
             answer = {"detail": _USAGE} if request is None else _execute(generator, _share(request))
             self.send_response(400 if request is None else 200)
             self.end_headers()

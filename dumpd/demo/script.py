@@ -1,4 +1,4 @@
-"""What the demo does and says. It uses the HTTP API alone, and prints each call as a curl."""
+"""What the demo does and says. It prints each step as the command that does the same."""
 
 import contextlib
 import json
@@ -20,11 +20,13 @@ from dumpd.core.environment import read_environment
 from dumpd.core.errors import DumpdError
 from dumpd.demo.cluster import DemoCluster
 from dumpd.report.terminal import TerminalReport, stdout_console
+from dumpd_client import DumpClient
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODEL_FILES = ["*.json", "merges.txt", "model.safetensors"]
 _JOBS = {"stable": 1, "canary": 3}
-_REQUEST = {"prompt": "The capital of France is", "tokens": 3}
+_MAX_TOKENS = 3
+_REQUEST = {"prompt": "The capital of France is", "max_tokens": _MAX_TOKENS}
 _ATTACH_SECONDS = 60.0
 
 
@@ -89,16 +91,15 @@ class _Demo:
             time.sleep(0.1)
 
     def find_planted_bug(self) -> bool:
-        self._say("1. Capture the same request on both jobs, and compare.")
-        captures = self._capture({}, list(_JOBS))
-        clean = self._compare(captures["stable"], captures["canary"])
+        self._say("1. Probe the canary against the stable server.")
+        clean = self._probe()
 
         self._say("2. Plant a bug in the live canary: one layer skips its all-reduce.")
         planted = self._post(f"{self._servers['canary']}/plant-bug")["planted"]
         self._note(f"planted in {planted}")
 
-        self._say("3. Capture the canary again, and compare.")
-        broken = self._compare(captures["stable"], self._capture({"job": "canary"}, ["canary"])["canary"])
+        self._say("3. Probe it again.")
+        broken = self._probe()
 
         found = broken.cause.module if broken.cause else None
         if clean.verdict == "match" and found == planted:
@@ -112,8 +113,9 @@ class _Demo:
         for line in (
             f"export DUMPD_URL={self._controller}",
             "dumpd status",
+            self._probe_command(),
             _curl(f"{self._controller}/configure", {"enable": True, "filter": "layer_id < 2"}),
-            *(_curl(f"{server}/generate", _REQUEST) for server in self._servers.values()),
+            *(_curl(f"{server}/v1/completions", _REQUEST) for server in self._servers.values()),
             "dumpd disable; dumpd ls; dumpd show canary",
             shlex.join(["dumpd", "compare", str(captures / "stable"), str(captures / "canary")]),
             f"# The operator's page: {self._controller}, and the API's docs: {self._controller}/docs",
@@ -124,21 +126,17 @@ class _Demo:
                 self._cluster.check()
                 time.sleep(0.5)
 
-    def _capture(self, scope: dict[str, str], jobs: list[str]) -> dict[str, str]:
-        state = self._post(f"{self._controller}/step", {"count": _REQUEST["tokens"], **scope})
-        captures = {job["job"]: job["capture"] for job in state["jobs"] if job["job"] in jobs}
-        self._note(f"capturing {' and '.join(captures.values())}")
-        for job in jobs:
-            self._note(f"{job} says {self._post(f'{self._servers[job]}/generate', _REQUEST)['text']!r}")
-        return captures
-
-    def _compare(self, baseline: str, target: str) -> Summary:
-        answer = self._post(f"{self._controller}/compare", {"baseline": baseline, "target": target})
-        while answer["type"] != "summary":
-            answer = self._answer("GET", f"{self._controller}/compare/{answer['id']}?wait=60")
-        summary = msgspec.convert(answer, Summary)
-        TerminalReport(f"{target} against {baseline}").show(summary, self._console)
+    def _probe(self) -> Summary:
+        target, baseline = self._servers["canary"], self._servers["stable"]
+        self._console.print(Text(f"$ {self._probe_command()}", "cyan"))
+        with DumpClient(self._controller) as client:
+            answer = client.probe(target, baseline=baseline, max_tokens=_MAX_TOKENS, progress=self._note)
+        summary = msgspec.convert(answer.model_dump(), Summary)
+        TerminalReport(f"{answer.target} against {answer.baseline}").show(summary, self._console)
         return summary
+
+    def _probe_command(self) -> str:
+        return f"dumpd probe {self._servers['canary']} --baseline {self._servers['stable']} --max-tokens {_MAX_TOKENS}"
 
     def _live_ranks(self) -> int:
         jobs = self._answer("GET", f"{self._controller}/state")["jobs"]

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.filters import Filter
@@ -21,7 +21,6 @@ Count = Annotated[int, Field(gt=0, lt=2**63)]
 
 _NOT_FOR_ONE_REQUEST = {
     "grads": ("a gradient depends on the whole batch", "false"),
-    "ops": ("an operator's result cannot be told apart by request", "false"),
     "trigger": ("a trigger keeps the steps before it fired, whatever they held", "null"),
 }
 
@@ -55,10 +54,11 @@ class Settings(UserInput):
     max_bytes: Count | None = Field(default=None, description="Stop when a rank has stored this many bytes.")
     max_seconds: Annotated[float, Field(gt=0)] | None = Field(default=None, description="Stop after this long.")
 
-    @field_validator("filter", mode="before")
+    @field_validator("*", mode="before")
     @classmethod
-    def _null_filter_is_empty(cls, value: Any) -> Any:
-        return "" if value is None else value
+    def _null_is_the_default(cls, value: Any, info: ValidationInfo) -> Any:
+        is_restored = value is None and info.field_name != "enable"
+        return cls.model_fields[info.field_name or ""].default if is_restored else value
 
     @field_validator("filter")
     @classmethod

@@ -158,6 +158,20 @@ class PreviewMatches(_Part):
     warnings: list[str]
 
 
+class RequestQuery(_Part):
+    """The arguments of `request`."""
+
+    request_id: str
+    keeps_watching: bool
+
+
+class Sighting(_Part):
+    """The result of `request`."""
+
+    was_seen: bool
+
+
+REQUEST = Topic("request", RequestQuery, Sighting)
 STACKS = Topic("stacks", NoArguments, Threads)
 LOOK = Topic("look", ActivityQuery, RankActivity)
 PREVIEW = Topic("preview", PreviewQuery, PreviewMatches)

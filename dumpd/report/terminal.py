@@ -36,6 +36,7 @@ from dumpd.report.wording import (
     place_of,
     rank_line,
     scope_line,
+    source_line,
     token_output_line,
     where_of,
 )
@@ -144,6 +145,8 @@ def _cause_rows(cause: Cause) -> Iterator[Row]:
     yield "tensor", named(cause)
     yield "where", f"{where_of(cause)}; replica {cause.replica}"
     yield "evidence", cause.evidence
+    if line := source_line(cause):
+        yield "line", line
 
 
 def _record_rows(record: Record) -> Iterator[Row]:

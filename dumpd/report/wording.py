@@ -111,6 +111,12 @@ def effect_line(effect: Effect) -> str:
     return f"{effect.module or 'the root module'}: {effect.share:.1%}{kl}"
 
 
+def source_line(cause: Cause) -> str:
+    """Empty where the evidence has given it already."""
+    is_new = cause.source and cause.source not in cause.evidence
+    return ": ".join(filter(None, (cause.source, cause.code))) if is_new else ""
+
+
 def gist_of(record: Comparison) -> str:
     if record.reason:
         return record.reason

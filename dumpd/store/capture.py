@@ -116,6 +116,8 @@ class Capture:
         """Everything that the capture lacks, in words."""
         found = [*map(str, self.unreadable_ranks), *self._own_problems]
         for replica in self.replicas:
+            if self.steps and replica.was_passed_over:
+                continue
             prefix = f"replica {replica.name}, " if len(self.replicas) > 1 else ""
             found += (prefix + problem for problem in replica.problems())
         if not self.steps and any(replica.watched for replica in self.replicas):

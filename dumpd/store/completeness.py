@@ -65,6 +65,13 @@ class Replica:
     def size(self) -> int:
         return max(rank.manifest.size for rank in self.ranks)
 
+    @property
+    def was_passed_over(self) -> bool:
+        """Whether it waited for one request until it was told to stop, as it does when another replica serves that."""
+        ends = [rank.end for rank in self.ranks]
+        is_stopped = all(end and end.reason == "disabled" and not (end.steps or end.disabled_as) for end in ends)
+        return is_stopped and bool(self.ranks[0].manifest.settings.get("request_id"))
+
     @cached_property
     def fired(self) -> Firing | None:
         found = (rank.end.fired for rank in self.ranks if rank.end and rank.end.fired)

@@ -35,13 +35,14 @@ def have_ended(processes):
 
 def test_without_the_hub_it_says_so_finds_the_bug_and_leaves_nothing(tmp_path):
     with start_demo(tmp_path, HF_HUB_OFFLINE="1", HF_HOME=str(tmp_path), HF_HUB_CACHE=str(tmp_path)) as demo:
-        output = read_until(demo, "1. Capture")
+        output = read_until(demo, "1. Probe")
         children = psutil.Process(demo.pid).children(recursive=True)
         output += demo.stdout.read()
 
     assert demo.returncode == 0
     assert "so the demo uses a small built-in model" in output
-    assert output.index("$ curl -X POST") < output.index("match: ") < output.index("missing reduction")
+    assert output.index("$ dumpd probe") < output.index("match: ") < output.index("missing reduction")
+    assert "return functional.linear(input, self.weight)" in " ".join(output.split())
     assert output.endswith("dumpd found the planted bug: model.layers.2.mlp.down_proj\n")
     assert (len(children) >= 5, have_ended(children), list(tmp_path.glob("dumps"))) == (True, True, [])
 

@@ -15,6 +15,7 @@ import dumpd
 from tests.support.hosts import Host
 from tests.support.models import prompt
 from tests.support.processes import ROOT
+from tests.support.served_models import save_model
 
 pytestmark = pytest.mark.models
 
@@ -56,8 +57,15 @@ def test_the_tutorial_prints_what_it_says(tmp_path):
     assert "layers.2.attention" in (tmp_path / "report.html").read_text()
 
 
+def test_the_readme_probes_two_servers(tmp_path):
+    probing = blocks("README.md", "sh")[0]
+    save_model(tmp_path / re.search(r"model=(\S+)", probing[1])[1], "llama")  # That folder stands for the hub.
+
+    assert "match: " in in_shell([probing], tmp_path)
+
+
 def test_the_readme_captures_a_live_model(tmp_path):
-    start = blocks("README.md", "sh")[1][1]
+    start = blocks("README.md", "sh")[2][1]
     printed = in_shell([("sh", start[start.index("dumpd serve") :])], tmp_path)
 
     assert "default/c1: complete" in printed
@@ -65,7 +73,7 @@ def test_the_readme_captures_a_live_model(tmp_path):
 
 
 def test_the_readme_finds_the_bug_of_the_tutorial(tmp_path):
-    comparing = blocks("README.md", "sh")[2][1].replace("# send both jobs the same request", "ask; ask; ask")
+    comparing = blocks("README.md", "sh")[3][1].replace("# send both jobs the same request", "ask; ask; ask")
     printed = in_shell([blocks("docs/tutorial.md", "sh")[0], ("sh", comparing)], tmp_path)
 
     assert '"module":"layers.2.attention"' in printed
@@ -87,7 +95,7 @@ def test_the_readme_records_and_replays_with_no_controller(tmp_path, monkeypatch
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).eval()
     exec(blocks("README.md", "python")[0][1], {"dumpd": dumpd, "model": model, "input_ids": prompt()})
     Path("dumps/baseline").rename("dumps/canary")
-    replay = blocks("README.md", "sh")[3]
+    replay = blocks("README.md", "sh")[4]
     model.save_pretrained(re.search(r"--reference (\S+)", replay[1])[1])  # A folder of that name stands for the hub.
 
     assert "match: " in in_shell([replay], tmp_path)

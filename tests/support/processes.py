@@ -40,6 +40,10 @@ def new_job():
     return f"job{next(_job_numbers)}"
 
 
+def start_dumpd(*arguments):
+    return _commands.start("dumpd", *arguments, environment=os.environ)
+
+
 def run_dumpd(*arguments, cwd=None, **environment):
     with tempfile.TemporaryFile("w+") as errors:
         process = _commands.start("dumpd", *arguments, environment=os.environ | environment, cwd=cwd, stderr=errors)

@@ -24,15 +24,25 @@ class OwnStep(Rows):
         self._given: dict[int, object] | None = None
         self._early: list[tuple[Entry, int, object]] = []
         """What came before the root's arguments were known, each with its storage's address and pin."""
+        self.from_a_cache: dict[int, object] = {}
+        """The storages that operators have computed from a cache, with their pins."""
+        self.has_lost_track = False
+        """Whether an operator has put some of a cache into a tensor that cannot be followed."""
 
     def read_packing(self, arguments: dict[str, Any]) -> None:
         self._given = {storage_address(tensor): pin_address(tensor) for tensor in caches_among(arguments)}
 
-    def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
-        """Raises for a cache, and for any view of one."""
+    def is_in_a_cache(self, tensor: Tensor) -> bool:
         held = self._held.get(address := storage_address(tensor))
-        if address in (self._given or ()) or (held is not None and self._tables.is_cache(held[0], tensor)):
+        return address in (self._given or ()) or (held is not None and self._tables.is_cache(held[0], tensor))
+
+    def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
+        """Raises for a cache, for any view of one, and for an operator's result that is computed from one."""
+        address = storage_address(tensor)
+        is_derived = entry.kind == "op" and (self.has_lost_track or address in self.from_a_cache)
+        if is_derived or self.is_in_a_cache(tensor):
             raise UncapturableError(IN_A_CACHE)
+        self.from_a_cache.pop(address, None)  # What a module takes or returns is the request's.
         if self._given is None and has_plain_storage(tensor):
             self._early.append((entry, address, pin_address(tensor)))
         return tensor

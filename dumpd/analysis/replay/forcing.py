@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.interception import Call, CallInterception
 from dumpd.agent.runtime.sites import Site
-from dumpd.agent.runtime.torch_private import version_of
+from dumpd.agent.runtime.torch_private import unobserved, version_of
 from dumpd.store.format.records import Entry
 
 Lookup = Callable[[Entry, Tensor], Tensor | None]
@@ -69,7 +69,9 @@ class TeacherForcing:
             if isinstance(leaf, Tensor):
                 entry = Entry(name, kind, 0, site.info.path, site.info.module_class, call=call)
                 entry.alias = f"{site.prefix}input.{keyword}{name.removeprefix(stem)}" if keyword else None
-                if (captured := self._lookup(entry, leaf)) is not None:
+                with unobserved():  # These operators are not the model's.
+                    captured = self._lookup(entry, leaf)
+                if captured is not None:
                     replacements[id(leaf)] = captured
                     if kind == "input":
                         self._copies.append((leaf, captured, version_of(captured)))

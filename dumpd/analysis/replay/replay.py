@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from dumpd.analysis.replay.effects import EffectTally, without_weight_gradients
 from dumpd.analysis.replay.forcing import Lookup, TeacherForcing
 from dumpd.analysis.replay.passes import ForwardPass, plan_passes
 from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
+from dumpd.analysis.replay.source_line import add_source_line
 from dumpd.analysis.replay.stability import unstable_modules
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
@@ -98,6 +100,8 @@ def replay(
                     each.unstable = unstable_modules(calibration, str(run.low_dtype).removeprefix("torch."))
                 if each.cause and each.cause.step and run.is_of_training:
                     each.notes.append(_TRAINED)
+                if each.cause and run.has_operators:
+                    add_source_line(each.cause, baseline, capture, options)
             yield each
 
 
@@ -134,6 +138,7 @@ class _Replay:
         self.mixes_dtypes = mixes_dtypes(self._manifest)
         self.low_dtype: torch.dtype = self._autocast or weights_dtype(self._manifest)
         self._check_fit(entries, self._sites)
+        self.has_operators = bool(self._manifest.settings.get("ops"))
         self.is_of_training = bool(self._manifest.setup.get("training"))
         if self.is_of_training and any(map(_depends_on_mode, self._model.modules())):
             raise InvalidValueError(
@@ -165,8 +170,8 @@ class _Replay:
 
             return lookup
 
-        with_weights = bool(self._manifest.settings.get("params"))
-        with self._computing_in(dtype) as call, record(folder, self._model, filter=self._filter(), params=with_weights):
+        alike: dict[str, Any] = {key: bool(self._manifest.settings.get(key)) for key in ("params", "ops")}
+        with self._computing_in(dtype) as call, record(folder, self._model, filter=self._filter(), **alike):
             own = load(folder)
             for each in self._passes(progress):
                 with forcing.during_a_pass(lookup_in(values := self._captured_values(own, each))):

@@ -22,7 +22,10 @@ def cause_of(onsets: list[FirstNonFinite], manifest: Manifest, *, has_all_ranks:
     if manifest.size > 1:
         sentences.append(_across_ranks(onsets, ranks, manifest, has_all_ranks))
     evidence = " ".join(filter(None, sentences))
-    return Cause(module, entry.name, "non_finite", stored.step, stored.replica, ranks, [], [], evidence)
+    cause = Cause(module, entry.name, "non_finite", stored.step, stored.replica, ranks, [], [], evidence)
+    if entry.op and entry.op.file:
+        cause.source, cause.code = entry.op.source, entry.op.code
+    return cause
 
 
 def contents_in_words(check: FiniteCheck) -> str:

@@ -1,4 +1,4 @@
-"""Finds the module to blame for a gradient that differs first, and the source line where operators were captured."""
+"""Finds the module to blame for a gradient that differs first."""
 
 from collections.abc import Sequence
 
@@ -81,17 +81,3 @@ def _is_lone(result: Result) -> bool:
 
 def _only_in_one(lone: Result) -> str:
     return f"{lone.entry.value_name} has a gradient in the {lone.pair.bundles[0].side.label} only"
-
-
-def line_of(first: Result, earlier: Sequence[Result], module: str | None) -> str:
-    """Names the module's first operator that only one run has, or that already shows much of the error."""
-    error = first.tensor.figures.error if first.tensor else 0.0
-    for result in (*earlier, first):
-        entry = result.entry
-        if entry.op is None or entry.module != module:
-            continue
-        is_alone = len(result.pair.bundles) == 1
-        if result is first or is_alone or (result.tensor and result.tensor.figures.error > error / 2 > 0):
-            what = f"Only the {result.pair.bundles[0].side.label} runs" if is_alone else "It first shows in"
-            return f" {what} {entry.op.name}, at {entry.op.source}" + (f": {entry.op.code}" if entry.op.code else ".")
-    return ""

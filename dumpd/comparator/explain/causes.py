@@ -6,11 +6,12 @@ from functools import partial
 
 from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.explain.blame import blame_gradient, line_of
+from dumpd.comparator.explain.blame import blame_gradient
 from dumpd.comparator.explain.evidence import diagnose
 from dumpd.comparator.explain.notes import in_words
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
 from dumpd.comparator.explain.results import Result
+from dumpd.comparator.explain.source_line import line_at_fault
 from dumpd.comparator.explain.steps import first_wrong_step
 from dumpd.comparator.explain.weight_gradients import culprit_first
 from dumpd.comparator.judges.context import Context
@@ -113,6 +114,7 @@ class Causes:
         # An input with nothing before it came from the caller, as an encoder's does ahead of the root.
         is_first = all((each.entry.kind, each.entry.module) == ("input", entry.module) for each in earlier)
         is_given = entry.is_of_root("input") or entry.role or _is_given_to_one_run(first, setup)
+        line = None
         if is_given or (entry.kind == "input" and is_first and not flow.is_filtered):
             module: str | None = ""
             kind = kind if kind == "shifted_positions" and tensor and tensor.figures.exact else "different_inputs"
@@ -124,11 +126,14 @@ class Causes:
             module = enclosing.module
             evidence += _in_fused_code(earlier, flow)
         else:
-            module = entry.maker
-            evidence += self._before(first, earlier, setup, flow) + line_of(first, earlier, module)
+            module, line = entry.maker, line_at_fault(first, earlier, entry.maker)
+            evidence += self._before(first, earlier, setup, flow) + (line.sentence if line else "")
             evidence += _rivals(first, results[index + 1 :])
         ranks = wrong_ranks(first.measurement, first.decision)
-        return Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
+        cause = Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
+        if line and line.operator.file:
+            cause.source, cause.code = line.operator.source, line.operator.code
+        return cause
 
     def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
         if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):

@@ -197,6 +197,10 @@ class Cause(Struct):
     """How many more tensors fail that this accounts for."""
     tags: dict[str, Any] = {}
     """Those that tell its tensor from others of that name."""
+    source: str | None = None
+    """`file:line` of the first operator that differs, where operators were captured."""
+    code: str | None = None
+    """The text of that line."""
 
 
 class DetectionLimit(Struct):

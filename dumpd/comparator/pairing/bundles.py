@@ -127,7 +127,9 @@ class Side:
         self.used_overrides: set[str] = set()
         self.unfinished: dict[Replica, list[str]] = {}
         """The weights' gradients that were left out as still accumulating, until a step is read that finishes them."""
-        self._skip_keys = options.skip_keys
+        # In a capture of one request, its id tells no value from another.
+        is_of_one_request = any(it.ranks[0].manifest.settings.get("request_id") for it in self.replicas)
+        self._skip_keys = options.skip_keys | {"request_id"} if is_of_one_request else options.skip_keys
         self.overrides, self._renames = options.overrides_of(label), options.renames_of(label)
         self._recent: dict[Place, _Step] = {}
 

@@ -25,6 +25,10 @@ class JobBody(UserInput):
 
 
 class _SettingsBody(Settings, JobBody):
+    if_running: str | None = Field(
+        default=None, description='Refuse the command unless the job is running this capture, or none for "".'
+    )
+
     def changes(self) -> dict[str, Any]:
         """The settings that were given."""
         return self.model_dump(include=self.model_fields_set & set(Settings.model_fields))

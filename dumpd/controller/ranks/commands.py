@@ -15,7 +15,7 @@ from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.controller.state.disk import DiskQueue
 from dumpd.controller.state.retries import Retry
 from dumpd.core.errors import ConflictError, DumpdError, InvalidValueError
-from dumpd.core.wording import counted, listing, numbered
+from dumpd.core.wording import counted, listing, numbered, shortened
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
@@ -72,11 +72,28 @@ class Commands:
         return State(jobs=jobs, warnings=self._warnings(), agent_address=self._address, references=self._references)
 
     async def configure(
-        self, job: str | None, changes: Mapping[str, Any], retry: Retry | None, *, once: bool = False
+        self,
+        job: str | None,
+        changes: Mapping[str, Any],
+        retry: Retry | None,
+        *,
+        once: bool = False,
+        if_running: str | None = None,
     ) -> State:
-        """Changes settings. With `once` it always begins a new capture, and the changes hold for that one alone."""
-        plan = functools.partial(self._change, changes=changes, once=once)
-        only_stops = dict(changes) == {"enable": False}
+        """Changes settings. With `once` it always begins a new capture, and the changes hold for that one alone.
+
+        `if_running` is checked under the job's lock, so no other command can come between the check and the change.
+        """
+
+        async def plan(job: JobRecord) -> _Change:
+            if if_running is None:
+                return await self._change(job, changes, once)
+            _require_running(job, if_running)
+            change = await self._change(job, changes, once)
+            # A name or a count that someone has set for their next capture is still theirs afterwards.
+            return replace(change, returns_to=job.lasting) if once else change
+
+        only_stops = dict(changes) == {"enable": False} and if_running is None
         return await self._apply(job, plan, retry, only_stops=only_stops, enables=bool(changes.get("enable")))
 
     async def configure_each(
@@ -265,3 +282,14 @@ def _rank_state(rank: Rank) -> RankState:
     place = rank.identity.model_dump(include={"replica", "rank", "host", "parallel"})
     silence = None if rank.alive else int(time.monotonic() - rank.heard_at)
     return RankState(alive=rank.alive, step=rank.status.step, silent_seconds=silence, **place)
+
+
+def _require_running(job: JobRecord, expected: str) -> None:
+    running = job.capture if job.settings.enable else ""
+    if running and running != expected:
+        raise ConflictError(
+            f"The job {job.name!r} is busy with the capture {running}, which is left running. "
+            f"Wait until that has ended, or end it with `dumpd disable --job {job.name}`."
+        )
+    if running != expected:
+        raise ConflictError(f"The job {job.name!r} is not running {shortened(expected)}, or any other capture.")

@@ -9,6 +9,7 @@ from dumpd.controller.ranks.questions import Reply
 from dumpd.controller.ranks.roster import Rank, by_replica
 from dumpd.core.errors import ConflictError
 from dumpd.core.wording import numbered
+from dumpd.protocol import topics
 from dumpd.protocol.names import HOW_TO_ATTACH, no_such_job
 from dumpd.protocol.topics import LOOK, PREVIEW, STACKS, UNREAD, ActivityQuery, GroupRecords, NoArguments, PreviewQuery
 from dumpd_client import _inspection as answers
@@ -18,7 +19,7 @@ _MISSING_LISTED = 4096
 
 
 class Inspection:
-    """Builds the answers of /collectives, /stacks and /preview."""
+    """Builds the answers of /collectives, /stacks, /preview and /requests."""
 
     def __init__(self, hub: Hub, jobs: Jobs) -> None:
         self._hub = hub
@@ -55,6 +56,17 @@ class Inspection:
         shown = {"threads": {"__all__": {"name", "frames"}}}
         ranks = _by_rank(replies, [reply.result.model_dump(include=shown) if reply.result else {} for reply in replies])
         return answers.JobStacks(job=job, ranks=ranks, warnings=_unanswered(ranks))
+
+    async def sightings(self, request_id: str, *, keeps_watching: bool) -> answers.Sightings:
+        ranks = [rank for job in self.jobs(None) for rank in self._hub.roster.live(job)]
+        query = topics.RequestQuery(request_id=request_id, keeps_watching=keeps_watching)
+        replies = await self._hub.ask(ranks, topics.REQUEST, query)
+        seen = (reply.rank.identity for reply in replies if reply.result and reply.result.was_seen)
+        places = sorted({(identity.job, identity.replica) for identity in seen})
+        return answers.Sightings(
+            replicas=[answers.Sighting(job=job, replica=replica) for job, replica in places],
+            warnings=_unanswered([_place(reply) for reply in replies]),
+        )
 
     async def preview(self, job: str, text: str, offset: int, limit: int) -> answers.JobPreview:
         """Every rank that would capture is asked, since pipeline stages differ and a filter can name ranks."""

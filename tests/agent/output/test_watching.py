@@ -152,7 +152,11 @@ def test_a_long_capture_is_totalled_as_its_journal_grows(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "advice"),
-    [({"trigger": "nna"}, "Give"), ({"trigger": {"kep": 1}}, "'keep'"), ({"ops": True, "request_id": "a"}, "to null")],
+    [
+        ({"trigger": "nna"}, "Give"),
+        ({"trigger": {"kep": 1}}, "'keep'"),
+        ({"grads": True, "request_id": "a"}, "to null"),
+    ],
 )
 def test_bad_settings_say_what_to_change(tmp_path, settings, advice):
     with pytest.raises(dumpd.DumpdError, match=advice):

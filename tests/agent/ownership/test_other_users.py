@@ -172,7 +172,7 @@ def assert_no_marker(capture):
     for tags in capture.tags():
         with contextlib.suppress(dumpd.DumpdError):  # Dropped.
             value = capture.tensor(tags["name"], order=tags["order"])
-            assert not isinstance(value, torch.Tensor) or (value.abs() < MARKER / 100).all(), tags["name"]
+            assert not isinstance(value, torch.Tensor) or (value.float().abs() < MARKER / 100).all(), tags["name"]
 
 
 @settings(max_examples=40)
@@ -181,7 +181,7 @@ def assert_no_marker(capture):
     padding=st.integers(0, 2),
     shuffler=st.randoms(),
     mode=st.sampled_from(MODES),
-    kept=st.sampled_from(["tensors", "stats"]),
+    kept=st.sampled_from([{"mode": "tensors"}, {"mode": "stats"}, {"ops": True}]),
 )
 def test_no_stored_byte_holds_another_requests_marker(tmp_path, lengths, padding, shuffler, mode, kept):
     requests = [request_of(number, length) for number, length in enumerate(lengths)]
@@ -201,7 +201,7 @@ def test_no_stored_byte_holds_another_requests_marker(tmp_path, lengths, padding
         return x
 
     model = Function(run, anything=Function(lambda value: value))
-    with mode(), dumpd.record(folder := new_folder(tmp_path), model, request_id="probe", mode=kept):
+    with mode(), dumpd.record(folder := new_folder(tmp_path), model, request_id="probe", **kept):
         serve(model, requests, padding, batch)
 
     assert_no_marker(capture := dumpd.load(folder))
@@ -332,6 +332,25 @@ def test_a_server_that_runs_one_request_at_a_time_keeps_none_of_its_caches(tmp_p
     assert_no_marker(capture := dumpd.load(tmp_path))
     assert "dropped 5 tensors" in capture.problems[0]
     assert [capture.tensor(f"anything.output.{place}")[0] for place in (2, 3)] == [1, 2]
+
+
+@pytest.mark.parametrize("mode", MODES[:2])
+def test_operators_keep_nothing_that_is_computed_from_a_cache_unless_the_request_made_it(tmp_path, mode):
+    def run(x, kv_cache):
+        (model.shared * 2).clone().flip(0).sum()
+        kv_cache.keys = torch.cat([kv_cache.keys, x])
+        return kv_cache.keys.neg()
+
+    model, own = Function(run), SimpleNamespace(keys=torch.ones(0, WIDTH))
+    model.register_buffer("shared", torch.full((2, 2, WIDTH), float(MARKER)))
+    with mode(), dumpd.record(tmp_path, model, request_id="probe", ops=True), dumpd.context(request_id="probe"):
+        for cache in (own, own, SimpleNamespace(keys=torch.full((2, WIDTH), float(MARKER)))):
+            model(torch.ones(1, WIDTH), kv_cache=cache)
+    capture = dumpd.load(tmp_path)
+    assert capture.tensor("op.aten.neg.output", step=1).tolist() == [[-1] * WIDTH] * 2
+    for tags in (tags for tags in capture.tags() if tags["kind"] == "op"):
+        with contextlib.suppress(dumpd.DumpdError):  # Dropped.
+            assert capture.tensor(tags["name"], step=tags["step"], call=tags["call"]).abs().max() == 1, tags
 
 
 def test_a_request_that_is_alone_keeps_no_tag_of_one_that_waits(tmp_path):

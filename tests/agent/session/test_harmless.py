@@ -278,7 +278,11 @@ def test_reading_a_lazy_result_runs_none_of_its_code(tmp_path, make, stored):
 
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("autocast", [False, True])
-@pytest.mark.parametrize("settings", [{"ops": True}, {"request_id": "probe"}], ids=["ops", "request_id"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"ops": True}, {"request_id": "probe"}, {"ops": True, "request_id": "probe"}],
+    ids=["ops", "request_id", "both"],
+)
 def test_following_operators_changes_no_bit(tmp_path, mode, autocast, settings):
     def run(x):
         square = x[0, :, :17]
@@ -300,7 +304,7 @@ def test_following_operators_changes_no_bit(tmp_path, mode, autocast, settings):
         bare = model(x)
         with dumpd.record(tmp_path, model, **settings), Adapter("ours").step(model, step):
             assert [torch.equal(*both) for both in zip(model(x), bare, strict=True)] == [True] * len(bare)
-    assert "ops" not in settings or "op.aten.linalg_svdvals.output" in dumpd.load(tmp_path).names()
+    assert "request_id" in settings or "op.aten.linalg_svdvals.output" in dumpd.load(tmp_path).names()
 
 
 @pytest.mark.parametrize("method", ["begin_step", "update_hooks", "end_forward", "close_step"])

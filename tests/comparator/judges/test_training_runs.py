@@ -122,6 +122,24 @@ def test_the_evidence_gives_the_line_of_the_first_operator_that_differs(tmp_path
     cause = compared(run_with(1.0), run_with(1.1)).cause
     assert (cause.module, cause.name) == ("0", "0.op.aten.mul.output")
     assert "return (bent * factor).tanh()" in cause.evidence
+    assert (cause.source.partition(":")[0], cause.code) == (__file__, "return (bent * factor).tanh()")
+
+
+@pytest.mark.parametrize(
+    ("work", "code"),
+    [
+        (lambda x: x.view(-1).view(2, 32).sin().abs(), "Only the target runs aten.abs"),
+        (lambda x: x.tanh(), "Only the target runs aten.tanh"),
+        (lambda x: x, "Only the baseline runs aten.sin"),
+    ],
+)
+def test_an_operator_that_only_one_run_has_is_blamed_unless_it_is_a_view(tmp_path, work, code):
+    def run_with(function):
+        model = torch.nn.Sequential(Function(lambda x: function(x).exp()))
+        return recorded(tmp_path, model, torch.arange(64.0).view(2, 32) / 9, settings={"ops": True})
+
+    cause = compared(run_with(lambda x: x.sin()), run_with(work)).cause
+    assert (code in cause.evidence, cause.source.partition(":")[0]) == (True, __file__)
 
 
 def test_a_root_with_weights_of_its_own(tmp_path):

@@ -94,6 +94,10 @@ class Answers:
                 return pack(topics.Threads(threads=read_threads()))
             case topics.LOOK.name:
                 return pack(self._look(topics.LOOK.arguments(**question.arguments)))
+            case topics.REQUEST.name:
+                query = topics.REQUEST.arguments(**question.arguments)
+                was_seen = self._tracker.lookout.has_seen(query.request_id, keeps_watching=query.keeps_watching)
+                return pack(topics.Sighting(was_seen=was_seen))
             case topics.PREVIEW.name:
                 return pack(self._preview(topics.PREVIEW.arguments(**question.arguments), identity))
         raise DumpdError(f"It runs dumpd {RELEASE}, which knows no topic {shortened(question.topic)}. {SAME_RELEASE}")

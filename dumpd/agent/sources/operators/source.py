@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dumpd.agent.ownership.cache_reads import CacheReads
+from dumpd.agent.ownership.own_step import OwnStep
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
@@ -49,6 +51,7 @@ class OperatorSource(Source):
         self.has_kept_none = bool(plan.hooked or plan.operator_paths)
         """It starts as False on a rank that the filter leaves out, which has none to keep."""
         self.capture = capture
+        self.cache_reads = CacheReads()
         self._paths = plan.operator_paths
         self._thread = _Thread()
 
@@ -120,15 +123,16 @@ class _Mode(dispatch.QuietMode):
             given = self.guarded(self.collectives.begin, func, args, kwargs, self._entry(name))
             self.guarded(self._add_all, given.inputs if given else ())
             result = dispatch.run_as_called(func, args, kwargs)
+            self.guarded(self._follow_caches, name, (args, kwargs), result)
             self.guarded(self.collectives.follow, given, result, self._is_selected)
         else:
             result = dispatch.run_as_called(func, args, kwargs)
-            self.guarded(self._add_result, func, name, args, result)
+            self.guarded(self._add_result, func, name, args, kwargs, result)
         return result
 
     def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if not self.is_paused and self.sites:
-            self.guarded(self._add_result, func, _name_of(func), args, result)
+            self.guarded(self._add_result, func, _name_of(func), args, kwargs, result)
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -138,7 +142,7 @@ class _Mode(dispatch.QuietMode):
             self._step.note_failure("capturing an operator", error)
             return None
 
-    def _add_result(self, func: Any, name: str, args: Any, result: Any) -> None:
+    def _add_result(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if getattr(func, "is_view", False):
             self._note_weights(args[:1])
             if dispatch.storage_address(args[0]) in self._weights:  # Views of weights are left to `params`.
@@ -146,9 +150,15 @@ class _Mode(dispatch.QuietMode):
         entry = self._entry(name)
         if result is None and args and name.endswith("_"):
             result = args[0]
+        # An engine's own kernel may return nothing, and write into any of its arguments.
+        self._follow_caches(name, (args, kwargs), (args, kwargs) if result is None else result)
         found = flatten(f"{entry.name}.output", _without_scratch(name, result))
         leaves = [leaf for leaf in found if isinstance(leaf[1], Tensor)]
         self._add_all([(entry.of_operator(leaf_name, "output"), leaf) for leaf_name, leaf in leaves])
+
+    def _follow_caches(self, name: str, arguments: Any, result: Any) -> None:
+        if isinstance(rows := self._step.rows, OwnStep):
+            self._operators.cache_reads.note(rows, name, arguments, result)
 
     def _add_all(self, found: list[tuple[Entry, Tensor]]) -> None:
         for entry, tensor in found:

@@ -16,13 +16,15 @@ def control_routes(controller: Controller) -> APIRouter:
     async def configure(request: Request, key: RetryKey = None) -> State:
         """Change settings, and answer once every rank has acknowledged. A key left out keeps its value."""
         body = await read_body(request, ConfigureBody)
-        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=body.once)
+        retry = Retry.of(key, body)
+        return await commands.configure(body.job, body.changes(), retry, once=body.once, if_running=body.if_running)
 
     @router.post("/step", openapi_extra=documented(StepBody, {"count": 3}))
     async def step(request: Request, key: RetryKey = None) -> State:
         """Capture the next `count` steps, then stop. Its settings hold for this capture alone."""
         body = await read_body(request, StepBody)
-        return await commands.configure(body.job, body.changes(), Retry.of(key, body), once=True)
+        retry = Retry.of(key, body)
+        return await commands.configure(body.job, body.changes(), retry, once=True, if_running=body.if_running)
 
     @router.post("/reset", openapi_extra=documented(JobBody, {}))
     async def reset(request: Request, key: RetryKey = None) -> State:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Path, Query
 from fastapi.concurrency import run_in_threadpool
 
 from dumpd.analysis.hangs.diagnosis import LATE_AFTER_SECONDS, STUCK_AFTER_SECONDS, Limits
@@ -14,8 +14,10 @@ from dumpd.controller.ranks.inspection import Inspection
 from dumpd.protocol.filters import Filter
 from dumpd.protocol.late_after import read_thresholds
 from dumpd_client import Collectives, Diagnosis, Preview, Stacks
+from dumpd_client._inspection import Sightings
 
 JobName = Annotated[str | None, Query(description="One job. Without it, every job that has not shut down.")]
+RequestId = Annotated[str, Path(max_length=256, description="The id that a model server is given for a request.")]
 Past = Annotated[int, Query(ge=0, le=10_000, description="How many finished collectives to give for each group.")]
 StuckAfter = Annotated[float, Query(gt=0, le=600, description="The seconds after which a wait counts as a hang.")]
 LateAfter = Annotated[
@@ -37,6 +39,16 @@ def inspection_routes(controller: Controller) -> APIRouter:
         text = (await run_in_threadpool(Filter, filter)).text
         asked = (inspection.preview(each, text, offset, limit) for each in inspection.jobs(job))
         return Preview(jobs=await asyncio.gather(*asked))
+
+    @router.put("/requests/{id}")
+    async def watch_for_request(id: RequestId) -> Sightings:
+        """Have every rank watch for a request, and say which replicas have served it since. It captures nothing."""
+        return await inspection.sightings(id, keeps_watching=True)
+
+    @router.delete("/requests/{id}")
+    async def end_watch_for_request(id: RequestId) -> Sightings:
+        """End the watch, and say which replicas have served the request."""
+        return await inspection.sightings(id, keeps_watching=False)
 
     @router.get("/collectives")
     async def collectives(job: JobName = None, limit: Past = 20) -> Collectives:

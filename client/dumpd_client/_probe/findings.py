@@ -1,0 +1,79 @@
+"""One comparison of a probe, and how several become one verdict."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from dumpd_client._models import Summary
+from dumpd_client._probe.recording import Recording
+from dumpd_client._probe.servers import Prompt
+
+_COUNTS = ("total", "passed", "failed", "skipped", "errored")
+_SENTENCES = ("problems", "notes", "setup_differences")
+
+
+@dataclass
+class Finding:
+    """A request, its captures with the target's first, and their comparison."""
+
+    prompt: Prompt
+    count: int
+    recordings: list[Recording]
+    summary: Summary
+
+    @property
+    def captures(self) -> list[str]:
+        return [each.capture.id for each in self.recordings]
+
+    @property
+    def answers_differ(self) -> bool:
+        return answers_differ(self.recordings)
+
+    @property
+    def parts_after(self) -> int | None:
+        """How many tokens the servers generated alike, if they then went on with different ones."""
+        partings = (self.summary.tokens or {}).get("partings")
+        return int(partings[0]["position"]) - self.recordings[0].prompt_tokens if partings else None
+
+    @property
+    def covers_decoding(self) -> bool:
+        return self.parts_after != 0 and all(each.capture.steps > 1 for each in self.recordings)
+
+
+def answers_differ(recordings: list[Recording]) -> bool:
+    first, last = recordings[0].answer, recordings[-1].answer
+    if first.new_ids and last.new_ids:
+        return first.new_ids != last.new_ids
+    return (first.text, first.new_tokens) != (last.text, last.new_tokens)
+
+
+def with_remarks(summary: Summary, problems: Iterable[str] = (), notes: Iterable[str] = ()) -> Summary:
+    gaps = list(dict.fromkeys([*problems, *summary.problems]))
+    verdict = "incomplete" if gaps and summary.verdict == "match" else summary.verdict
+    return summary.model_copy(update={"verdict": verdict, "problems": gaps, "notes": [*notes, *summary.notes]})
+
+
+def merged(summaries: list[Summary]) -> Summary:
+    """Joins comparisons that found no cause and that together cover every module. It is a match only if each is."""
+    # The one that has the model's outputs comes first, and gives all that is not joined here.
+    first, *others = sorted(summaries, key=lambda each: not getattr(each, "outputs", None))
+    if not others:
+        return first
+    joined = first.model_dump()
+    joined |= {key: sum(getattr(each, key) for each in summaries) for key in _COUNTS}
+    joined |= {
+        key: list(dict.fromkeys(text for each in summaries for text in getattr(each, key))) for key in _SENTENCES
+    }
+    joined["verdict"] = "match" if all(each.verdict == "match" for each in summaries) else "incomplete"
+    if "effects" in joined:  # Each piece ranks only its own modules.
+        joined["effects"] = None
+    if limits := [each.detection_limit for each in summaries if each.detection_limit]:
+        joined["detection_limit"] = {key: max(each[key] for each in limits) for key in limits[0]}
+    if bits := [each.bitwise for each in summaries if each.bitwise]:
+        joined["bitwise"] = {key: sum(each[key] for each in bits) for key in bits[0]}
+    if first.scope:
+        scopes = [each.scope for each in summaries if each.scope]
+        joined["scope"] |= {
+            "filters": {whose: text for whose, text in first.scope["filters"].items() if whose == "comparison"},
+            "left_out": list(dict.fromkeys(kind for each in scopes for kind in each["left_out"])),
+        }
+    return Summary.model_validate(joined)
