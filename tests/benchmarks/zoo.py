@@ -28,7 +28,7 @@ import msgspec
 from tests.support.zoo.catalog import Architecture, architectures
 from tests.support.zoo.index import GROUPS, SAME_BATCH, read_index, write_index
 from tests.support.zoo.isolation import each_apart
-from tests.support.zoo.verdicts import JUDGES, OF_CLEAN_PAIRS, OF_MUTANTS, OF_SERVED_MUTANTS, judged
+from tests.support.zoo.verdicts import OF_CLEAN_PAIRS, OF_MUTANTS, OF_SERVED_MUTANTS, ON_LINEARS, judged
 
 
 def parse():
@@ -40,6 +40,7 @@ def parse():
     parser.add_argument("--group", choices=GROUPS, help="Only these pairs. By default both groups run.")
     parser.add_argument("--clean-only", action="store_true")
     parser.add_argument("--no-floor", action="store_true")
+    parser.add_argument("--fused", action="store_true", help="Shows the judge only what compiled code would.")
     parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--timeout", type=int, default=300, help="Seconds for one group of one architecture.")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="Keeps captures here, and only judges those kept.")
@@ -77,7 +78,8 @@ def run(group, options, case):
         index = capture_pairs(folder, architecture, depth, options.seed, options.clean_only, group)
         write_index(folder, index)
     pairs = [pair for pair in index.pairs if pair.expected is None or not options.clean_only]
-    judges = JUDGES if group == SAME_BATCH and not options.no_floor else ["dumpd"]
+    judges = [ON_LINEARS if options.fused else "dumpd"]
+    judges += ["the floor"] * (group == SAME_BATCH and not (options.no_floor or options.fused))
     return index, [judged(folder, pair, judge) for judge in judges for pair in pairs]
 
 

@@ -7,6 +7,7 @@ import dumpd
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pipeline.comparison import compare
 from tests.support.zoo.floor import floor_cause
+from tests.support.zoo.fused import as_if_compiled
 from tests.support.zoo.index import Pair
 from tests.support.zoo.isolation import in_brief
 
@@ -46,7 +47,17 @@ def _by_the_floor(baseline, target, pair):
     return Finding("diverged", *cause) if cause else Finding("match")
 
 
-JUDGES = {"dumpd": _by_dumpd, "the floor": _by_the_floor}
+def _on_linears_alone(baseline, target, pair):
+    """Any module that encloses the fault is right, since the fault's own may have been fused away."""
+    found = _by_dumpd(baseline, as_if_compiled(target), pair)
+    encloses = None not in (found.module, pair.expected) and f"{pair.expected}.".startswith(
+        f"{found.module}.".lstrip(".")
+    )
+    return found._replace(module=pair.expected) if encloses else found
+
+
+ON_LINEARS = "dumpd, on linears alone"
+JUDGES = {"dumpd": _by_dumpd, "the floor": _by_the_floor, ON_LINEARS: _on_linears_alone}
 
 
 @dataclass
