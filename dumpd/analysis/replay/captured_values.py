@@ -71,7 +71,7 @@ class CapturedValues:
             turn=entry.call,
         )
         partners = (index.get((name(ours), entry.call)) for name, index in zip(NAMINGS, self._by_name, strict=True))
-        if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry):
+        if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry) or theirs.entry.is_product:
             return None
         if own.is_complex() or own.layout is not torch.strided:
             return None

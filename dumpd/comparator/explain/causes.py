@@ -122,9 +122,9 @@ class Causes:
         elif entry.is_backward:
             module, reason = blame_gradient(results, index)
             evidence += reason + self._before_a_gradient(earlier)
-        elif enclosing := flow.fused_code_before(first.measurement):
+        elif enclosing := flow.fused.around(first.measurement):
             module = enclosing.module
-            evidence += _in_fused_code(earlier, flow)
+            evidence += _in_fused_code(first, earlier, flow)
         else:
             module, line = entry.maker, line_at_fault(first, earlier, entry.maker)
             evidence += self._before(first, earlier, setup, flow) + (line.sentence if line else "")
@@ -189,9 +189,10 @@ def _rivals(first: Result, later: Sequence[Result]) -> str:
     return ""
 
 
-def _in_fused_code(earlier: Sequence[Result], flow: Dataflow) -> str:
-    since = itertools.takewhile(lambda each: not (each.is_measured and each.measurement.is_activation), earlier[::-1])
-    results = (each for each in list(since)[::-1] if each.entry.kind == "output" and flow.is_fused(each.measurement))
+def _in_fused_code(first: Result, earlier: Sequence[Result], flow: Dataflow) -> str:
+    last = flow.fused.last_checked(first.measurement)
+    since = itertools.takewhile(lambda each: each.measurement is not last, earlier[::-1])
+    results = (each for each in list(since)[::-1] if each.entry.kind == "output" and flow.fused.hides(each.measurement))
     modules = dict.fromkeys(it.entry.module for it in results if not flow.call_of[it.measurement].children)
     return (
         " It arises in code that the compiler fused: this module's own"

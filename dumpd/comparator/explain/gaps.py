@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import regex
 
+from dumpd.comparator.judges.excuses import FUSED
 from dumpd.comparator.model.records import Comparison
 from dumpd.core.wording import counted, listing, numbered, tagged
 
@@ -38,7 +39,8 @@ class Gaps:
         group.steps.update(range(record.location.step, (record.location.last_step or record.location.step) + 1))
 
     def lines(self) -> Iterator[str]:
-        for reason, group in self._groups.items():
+        # Fused values are a gap mostly because of another, which comes first.
+        for reason, group in sorted(self._groups.items(), key=lambda each: each[0] == FUSED.reason):
             where = f"{counted(group.count, 'tensor')} of {numbered('step', sorted(group.steps))}"
             is_whole_file = not any(group.names)
             advice = self._pairing_advice() if reason == _ONE_SIDED[1] else ""

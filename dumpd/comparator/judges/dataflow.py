@@ -1,8 +1,9 @@
 """The calls of one round as a tree, which says what each value can have been made from, and what it feeds."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 
+from dumpd.comparator.judges.calls import Call
+from dumpd.comparator.judges.fused_code import FusedCode
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.pairing.tree import ModuleTree
@@ -10,32 +11,6 @@ from dumpd.store.format.records import Entry
 
 _FIRST_SOURCES, _LAST_SOURCES = 8, 32
 """Of those that a call has made. Most have gone into later ones, but a router's come before all its experts'."""
-
-
-@dataclass(eq=False)
-class Call:
-    """One call of a module, as far as it was captured."""
-
-    module: str
-    parent: "Call | None"
-    number: int | None = None
-    """None until one of its own values is seen."""
-    inputs: list[Measurement] = field(default_factory=list)
-    inner: list[Measurement] = field(default_factory=list)
-    """What it gave to its children and got from them, in order."""
-    outputs: list[Measurement] = field(default_factory=list)
-    children: set[str] = field(default_factory=set)
-
-    @property
-    def members(self) -> list[Measurement]:
-        return [*self.inputs, *self.inner, *self.outputs]
-
-    def lineage(self) -> Iterator["Call"]:
-        """Itself, and then the calls that enclose it."""
-        call: Call | None = self
-        while call:
-            yield call
-            call = call.parent
 
 
 class Dataflow:
@@ -52,24 +27,14 @@ class Dataflow:
         self._passed_to_children: set[TensorMeasurement] = set()
         self._latest: dict[str, Call] = {}
         self._numbered: dict[tuple[str, int], Call] = {}
-        self._fused_modules = set[str]().union(*(tree.fused for tree in trees))
-        if self._fused_modules:  # A module may have run eagerly in these steps, or not have been needed in others.
-            self._fused_modules -= {
-                it.entry.module for it in measurements if it.entry.kind == "output" and not it.obstacle
-            }
-        self._recent = list[Measurement]()
-        self._seen_before: dict[Measurement, int] = {}
         for each in measurements:
-            if self._fused_modules and each.entry.kind in ("input", "output"):
-                self._seen_before[each] = len(self._recent)
-                if each.reading or (each.tensor and each.tensor not in self._places):
-                    self._recent.append(each)
             if each.tensor:
                 if places := self._places.setdefault(each.tensor, []):
                     self._previous[each] = places[-1]
                 places.append(each)
             if each.entry.kind in ("input", "output") and each.entry.module is not None:
                 self._add(each, each.entry.module)
+        self.fused = FusedCode(measurements, trees, self.call_of)
 
     def maker_of(self, value: Measurement) -> Call | None:
         """The call whose own code made it."""
@@ -90,34 +55,14 @@ class Dataflow:
         """Its maker's inputs, and what has gone to its maker's children or come from them so far."""
         if (maker := self.maker_of(value)) is None:
             return []
-        if self.has_fused_parts(maker):
-            return self._across_fused_code(value, maker)
         start = max(0, (end := self._made_before[value]) - _LAST_SOURCES)
         # A later pipeline stage's inputs come after what the first has made.
         inputs = [each for each in maker.inputs if self.index[each] < self.index[value]]
-        return inputs + maker.inner[: min(start, _FIRST_SOURCES)] + maker.inner[start:end]
-
-    def is_fused(self, value: Measurement) -> bool:
-        """Whether one run lacks it because a compiler has fused its module with the neighbours."""
-        if len(value.pair.bundles) > 1 or value not in self.call_of:
-            return False
-        own, entry = value.pair.bundles[0].side.tree, value.entry
-        others = (tree for tree in self.trees if tree is not own and entry.module in tree.modules)
-        return any(entry.module in tree.fused or entry.parent in tree.fused for tree in others)
-
-    def has_fused_parts(self, call: Call) -> bool:
-        if not (fused := self._fused_modules):
-            return False
-        return call.module in fused or any(not fused.isdisjoint(it.children.get(call.module, ())) for it in self.trees)
-
-    def fused_code_before(self, value: Measurement) -> Call | None:
-        """The innermost call that holds all the fused code which ran since the last value that was measured."""
-        if (maker := self.maker_of(value)) is None or not self.has_fused_parts(maker):
-            return None
-        earlier = (each for each in reversed(self.measurements[: self.index[value]]) if each in self.call_of)
-        last = next((each for each in earlier if (each.tensor or each.reading) and each.is_activation), None)
-        around = list(self.call_of[last].lineage()) if last else []
-        return next((call for call in maker.lineage() if call in around or call.parent is None), maker)
+        own = inputs + maker.inner[: min(start, _FIRST_SOURCES)] + maker.inner[start:end]
+        if not self.fused.is_part_of(maker):
+            return own
+        sources = {*(each for each in own if not self.fused.hides(each)), *self.fused.sources_of(value, _LAST_SOURCES)}
+        return sorted(sources, key=self.index.__getitem__)
 
     def siblings_of(self, value: Measurement) -> list[Measurement]:
         """What is passed or returned together with it, itself included."""
@@ -146,20 +91,13 @@ class Dataflow:
         return next((each.outputs for each in call.lineage() if each.outputs), []) if call else []
 
     def is_leaf(self, call: Call) -> bool:
-        return not (call.children or self.unseen_children(call) or self.has_fused_parts(call))
+        return not (call.children or self.unseen_children(call) or self.fused.is_part_of(call))
 
     def unseen_children(self, call: Call) -> int:
         """How many may have run that a filter left out."""
         if not self.is_filtered:
             return 0
         return max(len(tree.children.get(call.module, set()) - call.children - tree.idle) for tree in self.trees)
-
-    def _across_fused_code(self, value: Measurement, maker: Call) -> list[Measurement]:
-        """Fused code has no calls that would hold its sources, so any of the latest values may be one."""
-        end = self._seen_before[value]
-        own = [each for each in (*maker.inputs, *maker.inner[: self._made_before[value]]) if not self.is_fused(each)]
-        sources = {*self._recent[max(0, end - _LAST_SOURCES) : end], *own[:_FIRST_SOURCES], *own[-_LAST_SOURCES:]}
-        return sorted((each for each in sources if self.index[each] < self.index[value]), key=self.index.__getitem__)
 
     def _results_around(self, value: Measurement) -> Iterator[list[Measurement]]:
         call = self.call_of.get(value)

@@ -9,6 +9,7 @@ from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse
+from dumpd.comparator.judges.fused_code import is_a_presumed_result
 from dumpd.comparator.judges.positions import holds_slots
 from dumpd.comparator.measure.measurement import Measurement, Obstacle
 from dumpd.comparator.measure.rounds import MeasuredRound
@@ -42,7 +43,7 @@ class Excuses:
     def for_obstacle(self, value: Measurement, obstacle: Obstacle) -> Excuse:
         if value.entry.of == "buffer" and obstacle.kind not in ("dropped", "error"):
             return _BUFFER
-        if self._flow.is_fused(value) and obstacle.kind in ("setup", "one_sided"):
+        if self._flow.fused.hides(value) and obstacle.kind not in ("dropped", "error"):
             return FUSED
         if obstacle.kind == "setup":
             return self._for_setup(value, obstacle)
@@ -55,6 +56,8 @@ class Excuses:
         return GATHERED if self._may_be_gathered(value) else Excuse(obstacle.text)
 
     def for_difference(self, value: Measurement, decision: Decision) -> Excuse | None:
+        if is_a_presumed_result(value):
+            return FUSED
         if value.entry.of == "buffer" and not self._is_a_wrong_buffer(value):
             return _BUFFER
         if decision.fault == "rerouted" and holds_slots(value, self._round):

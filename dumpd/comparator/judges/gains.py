@@ -30,6 +30,7 @@ _OVER_PEERS, _LEAST_BY_PEERS = 3.5, 2.8
 _TOKEN_FACTOR, _WIDE_TOKEN_FACTOR = 3.0, 4.0
 """How many times the median unit's limit any one may have. It is more for units of few values, and for sums."""
 _OUTLIERS: dict[Kind, tuple[float, float]] = {"affine": (3.0, 9.0), "own_code": (7.5, 9.0), "opaque": (9.0, 15.0)}
+_JOINING_OUTLIERS = 4.0, 9.0
 _PEAKS = 8.0, 18.0
 """How many times the other tokens' gain any one may have, for values whose peak is so many times their size."""
 _OVER_CLEAN, _TOKEN_OVER_CLEAN, _LEAST_GAIN = 2.2, 3.5, 1.5
@@ -58,7 +59,8 @@ class Gains:
             usual = peers.usual_gain(value, operation, limit.own) if operation.mixes_units else None
             gain = min(gain, max(_LEAST_BY_PEERS, _OVER_PEERS * (usual or math.inf)))
             if operation.kind in _OUTLIERS and (own := _gain_of_others(limit, found, operation, earlier, usual)):
-                outlier = own * float(np.interp(_peak(value, operation), _PEAKS, _OUTLIERS[operation.kind]))
+                outliers = _JOINING_OUTLIERS if operation.joins_modules else _OUTLIERS[operation.kind]
+                outlier = own * float(np.interp(_peak(value, operation), _PEAKS, outliers))
                 # Large scores let one rounding move a single token far.
                 token_gain = min(token_gain, max(outlier, _TOKEN_SCORE_GAIN * operation.score_size))
                 gain = min(gain, token_gain) if operation.kind == "affine" else gain

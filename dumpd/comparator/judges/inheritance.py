@@ -6,9 +6,10 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.rows import holds_weights_of_picks
 from dumpd.comparator.judges.context import ASSUMED_QUANTIZATION_ERROR, Context
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse
 from dumpd.comparator.judges.limits import MOST_TYPICAL, Limit
 from dumpd.comparator.judges.mixing import Cached, Mixing

@@ -7,7 +7,9 @@ from typing import Literal
 
 import numpy as np
 
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.calls import Call
+from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.fused_code import is_a_presumed_result
 from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median, widened
@@ -39,6 +41,8 @@ class Operation:
     """How large a softmax's scores may be, or another exponent. It turns its absolute error into a relative one."""
     has_unseen_parts: bool = False
     """Some of its maker's children were filtered out, or their values could not be compared."""
+    joins_modules: bool = False
+    """It is fused code that leads from one module to another, as a residual sum and a norm do."""
 
     @property
     def is_leaf(self) -> bool:
@@ -50,7 +54,7 @@ class Operation:
 
 
 def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
-    sources = flow.sources_of(value)
+    sources = [each for each in flow.sources_of(value) if not is_a_presumed_result(each)]
     measured = [each for each in sources if each.is_activation and (each.tensor or each.reading)]
     if same := next((each for each in reversed(measured) if _is_handed_on(each, value)), None):
         return Operation("handed_on", [same])
@@ -58,11 +62,13 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
         return _leaf(value, sources, measured)
     if value.tensor and (total := _as_a_sum(value, measured)):
         return total
-    own = [each for each in measured if flow.call_of[each].parent is maker] if flow.has_fused_parts(maker) else measured
+    around = flow.fused.around(value)
+    own = (each for each in measured if not around or flow.call_of[each].parent is maker)
     fresh = [each for each in own if flow.goes_to_own_code(each)]
     # One result can hold both factors only if it is wider than what is made of it, as fused queries and keys are.
     is_fused = len(fresh) == 1 and _count(fresh[0]) > _count(value)
-    return Operation("own_code", sources, score_size=max(_product(fresh * (1 + is_fused)), _exponent_size(value)))
+    score_size = max(_product(fresh * (1 + is_fused)), _exponent_size(value))
+    return Operation("own_code", sources, score_size=score_size, joins_modules=around not in (None, maker))
 
 
 def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measurement]) -> Operation:

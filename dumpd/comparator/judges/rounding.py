@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.cutoffs import differs_only_at_the_cutoff
 from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.rows import has_tokens
@@ -158,8 +159,17 @@ class RoundingRound:
         if flow.is_filtered and not (has_inputs or (maker.inputs and flow.is_leaf(maker))):
             return None
         operation = operation_of(value, maker, flow)
+        if operation.kind == "own_code" and flow.fused.around(value) is maker:
+            operation = replace(operation, score_size=max(operation.score_size, self._fused_score_size(maker)))
+            unseen += flow.fused.may_choose(maker)
         is_incomplete = unseen or any(map(self._inheritance.is_unknown, operation.sources))
         return replace(operation, has_unseen_parts=True) if is_incomplete and operation.mixes_units else operation
+
+    def _fused_score_size(self, maker: Call) -> float:
+        """Fused norms may have scaled the queries and keys, by their weights or by one more than those."""
+        weights = (each for path in self._flow.fused.children_of(maker) for each in self._context.weights_of(path))
+        sizes = sorted(1 + each.size for each in weights if each.name.endswith(".weight"))
+        return sizes[-1] * sizes[-2] if len(sizes) > 1 else 0.0
 
     def _limit(self, value: Measurement, operation: Operation | None, dtype: str) -> Limit:
         aside, clean = self._ties.aside_in(value, operation), self._context.calibration.of(value)

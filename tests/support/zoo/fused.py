@@ -10,23 +10,37 @@ _CONVOLUTIONS = {"Conv1d", "Conv2d", "Conv3d"}
 
 
 def as_if_compiled(capture):
-    """It keeps the root's values and the linears', whose leading dimensions are folded into one."""
+    """It keeps the root's values, the linears' and the routers' scores."""
     for rank in (rank for replica in capture.replicas for rank in replica.ranks):
-        parents = {each.path: each.parent for each in rank.manifest.modules}
-        seen = {"", *(it.path for it in rank.manifest.modules if it.module_class in _LINEARS | _CONVOLUTIONS)}
+        modules = {each.path: each for each in rank.manifest.modules}
         called = {each.entry.module for step in rank.segments for each in rank.read_step(step)[0]}
-        rank.end.fused, rank.end.never_ran = [path for path in parents if path not in seen & called], []
+        rank.end.fused = [path for path, each in modules.items() if not (_is_seen(each) and path in called)]
+        rank.end.never_ran = []
 
-        def read_step(step, read=rank.read_step, seen=seen, parents=parents):
+        def read_step(step, read=rank.read_step, modules=modules):
             stored, errors = read(step)
-            return [_folded(each, parents) for each in stored if each.entry.module in seen], errors
+            shown = ((each, _shown(each.entry, modules[each.entry.module])) for each in stored)
+            return [replace(each, entry=entry) for each, entry in shown if entry], errors
 
         rank.read_step = read_step
     return capture
 
 
-def _folded(stored, parents):
-    entry = stored.entry
-    is_folded = entry.module_class in _LINEARS and len(entry.shape) > 2
-    shape = (math.prod(entry.shape[:-1]), entry.shape[-1]) if is_folded else entry.shape
-    return replace(stored, entry=structs.replace(entry, shape=shape, parent=parents[entry.module]))
+def _is_seen(module):
+    return not module.path or module.module_class in _LINEARS | _CONVOLUTIONS
+
+
+def _shown(entry, module):
+    is_scores = entry.name in (f"{module.path}.output", f"{module.path}.output.0") and _is_a_product(entry, module)
+    if not (_is_seen(module) or is_scores):
+        return None
+    shape = entry.shape
+    if module.path and module.module_class not in _CONVOLUTIONS and len(shape) > 2:
+        shape = (math.prod(shape[:-1]), shape[-1])
+    name = entry.name if _is_seen(module) else f"{module.path}.product"
+    return structs.replace(entry, name=name, shape=shape, parent=module.parent)
+
+
+def _is_a_product(entry, module):
+    weight = module.weights.get("weight", ())
+    return len(weight) == 2 and entry.shape[-1:] == weight[:1] and "Embedding" not in module.module_class

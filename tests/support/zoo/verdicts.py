@@ -50,9 +50,8 @@ def _by_the_floor(baseline, target, pair):
 def _on_linears_alone(baseline, target, pair):
     """Any module that encloses the fault is right, since the fault's own may have been fused away."""
     found = _by_dumpd(baseline, as_if_compiled(target), pair)
-    encloses = None not in (found.module, pair.expected) and f"{pair.expected}.".startswith(
-        f"{found.module}.".lstrip(".")
-    )
+    outer = f"{found.module}.".lstrip(".")
+    encloses = None not in (found.module, pair.expected) and f"{pair.expected}.".startswith(outer)
     return found._replace(module=pair.expected) if encloses else found
 
 

@@ -2,17 +2,19 @@
 
 import numpy as np
 
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.flips import FLIP_RATE, UNLIKELY, is_plausible
 from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.choices.rows import has_tokens, is_dense, rows_of, shares_of, width_of
 from dumpd.comparator.judges.choices.scores import MAX_SCORES
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import widened
 from dumpd.comparator.measure.unmasking import MIN_WIDTH
 from dumpd.store.format.dtypes import Array
 
 _MOST_PICKS, _USUAL_PICKS = 16, 4
+_PICK_COUNTS = ("top_k", "topk", "num_experts_per_tok")
 _STANDS_OUT = 4
 
 
@@ -24,7 +26,7 @@ class HiddenChoices:
 
     def ties(self, value: Measurement, wrong: Array) -> Array | None:
         """The tokens that flip, if the top k of some captured scores flips in just about the wrong ones."""
-        if (maker := self._flow.maker_of(value)) is None:
+        if (maker := self._maker_of(value)) is None:
             return None
         for scores in self._scores.near(value):
             # A router may return its first choice alone.
@@ -44,7 +46,7 @@ class HiddenChoices:
     def may_explain(self, value: Measurement, wrong: Array, error: float, *, has_unknown_inputs: bool) -> bool:
         """Whether a choice that shows nowhere may lie before the value, and ties in it can move so many tokens."""
         assert value.tensor is not None
-        found, maker, trees = value.tensor.figures, self._flow.maker_of(value), self._flow.trees
+        found, maker, trees = value.tensor.figures, self._maker_of(value), self._flow.trees
         may_choose = has_unknown_inputs and found.median_error > 0 and any(tree.has_experts for tree in trees)
         if maker and not self._shows_picks(maker, value):
             near = list(self._scores.near(value))
@@ -53,9 +55,24 @@ class HiddenChoices:
             most = min(MIN_WIDTH, width_of(value) / 8) if value.entry.kind == "input" else 0
             scores += [each for each in near if self._flow.goes_to_own_code(each) and width_of(each) < most]
             is_fused = not maker.children and any(tree.expert_counts(maker.module) for tree in trees)
-            may_choose = may_choose or is_fused or bool(scores)
+            may_choose = may_choose or is_fused or bool(scores or self._fused_mixture_before(value))
+            may_choose = may_choose or self._flow.fused.may_choose(maker)
             error = max([error, *map(self._scores.error_of, scores)])
         return may_choose and _are_few_enough(value, wrong, FLIP_RATE * _USUAL_PICKS * error)
+
+    def _maker_of(self, value: Measurement) -> Call | None:
+        """Fused code hides a mixture's result, so a flip first shows in the next value after the mixture."""
+        return self._fused_mixture_before(value) or self._flow.maker_of(value)
+
+    def _fused_mixture_before(self, value: Measurement) -> Call | None:
+        left = self._flow.fused.calls_left(value) if self._flow.fused.around(value) else []
+        return next((it for it in left if any(tree.expert_counts(it.module) for tree in self._flow.trees)), None)
+
+    def _stated_counts(self, scores: Measurement) -> set[int]:
+        """How many a fused router picks, where it or its parent says so. Some k would explain any one token."""
+        paths = (scores.entry.module, scores.entry.parent) if self._flow.fused else ()
+        modules = (tree.modules[path] for tree in self._flow.trees for path in paths if path in tree.modules)
+        return {k for each in modules for name, k in each.attributes.items() if name in _PICK_COUNTS and type(k) is int}
 
     def _flips_of(
         self, scores: Measurement, value: Measurement, wrong: Array, *, is_router: bool, is_weights: bool
@@ -75,7 +92,8 @@ class HiddenChoices:
             slack = 2 * (slack + np.abs(sides[0] - sides[1]).max(axis=1))
         # Equal scores make equal picks, unless two of them are one number.
         slack = np.where((sides[0] == sides[1]).all(axis=1), 1e-300, slack)
-        for k in range(1, min(_MOST_PICKS, margins.shape[1]) + 1):
+        counts = range(1, min(_MOST_PICKS, margins.shape[1]) + 1)
+        for k in [each for each in self._stated_counts(scores) if each in counts] or counts:
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
             # Any tensor's top k flip now and then. So it must be shown to be a router's, or chance must be ruled out.

@@ -4,12 +4,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.flips import FLIP_RATE, FlipCount
 from dumpd.comparator.judges.choices.routers import Router, Routing
 from dumpd.comparator.judges.choices.rows import Rows, has_tokens, row_count, rows_of, shares_of, width_of
 from dumpd.comparator.judges.choices.scores import Scores
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.store.format.dtypes import Array

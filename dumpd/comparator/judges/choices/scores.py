@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.rows import has_tokens, is_dense, row_count, width_of
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.precision import Precision
 from dumpd.store.format.dtypes import Array, epsilon

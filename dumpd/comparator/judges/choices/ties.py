@@ -2,12 +2,13 @@
 
 import numpy as np
 
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.choices.hidden import HiddenChoices
 from dumpd.comparator.judges.choices.picks import Choice, Choices
 from dumpd.comparator.judges.choices.rows import Rows, has_tokens, holds_weights_of_picks, rows_of
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Excuse
-from dumpd.comparator.judges.limits import Limit
+from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, Limit
 from dumpd.comparator.judges.operations import Operation
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.tensors import TensorMeasurement
@@ -78,6 +79,8 @@ class Ties:
             if (found.errors > _GAIN * np.max(given, axis=0) + limit.token_gain * limit.expected)[is_tied].any():
                 return True
         error = found.own_errors.max(initial=0, where=is_tied)
+        if self._flow.fused.around(value):  # The mixture's result has gone into a sum, which a flip only moves.
+            return bool(error > MOST_OF_A_TOKEN)
         if error < 1 - 1 / _MOST_SIZE_RATIO or (rows := rows_of(value)) is None:
             return False
         sizes = _sizes(rows, limit.aside)

@@ -1,0 +1,98 @@
+"""What is known of code that a compiler has fused, of which a run holds only the values between its kernels."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from dumpd.comparator.judges.calls import Call
+from dumpd.comparator.measure.measurement import Measurement
+from dumpd.comparator.pairing.tree import ModuleTree
+
+
+def is_a_presumed_result(value: Measurement) -> bool:
+    """Whether one run has only its module's product, which need not be what the module returns."""
+    return [each.entry.is_product for each in value.pair.bundles].count(True) == 1
+
+
+class FusedCode:
+    """The fused code of one round. It is empty unless a run was compiled."""
+
+    def __init__(
+        self, values: Sequence[Measurement], trees: Sequence[ModuleTree], call_of: Mapping[Measurement, Call]
+    ) -> None:
+        self._trees, self._call_of = trees, call_of
+        self._modules = set[str | None]().union(*(tree.fused for tree in trees))
+        self._measured: list[Measurement] = []
+        self._count_before: dict[Measurement, int] = {}
+        for value in (each for each in values if each in call_of) if self._modules else ():
+            self._count_before[value] = len(self._measured)
+            if (value.tensor or value.reading) and value.is_activation and not self.hides(value):
+                self._measured.append(value)
+            # A module may have run eagerly in these steps, or only not have been needed in others.
+            is_own = value.entry.kind == "output" and not any(each.entry.is_product for each in value.pair.bundles)
+            if is_own and not value.obstacle:
+                self._modules.discard(value.entry.module)
+
+    def __bool__(self) -> bool:
+        return bool(self._modules)
+
+    def hides(self, value: Measurement) -> bool:
+        """Whether a run lacks it because its module was fused with the neighbours."""
+        if is_a_presumed_result(value):
+            return not (value.tensor and value.tensor.is_near)
+        if len(value.pair.bundles) > 1 or value not in self._call_of:
+            return False
+        own, entry = value.pair.bundles[0].side.tree, value.entry
+        others = (tree for tree in self._trees if tree is not own and entry.module in tree.modules)
+        return any(entry.module in tree.fused or entry.parent in tree.fused for tree in others)
+
+    def is_part_of(self, call: Call) -> bool:
+        """Whether the call's own code was fused, or a child's."""
+        return bool(self._modules) and (call.module in self._modules or bool(self.children_of(call)))
+
+    def children_of(self, call: Call) -> set[str]:
+        return {path for tree in self._trees for path in tree.children.get(call.module, ()) if path in self._modules}
+
+    def last_checked(self, value: Measurement) -> Measurement | None:
+        """The last activation before it that shows how far the run was still right."""
+        return next((each for each in self._before(value) if not is_a_presumed_result(each)), None)
+
+    def around(self, value: Measurement) -> Call | None:
+        """The innermost call that holds all the fused code which has run since then. None if none has."""
+        if (call := self._call_of.get(value)) is None:
+            return None
+        maker = call.parent if value.entry.kind == "input" else call
+        if maker is None or not self.is_part_of(maker):
+            return None
+        earlier = list(self._call_of[last].lineage()) if (last := self.last_checked(value)) else []
+        return next(each for each in maker.lineage() if each in earlier or each.parent is None)
+
+    def calls_left(self, value: Measurement) -> list[Call]:
+        """The calls that have returned since the last value that was measured."""
+        last, own = next(self._before(value), None), list(self._call_of[value].lineage())
+        own = own[value.entry.kind == "output" :]
+        return [each for each in self._call_of[last].lineage() if each not in own] if last else []
+
+    def may_choose(self, call: Call) -> bool:
+        """Whether a fused child returns integers in the other run, as the top-k of sparse attention does."""
+        results = (each for each in call.inner if each.entry.kind == "output" and self.hides(each))
+        return any((each.entry.dtype or "").startswith(("int", "bool")) for each in results)
+
+    def sources_of(self, value: Measurement, most: int) -> list[Measurement]:
+        """Fused code has no inputs of its own, so any of the latest values of the call around it may be a source."""
+        around, latest, seen = self.around(value), [], set()
+        for each in self._before(value):
+            if len(latest) == most:
+                break
+            if (key := each.tensor or each) not in seen:
+                seen.add(key)
+                latest.append(each)
+        inside = list(itertools.takewhile(lambda each: around in self._call_of[each].lineage(), latest))
+        # Other rows come from further away, as an encoder's do that a decoder attends to.
+        return inside if any(_rows_of(each) == _rows_of(value) for each in inside) else latest
+
+    def _before(self, value: Measurement) -> Iterator[Measurement]:
+        return (self._measured[at] for at in reversed(range(self._count_before.get(value, 0))))
+
+
+def _rows_of(value: Measurement) -> tuple[bool, int]:
+    return value.pair.bundles[0].is_encoders, value.tensor.figures.rows if value.tensor else 0
