@@ -1,6 +1,7 @@
 """Turns the first NaN or Inf of a step into a cause: the module, the ranks and the evidence."""
 
 import math
+from collections.abc import Set
 
 from dumpd.analysis.scan.checks import FiniteCheck
 from dumpd.analysis.scan.operators import kind_of
@@ -13,11 +14,11 @@ _NEVER_EXCHANGING = ("simple", "norm", "activation", "softmax")
 """These kinds of module may all-reduce, but that leaves a NaN on every rank, and not on one alone."""
 
 
-def cause_of(onsets: list[FirstNonFinite], manifest: Manifest, *, has_all_ranks: bool) -> Cause:
+def cause_of(onsets: list[FirstNonFinite], manifest: Manifest, fused: Set[str], *, has_all_ranks: bool) -> Cause:
     """Words the cause. `onsets` has each rank's first NaN or Inf, the earliest first."""
     onset, entry, stored = onsets[0], onsets[0].entry, onsets[0].first.stored
     ranks = sorted(each.rank for each in onsets if place_of(each.entry) == place_of(entry))
-    module, reason = _blame(onset, manifest)
+    module, reason = _blame_fused_code(onset, manifest, fused) or _blame(onset, manifest)
     sentences = [contents_in_words(onset.first), reason, _line(onset), _remark(onset)]
     if manifest.size > 1:
         sentences.append(_across_ranks(onsets, ranks, manifest, has_all_ranks))
@@ -32,6 +33,19 @@ def contents_in_words(check: FiniteCheck) -> str:
     if not check.entry.is_tensor:
         return f"It holds {check.found}."
     return f"It holds {check.found} among {counted(math.prod(check.entry.shape), 'value')}."
+
+
+def _blame_fused_code(onset: FirstNonFinite, manifest: Manifest, fused: Set[str]) -> tuple[str, str] | None:
+    """Blames the innermost module that holds all the code which has run since the last finite tensor."""
+    parents = {module.path: module.parent for module in manifest.modules}
+    is_fused = onset.maker in fused or any(parents.get(path) == onset.maker for path in fused)
+    if not is_fused or onset.entry.kind not in ("input", "output") or onset.entry.is_of_root("input"):
+        return None
+    last = next((each.entry.module for each in reversed(onset.earlier) if each.entry.is_tensor), None) or ""
+    module = onset.maker
+    while module and not f"{last}.".startswith(f"{module}."):
+        module = parents.get(module)
+    return module or "", 'It arises in code that the compiler fused, here or in a child. "eager": true may show where.'
 
 
 def _blame(onset: FirstNonFinite, manifest: Manifest) -> tuple[str | None, str]:

@@ -50,7 +50,8 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
             # What follows a step with a NaN may have it from the weights or a cache, and is no new cause.
             if faults and was_finite:
                 onsets, is_whole = onsets_in(ranks, stages.of_rank), whole_ranks >= replica.size
-                cause = cause_of(onsets, replica.ranks[0].manifest, has_all_ranks=is_whole)
+                fused = {path for rank in replica.ranks if rank.end for path in rank.end.fused}
+                cause = cause_of(onsets, replica.ranks[0].manifest, fused, has_all_ranks=is_whole)
                 found.blame(cause, len(faults), is_harmless=is_harmless)
             elif faults:
                 found.latest.downstream += len(faults)

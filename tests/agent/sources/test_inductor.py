@@ -9,6 +9,7 @@ from torch.nn import functional
 
 import dumpd
 from dumpd.analysis.replay.replay import replay
+from dumpd.analysis.scan.scan import scan
 from dumpd.comparator.model.options import Options
 from tests.agent.ownership.test_other_users import MARKER, assert_no_marker, request_of, serve
 from tests.support.captures import compared, during, recorded
@@ -156,6 +157,11 @@ def test_a_bug_that_only_compiled_code_has_is_located_to_the_enclosing_module(tm
         summaries = compared(eager, capture), compared(clean, capture), list(replay(capture, Decoder(), Options()))[-1]
         assert [(each.verdict, each.cause.module) for each in summaries] == [("diverged", expected)] * 3
     assert "layers.0.norm" in summaries[0].cause.evidence
+
+
+def test_a_nan_that_fused_code_makes_is_located_to_the_enclosing_module(tmp_path):
+    (model := Decoder()).layers[1].norm.gain.fill_(torch.inf)
+    assert list(scan(recorded(tmp_path, torch.compile(model), IDS)))[-1].cause.module == "layers.1"
 
 
 def test_a_filter_that_leaves_fused_code_uncovered_gives_no_match(tmp_path):
