@@ -3,6 +3,9 @@
 import random
 from functools import partial
 
+import torch
+from torch.overrides import TorchFunctionMode
+
 import dumpd
 from tests.support.zoo.effects import BEYOND_FLOAT32, TRIES, effect_of, errors, is_a_number
 from tests.support.zoo.index import Pair
@@ -10,6 +13,8 @@ from tests.support.zoo.isolation import in_brief
 from tests.support.zoo.mutants import FAULTS, Places
 from tests.support.zoo.serving import DECODE_STEPS, Decoding, ways_to_batch, ways_to_decode
 from tests.support.zoo.tracing import trace
+
+_NOT_CLEAN = 0.1
 
 
 def add_served_pairs(folder, specimen, index):
@@ -38,14 +43,32 @@ def _problem_with(way, specimen, attention):
         try:
             arguments = specimen.model(dtype, attention), specimen.inputs(dtype)
             results = way.plain(*arguments), way.served(*arguments)
-            _, worst = errors(*results)
+            whole, worst = errors(*results)
         except Exception as error:
             return f"it cannot be {way.name}: {dtype}, {in_brief(error)}"
         if not all(map(is_a_number, results)):
             return f"a run returns NaN: {way.name}, {dtype}"
         if dtype == "float32" and worst > BEYOND_FLOAT32:
             return f"it computes other things when {way.name}: {worst:.1e} in float32"
+        if whole > _NOT_CLEAN and _is_mended_by_stable_ties(way, arguments):
+            return f"it computes other things when {way.name}: {whole:.1e}, since top-k breaks exact ties by length"
     return None
+
+
+class _StableTopK(TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (_first_k if func in (torch.topk, torch.Tensor.topk) else func)(*args, **(kwargs or {}))
+
+
+def _first_k(input, k, dim=-1, largest=True, sorted=True):
+    found = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([each.narrow(dim, 0, k) for each in found])
+
+
+def _is_mended_by_stable_ties(way, arguments):
+    """The runs then pick other keys from equal scores, which is a real difference and no rounding."""
+    with _StableTopK():
+        return errors(way.plain(*arguments), way.served(*arguments))[0] < _NOT_CLEAN / 4
 
 
 class _Runs:
