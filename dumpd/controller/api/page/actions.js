@@ -4,6 +4,8 @@ import { refresh, shared } from "./store.js";
 import { Notice, clock, html } from "./ui.js";
 import { useEffect, useRef, useState } from "./vendor/hooks.js";
 
+const question = shared(null);
+
 /**
  * `run(work)` ignores a press while the last is under way. What `work` returns is shown with its time, and has no
  * colour, because it tells of the past.
@@ -25,13 +27,11 @@ export function useAction() {
     refresh();
   }
   const view = html`<div class="outcome" role="status">
-    ${outcome.isPending && html`<${Notice}>Waiting for the controller…<//>`}
+    ${outcome.isPending && !question.get() && html`<${Notice}>Waiting for the controller…<//>`}
     ${outcome.text && html`<${Notice} tone=${outcome.tone}><span class="faint">${clock(outcome.at)}</span> ${outcome.text}<//>`}
   </div>`;
   return [run, view];
 }
-
-const question = shared(null);
 
 export const confirmed = (text, verb) => new Promise((answer) => question.set({ text, verb, answer }));
 
