@@ -1,16 +1,22 @@
 """Dumps that the real msprobe wrote, against each other and against dumpd's own captures."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import dumpd
 from dumpd.analysis.scan.scan import scan
+from dumpd.comparator.measure.statistics.distance import TensorStatistics, distance
+from dumpd.store.format.records import Entry
+from dumpd.store.format.statistics import statistics_of
+from dumpd.store.readers.msprobe.values import statistics_in
 from dumpd_client import DumpClient
 from tests.support import msprobe_runs
 from tests.support.captures import new_folder
@@ -95,6 +101,16 @@ def test_ranks_are_put_together_and_ddp_adds_nothing_to_a_name(dumps, tmp_path):
 @pytest.mark.parametrize("run", ["bare", "listed"])
 def test_a_dump_without_its_callers_or_of_one_layer_still_locates(dumps, tmp_path, run):
     assert dumpd.compare(captured(tmp_path), dumps / f"tensor-L0-{run}-bug").cause.module == BLOCK
+
+
+def test_sums_that_msprobe_rounded_are_no_difference():
+    """Release 8.3 notes the norm of integers, in float32."""
+    ids = np.arange(6)
+    noted = {"dtype": "torch.int64", "shape": [6], "Min": 0, "Max": 5, "Mean": 2.5, "Norm": 7.41619825}
+    entry = Entry("ids", "input", 0, dtype="int64", shape=ids.shape)
+    ours, theirs = (TensorStatistics.of(entry, each) for each in (statistics_of(ids), statistics_in(noted)))
+    assert distance(ours, theirs).error == 0
+    assert distance(ours, TensorStatistics.of(entry, statistics_in({**noted, "Norm": 7.5}))).error == math.inf
 
 
 def test_nan_shows_in_statistics(dumps):

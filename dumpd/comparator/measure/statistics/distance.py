@@ -15,6 +15,8 @@ _FINGERPRINT_SPREAD = 2.0
 
 Every other statistic gives a lower bound of the distance.
 """
+_INTEGER_SUMS = 1e-6
+"""Some releases of msprobe sum integers in float32."""
 _MOST_DRIFT = 0.25
 _NORM_DRIFT = 5e-14
 """On a CPU, `torch.norm` is off by up to this times the number of elements to the power 1.5."""
@@ -125,7 +127,7 @@ def distance(baseline: TensorStatistics, target: TensorStatistics) -> Statistics
 
 def _as_brief(*sides: TensorStatistics) -> list[TensorStatistics]:
     """Keeps what brief statistics can show: whether there is NaN or Inf, and sums beyond their own rounding."""
-    spacing = max(epsilon(side.dtype) or 0.0 for side in sides if side.is_brief)
+    spacing = max(epsilon(side.dtype) or _INTEGER_SUMS for side in sides if side.is_brief)
     slack = {"mean": spacing, "norm": max(spacing, min(_NORM_DRIFT * sides[0].count ** 1.5, _MOST_DRIFT))}
     sums = {key: [getattr(side, key) for side in sides] for key in slack}
     alike: dict[str, Any] = {
