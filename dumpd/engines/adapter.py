@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dumpd.agent.runtime import adapters
+from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.core.imports import when_imported
 from dumpd.engines.opt_in import is_asked_for
@@ -62,8 +63,16 @@ class Adapter:
         """Returns True for a module that the engine compiles in a way of its own."""
         return None
 
-    def product_shows(self, module: "nn.Module") -> tuple[str, ...] | None:
-        """For a linear of the engine's own: which of "input" and "output" are those of the product with its weight."""
+    def product_of(self, module: "nn.Module") -> Product | None:
+        """Describes a linear of the engine's own, so that its values can be named in compiled code."""
+        return None
+
+    def operator_of(self, module: "nn.Module") -> OpaqueOperator | None:
+        """Describes a module whose work compiled code leaves to one of the engine's operators."""
+        return None
+
+    def calls_forward_of(self, module: "nn.Module") -> bool | None:
+        """Returns True for a module whose `forward` the engine may call directly, which no hook would see."""
         return None
 
     def is_idle(self) -> bool | None:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
 from dumpd.agent.runtime.packing import EngineStep, Packing
+from dumpd.engines import vllm_layers
 from dumpd.engines.adapter import Adapter, Hook
 
 # With these features of the second runner, the batch does not say which request each row belongs to.
@@ -70,6 +72,16 @@ class VllmAdapter(Adapter):
 
     def is_compiled(self, module: Any) -> bool | None:
         return vars(module).get("do_not_compile") is False or None
+
+    def product_of(self, module: Any) -> Product | None:
+        return vllm_layers.product_of(module)
+
+    def operator_of(self, module: Any) -> OpaqueOperator | None:
+        return vllm_layers.operator_of(module)
+
+    def calls_forward_of(self, module: Any) -> bool | None:
+        """It does so in the models that it serves through transformers."""
+        return vllm_layers.runs_as(module) in ("Attention", "MLAAttention") or None
 
     def _prepare_first_runner(self, module: ModuleType) -> None:
         """vLLM 0.30 has it. It computes the logits in `execute_model`."""

@@ -13,6 +13,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from dumpd.agent import BUILT_IN_ADAPTERS
+from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
 
 if TYPE_CHECKING:
     from torch import nn
@@ -40,7 +41,11 @@ class EngineAdapter(Protocol):
 
     def is_compiled(self, module: "nn.Module") -> bool | None: ...
 
-    def product_shows(self, module: "nn.Module") -> tuple[str, ...] | None: ...
+    def product_of(self, module: "nn.Module") -> Product | None: ...
+
+    def operator_of(self, module: "nn.Module") -> OpaqueOperator | None: ...
+
+    def calls_forward_of(self, module: "nn.Module") -> bool | None: ...
 
     def is_idle(self) -> bool | None: ...
 

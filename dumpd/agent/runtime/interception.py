@@ -19,7 +19,7 @@ Around = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
 class Interception:
     """Routes calls through `around(call, args, kwargs)`. Several can be stacked, and removed in any order."""
 
-    def __init__(self, module: nn.Module, attribute: str, default: Call, around: Around, *copiers: str) -> None:
+    def __init__(self, module: Any, attribute: str, default: Call, around: Around, *copiers: str) -> None:
         """`copiers` name the methods that copy the module.
 
         They are wrapped too, so that a copy does not get this interception, which would call the original.

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from dumpd.agent.runtime import adapters, torch_private
+from dumpd.agent.runtime.engine_modules import OpaqueOperator
 from dumpd.agent.runtime.module_state import can_be_called
 from dumpd.agent.runtime.plain_data import plain_text
 from dumpd.core.errors import InvalidValueError
@@ -35,6 +36,8 @@ class Site:
     """Why no hook can see calls of this module, if so."""
     is_compiled: bool
     """Whether its own code runs compiled."""
+    is_called_by_forward: bool
+    """Whether its caller may go past `__call__`."""
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -70,6 +73,7 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
     sites: list[Site] = []
     seen: set[int] = set()
     engines = adapters.active()
+    in_operators = {id(each) for _, operator in opaque_operators(root.modules()) for each in operator.modules}
 
     def hides_children(module: nn.Module) -> str | None:
         if isinstance(module, torch.jit.ScriptModule):
@@ -93,7 +97,10 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
         forward = inspect.getattr_static(type(inner), "forward")
         if parent is None or can_be_called(inner):
             info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
-            sites.append(Site(module, info, *_parameter_names(forward), obstacle, obstacle_within == IN_COMPILED_CODE))
+            own_obstacle = None if id(module) in in_operators and obstacle == IN_COMPILED_CODE else obstacle
+            by_forward = bool(adapters.ask(lambda engine: engine.calls_forward_of(module), engines))
+            is_compiled = obstacle_within == IN_COMPILED_CODE
+            sites.append(Site(module, info, *_parameter_names(forward), own_obstacle, is_compiled, by_forward))
             parent = path
         for own_name, child in torch_private.children(inner):
             if id(child) not in seen:
@@ -103,6 +110,13 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
 
     visit(root, "", None, None, None)
     return sites
+
+
+def opaque_operators(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, OpaqueOperator]]:
+    engines = adapters.active()
+    for module in modules:
+        if operator := adapters.ask(lambda engine: engine.operator_of(module), engines):  # noqa: B023
+            yield module, operator
 
 
 @functools.lru_cache(maxsize=1024)

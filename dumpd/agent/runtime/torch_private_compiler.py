@@ -13,7 +13,9 @@ GRAPH_RUNS = MethodPatch("torch._inductor.output_code", "CompiledFxGraph", "__ca
 
 _OPERATOR = re.compile(r"torch\.ops\.(\w+)\.(\w+)[.\w]*\((\w*)")
 _LOOKUPS = ("embedding", "index", "_unsafe_index", "index_select", "gather")
-_MOVES_ROWS = re.compile(r"index|gather|^scatter|_scatter_|take|put|sort|roll|flip|^rev$|permute_|shuffle|all_to_all")
+_MOVES_ROWS = re.compile(
+    r"index|gather|^scatter|_scatter_|take|(?<!in)(?<!out)put|sort|roll|flip|^rev$|permute_|shuffle|all_to_all"
+)
 
 
 def makes_cuda_graphs(graph: Any) -> bool:

@@ -5,6 +5,7 @@ Each cache has the axes block, head, place in the block, and channel. A slot cou
 
 import importlib
 import itertools
+import os
 
 import torch
 from torch.nn import functional
@@ -46,6 +47,39 @@ def silu_and_mul(out, x):
     out.copy_(functional.silu(gate) * up)
 
 
+def mix_experts(out, hidden, gate_up, down, gate_up_bias, down_bias, weights, picks, *_):
+    """Experts with SiLU and no biases."""
+    gate, up = torch.einsum("th,tkih->tki", hidden, gate_up[picks.long()]).chunk(2, -1)
+    out.copy_(torch.einsum("tk,tki,tkhi->th", weights.to(out.dtype), functional.silu(gate) * up, down[picks.long()]))
+
+
+def compile_as_on_a_gpu():
+    """There vLLM compiles the code between attentions piece by piece, and its experts and all-reduce are operators."""
+    from vllm.compilation.passes.utility.fix_functionalization import FixFunctionalizationPass
+    from vllm.config import CompilationMode
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+    from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+    from vllm.platforms.cpu import CpuPlatform
+
+    def check_and_update_config(config):
+        plain(config)
+        if config.compilation_config.mode == CompilationMode.DYNAMO_TRACE_ONCE:
+            config.compilation_config.mode = CompilationMode.VLLM_COMPILE
+            config.compilation_config.compile_sizes = []
+
+    plain, CpuPlatform.check_and_update_config = (
+        CpuPlatform.check_and_update_config,
+        staticmethod(check_and_update_config),
+    )
+    all_reduce = CpuCommunicator.all_reduce
+    CpuCommunicator.all_reduce = lambda self, part: all_reduce(self, part.clone())  # An operator may not alias.
+    FixFunctionalizationPass.__call__ = lambda self, graph: None  # It looks CUDA's kernels up, and only saves copies.
+    CpuPlatform.use_custom_op_collectives = staticmethod(lambda: True)
+    MoERunner._select_forward = lambda self: (
+        torch.ops.vllm.moe_forward if self._shared_experts is None else torch.ops.vllm.moe_forward_shared
+    )
+
+
 def register():
     """vLLM calls this in each of its processes."""
     import vllm
@@ -61,3 +95,7 @@ def register():
     torch.ops._C.compute_slot_mapping_kernel_impl = map_slots
     torch.ops._C.silu_and_mul = silu_and_mul
     torch.ops._C.gelu_new = lambda out, x: out.copy_(functional.gelu(x, approximate="tanh"))
+    torch.ops._C.prepack_moe_weight = lambda weight, out, _: out.copy_(weight)
+    torch.ops._C.cpu_fused_moe = mix_experts
+    if os.environ.get("COMPILE_AS_ON_A_GPU"):
+        compile_as_on_a_gpu()

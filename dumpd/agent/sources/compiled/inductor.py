@@ -2,17 +2,21 @@
 
 import contextlib
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.planning.plan import Plan
+from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_compiler as compiler
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
+from dumpd.agent.runtime.engine_modules import OpaqueOperator
 from dumpd.agent.runtime.flatten import Lost
-from dumpd.agent.runtime.interception import Call
-from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.interception import Call, Interception
+from dumpd.agent.runtime.sites import Site, opaque_operators
 from dumpd.agent.runtime.tags import current_tags
 from dumpd.agent.runtime.torch_private_autograd import backward_task
 from dumpd.agent.runtime.warning_log import describe
@@ -22,6 +26,7 @@ from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.linears import Linear, Owners, linears_among
 from dumpd.agent.sources.compiled.products import Products, Value
+from dumpd.agent.sources.compiled.sums import PendingSums
 from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.store.format.records import Entry
 
@@ -36,11 +41,12 @@ class CompiledValues:
         if self._is_wanted(site):
             self._step.count_call(site.info.path)
 
-    def add(self, site: Site, key: int | str | None, value: Value) -> None:
+    def add(self, site: Site, key: int | str | None, value: Value, *, is_first_member: bool = False) -> None:
         """Adds an argument of the module's latest call by its position or keyword, or its result for None."""
         if not self._is_wanted(site):
             return
         step, info, (name, alias) = self._step, site.info, site.names_of(key)
+        name += ".0" * is_first_member
         kind, call = "output" if key is None else "input", step.calls[info.path] - 1
         place = info.path, info.module_class, info.layer_id, info.parent, call, current_tags()
         entry = Entry(name, kind, next(step.order), *place, alias)
@@ -50,15 +56,23 @@ class CompiledValues:
 
     def enter(self, linear: Linear, given: Tensor) -> None:
         self.begin_call(linear.site)
-        if linear.shows_input:
+        if linear.product.shows_input:
             self.add(linear.site, 0, given)
 
     def leave(self, linear: Linear, result: Value) -> None:
-        if linear.shows_output:
-            self.add(linear.site, None, result)
+        if linear.product.shows_output:
+            self.add(linear.site, None, result, is_first_member=linear.product.returns_tuple)
 
     def fail(self, error: Exception) -> None:
         self._step.note_failure("following compiled code", error)
+
+    @contextlib.contextmanager
+    def contained(self) -> Iterator[None]:
+        try:
+            with torch_private.unobserved():
+                yield
+        except Exception as error:
+            self.fail(error)
 
     def _is_wanted(self, site: Site) -> bool:
         """A module that was compiled by itself is seen by its hook."""
@@ -72,25 +86,39 @@ def _computed(value: Any) -> object:
         return Lost(f"working it out failed with {describe(error)}")
 
 
+class _Running(threading.local):
+    sums: PendingSums | None = None
+    """Those of the graph that this thread is running."""
+
+
 class InductorSource(Source):
     """Watches the graphs that run in the capture's steps."""
 
     def __init__(self, plan: Plan, capture: RankCapture, tracker: Tracker, open_calls: OpenCalls) -> None:
         self._sites, self._wanted = plan.sites, {*plan.hooked, *plan.in_compiled_code}
         self._capture, self._tracker, self._open_calls = capture, tracker, open_calls
+        sites = {id(site.module): site for site in plan.in_compiled_code}
+        self._operators = [(sites[id(it)], each) for it, each in opaque_operators(s.module for s in sites.values())]
+        self._hooks: list[Interception] = []
+        self._running = _Running()
 
     def values_of(self, step: Step) -> CompiledValues:
         return CompiledValues(self._capture, step, self._open_calls, self._wanted)
 
     def install(self) -> None:
         compiler.GRAPH_RUNS.add(self._around_graph)
+        for site, each in () if self._hooks else self._operators:
+            around = functools.partial(self._around_operator, site, each)
+            self._hooks.append(Interception(each.owner, each.method, getattr(each.owner, each.method), around))
 
     def remove(self) -> None:
         compiler.GRAPH_RUNS.discard(self._around_graph)
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def close(self) -> None:
         self.remove()
-        self._sites, self._wanted = [], set()
+        self._sites, self._wanted, self._operators = [], set(), []
         vars(self).pop("_owners", None)
 
     @functools.cached_property
@@ -115,8 +143,31 @@ class InductorSource(Source):
                 self._owners.begin_graph()
                 dispatch.push_mode(mode := Products(self._owners, self.values_of(step)))
                 stack.callback(dispatch.remove_mode, mode)
+                stack.callback(setattr, self._running, "sums", self._running.sums)
+                self._running.sums = mode.sums
                 step.ran_inductor = True
             except Exception as error:
                 step.note_failure("following compiled code", error)
             outputs.append(result := run(graph, *args, **kwargs))
             return result
+
+    def _around_operator(
+        self, site: Site, operator: OpaqueOperator, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """It is reached from inside a graph, or from between the graphs of a model that was compiled in pieces."""
+        if (captured := self._tracker.current()) is None or captured.capture is not self._capture:
+            return call(*args, **kwargs)
+        values = self.values_of(captured.step)
+        with values.contained():
+            values.begin_call(site)
+            for place, given in operator.inputs(*args, **kwargs).items():
+                values.add(site, place, given)
+        result = call(*args, **kwargs)
+        with values.contained():
+            if (output := operator.output(result, *args, **kwargs)) is None:
+                pass
+            elif not operator.is_summed:
+                values.add(site, None, output)
+            elif (sums := self._running.sums) is not None:
+                sums.expect(output, functools.partial(values.add, site, None), may_move=True)
+        return result

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from dumpd.agent.runtime import adapters, torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
+from dumpd.agent.runtime.engine_modules import Product
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.staging.snapshot import is_on_host
 
@@ -30,10 +31,7 @@ class Linear:
     site: Site
     module: nn.Module
     """Inside any wrappers."""
-    shows_input: bool
-    """Whether the product is given the module's input. A hook may have changed that."""
-    shows_output: bool
-    """Whether the module returns the product, and not, say, its sum over the ranks."""
+    product: Product
     is_transposed: bool
     """Whether the product takes the weight's transpose, as nn.Linear's does."""
 
@@ -54,11 +52,13 @@ def linears_among(sites: Iterable[Site]) -> Iterator[Linear]:
     engines = adapters.active()
     for site in sites:
         module = torch_private.unwrapped(site.module)
-        sides = adapters.ask(lambda engine: engine.product_shows(module), engines)  # noqa: B023
-        if (sides := _shown_by_its_product(module) if sides is None else sides) and site.info.path:
+        if (product := adapters.ask(lambda engine: engine.product_of(module), engines)) is None:  # noqa: B023
+            sides = _shown_by_its_product(module)
+            product = Product("input" in sides, "output" in sides)
+        if (product.shows_input or product.shows_output) and site.info.path:
             words = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
             is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
-            yield Linear(site, module, "input" in sides, "output" in sides, not is_direct)
+            yield Linear(site, module, product, not is_direct)
 
 
 def _shown_by_its_product(module: nn.Module) -> tuple[str, ...]:

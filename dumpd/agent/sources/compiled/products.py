@@ -14,6 +14,7 @@ from torch import Tensor
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.sources.compiled.linears import Linear, Owners
+from dumpd.agent.sources.compiled.sums import PendingSums
 
 Value = Tensor | Callable[[], Tensor]
 """A function stands for a value that the graph does not hold by itself. Calling it runs an operator."""
@@ -52,12 +53,16 @@ class Products(dispatch.QuietMode):
     def __init__(self, owners: Owners, listener: ProductListener) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._owners, self._listener = owners, listener
+        self.sums = PendingSums()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         places = None if types else _PRODUCTS.get(getattr(func, "overloadpacket", func))
         linear = places and self._contained(self._enter, func, places, args)
+        deliver = self.sums.watches(func) and self._contained(self.sums.before, func, args)
         result = dispatch.run_as_called(func, args, kwargs)
+        if deliver:
+            self._contained(self.sums.after, func, deliver, result)
         if linear:
             self._contained(self._leave, linear, places, args, kwargs, result)
         return result
@@ -82,7 +87,12 @@ class Products(dispatch.QuietMode):
         return linear
 
     def _leave(self, linear: Linear, places: _Places, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
-        bias, addend = linear.own("bias"), None if places.addend is None else args[places.addend]
+        bias = linear.own("bias") if linear.product.adds_bias else None
+        addend = None if places.addend is None else args[places.addend]
+        if linear.product.is_summed:
+            deliver = functools.partial(self._listener.leave, linear)
+            self.sums.expect(result, deliver, may_move=addend is None and bias is not None)
+            return
         is_a_convolution = places is _CONVOLUTION
         is_scaled = kwargs.get("alpha", 1) != 1 or kwargs.get("beta", 1) != 1
         value: Value | None = result

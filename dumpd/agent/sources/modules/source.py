@@ -7,7 +7,7 @@ from torch import nn
 
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
-from dumpd.agent.runtime.interception import Call, CallInterception
+from dumpd.agent.runtime.interception import Call, CallInterception, ForwardInterception, Interception
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private import is_function_mode_on
 from dumpd.agent.runtime.torch_private_autograd import backward_task
@@ -44,6 +44,10 @@ class ObservedModule:
         self._open_calls = open_calls
         self._training = training
         self._is_inner_model = id(values.site.module) in tracker.inner_models
+
+    def hook(self) -> Interception:
+        site = self.values.site
+        return (ForwardInterception if site.is_called_by_forward else CallInterception)(site.module, self.around)
 
     def around(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one call of the module, and observes it if it belongs to a step of this capture."""
@@ -115,7 +119,7 @@ class ModuleSource(Source):
         self._capture = capture
         self._tracker = tracker
         self._needs_hooks = not tracker.is_tapped
-        self._hooks: list[CallInterception] = []
+        self._hooks: list[Interception] = []
         self._missed = MissedModules(plan, capture.window)
 
     def observed(self, module: nn.Module) -> ObservedModule | None:
@@ -130,7 +134,7 @@ class ModuleSource(Source):
         if self._is_all_compiled:
             self.remove()
         elif self._needs_hooks and not self._hooks:
-            self._hooks = [CallInterception(each.values.site.module, each.around) for each in self._modules.values()]
+            self._hooks = [each.hook() for each in self._modules.values()]
 
     def remove(self) -> None:
         while self._hooks:

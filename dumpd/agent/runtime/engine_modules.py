@@ -1,0 +1,39 @@
+"""What an engine says of its own modules, so that their values can be named in compiled code."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Product:
+    """How a module's input and output follow from the product with its weight."""
+
+    shows_input: bool = True
+    """Whether the product is given the module's input. A hook may have changed that."""
+    shows_output: bool = True
+    """Whether the module returns the product, or its sum over the ranks if `is_summed`."""
+    is_summed: bool = False
+    adds_bias: bool = True
+    """Whether this rank adds the module's bias, if it has one."""
+    returns_tuple: bool = False
+    """Whether the output is the first member of the module's result."""
+
+
+@dataclass(frozen=True)
+class OpaqueOperator:
+    """The method through which an operator that is opaque to the compiler does a module's work, in plain Python."""
+
+    owner: object
+    method: str
+    inputs: "Callable[..., Mapping[int, Tensor]]"
+    """Takes the method's arguments, and gives the module's by their positions."""
+    output: "Callable[..., Tensor | None]"
+    """Takes the method's result and then its arguments, and gives the module's result if they show it."""
+    is_summed: bool = False
+    """Whether the module returns the sum of that over the ranks."""
+    modules: "Collection[nn.Module]" = ()
+    """Those that the method calls, which hooks can therefore see."""
