@@ -2,136 +2,114 @@
 
 import base64
 import functools
-import gzip
 import hashlib
+import re
+from collections import defaultdict
 from importlib import resources
 from typing import Any
 
 import jinja2
 import msgspec
 
-from dumpd.comparator.explain.figures import DECADES, Figures
-from dumpd.comparator.model.records import Cause, Coverage, Scope
-from dumpd.core.wording import printable, shortened
+from dumpd.comparator.explain.elements import DECADES
+from dumpd.comparator.model.figures import NOT_FINITE, Figures
+from dumpd.comparator.model.records import Cause, Effect, Summary
+from dumpd.core.wording import listing, printable, shortened
 from dumpd.report import wording
+from dumpd.report.html_tensors import STATES, TensorTable
 
-_MAX_DATA_BYTES = 9_000_000
-_STATUSES = ("passed", "failed", "skipped", "errored")
-_DIFF_FIELDS = ("rel_l2", "worst_token_l2", "cosine", "max_abs_diff", "mean_abs_diff", "mismatches")
-_STATS_FIELDS = ("mean", "std", "min", "max")
+_SCRIPTS = ("dom.js", "plots.js", "order.js", "heat.js", "outputs.js", "tree.js", "panel.js", "report.js")
+_LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.|$)")
 
 
 class HtmlReport:
     """Builds the HTML report. It takes the records as JSON lines, which is how the controller keeps them."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, int] = {}
-        self._rows: list[tuple[bytes, bytes, bool]] = []
-        """Each record's outline, its details, and whether it passed.
-
-        They are kept as JSON, which takes a fifth of the memory.
-        """
-        self._numbers: dict[tuple[str, int, str, int], int] = {}
+        self._tensors = TensorTable()
         self._config: dict[str, Any] = {}
-        self._summary: dict[str, Any] = {}
+        self._summary: Summary | None = None
+        self._is_by_statistics = False
 
     def add(self, line: bytes) -> None:
         record = msgspec.json.decode(line)
         if record["type"] == "config":
             self._config = record["config"]
         elif record["type"] == "summary":
-            self._summary = record
+            # The notes have the detection limit in words, and JSON has turned an infinite one into null.
+            self._summary = msgspec.convert({**record, "detection_limit": None}, Summary)
         elif "status" in record:
-            place, diff = record["location"], record.get("diff") or record.get("estimate") or {}
-            self._numbers.setdefault((record["name"], place["step"], place["replica"], place["call"]), len(self._rows))
-            # JSON has no infinity, so a null error is one.
-            error = diff.get(
-                "median_token_l2" if record["status"] == "passed" else "worst_token_l2", diff.get("rel_l2", 0)
-            )
-            outline = [self._text(record["name"]), place["step"], _STATUSES.index(record["status"])]
-            outline += [_short(error), _short(diff.get("tolerance"))]
-            encoded = map(msgspec.json.encode, (outline, self._details(record)))
-            self._rows.append((next(encoded), next(encoded), record["status"] == "passed"))
+            self._is_by_statistics |= "estimate" in record
+            self._tensors.add(record)
 
     def render(self, figures: Figures, sides: tuple[str, str] | None = None) -> str:
         """`sides` name the baseline and the target, where their paths would not."""
-        summary = self._summary
-        causes = [msgspec.convert(each, Cause) for each in (summary["cause"], *summary["other_causes"]) if each]
-        data, left_out = self._packed(figures, causes)
+        summary, tensors = self._summary, self._tensors
+        assert summary is not None
+        cause = summary.cause and tensors.number_of_cause(summary.cause)
+        data, left_out = tensors.packed({**self._pictures(figures, summary), "cause": cause}, cause or 0)
         baseline, target = sides or (self._config.get("baseline_path"), self._config.get("target_path"))
-        coverage = summary["tokens"] and wording.coverage_line(msgspec.convert(summary["tokens"], Coverage))
-        facts = {"summary": summary, "causes": causes, "baseline": baseline, "target": target, "coverage": coverage}
-        facts["scope"] = summary.get("scope") and msgspec.convert(summary["scope"], Scope)
-        parts = {"style": asset("theme.css") + asset("report.css"), "script": _script(), "script_hash": script_hash()}
-        return _template().render(**facts, **parts, data=data, left_out=left_out, wording=wording)
+        return _template().render(
+            summary=summary,
+            baseline=baseline,
+            target=target,
+            headline=wording.headline(summary, is_scan=not baseline, is_by_statistics=self._is_by_statistics),
+            tokens_of=functools.partial(_tokens_of, figures),
+            layers=_by_layer(summary.effects or []),
+            tensors=tensors,
+            states=STATES,
+            data=data,
+            left_out=left_out,
+            wording=wording,
+            style=asset("theme.css") + asset("report.css"),
+            script=_script(),
+            script_hash=_script_hash(),
+        )
 
-    def _packed(self, figures: Figures, causes: list[Cause]) -> tuple[str, str | None]:
-        """Returns the script's data, and words for what had to be left out to keep the file small enough to attach."""
-        rest = {
-            "texts": self._texts_within(0, len(self._rows)),
+    def _pictures(self, figures: Figures, summary: Summary) -> dict[str, Any]:
+        tensors, outputs, cause = self._tensors, summary.outputs, summary.cause
+        numbers, of_elements = tensors.numbers_of(figures.tensors), tensors.numbers_of([*figures.elements])
+        logits = functools.cache(lambda step: outputs and tensors.number_in_step(outputs.name, step))
+
+        def cell(row: str, column: int, error: float) -> tuple[float | None, int | None, bool]:
+            at, has_failed = figures.sources.get(row, {}).get(column, (None, False))
+            return None if error >= NOT_FINITE else error, None if at is None else numbers[at], has_failed
+
+        return {
             "elements": {
-                number: [each.histogram, each.worst]
-                for each in figures.elements
-                if (number := self._numbers.get((each.name, each.step, each.replica, each.call))) is not None
+                number: [each.histogram, each.worst, each.worst_tokens]
+                for number, each in zip(of_elements, figures.elements, strict=True)
+                if number is not None
             },
             "decades": list(DECADES),
             "tokens": figures.tokens,
-            "tokenErrors": [(printable(row), cells) for row, cells in figures.errors.items()],
+            "hasTexts": figures.has_texts,
+            "heat": [
+                (printable(row), {column: cell(row, column, error) for column, error in errors.items()})
+                for row, errors in figures.errors.items()
+            ],
             "tokensLeftOut": figures.tokens_left_out,
-            "cause": next((self._first_failure(cause) for cause in causes), None),
+            "outputs": [(each, logits(each.step)) for each in figures.outputs],
+            "causeTokens": [(cause.step, *each) for each in zip(cause.sequences, cause.tokens, strict=True)]
+            if cause
+            else [],
         }
-        count, cause = len(self._rows), rest["cause"] if isinstance(rest["cause"], int) else 0
-        left_out, reach, are_all_detailed = None, count, True
-        while True:
-            rows = (
-                b"null"
-                if abs(at - cause) > reach
-                else b"[%s,%s]" % (outline, details if are_all_detailed or not has_passed else b"null")
-                for at, (outline, details, has_passed) in enumerate(self._rows)
-            )
-            text = b'{"rows":[%s],%s' % (b",".join(rows), msgspec.json.encode(rest)[1:])
-            if len(data := base64.b64encode(gzip.compress(text, 6, mtime=0))) <= _MAX_DATA_BYTES or not reach:
-                return data.decode(), left_out
-            if are_all_detailed:
-                are_all_detailed, left_out = False, "the statistics of tensors that passed"
-            else:
-                reach //= 2
-                left_out = f"tensors more than {reach:,} from the cause, and the statistics of those that passed"
-                rest["texts"] = self._texts_within(cause - reach, cause + reach)
 
-    def _texts_within(self, first: int, last: int) -> list[str]:
-        """The table of texts, with a blank for each name that only rows outside that range have."""
-        unused = {key[0] for key in self._numbers} - {
-            key[0] for key, at in self._numbers.items() if first <= at <= last
-        }
-        return ["" if text in unused else printable(text[:400]) for text in self._texts]
 
-    def _first_failure(self, cause: Cause) -> int | None:
-        # A record that covers several steps has the number of the first.
-        named = ((key[1], at) for key, at in self._numbers.items() if (key[0], key[2]) == (cause.name, cause.replica))
-        found = [(-step, at) for step, at in named if step <= cause.step and not self._rows[at][2]]
-        return min(found)[1] if found else None
+def _tokens_of(figures: Figures, cause: Cause) -> str:
+    """The texts of a cause's tokens, or their ids."""
+    texts = {(each.sequence, each.position): each.text for each in figures.tokens if each.step == cause.step}
+    found = [text for place in zip(cause.sequences, cause.tokens, strict=True) if (text := texts.get(place))]
+    return listing(shortened(each, 30) if figures.has_texts else f"id {each}" for each in found)
 
-    def _details(self, record: dict[str, Any]) -> list[Any]:
-        place, diff, reason = record["location"], record.get("diff"), record.get("reason") or ""
-        if "values_equal" in record:
-            values = (shortened(record[f"{side}_value"], 120) for side in ("baseline", "target"))
-            reason = f"{reason} The baseline has {next(values)}, and the target {next(values)}.".strip()
-        tags = {"replica": place["replica"], **({"call": place["call"]} if place["call"] else {}), **place["tags"]}
-        return [
-            self._text(reason),
-            self._text(", ".join(f"{tag} {value}" for tag, value in tags.items())),
-            diff and [_short(diff[field], 7 if field == "cosine" else 3) for field in _DIFF_FIELDS],
-            [self._held(record[side]) for side in ("baseline", "target") if side in record],
-        ]
 
-    def _held(self, held: dict[str, Any]) -> list[Any]:
-        layout = wording.layout_line(held["layout"], held["layout_from"], held["ranks"])
-        stats = [_short(held["stats"][field]) if held["stats"] else None for field in _STATS_FIELDS]
-        return [self._text(f"{held['dtype']} {held['shape']}"), self._text(layout), *stats, held["nan"], held["inf"]]
-
-    def _text(self, text: str) -> int:
-        return self._texts.setdefault(text, len(self._texts))
+def _by_layer(effects: list[Effect]) -> list[Effect]:
+    """Adds up the effects of the modules inside each numbered layer."""
+    layers: dict[str, list[Effect]] = defaultdict(list)
+    for each in effects:
+        layers[found[0] if (found := _LAYER.match(each.module)) else each.module].append(each)
+    summed = (Effect(name, sum(each.share for each in own), None) for name, own in layers.items())
+    return sorted(summed, key=lambda each: -each.share) if len(layers) < len(effects) else []
 
 
 @functools.cache
@@ -139,13 +117,13 @@ def asset(name: str) -> str:
     return (resources.files("dumpd.report") / "assets" / name).read_text("utf-8")
 
 
-def script_hash() -> str:
+def _script_hash() -> str:
     """The script's hash for a Content-Security-Policy, under which no other script can run."""
     return f"sha256-{base64.b64encode(hashlib.sha256(_script().encode()).digest()).decode()}"
 
 
 def _script() -> str:
-    return "".join(map(asset, ("dom.js", "charts.js", "tensors.js", "report.js")))
+    return "\n".join(map(asset, _SCRIPTS))
 
 
 @functools.cache
@@ -153,7 +131,3 @@ def _template() -> jinja2.Template:
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["text"] = lambda value: printable(str(value)[:2000])
     return environment.from_string(asset("report.html"))
-
-
-def _short(value: float | None, digits: int = 3) -> float | None:
-    return float(f"{value:.{digits}g}") if isinstance(value, float) else value

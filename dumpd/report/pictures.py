@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dumpd.comparator.explain.figures import DECADES, Elements, Figures
+from dumpd.comparator.explain.elements import DECADES
+from dumpd.comparator.model.figures import Elements, Figures
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import printable
 
@@ -45,7 +46,9 @@ def draw_tokens(figures: Figures, path: Path) -> None:
     axes = figure.subplots()
     figure.colorbar(axes.imshow(grid, aspect="auto", cmap="YlOrRd", **scale), label="log10 of the relative L2 error")
     axes.set_title("Error by layer and token" if figures.tokens else "No compared tensor runs over tokens")
-    tokens = [token.text or f"#{token.position}" for token in figures.tokens]
+    tokens = [
+        token.text or ("no token" if token.position is None else f"#{token.position}") for token in figures.tokens
+    ]
     for axis, labels, angle in ((axes.xaxis, tokens, 90), (axes.yaxis, list(figures.errors), 0)):
         places = range(0, len(labels), len(labels) // _MAX_LABELS + 1)
         axis.set_ticks(places, [printable(labels[at])[:40] for at in places], parse_math=False, rotation=angle, size=8)

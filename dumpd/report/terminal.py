@@ -21,12 +21,12 @@ from dumpd.comparator.model.records import (
 )
 from dumpd.core.wording import counted, printable, tagged
 from dumpd.report.wording import (
-    SCAN_HEADLINES,
     bitwise_line,
     coverage_line,
     details,
     effect_line,
     gist_of,
+    headline,
     inexact_line,
     inputs_line,
     kind_of,
@@ -81,10 +81,10 @@ class TerminalReport:
             _print(_record_rows(record), console)
 
     def show(self, summary: Summary, console: Console) -> None:
-        headline = _headline(summary, self._is_by_statistics)
-        headline = f": {SCAN_HEADLINES[summary.verdict]}" if self._is_scan and not summary.cause else headline
-        headline += printable(f" ({scope_line(summary.scope)})") if summary.scope else ""
-        console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), headline), soft_wrap=True)
+        words = f": {headline(summary, is_scan=self._is_scan, is_by_statistics=self._is_by_statistics)}"
+        words = f" at {place_of(summary.cause)}{words}" if summary.cause else words
+        words += f" ({scope_line(summary.scope)})" if summary.scope else ""
+        console.print(Text.assemble((summary.verdict, _STYLES[summary.verdict]), printable(words)), soft_wrap=True)
         if self._verbosity == "minimal":
             return
         for items in range(_MAX_ITEMS, 0, -1) if self._verbosity == "normal" else [sys.maxsize - 1]:
@@ -110,7 +110,7 @@ class TerminalReport:
         yield from _section("inexact", list(map(inexact_line, summary.inexact)), sys.maxsize)
         if outputs := summary.outputs:
             yield "outputs", outputs_line(outputs)
-            if worst := outputs.worst[: max(1, items - 1)]:
+            if worst := outputs.worst[: max(2, items - 1)]:
                 yield "", "worst: " + "; ".join(map(token_output_line, worst))
         yield from _section("effects", list(map(effect_line, summary.effects or ())), max(items, _MIN_EFFECTS))
         unstable = [f"{each.name}: {each.amplification:.0f} times its rounding" for each in summary.unstable]
@@ -127,18 +127,6 @@ class TerminalReport:
         yield from _section("input", self._inputs, len(self._inputs))
         yield from _section("set-up", summary.setup_differences, items)
         yield from _section("notes", summary.notes, items + 1)
-
-
-def _headline(summary: Summary, is_by_statistics: bool) -> str:
-    if summary.cause is None:
-        agreeing = f"all {summary.total:,} tensors and values agree" if summary.total > 1 else "the one tensor agrees"
-        if summary.passed < summary.total:
-            agreeing = (
-                f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest are covered or allowed"
-            )
-        agreeing += ", as far as statistics show" * is_by_statistics
-        return f": {agreeing}" if summary.verdict == "match" else ": nothing differs, but not everything was checked"
-    return printable(f" at {place_of(summary.cause)}: {kind_of(summary.cause)}")
 
 
 def _cause_rows(cause: Cause) -> Iterator[Row]:

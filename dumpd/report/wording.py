@@ -17,6 +17,7 @@ from dumpd.comparator.model.records import (
     Outputs,
     Scope,
     StatisticsComparison,
+    Summary,
     TensorComparison,
     TensorInfo,
     TokenOutput,
@@ -24,7 +25,7 @@ from dumpd.comparator.model.records import (
 )
 from dumpd.core.wording import counted, listing, numbered, shortened, tagged
 
-SCAN_HEADLINES = {
+_SCAN_HEADLINES = {
     "match": "no NaN or Inf arose",
     "incomplete": "no NaN or Inf was seen, but not everything was checked",
 }
@@ -34,6 +35,22 @@ _ALIGNERS = {
     "smart": "by their ids",
     "samples": "as whole samples, by their values",
 }
+
+
+def headline(summary: Summary, *, is_scan: bool, is_by_statistics: bool) -> str:
+    """What follows the verdict, and the place of its cause."""
+    if summary.cause:
+        return kind_of(summary.cause)
+    if is_scan:
+        return _SCAN_HEADLINES[summary.verdict]
+    if summary.verdict != "match":
+        return "nothing differs, but not everything was checked"
+    agreeing = f"all {summary.total:,} tensors and values agree" if summary.total > 1 else "the one tensor agrees"
+    if summary.passed < summary.total:
+        agreeing = (
+            f"{summary.passed:,} of {summary.total:,} tensors and values agree, and the rest are covered or allowed"
+        )
+    return agreeing + ", as far as statistics show" * is_by_statistics
 
 
 def place_of(cause: Cause) -> str:
@@ -81,10 +98,10 @@ def bitwise_line(bitwise: Bitwise) -> str:
 def outputs_line(outputs: Outputs) -> str:
     if not outputs.worst and not outputs.top1_changed:
         return f"the same log-probs at {counted(outputs.tokens, 'position')}"
-    most, mean = _figure(outputs.logprob_max_abs), _figure(outputs.logprob_mean_abs)
+    most, mean = figure(outputs.logprob_max_abs), figure(outputs.logprob_mean_abs)
     return (
         f"log-prob difference {most} at most, {mean} on average; " * bool(outputs.next_tokens)
-        + f"KL {_figure(outputs.kl_max)} at most, {_figure(outputs.kl_mean)} on average; "
+        + f"KL {figure(outputs.kl_max)} at most, {figure(outputs.kl_mean)} on average; "
         + f"top token changed at {outputs.top1_changed:,} of {counted(outputs.tokens, 'position')}"
     )
 
@@ -94,9 +111,14 @@ def token_output_line(token: TokenOutput) -> str:
     if token.sequence or token.position is None:
         place += f" of sequence {token.sequence}" * (token.position is not None) + f" in step {token.step}"
     if token.next_id is None:
-        return f"at {place}: KL {_figure(token.kl)}"
-    name = f"id {token.next_id}" if token.next_text is None else shortened(token.next_text, 30)
-    return f"{name} after {place}: {_figure(token.logprob_diff, '+')}"
+        return f"at {place}: KL {figure(token.kl)}"
+    return f"{next_token_of(token)} after {place}: {figure(token.logprob_diff, '+')}"
+
+
+def next_token_of(token: TokenOutput) -> str | None:
+    if token.next_id is None:
+        return None
+    return f"id {token.next_id}" if token.next_text is None else shortened(token.next_text, 30)
 
 
 def inexact_line(inexact: Inexact) -> str:
@@ -177,7 +199,7 @@ def layout_line(layout: str, origin: str, ranks: list[int]) -> str:
     return f"{layout}{source} on {numbered('rank', ranks)}"
 
 
-def _figure(value: float | None, sign: str = "") -> str:
+def figure(value: float | None, sign: str = "") -> str:
     return f"{value:{sign}.2g}" if value is not None and math.isfinite(value) else "not finite"
 
 

@@ -1,4 +1,7 @@
+import base64
+import gzip
 import json
+import re
 
 import pytest
 import torch
@@ -6,6 +9,8 @@ import torch
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pipeline.comparison import compare
+from dumpd.controller.comparisons.results import read_report
+from dumpd.report.json_lines import json_line
 from tests.support.captures import dumped
 from tests.support.processes import run_dumpd
 
@@ -25,6 +30,17 @@ def test_figures_hold_the_worst_elements_and_each_tokens_error(pair):
     assert tensor.worst == [([1, 1], "1", "nan"), ([2, 3], "1", "1.04999995")]
     assert tensor.histogram == [30, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]
     assert figure_collector.figures.errors[NAME] == {0: 0, 1: 1e9, 2: 0.018, 3: 0}
+
+
+def test_figures_of_the_first_release_still_open(pair, tmp_path):
+    (records := tmp_path / "records").write_bytes(b"".join(map(json_line, compare(*pair, Options()))))
+    place = {"name": NAME, "step": 0, "replica": "local", "call": 0}
+    elements = [{**place, "has_failed": True, "histogram": [0] * 13, "worst": [[[1, 1], "1", "nan"]]}]
+    old = {"elements": elements, "tokens": [[0, 0, 1, ""]], "errors": {NAME: {0: 1e9}}, "tokens_left_out": 0}
+    (figures := tmp_path / "figures").write_text(json.dumps(old))
+    packed = re.search('octet-stream">(.*?)<', read_report(records, figures, ("a", "b")))[1]
+    data = json.loads(gzip.decompress(base64.b64decode(packed)))
+    assert (data["elements"]["0"][1], data["heat"]) == (elements[0]["worst"], [[NAME, {"0": [None, None, False]}]])
 
 
 def test_sglangs_flags_write_png_files_inside_their_folder(pair, tmp_path):

@@ -2,6 +2,7 @@
 
 import math
 
+from dumpd.comparator.explain.failures import size_of
 from dumpd.comparator.explain.patterns import Pattern, find_pattern, is_unreduced
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.judges.decisions import Decision
@@ -71,8 +72,9 @@ def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasureme
             "changed_routing",
             f"The top-k choice differs for {counted(len(decision.tokens), 'token')}, {decision.evidence}.",
         )
-    size = (
-        f"{_size(tensor, decision)}. The largest difference is {diff.max_abs_diff:.3g} at {list(diff.max_diff_coord)}."
+    size = f"{size_of(tensor, decision).words}."
+    size += f" The largest difference is {diff.max_abs_diff:.3g} at {list(diff.max_diff_coord)}." * (
+        not tensor.is_equal
     )
     for side in (side for side, agree in decision.replicas_agree.items() if not agree):
         if is_unreduced(tensor, side):
@@ -83,28 +85,3 @@ def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasureme
         return "replicas_disagree", f"The {side}'s ranks should hold one tensor, and do not. {size}"
     kind, words = find_pattern(tensor, decision, tokens) or ("different_values", "")
     return kind, f"{words} {size}".strip()
-
-
-def _size(tensor: TensorMeasurement, decision: Decision) -> str:
-    found, limit = (decision.wrong_trials or [tensor.worst])[0].measure, decision.limit
-    found = tensor.figures if tensor.worst in decision.wrong_trials else found
-    if decision.evidence:
-        return decision.evidence
-    if found.mismatches:
-        return f"It differs in {counted(found.mismatches, 'element')} of {math.prod(tensor.shape):,}"
-    if decision.rule:
-        return f"Its rel_diff is {found.rel_diff:.2g}, and the rule is {decision.rule}"
-    if limit is None:
-        return f"Its relative L2 error is {found.rel_l2:.2g}, where integers must be equal"
-    if bias := decision.bias:
-        by = f"{bias.significance:.0f} standard errors"
-        return f"Its error of {found.typical:.2g} is small, but leans one way by {by}, as rounding does not"
-    allows = f"rounding in {limit.dtype} allows"
-    if math.isfinite(limit.gain) and (gain := limit.median_gain(found)) > limit.gain:
-        error, most = found.median_error, found.median_error * limit.gain / gain
-        whose = "Beside its offset or its huge entries, its" if error > 2 * found.typical else "Its"
-        return f"{whose} relative L2 error is {error:.2g} in the median token, where {allows} {most:.2g}"
-    if found.error > limit.whole or not (excess := limit.unit_excess(found)).any():
-        return f"Its relative L2 error is {found.error:.2g}, where {allows} {limit.typical:.2g}"
-    error = float(found.errors[excess.argmax()])
-    return f"Its worst token has a relative L2 error of {error:.2g}, where {allows} {error / excess.max():.2g}"

@@ -76,6 +76,7 @@ def _diff_of_both(first: TensorComparison, second: TensorComparison, worse: Tens
         worst_token_l2=max(first.diff.worst_token_l2, second.diff.worst_token_l2),
         mean_abs_diff=_mean((first.diff.mean_abs_diff, second.diff.mean_abs_diff), counts),
         mismatches=first.diff.mismatches + second.diff.mismatches,
+        failure=worse.diff.failure if worse.diff else None,
         per_token_l2=worse.diff.per_token_l2 if worse.diff else None,
     )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.explain.failures import failure_of
 from dumpd.comparator.explain.ranks import wrong_ranks
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.threshold import NO_RULE
@@ -129,6 +130,7 @@ def _of_tensor(tensor: TensorMeasurement, decision: Decision, head: dict[str, An
         decision.limit.typical if decision.limit else None,
         decision.rule,
         [float(f"{error:.3g}") for error in found.token_errors] or None if is_detailed else None,
+        failure_of(tensor, decision) if decision.differs else None,
     )
 
     checks = [

@@ -7,7 +7,7 @@ from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Excuse
 from dumpd.comparator.judges.positions import holds_slots, is_a_harmless_shift, is_positions
 from dumpd.comparator.measure.measurement import Measurement
-from dumpd.store.format.roles import is_a_setting, is_an_address, last_word
+from dumpd.store.format.roles import is_a_setting, is_an_address, is_of_head, last_word
 
 HEAD_ROWS = Excuse("one run's head was asked for its last tokens only", "exempt", is_partial=True)
 RETURNED_STATE = Excuse(
@@ -81,6 +81,7 @@ def _reaches_no_result(value: Measurement, flow: Dataflow) -> bool:
     assert value.tensor is not None
     results = [each.tensor.figures for each in flow.measurements if each.tensor and each.entry.is_of_root("output")]
     is_inner = value in flow.call_of and value.is_activation and value.entry.layer_id is None
+    is_inner &= not is_of_head(value.entry)  # In a replay the root returns the captured logits, which always agree.
     error = value.tensor.figures.worst_error
     return is_inner and bool(results) and all(_UNRELATED * each.worst_error < error for each in results)
 

@@ -102,7 +102,8 @@ class _Round:
             excuses = [*filter(None, [own]), *self._excuses.for_agreement(value)]
             excuse = max(excuses, key=lambda each: each.severity, default=None)
         if excuse is not decision.excuse:
-            decision = replace(decision, outcome="undecided", excuse=excuse)
+            ties = None if self._bitwise else decision.tokens
+            decision = replace(decision, outcome="undecided", excuse=excuse, tokens=ties)
         if self._bitwise:
             self._bitwise.learn(decision)
         return decision

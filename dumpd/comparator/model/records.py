@@ -58,6 +58,15 @@ class Location(Struct, gc=False):
     """Set where the steps from `step` to this one were compared at once."""
 
 
+class Failure(Struct, gc=False):
+    """Why a tensor failed."""
+
+    words: str
+    error: float | None = None
+    limit: float | None = None
+    """These two are set where it failed by the size of a relative L2 error: of the whole, or in some tokens."""
+
+
 class Diff(Struct, gc=False):
     """How far apart two tensors are."""
 
@@ -78,6 +87,7 @@ class Diff(Struct, gc=False):
     """The limit on `median_token_l2`. None where values must be exact, or where a predicate decides."""
     predicate: str | None
     per_token_l2: list[float] | None = None
+    failure: Failure | None = None
 
 
 class Stats(Struct, gc=False):
@@ -122,6 +132,8 @@ class Comparison(Struct, kw_only=True):
     errors: list[str] = []
     allowed: bool = False
     """It did not pass, and the user has said that it need not."""
+    covered_by: list[str] = []
+    """For one that is undecided: the names of the results that it feeds, and that stand in for it."""
 
 
 class TensorComparison(Comparison, tag="comparison_tensor", kw_only=True):

@@ -77,6 +77,9 @@ class VerdictBuilder:
         for value in flow.measurements:
             excuse, how = decisions[value].excuse, {"is_gap": value in gaps, "is_allowed": value in allowed}
             result = result_of(value, decisions[value], round, **how, is_verbose=is_verbose)
+            if excuse and excuse.cover == "needed" and not any(how.values()):
+                fed = (each for each in flow.fed_by(value) if each.tensor or each.reading)
+                result.record.covered_by = [each.entry.name for each in fed if not decisions[each].differs]
             (setup if excuse and excuse.is_setup and value not in gaps else results).append(result)
             if excuse in _LEFT_OUT:
                 self._left_out[_LEFT_OUT[excuse]] = None

@@ -8,7 +8,7 @@ from typing import BinaryIO
 
 import msgspec
 
-from dumpd.comparator.explain.figures import Figures
+from dumpd.comparator.model.figures import Figures
 from dumpd.core.errors import UnreadableError
 from dumpd.report.html import HtmlReport
 from dumpd_client import RecordPage

@@ -58,6 +58,15 @@ def test_a_decoded_capture_ranks_as_one_pass_does(tmp_path):
     assert_outputs(report, reference(ids).logits[0], target(ids).logits[0], [*ids[0, 1:], -1], rel=1e-3)
 
 
+@pytest.mark.models
+def test_a_head_that_is_wrong_for_the_prompts_last_token_alone_is_found(tmp_path):
+    target = serving.causal("qwen3")
+    with serving.scaled(target, "lm_head", calls=[0]):
+        capture = during(tmp_path, target, lambda model: serving.generated(model, 4, serving.prompt(6)[None]))
+    report = ranked(capture, serving.causal("qwen3"))
+    assert (report.cause.module, report.effects[0].module, report.outputs.worst[0].position) == ("lm_head",) * 2 + (5,)
+
+
 def test_a_large_error_that_moves_nothing_ranks_below_a_small_one_that_does(tmp_path):
     target = llama()
     target.lm_head.register_forward_hook(lambda module, args, output: output + 5)
