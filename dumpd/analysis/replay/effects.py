@@ -69,7 +69,8 @@ class EffectTally:
                 maker = entry.module if entry.kind == "output" else self._parents[entry.module or ""]
                 gate = own.new_zeros(math.prod(own.shape[:-1]), requires_grad=True)
                 self._gates.append((maker or "", gate))
-            result: Tensor = _Injection.apply(own, captured, gate)  # type: ignore[no-untyped-call]
+            with torch.enable_grad():  # A lookup is hidden from autograd.
+                result: Tensor = _Injection.apply(own, captured, gate)  # type: ignore[no-untyped-call]
             return result
 
         return injected
