@@ -33,7 +33,7 @@ def spread_of(baseline: Array, target: Array, size: float) -> tuple[list[int], l
 
 def text_at(array: Array, index: tuple[int, ...]) -> str:
     """As text, since it may be NaN."""
-    plain = as_numbers(array[(*index, ...)].reshape(1)).item()
+    plain = as_numbers(array[tuple(slice(at, at + 1) for at in index)].reshape(1)).item()
     return f"{plain:.9g}" if isinstance(plain, float) else str(plain)
 
 

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.dataflow import Call, Dataflow
+from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Decisions, Excuse, by_trials, undecided
 from dumpd.comparator.judges.operations import operation_of
 from dumpd.comparator.measure.measurement import Measurement
