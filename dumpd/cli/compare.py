@@ -39,6 +39,8 @@ def compare(
     rename: flags.Renames = None,
     rename_baseline: flags.SideRenames = None,
     rename_target: flags.SideRenames = None,
+    pairs: flags.Pairs = None,
+    write_pairs: flags.WritePairs = None,
     allow_skipped_pattern: flags.AllowSkipped = None,
     allow_failed_pattern: flags.AllowFailed = None,
     config: flags.ConfigFile = None,
@@ -106,4 +108,5 @@ def compare(
             folders,
             folders.urls,
             drawings,
+            write_pairs,
         )

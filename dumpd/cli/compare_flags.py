@@ -35,6 +35,8 @@ Overrides = Annotated[list[str] | None, flag("Dims for the names in which the re
 SideOverrides = Annotated[list[str] | None, flag("Dims for such names, on that side only.", "REGEX:DIMS")]
 Renames = Annotated[list[str] | None, flag("Rewrite names before they pair. \\1 is the first group.", "REGEX=>NEW")]
 SideRenames = Annotated[list[str] | None, flag("Rewrite that side's names before they pair.", "REGEX=>NEW")]
+Pairs = Annotated[str | None, flag("A YAML file of pairs to use, whatever the values say.", "FILE")]
+WritePairs = Annotated[str | None, flag("Write the pairs that were found by value to this file.", "FILE")]
 AllowSkipped = Annotated[str | None, flag("Whole names that may go uncompared.", "REGEX")]
 AllowFailed = Annotated[str | None, flag("Whole names that may differ.", "REGEX")]
 ConfigFile = Annotated[

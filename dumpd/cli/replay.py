@@ -33,6 +33,8 @@ def replay(
     override_target_dims: flags.SideOverrides = None,
     rename_baseline: flags.SideRenames = None,
     rename_target: flags.SideRenames = None,
+    pairs: flags.Pairs = None,
+    write_pairs: flags.WritePairs = None,
     allow_skipped_pattern: flags.AllowSkipped = None,
     allow_failed_pattern: flags.AllowFailed = None,
     config: flags.ConfigFile = None,
@@ -79,4 +81,5 @@ def replay(
             [folder],
             {"target_path": capture},
             drawings,
+            write_pairs,
         )

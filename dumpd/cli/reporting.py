@@ -42,14 +42,17 @@ def report_and_exit(
     captures: Sequence[Path],
     references: Mapping[str, str],
     drawings: "Drawings | None" = None,
+    pairs_path: str | None = None,
 ) -> None:
     """`references` are the captures as the user named them, by their keys in the config record."""
+    from dumpd.comparator.model.option_files import pairs_as_yaml
     from dumpd.comparator.model.records import Config, Summary
     from dumpd.report.json_lines import json_line
     from dumpd.report.terminal import TerminalReport, stdout_console
 
     report, console, is_json = TerminalReport(verbosity=verbosity), stdout_console(), output_format is Format.json
     is_streaming = is_json or verbosity == "verbose"
+    pairs_file = writable(pairs_path, captures) if pairs_path else None
     try:
         with (
             writable(report_path, captures).open("wb") if report_path else contextlib.nullcontext() as file,
@@ -69,6 +72,8 @@ def report_and_exit(
         sys.stdout.flush()
         if drawings:
             drawings.write()
+        if pairs_file:
+            pairs_file.write_text(pairs_as_yaml(record.pairs.rules if record.pairs else []), encoding="utf-8")
     except BrokenPipeError:
         # The reader left early, as `head` does. Left to click, this would exit 1, which means `diverged`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -124,6 +124,7 @@ class TerminalReport:
             yield "tokens", coverage_line(summary.tokens)
         if summary.scope and summary.scope.left_out:
             yield "left out", ", ".join(summary.scope.left_out)
+        yield from _section("pairs", summary.pairs.examples if summary.pairs else [], sys.maxsize)
         yield from _section("input", self._inputs, len(self._inputs))
         yield from _section("set-up", summary.setup_differences, items)
         yield from _section("notes", summary.notes, items + 1)

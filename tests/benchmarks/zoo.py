@@ -6,12 +6,14 @@ dumpd, as is the check that the first value to change is made by the expected mo
 
 The `same-batch` pairs differ in dtype or in attention. The `served` ones are one pass against decoding, and requests
 alone against a padded batch. A mutant among those is a false match if it passes with or without `common_tokens`.
+The `ported` ones are a model against a port of it with other names, fusions and layouts, in which the mutants are.
 """
 
 import argparse
 import gc
 import importlib
 import os
+import random
 import shutil
 import tempfile
 import time
@@ -26,7 +28,7 @@ os.environ.update(HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
 import msgspec
 
 from tests.support.zoo.catalog import Architecture, architectures
-from tests.support.zoo.index import GROUPS, SAME_BATCH, read_index, write_index
+from tests.support.zoo.index import GROUPS, SAME_BATCH, SERVED, read_index, write_index
 from tests.support.zoo.isolation import each_apart
 from tests.support.zoo.verdicts import OF_CLEAN_PAIRS, OF_MUTANTS, OF_SERVED_MUTANTS, ON_LINEARS, judged
 
@@ -35,9 +37,10 @@ def parse():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--half", choices=("tuning", "held-out", "all"), default="held-out")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="These architectures, from either half.")
+    parser.add_argument("--sample", type=int, metavar="N", help="Only so many of the half, drawn by the seed.")
     parser.add_argument("--depths", nargs="+", type=int, help="By default each architecture has one, by the seed.")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--group", choices=GROUPS, help="Only these pairs. By default both groups run.")
+    parser.add_argument("--group", choices=GROUPS, help="Only these pairs. By default all groups run.")
     parser.add_argument("--clean-only", action="store_true")
     parser.add_argument("--no-floor", action="store_true")
     parser.add_argument("--fused", action="store_true", help="Shows the judge only what compiled code would.")
@@ -55,10 +58,11 @@ def chosen(root, group, options):
     if unknown := set(options.only or ()) - {each.name for each in known}:
         raise SystemExit(f"No architecture is named {', '.join(sorted(unknown))}.")
     ending = "" if group == SAME_BATCH else f"-{group}"
+    wanted = [it for it in known if (it.name in options.only if options.only else options.half in (it.half, "all"))]
+    wanted = random.Random(options.seed).sample(wanted, options.sample) if options.sample else wanted
     return [
         (each, depth, root / f"{each.name}-depth{depth}-seed{options.seed}{ending}")
-        for each in known
-        if (each.name in options.only if options.only else options.half in (each.half, "all"))
+        for each in wanted
         for depth in options.depths or [each.depth(options.seed)]
     ]
 
@@ -115,7 +119,7 @@ def report(results, group, options):
     print(f"\nCould not be built or run: {len(failures)}", *failures, sep="\n")
     print(f"\nRan: {ran.total()}", *(f"  {count} {kind}" for kind, count in ran.items()), sep="\n")
     print(f"Pairs left out: {left_out.total()}", *(f"  {count}: {why}" for why, count in left_out.items()), sep="\n")
-    print_table("Mutants", OF_MUTANTS if group == SAME_BATCH else OF_SERVED_MUTANTS, mutants)
+    print_table("Mutants", OF_SERVED_MUTANTS if group == SERVED else OF_MUTANTS, mutants)
     print_table("Clean pairs", OF_CLEAN_PAIRS, clean)
 
 

@@ -72,11 +72,6 @@ def test_the_same_as_flags_and_over_http(sides, controller):
     assert controller.client.compare("options/a", "options/b", **options).verdict == "match"
 
 
-def test_an_unpaired_name_gets_the_rule_that_pairs_it(sides):
-    report = run(*sides, "--allow-failed-pattern", "tiny").stdout
-    assert "Is 'blocks.0.h' the baseline's 'layers.0.h'? Then pass --rename-target '^blocks=>layers'." in report
-
-
 def test_a_name_that_no_threshold_covers_is_an_error(sides):
     result = run(*sides, "--filter", "name=tiny", "--diff-threshold", "tin", "rel < 3", "input_ids", "rel < 1")
     assert (result.exit_code, "No regex of diff_threshold matches" in result.stdout) == (2, True)

@@ -1,5 +1,7 @@
 """Finds, for a tensor of the reference, the capture's value of it in the reference's own layout."""
 
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from dumpd.comparator.measure.pairs import PairMeasurer
 from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.comparator.pairing.matching import NAMINGS, Pair
+from dumpd.comparator.ports.port import Port
 from dumpd.core.errors import DumpdError
 from dumpd.store.completeness import Replica
 from dumpd.store.format.dtypes import Array, element_type
@@ -44,12 +47,17 @@ class _InMemory:
 class CapturedValues:
     """The captured tensors of one forward pass, which take the place of those that the reference computes."""
 
-    def __init__(self, captured: Side, reference: Side, replica: Replica, round: Round) -> None:
+    def __init__(self, captured: Side, reference: Side, replica: Replica, round: Round, port: Port | None) -> None:
         """`replica` is the reference's."""
         self._captured, self._reference, self._replica, self._round = captured, reference, replica, round
         self._precision = Precision(captured)
         bundles = [each for each in captured.bundles(round.baseline)[0] if each.entry.key and not each.is_handoff]
-        self._by_name = [{(name(each), each.call): each for each in reversed(bundles)} for name in NAMINGS]
+        self._namings: Sequence[Callable[[Bundle], str]] = [operator.attrgetter("entry.name")] if port else NAMINGS
+        if port:
+            bundles = [
+                each for link, each in port.counterparts(bundles, round.baseline_batches).items() if link.own.is_plain
+            ]
+        self._by_name = [{(name(each), each.call): each for each in reversed(bundles)} for name in self._namings]
         self.sought = self.found = 0
         has_padding = not all(batch.is_real.all() for batch in round.target_batches)
         self._may_reorder = bool(round.blocks) or has_padding or round.place.replica.size > 1
@@ -70,7 +78,9 @@ class CapturedValues:
             False,
             turn=entry.call,
         )
-        partners = (index.get((name(ours), entry.call)) for name, index in zip(NAMINGS, self._by_name, strict=True))
+        partners = (
+            index.get((name(ours), entry.call)) for name, index in zip(self._namings, self._by_name, strict=True)
+        )
         if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry) or theirs.entry.is_product:
             return None
         if own.is_complex() or own.layout is not torch.strided:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from dumpd.agent.runtime.adapters import engine_of
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.pairing import Match
 from dumpd.comparator.align.tokens.rounds import Round, blocks_of
@@ -18,6 +19,7 @@ from dumpd.comparator.align.tokens.schedule import likeliest_sequences
 from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Bundle, Place, Side
+from dumpd.comparator.pairing.encoders import word_of
 from dumpd.core.errors import InvalidValueError
 from dumpd.store.format.as_torch import to_tensor
 
@@ -92,7 +94,11 @@ def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module
     root = place.replica.ranks[0].manifest.modules[:1]
     if not tensors or has_state or any(each.entry.dropped or each.call for each in given):
         return None
-    if is_flat and batches and not (root and root[0].module_class == type(model).__name__):
+    # An engine's class may have the name of transformers', and another implementation's arguments another order.
+    is_the_same = bool(root) and root[0].module_class == type(model).__name__
+    is_the_same &= place.replica.ranks[0].manifest.engine == engine_of(list(model.modules()))
+    named = {word_of(each.entry) for each in given[1:] if each.entry.alias and not each.entry.is_placeholder}
+    if batches and not is_the_same and (is_flat or not _takes(model, named)):
         return None
     values: dict[str, Any] = {}
     for bundle in (each for each in given if not each.entry.opaque):
@@ -110,6 +116,12 @@ def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module
     except TypeError:
         return None
     return ForwardPass(args, kwargs, Round([place], [place], batches, batches))
+
+
+def _takes(model: nn.Module, names: set[str]) -> bool:
+    """Whether it has such parameters, or hands all its arguments on."""
+    parameters = inspect.signature(model.forward).parameters
+    return names <= set(parameters) or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
 
 
 def _value_of(bundle: Bundle) -> Any:

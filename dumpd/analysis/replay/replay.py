@@ -1,6 +1,7 @@
 """Judges a capture against a reference model, each module on its own error."""
 
 import contextlib
+import itertools
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from dumpd.agent.control.record import record
-from dumpd.agent.runtime.adapters import engine_of
 from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.replay.captured_values import CapturedValues
 from dumpd.analysis.replay.effects import EffectTally, without_weight_gradients
@@ -19,16 +19,19 @@ from dumpd.analysis.replay.passes import ForwardPass, plan_passes
 from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
 from dumpd.analysis.replay.source_line import add_source_line
 from dumpd.analysis.replay.stability import unstable_modules
+from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
 from dumpd.comparator.measure.logits import NAMES
+from dumpd.comparator.measure.metrics import relative_error
 from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
-from dumpd.comparator.pairing.presets.vllm import SERVING_ENGINES, as_transformers, is_served
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.comparator.pipeline.comparison import calibrate, compare, tally_outputs
+from dumpd.comparator.ports.finding import find_port
+from dumpd.comparator.ports.port import Port
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.core.wording import first_line, listing, suggestion
 from dumpd.protocol.filters import Filter
@@ -37,6 +40,7 @@ from dumpd.store.format.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
 _RESULTS = f'kind != "input" and (module == "" or search("{NAMES}", name))'
+_PASSES_TO_CHOOSE_FROM = 8
 _TRAINED = (
     "The capture is of a model in training mode, whose weights an optimizer may have changed. The reference keeps its "
     "own, so replay only the steps before the first update, with --end-step."
@@ -69,8 +73,9 @@ def replay(
     precise = torch.promote_types(run.low_dtype, torch.float32)
     dtype = run.low_dtype if options.exact else precise
     with tempfile.TemporaryDirectory(prefix="dumpd-replay-", dir=scratch) as folder:
+        run.pair(Path(folder, "free"), dtype)
         baseline, calibration = run.forced(Path(folder, "forced"), dtype, part_of(progress, 0, 0.3)), None
-        outputs = tally_outputs(run.results(Path(folder, "results"), dtype), capture, options, decode)
+        outputs = tally_outputs(run.results(Path(folder, "results"), dtype), capture, options, decode, run.port)
         effects = run.effects(baseline, precise, part_of(progress, 0.3, 0.5)) if options.effects else None
         if sensitivity != "none":
             dtype = run.low_dtype if sensitivity == "rerun" else precise
@@ -86,6 +91,7 @@ def replay(
             noise=calibration,
             decode=decode,
             is_replay=True,
+            port=run.port,
             figure_collector=figure_collector,
         )
         for each in compared:
@@ -125,9 +131,6 @@ class _Replay:
         self._manifest = places[0].replica.ranks[0].manifest
         self._model = load_reference(reference, self._manifest) if isinstance(reference, str) else reference
         self._sites = find_sites(self._model)
-        engine = engine_of([site.module for site in self._sites])
-        if options.preset != "raw" and is_served(capture) and engine not in SERVING_ENGINES:
-            self._side = Side("target", as_transformers(capture, [site.info for site in self._sites]), options)
         entries = self._tensors_of_a_step()
         self._autocast = next((getattr(torch, entry.autocast) for entry in entries if entry.autocast), None)
         # SGLang's dumps do not say what the weights were.
@@ -137,8 +140,8 @@ class _Replay:
             ][:1]
         self.mixes_dtypes = mixes_dtypes(self._manifest)
         self.low_dtype: torch.dtype = self._autocast or weights_dtype(self._manifest)
-        self._check_fit(entries, self._sites)
         self.has_operators = bool(self._manifest.settings.get("ops"))
+        self.port: Port | None = None
         self.is_of_training = bool(self._manifest.setup.get("training"))
         if self.is_of_training and any(map(_depends_on_mode, self._model.modules())):
             raise InvalidValueError(
@@ -154,6 +157,21 @@ class _Replay:
                 "The captured model's weights have several dtypes, so a reference cannot repeat its bits. "
                 "Capture a second run of the same model, and use dumpd compare --exact."
             )
+
+    def pair(self, folder: Path, dtype: torch.dtype) -> None:
+        """Where the reference has other modules, a pass of it without forcing shows how the values pair."""
+        own, theirs = {site.info.path: site.info for site in self._sites}, self._side.tree.modules
+        has_other_names = own.keys() - theirs.keys() and (theirs.keys() - own.keys() or not theirs)
+        if self._options.pairs or has_other_names or ("" in theirs and theirs[""].module_class != own[""].module_class):
+            passes = itertools.islice(self._passes(lambda fraction: None), _PASSES_TO_CHOOSE_FROM)
+            with self._computing_in(dtype) as call, record(folder, self._model, fingerprints=False):
+                for each in sorted(passes, key=lambda each: -(each.round.token_count or 0))[:1]:
+                    call(each)
+            sides = Side("baseline", load(folder), self._options), self._side
+            rounds = plan_rounds(*sides, self._options, relative_error).rounds
+            self.port = find_port(sides, rounds, self._options, is_replay=True)
+        if not (self.port and self.port.record.found):
+            self._check_fit(self._tensors_of_a_step(), self._sites)
 
     def forced(self, folder: Path, dtype: torch.dtype, progress: Progress, *, is_perturbed: bool = False) -> Capture:
         """What the reference computes at each module from the captured values, as a capture."""
@@ -228,7 +246,7 @@ class _Replay:
             progress(len(steps_seen) / len(self._side.places))
 
     def _captured_values(self, own: Capture, each: ForwardPass) -> CapturedValues:
-        return CapturedValues(self._side, Side("baseline", own, self._options), own.replicas[0], each.round)
+        return CapturedValues(self._side, Side("baseline", own, self._options), own.replicas[0], each.round, self.port)
 
     def _tensors_of_a_step(self) -> list[Entry]:
         first = next(place for place in self._side.places if self._options.covers(place.step))
@@ -240,7 +258,9 @@ class _Replay:
         same_classes = {each.module_class for each in self._manifest.modules} <= {
             s.info.module_class for s in self._sites
         }
-        is_portable = same_classes and Filter(text).tags <= _TAGS_OF_MODULES and not self._options.renames
+        is_portable = (
+            same_classes and Filter(text).tags <= _TAGS_OF_MODULES and not (self._options.renames or self.port)
+        )
         return text if is_portable and not any(each.renumbers for each in self._side.stages.values()) else ""
 
     def _check_fit(self, entries: list[Entry], sites: list[Site]) -> None:

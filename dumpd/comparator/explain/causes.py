@@ -9,6 +9,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.blame import blame_gradient
 from dumpd.comparator.explain.evidence import diagnose
 from dumpd.comparator.explain.notes import in_words
+from dumpd.comparator.explain.ports import across_a_port
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.explain.source_line import line_at_fault
@@ -18,6 +19,7 @@ from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.judges.weights.judge import WeightDecision
+from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, listing
@@ -39,9 +41,11 @@ class Causes:
         """For each weight, by replica and name: the last step in which it agreed, and its checksums in each run."""
         self._latest: Cause | None = None
 
-    def add(self, items: Sequence[Result | WeightDecision], setup: list[Result], flow: Dataflow, round: Round) -> None:
+    def add(
+        self, items: Sequence[Result | WeightDecision], setup: list[Result], flow: Dataflow, measured: MeasuredRound
+    ) -> None:
         """`items` are in execution order. `setup` holds the round's values that differ in set-up."""
-        results = [each for each in items if isinstance(each, Result)]
+        results, round = [each for each in items if isinstance(each, Result)], measured.round
         if not self.found and len(results) == len(items):
             items = results = list(culprit_first(_earliest_first(results, round)))
         self._latest, is_obscured, seen = None, False, 0
@@ -57,7 +61,7 @@ class Causes:
             is_own = (
                 item.decision.is_new and not is_obscured and (item.measurement in flow.call_of or entry.kind == "param")
             )
-            explain = partial(self._explain, results, seen - 1, setup, flow, round)
+            explain = partial(self._explain, results, seen - 1, setup, flow, measured)
             self._count(
                 entry.name if entry.maker is None else entry.maker,
                 is_own=is_own,
@@ -92,12 +96,13 @@ class Causes:
 
     def _of_weight(self, weight: WeightDecision, round: Round) -> Cause:
         where = round.place.step, round.place.replica.name
-        return Cause(weight.module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
+        module = weight.name.rpartition(".")[0] if self._context.port else weight.module
+        return Cause(module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
 
     def _explain(
-        self, results: Sequence[Result], index: int, setup: list[Result], flow: Dataflow, round: Round
+        self, results: Sequence[Result], index: int, setup: list[Result], flow: Dataflow, measured: MeasuredRound
     ) -> Cause:
-        first, earlier = results[index], results[:index]
+        first, earlier, round = results[index], results[:index], measured.round
         entry, tensor, where = first.entry, first.tensor, first.record.location
         step, numbers = (
             first_wrong_step(first.measurement, first.decision, round) if where.last_step else (where.step, None)
@@ -133,7 +138,7 @@ class Causes:
         cause = Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
         if line and line.operator.file:
             cause.source, cause.code = line.operator.source, line.operator.code
-        return cause
+        return across_a_port(cause, first, measured.lone, port) if (port := self._context.port) else cause
 
     def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
         if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):

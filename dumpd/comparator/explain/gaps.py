@@ -1,19 +1,14 @@
 """Records that were skipped or errored, as a line for each reason."""
 
-import difflib
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-import regex
 
 from dumpd.comparator.judges.excuses import FUSED
 from dumpd.comparator.model.records import Comparison
 from dumpd.core.wording import counted, listing, numbered, tagged
 
 _ONE_SIDED = ("only in the baseline", "only in the target")
-_MAX_NAMES = 2000
 
 
 @dataclass
@@ -48,26 +43,7 @@ class Gaps:
             yield reason if is_whole_file else f"{where} ({listing(group.names, 3)}): {sentence}{advice}"
 
     def _pairing_advice(self) -> str:
-        """Suggests the baseline's nearest unpaired name for one of the target's, and a rename that pairs them."""
-        baseline, target = (list(self._groups.get(side, _Group()).plain_names)[:_MAX_NAMES] for side in _ONE_SIDED)
-        for name in target[:20]:
-            if name in baseline:
-                return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."
-            for other in difflib.get_close_matches(name[:200], baseline[:200], n=1, cutoff=0.5):
-                return f" Is {name!r} the baseline's {other!r}? Then pass --rename-target {_rule(name, other)!r}."
+        baseline, target = (self._groups.get(side, _Group()).plain_names for side in _ONE_SIDED)
+        if name := next((each for each in target if each in baseline), None):
+            return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."
         return ""
-
-
-def _rule(name: str, other: str) -> str:
-    """A rename from `name` to `other` that replaces only the dotted parts in which they differ."""
-    ours, theirs = name.split("."), other.split(".")
-    head = _alike(ours, theirs)
-    tail = _alike(ours[head:][::-1], theirs[head:][::-1])
-    if head + tail in (len(ours), len(theirs)):  # One only adds parts, so a neighbour has to anchor the rule.
-        head, tail = (head - 1, tail) if head else (head, tail - 1)
-    old, new = (".".join(parts[head : len(parts) - tail]) for parts in (ours, theirs))
-    return f"{'^' if not head else ''}{regex.escape(old)}=>{new}"
-
-
-def _alike(ours: list[str], theirs: list[str]) -> int:
-    return len(list(itertools.takewhile(bool, map(str.__eq__, ours, theirs))))

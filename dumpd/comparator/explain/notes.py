@@ -12,7 +12,6 @@ from dumpd.comparator.model.records import Cause
 from dumpd.comparator.pairing.attributes import AttributeDifference
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair
-from dumpd.comparator.pairing.presets.translation import TranslatedCapture
 from dumpd.core.wording import counted, listing, numbered, shortened
 from dumpd.store.completeness import never_ran
 
@@ -54,8 +53,6 @@ class Notes:
         baseline, target = self._sides
         if baseline.capture.path.resolve() == target.capture.path.resolve():
             yield "The baseline and the target are the same capture."
-        captures = baseline.capture, target.capture
-        yield from (each.note for each in captures if isinstance(each, TranslatedCapture) and each.note)
         if self._thresholds:
             yield f"Floats pass where {listing((rule.predicate for rule in self._thresholds), 3)}."
         for rule in self._overrides:

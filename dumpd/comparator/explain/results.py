@@ -72,7 +72,8 @@ def is_allowed(value: Measurement, decision: Decision, options: Options) -> bool
     patterns = [options.allow_failed_pattern if decision.differs else options.allow_skipped_pattern]
     # SGLang calls two shapes that do not fit a failure.
     patterns += [options.allow_failed_pattern] if value.obstacle and value.obstacle.kind == "misshapen" else []
-    return any(is_whole_of(pattern, value.entry.name) for pattern in patterns)
+    names = [value.entry.name, *(each.origin.name for each in value.pair.bundles if each.origin)]
+    return any(is_whole_of(pattern, name) for pattern in patterns for name in names)
 
 
 def result_of(

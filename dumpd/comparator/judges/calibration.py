@@ -56,4 +56,5 @@ class Calibration:
 
 def _name(value: Measurement) -> str:
     """The baseline's, which both comparisons share."""
-    return value.pair.bundles[-1].entry.name
+    bundle = value.pair.bundles[-1]
+    return (bundle.origin or bundle.entry).name

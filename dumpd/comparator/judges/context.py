@@ -9,6 +9,7 @@ from dumpd.comparator.measure.precision import Precision
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
 from dumpd.comparator.pairing.bundles import Side
+from dumpd.comparator.ports.port import Port
 from dumpd.store.format.records import Manifest
 
 ASSUMED_QUANTIZATION_ERROR = 0.027
@@ -25,6 +26,8 @@ class Context:
     noise: Calibration | None
     is_replay: bool
     """In a replay every module starts from the captured values, and so inherits no error."""
+    port: Port | None = None
+    """Set where the runs are of different implementations."""
 
     @cached_property
     def calibration(self) -> Calibration:

@@ -41,6 +41,12 @@ def is_covered_apart(pair: Pair, flow: Dataflow, decisions: Decisions, gaps: set
     return gaps.isdisjoint(fed) and any(each.tensor and decisions[each].is_measured_alike for each in fed)
 
 
+def is_covered_alone(fed: list[Measurement], decisions: Decisions, gaps: set[Measurement]) -> bool:
+    """For a value that only one implementation computes. `fed` are the first values after it that both do."""
+    is_measured = (each.tensor and (decisions[each].is_measured_alike or decisions[each].differs) for each in fed)
+    return gaps.isdisjoint(fed) and any(is_measured)
+
+
 def _is_a_plain_argument(value: Measurement, excuse: Excuse) -> bool:
     """Such as `use_cache`. Where the call's results were not captured, it shows in what the call gives its children."""
     return excuse.is_setup and value.entry.kind == "input" and not any(it.entry.is_tensor for it in value.pair.bundles)

@@ -94,9 +94,9 @@ class Dataflow:
         return not (call.children or self.unseen_children(call) or self.fused.is_part_of(call))
 
     def unseen_children(self, call: Call) -> int:
-        """How many may have run that a filter left out."""
-        if not self.is_filtered:
-            return 0
+        """How many may have run that a filter left out, or that have no counterparts."""
+        if (hidden := self.trees[1].hidden.get(call.module, 0)) or not self.is_filtered:
+            return hidden
         return max(len(tree.children.get(call.module, set()) - call.children - tree.idle) for tree in self.trees)
 
     def _results_around(self, value: Measurement) -> Iterator[list[Measurement]]:

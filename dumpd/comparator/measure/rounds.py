@@ -15,6 +15,7 @@ from dumpd.comparator.measure.selection import Selection, forms_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair, pair_bundles
+from dumpd.comparator.ports.port import Lone, Port
 from dumpd.core.errors import UnreadableError
 
 Progress = Callable[[float], None]
@@ -39,6 +40,8 @@ class MeasuredRound:
     """In execution order."""
     apart: list[Pair] = field(default_factory=list)
     """The tensors that the two sides hold only for different tokens."""
+    lone: list[Lone] = field(default_factory=list)
+    """The values that only one of two implementations computes."""
 
 
 def measured_rounds(
@@ -49,6 +52,7 @@ def measured_rounds(
     progress: Progress,
     *,
     is_replay: bool,
+    port: Port | None = None,
 ) -> Iterator[MeasuredRound]:
     """Yields the rounds in turn. What each holds does not depend on the executor."""
     precision = Precision(*sides)
@@ -58,11 +62,15 @@ def measured_rounds(
     def started(round: Round) -> _RoundUnderWay:
         left, left_errors = sides[0].bundles(round.baseline, joins_lists=bool(round.blocks))
         right, right_errors = sides[1].bundles(round.target, joins_lists=bool(round.blocks))
+        pairs, lone = port.pairs(left, right, round) if port and left and right else (pair_bundles(left, right), [])
         # A replay's reference computes more than was captured, and is not itself in question.
-        pairs = [pair for pair in pair_bundles(left, right) if pair.target or not is_replay]
+        pairs = [pair for pair in pairs if pair.target or not is_replay]
         selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)
         measurer = PairMeasurer(round, precision, by_statistics=by_statistics, is_exact=options.exact)
         measured = MeasuredRound(round, selection, left_errors + right_errors, apart=list(selection.elsewhere))
+        measured.lone = [
+            each for each in lone if (each.pair.target or not is_replay) and selection.is_selected(each.pair)
+        ]
         # Sending a worker the plans of many steps takes longer than measuring their small tensors.
         is_in_bulk = max(len(round.baseline), len(round.target)) >= FEWEST_STEPS
         return _RoundUnderWay(measured, measurer, Executor() if is_in_bulk else executor, pairs)

@@ -191,7 +191,7 @@ def _call_of(bundle: Bundle) -> tuple[str, int]:
 def _spellings(bundle: Bundle, pattern: str) -> Iterator[str]:
     """SGLang's filter is searched in a file's name, which spells out the tags."""
     entry = bundle.entry
-    yield from {entry.name, bundle.side.common_name(entry.name)}
+    yield from {entry.name, bundle.side.common_name(entry.name), (bundle.origin or entry).name}
     if bundle.format.has_a_file_per_value:
         yield from (shard.file.path.name for shard in bundle.shards)
         return

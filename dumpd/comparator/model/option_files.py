@@ -99,6 +99,10 @@ class _Loader(yaml.SafeLoader):
 def options_over(given: Mapping[str, Any], path: Path | None) -> Options:
     """The file's options, where `given` has none. Its lists of rules follow those that are given."""
     values = read_options(path) if path else {}
+    if path and isinstance(values.get("pairs"), str):
+        values["pairs"] = _pairs_in(path.parent / values["pairs"])
+    if isinstance(given.get("pairs"), str):
+        given = {**given, "pairs": _pairs_in(Path(given["pairs"]))}
     try:
         kept = validated(Options, values, from_text=True).model_dump(exclude_unset=True)
     except InvalidValueError as error:
@@ -107,6 +111,19 @@ def options_over(given: Mapping[str, Any], path: Path | None) -> Options:
     for key in [key for key in given if key.startswith(("override", "renames")) and key in kept]:
         merged[key] = [*(given[key] if isinstance(given[key], list) else filter(None, [given[key]])), *kept[key]]
     return validated(Options, merged)
+
+
+def pairs_as_yaml(rules: list[dict[str, Any]]) -> str:
+    return yaml.safe_dump({"pairs": rules}, sort_keys=False, allow_unicode=True, width=120)
+
+
+def _pairs_in(path: Path) -> list[dict[str, Any]]:
+    if set(values := read_options(path, "pairs")) != {"pairs"}:
+        raise InvalidValueError(f"{path} must have the one key `pairs`. --write-pairs writes such a file.")
+    try:
+        return [each.model_dump(exclude_unset=True) for each in validated(Options, values, from_text=True).pairs]
+    except InvalidValueError as error:
+        raise InvalidValueError(f"{path}: {error}") from None
 
 
 def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:

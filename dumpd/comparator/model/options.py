@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
 from dumpd.comparator.model.dims import parse_dims
+from dumpd.comparator.model.pair_rules import PairRule
 from dumpd.comparator.model.thresholds import Predicate
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened
@@ -111,6 +112,12 @@ def _as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else [] if value is None else value
 
 
+def _as_pairs(value: Any) -> Any:
+    if isinstance(value, str):
+        raise InvalidValueError(f"No file is read here, so in place of {shortened(value)} give the list of its pairs.")
+    return _as_list(value)
+
+
 _Listed = BeforeValidator(_as_list)
 _ShortOverrides = Annotated[list[Annotated[str, AfterValidator(_checked_override)]], _Listed]
 
@@ -139,6 +146,9 @@ class Options(UserInput):
     override_target_dims: _ShortOverrides = Field(default=[], description="The same, for the target alone.")
     overrides: Annotated[list[Override], _Listed] = Field(default=[], description="The same, written out.")
     renames: Annotated[list[Rename], _Listed] = Field(default=[], description="Applied in turn, before names pair.")
+    pairs: Annotated[list[PairRule], BeforeValidator(_as_pairs)] = Field(
+        default=[], description="Pairs to use, whatever the values say."
+    )
     allow_skipped_pattern: Regex | None = Field(default=None, description="Whole names that may go uncompared.")
     allow_failed_pattern: Regex | None = Field(default=None, description="Whole names that may differ.")
     verbosity: Verbosity = Field(default="normal", description="With verbose, every record has its error per token.")

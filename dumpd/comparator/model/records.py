@@ -213,6 +213,8 @@ class Cause(Struct):
     """`file:line` of the first operator that differs, where operators were captured."""
     code: str | None = None
     """The text of that line."""
+    baseline_name: str | None = None
+    """The baseline's own name for the tensor, where the two were paired by value."""
 
 
 class DetectionLimit(Struct):
@@ -338,6 +340,18 @@ class Effect(Struct):
     """The mean KL that this error would cause alone. None where the result is no logits."""
 
 
+class Pairs(Struct):
+    """How the tensors of two implementations were paired."""
+
+    found: int
+    total: int
+    """How many tensors the target has in one step. For saved arrays and a replay, both figures are the baseline's."""
+    rules: list[dict[str, Any]]
+    """As the option `pairs` takes them."""
+    examples: list[str]
+    """A few of them in words, those first that do more than rename."""
+
+
 class Summary(Struct, tag="summary"):
     """The last record of a report: the verdict, its cause, and what it rests on."""
 
@@ -363,6 +377,7 @@ class Summary(Struct, tag="summary"):
     outputs: Outputs | None = None
     inexact: list[Inexact] = []
     effects: list[Effect] | None = None
+    pairs: Pairs | None = None
 
 
 Record = Config | RankInfo | InputIds | Comparison | Summary

@@ -52,6 +52,8 @@ class Bundle:
     """Whether an encoder made it or was given it, so that it has none of the step's own tokens."""
     turn: int = 0
     """The number of its call, not counting an encoder's calls of the same module."""
+    origin: Entry | None = None
+    """Its own entry, if it was paired by value and goes by the other run's name."""
     entry: Entry = field(init=False)
     """The entry of its first shard."""
     _by_step: dict[int, list[Stored]] | None = field(init=False, default=None)
@@ -172,6 +174,12 @@ class Side:
             bundle.lacks_ranks = ranks < bundle.replica.size and not self.is_rank_by_rank
             bundle.is_handoff = bundle.shards[0] in handoffs
         return merge_orders(orders), errors
+
+    def preview(self, places: Sequence[Place]) -> list[Bundle]:
+        """The bundles alone. Steps with an unreadable file are not kept, so that their round still reports it."""
+        bundles, errors = self.bundles(places)
+        self._recent = {} if errors else self._recent
+        return bundles
 
     def may_hide_an_encoder(self, entry: Entry) -> bool:
         """Whether it may be an encoder's although nothing shows that, since a filter left the encoder's input out."""

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable
 
+from dumpd.comparator.pairing.derived import concatenated
 from dumpd.comparator.pairing.encoders import has_rows_of, own_ids
-from dumpd.comparator.pairing.presets.derived import concatenated
 from dumpd.store.readers.interface import Stored
 
 

@@ -24,6 +24,8 @@ class ModuleTree:
         """The paths of the modules that were selected and never ran."""
         self.fused = {path for rank in ranks if rank.end for path in rank.end.fused}
         """The paths of those that a compiler fused with their neighbours."""
+        self.hidden: dict[str, int] = {}
+        """For a module that stands for many which the other implementation lacks: how many."""
         self.children: dict[str | None, set[str]] = defaultdict(set)
         for module in self.modules.values():
             self.children[module.parent].add(module.path)

@@ -25,8 +25,9 @@ from dumpd.comparator.model.options import EFFECTS_NEED_A_REFERENCE, Options
 from dumpd.comparator.model.records import Comparison, Config, Record, Status
 from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Side
-from dumpd.comparator.pairing.presets.vllm import across_engines
 from dumpd.comparator.pipeline.verdict import VerdictBuilder
+from dumpd.comparator.ports.finding import find_port
+from dumpd.comparator.ports.port import Port
 from dumpd.core.errors import InvalidValueError
 from dumpd.store.capture import Capture
 
@@ -42,12 +43,14 @@ def compare(
     noise: Capture | Calibration | None = None,
     decode: Decode | None = None,
     is_replay: bool = False,
+    port: Port | None = None,
     executor: Executor | None = None,
     figure_collector: FigureCollector | None = None,
 ) -> Iterator[Record]:
     """The config, each side's ranks and tokens, a record for each tensor or value, and the summary.
 
-    They are the same whichever executor measures the tensors. Without one, this process does.
+    They are the same whichever executor measures the tensors. Without one, this process does. A replay gives the
+    `port` by which it has fed its reference, if it needed one.
     """
     progress, executor = progress or (lambda fraction: None), executor or Executor()
     if options.effects and not is_replay:
@@ -63,8 +66,7 @@ def compare(
         progress = part_of(progress, 0.5, 1)
     paths = {"baseline_path": str(baseline.path), "target_path": str(target.path)}
     yield Config({**paths, **options.model_dump(include=set(Options.model_fields))})
-    context = _context(baseline, target, options, noise, is_replay)
-    schedule = plan_rounds(*context.sides, options, relative_error)
+    context, schedule = _planned(baseline, target, options, noise, is_replay, port)
     for side, batches in zip(context.sides, schedule.batches, strict=True):
         yield from inventory(side, batches, options, decode)
     builder, merger, counts = VerdictBuilder(context, figure_collector), StepMerger(), Counter[Status]()
@@ -75,7 +77,9 @@ def compare(
         return record
 
     rounds = _wanted(schedule, context.sides, options)
-    for measured in measured_rounds(context.sides, rounds, options, executor, progress, is_replay=is_replay):
+    for measured in measured_rounds(
+        context.sides, rounds, options, executor, progress, is_replay=is_replay, port=context.port
+    ):
         if not is_replay:  # There the reference's head is given the captured values, so its logits say little.
             tally.add(measured)
         for record in builder.records_of(measured):
@@ -89,12 +93,16 @@ def compare(
     yield summary
 
 
-def tally_outputs(reference: Capture, target: Capture, options: Options, decode: Decode | None) -> OutputTally:
+def tally_outputs(
+    reference: Capture, target: Capture, options: Options, decode: Decode | None, port: Port | None
+) -> OutputTally:
     """Measures a capture's logits against those of a reference that ran by itself. It judges nothing."""
-    sides = _sides(reference, target, options)
+    sides = Side("baseline", reference, options), Side("target", target, options)
     schedule = plan_rounds(*sides, options, relative_error)
     tally, rounds = OutputTally(schedule.batches, decode), _wanted(schedule, sides, options)
-    for measured in measured_rounds(sides, rounds, options, Executor(), lambda fraction: None, is_replay=True):
+    for measured in measured_rounds(
+        sides, rounds, options, Executor(), lambda fraction: None, is_replay=True, port=port
+    ):
         tally.add(measured)
         del measured
     return tally
@@ -111,14 +119,14 @@ def calibrate(
 ) -> Calibration:
     """Learns each tensor's noise from a second run that is known to be right."""
     options = _for_a_clean_run(options)
-    context = _context(baseline, clean, options, None, is_replay)
+    context, schedule = _planned(baseline, clean, options, None, is_replay)
     judge, calibration = Judge(context), Calibration()
-    rounds = _wanted(plan_rounds(*context.sides, options, relative_error), context.sides, options)
+    rounds = _wanted(schedule, context.sides, options)
     weights = [each for decisions in context.weights.decisions.values() for each in decisions]
     if not is_replay and (weight := next((each for each in weights if each.outcome == "differs"), None)):
         raise _not_clean(clean, weight.name)
     for measured in measured_rounds(
-        context.sides, rounds, options, executor or Executor(), progress, is_replay=is_replay
+        context.sides, rounds, options, executor or Executor(), progress, is_replay=is_replay, port=context.port
     ):
         calibration.add(decisions := judge.decide(measured)[1])
         for value, decision in () if is_replay else decisions.items():
@@ -132,11 +140,22 @@ def calibrate(
     return calibration
 
 
-def _context(
-    baseline: Capture, target: Capture, options: Options, noise: Calibration | None, is_replay: bool
-) -> Context:
-    sides = _sides(baseline, target, options)
-    return Context(sides, options, judge_weights(*sides, options, quantized=options.quantized), noise, is_replay)
+def _planned(
+    baseline: Capture,
+    target: Capture,
+    options: Options,
+    noise: Calibration | None,
+    is_replay: bool,
+    port: Port | None = None,
+) -> tuple[Context, Schedule]:
+    sides = Side("baseline", baseline, options), Side("target", target, options)
+    schedule = plan_rounds(*sides, options, relative_error)
+    if not is_replay:
+        port = find_port(sides, [each for each in schedule.rounds if options.covers(each.place.step)], options)
+    if port:
+        sides[0].tree = sides[1].tree = port.trees[0]
+    weights = judge_weights(*sides, options, quantized=options.quantized, port=port)
+    return Context(sides, options, weights, noise, is_replay, port), schedule
 
 
 def _is_no_noise(value: Measurement, decision: Decision) -> bool:
@@ -162,18 +181,6 @@ def _for_a_clean_run(options: Options) -> Options:
     They keep the renames and dims, since it may be named and sharded like either side.
     """
     return options.model_copy(update={"start_step": 0, "end_step": None, "common_tokens": True, "diff_threshold": None})
-
-
-def _sides(baseline: Capture, target: Capture, options: Options) -> tuple[Side, Side]:
-    if options.preset != "raw":
-        translated = across_engines(baseline, target)
-        if translated != (baseline, target) and (baseline.holds_only_statistics or target.holds_only_statistics):
-            raise InvalidValueError(
-                "The serving engine fuses tensors that transformers keeps apart, and statistics cannot be split. "
-                'To compare the two, capture both with "mode": "tensors".'
-            )
-        baseline, target = translated
-    return Side("baseline", baseline, options), Side("target", target, options)
 
 
 def _wanted(schedule: Schedule, sides: tuple[Side, Side], options: Options) -> list[Round]:

@@ -17,16 +17,17 @@ from dumpd.comparator.explain.summary import NOTHING_COMPARED, summary_of
 from dumpd.comparator.explain.weight_order import with_weights
 from dumpd.comparator.judges.batching import HEAD_ROWS, RETURNED_STATE
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.coverage import is_covered_apart, uncovered
+from dumpd.comparator.judges.coverage import is_covered_alone, is_covered_apart, uncovered
 from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.excuses import RETURNED_CACHE
 from dumpd.comparator.judges.training.gradients import unfinished_gradients
 from dumpd.comparator.judges.training.updates import UNSEEN_TRAINING
 from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.measure.rounds import MeasuredRound
-from dumpd.comparator.model.records import Bitwise, Comparison, Error, Location, Status, Summary
+from dumpd.comparator.model.records import Bitwise, Comparison, Error, Location, Skip, Status, Summary
 from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.matching import Pair
+from dumpd.comparator.ports.port import Lone
 from dumpd.core.wording import counted, listing
 
 _ONLY_STATISTICS = (
@@ -88,7 +89,7 @@ class VerdictBuilder:
             if (excuse := result.decision.excuse) and excuse != RETURNED_CACHE and result.entry.kind != "grad":
                 self._setup.add(result.entry.name, excuse.reason)
         items = with_weights(results, self._wrong_weights(results, round))
-        self._causes.add(items, setup, flow, round)
+        self._causes.add(items, setup, flow, measured)
         if self._inexact:
             self._inexact.add(results, flow)
         for item in items:
@@ -96,6 +97,10 @@ class VerdictBuilder:
                 self._note(item, measured)
             if item.record:
                 yield item.record
+        by_pair = {each.pair: each for each in flow.measurements} if measured.lone else {}
+        for lone in measured.lone:
+            fed = [by_pair[each] for each in lone.fed if each in by_pair]
+            yield self._record_of_lone(lone, round, is_covered=is_covered_alone(fed, decisions, gaps))
         if self._figure_collector:
             self._figure_collector.add(results, round)
 
@@ -118,7 +123,8 @@ class VerdictBuilder:
             text = f"The runs hold {counted(len(apart), 'tensor')} for different tokens only: {listing(apart, 3)}."
             (notes if options.common_tokens else problems).append(text)
         advice = " A comparison's filter is a regex over names, such as layers\\.[01]\\." if options.filter else ""
-        return summary_of(
+        left_out += ["a padded vocabulary"] * bool(context.port and any(it.has_padding for it in context.port.usages))
+        summary = summary_of(
             counts,
             causes,
             problems,
@@ -132,6 +138,8 @@ class VerdictBuilder:
             bitwise=None if self._is_by_statistics else self._bitwise,
             inexact=self._inexact.found if self._inexact else (),
         )
+        summary.pairs = context.port.record if context.port else None
+        return summary
 
     def _wrong_weights(self, results: list[Result], round: Round) -> list[WeightDecision]:
         """The weights whose fingerprints differ, returned in their replica's first round.
@@ -146,6 +154,24 @@ class VerdictBuilder:
         for each in allowed:
             self._notes.remark("The verdict overlooks, as allowed, the failed status of", each.name)
         return [each for each in wrong if each not in allowed]
+
+    def _record_of_lone(self, lone: Lone, round: Round, *, is_covered: bool) -> Skip:
+        bundle, last_step = lone.pair.bundles[0], round.target[-1].step if len(round.target) > 1 else None
+        where = Location(
+            round.place.step, round.place.replica.name, bundle.call, bundle.tags, round.baseline_steps, last_step
+        )
+        name, label = bundle.entry.name, bundle.side.label
+        is_allowed = is_whole_of(self._options.allow_skipped_pattern, name)
+        record = Skip(
+            name=name, location=where, reason=f"only in the {label}: {lone.reason}", allowed=is_covered or is_allowed
+        )
+        if is_covered:
+            self._notes.remark(f"What they feed was checked in place of the {label}'s own", name)
+        elif is_allowed:
+            self._notes.remark("The verdict overlooks, as allowed, the skipped status of", name)
+        else:
+            self._gaps.add(record)
+        return record
 
     def _note_apart(self, pair: Pair, measured: MeasuredRound, *, is_covered: bool) -> None:
         name = pair.entry.name
@@ -179,6 +205,7 @@ class VerdictBuilder:
 
     def _leading_notes(self) -> Iterator[str]:
         context, causes = self._context, self._causes.found
+        yield from context.port.notes if context.port else ()
         yield from [_LOOKS_ROUNDED] * context.weights.looks_rounded
         yield from [_ONLY_STATISTICS] * self._is_by_statistics
         yield from self._inexact.notes() if self._inexact else ()

@@ -78,8 +78,9 @@ def test_a_filtered_capture_with_other_names(tmp_path):
     served = llama()
     served = Function(lambda ids, inner=served: inner(ids), net=served)
     capture = recorded(tmp_path, served, prompt(), settings={"filter": "layer_id == 2"})
+    assert replayed(capture, FACTORY).verdict == "match"
     with pytest.raises(InvalidValueError, match=r"lacks 13 of the capture's 13 modules.*--rename-target"):
-        replayed(capture, FACTORY)
+        replayed(capture, FACTORY, preset="raw")
     assert (
         replayed(capture, FACTORY, renames=[{"match": r"^net\.", "replacement": "", "side": "target"}]).verdict
         == "match"

@@ -9,10 +9,8 @@ from torch import nn
 import dumpd
 from dumpd.analysis.replay.reference import hold_in
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
-from dumpd.comparator.pairing.presets.vllm import across_engines
 from tests.support.captures import during, new_folder, recorded
 from tests.support.models import llama, mlp, prompt
-from tests.support.vllm_shaped import like_vllms, reference
 from tests.support.weights import Judged, held, holder, quantized, sides
 
 DOWN, QUERY = "model.layers.2.mlp.down_proj", "model.layers.1.self_attn.q_proj"
@@ -269,32 +267,6 @@ def test_a_buffer_left_over_in_a_module_that_did_not_run_raises_no_alarm(tmp_pat
         return during(tmp_path, holder(idle=holder(buffers={"last": torch.full((4,), value)})), lambda model: model())
 
     assert Judged(captured(1.0), captured(2.0)).named("undecided") == ["idle.last"]
-
-
-def across(tmp_path, theirs, own, **options):
-    return Judged(*across_engines(held(tmp_path, theirs), held(tmp_path, own)), **options)
-
-
-@pytest.mark.parametrize("family", ["Llama", "Qwen2"])
-def test_vllms_fused_weights_are_split(tmp_path, family):
-    theirs = reference(family)
-    assert across(tmp_path, theirs, like_vllms(theirs).to(BF16)).all_agree
-    assert across(tmp_path, like_vllms(theirs), theirs).all_agree
-    assert across(tmp_path, theirs, like_vllms(quantized(theirs, "int8", "row")), quantized=True).all_agree
-    (own := like_vllms(theirs)).model.layers[1].self_attn.qkv_proj.weight.data[32:40] *= 1.3
-    found = across(tmp_path, theirs, own).difference
-    assert (found.module, "rows 0 to 7" in found.evidence) == ("model.layers.1.self_attn.k_proj", True)
-    swap((own := like_vllms(theirs)).model.layers[0].mlp.gate_up_proj.weight.data.T, 2, 5)
-    assert across(tmp_path, theirs, own).difference.name == "model.layers.0.mlp.gate_up_proj.weight"
-
-
-def test_the_parts_of_a_fused_module_have_their_own_shapes(tmp_path):
-    captures = across_engines(held(tmp_path, theirs := reference("Qwen2")), held(tmp_path, like_vllms(theirs)))
-    left, right = (
-        {each.path: each.weights for each in capture.replicas[0].ranks[0].manifest.modules if "proj" in each.path}
-        for capture in captures
-    )
-    assert left == right
 
 
 SCHEMES = [("fp8", "tensor"), ("fp8", "row"), ("int8", "tensor"), ("int8", "row"), ("int4", "row"), ("int4", 32)]

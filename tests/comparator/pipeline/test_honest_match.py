@@ -78,14 +78,15 @@ def test_an_inner_value_is_covered_by_what_it_feeds_and_by_nothing_else(tmp_path
     assert report(filter="module == '0.child'").verdict == "incomplete"
 
 
-def test_a_module_that_one_run_lacks_is_covered_and_one_that_was_renamed_or_filtered_out_is_not(tmp_path):
+def test_a_module_that_one_run_lacks_is_covered_and_one_that_was_filtered_out_is_not(tmp_path):
     def run(name=None, factor=1, **settings):
         children = {name: Function(lambda x: x * factor)} if name else {}
         block = Function(lambda x: (children[name](x) if name else x).sin(), **children)
         return recorded(tmp_path, nn.Sequential(block, nn.Tanh()), HIDDEN, settings=settings)
 
     assert (compared(run(), run("scale")).verdict, compared(run(), run("scale", 1.1)).cause.module) == ("match", "0")
-    assert "--rename-target" in compared(run("scale"), run("scaler")).gaps
+    assert compared(run("scale"), run("scaler")).verdict == "match"
+    assert compared(run("scale"), run("scaler", 1.1)).cause.module == "0.scaler"
     assert compared(run("scale"), run("scale", filter="module != '0.scale'")).verdict == "incomplete"
 
 

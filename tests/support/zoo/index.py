@@ -2,8 +2,8 @@
 
 import msgspec
 
-GROUPS = SAME_BATCH, SERVED = "same-batch", "served"
-"""Both runs are given the same batch, or one of them is decoded or batched."""
+GROUPS = SAME_BATCH, SERVED, PORTED = "same-batch", "served", "ported"
+"""Both runs are given the same batch, or one of them is decoded or batched, or one is a generated port."""
 
 
 class Pair(msgspec.Struct, omit_defaults=True):

@@ -2,13 +2,14 @@
 
 import transformers
 
-from tests.support.zoo.index import SAME_BATCH, SERVED, Index
+from tests.support.zoo.index import PORTED, SAME_BATCH, SERVED, Index
 from tests.support.zoo.isolation import in_brief
+from tests.support.zoo.ported_pairs import add_ported_pairs
 from tests.support.zoo.same_batch_pairs import add_same_batch_pairs
 from tests.support.zoo.served_pairs import add_served_pairs
 from tests.support.zoo.specimen import Specimen
 
-_ADDERS = {SAME_BATCH: add_same_batch_pairs, SERVED: add_served_pairs}
+_ADDERS = {SAME_BATCH: add_same_batch_pairs, SERVED: add_served_pairs, PORTED: add_ported_pairs}
 
 
 def capture_pairs(folder, architecture, depth, seed, clean_only=False, group=SAME_BATCH):

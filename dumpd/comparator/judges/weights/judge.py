@@ -17,6 +17,7 @@ from dumpd.comparator.judges.weights.limits import (
     rounding_between,
 )
 from dumpd.comparator.measure.marginals import Marginals, WeightDistance, distance
+from dumpd.comparator.measure.ported_weights import under_the_frames_names
 from dumpd.comparator.measure.weight_layouts import (
     LinedUp,
     Pairing,
@@ -30,6 +31,7 @@ from dumpd.comparator.model.records import CauseKind, Comparison, Estimate, Loca
 from dumpd.comparator.model.regexes import found_in
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
+from dumpd.comparator.ports.port import Port
 from dumpd.core.wording import numbered
 from dumpd.store.completeness import Replica
 
@@ -78,12 +80,15 @@ class Weights:
     notes: list[str]
 
 
-def judge_weights(baseline: Side, target: Side, options: Options, *, quantized: bool) -> Weights:
+def judge_weights(
+    baseline: Side, target: Side, options: Options, *, quantized: bool, port: Port | None = None
+) -> Weights:
     theirs, own = ([ReplicaWeights(side, replica) for replica in side.replicas] for side in (baseline, target))
     notes = [note for each in (*theirs, *own) for note in each.notes]
     by_name = {each.replica.name: each for each in theirs if each.taken}
     first = next(iter(by_name.values()), None)
     pairs = [(by_name.get(each.replica.name, first), each) for each in own if first and each.taken]
+    pairs = [under_the_frames_names(*each, port) for each in pairs] if port else pairs
     is_quantized = quantized or any(quantization.stores_fewer_bits(*pair) for pair in pairs)
     with np.errstate(all="ignore"):
         judges = [_Judge(*pair, options, is_quantized=is_quantized, is_asked=quantized) for pair in pairs]

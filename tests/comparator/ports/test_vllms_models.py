@@ -10,6 +10,7 @@ from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, during, recorded
 from tests.support.vllm_shaped import like_vllms, prefill, reference
+from tests.support.weights import quantized
 
 TOKENS = torch.arange(11) * 37 % 100
 
@@ -66,8 +67,9 @@ def test_a_bug_is_located(tmp_path, family, bug, module):
 
 def test_a_value_with_no_counterpart_is_a_gap_if_nothing_that_it_feeds_was_kept(tmp_path):
     found = summaries(tmp_path, reference(), wrong_activation, filter="search('act_fn|up_proj|gate_proj', name)")
-    assert {each.verdict for each in found} == {"incomplete"}
+    assert [each.verdict for each in found[:2]] == ["incomplete"] * 2
     assert "the filter left out what it feeds" in found[0].gaps
+    assert found[2].cause.module == "model.layers.1.mlp"  # The reference has the counterpart that was filtered out.
 
 
 def test_the_engine_is_recorded_and_not_guessed_from_a_modules_name(tmp_path):
@@ -86,3 +88,32 @@ def test_a_capture_of_the_first_release_names_no_engine_and_still_matches(tmp_pa
     (file,) = folder.glob("*/manifest.json")
     file.write_text(json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "engine"}))
     assert compared(recorded(tmp_path, theirs, TOKENS[None]), dumpd.load(folder)).verdict == "match"
+
+
+def against(folder, theirs, own, **options):
+    return compared(
+        recorded(folder, theirs, TOKENS[None]), during(folder, own, lambda _: prefill(own, TOKENS)), **options
+    )
+
+
+def test_fused_weights_are_compared_row_by_row(tmp_path):
+    own = like_vllms(theirs := reference("Qwen2")).bfloat16()
+    assert against(tmp_path, theirs, own).verdict == "match"
+    own.model.layers[1].self_attn.qkv_proj.weight.data[32:40] *= 1.02
+    cause = against(tmp_path, theirs, own).cause
+    assert (cause.name, cause.kind) == ("model.layers.1.self_attn.k_proj.weight", "different_weights")
+    assert "rows 0 to 7" in cause.evidence
+
+
+def test_a_quantized_model_matches(tmp_path):
+    own = like_vllms(quantized(theirs := reference(), "int8", "row"))
+    assert against(tmp_path, theirs, own, quantized=True).verdict == "match"
+    assert against(tmp_path, theirs, own).verdict == "diverged"
+
+
+def test_another_family_goes_by_its_own_names_unless_the_preset_is_given(tmp_path):
+    own = like_vllms(theirs := reference())
+    own.__class__ = type("Other", (type(own),), {})
+    wrong_keys(own.model.layers[1])
+    modules = [against(tmp_path, theirs, own, preset=each).cause.module for each in ("sglang_dev", "vllm_transformers")]
+    assert modules == ["model.layers.1.self_attn.qkv_proj", "model.layers.1.self_attn.k_proj"]

@@ -1,0 +1,41 @@
+"""Explains a cause between two implementations: what came before it without a counterpart, and each side's names."""
+
+from collections.abc import Sequence
+
+from dumpd.comparator.explain.results import Result
+from dumpd.comparator.model.records import Cause
+from dumpd.comparator.ports.port import Lone, Port
+from dumpd.core.wording import listing
+
+_UNRELATED = 0.7
+
+
+def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port) -> Cause:
+    """`cause` is in the frame's terms, and `first` is its tensor."""
+    skipped = (each.pair.entry for each in lone if each.following is first.pair)
+    if (made := [each for each in skipped if each.kind == "output"]) and cause.kind != "different_inputs":
+        has_stopped = first.tensor is not None and first.tensor.figures.error > _UNRELATED
+        # Code between two modules may as well be at fault, so their caller is the better answer while pairs go on.
+        if has_stopped or made[0].parent != cause.module or port.trees[0].weights_of(made[0]):
+            cause.module = made[0].module
+        names = listing((each.name for each in made), 3)
+        cause.evidence += f" After the last pair that agrees, it may start in what has no counterpart: {names}."
+    elif first.entry.kind == "input" and cause.kind != "different_inputs" and cause.module == first.entry.parent:
+        # Its caller may count as another's code only because a filter left that caller's own values out.
+        info = port.trees[0].modules.get(first.entry.module or "")
+        cause.module = info.parent if info and info.parent is not None else cause.module
+    if (origin := next(filter(None, (each.origin for each in first.pair.bundles)), None)) is None:
+        return cause
+    if port.frame == "target":
+        cause.baseline_name = origin.name
+    elif port.keeps_names:
+        cause.evidence += f" The target holds it in {origin.name}." * (origin.name != cause.name)
+    else:
+        cause.evidence += f" The baseline makes it in {cause.module or 'its root'}." * (origin.module is None)
+        cause.baseline_name, cause.name = cause.name, origin.name
+        given = (each.pair.entry for each in lone if each.pair.target and each.pair.entry.kind == "input")
+        has_unchecked_inputs = origin.kind == "output" and any(each.module == origin.module for each in given)
+        cause.module = (
+            "" if cause.kind == "different_inputs" else origin.parent if has_unchecked_inputs else origin.maker
+        )
+    return cause

@@ -1,0 +1,119 @@
+"""Tells a convention from a bug by what follows: a difference is a convention only if the next common values agree.
+
+What is found to be one is left out or rearranged. All else stays paired as it is, for the judges to decide.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from dumpd.comparator.ports.matches import NEAR, WITNESSES, Claims, Match, Noise
+from dumpd.comparator.ports.search import Proposal
+
+_VANISHED, _SURELY_VANISHED = 4, 12
+"""How many times smaller a difference must have become: if what is left may be rounding, and in any case."""
+_CARRIED = 0.35
+
+
+def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
+    """The matches to compare by, in the frame's order."""
+    claims = Claims(floor, (each.match for each in proposals))
+    single_claims = Claims(floor, (each.match for each in proposals if not each.match.value.is_a_sum))
+    rivalled = {each for each in proposals if not each.is_certain and claims.has_a_rival(each.match)}
+    sequel = _Sequel(Noise(floor, [each.match for each in proposals if each not in rivalled]))
+    vanished, borne_out = set[Proposal](), set[Hashable]()
+    for each in reversed(proposals):
+        if fallback := each.fallback:
+            is_taken = fallback.contents != each.match.contents and single_claims.has_a_rival(fallback)
+            borne_out.update([each.match.layers_rule] * (is_taken or sequel.shows_nothing_of(fallback)))
+        if (
+            each in rivalled
+            and not each.match.value.is_a_sum
+            and (_is_a_no_ops(each.match) or sequel.carries(each.match))
+        ):
+            rivalled.remove(each)
+        is_a_jump = each in rivalled or not sequel.noise.explains(each.match)
+        if (
+            is_a_jump
+            and not each.is_certain
+            and (sequel.shows_nothing_of(each.match) or sequel.cannot_tell(each.match))
+        ):
+            vanished.add(each)
+        elif each not in rivalled:
+            sequel.prepend(each.match)
+    layers: dict[Hashable, list[Proposal]] = defaultdict(list)
+    for each in proposals:
+        layers[each.match.layers_rule].append(each)
+    refuted = {rule for rule, own in layers.items() if _is_refuted(own, vanished, rivalled, sequel.noise)}
+    kept = [it for it in proposals if not (it.match.layers_rule in refuted or (it in vanished and it in rivalled))]
+    # A table is made long before a layer uses it. If its difference shows there, it differs wherever it is passed.
+    shown = {(it.match.value.content, it.match.contents) for it in kept if it.match.error < NEAR}
+    passed_on = (it for it in proposals if it.is_certain or (it.match.value.content, it.match.contents) in shown)
+    return [
+        each.fallback if each.fallback and each.match.layers_rule not in borne_out else each.match
+        for each in sorted({*kept, *passed_on}, key=lambda each: each.match.value.position)
+    ]
+
+
+def _is_a_no_ops(match: Match) -> bool:
+    """Whether a module returns its source as it was given it, as dropout does. Two values then have one counterpart."""
+    calls = [(it.entry.module, it.entry.call, it.entry.kind) for it in match.sources[0][1].holders]
+    is_handed_on = any((module, call, "output") in calls for module, call, kind in calls if kind == "input")
+    return (
+        is_handed_on and match.arrangement.straightened.is_identity and match.sample.holders[0].entry.kind == "output"
+    )
+
+
+def _is_refuted(layers: list[Proposal], vanished: set[Proposal], rivalled: set[Proposal], noise: Noise) -> bool:
+    """Whether a rule pairs two different things. One that holds well in some layer shows a bug in the others."""
+    if not (own := [each for each in layers if each not in rivalled]):
+        return True
+    gone = [each.match.error for each in layers if each in vanished or each in rivalled]
+    lasting = [each for each in own if each not in vanished and not noise.explains(each.match)]
+    return len(gone) >= max(1, len(lasting)) and _VANISHED * min(each.match.error for each in own) > min(gone)
+
+
+class _Sequel:
+    """The matches after the one at hand, as the frame is gone through backwards."""
+
+    def __init__(self, noise: Noise) -> None:
+        self.noise = noise
+        self._later: list[Match] = []
+
+    def prepend(self, match: Match) -> None:
+        if match.sample.is_float:
+            self._later.append(match)
+
+    def shows_nothing_of(self, match: Match) -> bool:
+        """Whether its difference is gone in the values that follow."""
+        if not (witnesses := self._witnesses(match)) or self.carries(match):
+            return False
+        shown = max(each.error for each in witnesses)
+        return shown * (_VANISHED if shown <= self.noise.limit_at(match.value) else _SURELY_VANISHED) < match.error
+
+    def cannot_tell(self, match: Match) -> bool:
+        """Two values that are not even near, with no pair after them, may as well be different things."""
+        return match.error > NEAR and not self._witnesses(match)
+
+    def carries(self, match: Match) -> bool:
+        """A difference that is added to a large residual stream may be as small as its rounding, and still be there."""
+        own = match.difference
+        alike = (each.difference for each in self._witnesses(match) if each.sample.family == match.sample.family)
+        return any(
+            np.vdot(each, own) > _CARRIED * np.linalg.norm(each) * np.linalg.norm(own)
+            for each in alike
+            if each.shape == own.shape
+        )
+
+    def _witnesses(self, match: Match) -> list[Match]:
+        """The next few new tensors, up to the result of the call that the value goes into."""
+        value, found = match.value, dict[Hashable, Match]()
+        for each in (it for it in reversed(self._later) if it.sample.holders[0].position > value.position):
+            if len(found) == WITNESSES or (found and value.fed and each.value.position > value.fed[-1].position):
+                break
+            # A copy with other axes is no witness of itself.
+            if each.contents != match.contents or not math.isclose(each.error, match.error, rel_tol=0.2):
+                found.setdefault(each.value.content, each)
+        return list(found.values())

@@ -1,0 +1,34 @@
+"""What is particular to a serving engine's capture."""
+
+import re
+
+from dumpd.comparator.model.options import Options
+from dumpd.comparator.pairing.bundles import Side
+from dumpd.core.errors import InvalidValueError
+
+_SERVING_ENGINES = ("vllm", "sglang")
+_KNOWN_BY_TRANSFORMERS_NAMES = re.compile(r"Llama|Mistral|Mixtral|Qwen|Phi3|Gemma|Granite|Cohere|GPT2")
+"""Users' filters and scripts know these families' tensors by transformers' names, such as q_proj."""
+
+
+def takes_the_baselines_names(baseline: Side, target: Side, options: Options) -> bool:
+    if (
+        not _is_served(target)
+        or _is_served(baseline)
+        or not ("" in baseline.tree.modules and "" in target.tree.modules)
+    ):
+        return False
+    is_known = _KNOWN_BY_TRANSFORMERS_NAMES.search(target.tree.modules[""].module_class)
+    return bool(is_known) or options.preset == "vllm_transformers"
+
+
+def check_statistics(baseline: Side, target: Side) -> None:
+    if _is_served(baseline) != _is_served(target) and baseline.tree.modules and target.tree.modules:
+        raise InvalidValueError(
+            "The serving engine fuses tensors that transformers keeps apart, and statistics cannot be split. "
+            'To compare the two, capture both with "mode": "tensors".'
+        )
+
+
+def _is_served(side: Side) -> bool:
+    return any(rank.manifest.engine in _SERVING_ENGINES for each in side.replicas[:1] for rank in each.ranks)

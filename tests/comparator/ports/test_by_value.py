@@ -1,0 +1,241 @@
+"""Two implementations of one model, with no names given."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import dumpd
+from dumpd.analysis.replay.replay import replay
+from dumpd.comparator.model.options import Options
+from dumpd.core.errors import InvalidValueError
+from tests.support.captures import compared, during, recorded
+from tests.support.processes import run_dumpd
+from tests.support.rewritten_llama import Rewritten, on_ranks
+from tests.support.vllm_shaped import reference
+from tests.support.zoo.ports import Adapted
+
+TOKENS = (torch.arange(24) * 37 % 100).view(2, 12)
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    return reference()
+
+
+@pytest.fixture(scope="module")
+def baseline(tmp_path_factory, theirs):
+    return recorded(tmp_path_factory.mktemp("baseline"), theirs, TOKENS)
+
+
+def port(theirs, bug=None, layers=(0, 1), dtype=torch.float32):
+    model = Rewritten(theirs).to(dtype)
+    for layer in layers if bug else ():
+        bug(model.blocks[layer])
+    return model
+
+
+def changing(path, change):
+    return lambda block: block.get_submodule(path).register_forward_hook(lambda module, given, made: change(made))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_correct_port_matches_in_both_directions_and_in_a_replay(tmp_path, theirs, baseline, dtype):
+    capture = recorded(tmp_path, port(theirs, dtype=dtype), TOKENS)
+    found = (
+        compared(baseline, capture),
+        compared(capture, baseline),
+        list(replay(capture, copy.deepcopy(theirs), Options()))[-1],
+    )
+    assert [(each.verdict, each.problems) for each in found] == [("match", [])] * 3
+    assert found[0].pairs.found == found[0].pairs.total
+    assert "a padded vocabulary" in found[0].scope.left_out
+    assert "blocks.{i}.ffn.w31.output is the baseline's model.layers.{i}.mlp.up_proj.output | " in " ".join(
+        found[0].pairs.examples
+    )
+
+
+BUGS = {
+    "a scale": (changing("mixer.wo", lambda x: x * 1.3), "mixer.wo"),
+    "a scale of a fused tensor": (changing("ffn.w31", lambda x: x * 2), "ffn.w31"),
+    "columns in another order": (changing("ffn.w2", lambda x: x.flip(-1)), "ffn.w2"),
+    "heads in another order": (
+        changing("mixer.wvqk", lambda x: torch.cat([x[..., :16].roll(8, -1), x[..., 16:]], -1)),
+        "mixer.wvqk",
+    ),
+    "nothing like it": (changing("ffn.w2", torch.randn_like), "ffn.w2"),
+    "nothing like a fused tensor": (changing("mixer.wvqk", torch.randn_like), "mixer.wvqk"),
+    "NaN": (changing("ffn.w2", lambda x: x * torch.nan), "ffn.w2"),
+    "a wrong rotation": (lambda block: block.mixer.rates.mul_(2), "mixer"),
+    "a wrong softmax scale": (lambda block: setattr(block.mixer, "scale", 1.0), "mixer"),
+}
+
+
+@pytest.mark.parametrize("layers", [(1,), (0, 1)], ids=["one layer", "every layer"])
+@pytest.mark.parametrize("bug", BUGS)
+def test_no_rule_explains_a_bug_away(tmp_path, theirs, baseline, bug, layers):
+    plant, module = BUGS[bug]
+    cause = compared(baseline, recorded(tmp_path, port(theirs, plant, layers, torch.bfloat16), TOKENS)).cause
+    assert cause.module == f"blocks.{layers[0]}.{module}"
+
+
+@pytest.mark.parametrize(("layers", "module"), [((1,), "blocks.1.mid"), ((0, 1), "blocks.0")])
+def test_a_value_that_is_passed_on_in_place_of_a_sum_is_no_pair(tmp_path, theirs, baseline, layers, module):
+    def drop_the_residual(block):
+        block.mid.register_forward_hook(lambda module, given, made: (made[0], given[0]))
+
+    assert (
+        compared(baseline, recorded(tmp_path, port(theirs, drop_the_residual, layers), TOKENS)).cause.module == module
+    )
+
+
+def test_the_cause_has_both_names_in_a_comparison_and_in_a_replay(tmp_path, theirs, baseline):
+    capture = recorded(tmp_path, port(theirs, changing("ffn.w2", lambda x: x * 1.01), [1]), TOKENS)
+    for cause in (compared(baseline, capture).cause, list(replay(capture, copy.deepcopy(theirs), Options()))[-1].cause):
+        assert (cause.module, cause.name) == ("blocks.1.ffn.w2", "blocks.1.ffn.w2.output")
+        assert cause.baseline_name == "model.layers.1.mlp.down_proj.output"
+
+
+@pytest.mark.parametrize("change", [lambda x: x * 2, lambda x: x.flip(-1), torch.randn_like])
+def test_the_results_pair_whatever_they_hold(tmp_path, theirs, baseline, change):
+    model = port(theirs)
+    model.out.register_forward_hook(lambda module, given, made: change(made))
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.module == "out"
+
+
+def test_logits_for_a_part_of_the_vocabulary_are_no_match(tmp_path, theirs, baseline):
+    model = port(theirs)
+    model.out.register_forward_hook(lambda module, given, made: made[..., :90])
+    report = compared(baseline, recorded(tmp_path, model, TOKENS))
+    assert (report.verdict, "output.logits" in report.gaps) == ("incomplete", True)
+
+
+def test_a_scale_is_a_convention_if_the_next_value_agrees(tmp_path, theirs, baseline):
+    def fold_the_softmax_scale(block):
+        block.mixer.wvqk.weight.data[16:48] *= block.mixer.scale
+        block.mixer.scale = 1.0
+
+    report = compared(baseline, recorded(tmp_path, port(theirs, fold_the_softmax_scale), TOKENS))
+    assert (report.verdict, report.of("blocks.1.mixer.wvqk.output").status) == ("match", "passed")
+
+
+def test_a_fused_weight_that_is_slightly_off_is_the_cause(tmp_path, theirs, baseline):
+    model = port(theirs, lambda block: block.mixer.wvqk.weight.data[20:30].mul_(1.02), [1], torch.bfloat16)
+    cause = compared(baseline, recorded(tmp_path, model, TOKENS)).cause
+    assert (cause.name, cause.kind) == ("blocks.1.mixer.wvqk.weight", "different_weights")
+
+
+def test_only_the_layers_pair_as_a_state_and_a_residual_against_their_sum(tmp_path, theirs):
+    def run(model):
+        return recorded(tmp_path, model, TOKENS, settings={"filter": "module_class in ('Block', 'LlamaDecoderLayer')"})
+
+    wrong = port(theirs, changing("ffn.w2", lambda x: x * 1.01), [1])
+    assert [
+        compared(*sides).verdict for sides in ((run(theirs), run(port(theirs))), (run(port(theirs)), run(theirs)))
+    ] == ["match"] * 2
+    assert compared(run(theirs), run(wrong)).cause.module == "blocks.1"
+
+
+def test_a_decoded_run_pairs_with_one_pass(tmp_path, theirs):
+    tokens = theirs.generate(TOKENS[:1, :5], max_new_tokens=12, do_sample=False)
+    decoded = during(tmp_path, theirs, lambda _: theirs.generate(TOKENS[:1, :5], max_new_tokens=12, do_sample=False))
+    whole = recorded(tmp_path, port(theirs), tokens[:, :-1])
+    for report in (compared(decoded, whole), compared(whole, decoded)):
+        assert (report.verdict, report.problems) == ("match", [])
+
+
+def test_under_tensor_parallelism(tmp_path, theirs, baseline):
+    def wrong_on_one_rank(model, rank):
+        changing("mixer.wvqk", lambda x: x * (1 + rank / 50))(model.blocks[1])
+
+    def unreduced(model, rank):
+        model.blocks[1].ffn.world = copy.copy(model.world)
+        model.blocks[1].ffn.world.size = 1
+
+    clean = on_ranks(tmp_path, theirs, TOKENS, 2)
+    found = (
+        compared(baseline, clean),
+        compared(clean, baseline),
+        list(replay(clean, copy.deepcopy(theirs), Options()))[-1],
+    )
+    assert [(each.verdict, each.problems) for each in found] == [("match", [])] * 3
+    assert found[0].pairs.found == found[0].pairs.total
+    cause = compared(baseline, on_ranks(tmp_path, theirs, TOKENS, 2, wrong_on_one_rank)).cause
+    assert (cause.module, cause.ranks) == ("blocks.1.mixer.wvqk", [1])
+    cause = compared(baseline, on_ranks(tmp_path, theirs, TOKENS, 2, unreduced)).cause
+    assert (cause.module.startswith("blocks.1.ffn"), cause.kind) == (True, "missing_reduction")
+
+
+def test_an_adapter_pairs_with_its_merged_weights(tmp_path, theirs, baseline):
+    model = torch.nn.Sequential(copy.deepcopy(theirs))
+    for layer in model[0].model.layers:
+        layer.self_attn.q_proj = Adapted(layer.self_attn.q_proj, torch.Generator().manual_seed(0))
+    capture = recorded(tmp_path, model, TOKENS)
+    assert [compared(baseline, capture).verdict, compared(capture, baseline).verdict] == ["match"] * 2
+    model[0].model.layers[1].self_attn.q_proj.up.weight.data *= 2
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.module.startswith(
+        "0.model.layers.1.self_attn.q_proj"
+    )
+
+
+def test_too_few_tokens_are_said_to_be_and_still_hide_no_bug(tmp_path, theirs):
+    baseline = recorded(tmp_path, theirs, TOKENS[:1, :3])
+    assert "at least 16" in " ".join(compared(baseline, recorded(tmp_path, port(theirs), TOKENS[:1, :3])).notes)
+    wrong = port(theirs, changing("ffn.w31", lambda x: x * 1.1), [1])
+    assert compared(baseline, recorded(tmp_path, wrong, TOKENS[:1, :3])).cause.module == "blocks.1.ffn.w31"
+
+
+def test_written_pairs_can_be_used_and_corrected(tmp_path, theirs, baseline):
+    capture, file = recorded(tmp_path, port(theirs), TOKENS), tmp_path / "pairs.yaml"
+    assert run_dumpd("compare", baseline.path, capture.path, "--write-pairs", file).returncode == 0
+    short = [recorded(tmp_path, each, TOKENS[:1, :2]) for each in (theirs, port(theirs))]
+    summary = dumpd.compare(*short, pairs=file)
+    assert (summary.verdict, summary.pairs.found) == ("match", summary.pairs.total)
+
+    rules = yaml.safe_load(file.read_text())["pairs"]
+    fused = next(each for each in rules if each["target"] == "blocks.{i}.ffn.w31.output")
+    fused["baseline"].reverse()
+    assert compared(baseline, capture, pairs=rules).cause.module == "blocks.0.ffn.w31"
+    fused["baseline"] = None
+    assert compared(baseline, capture, pairs=rules).verdict == "match"
+    fused["baseline"] = "model.layers.{i}.mlp.up.output"
+    with pytest.raises(InvalidValueError, match=r"model\.layers\.0\.mlp\.up\.output.*no such tensor"):
+        compared(baseline, capture, pairs=rules)
+
+
+def saved(folder, model, kind, keep=lambda path: True):
+    """Each module's first result, without the batch's axis. Names tell nothing, and only an archive has an order."""
+    arrays = {}
+
+    def save(path, made):
+        made = made[0] if isinstance(made, tuple) else made
+        arrays[f"t{len(arrays) * 37 % 101:03}"] = made[:, 0].numpy()
+        names[path] = list(arrays)[-1]
+
+    names = {}
+    for path, module in list(model.named_modules())[1:]:
+        if keep(path):
+            module.register_forward_hook(lambda module, given, made, path=path: save(path, made))
+    with torch.no_grad():
+        model(TOKENS[:1])
+    folder.mkdir()
+    if kind == "npz":
+        np.savez(folder / "port.npz", **arrays)
+    for name, array in arrays.items() if kind == "npy" else ():
+        np.save(folder / f"{name}.npy", array)
+    return dumpd.load(folder), names
+
+
+@pytest.mark.parametrize("kind", ["npz", "npy"])
+def test_saved_arrays_pair_and_the_cause_names_the_array(tmp_path, theirs, kind):
+    baseline = recorded(tmp_path, theirs, TOKENS[:1])
+    arrays, _ = saved(tmp_path / "clean", port(theirs), kind)
+    assert [compared(baseline, arrays).problems, compared(arrays, baseline).problems] == [[], []]
+    assert compared(baseline, arrays).verdict == "match"
+    for at, (path, change) in enumerate((("ffn.w31", lambda x: x * 1.01), ("mixer.wo", lambda x: x.flip(-1)))):
+        arrays, names = saved(tmp_path / f"wrong{at}", port(theirs, changing(path, change)), kind)
+        assert compared(baseline, arrays).cause.name == names[f"blocks.0.{path}"]
+    early, _ = saved(tmp_path / "early", port(theirs), kind, lambda path: path.startswith("blocks.0"))
+    assert compared(baseline, early).verdict == "incomplete"
