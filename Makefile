@@ -9,7 +9,7 @@ VLLM := tests/engines/vllm_on_cpu
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-gpu test-versions test-hub tools lint bench bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-gpu test-versions test-hub tools lint bench bench-gpu bench-faults bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -35,11 +35,14 @@ test-triton: .tools/triton/installed
 test-triton: export PYTHONPATH := $(CURDIR)/.tools/triton
 test-triton: export TRITON_INTERPRET := 1
 
-# It installs nothing, and takes $(PYTHON) with the torch that the GPU's machine has.
-test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client
+# These install nothing, and take $(PYTHON) with the torch that the GPU's machine has.
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client
 test-gpu:
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
 	$(PYTHON) -m pytest -m cuda -o testpaths="$(sort $(shell grep -rlE --include='test_*.py' 'mark\.cuda|\(gpu\b' tests))" $(FLAGS)
+
+bench-gpu:
+	$(PYTHON) -m tests.benchmarks.gpu_cost $(FLAGS)
 
 test-versions: .venv/installed
 	PYTHON=$(PYTHON) .ci/versions oldest

@@ -14,7 +14,7 @@ from dumpd.cli.flags import flag
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import printable
-from dumpd.engines.opt_in import ATTACH_VARIABLE, PATCHES_VARIABLE
+from dumpd.engines.opt_in import ATTACH_VARIABLE, GRAPHS_VARIABLE, PATCHES_VARIABLE
 from dumpd.protocol.names import check_agent_address, check_name
 
 _NOT_FOUND, _NOT_RUNNABLE = 127, 126
@@ -28,6 +28,7 @@ def run(
     controller: Annotated[str | None, flag("Where agents connect. Default: DUMPD_CONTROLLER.", "ADDRESS")] = None,
     model_class: Annotated[str | None, flag("The model's class, where a process runs several.", "CLASS")] = None,
     patches: Annotated[Path | None, flag("A YAML file of source patches, which add dump calls.", "FILE")] = None,
+    graphs: Annotated[bool, typer.Option("--graphs", help="Let captures tap the program's CUDA graphs.")] = False,
     print_env: Annotated[bool, typer.Option("--print-env", help="Print the variables to set, for a pod.")] = False,
 ) -> None:
     """Run a command with dumpd attached.
@@ -51,6 +52,7 @@ def run(
         "DUMPD_JOB": job,
         "DUMPD_CONTROLLER": controller,
         "DUMPD_MODEL_CLASS": model_class,
+        GRAPHS_VARIABLE: "1" if graphs else None,
         PATCHES_VARIABLE: str(patches.absolute()) if patches else None,
     }
     variables = {name: value for name, value in chosen.items() if value is not None}

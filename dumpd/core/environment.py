@@ -42,6 +42,7 @@ class Environment(BaseSettings):
     dir: Path = Path("dumps")
     model_class: str | None = None
     spool: bool = False
+    graphs: bool = False
     triton: bool = False
     queue_bytes: PositiveSize = ByteSize(256 * 2**20)
     max_bytes: PositiveSize | None = None

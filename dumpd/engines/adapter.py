@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +33,8 @@ class Adapter:
     """
 
     names_requests = False
+    bookkeeping: Collection[str] = ()
+    """The same as a step's `bookkeeping`, for the passes that the engine captures into CUDA graphs."""
     attaches_itself = False
     """Whether it says which model to attach to.
 

@@ -8,6 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from dumpd.agent.runtime.packing import EngineStep, Packing
+from dumpd.engines import graphs
 from dumpd.engines.adapter import Adapter, Hook
 
 _AXES = ("tp", "pp", "attn_dp", "attn_cp", "moe_ep")
@@ -21,6 +22,7 @@ class SglangAdapter(Adapter):
     """Attaches to the model runner's model, and describes each batch that it runs."""
 
     names_requests = attaches_itself = True
+    bookkeeping = ("forward_batch", "logits_metadata")
 
     def __init__(self, package: str) -> None:
         super().__init__(package)
@@ -28,6 +30,7 @@ class SglangAdapter(Adapter):
         self._idled_at: float | None = None
 
     def install(self) -> None:
+        graphs.follow_sglang(self)
         self.after_import(
             "sglang.srt.managers.scheduler", lambda it: self.wrap(it.Scheduler, "maybe_sleep_on_idle", self._note_idle)
         )
@@ -74,7 +77,7 @@ class SglangAdapter(Adapter):
             return Packing(requests, lengths, forward_batch.input_ids, forward_batch.positions)
 
         with (
-            self.step(runner.model, EngineStep(requests, packing, ("forward_batch", "logits_metadata"))) as is_eager,
+            self.step(runner.model, EngineStep(requests, packing, self.bookkeeping)) as is_eager,
             _without_graphs(runner) if is_eager else contextlib.nullcontext(),
         ):
             yield None

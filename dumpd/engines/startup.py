@@ -8,7 +8,7 @@ from types import ModuleType
 
 from dumpd.agent import BUILT_IN_ADAPTERS
 from dumpd.core.imports import when_imported
-from dumpd.engines.opt_in import PATCHES_VARIABLE, is_asked_for
+from dumpd.engines.opt_in import GRAPHS_VARIABLE, PATCHES_VARIABLE, is_asked_for
 
 _done: set[str] = set()
 
@@ -51,6 +51,15 @@ def _patch(path: str) -> None:
         adapters.waiting_patches = patcher.waiting
 
 
+def _keep_graphs() -> None:
+    """A program may make a graph's object before dumpd has found its model."""
+    from dumpd.agent.sources.cuda_graphs import patches
+    from dumpd.core.environment import read_environment
+
+    if read_environment().graphs:
+        patches.install()
+
+
 def _is_first_time(deed: str) -> bool:
     is_first = deed not in _done
     _done.add(deed)
@@ -73,5 +82,7 @@ def _prepare(module: ModuleType) -> None:
             from dumpd.engines import discovery
 
             discovery.watch()
+            if os.environ.get(GRAPHS_VARIABLE):
+                _keep_graphs()
     except Exception as error:  # It would fail the program's import.
         adapters.notify(f"dumpd cannot attach to this process: {error!r}.")

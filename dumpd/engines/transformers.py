@@ -31,6 +31,8 @@ class NamedNumber(int):
 class TransformersAdapter(Adapter):
     """Tells the agent which requests a transformers server runs in each step, and when it is idle."""
 
+    bookkeeping = _BOOKKEEPING
+
     def __init__(self, package: str) -> None:
         super().__init__(package)
         self._names: dict[str, str] = {}

@@ -10,7 +10,7 @@ from typing import Any
 
 from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
 from dumpd.agent.runtime.packing import EngineStep, Packing
-from dumpd.engines import vllm_layers
+from dumpd.engines import graphs, vllm_layers
 from dumpd.engines.adapter import Adapter, Hook
 
 # With these features of the second runner, the batch does not say which request each row belongs to.
@@ -57,6 +57,7 @@ class VllmAdapter(Adapter):
         self._after_sampling = contextlib.ExitStack()
 
     def install(self) -> None:
+        graphs.follow_vllm(self)
         self.after_import("vllm.v1.worker.gpu_worker", lambda it: self.wrap(it.Worker, "load_model", self._load_model))
         self.after_import("vllm.v1.worker.gpu_model_runner", self._prepare_first_runner)
         self.after_import("vllm.v1.worker.gpu.model_runner", self._prepare_second_runner)

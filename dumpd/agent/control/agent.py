@@ -51,17 +51,25 @@ def attach(
     parallel: Mapping[str, tuple[int, int]] | None = None,
     auto_step: bool = True,
     compiled: bool = False,
+    graphs: bool = False,
 ) -> "Agent":
     """Let the controller capture `model`. Call it on every rank, at the same point of the program.
 
     It checks its arguments and returns at once. It raises nothing later, with or without a controller.
     Attaching a model to the same job again returns the agent that it has.
     `compiled=True`, before the model is compiled, leaves operators in its graph that capture from inside it.
+    `graphs=True`, before the program makes its CUDA graphs, lets a capture add copies to them.
     """
     environment = read_environment()
     job = check_name(job or environment.job, "job")
     address = check_agent_address(controller or environment.controller)
-    environment = environment.model_copy(update={"job": job, "controller": address, "dir": environment.dir.absolute()})
+    chosen = {
+        "job": job,
+        "controller": address,
+        "dir": environment.dir.absolute(),
+        "graphs": graphs or environment.graphs,
+    }
+    environment = environment.model_copy(update=chosen)
     _detach([agent for agent in _agents if agent._was_found])
     for agent in _agents:
         if agent._model() is model and agent._environment == environment:
@@ -101,7 +109,12 @@ class Agent:
         self._ordinal = _attaches_per_job[environment.job]
         _attaches_per_job[environment.job] += 1
         self._tracker = track(
-            model, auto_step=auto_step, offline=False, queue_bytes=environment.queue_bytes, compiled=compiled
+            model,
+            auto_step=auto_step,
+            offline=False,
+            queue_bytes=environment.queue_bytes,
+            compiled=compiled,
+            graphs=environment.graphs,
         )
         self._tracker.on_late_activity = self._wake
         adapters.active()

@@ -20,6 +20,7 @@ from dumpd.agent.runtime.tags import tags_in_use
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.cuda_graphs.warnings import graph_warnings
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError, InvalidValueError
 from dumpd.protocol.messages import Desired, Identity, Order, Phase, Ticket, WindowReport
@@ -156,9 +157,9 @@ class Orders:
         key = f"dumpd/{token}/{identity.replica}"
         settings, floor = self._capped(settings), self._environment.min_free_bytes
         plan = Plan(settings, sites, identity, is_offline=False, min_free_bytes=floor, shared_key=key)
-        return plan, sites, [*plan.selector.warnings(sites, list(tags_in_use)), *self._reasons_to_be_empty(plan)]
+        return plan, sites, [*plan.selector.warnings(sites, list(tags_in_use)), *self._reasons_to_be_empty(plan, model)]
 
-    def _reasons_to_be_empty(self, plan: Plan) -> Iterator[str]:
+    def _reasons_to_be_empty(self, plan: Plan, model: nn.Module) -> Iterator[str]:
         """Warns of what may leave this capture empty."""
         if self._tracker.may_be_inside_a_graph and not plan.problems:
             unseen = "The model has not been seen to run, and may be called from compiled code."
@@ -166,6 +167,8 @@ class Orders:
                 yield f"{unseen} {HOW_TO_SEE_COMPILED}."
             elif plan.eager_key:
                 yield f'{unseen} On several ranks "eager" needs dumpd attached to what torch.compile returned.'
+        if not (plan.settings.eager and model in adapters.run_in_graphs):
+            yield from graph_warnings(plan, model, self._tracker.captures.budget)
         knows_requests = "request_id" in tags_in_use or adapters.ask(lambda engine: engine.names_requests or None)
         if plan.settings.request_id is not None and not knows_requests:
             yield (

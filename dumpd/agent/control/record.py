@@ -40,6 +40,7 @@ def record(
     *,
     parallel: Mapping[str, tuple[int, int]] | None = None,
     auto_step: bool = True,
+    graphs: bool = False,
     **settings: Any,
 ) -> Iterator[None]:
     """Capture what runs inside the block into the folder `path`. Every rank passes the same path.
@@ -65,7 +66,13 @@ def record(
     key = f"dumpd/{name}/{_trigger_counts[name]}" if chosen.trigger else None
     plan = Plan(chosen, sites, identity, is_offline=True, shared_key=key)
     folder = RankWriter(Path(path).absolute(), build_manifest(identity, chosen, sites, plan.selected))
-    tracker = track(model, auto_step=auto_step and bool(sites), offline=True, queue_bytes=environment.queue_bytes)
+    tracker = track(
+        model,
+        auto_step=auto_step and bool(sites),
+        offline=True,
+        queue_bytes=environment.queue_bytes,
+        graphs=graphs or environment.graphs,
+    )
     capture = tracker.arm(plan, lambda: folder)
     writer, output, window = capture.writer, capture.writer.output, capture.window
     try:

@@ -1,5 +1,6 @@
 """Keeps marks by where a tensor lies in its storage, so that every view and every change in place shares them."""
 
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dumpd.agent.ownership.evidence import OrderedMemory
 from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
@@ -124,6 +126,20 @@ class Ledger:
             for address, pin, regions in kept
             if not dispatch.is_freed(pin)
         }
+
+    def keep_only(self, addresses: Container[int]) -> None:
+        """Forgets the rows of every other storage. Weights stay weights."""
+        for address, (_, regions) in self._storages.items():
+            if address not in addresses:
+                regions[:] = [region for region in regions if region.marks.is_constant]
+
+    def in_order(self, tokens: Flags) -> Iterator[OrderedMemory]:
+        for pin, regions in self._storages.values():
+            for region in regions:
+                marks, is_one_block = region.marks, region.end - region.start <= region.stride * len(tokens)
+                has_rows = is_one_block and not marks.is_constant and marks.columns is None
+                if has_rows and np.array_equal(marks.foreign, tokens) and (base := dispatch.memory_behind(pin)):
+                    yield OrderedMemory(base + region.start, region.stride, len(tokens))
 
     def _regions_of(self, tensor: Tensor) -> list[_Region]:
         if (address := dispatch.storage_address(tensor)) not in self._storages:

@@ -1,5 +1,7 @@
 """Where the memory that a step touches comes from, for the tensors whose rows are not known."""
 
+from collections.abc import Container
+
 from torch import Tensor
 
 from dumpd.agent.ownership.tables import Tables, is_positional
@@ -25,6 +27,10 @@ class Origins:
         for name, tensor in self._tables.find():
             self._table_names[dispatch.storage_address(tensor)] = name
             self.note_inside(tensor)
+
+    @property
+    def made_or_tables(self) -> Container[int]:
+        return self._inside
 
     def is_inside(self, tensor: Tensor) -> bool:
         return dispatch.storage_address(tensor) in self._inside

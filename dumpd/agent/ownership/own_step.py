@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from dumpd.agent.ownership.evidence import Evidence
 from dumpd.agent.ownership.rows import Rows
 from dumpd.agent.ownership.tables import Tables, caches_among
 from dumpd.agent.runtime.packing import EngineStep
@@ -45,6 +46,11 @@ class OwnStep(Rows):
         self.from_a_cache.pop(address, None)  # What a module takes or returns is the request's.
         if self._given is None and has_plain_storage(tensor):
             self._early.append((entry, address, pin_address(tensor)))
+        return tensor
+
+    def cut_replayed(self, entry: Entry, tensor: Tensor, evidence: Evidence) -> Tensor:
+        if evidence.may_be_a_cache:
+            raise UncapturableError(IN_A_CACHE)
         return tensor
 
     @property

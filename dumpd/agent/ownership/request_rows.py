@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dumpd.agent.ownership.evidence import Evidence, OrderedMemory
 from dumpd.agent.ownership.marks import Flags, Marks
 from dumpd.agent.ownership.rows import Rows, is_inside_experts, narrowed
 from dumpd.agent.ownership.screen import Screen
@@ -38,6 +39,8 @@ class NotShownError(UncapturableError):
 class RequestRows(Rows):
     """Follows the rows of a shared step through its operators, and keeps only the wanted request's."""
 
+    _watch_class = Watch
+
     def __init__(
         self, step: EngineStep, wanted: str, vocabulary: Set[object], tables: Tables, *, may_run_compiled: bool
     ) -> None:
@@ -47,7 +50,7 @@ class RequestRows(Rows):
         self._wanted = wanted
         self._outer_requests = {current_request()}
         self._may_run_compiled = may_run_compiled
-        self._watch = Watch(
+        self._watch = self._watch_class(
             lambda tensor: self._axis(tensor.shape, self._counts[0]),
             tables,
             vocabulary,
@@ -123,9 +126,7 @@ class RequestRows(Rows):
         with torch_private.unobserved():
             numbers = torch.from_numpy(np.repeat(np.arange(len(packing.lengths)), [*map(int, packing.lengths)]))
             self._watch.begin(self._foreign, [*given, numbers])
-            for tensor in given:
-                if tensor.shape[-1:] == (count,):
-                    self._watch.vouch_for(tensor, tensor.ndim - 1)
+            self._vouch_for_packing()
             for tensor, is_last in _by_token(arguments):
                 last = tensor.ndim - 1 if is_last and tensor.shape[-1:] == (count,) else None
                 if (axis := self._axis(tensor.shape, count) if last is None else last) is not None:
@@ -162,6 +163,28 @@ class RequestRows(Rows):
         if own is None:
             raise NotShownError
         return own
+
+    def cut_replayed(self, entry: Entry, tensor: Tensor, evidence: Evidence) -> Tensor:
+        if self._packing is None or not self._fits_graph or self.screen.names_another(entry):
+            raise NotShownError
+        if (axis := evidence.axis) is not None:
+            each = evidence.rows_per_token
+            return narrowed(tensor, axis, [range(span.start * each, span.stop * each) for span in self._tokens])
+        own = tensor if evidence.is_whole else self._rows_by_shape(entry, tensor) if evidence.is_handed_out else None
+        if own is None:
+            raise NotShownError
+        return own
+
+    def note_replay(self, ordered: Sequence[OrderedMemory]) -> None:
+        """A CUDA graph has run, unseen. It has left the tokens' rows in `ordered`, and anything elsewhere."""
+        self._watch.note_replay(ordered)
+        self._vouch_for_packing()
+
+    def _vouch_for_packing(self) -> None:
+        if (packing := self._packing) is not None and self._is_watching:
+            for tensor in (packing.token_ids, packing.positions):
+                if tensor is not None and tensor.shape[-1:] == (self._counts[0],):
+                    self._watch.vouch_for(tensor, tensor.ndim - 1)
 
     def _is_wanted(self, request: str) -> bool:
         return self._wanted in self.described.names_of(request)

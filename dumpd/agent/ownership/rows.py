@@ -1,13 +1,15 @@
 """Tells a packed step's real rows from its padding."""
 
+import copy
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dumpd.agent.ownership.evidence import Evidence
 from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.store.format.records import Entry, Role
 from dumpd.store.format.roles import is_of_head
@@ -26,6 +28,7 @@ class Rows:
         self._logits: list[range] = []
         self._counts = (0, 0)
         """Of tokens and of rows of logits, with the padding."""
+        self._fits_graph = False
 
     def is_bookkeeping(self, parameter: object) -> bool:
         return parameter in self.described.bookkeeping
@@ -61,6 +64,29 @@ class Rows:
     def cut(self, entry: Entry, tensor: Tensor) -> Tensor:
         has_rows = entry.kind != "param" and tensor.numel() and not is_inside_experts(entry)
         return real if has_rows and (real := self._rows_by_shape(entry, tensor)) is not None else tensor
+
+    def for_graph(self, token_count: int | None) -> "Rows":
+        """Gives the rows as a CUDA graph has them, which may pad the tokens further than the engine has said."""
+        padded = copy.copy(self)
+        padded._fits_graph = token_count is not None and token_count >= self._counts[0]
+        if token_count is not None and padded._fits_graph:
+            padded._counts = token_count, self._counts[1]
+        return padded
+
+    @property
+    def arrangement(self) -> Hashable:
+        """Steps that have the same one cut a graph's values alike."""
+        return (
+            type(self),
+            self._packing is None,
+            self._fits_graph,
+            self._counts,
+            *map(tuple, (self._tokens, self._logits)),
+        )
+
+    def cut_replayed(self, entry: Entry, tensor: Tensor, evidence: Evidence) -> Tensor:
+        """Does the same as `cut`, for a copy that a CUDA graph has made."""
+        return self.cut(entry, tensor)
 
     def _is_wanted(self, request: str) -> bool:
         return True

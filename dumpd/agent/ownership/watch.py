@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dumpd.agent.ownership import attention, picks, rules
 from dumpd.agent.ownership.call import OperatorCall
+from dumpd.agent.ownership.evidence import OrderedMemory
 from dumpd.agent.ownership.fresh import FreshMemory
 from dumpd.agent.ownership.ledger import Ledger
 from dumpd.agent.ownership.marks import OUTSIDE, Flags, Marks, is_all_foreign
@@ -42,6 +43,7 @@ class Watch(dispatch.QuietMode):
         self._tokens: Flags | None = None
         self._known_values: list[Tensor] = []
         self._has_failed = self._has_mixed_channels = False
+        self._replayed: Sequence[OrderedMemory] = ()
         self._awaits_lookup = may_run_compiled
 
     def begin(self, foreign: Flags, known_values: list[Tensor]) -> None:
@@ -52,6 +54,7 @@ class Watch(dispatch.QuietMode):
     def end(self) -> None:
         self._known_values, self.fresh, self.origins = [], FreshMemory(), Origins(self._tables)
         self._ledger.give_back()
+        self._replayed = ()
 
     def vouch_for(self, tensor: Tensor, axis: int) -> None:
         assert self._tokens is not None
@@ -76,6 +79,15 @@ class Watch(dispatch.QuietMode):
         is_by_token = self._tokens is not None and np.array_equal(marks.foreign, self._tokens)
         return marks.is_constant or (is_by_token and marks.columns is None)
 
+    def ordered_memory(self) -> list[OrderedMemory]:
+        """Lists the memory that now holds a row for each token, in their order."""
+        return [] if self._tokens is None or self._has_failed else list(self._ledger.in_order(self._tokens))
+
+    def note_replay(self, ordered: Sequence[OrderedMemory]) -> None:
+        """A graph can write only to memory that is older than the step."""
+        self._ledger.keep_only(self.origins.made_or_tables)
+        self._replayed = ordered
+
     def marks_of(self, tensor: Tensor) -> Marks | None:
         """None where nothing is known of its rows."""
         return None if (marks := self._read(tensor)) is OUTSIDE else marks
@@ -85,7 +97,9 @@ class Watch(dispatch.QuietMode):
             return OUTSIDE
         if (marks := self._ledger.read(tensor)) is not None:
             return marks
-        if (marks := self._by_shape(tensor)) is not None and self._is_known(tensor):
+        if (marks := self._by_shape(tensor)) is not None and (
+            self._is_known(tensor) or self._was_replayed(tensor, marks)
+        ):
             return marks
         return None if self.origins.is_inside(tensor) else OUTSIDE
 
@@ -186,6 +200,9 @@ class Watch(dispatch.QuietMode):
     def _by_shape(self, tensor: Tensor) -> Marks | None:
         axis = None if self._tokens is None or not dispatch.has_plain_storage(tensor) else self._token_axis(tensor)
         return None if axis is None or self._tokens is None else Marks(self._tokens, axis)
+
+    def _was_replayed(self, tensor: Tensor, marks: Marks) -> bool:
+        return any(each.holds_rows_of(tensor, marks.axis or 0) for each in self._replayed)
 
     def _is_known(self, tensor: Tensor) -> bool:
         if not is_on_host(tensor) or self._tokens is None or tensor.numel() != len(self._tokens):

@@ -7,7 +7,7 @@ import pkgutil
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from importlib import metadata
 from typing import TYPE_CHECKING, Protocol, TypeVar
@@ -30,6 +30,7 @@ class EngineAdapter(Protocol):
     fits: bool
     names_requests: bool
     attaches_itself: bool
+    bookkeeping: Collection[str]
 
     def install(self) -> None: ...
 
@@ -60,6 +61,8 @@ notices: list[str] = []
 waiting_patches: Callable[[], list[str]] = list
 served: "weakref.WeakValueDictionary[str, nn.Module]" = weakref.WeakValueDictionary()
 """The model that each engine has said it serves, by the engine's package."""
+run_in_graphs: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+"""The models of which an engine has captured CUDA graphs."""
 
 _lock = threading.RLock()
 _loaded: dict[str, EngineAdapter | None] = {}

@@ -44,6 +44,12 @@ class MethodPatch:
             self._listeners = tuple(each for each in self._listeners if each != listener)
             self._update()
 
+    def through(self, call: Call, instance: object, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs `call` as if it were the method."""
+        for listener in () if is_dynamo_compiling() else self._listeners:
+            call = functools.partial(_through, listener, call)
+        return call(instance, *args, **kwargs)
+
     def _find_class(self, module: object) -> None:
         with _lock:
             self._class = getattr(module, self._owner, None)
@@ -68,10 +74,7 @@ class MethodPatch:
 
         @functools.wraps(plain)
         def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            call = plain
-            for listener in () if is_dynamo_compiling() else self._listeners:
-                call = functools.partial(_through, listener, call)
-            return call(instance, *args, **kwargs)
+            return self.through(plain, instance, *args, **kwargs)
 
         return wrapper
 

@@ -10,6 +10,8 @@ WRAPPER_CALLS = MethodPatch("torch._dynamo.eval_frame", "OptimizedModule", "__ca
 """The calls of what `torch.compile(module)` returns."""
 GRAPH_RUNS = MethodPatch("torch._inductor.output_code", "CompiledFxGraph", "__call__")
 """The runs of the graphs that Inductor has compiled. Each takes one list of inputs, and empties it."""
+RECORDINGS = MethodPatch("torch._inductor.cudagraph_trees", "CUDAGraphNode", "_record")
+"""Inductor's captures of a CUDA graph. Each takes the compiled code, and then its list of inputs."""
 
 _OPERATOR = re.compile(r"torch\.ops\.(\w+)\.(\w+)[.\w]*\((\w*)")
 _LOOKUPS = ("embedding", "index", "_unsafe_index", "index_select", "gather")

@@ -268,5 +268,11 @@ def pin_address(tensor: Tensor) -> StorageWeakRef:
     return StorageWeakRef(tensor.untyped_storage())
 
 
+def memory_behind(pin: Any) -> int | None:
+    """Gives the address of a pinned storage's bytes, unless it has been freed."""
+    storage = torch.UntypedStorage._new_with_weak_ptr(pin.cdata)
+    return None if storage is None else int(storage.data_ptr())
+
+
 def is_freed(pin: Any) -> bool:
     return bool(pin.expired())

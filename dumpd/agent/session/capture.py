@@ -94,6 +94,9 @@ class RankCapture:
         assert isinstance(source, kind)
         return source
 
+    def find_source(self, kind: type[_Source]) -> _Source | None:
+        return self.source(kind) if kind in self._sources else None
+
     @property
     def is_still_capturing(self) -> bool:
         """Whether a gradient or a trigger's verdict is yet to come, though the last step has begun."""

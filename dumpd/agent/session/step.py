@@ -2,7 +2,8 @@
 
 import itertools
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -20,6 +21,7 @@ from dumpd.agent.session.passes import FirstPass
 from dumpd.agent.staging import async_collectives
 from dumpd.agent.staging.batch import BackwardNotes, StagedBatch
 from dumpd.agent.staging.buffer import StagingBuffer, StagingOptions
+from dumpd.agent.staging.cuda.landing import LandedValues
 from dumpd.agent.staging.snapshot import UncapturableError, dtype_name, is_plain_memory
 from dumpd.store.format.records import Entry, Role
 
@@ -81,11 +83,50 @@ class Step:
             else:
                 self._buffer.add_value(entry, value, may_block)
         except Exception as error:
-            reason = _why_lost(value, error)
-            if isinstance(self.rows, RequestRows):
-                self._withhold(self.rows, entry, reason, may_block)
-            else:
-                self._buffer.add_value(entry, Lost(reason), may_block)
+            self.drop(entry, _why_lost(value, error), may_block)
+
+    def drop(self, entry: Entry, reason: str, may_block: bool = True) -> None:
+        if isinstance(self.rows, RequestRows):
+            self._withhold(self.rows, entry, reason, may_block)
+        else:
+            self._buffer.add_value(entry, Lost(reason), may_block)
+
+    def add_computed(self, entry: Entry, compute: Callable[[], Tensor]) -> None:
+        """Stores a value that compiled code does not hold by itself."""
+        try:
+            value = compute()
+        except Exception as error:  # The device may have no memory left for it.
+            self.drop(entry, f"working it out failed with {describe(error)}")
+        else:
+            self.add(entry, value)
+
+    def add_cut(self, entry: Entry, cut: Callable[[], Tensor]) -> None:
+        """Stores a value from a CUDA graph. `cut` gives the rows that may be kept, or raises."""
+        try:
+            tensor = cut()
+            self._screen_tags(entry)
+            self._buffer.add_tensor(entry, tensor, True)
+        except Exception as error:
+            self.drop(entry, _why_lost(None, error))
+
+    def add_landed(self, entries: list[Entry], landed: LandedValues) -> None:
+        """Stores many values from a CUDA graph at once. Their rows have been cut already."""
+        for entry in entries if isinstance(self.rows, RequestRows) else ():
+            self._screen_tags(entry)
+        if not self._buffer.add_landed(entries, landed):
+            for entry, view in zip(entries, landed.views, strict=True):
+                if entry.selected:
+                    self.add_cut(entry, view.detach)
+
+    def read_packing(self, arguments: dict[str, Any]) -> None:
+        """As the root starts, with its arguments by name."""
+        try:
+            if self.rows is not None:
+                self.rows.read_packing(arguments)
+        except Exception as error:
+            # An adapter words its own refusals as ValueErrors. Any other error's message may quote a request.
+            why = describe(error) if type(error) is ValueError else type(error).__name__
+            self.note_problem(f"the engine's adapter could not describe the batch ({why}).")
 
     def add_when_waited(self, entry: Entry, buffer: Tensor) -> None:
         """Stores a buffer that a functional collective is filling, once the model has waited for it."""
@@ -109,6 +150,17 @@ class Step:
         index = self.calls[series]
         self.calls[series] = index + 1
         return index
+
+    def add_calls(self, counts: Mapping[object, int]) -> None:
+        """Counts the calls that a CUDA graph has replayed."""
+        again = {series: self.calls[series] + counts[series] for series in self.calls.keys() & counts.keys()}
+        self.calls.update({**counts, **again})
+
+    def reserve_order(self, count: int) -> int:
+        """Gives the first of `count` numbers in the order of execution."""
+        first = next(self.order)
+        deque(itertools.islice(self.order, max(0, count - 1)), 0)
+        return first
 
     def note_problem(self, problem: str) -> None:
         self._buffer.note_problem(problem)
@@ -139,12 +191,16 @@ class Step:
                     tensor = self.rows.cut(entry, tensor)
             self._buffer.add_tensor(entry, tensor, may_block)
 
-    def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
-        """Removes the tags that may be another request's, and returns whether the entry is to be stored."""
-        if entry.tags:
+    def _screen_tags(self, entry: Entry) -> None:
+        """Removes the tags that may be another request's."""
+        if entry.tags and isinstance(rows := self.rows, RequestRows):
             tags, entry.tags = entry.tags, rows.screen.safe_tags(entry.tags) or None
             for tag in sorted(tags.keys() - {*(entry.tags or ()), "request_id"}):
                 self.note_problem(f"the tag {tag!r} may be another request's. To keep a value, name it in the filter.")
+
+    def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
+        """Returns whether the entry is to be stored."""
+        self._screen_tags(entry)
         if rows.is_claimed:
             return True
         if entry.kind != "manual" and (value is None or isinstance(value, Opaque)):

@@ -8,7 +8,10 @@ from dumpd.agent.session.source import Source
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.inductor import InductorSource
 from dumpd.agent.sources.compiled.tapped_calls import CompiledCalls
-from dumpd.agent.sources.cuda_graphs import GraphReplaySource
+from dumpd.agent.sources.cuda_graphs import patches
+from dumpd.agent.sources.cuda_graphs.source import GraphTapSource
+from dumpd.agent.sources.cuda_graphs.untapped import GraphReplaySource
+from dumpd.agent.sources.cuda_graphs.watch import watches
 from dumpd.agent.sources.dump import DumpSource, dump
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.sources.modules.values import OpenCalls
@@ -18,9 +21,17 @@ from dumpd.agent.sources.training.source import TrainingSource
 
 
 def track(
-    model: nn.Module | None, *, auto_step: bool, offline: bool, queue_bytes: int, compiled: bool = False
+    model: nn.Module | None,
+    *,
+    auto_step: bool,
+    offline: bool,
+    queue_bytes: int,
+    compiled: bool = False,
+    graphs: bool = False,
 ) -> Tracker:
     """Starts counting a model's steps, and installs what must stay in place between captures."""
+    if graphs and model is not None:
+        patches.watch(model)
     tracker = Tracker(model, _sources_of_capture, auto_step=auto_step, offline=offline, queue_bytes=queue_bytes)
     if model is not None:
         RootCalls(tracker).install(model)
@@ -31,6 +42,7 @@ def track(
 
 def _sources_of_capture(tracker: Tracker, plan: Plan, capture: RankCapture) -> list[Source]:
     settings, open_calls = plan.settings, OpenCalls()
+    model = tracker.model()
     training = TrainingSource(plan, capture, tracker.captures) if settings.grads or settings.params else None
     operators = OperatorSource(plan, capture) if settings.ops else None
     sources = [
@@ -39,6 +51,8 @@ def _sources_of_capture(tracker: Tracker, plan: Plan, capture: RankCapture) -> l
         training,
         operators,
         None if settings.eager or tracker.is_tapped else InductorSource(plan, capture, tracker, open_calls),
-        GraphReplaySource(capture),
+        GraphTapSource(plan, capture, model, tracker.captures.budget)
+        if model is not None and model in watches
+        else GraphReplaySource(capture),
     ]
     return [source for source in sources if source is not None]

@@ -12,6 +12,7 @@ from dumpd.agent.runtime.inner_models import inner_models_of
 from dumpd.agent.runtime.interception import Call, ForwardInterception
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.wrappers import CompiledWrappers
+from dumpd.agent.sources.cuda_graphs.watch import through_watch, watches
 from dumpd.agent.sources.modules.source import ModuleSource
 
 
@@ -40,6 +41,8 @@ class RootCalls:
 
     def _around_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tracker = self._tracker
+        if watches:
+            call = through_watch(tracker.model(), call, may_hook=not (tracker.is_called_compiled or tracker.is_tapped))
         if autograd.backward_task() >= 0:  # A checkpoint around the root repeats its step, and begins no new one.
             again = tracker.captures.recomputed()
             root = None if again is None else again.capture.source(ModuleSource).root

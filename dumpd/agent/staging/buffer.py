@@ -15,6 +15,8 @@ from dumpd.agent.runtime.flatten import Lost, Opaque
 from dumpd.agent.staging import devices, snapshot
 from dumpd.agent.staging.batch import ENTRY_BYTES, StagedBatch
 from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda.landing import LandedValues
+from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager, is_unchanged
 from dumpd.agent.staging.snapshot import NoRoomError, dtype_name, memory_at
 from dumpd.agent.staging.stager import Slot, Stager
@@ -103,6 +105,24 @@ class StagingBuffer:
             stage = functools.partial(self._host.stage_memory, entry, memory, address)
             self._append(entry, size, stage, may_block, instead=_no_slot)
 
+    def add_landed(self, entries: list[Entry], landed: LandedValues) -> bool:
+        """Stages a replay's values together. Returns False if they must be tried one by one, for lack of room."""
+        stager, keeps_values = self._stager_for(landed.region), self._options.keeps_values
+        assert isinstance(stager, CudaStager)
+        size = landed.region.nbytes if stager.sends_region(landed, keeps_values=keeps_values) else 0
+        if not self._budget.take(cost := size + self._entry_bytes * len(entries)):
+            return False
+        try:
+            with self._lock:
+                options = {"keeps_values": keeps_values, "keeps_statistics": self._keeps_statistics}
+                staged = zip(entries, stager.stage_landed(entries, landed, **options), strict=True)
+                self._items.extend(item for item in staged if item[0].selected)
+                self._batch.cost += cost
+        except Exception:
+            self._budget.give_back(cost)
+            return False
+        return True
+
     def add_value(self, entry: Entry, value: Any, may_block: bool) -> None:
         """Adds a leaf that is no tensor: plain data, `Opaque` or `Lost`."""
         if isinstance(value, Lost):
@@ -149,6 +169,10 @@ class StagingBuffer:
             batch.items = [self._items.popleft() for _ in range(len(self._items))]
             batch.transfers += filter(None, [stager.commit() for stager in self._stagers.values()])
         return batch
+
+    @property
+    def _entry_bytes(self) -> int:
+        return ENTRY_BYTES if self._budget.used < _SHORT_QUEUE_BYTES else _BACKLOG_ENTRY_BYTES
 
     def _stager_for(self, tensor: Tensor) -> Stager:
         kind = devices.stager_class_for(tensor)
@@ -212,7 +236,7 @@ class StagingBuffer:
 
         A trigger can still examine a tensor whose values found no room. `instead` stages its statistics alone.
         """
-        cost = size + (ENTRY_BYTES if self._budget.used < _SHORT_QUEUE_BYTES else _BACKLOG_ENTRY_BYTES)
+        cost = size + self._entry_bytes
         if not (self._budget.take(cost) or self._wait_for_room(cost, may_block)):
             if instead and self._keeps_statistics and self._options.keeps_values:
                 entry.dropped = QUEUE_FULL

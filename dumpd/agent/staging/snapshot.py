@@ -70,11 +70,15 @@ def memory_at(tensor: Tensor, address: int) -> memoryview:
     return _ADDRESS_SPACE[address - 1 : address - 1 + size] or _view_memory(address, size, _READ_ONLY)
 
 
+def span_of(tensor: Tensor) -> int:
+    """Counts the places in memory from a strided tensor's first element to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def check_storage(tensor: Tensor) -> None:
     """Raises if a strided tensor, on any device, reaches past the end of its storage."""
-    span = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     storage = tensor.untyped_storage()
-    if (tensor.storage_offset() + span) * tensor.element_size() > storage.nbytes() or not storage.data_ptr():
+    if (tensor.storage_offset() + span_of(tensor)) * tensor.element_size() > storage.nbytes() or not storage.data_ptr():
         raise UncapturableError(FREED)
 
 

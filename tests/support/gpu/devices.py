@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,14 @@ from tests.support.gpu.graphs import Driver, graph_class, new_pool
 from tests.support.gpu.memory import span_of
 from tests.support.gpu.operators import DeviceMode
 from tests.support.gpu.timeline import Access, Event, Stream, Timeline
+
+
+def _is_dumpd_asking():
+    """torch itself must go on finding no CUDA, or it would call the real one."""
+    frame = sys._getframe(1)
+    while frame.f_globals["__name__"] == __name__:
+        frame = frame.f_back
+    return frame.f_globals["__name__"].startswith("dumpd.")
 
 
 class RealGpu:
@@ -47,6 +56,13 @@ class RealGpu:
         patch.setenv("DUMPD_TRITON", "1")
         patch.setattr(FusedStatistics, "launch", counted)
 
+    def compiling(self, *, records_graphs=False):
+        """Wraps the life of compiled code, and gives the options for `torch.compile`."""
+        return contextlib.nullcontext({"mode": "reduce-overhead"} if records_graphs else {})
+
+    def let_transformers_use_graphs(self, patch):
+        """It does so by itself here."""
+
     def _moved(self, value):
         return value.cuda()
 
@@ -62,7 +78,7 @@ class SimulatedGpu(RealGpu):
             self._replace_torch_cuda(patch)
             self._replace_graphs(patch)
             self._replace_tensor_methods(patch)
-            patch.setattr(torch._C, "_DisableTorchDispatch", self.mode.alone)
+            patch.setattr(torch._C, "_DisableTorchDispatch", self._without_other_modes)
             for name in filter(lambda name: name in vars(driver), vars(Driver)):
                 if not name.startswith("_"):
                     patch.setattr(driver, name, getattr(self.driver, name))
@@ -103,10 +119,39 @@ class SimulatedGpu(RealGpu):
         patch.setattr(fused, "_run", run)
         super().use_triton(patch)
 
+    @contextlib.contextmanager
+    def compiling(self, *, records_graphs=False):
+        from tests.support.gpu import inductor
+
+        with inductor.compiling(self.mode, records_graphs=records_graphs):
+            yield {}
+
+    def let_transformers_use_graphs(self, patch):
+        """It looks for an accelerator, and runs the model on a thread of its own."""
+        from transformers.generation.continuous_batching import continuous_api, initialization, model_runner
+
+        manager, stream = continuous_api.ContinuousBatchingManager, torch.cuda.Stream()
+        patch.setattr(manager, "_run_generation_loop", self.mode.alone()(manager._run_generation_loop))
+        patch.setattr(initialization, "get_accelerator_graph_name", lambda: "CUDAGraph")
+        replacements = {
+            "get_memory_pools": lambda: (None, new_pool()),
+            "memory_pool_context": contextlib.nullcontext,
+            "create_accelerator_graph": lambda: torch.cuda.CUDAGraph(),
+            "accelerator_graph_capture_context": lambda graph, pool, **_: torch.cuda.graph(
+                graph, pool, stream, "thread_local"
+            ),
+        }
+        for name, replacement in replacements.items():
+            patch.setattr(model_runner, name, replacement)
+
     def _moved(self, value):
         if isinstance(value, nn.Module):
             return value._apply(self._moved)
         return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype).copy_(value)
+
+    def _without_other_modes(self):
+        """dumpd hides its operators from every mode, and they must still reach the device."""
+        return self.mode.alone() if _is_dumpd_asking() else no_dispatch()
 
     def _replace_torch_cuda(self, patch):
         timeline, memory = self.timeline, self.memory
@@ -129,7 +174,7 @@ class SimulatedGpu(RealGpu):
             "device": lambda device: contextlib.nullcontext(),
             "current_stream": lambda device=None: timeline.stream,
             "synchronize": timeline.synchronize,
-            "is_initialized": lambda: True,
+            "is_initialized": _is_dumpd_asking,
             "is_current_stream_capturing": lambda: timeline.stream.capture is not None,
             "mem_get_info": lambda device=None: (memory.free, memory.total),
             "memory_allocated": lambda device=None: memory.allocated,

@@ -14,12 +14,10 @@ from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_compiler as compiler
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.runtime.engine_modules import OpaqueOperator
-from dumpd.agent.runtime.flatten import Lost
 from dumpd.agent.runtime.interception import Call, Interception
 from dumpd.agent.runtime.sites import Site, opaque_operators
 from dumpd.agent.runtime.tags import current_tags
 from dumpd.agent.runtime.torch_private_autograd import backward_task
-from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
@@ -52,7 +50,10 @@ class CompiledValues:
         entry = Entry(name, kind, next(step.order), *place, alias)
         decision = self._capture.selector.decide(site, kind, name)
         if self._capture.selects(entry, step) if decision is None else decision:
-            step.add(entry, value if isinstance(value, Tensor) else _computed(value))
+            if isinstance(value, Tensor):
+                step.add(entry, value)
+            else:
+                step.add_computed(entry, value)
 
     def enter(self, linear: Linear, given: Tensor) -> None:
         self.begin_call(linear.site)
@@ -77,13 +78,6 @@ class CompiledValues:
     def _is_wanted(self, site: Site) -> bool:
         """A module that was compiled by itself is seen by its hook."""
         return site in self._wanted and site.info.path not in self._open_calls.paths
-
-
-def _computed(value: Any) -> object:
-    try:
-        return value()
-    except Exception as error:  # The device may have no memory left for it.
-        return Lost(f"working it out failed with {describe(error)}")
 
 
 class _Running(threading.local):

@@ -52,7 +52,7 @@ class MissedModules:
             self._report(
                 step,
                 silent,
-                'a CUDA graph or a compiled one ran in {} place. Set "eager": true, or turn the graphs off',
+                'a CUDA graph or a compiled one ran in {} place. Set "eager": true, or start with `dumpd run --graphs`',
             )
         elif is_all_compiled and self._needs_eager:
             self._report(

@@ -101,14 +101,9 @@ class RootObserver:
             return self._inner.enter(step, args, kwargs, repeated)
         if self._training is not None:
             self._training.read_weights(step)
-        try:
-            if step.rows is not None:
-                names = (*self._parameters, *map(str, range(len(self._parameters), len(args))))
-                step.rows.read_packing(dict(zip(names, args, strict=False)) | kwargs)
-        except Exception as error:
-            # An adapter words its own refusals as ValueErrors. Any other error's message may quote a request.
-            why = describe(error) if type(error) is ValueError else type(error).__name__
-            step.note_problem(f"the engine's adapter could not describe the batch ({why}).")
+        if step.rows is not None:
+            names = (*self._parameters, *map(str, range(len(self._parameters), len(args))))
+            step.read_packing(dict(zip(names, args, strict=False)) | kwargs)
         call = self._inner.enter(step, args, kwargs, None)
         try:
             step.add_token_metadata()

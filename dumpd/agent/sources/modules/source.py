@@ -1,5 +1,6 @@
 """Intercepts the modules that a capture's filter can match, and finds the step that each call belongs to."""
 
+from collections.abc import Container
 from time import perf_counter
 from typing import Any
 
@@ -135,6 +136,11 @@ class ModuleSource(Source):
             self.remove()
         elif self._needs_hooks and not self._hooks:
             self._hooks = [each.hook() for each in self._modules.values()]
+
+    def note_called(self, paths: Container[object]) -> None:
+        """For the modules of a CUDA graph, whose replay passes their hooks by."""
+        for each in self._modules.values():
+            each.values.was_called |= each.values.site.info.path in paths
 
     def remove(self) -> None:
         while self._hooks:

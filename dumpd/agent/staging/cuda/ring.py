@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.agent.staging.snapshot import contiguous_strides
 from dumpd.store.format.statistics import ROW, weights
@@ -44,11 +45,11 @@ class Ring:
         self._streams: set[torch.cuda.Stream] = set()
         self._lock = threading.Lock()
         # A tensor that was made in inference mode could not be written outside it.
-        with beside_the_model(device, "transfers") as stream, torch.inference_mode(False):
+        with beside_the_model(device, "transfers") as stream, torch.inference_mode(False), torch_private.unobserved():
             self.size = min(limit, _spare_bytes(device) // 2) // _HEAD_BYTES * _HEAD_BYTES
             # On a stream of dumpd's own, torch takes none of the blocks that it has cached for the model.
             self.memory = torch.empty(self.size, dtype=torch.uint8, device=device)
-            self.pinned = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=True)
+            self.pinned = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=self.size > 0)
             self.host = self.pinned.numpy()
             self.host[:_HEAD_BYTES] = weights(0, ROW).view(np.uint8)[: self.size]
             head = self.memory[:_HEAD_BYTES].copy_(self.pinned[:_HEAD_BYTES], non_blocking=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot, summary
 from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda.landing import LandedValues
 from dumpd.agent.staging.cuda.memory import DeviceMemory, device_memory_of
 from dumpd.agent.staging.cuda.ring import Ring
 from dumpd.agent.staging.cuda.streams import beside_the_model
@@ -81,6 +82,30 @@ class CudaStager(Stager):
             figures = torch.cat(list(summary.figures_of(numbers, _CHUNK, ring.column_weights)))
             self._batch().copy(ring, figures).read_with(functools.partial(_from_figures, entry, numbers.numel()))
 
+    def sends_region(self, landed: LandedValues, *, keeps_values: bool) -> bool:
+        """Whether `stage_landed` takes the values to the host."""
+        return keeps_values or self._memory().kernel_of(landed.ring.device) is None
+
+    def stage_landed(
+        self, entries: list[Entry], landed: LandedValues, *, keeps_values: bool, keeps_statistics: bool
+    ) -> list[Slot | None]:
+        """Stages all of a replay's values by one copy, and summarizes them by one launch."""
+        ring, slots = landed.ring, [PendingSlot() if keeps_values else None for _ in entries]
+        kernel = self._memory().kernel_of(ring.device) if keeps_statistics else None
+
+        def read(region: memoryview) -> None:
+            for entry, slot, view, data in zip(entries, slots, landed.views, landed.split(region), strict=True):
+                if slot is not None:
+                    slot.data = data
+                if keeps_statistics and kernel is None:
+                    _summarize_on_host(entry, view.dtype, data)
+
+        if keeps_values or kernel is None:
+            self._batch().copy(ring, landed.region, is_optional=not keeps_values).read_with(read, keeps=keeps_values)
+        if kernel is not None:
+            self._summarize_landed(kernel, entries, landed)
+        return list(slots)
+
     def commit(self) -> Transfer | None:
         if (transfer := self._transfer) is None:
             return None
@@ -129,12 +154,23 @@ class CudaStager(Stager):
         for lane in lanes:
             lane.block.last_use = figures.lane.written
 
-    def _launch(self, kernel: "FusedStatistics", ring: Ring, entries: list[Entry], tensors: list[Tensor]) -> Place:
-        def assign(found: list[Statistics]) -> None:
-            for entry, stats in zip(entries, found, strict=True):
-                entry.stats = stats
+    def _summarize_landed(self, kernel: "FusedStatistics", entries: list[Entry], landed: LandedValues) -> None:
+        if landed.fused is None:
+            places = [at for at, view in enumerate(landed.views) if kernel.reads(view)]
+            landed.fused = places, kernel.table_of([landed.views[at] for at in places]) if places else None
+        places, table = landed.fused
+        if table is not None:
+            kernel.launch(self._batch(), landed.ring, table, functools.partial(_assign, [entries[at] for at in places]))
+        for at in set(range(len(entries))).difference(places):
+            self.summarize(entries[at], landed.views[at])
 
-        return kernel.launch(self._batch(), ring, kernel.table_of(tensors), assign)
+    def _launch(self, kernel: "FusedStatistics", ring: Ring, entries: list[Entry], tensors: list[Tensor]) -> Place:
+        return kernel.launch(self._batch(), ring, kernel.table_of(tensors), functools.partial(_assign, entries))
+
+
+def _assign(entries: list[Entry], found: list[Statistics]) -> None:
+    for entry, stats in zip(entries, found, strict=True):
+        entry.stats = stats
 
 
 def _fill(slot: PendingSlot, is_apart: bool, data: memoryview) -> None:

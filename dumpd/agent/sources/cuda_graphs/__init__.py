@@ -1,0 +1,1 @@
+"""Captures from CUDA graphs: it notes where values lie as a graph is captured, and later adds copies to the graph."""
