@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from dumpd.cli import browse, compare, control, demo, diagnose, export, probe, replay, run, scan, serve, transfer
+from dumpd.cli import browse, compare, control, demo, diagnose, export, probe, replay, repro, run, scan, serve, transfer
 from dumpd.cli.sglang import ListFlagsCommand
 from dumpd.core.errors import DumpdError
 from dumpd.core.wording import without_token
@@ -28,7 +28,7 @@ def _add(*commands: Callable[..., None], **options: Any) -> None:
 _add(demo.demo, serve.serve)
 _add(run.run, context_settings={"allow_interspersed_args": False})
 _add(control.status, control.enable, control.disable, control.step, control.reset)
-_add(probe.probe, compare.compare, replay.replay, cls=ListFlagsCommand)
+_add(probe.probe, compare.compare, replay.replay, repro.repro, cls=ListFlagsCommand)
 _add(scan.scan, diagnose.diagnose)
 _add(browse.ls, browse.show, export.export, control.pin, control.unpin, control.rm, transfer.pull, transfer.push)
 

@@ -52,6 +52,8 @@ def probe(
     quantized: flags.Quantized = None,
     exact: flags.Exact = None,
     effects: flags.Effects = None,
+    pairs: flags.Pairs = None,
+    write_pairs: flags.WritePairs = None,
     override_dims: flags.Overrides = None,
     override_baseline_dims: flags.SideOverrides = None,
     override_target_dims: flags.SideOverrides = None,
@@ -80,7 +82,7 @@ def probe(
     collect_seldom()
     if (budget := size_from(max_bytes, "--max-bytes")) == 0:
         raise InvalidValueError("--max-bytes cannot be 0. Give a size such as 500MB.")
-    for path in (path for path in (report_path, html) if path):
+    for path in (path for path in (report_path, html, write_pairs) if path):
         writable(path, [])
     judge = LocalJudge(controller_url(url), reference, options, load_decoder(tokenizer) if tokenizer else None, html)
     walk = Walk(target, baseline, judge, has_reference=reference is not None, max_bytes=budget, progress=remark)
@@ -100,6 +102,7 @@ def probe(
         [],
         {},
         judge.reports[outcome.summary.id].drawings,
+        write_pairs,
     )
 
 

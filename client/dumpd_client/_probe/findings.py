@@ -67,7 +67,8 @@ def merged(summaries: list[Summary]) -> Summary:
     if "effects" in joined:  # Each piece ranks only its own modules.
         joined["effects"] = None
     if limits := [each.detection_limit for each in summaries if each.detection_limit]:
-        joined["detection_limit"] = {key: max(each[key] for each in limits) for key in limits[0]}
+        known = {key: [limit for each in limits if (limit := each[key]) is not None] for key in limits[0]}
+        joined["detection_limit"] = {key: max(each, default=None) for key, each in known.items()}
     if bits := [each.bitwise for each in summaries if each.bitwise]:
         joined["bitwise"] = {key: sum(each[key] for each in bits) for key in bits[0]}
     if first.scope:

@@ -67,10 +67,14 @@ class CapturedValues:
 
         It is None if the capture lacks the value or it does not line up, and the comparison that follows says which.
         """
+        return found[0] if (found := self.with_mask(entry, own)) else None
+
+    def with_mask(self, entry: Entry, own: Tensor) -> tuple[Tensor, Tensor] | None:
+        """Also marks the elements that the capture has. The others are as in `own`."""
         entry.dtype, entry.shape, entry.key = str(own.dtype).removeprefix("torch."), tuple(own.shape), entry.name
         memory = _InMemory(np.zeros(0))
         ours = Bundle(
-            [Stored(entry, "", 0, 0, memory, {})],
+            [Stored(entry, "", 0, self._round.place.step, memory, {})],
             self._reference,
             self._replica,
             {},
@@ -102,7 +106,7 @@ class CapturedValues:
             True if trial.tokens is None or trial.tokens.padding is None else ~trial.tokens.padding, values.shape
         )
         forced = np.array(memory.values, order="C")
-        forced.reshape(-1)[flat_indices(trial.target)[is_real]] = (
-            widened(values) if own.is_floating_point() else values
-        )[is_real]
-        return torch.from_numpy(forced).to(own)
+        places, mask = flat_indices(trial.target)[is_real], np.zeros(forced.shape, bool)
+        forced.reshape(-1)[places] = (widened(values) if own.is_floating_point() else values)[is_real]
+        mask.reshape(-1)[places] = True
+        return torch.from_numpy(forced).to(own), torch.from_numpy(mask).to(own.device)

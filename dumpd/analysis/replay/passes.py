@@ -100,17 +100,7 @@ def _call_again(side: Side, place: Place, batches: list[Batch], model: nn.Module
     named = {word_of(each.entry) for each in given[1:] if each.entry.alias and not each.entry.is_placeholder}
     if batches and not is_the_same and (is_flat or not _takes(model, named)):
         return None
-    values: dict[str, Any] = {}
-    for bundle in (each for each in given if not each.entry.opaque):
-        *path, last = side.common_name(bundle.entry.name).split(".")[1:]
-        holder = values
-        for key in path:
-            holder = holder.setdefault(key, {})
-        holder[last] = _value_of(bundle)
-    args = [
-        _nested(values.pop(str(at), None)) for at in range(1 + max(map(int, filter(str.isdecimal, values)), default=-1))
-    ]
-    kwargs = {key: _nested(value) for key, value in values.items()}
+    args, kwargs = arguments_of(side, given, {})
     try:
         inspect.signature(model.forward).bind(*args, **kwargs)
     except TypeError:
@@ -122,6 +112,21 @@ def _takes(model: nn.Module, names: set[str]) -> bool:
     """Whether it has such parameters, or hands all its arguments on."""
     parameters = inspect.signature(model.forward).parameters
     return names <= set(parameters) or any(each.kind is each.VAR_POSITIONAL for each in parameters.values())
+
+
+def arguments_of(side: Side, given: list[Bundle], objects: dict[Bundle, object]) -> tuple[list[Any], dict[str, Any]]:
+    """Rebuilds a call from its captured inputs. An opaque one is left out, unless `objects` has one for it."""
+    values: dict[str, Any] = {}
+    for bundle in (each for each in given if not each.entry.opaque or each in objects):
+        *path, last = side.common_name(bundle.entry.name).split(".")[1:]
+        holder = values
+        for key in path:
+            holder = holder.setdefault(key, {})
+        holder[last] = objects[bundle] if bundle in objects else _value_of(bundle)
+    args = [
+        _nested(values.pop(str(at), None)) for at in range(1 + max(map(int, filter(str.isdecimal, values)), default=-1))
+    ]
+    return args, {key: _nested(value) for key, value in values.items()}
 
 
 def _value_of(bundle: Bundle) -> Any:

@@ -18,9 +18,8 @@ _FORMS = "Give a hub id, a folder that transformers saved, or package.module:fac
 
 
 def load_reference(name: str, manifest: Manifest) -> nn.Module:
-    is_factory = (factory := _FACTORY.fullmatch(name)) and not Path(name).exists()
     try:
-        model = _from_factory(factory[1], factory[2]) if factory and is_factory else _from_transformers(name, manifest)
+        model = _from_factory(*factory) if (factory := factory_of(name)) else _from_transformers(name, manifest)
     except InvalidValueError:
         raise
     except Exception as error:
@@ -31,6 +30,11 @@ def load_reference(name: str, manifest: Manifest) -> nn.Module:
     if not isinstance(model, nn.Module):
         raise InvalidValueError(f"{name} returned a {type(model).__name__}. It must return a torch.nn.Module.")
     return model
+
+
+def factory_of(name: str) -> tuple[str, str] | None:
+    """The module and the attribute, unless the name is a hub id or a folder."""
+    return (found[1], found[2]) if (found := _FACTORY.fullmatch(name)) and not Path(name).exists() else None
 
 
 def weights_dtype(manifest: Manifest) -> torch.dtype:

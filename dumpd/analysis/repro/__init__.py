@@ -1,0 +1,1 @@
+"""Writes a folder that runs the module at fault alone."""
