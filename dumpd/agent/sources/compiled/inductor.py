@@ -26,7 +26,7 @@ from dumpd.agent.sources.compiled.linears import Linear, Owners, linears_among
 from dumpd.agent.sources.compiled.products import Products, Value
 from dumpd.agent.sources.compiled.sums import PendingSums
 from dumpd.agent.sources.modules.values import OpenCalls
-from dumpd.store.format.records import Entry
+from dumpd.store.format.records import PRODUCT_SUFFIX, Entry
 
 
 class CompiledValues:
@@ -41,28 +41,22 @@ class CompiledValues:
 
     def add(self, site: Site, key: int | str | None, value: Value, *, is_first_member: bool = False) -> None:
         """Adds an argument of the module's latest call by its position or keyword, or its result for None."""
-        if not self._is_wanted(site):
-            return
-        step, info, (name, alias) = self._step, site.info, site.names_of(key)
-        name += ".0" * is_first_member
-        kind, call = "output" if key is None else "input", step.calls[info.path] - 1
-        place = info.path, info.module_class, info.layer_id, info.parent, call, current_tags()
-        entry = Entry(name, kind, next(step.order), *place, alias)
-        decision = self._capture.selector.decide(site, kind, name)
-        if self._capture.selects(entry, step) if decision is None else decision:
-            if isinstance(value, Tensor):
-                step.add(entry, value)
-            else:
-                step.add_computed(entry, value)
+        if self._is_wanted(site):
+            (name, alias), call = site.names_of(key), self._step.calls[site.info.path] - 1
+            self._add(site, "output" if key is None else "input", name + ".0" * is_first_member, alias, call, value)
 
     def enter(self, linear: Linear, given: Tensor) -> None:
-        self.begin_call(linear.site)
+        if not linear.does_more:
+            self.begin_call(linear.site)
         if linear.product.shows_input:
             self.add(linear.site, 0, given)
 
     def leave(self, linear: Linear, result: Value) -> None:
         if linear.product.shows_output:
             self.add(linear.site, None, result, is_first_member=linear.product.returns_tuple)
+        elif linear.does_more and self._is_wanted(site := linear.site):
+            name = site.info.path + PRODUCT_SUFFIX
+            self._add(site, "output", name, None, self._step.count_call((site.info.path, name)), result)
 
     def fail(self, error: Exception) -> None:
         self._step.note_failure("following compiled code", error)
@@ -74,6 +68,17 @@ class CompiledValues:
                 yield
         except Exception as error:
             self.fail(error)
+
+    def _add(self, site: Site, kind: str, name: str, alias: str | None, call: int, value: Value) -> None:
+        step, info = self._step, site.info
+        place = info.path, info.module_class, info.layer_id, info.parent, call, current_tags()
+        entry = Entry(name, kind, next(step.order), *place, alias)
+        decision = self._capture.selector.decide(site, kind, name)
+        if self._capture.selects(entry, step) if decision is None else decision:
+            if isinstance(value, Tensor):
+                step.add(entry, value)
+            else:
+                step.add_computed(entry, value)
 
     def _is_wanted(self, site: Site) -> bool:
         """A module that was compiled by itself is seen by its hook."""
@@ -118,7 +123,7 @@ class InductorSource(Source):
     @functools.cached_property
     def _owners(self) -> Owners:
         """Unselected modules count too, since one may share its weight with a selected one."""
-        return Owners(list(linears_among(self._sites)))
+        return Owners(linears_among(self._sites))
 
     def _around_graph(self, run: Call, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # A CUDA graph would keep dumpd's copies, and repeat them for ever.

@@ -26,7 +26,7 @@ _SAMPLE = 64
 
 @dataclass(frozen=True, eq=False)
 class Linear:
-    """A module that is one product with its weight, and perhaps adds a bias. A convolution is one too."""
+    """A module that multiplies by its weight, and perhaps adds a bias. A convolution is one too."""
 
     site: Site
     module: nn.Module
@@ -34,6 +34,11 @@ class Linear:
     product: Product
     is_transposed: bool
     """Whether the product takes the weight's transpose, as nn.Linear's does."""
+
+    @property
+    def does_more(self) -> bool:
+        """Whether the product is only a part of what the module does, as a router's is."""
+        return not (self.product.shows_input or self.product.shows_output)
 
     def operand(self) -> Tensor | None:
         """The weight as the product takes it. It is None while the weight has no memory."""
@@ -48,17 +53,24 @@ class Linear:
         return None if tensor is None else dispatch.local_part(tensor)
 
 
-def linears_among(sites: Iterable[Site]) -> Iterator[Linear]:
-    engines = adapters.active()
-    for site in sites:
+def linears_among(sites: Iterable[Site]) -> list[Linear]:
+    engines, found = adapters.active(), list[Linear]()
+    for site in (each for each in sites if each.info.path):
         module = torch_private.unwrapped(site.module)
         if (product := adapters.ask(lambda engine: engine.product_of(module), engines)) is None:  # noqa: B023
             sides = _shown_by_its_product(module)
             product = Product("input" in sides, "output" in sides)
-        if (product.shows_input or product.shows_output) and site.info.path:
-            words = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
-            is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
-            yield Linear(site, module, product, not is_direct)
+        words = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+        is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
+        found.append(Linear(site, module, product, not is_direct))
+    # A head may share its weight with an embedding, which must not make it nameless.
+    taken = {id(torch_private.own_parameter(each.module, "weight")) for each in found if not each.does_more}
+    return [each for each in found if not each.does_more or _has_its_own_matrix(each.module, taken)]
+
+
+def _has_its_own_matrix(module: nn.Module, taken: set[int]) -> bool:
+    weight = torch_private.own_parameter(module, "weight")
+    return weight is not None and weight.ndim == 2 and id(weight) not in taken and not isinstance(module, nn.Embedding)
 
 
 def _shown_by_its_product(module: nn.Module) -> tuple[str, ...]:
