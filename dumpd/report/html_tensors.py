@@ -170,7 +170,7 @@ def _error_and_limit(record: dict[str, Any]) -> tuple[float | None, float | None
     if (failure := diff.get("failure")) and failure["error"]:
         return failure["error"], failure["limit"]
     is_by_size = not (diff["mismatches"] or record["reason"] or (failure and diff["tolerance"]))
-    return diff["worst_token_l2"] if is_by_size else None, diff["tolerance"]
+    return diff["rel_l2" if failure else "worst_token_l2"] if is_by_size else None, diff["tolerance"]
 
 
 def _hashable(key: TensorKey) -> tuple[object, ...]:

@@ -47,10 +47,12 @@ function heatMap(section, { tokens, heat, hasTexts, tokensLeftOut, causeTokens }
         write(context, String(position), x(at) + across / 2, HEADER - 8, "center");
         positionsEnd = x(at) + context.measureText(position).width + 5;
       }
-      const isNew = before?.[0] !== step || before[1] !== sequence;
-      if (isNew && at && tokens[at + 1]?.[0] === step) Object.assign(context, { fillStyle: palette.faint }).fillRect(x(at) - 1, 16, 1, height);
+      // Steps that decode have a token or two for each sequence, and a line for each would hide the cells.
+      const [isLong, wasLong] = [3, -4].map((far) => String(tokens[at + far]?.slice(0, 2)) === String(tokens[at - (far < 0)]?.slice(0, 2)));
+      const isNew = before?.[0] !== step || (isLong && before[1] !== sequence);
+      if (isNew && at && (isLong || wasLong)) Object.assign(context, { fillStyle: palette.faint }).fillRect(x(at) - 1, 16, 1, height);
       if ((isNew || at === first) && x(at) >= stepsEnd) {
-        const words = `step ${step}${sequence ? `, sequence ${sequence}` : ""}`;
+        const words = `step ${step}${sequence && isLong ? `, sequence ${sequence}` : ""}`;
         write(context, words, Math.max(left, x(at)) + 3, 7);
         Object.assign(context, { fillStyle: palette.faint }).fillRect(x(at) - 1, 0, 1, 16);
         stepsEnd = Math.max(left, x(at)) + context.measureText(words).width + 10;
@@ -76,7 +78,7 @@ function heatMap(section, { tokens, heat, hasTexts, tokensLeftOut, causeTokens }
     paintHeader(context, first, last, x, height);
     context.clearRect(0, 0, left - 2, height);
     for (const [at, { name }] of shown) {
-      if (y(at) >= HEADER - 2) write(context, clippedAhead(name, Math.floor(left / 6.4)), left - 8, y(at) + down / 2, "right", at === row ? "ink" : "faint");
+      if (y(at) >= HEADER - 2) write(context, clippedAhead(name, Math.floor(left / 6.8)), left - 8, y(at) + down / 2, "right", at === row ? "ink" : "faint");
     }
     write(context, "position", left - 8, HEADER - 8, "right");
     paintOverview(first, last);
