@@ -69,7 +69,8 @@ class TensorTable:
                 group.examples.setdefault(tagged(name, place.tags), (len(self._rows), record.get("covered_by", [])))
         self.counts[state] += 1
         self._by_name[name].append(len(self._rows))
-        texts = self._text(name), self._text(tagged("", place.tags))
+        other = record.get("paired_with") or name
+        texts = self._text(name), self._text(tagged("", place.tags)), self._text("" if other == name else other)
         outline = [*texts, place.step, place.last_step, _NUMBERS[state], *map(_short, _error_and_limit(record))]
         encoded = map(msgspec.json.encode, (outline, self._details(record, place)))
         self._rows.append(_Row(TensorKey.of(name, place), state, *encoded))
@@ -83,7 +84,8 @@ class TensorTable:
         """A record that covers several steps has the number of the first, and a scan's has its rank as a tag."""
         found = [
             (-key.step, key.tags.get("rank", cause.ranks[:1]) not in cause.ranks, at)
-            for at, key, state in self._named(cause.name)
+            for name in {cause.name, cause.baseline_name or cause.name}
+            for at, key, state in self._named(name)
             if (state, key.replica) == ("failed", cause.replica) and key.step <= cause.step
             if cause.tags.items() <= key.tags.items()
         ]

@@ -23,6 +23,8 @@ from tests.support.browsers import PROGRAMS, in_chromium_only, launch, new_page
 from tests.support.captures import compared, dumped, new_folder, recorded
 from tests.support.models import Function, llama, prompt
 from tests.support.processes import run_dumpd
+from tests.support.rewritten_llama import Rewritten
+from tests.support.vllm_shaped import reference
 
 pytestmark = pytest.mark.browser
 
@@ -214,6 +216,23 @@ def test_what_was_undecided_leads_to_what_covered_it(page, tmp_path):
     expect(page.locator("#tensor h3").first).to_have_text("act.output undecided, covered")
     page.locator("#tensor a").click()
     expect(page.locator("#tensor h3").first).to_have_text("output passed")
+
+
+@in_chromium_only
+def test_pairs_found_by_value_show_both_names(page, tmp_path):
+    theirs, tokens = reference(), prompt(24) % 100
+    port = Rewritten(theirs)
+    port.blocks[1].ffn.w31.register_forward_hook(lambda module, args, output: output * 1.5)
+    page.goto(written(tmp_path, recorded(tmp_path, theirs, tokens), recorded(tmp_path, port, tokens)))
+    expect(page.locator(".verdict")).to_contain_text("The baseline calls it model.layers.1.mlp.")
+    expect(page.locator("#tensor")).to_contain_text(re.compile(r"blocks\.1\.ffn\.w31\.output"))
+    expect(page.locator("#tensor")).to_contain_text(re.compile(r"failed.*Paired by value with"))
+    expect(page.locator("#heat .readout")).to_contain_text("layer 1")
+    expect(page.locator("#outputs")).to_be_visible()
+    page.get_by_text("Pairs found by value").click()
+    expect(page.locator("#pairs tr", has_text="w31.output")).to_contain_text("model.layers.{i}.mlp.up_proj.output")
+    page.get_by_label("Search names").fill("blocks.0.ffn.w31.output")
+    expect(page.locator("#tree .tensor").first).to_be_visible()
 
 
 @in_chromium_only

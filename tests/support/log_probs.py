@@ -27,6 +27,6 @@ def expected_outputs(baseline, target, next_ids):
 def assert_outputs(report, baseline, target, next_ids, rel=1e-4):
     expected = expected_outputs(baseline, target, next_ids)
     assert expected["kl_max"] > 0
-    assert {key: getattr(report.outputs, key) for key in expected} == {
-        key: value and pytest.approx(value, rel=rel, abs=1e-15) for key, value in expected.items()
-    }
+    found = {key: getattr(report.outputs, key) for key in expected}
+    close = {key: value and pytest.approx(value, rel=rel, abs=1e-15) for key, value in expected.items()}
+    assert found == close, (found, expected)

@@ -93,6 +93,7 @@ def result_of(
         ),
         "reason": excuse.reason if excuse and status != "passed" else _FAULTS.get(decision.fault or ""),
         "allowed": status != "passed" and (is_allowed or not (is_gap or decision.differs)),
+        "paired_with": next((each.origin.name for each in value.pair.bundles if each.origin), None),
     }
     record = _record_of(value, decision, head, is_detailed=is_verbose or decision.differs)
     return Result(value, decision, record, is_allowed and status != "passed", value.pair, value.entry, value.tensor)

@@ -47,6 +47,11 @@ def is_covered_alone(fed: list[Measurement], decisions: Decisions, gaps: set[Mea
     return gaps.isdisjoint(fed) and any(is_measured)
 
 
+def covering_names(fed: list[Measurement], decisions: Decisions) -> list[str]:
+    """Of what a covered value feeds, the names of the tensors that stand in for it."""
+    return [each.entry.name for each in fed if (each.tensor or each.reading) and not decisions[each].differs]
+
+
 def _is_a_plain_argument(value: Measurement, excuse: Excuse) -> bool:
     """Such as `use_cache`. Where the call's results were not captured, it shows in what the call gives its children."""
     return excuse.is_setup and value.entry.kind == "input" and not any(it.entry.is_tensor for it in value.pair.bundles)

@@ -83,6 +83,8 @@ def _holds_logits(value: Measurement) -> bool:
         return False
     if not math.prod(value.tensor.shape) or (width := value.tensor.shape[-1]) < 2 or _may_lack_shards(value):
         return False
+    if any(re.search(NAMES, (each.origin or each.entry).name) for each in value.pair.bundles):
+        return True
     if entry.name in PLAIN_RESULTS and entry.module == "":
         return any(
             is_as_wide_as_the_vocabulary(width, each.side.tree, each.shards[0].parallel.get("tp", (0, 1))[1])

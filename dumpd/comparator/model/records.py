@@ -134,6 +134,8 @@ class Comparison(Struct, kw_only=True):
     """It did not pass, and the user has said that it need not."""
     covered_by: list[str] = []
     """For one that is undecided: the names of the results that it feeds, and that stand in for it."""
+    paired_with: str | None = None
+    """For one that was paired by value: its name in the other run."""
 
 
 class TensorComparison(Comparison, tag="comparison_tensor", kw_only=True):

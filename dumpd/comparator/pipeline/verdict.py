@@ -17,7 +17,7 @@ from dumpd.comparator.explain.summary import NOTHING_COMPARED, summary_of
 from dumpd.comparator.explain.weight_order import with_weights
 from dumpd.comparator.judges.batching import HEAD_ROWS, RETURNED_STATE
 from dumpd.comparator.judges.context import Context
-from dumpd.comparator.judges.coverage import is_covered_alone, is_covered_apart, uncovered
+from dumpd.comparator.judges.coverage import covering_names, is_covered_alone, is_covered_apart, uncovered
 from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.excuses import RETURNED_CACHE
 from dumpd.comparator.judges.training.gradients import unfinished_gradients
@@ -79,8 +79,7 @@ class VerdictBuilder:
             excuse, how = decisions[value].excuse, {"is_gap": value in gaps, "is_allowed": value in allowed}
             result = result_of(value, decisions[value], round, **how, is_verbose=is_verbose)
             if excuse and excuse.cover == "needed" and not any(how.values()):
-                fed = (each for each in flow.fed_by(value) if each.tensor or each.reading)
-                result.record.covered_by = [each.entry.name for each in fed if not decisions[each].differs]
+                result.record.covered_by = covering_names(flow.fed_by(value), decisions)
             (setup if excuse and excuse.is_setup and value not in gaps else results).append(result)
             if excuse in _LEFT_OUT:
                 self._left_out[_LEFT_OUT[excuse]] = None
@@ -100,7 +99,10 @@ class VerdictBuilder:
         by_pair = {each.pair: each for each in flow.measurements} if measured.lone else {}
         for lone in measured.lone:
             fed = [by_pair[each] for each in lone.fed if each in by_pair]
-            yield self._record_of_lone(lone, round, is_covered=is_covered_alone(fed, decisions, gaps))
+            is_covered = is_covered_alone(fed, decisions, gaps)
+            record = self._record_of_lone(lone, round, is_covered=is_covered)
+            record.covered_by = covering_names(fed, decisions) if is_covered else []
+            yield record
         if self._figure_collector:
             self._figure_collector.add(results, round)
 

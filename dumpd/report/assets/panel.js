@@ -12,6 +12,7 @@ function describeTensor(tensor, data, inStep) {
   if (!tensor.details) return [heading, element("p", { class: "faint" }, "Its statistics were left out, to keep this file small.")];
   const [, place, diff, sides, covers] = tensor.details;
   const parts = [heading, element("p", { class: "faint" }, `${tensor.steps}, ${data.texts[place]}`)];
+  if (tensor.otherName) parts.push(element("p", {}, "Paired by value with ", element("span", { class: "name" }, tensor.otherName)));
   const story = tensor.story.join(" ") || (tensor.limit && `${diff ? "In the median token" : "By its statistics"}: ${errorWords(tensor)}.`);
   if (story) parts.push(element("p", { class: "story" }, story));
   if (covers.length) {

@@ -8,11 +8,12 @@ async function unpack() {
 const data = await unpack();
 const byNumber = data.rows.map((row, number) => {
   if (!row) return null;
-  const [[name, tags, step, lastStep, state, error, limit], details] = row;
+  const [[name, tags, otherName, step, lastStep, state, error, limit], details] = row;
   return {
     number, step, state, error, limit, details,
     name: data.texts[name],
     label: data.texts[name] + data.texts[tags],
+    otherName: data.texts[otherName],
     steps: lastStep == null ? `step ${step}` : `steps ${step} to ${lastStep}`,
     mark: data.states[state],
     story: details?.[0].map((at) => data.texts[at]) ?? [],
@@ -44,12 +45,12 @@ const view = {
 
 function isListed(tensor) {
   const words = $("#search").value.toLowerCase().split(/\s+/).filter(Boolean);
-  return (tensor.state || !$("#failures").checked) && words.every((word) => tensor.label.toLowerCase().includes(word));
+  return (tensor.state || !$("#failures").checked) && words.every((word) => `${tensor.label} ${tensor.otherName}`.toLowerCase().includes(word));
 }
 
 function showPanel() {
   const { step } = view.selected;
-  const named = (name) => everything.find((each) => each.step === step && each.name === name && each.number > view.selected.number);
+  const named = (name) => everything.find((each) => each.step === step && each.name === name);
   $("#tensor").replaceChildren(...describeTensor(view.selected, data, named));
 }
 

@@ -10,12 +10,15 @@ import torch
 from torch import nn
 
 import dumpd
+from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.measure.distributions import distances
+from dumpd.comparator.model.options import Options
 from tests.support import serving, vllm_shaped
 from tests.support.captures import compared, dumped, during, in_steps, on_a_mesh, recorded
 from tests.support.log_probs import assert_outputs
 from tests.support.models import Function, llama, mlp, prompt
 from tests.support.processes import run_dumpd
+from tests.support.rewritten_llama import Rewritten
 
 IDS = torch.tensor([5, 17, 3, 44, 9, 28])
 NEXT = [*IDS[1:].tolist(), -1]
@@ -106,6 +109,21 @@ def test_vllms_logits_against_those_of_transformers(tmp_path):
     target = during(tmp_path, served, lambda model: seen.append(vllm_shaped.prefill(model, ids)))
     report = compared(recorded(tmp_path, theirs, ids[None]), target)
     assert_outputs(report, theirs(ids[None]).logits[0, -1:], seen[0], [-1])
+
+
+@pytest.mark.models
+def test_a_ports_logits_are_found_in_either_direction_and_in_a_replay(tmp_path):
+    theirs, ids = vllm_shaped.reference(), prompt(24) % 100
+    port = Rewritten(theirs).bfloat16()
+    captures = recorded(tmp_path, theirs, ids), recorded(tmp_path, port, ids)
+    logits, following = theirs(ids).logits[0], [*ids[0, 1:], -1]
+    own = port(ids).reshape(24, -1)[:, : logits.shape[1]]
+    assert_outputs(compared(*captures), logits, own, following)
+    assert_outputs(compared(*captures[::-1]), own, logits, following)
+    *_, summary = replay(captures[1], theirs, Options(effects=True))
+    # The replay has rounded the weights as the port's are.
+    assert_outputs(summary, theirs.float()(ids).logits[0], own, following)
+    assert summary.effects
 
 
 def test_a_plain_result_is_logits_only_if_it_is_as_wide_as_the_vocabulary(tmp_path):
