@@ -21,7 +21,7 @@ STATES = {
     "not compared": "warn",
     "errored": "warn",
     "undecided, covered": "",
-    "undecided, allowed": "",
+    "undecided": "",
 }
 """What a record's status means for the verdict, each with its tone. The script knows them by their order."""
 
@@ -156,7 +156,7 @@ class TensorTable:
 def _state_of(record: dict[str, Any]) -> str:
     status, is_allowed = record["status"], record.get("allowed")
     if status == "skipped" and is_allowed:
-        return "undecided, covered" if record.get("covered_by") else "undecided, allowed"
+        return "undecided, covered" if record.get("covered_by") else "undecided"
     return "not compared" if status == "skipped" else "failed, allowed" if status == "failed" and is_allowed else status
 
 
