@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from dumpd.agent.runtime import adapters
-from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
+from dumpd.agent.runtime.engine_modules import HiddenResidual, OpaqueOperator, Product
 from dumpd.agent.runtime.packing import EngineStep
 from dumpd.core.imports import when_imported
 from dumpd.engines.opt_in import is_asked_for
@@ -71,6 +71,10 @@ class Adapter:
 
     def operator_of(self, module: "nn.Module") -> OpaqueOperator | None:
         """Describes a module whose work compiled code leaves to one of the engine's operators."""
+        return None
+
+    def residual_of(self, module: "nn.Module") -> HiddenResidual | None:
+        """Describes a layer whose residual stream is neither among its arguments nor in its result."""
         return None
 
     def calls_forward_of(self, module: "nn.Module") -> bool | None:

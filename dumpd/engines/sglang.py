@@ -3,16 +3,18 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
+from dumpd.agent.runtime.engine_modules import HiddenResidual
 from dumpd.agent.runtime.packing import EngineStep, Packing
 from dumpd.engines import graphs
 from dumpd.engines.adapter import Adapter, Hook
 
 _AXES = ("tp", "pp", "attn_dp", "attn_cp", "moe_ep")
 _GRAPH_RUNNERS = ("decode_cuda_graph_runner", "prefill_cuda_graph_runner")
+_BOUNDARIES = "sglang.srt.layers.layer_boundary."
 _HEALTH_CHECK = "HEALTH_CHECK"
 _IDLE_SECONDS = 2.0
 """An idle scheduler spins, or sleeps for a second at a time."""
@@ -38,6 +40,10 @@ class SglangAdapter(Adapter):
 
     def parallel(self, model: Any) -> Mapping[str, tuple[int, int]] | None:
         return self._axes
+
+    def residual_of(self, module: Any) -> HiddenResidual | None:
+        has_boundaries = any(type(each).__module__.startswith(_BOUNDARIES) for each in list(vars(module).values()))
+        return HiddenResidual(_pending_residual, _contribution) if has_boundaries else None
 
     def is_idle(self) -> bool | None:
         return None if self._idled_at is None else time.monotonic() - self._idled_at < _IDLE_SECONDS
@@ -74,13 +80,28 @@ class SglangAdapter(Adapter):
         def packing() -> Packing:
             if lengths is None:
                 raise ValueError("only the device knows how many tokens each request has verified")
-            return Packing(requests, lengths, forward_batch.input_ids, forward_batch.positions)
+            # The head is given every token. It keeps each request's last, unless it verifies drafts.
+            rows = lengths if forward_batch.forward_mode.is_target_verify() else [1] * len(lengths)
+            owners = [at for at, count in enumerate(rows) for _ in range(count)]
+            return Packing(requests, lengths, forward_batch.input_ids, forward_batch.positions, owners)
 
         with (
             self.step(runner.model, EngineStep(requests, packing, self.bookkeeping)) as is_eager,
             _without_graphs(runner) if is_eager else contextlib.nullcontext(),
         ):
             yield None
+
+
+def _pending_residual(arguments: Iterable[Any]) -> Any:
+    """The stream that a layer's latest contribution has yet to be added to. The batch holds it."""
+    stream = next(filter(None, (getattr(each, "residual_stream", None) for each in arguments)), None)
+    return None if stream is None or stream.pending is None else stream.residual
+
+
+def _contribution(value: Any) -> Any:
+    """While a sum over the ranks is pending, layers pass on a handle to this rank's part of it."""
+    part = value.contribution.value if type(value).__name__ == "OwedOutput" else None
+    return value if part is None else part
 
 
 def _lengths(batch: Any, requests: int) -> list[int] | None:

@@ -134,13 +134,12 @@ class VllmAdapter(Adapter):
         self._model, self._drafts = runner.get_model(), scheduler_output.scheduled_spec_decode_tokens
         requests, why_not_eager = scheduler_output.num_scheduled_tokens, _why_not_eager(runner, tokens)
         described = EngineStep(requests, self._packing, names_of=_names_of, why_not_eager=why_not_eager)
-        with self.step(self._model, described) as self._is_eager:
-            try:
-                result = yield None
-                if samples_later and result is None:
+        try:
+            with self.step(self._model, described) as self._is_eager:
+                if (yield None) is None and samples_later:
                     self.continue_step(self._model)
-            finally:
-                self._is_eager, self._batch, self._model = False, None, None
+        finally:
+            self._is_eager, self._batch, self._model = False, None, None
 
     def _sample(self, runner: Any, *_: Any, **__: Any) -> Hook:
         """What follows is not the step's: a draft model, which may share modules, and the head's run on prompts."""

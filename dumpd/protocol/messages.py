@@ -20,6 +20,8 @@ REDIAL_SECONDS = 5.0
 SETTLE_SECONDS = 0.1
 """Before a capture's first step, work that starts this long after the last forward pass belongs to the next one."""
 MAX_MESSAGE_BYTES = 2**20
+MAX_WIRE_BYTES = MAX_MESSAGE_BYTES + 33
+"""The sockets' own limit, which also counts what CURVE adds to each frame."""
 MAX_ANSWER_BYTES = 64 * 2**20
 """The limit on an answer's JSON, which travels compressed in one message."""
 MAX_RANKS = 2**20

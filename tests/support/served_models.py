@@ -12,7 +12,7 @@ from tests.support.processes import wait_until
 _client = httpx.Client(timeout=300, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 
-def save_model(folder, family):
+def save_model(folder, family, **options):
     """Its tokenizer reads the word `t5` as token 5."""
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
@@ -25,9 +25,13 @@ def save_model(folder, family):
         sizes |= {"num_hidden_layers": 3, "max_position_embeddings": 256, "head_dim": 64}
     if "moe" in family:
         sizes |= {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 128}
-    config = transformers.AutoConfig.for_model(family, **sizes, **shared)
+    config = transformers.AutoConfig.for_model(family, **sizes, **shared, **options)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for name, weight in model.named_parameters():
+        if name.endswith("proj.bias"):  # It starts as zeros, which would hide one that is added twice.
+            weight.data.normal_(std=0.1)
+    model.save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"t{number}": number for number in range(256)}, unk_token="t0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t255").save_pretrained(folder)
@@ -69,7 +73,7 @@ def other_users(url, model):
 
     def keep_asking(first):
         while not stopping.is_set():
-            answers.append(complete(url, model, range(first, first + 9), 24))
+            answers.append(complete(url, model, range(first, first + 9), 12))
 
     threads = [threading.Thread(target=keep_asking, args=(first,)) for first in (200, 220)]
     for thread in threads:

@@ -85,9 +85,13 @@ def main(answers):
             print("graph" if runner.forward(batch).can_run_graph else "eager", file=answers, flush=True)
 
 
-if __name__ == "__main__":
-    # SGLang calls torch.compile as it is imported. Loaded only then, the compiler would find the mock of triton.
+def mock_missing_packages():
+    # SGLang calls torch.compile as it is imported. Loaded only then, the compiler would find the mocks.
     torch.compile(lambda: None)
     sys.meta_path.append(Mocks())
+
+
+if __name__ == "__main__":
+    mock_missing_packages()
     stdout, sys.stdout = sys.stdout, sys.stderr  # SGLang logs to stdout.
     main(stdout)

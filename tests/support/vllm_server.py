@@ -35,21 +35,26 @@ ENVIRONMENT = {
 
 @dataclass(frozen=True)
 class Deployment:
-    """vLLM serves `llama` through transformers, and has models of its own for `qwen3` and `gpt2`."""
+    """vLLM serves `llama` through transformers, and has models of its own for `qwen3` and `qwen3_moe`."""
 
     family: str
     tp: int = 1
     is_compiled: bool = False
+    in_pieces: bool = False
+    """Whether it is compiled as on a GPU, and not as one graph."""
+    has_biases: bool = False
     has_drafts: bool = False
     by_plugin_alone: bool = False
 
     def __str__(self):
-        return f"{self.family}-tp{self.tp}-{'compiled' if self.is_compiled else 'eager'}{'-eagle' * self.has_drafts}"
+        way = "pieces" if self.in_pieces else "compiled" if self.is_compiled else "eager"
+        return f"{self.family}-tp{self.tp}-{way}{'-eagle' * self.has_drafts}"
 
 
 @contextlib.contextmanager
 def vllm_server(deployment, folder):
-    model, port = save_model(folder / "model", deployment.family), free_port()
+    biases = dict.fromkeys(("attention_bias", "mlp_bias"), True) if deployment.has_biases else {}
+    model, port = save_model(folder / "model", deployment.family, **biases), free_port()
     command = [TOOLS / "vllm/bin/vllm", "serve", model, "--port", port, "--tensor-parallel-size", deployment.tp, *FLAGS]
     if not deployment.is_compiled:
         command.append("--enforce-eager")
@@ -60,6 +65,7 @@ def vllm_server(deployment, folder):
         command = ["env", "-u", "PYTHONPATH", *command]
     # The servers share a cache, since vLLM starts one more process to inspect each family that is not in it.
     options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"), **ENVIRONMENT}
+    options["COMPILE_AS_ON_A_GPU"] = "1" * deployment.in_pieces
     with Controller(folder / "dumps") as controller, Program(command, controller, "vllm", **options) as program:
         program.wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/health")
         wait_until(lambda: controller.live_ranks("vllm") == deployment.tp)

@@ -106,6 +106,17 @@ class RequestRows(Rows):
             if is_hidden:
                 dispatch.push_mode(self._watch)
 
+    @contextlib.contextmanager
+    def in_an_operator(self) -> Iterator[None]:
+        """Follows the rows through a module that one of the engine's operators calls, such as a router's linear."""
+        if is_off := self._is_watching and self._graph_keeps_rows is None and not dispatch.is_entered(self._watch):
+            dispatch.push_mode(self._watch)
+        try:
+            yield
+        finally:
+            if is_off:
+                dispatch.remove_mode(self._watch)
+
     def is_bookkeeping(self, parameter: object) -> bool:
         """The request's own bounds and id are stored in place of the batch's."""
         is_replaced = self._packing is not None and role_by_name(str(parameter)) in ("bounds", "requests")

@@ -1,6 +1,7 @@
 """Tells a packed step's real rows from its padding."""
 
 import copy
+import dataclasses
 import itertools
 import re
 from collections.abc import Hashable, Iterator, Sequence
@@ -30,6 +31,10 @@ class Rows:
         """Of tokens and of rows of logits, with the padding."""
         self._fits_graph = False
 
+    @property
+    def awaits_packing(self) -> bool:
+        return self._packing is None and self.described.packing is not None
+
     def is_bookkeeping(self, parameter: object) -> bool:
         return parameter in self.described.bookkeeping
 
@@ -37,7 +42,7 @@ class Rows:
         """As the root starts, with its arguments by name."""
         if self.described.packing is None:
             raise ValueError("it names several requests, and gives no packing")
-        packing = self.described.packing()
+        packing = _as_padded(self.described.packing(), arguments)
         ends = list(itertools.accumulate(map(int, packing.lengths)))
         if len(ends) != len(packing.requests) or max(ends, default=0) > packing.token_ids.shape[-1]:
             raise ValueError("the requests' lengths do not fit the tokens")
@@ -109,6 +114,14 @@ class Rows:
         # Heads may come before tokens, and there may be as many.
         is_ambiguous = len(shape) > 3 and shape[2] == count > 1
         return 1 if tuple(shape[:2]) == (1, count) and not is_ambiguous else None
+
+
+def _as_padded(packing: Packing, arguments: dict[str, Any]) -> Packing:
+    """The engine may have padded the tokens since it described them, to fit a graph that the root goes on to replay."""
+    ids, positions = arguments.get("input_ids"), arguments.get("positions")
+    if isinstance(ids, Tensor) and ids.ndim == packing.token_ids.ndim and ids.shape[-1] > packing.token_ids.shape[-1]:
+        return dataclasses.replace(packing, token_ids=ids, positions=positions)
+    return packing
 
 
 def is_inside_experts(entry: Entry) -> bool:

@@ -13,7 +13,7 @@ from importlib import metadata
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from dumpd.agent import BUILT_IN_ADAPTERS
-from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
+from dumpd.agent.runtime.engine_modules import HiddenResidual, OpaqueOperator, Product
 
 if TYPE_CHECKING:
     from torch import nn
@@ -45,6 +45,8 @@ class EngineAdapter(Protocol):
     def product_of(self, module: "nn.Module") -> Product | None: ...
 
     def operator_of(self, module: "nn.Module") -> OpaqueOperator | None: ...
+
+    def residual_of(self, module: "nn.Module") -> HiddenResidual | None: ...
 
     def calls_forward_of(self, module: "nn.Module") -> bool | None: ...
 

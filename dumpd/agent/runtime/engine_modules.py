@@ -1,6 +1,6 @@
-"""What an engine says of its own modules, so that their values can be named in compiled code."""
+"""What an engine says of its own modules, where hooks alone would not show their values."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -37,3 +37,13 @@ class OpaqueOperator:
     """Whether the module returns the sum of that over the ranks."""
     modules: "Collection[nn.Module]" = ()
     """Those that the method calls, which hooks can therefore see."""
+
+
+@dataclass(frozen=True)
+class HiddenResidual:
+    """For a layer that takes and returns only what is to be added to the residual stream, which lies elsewhere."""
+
+    find: "Callable[[Iterable[object]], Tensor | None]"
+    """Takes the layer's arguments, and gives the residual as it is now, unless the layer's value includes it."""
+    unwrap: Callable[[object], object]
+    """Gives the tensor inside one of the engine's handles, and any other value as it is."""

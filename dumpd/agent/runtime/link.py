@@ -10,7 +10,7 @@ import zmq
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError
 from dumpd.protocol.curve import keys_from
-from dumpd.protocol.messages import MAX_MESSAGE_BYTES
+from dumpd.protocol.messages import MAX_MESSAGE_BYTES, MAX_WIRE_BYTES
 
 _GOODBYE_MILLISECONDS = 200
 _HANDSHAKE_FAILED = (
@@ -102,7 +102,7 @@ class Link:
             # Queue nothing while disconnected: only the newest status matters.
             dealer.setsockopt(zmq.IMMEDIATE, 1)
             dealer.setsockopt(zmq.SNDHWM, 16)
-            dealer.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+            dealer.setsockopt(zmq.MAXMSGSIZE, MAX_WIRE_BYTES)
             dealer.setsockopt(zmq.RECONNECT_IVL_MAX, 500)
             dealer.setsockopt(zmq.IPV6, "[" in address)
             dealer.connect(address)

@@ -38,6 +38,8 @@ class Site:
     """Whether its own code runs compiled."""
     is_called_by_forward: bool
     """Whether its caller may go past `__call__`."""
+    is_in_operator: bool
+    """Whether one of the engine's operators calls it."""
 
     @functools.cached_property
     def prefix(self) -> str:
@@ -97,10 +99,12 @@ def find_sites(root: nn.Module, *, sees_compiled: bool = False) -> list[Site]:
         forward = inspect.getattr_static(type(inner), "forward")
         if parent is None or can_be_called(inner):
             info = ModuleInfo(path, type(inner).__name__, parent, layer_id)
-            own_obstacle = None if id(module) in in_operators and obstacle == IN_COMPILED_CODE else obstacle
+            is_inside = id(module) in in_operators
+            own_obstacle = None if is_inside and obstacle == IN_COMPILED_CODE else obstacle
             by_forward = bool(adapters.ask(lambda engine: engine.calls_forward_of(module), engines))
             is_compiled = obstacle_within == IN_COMPILED_CODE
-            sites.append(Site(module, info, *_parameter_names(forward), own_obstacle, is_compiled, by_forward))
+            names = _parameter_names(forward)
+            sites.append(Site(module, info, *names, own_obstacle, is_compiled, by_forward, is_inside))
             parent = path
         for own_name, child in torch_private.children(inner):
             if id(child) not in seen:

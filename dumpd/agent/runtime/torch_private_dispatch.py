@@ -158,6 +158,11 @@ def remove_mode(mode: TorchDispatchMode) -> None:
         push_mode(other)
 
 
+def is_entered(mode: TorchDispatchMode) -> bool:
+    """A mode is off while an operator that has come to it runs."""
+    return any(torch._C._get_dispatch_stack_at(at) is mode for at in range(torch._C._len_torch_dispatch_stack()))
+
+
 def is_faking() -> bool:
     """Whether a fake-tensor mode is on, as when DTensor works out shapes."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None

@@ -228,6 +228,14 @@ class ActiveCaptures:
             self.release(capture, step)
 
     @contained
+    def note_tokens(self, captured: CapturedStep) -> None:
+        """As a pass ends. If a graph ran in the root's place, only the engine can say which tokens it had."""
+        step = captured.step
+        if step.rows is not None and step.rows.awaits_packing and not step.calls[""]:
+            step.read_packing({})
+            step.add_token_metadata()
+
+    @contained
     def end_forward(self, captured: CapturedStep) -> None:
         captured.capture.end_forward(captured.step)
 

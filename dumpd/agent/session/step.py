@@ -52,6 +52,8 @@ class Step:
         self.ended = False
         """Whether it is to be closed as soon as nothing holds it or is awaited."""
         self.closed = False
+        self.is_kept_open = False
+        """Whether the engine runs the rest of its forward pass, such as the head, in a later call."""
         self.rows: Rows | None = None
         """Set where an engine packs requests or padding into the step."""
         self.roles: set[Role] = set()

@@ -209,9 +209,11 @@ class Tracker:
             thread.is_in_pass, thread.left_pass_at = False, time.monotonic()
             self.steps.end_pass(thread.left_pass_at)
             if (captured := thread.captured) is not None:
+                captures.note_tokens(captured)
                 if isinstance(rows := captured.step.rows, RequestRows):
                     rows.end_pass()
-                captures.end_forward(captured)
+                if not captured.step.is_kept_open:
+                    captures.end_forward(captured)
                 captures.release(*captured, flush=True)
             if self.eager.is_on:
                 self.eager.awaits_backward = torch.is_grad_enabled() and getattr(self.model(), "training", False)
@@ -225,12 +227,14 @@ class Tracker:
             self.steps.begin_pass()
             if captured is not None:
                 captures.hold(captured.step)
+                captured.step.is_kept_open = True
         try:
             yield
         finally:
             with captures.lock:
                 self.steps.end_pass(time.monotonic())
                 if captured is not None:
+                    captures.end_forward(captured)
                     captures.release(*captured, flush=True)
                 captures.switch_eager_between_steps()
 

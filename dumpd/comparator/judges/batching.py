@@ -94,15 +94,18 @@ def _was_asked_for(value: Measurement, flow: Dataflow, round: Round) -> bool:
     first = next(
         (it for it in earlier if _is_part(it) and it.entry.layer_id is None and not it.entry.is_of_root("input")), value
     )
+    batches = (*round.baseline_batches, *round.target_batches)
+    is_stated = any(batch.logit_owners is not None for batch in batches)
+    if is_stated and is_of_head(first.entry):  # SGLang's head picks the rows itself.
+        return True
     if first.entry.kind == "output" and (call := flow.call_of.get(first)):
         is_seen = any(it.is_activation and not it.pair.bundles[0].is_encoders for it in call.inputs) or (
             call.inputs and not flow.unseen_children(call)
         )
         if is_seen or (not flow.is_filtered and call.children):
             return False
-    batches = (*round.baseline_batches, *round.target_batches)
     runs = max(sum(len(batch.runs) for batch in side) for side in (round.baseline_batches, round.target_batches))
-    if len(value.tensor.figures.tokens) <= runs or any(batch.logit_owners is not None for batch in batches):
+    if len(value.tensor.figures.tokens) <= runs or is_stated:
         return True
     given = (bundle.entry for each in earlier if each.entry.is_of_root("input") for bundle in each.pair.bundles)
     return any(is_an_address(entry) and type(entry.value) is int and entry.value > 1 for entry in given)

@@ -18,7 +18,7 @@ from dumpd.core.errors import DumpdError
 from dumpd.protocol.curve import keys_from
 from dumpd.protocol.messages import (
     HEARTBEAT_SECONDS,
-    MAX_MESSAGE_BYTES,
+    MAX_WIRE_BYTES,
     Answer,
     Chunk,
     Desired,
@@ -63,7 +63,7 @@ class Hub:
         self._authenticator = AsyncioAuthenticator(self._context)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_MESSAGE_BYTES)
+        self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_WIRE_BYTES)
         self._socket.setsockopt(zmq.RCVHWM, 16)
         self._socket.setsockopt(zmq.BACKLOG, 4096)
         self._socket.setsockopt(zmq.TCP_KEEPALIVE, 1)

@@ -1,15 +1,11 @@
 """`request_id` and padding, on transformers' continuous batching and on an adapter of our own."""
 
-from types import SimpleNamespace
-
-import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import dumpd
 from dumpd.engines import Adapter, EngineStep, Packing
-from dumpd.engines.vllm import VllmAdapter
 from tests.support.captures import compared, during, recorded
 from tests.support.continuous import PROMPTS, generate_together
 from tests.support.models import Function, llama, mlp
@@ -144,24 +140,19 @@ def test_rows_that_only_happen_to_be_as_many_are_left_out(tmp_path):
     assert "dropped 3 tensors" in capture.problems[0]
 
 
-@pytest.mark.parametrize(("parts", "is_kept"), [({}, True), ({"batch_sharder": object()}, False)])
-def test_vllms_second_runner_gives_rows_only_where_it_knows_whose_they_are(tmp_path, parts, is_kept):
-    model, ids = embedding(), torch.tensor([77, 77, 2, 0])
-    batch = {"req_ids": ["other", "cmpl-probe-0-1a2b3c4d"], "input_ids": ids, "positions": torch.arange(4)}
+@pytest.mark.parametrize(("request_id", "rows"), [(None, [77, 77, 2]), ("r2", [2])])
+def test_padding_that_the_engine_adds_after_describing_the_batch_is_cut_off(tmp_path, request_id, rows):
+    class Model(nn.Sequential):
+        def forward(self, input_ids):
+            return self[0](input_ids[:, None].float())
 
-    class Runner(SimpleNamespace):
-        def prepare_inputs(self):
-            return SimpleNamespace(query_start_loc_np=np.array([0, 2, 3, 3]), **batch)
+    def serve_in_a_larger_graph(model):
+        ids, names = torch.tensor([77, 77, 2]), ["r77", "r2"]
+        with Adapter("ours").step(model, EngineStep(names, lambda: Packing(names, [2, 1], ids))):
+            model(nn.functional.pad(ids, (0, 5)))
 
-        def execute_model(self, scheduled):
-            return model(self.prepare_inputs().input_ids)
-
-    module = SimpleNamespace(GPUModelRunner=Runner, dispatch_cg_and_sync_dp=dict, set_forward_context=dict)
-    VllmAdapter("vllm")._prepare_second_runner(module)
-    scheduled = SimpleNamespace(total_num_scheduled_tokens=3, num_scheduled_tokens=batch["req_ids"])
-    runner = Runner(get_model=lambda: model, **parts)
-    capture = during(tmp_path, model, lambda _: runner.execute_model(scheduled), request_id="probe")
-    assert capture.tensor("output").tolist() == [[2] * 4] if is_kept else "output" not in capture.names()
+    capture = during(tmp_path, Model(nn.Identity()), serve_in_a_larger_graph, request_id=request_id)
+    assert (capture.problems, capture.tensor("0.output").flatten().tolist()) == ([], rows)
 
 
 @pytest.mark.parametrize("names_the_others", [True, False])

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
+from dumpd.agent.runtime.engine_modules import HiddenResidual
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private import without_overrides
 from dumpd.agent.runtime.warning_log import describe
@@ -86,6 +87,37 @@ class HiddenObserver:
 
     def abandon(self, step: Step, call: Any, error_name: str) -> None:
         self._inner.abandon(step, call, error_name)
+
+
+class ResidualObserver:
+    """Also stores the residual that an engine keeps beside a layer's values: `input.residual` and `output.residual`."""
+
+    def __init__(self, inner: CallObserver, values: ModuleValues, residual: HiddenResidual) -> None:
+        self._inner, self._values, self._residual = inner, values, residual
+
+    def enter(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any], repeated: CallContext | None) -> Any:
+        given, unwrap = (*args, *kwargs.values()), self._residual.unwrap
+        try:
+            args, kwargs = tuple(map(unwrap, args)), {key: unwrap(value) for key, value in kwargs.items()}
+            if (residual := self._residual.find(given)) is not None:
+                kwargs.setdefault("residual", residual)
+        except Exception as error:
+            step.note_failure("reading the engine's residual stream", error)
+        return self._inner.enter(step, args, kwargs, repeated), given
+
+    def leave(self, step: Step, call: Any, result: Any) -> None:
+        (inner_call, given), residual = call, None
+        try:
+            result, residual = self._residual.unwrap(result), self._residual.find(given)
+        except Exception as error:
+            step.note_failure("reading the engine's residual stream", error)
+        self._inner.leave(step, inner_call, result)
+        if residual is not None:
+            context = inner_call.context if isinstance(inner_call, _DeepCall) else inner_call
+            self._values.add_beside_result(step, context, "residual", residual)
+
+    def abandon(self, step: Step, call: Any, error_name: str) -> None:
+        self._inner.abandon(step, call[0], error_name)
 
 
 class RootObserver:

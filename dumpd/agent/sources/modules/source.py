@@ -1,13 +1,15 @@
 """Intercepts the modules that a capture's filter can match, and finds the step that each call belongs to."""
 
+import contextlib
 from collections.abc import Container
 from time import perf_counter
 from typing import Any
 
 from torch import nn
 
+from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.planning.plan import Plan
-from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime import adapters, torch_private
 from dumpd.agent.runtime.interception import Call, CallInterception, ForwardInterception, Interception
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private import is_function_mode_on
@@ -18,7 +20,13 @@ from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.modules.missed import MissedModules, report_displaced
-from dumpd.agent.sources.modules.observers import CallObserver, DeepObserver, HiddenObserver, RootObserver
+from dumpd.agent.sources.modules.observers import (
+    CallObserver,
+    DeepObserver,
+    HiddenObserver,
+    ResidualObserver,
+    RootObserver,
+)
 from dumpd.agent.sources.modules.values import ModuleValues, OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource
 from dumpd.agent.sources.training.source import TrainingSource
@@ -48,7 +56,8 @@ class ObservedModule:
 
     def hook(self) -> Interception:
         site = self.values.site
-        return (ForwardInterception if site.is_called_by_forward else CallInterception)(site.module, self.around)
+        around = self._around_in_operator if site.is_in_operator else self.around
+        return (ForwardInterception if site.is_called_by_forward else CallInterception)(site.module, around)
 
     def around(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs one call of the module, and observes it if it belongs to a step of this capture."""
@@ -79,6 +88,11 @@ class ObservedModule:
         self._meter.hook_seconds += perf_counter() - began
         return result
 
+    def _around_in_operator(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        rows = captured.step.rows if (captured := self._tracker.current()) else None
+        with rows.in_an_operator() if isinstance(rows, RequestRows) else contextlib.nullcontext():
+            return self.around(call, args, kwargs)
+
     def _recompute(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         step = self._capture.recomputed_step()
         if step is None or step.first_pass is None or (self._training and self._training.is_stopped):
@@ -108,10 +122,15 @@ class ModuleSource(Source):
         operators: OperatorSource | None,
     ) -> None:
         paths = {"", *(site.info.path for site in plan.hooked)}
+        engines = adapters.active()
 
         def observed(site: Site) -> ObservedModule:
             values = ModuleValues(site, capture, open_calls, is_parent_observed=site.info.parent in paths)
-            observer = DeepObserver(values, open_calls, training, operators) if training or operators else values
+            observer: CallObserver = values
+            if training or operators:
+                observer = DeepObserver(values, open_calls, training, operators)
+            if residual := adapters.ask(lambda engine: engine.residual_of(site.module), engines):
+                observer = ResidualObserver(observer, values, residual)
             outer = RootObserver(observer, site, training) if site is plan.root else observer
             return ObservedModule(values, outer, capture, tracker, open_calls, training)
 

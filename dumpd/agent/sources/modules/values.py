@@ -83,6 +83,11 @@ class ModuleValues:
         self._open_calls.paths.pop()
         self._add(step, call, self._templates, None, result)
 
+    def add_beside_result(self, step: Step, call: CallContext, key: str, value: Tensor) -> None:
+        """Adds a further output of a call that has been left."""
+        result = self._templates.get(None) or self._new_template(None, None)
+        self._add(step, call, {}, key, value, result)
+
     def abandon(self, step: Step, call: CallContext, error_name: str) -> None:
         self._open_calls.paths.pop()
         # A checkpoint stops its recompute with an exception, once it has what it needs.

@@ -1,0 +1,14 @@
+"""Runs SGLang's own server on a CPU. Its workers import this file again, and so get the same mocks."""
+
+import sys
+from unittest.mock import MagicMock
+
+from tests.support.sglang_runner import mock_missing_packages
+
+mock_missing_packages()
+sys.modules["sglang.srt.multimodal.exact_gpu_image_preprocess"] = MagicMock()  # It needs torchvision.
+
+if __name__ == "__main__":
+    import runpy
+
+    runpy.run_module("sglang.launch_server", run_name="__main__")
