@@ -39,7 +39,7 @@ test-triton: export TRITON_INTERPRET := 1
 test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client
 test-gpu:
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
-	$(PYTHON) -m pytest -m cuda -o testpaths="$(sort $(shell grep -rlE --include='test_*.py' 'mark\.cuda|\(gpu\b' tests))" $(FLAGS)
+	$(PYTHON) -m pytest -m cuda -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' -e gpu -e 'mark\.cuda' tests))" $(FLAGS)
 
 bench-gpu:
 	$(PYTHON) -m tests.benchmarks.gpu_cost $(FLAGS)

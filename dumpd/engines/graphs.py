@@ -19,7 +19,7 @@ def follow_vllm(adapter: Adapter) -> None:
     def capture(manager: Any, model: Any, *_: Any, **__: Any) -> Hook:
         # Unless they are breakable, the piecewise graphs begin and end inside the root's call.
         in_pieces = manager.cudagraph_mode.has_piecewise_cudagraphs() and not getattr(manager, "use_breakable_cg", 0)
-        with _capturing(model, in_pieces=in_pieces):
+        with capturing_graphs(model, in_pieces=in_pieces):
             yield None
 
     adapter.after_import(
@@ -34,7 +34,7 @@ def follow_sglang(adapter: Adapter) -> None:
         # A prefill graph holds the body alone, whose `forward` SGLang calls in the root's place.
         model, body = runner.model_runner.model, getattr(runner, "layer_model", None)
         bodies = [] if body is None or body is model else [body]
-        with _capturing(model, bodies, may_hook=not getattr(runner, "enable_torch_compile", False)):
+        with capturing_graphs(model, bodies, may_hook=not getattr(runner, "enable_torch_compile", False)):
             yield None
 
     def prepare(module: ModuleType, name: str) -> None:
@@ -46,7 +46,7 @@ def follow_sglang(adapter: Adapter) -> None:
 
 
 @contextlib.contextmanager
-def _capturing(
+def capturing_graphs(
     model: "nn.Module", bodies: "Sequence[nn.Module]" = (), *, in_pieces: bool = False, may_hook: bool = True
 ) -> Iterator[None]:
     from dumpd.agent.sources.cuda_graphs import patches, watch

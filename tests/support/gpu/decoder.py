@@ -92,7 +92,11 @@ class Engine(Adapter):
 
     def start(self):
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
-        with self.warm_up(self.model), graphs._capturing(self.model, [self.model.model]), torch.cuda.stream(stream):
+        with (
+            self.warm_up(self.model),
+            graphs.capturing_graphs(self.model, [self.model.model]),
+            torch.cuda.stream(stream),
+        ):
             for size in () if self._style == "eager" else self._sizes:
                 inputs = self._ids[:size], self._positions[:size]
                 self.model.forward(*inputs)

@@ -66,4 +66,8 @@ class GraphRecord:
     """The nodes that dumpd has added, by the tap that they serve."""
 
 
+def first_place(notes: list[Note]) -> GraphPlace | None:
+    return next((place for note in notes for place in note.places), None)
+
+
 records: weakref.WeakKeyDictionary[Any, GraphRecord] = weakref.WeakKeyDictionary()

@@ -12,7 +12,7 @@ from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
-from dumpd.agent.sources.cuda_graphs.notes import GraphNotes, GraphRecord, Note, records
+from dumpd.agent.sources.cuda_graphs.notes import GraphNotes, GraphRecord, Note, first_place, records
 from dumpd.agent.sources.cuda_graphs.selection import UNSEEN, Selection
 from dumpd.agent.sources.cuda_graphs.tap import Tap
 from dumpd.agent.sources.modules.source import ModuleSource
@@ -20,7 +20,7 @@ from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.cuda import splice
 from dumpd.agent.staging.cuda.landing import LandingArea
 from dumpd.agent.staging.cuda.memory import device_memory_of
-from dumpd.agent.staging.cuda.places import GraphPlace, Pools
+from dumpd.agent.staging.cuda.places import Pools
 from dumpd.agent.staging.snapshot import UncapturableError
 
 _IN_A_BODY = "it lies inside a conditional part of its CUDA graph"
@@ -40,7 +40,7 @@ class GraphTapSource(Source):
         self._pools: tuple[weakref.WeakSet[GraphRecord], Pools] | None = None
         # The area is taken now, before eager steps can break the ring up.
         noted = (notes.values for record in list(records.values()) if (notes := record.notes.get(model)))
-        if not plan.settings.eager and (place := _first_place([note for values in noted for note in values[:8]])):
+        if not plan.settings.eager and (place := first_place([note for values in noted for note in values[:8]])):
             self._area_on(place.device)
 
     def close(self) -> None:
@@ -92,7 +92,7 @@ class GraphTapSource(Source):
 
     def _new_tap(self, graph: Any, record: GraphRecord, notes: GraphNotes, selection: Selection) -> Tap:
         wanted = selection.wanted(notes)
-        place = _first_place(wanted)
+        place = first_place(wanted)
         wanted = [self._checked(note, place and graph.raw_cuda_graph()) for note in wanted]
         area = place and self._area_on(place.device)
         tap = Tap(notes, wanted, area, lambda each: self._pools_with(record).holds(graph, each))
@@ -125,7 +125,3 @@ class GraphTapSource(Source):
         if self._pools is None or record not in self._pools[0]:
             self._pools = weakref.WeakSet(records.values()), Pools()
         return self._pools[1]
-
-
-def _first_place(notes: list[Note]) -> GraphPlace | None:
-    return next((place for note in notes for place in note.places), None)

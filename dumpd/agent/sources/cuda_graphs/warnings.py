@@ -7,12 +7,13 @@ from torch import nn
 
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import adapters
-from dumpd.agent.sources.cuda_graphs.notes import records
+from dumpd.agent.sources.cuda_graphs.notes import first_place, records
 from dumpd.agent.sources.cuda_graphs.selection import Selection
 from dumpd.agent.sources.cuda_graphs.tap import HOW_TO_MAKE_ROOM, bytes_needed
 from dumpd.agent.sources.cuda_graphs.watch import watches
 from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.cuda.landing import SHARE
+from dumpd.agent.staging.cuda.memory import ring_bytes
 from dumpd.core.wording import counted
 
 
@@ -30,9 +31,12 @@ def graph_warnings(plan: Plan, model: nn.Module, budget: Budget) -> Iterator[str
     obstacles = Counter(selection.obstacle(*each) for each in known)
     for why in filter(None, obstacles):
         yield f"{counted(obstacles[why], 'CUDA graph')} cannot be tapped: {why}."
-    needs = [bytes_needed(selection.wanted(notes)) for _, notes in known if notes and notes.values]
-    if too_large := [size for size in needs if size > budget.limit // SHARE]:
+    wanted = [selection.wanted(notes) for _, notes in known if notes and notes.values]
+    if (place := next(filter(None, map(first_place, wanted)), None)) is None:
+        return
+    needs, room = list(map(bytes_needed, wanted)), ring_bytes(budget, place.device) // SHARE
+    if too_large := [size for size in needs if size > room]:
         yield (
             f"The selected values of {len(too_large):,} of {counted(len(needs), 'CUDA graph')} will not all fit. "
-            f"A replay needs up to {max(too_large) / 2**20:,.1f} MiB. {HOW_TO_MAKE_ROOM}."
+            f"A replay needs up to {max(too_large) / 2**20:,.1f} MiB, and has {room / 2**20:,.1f}. {HOW_TO_MAKE_ROOM}."
         )

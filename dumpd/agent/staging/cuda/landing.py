@@ -30,7 +30,7 @@ class LandingArea:
         self._block = block or Block(0, 0)
         self._used = self._block.last_use = torch.cuda.Event()
         self._lock = threading.RLock()
-        self._stream: torch.cuda.Stream | None = None
+        self._stream: int | None = None
         self.size = self._block.end - self._block.start
         self.address = ring.memory.data_ptr() + self._block.start
 
@@ -38,10 +38,10 @@ class LandingArea:
     def in_use(self) -> Iterator[None]:
         """Wraps a replay on the current stream, and all that reads its values."""
         with self._lock:
-            if (stream := torch.cuda.current_stream(self.ring.device)) != self._stream:
+            if (stream := torch.cuda.current_stream(self.ring.device)).cuda_stream != self._stream:
                 self.ring.share_with(stream)
                 stream.wait_event(self._used)
-                self._stream = stream
+                self._stream = stream.cuda_stream
             try:
                 yield
             finally:

@@ -10,7 +10,7 @@ from torch import nn
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.cuda.ring import Ring
+from dumpd.agent.staging.cuda.ring import Ring, size_for
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.core.environment import read_environment
 
@@ -70,6 +70,12 @@ _by_budget: weakref.WeakValueDictionary[Budget, DeviceMemory] = weakref.WeakValu
 def hold_device_memory(budget: Budget) -> DeviceMemory:
     """Each capture's writer holds the result until it is done, so the memory is freed with the last of them."""
     return _by_budget.setdefault(budget, DeviceMemory(budget.limit))
+
+
+def ring_bytes(budget: Budget, device: torch.device) -> int:
+    """Gives the size of the ring that a capture would have now."""
+    memory = device_memory_of(budget)
+    return size_for(device, budget.limit) if memory is None else memory.ring_of(device).size
 
 
 def device_memory_of(budget: Budget) -> DeviceMemory | None:

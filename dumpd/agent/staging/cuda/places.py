@@ -63,4 +63,5 @@ class Pools:
         if not (at := bisect.bisect_right(self._segments, place.address, key=lambda segment: segment[0])):
             return False
         start, size, pool = self._segments[at - 1]
-        return pool == tuple(graph.pool()) and place.address + place.size <= start + size
+        own = graph.pools() if hasattr(graph, "pools") else [graph.pool()]  # Since torch 2.14 it may have several.
+        return pool in map(tuple, own) and place.address + place.size <= start + size

@@ -46,7 +46,7 @@ class Ring:
         self._lock = threading.Lock()
         # A tensor that was made in inference mode could not be written outside it.
         with beside_the_model(device, "transfers") as stream, torch.inference_mode(False), torch_private.unobserved():
-            self.size = min(limit, _spare_bytes(device) // 2) // _HEAD_BYTES * _HEAD_BYTES
+            self.size = size_for(device, limit)
             # On a stream of dumpd's own, torch takes none of the blocks that it has cached for the model.
             self.memory = torch.empty(self.size, dtype=torch.uint8, device=device)
             self.pinned = torch.empty(self.size, dtype=torch.uint8, device="cpu", pin_memory=self.size > 0)
@@ -113,6 +113,12 @@ class Ring:
 
 def aligned(size: int) -> int:
     return size + -size % ALIGNMENT
+
+
+def size_for(device: torch.device, limit: int) -> int:
+    """Gives the size of a ring that was allocated now."""
+    with beside_the_model(device, "transfers"):
+        return min(limit, _spare_bytes(device) // 2) // _HEAD_BYTES * _HEAD_BYTES if limit else 0
 
 
 def _spare_bytes(device: torch.device) -> int:

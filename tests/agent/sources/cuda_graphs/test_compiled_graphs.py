@@ -80,7 +80,7 @@ def test_one_request_is_cut_out_of_pieces_that_begin_inside_the_root(gpu, tmp_pa
         compiled(model.embed(ids))
         model.block.forward = piece
         patches.watch(model)
-        with graphs._capturing(model, in_pieces=True):
+        with graphs.capturing_graphs(model, in_pieces=True):
             model(ids)
         described = EngineStep(["other", "probe"], lambda: Packing(["other", "probe"], [1, 2], ids))
         with dumpd.record(tmp_path / "probe", model, request_id="probe"), engine.step(model, described):

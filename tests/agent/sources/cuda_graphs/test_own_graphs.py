@@ -181,7 +181,7 @@ def test_arming_says_what_will_not_fit_and_the_rest_is_kept(gpu, controller, mon
     armed = controller.job(job)
     graph.replay()
     capture = controller.finished(job)
-    assert "1 of 1 CUDA graph will not all fit. A replay needs up to 0.5 MiB" in " ".join(armed.warnings)
+    assert "1 of 1 CUDA graph will not all fit. A replay needs up to 0.5 MiB, and has 0.3" in " ".join(armed.warnings)
     assert [it.name for it in entries(capture) if it.dropped] == ["wide.input.0", "wide.output"]
     assert (capture.status, capture.tensor("output").item()) == ("incomplete", 2**17)
 
