@@ -100,7 +100,7 @@ def _gravity_of(result: Result) -> int:
 
 def _is_shown(result: Result) -> bool:
     """Of what passes, only results are. An input would repeat the error of the layer before."""
-    if not (result.tensor or result.decision.differs):
+    if not (result.is_measured or result.decision.differs):
         return False
     is_result = result.entry.kind in ("output", "manual", "grad") and result.record.status == "passed"
     return is_result or bool(_gravity_of(result))
@@ -109,8 +109,7 @@ def _is_shown(result: Result) -> bool:
 def _parts_of(at: int, result: Result) -> Iterator[_Part]:
     tensor, gravity, record = result.tensor, _gravity_of(result), result.record
     if tensor is None or not len(tensor.figures.tokens):
-        if gravity or result.entry.is_backward:
-            reading = result.measurement.reading
+        if (reading := result.measurement.reading) or gravity or result.entry.is_backward:
             error = tensor.figures.error if tensor else reading.worst.error if reading else 1.0
             error = np.inf if tensor and tensor.figures.mismatches else error
             yield _Part(at, _NO_TOKENS, np.array([error]), np.array([gravity]))

@@ -58,7 +58,8 @@ function drawOrder(section, tensors, { cause, selected, open }) {
     }
     const each = tensors[cursor];
     if (each !== cause) ring(context, ...points[cursor], "ink");
-    readOut(section, `${each.label}: ${isOffScale(each) || each.state ? each.story.join(" ") || "–" : errorWords(each)}`, each.mark);
+    const story = (each.state && each.story.join(" ")) || (each.error == null ? "no error was measured" : errorWords(each));
+    readOut(section, `${each.label}: ${story}`, each.mark);
   }
 
   function moveTo(at) {

@@ -144,7 +144,14 @@ def test_over_http_only_a_declared_reference_is_loaded(tmp_path, monkeypatch):
         summary = client.compare(target="bad", reference="small")
         assert (summary.baseline, summary.cause.module) == ("small", "model.layers.0.mlp.gate_proj")
         assert "calibrated nothing" in " ".join(client.compare("good", "bad", noise="good").notes)
+        ranked, exact = (
+            client.compare(target="bad", reference="small", effects=True),
+            client.compare("good", "bad", exact=True),
+        )
+        assert ranked.effects[0]["module"] == exact.inexact[0]["modules"][0] == summary.cause.module
+        assert exact.outputs["kl_mean"] == pytest.approx(summary.outputs["kl_mean"])
         refusals = {
+            "goes with a replay": {"baseline": "good", "effects": True},
             "The references are: small": {"reference": FACTORY},
             "Give either": {"reference": "small", "baseline": "good"},
             "goes with a baseline": {"reference": "small", "noise": "good"},
