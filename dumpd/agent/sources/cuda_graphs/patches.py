@@ -61,7 +61,7 @@ def _patch(graph_class: Any) -> None:
         records.update({each: GraphRecord() for each in gc.get_objects() if issubclass(type(each), graph_class)})
     new = graph_class.__new__
     # Since torch 2.14, `__new__` notes the flag too.
-    graph_class.__new__ = staticmethod(lambda cls, *args, **kwargs: new(cls, True))
+    graph_class.__new__ = staticmethod(lambda cls, keep_graph=False, *args, **kwargs: new(cls, True, *args, **kwargs))
     for name, around in {
         "__init__": _init,
         "capture_begin": _capture_begin,
@@ -69,6 +69,7 @@ def _patch(graph_class: Any) -> None:
         "replay": _replay,
         "reset": _reset,
         "raw_cuda_graph_exec": _raw_executable,
+        "set_raw_cuda_graph_exec": _raw_executable,
     }.items():
         if (plain := getattr(graph_class, name, None)) is not None:
             setattr(graph_class, name, _wrapped(plain, around))
@@ -83,8 +84,8 @@ def _wrapped(plain: Callable[..., Any], around: Callable[..., Any]) -> Callable[
     return method
 
 
-def _init(plain: Callable[..., None], graph: Any, keep_graph: bool = False) -> None:
-    plain(graph, True)
+def _init(plain: Callable[..., None], graph: Any, keep_graph: bool = False, *args: Any, **kwargs: Any) -> None:
+    plain(graph, True, *args, **kwargs)
     (_kept_for_owner if keep_graph else _kept_for_dumpd).add(graph)
 
 
@@ -99,11 +100,11 @@ def _capture_begin(plain: Callable[..., None], graph: Any, *args: Any, **kwargs:
                 stack.enter_context(each.in_graph(record.notes.setdefault(model, GraphNotes())))
 
 
-def _capture_end(plain: Callable[..., None], graph: Any) -> None:
+def _capture_end(plain: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
     if (stack := _captures.pop(graph, None)) is not None:
         with _contained(records[graph]):
             stack.close()
-    plain(graph)
+    plain(graph, *args, **kwargs)
     if graph in _kept_for_dumpd:  # Its owner expects an executable now, and not at the first replay.
         graph.instantiate()
         with _contained(record := records[graph]):
@@ -112,20 +113,21 @@ def _capture_end(plain: Callable[..., None], graph: Any) -> None:
                 record.obstacle = _ALLOCATES
 
 
-def _replay(plain: Callable[..., Any], graph: Any) -> Any:
-    return replay.replay(graph, functools.partial(plain, graph))
+def _replay(plain: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    return replay.replay(graph, functools.partial(plain, graph, *args, **kwargs))
 
 
-def _reset(plain: Callable[..., None], graph: Any) -> None:
+def _reset(plain: Callable[..., None], graph: Any, *args: Any, **kwargs: Any) -> None:
     records.pop(graph, None)
-    plain(graph)
+    plain(graph, *args, **kwargs)
 
 
-def _raw_executable(plain: Callable[..., Any], graph: Any) -> Any:
-    if not _harmless_handles and (record := records.get(graph)) is not None:
+def _raw_executable(plain: Callable[..., Any], graph: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wraps both asking for the executable and setting one."""
+    if (args or kwargs or not _harmless_handles) and (record := records.get(graph)) is not None:
         record.obstacle = record.obstacle or _HANDED_OUT
         replay.untap(graph, record)
-    return plain(graph)
+    return plain(graph, *args, **kwargs)
 
 
 def _around_recording(record: Callable[..., Any], node: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

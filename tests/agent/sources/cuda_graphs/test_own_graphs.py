@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import dumpd
+from dumpd.agent.sources.cuda_graphs import patches
 from tests.support.captures import assert_same_statistics, compared, during
 from tests.support.gpu.decoder import Decoder, capture_graph
 from tests.support.models import Function
@@ -230,6 +231,22 @@ def test_a_device_without_room_for_the_tapped_graph_keeps_the_plain_one(simulate
     assert all(map(torch.equal, results, bare))
     assert "could not be tapped: that failed with RuntimeError: CUDA_ERROR_OUT_OF_MEMORY" in " ".join(capture.problems)
     assert len(simulated_gpu.driver.graphs[served.graph.raw_cuda_graph()].nodes) == simulated_gpu.driver.max_nodes
+
+
+def test_the_arguments_that_later_releases_of_torch_add_are_passed_on(simulated_gpu, monkeypatch):
+    class Later(torch.cuda.CUDAGraph):
+        def __new__(cls, keep_graph=False, num_rng_states=8):
+            given.append((keep_graph, num_rng_states))
+            return super().__new__(cls, keep_graph)
+
+        def __init__(self, keep_graph=False, num_rng_states=8):
+            given.append((keep_graph, num_rng_states))
+
+    given = []
+    monkeypatch.setattr(torch.cuda, "CUDAGraph", Later)
+    patches.install()
+    Later(False, 2), Later(num_rng_states=3)
+    assert given == [(True, 2)] * 2 + [(True, 3)] * 2
 
 
 def test_the_simulated_device_notices_a_copy_that_the_next_writer_may_overtake(simulated_gpu, tmp_path, monkeypatch):
