@@ -1,11 +1,15 @@
 """The page offers the comparison's options, and shows what they found."""
 
+from collections import OrderedDict
+
 import pytest
+import torch
+import yaml
 from playwright.sync_api import expect
 
 from tests.support.browsers import in_chromium_only
 from tests.support.captures import recorded
-from tests.support.models import llama, prompt
+from tests.support.models import llama, mlp, prompt
 from tests.support.operator_page import leave_after_refusals, press
 from tests.support.processes import Controller
 
@@ -54,3 +58,29 @@ def test_options_reach_the_comparison_and_its_result_says_what_they_were(page, t
         expect(page.locator("#result")).to_contain_text("It was deleted")
         expect(page.locator("#result .verdict")).to_have_count(0)
         leave_after_refusals(page)
+
+
+def test_pairs_that_were_found_by_value_can_be_saved_and_given_again(page, own_controller, tmp_path):
+    good, port = mlp(), mlp()
+    port[2].bias.data += 1
+    port = torch.nn.Sequential(OrderedDict(zip(("up", "act", "down"), port, strict=True)))
+    (job := own_controller.folder / "job").mkdir()
+    for name, model in (("good", good), ("port", port)):
+        with recorded(tmp_path, model, torch.linspace(-2, 2, 48).sin().view(12, 4)) as capture:
+            capture.path.rename(job / name)
+    page.goto(f"{own_controller.url}#baseline=job/good&target=job/port")
+    press(page, "Compare")
+    expect(page.locator("#result .verdict")).to_contain_text("diverged at down")
+    expect(fact(page, "Where")).to_contain_text("in the baseline")
+    with page.expect_download() as saving:
+        page.get_by_role("link", name="Download the pairs").click()
+    text = saving.value.path().read_text()
+    rules = yaml.safe_load(text)["pairs"]
+    assert "down.output" in str(rules)
+
+    page.locator("#compare summary").click()
+    page.get_by_label("Pairs", exact=True).fill(text)
+    press(page, "Compare")
+    expect(fact(page, "Options")).to_have_text(f"pairs={len(rules)} given")
+    expect(page.locator("#result .verdict")).to_contain_text("diverged at down")
+    leave_after_refusals(page)

@@ -13,6 +13,7 @@ const OPTIONS = [
   { key: "end_step", label: "To step", kind: "number", hint: "the last" },
   { key: "allow_failed_pattern", label: "Names that may differ", kind: "text", hint: "a regex" },
   { key: "allow_skipped_pattern", label: "Names that may be skipped", kind: "text", hint: "a regex" },
+  { key: "pairs", label: "Pairs", kind: "json", hint: 'found by value, or such as [{"target": "fc.output", "baseline": "dense.output"}]', isWide: true },
   { key: "others", label: "Other options", kind: "json", hint: 'JSON, such as {"noise": "stable/c2"}', isWide: true },
   { key: "exact", label: "Only equal bits agree", kind: "switch" },
   { key: "effects", label: "Rank modules by their effect on the result", kind: "switch", needsReplay: true },
@@ -37,6 +38,7 @@ export function CompareForm({ references }) {
     if (!target || !(baseline || reference)) throw new RangeError("Pick one capture as the baseline, which you trust, and one as the target.");
     const { others, ...options } = valuesOf(fields, typed);
     if (others != null && others.constructor !== Object) throw new RangeError('Give the other options as JSON, such as {"noise": "stable/c2"}.');
+    options.pairs = options.pairs?.pairs ?? options.pairs ?? null; // A downloaded file of pairs may be pasted whole.
     const given = Object.entries(options).filter(([, value]) => value !== null);
     return start("compare", { ...Object.fromEntries(given), ...others, target, ...(reference ? { reference } : { baseline }) });
   }

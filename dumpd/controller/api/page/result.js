@@ -4,7 +4,7 @@ import { useAction } from "./actions.js";
 import { ask, pathOf } from "./api.js";
 import { figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
-import { ResultActions, TONES, causeOf, pairsOf, titleOf, verdictOf } from "./results.js";
+import { ResultActions, TONES, causeOf, optionsOf, titleOf, verdictOf } from "./results.js";
 import { revision } from "./store.js";
 import { Notice, Panel, Time, counted, html, numbered } from "./ui.js";
 
@@ -49,6 +49,12 @@ const effectOf = ({ module, share }) => `${module || "the root module"}: ${(100 
 const inexactOf = ({ module_class: name, modules }) =>
   `${name}: ${modules[0] || "the root module"}${modules.length > 1 ? ` and ${figure(modules.length - 1)} more` : ""}`;
 
+/** JSON is YAML too, so the file also serves `dumpd compare --pairs`. */
+function Pairs({ found, total, rules }) {
+  const file = `data:application/json,${encodeURIComponent(JSON.stringify({ pairs: rules }))}`;
+  return html`${figure(found)} of ${counted(total, "tensor")} were paired. <a href=${file} download="pairs.json">Download the pairs</a>`;
+}
+
 function linesOf(texts) {
   const rest = texts.length - LINES_SHOWN;
   const lines = [...texts.slice(0, LINES_SHOWN), ...(rest > 0 ? [`The report has ${figure(rest)} more.`] : [])];
@@ -56,7 +62,7 @@ function linesOf(texts) {
 }
 
 function Facts({ summary, options }) {
-  const { cause, scope, bitwise, outputs, effects } = summary;
+  const { cause, scope, bitwise, outputs, effects, pairs } = summary;
   const counts = ["passed", "failed", "skipped", "errored"].filter((key) => summary[key]).map((key) => `${figure(summary[key])} ${key}`);
   const facts = {
     Where: cause && whereOf(cause),
@@ -65,8 +71,9 @@ function Facts({ summary, options }) {
     Outputs: outputs && outputsOf(outputs),
     Effects: effects && linesOf(effects.map(effectOf)),
     "Not exact": linesOf(summary.inexact.map(inexactOf)),
+    Pairs: pairs && html`<${Pairs} ...${pairs} />`,
     Scope: scope && scopeOf(scope),
-    Options: pairsOf(options),
+    Options: optionsOf(options),
     Checked: counts.join(", ") || "nothing",
     "Equal bits": bitwise && `${figure(bitwise.equal)} of ${figure(bitwise.total)} tensors`,
     Problems: linesOf(summary.problems),

@@ -17,12 +17,14 @@ export function verdictOf({ kind, status, progress }) {
   return status === "failed" ? "could not run" : (kind === "scan" && SCAN_VERDICTS[status]) || status;
 }
 
-export const pairsOf = (values) =>
+const keysAndValues = (values) =>
   Object.entries(values).map(([key, value]) => `${key}=${typeof value === "string" ? value : JSON.stringify(value)}`).join(", ");
 
-export function placeOf({ module, name, tags }) {
+export const optionsOf = (options) => keysAndValues(options.pairs ? { ...options, pairs: `${options.pairs.length} given` } : options);
+
+function placeOf({ module, name, tags }) {
   const hasTags = Object.keys(tags).length > 0;
-  const tensor = hasTags ? `${name}[${pairsOf(tags)}]` : name;
+  const tensor = hasTags ? `${name}[${keysAndValues(tags)}]` : name;
   return module === null ? tensor : `${module || "the root module"}${hasTags ? `, in ${tensor}` : ""}`;
 }
 
@@ -54,7 +56,7 @@ export function Results() {
       <div class="faint"><${Time} seconds=${result.created} /></div>`,
     Verdict: (result) => html`
       <${Badge} tone=${TONES[result.status]}>${verdictOf(result)}<//> ${result.cause ? causeOf(result.cause) : result.error}
-      ${Object.keys(result.options).length > 0 && html`<div class="faint">with <code>${pairsOf(result.options).slice(0, 200)}</code></div>`}`,
+      ${Object.keys(result.options).length > 0 && html`<div class="faint">with <code>${optionsOf(result.options)}</code></div>`}`,
     Actions: (result) => html`<${ResultActions} result=${result} run=${run} />`,
   };
   const { comparisons, total } = list.data ?? {};
