@@ -79,14 +79,14 @@ class FusedCode:
 
     def sources_of(self, value: Measurement, most: int) -> list[Measurement]:
         """Fused code has no inputs of its own, so any of the latest values of the call around it may be a source."""
-        around, latest, seen = self.around(value), [], set()
+        around, latest, seen = self.around(value), list[Measurement](), set[object]()
         for each in self._before(value):
             if len(latest) == most:
                 break
             if (key := each.tensor or each) not in seen:
                 seen.add(key)
                 latest.append(each)
-        inside = list(itertools.takewhile(lambda each: around in self._call_of[each].lineage(), latest))
+        inside = list(itertools.takewhile(lambda each: around in [*self._call_of[each].lineage()], latest))
         # Other rows come from further away, as an encoder's do that a decoder attends to.
         return inside if any(_rows_of(each) == _rows_of(value) for each in inside) else latest
 
