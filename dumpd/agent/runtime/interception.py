@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.torch_private import is_tracing
+from dumpd.agent.runtime.torch_private_frames import compiler_of_this_thread, never_compiled_alone, step_out
 
 Call = Callable[..., Any]
 Around = Callable[[Call, tuple[Any, ...], dict[str, Any]], Any]
@@ -37,10 +38,13 @@ class Interception:
         ]
         vars(module)[attribute] = self
 
+    @never_compiled_alone
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or (around := self._around) is None or is_tracing():
             return self._inner(*args, **kwargs)
-        return around(self._inner, args, kwargs)
+        if compiler_of_this_thread() is None:
+            return around(self._inner, args, kwargs)
+        return step_out(around, self._inner, args, kwargs)
 
     def remove(self) -> None:
         # Another library may have wrapped this object since. It then stays, and only passes calls on.
@@ -116,6 +120,7 @@ class ForwardInterception(Interception):
         super().__init__(module, "forward", default, around, torch_private.REPLICATE_METHOD, pickler)
         self.__doc__ = self.__wrapped__.__doc__
 
+    @never_compiled_alone
     def _class_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return type(self._module).forward(self._module, *args, **kwargs)
 

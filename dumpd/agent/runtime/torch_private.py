@@ -114,6 +114,7 @@ def force_eager() -> Callable[[], None] | None:
         if callback and count is not None and count(-1) >= 0:
             count(1)  # Otherwise a function with fullgraph=True would raise that it found nothing to compile.
 
+    vars(choose_none)["forces_eager"] = True
     frames._callback_from_stance = choose_none
     return lambda: setattr(frames, "_callback_from_stance", choose)
 

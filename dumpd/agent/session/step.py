@@ -61,6 +61,8 @@ class Step:
         self.replayed_a_graph = False
         self.ran_inductor = False
         """Whether a graph that Inductor compiled has been watched in it."""
+        self.compiled_within: set[str] = set()
+        """The paths of the hooked modules during whose calls such a graph has run another's code."""
         self.first_pass: FirstPass | None = None
         """Set where a backward pass may follow."""
         self.gradients: Literal["applied", "unsynced"] | None = None

@@ -90,7 +90,7 @@ class Tracker:
         self.is_tapped = False
         """Whether the model was attached with `compiled=True`, so that its modules need no hooks."""
         self.is_called_compiled = False
-        """Whether the root was last called through a wrapper that `torch.compile` made of it."""
+        """Whether the root's last call ran its `forward` compiled."""
         self.inner_models: set[int] = set()
         """The ids of the models inside a wrapper that may run in the root's place."""
         self.on_next_step: Callable[[], None] | None = None
@@ -113,7 +113,7 @@ class Tracker:
     @property
     def may_be_inside_a_graph(self) -> bool:
         """A root that has never been seen to run may be called from compiled code, which hooks would invalidate."""
-        is_seen = self.eager.root_is_visible or self.only_engine_steps or self.is_tapped
+        is_seen = self.eager.root_is_visible or self.is_called_compiled or self.only_engine_steps or self.is_tapped
         return not is_seen and torch_private.has_compiled_anything()
 
     def remove_on_close(self, interception: Removable) -> None:

@@ -10,6 +10,7 @@ from torch import nn
 from dumpd.agent.runtime import torch_private_autograd as autograd
 from dumpd.agent.runtime.inner_models import inner_models_of
 from dumpd.agent.runtime.interception import Call, ForwardInterception
+from dumpd.agent.runtime.torch_private_frames import CompiledRest
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.wrappers import CompiledWrappers
 from dumpd.agent.sources.cuda_graphs.watch import through_watch, watches
@@ -29,13 +30,19 @@ class RootCalls:
             tracker.inner_models.add(id(inner))
             around = functools.partial(self._around_inner_model, weakref.ref(inner))
             interceptions.append(ForwardInterception(inner, around))
-        self._wrappers = CompiledWrappers(tracker, interceptions, self._around_root)
+        self._wrappers = CompiledWrappers(tracker, interceptions[0], interceptions[1:], self._around_root)
         tracker.remove_on_close(self._wrappers)
         for each in interceptions:
             tracker.remove_on_close(each)
 
     def _around_plain_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self._tracker.is_called_compiled and not self._tracker.thread.is_in_pass:
+        tracker = self._tracker
+        if type(call) is CompiledRest:  # As after `model.compile()`, and in the decode steps of transformers.
+            if tracker.is_tapped:
+                return call(*args, **kwargs)
+            if not tracker.thread.is_in_pass:
+                return self._wrappers.around_compiled_root(call, args, kwargs)
+        elif tracker.is_called_compiled and not tracker.thread.is_in_pass:
             self._wrappers.note_call(is_compiled=False)
         return self._around_root(call, args, kwargs)
 
@@ -50,7 +57,7 @@ class RootCalls:
         if tracker.only_engine_steps and not tracker.thread.is_in_pass:
             with tracker.warm_up():
                 return call(*args, **kwargs)
-        if not tracker.eager.is_on:
+        if not tracker.eager.is_on and type(call) is not CompiledRest:
             tracker.eager.root_is_visible = True
         is_outermost = tracker.enter_pass()
         try:
@@ -68,6 +75,10 @@ class RootCalls:
         """An inner model that runs in the root's place is observed twice: as the root, and under its own path."""
         if not self._tracker.runs_as_root(inner := module()) or autograd.backward_task() >= 0:
             return call(*args, **kwargs)
+        is_compiled = type(call) is CompiledRest
+        if is_compiled and self._tracker.is_tapped:
+            return call(*args, **kwargs)
+        self._wrappers.note_call(is_compiled=is_compiled)
         return self._around_root(functools.partial(self._under_its_own_path, inner, call), args, kwargs)
 
     def _under_its_own_path(self, module: nn.Module, call: Call, /, *args: Any, **kwargs: Any) -> Any:

@@ -56,7 +56,7 @@ class Excuses:
         return GATHERED if self._may_be_gathered(value) else Excuse(obstacle.text)
 
     def for_difference(self, value: Measurement, decision: Decision) -> Excuse | None:
-        if is_a_presumed_result(value):
+        if is_a_presumed_result(value) or self._flow.fused.hides(value):
             return FUSED
         if value.entry.of == "buffer" and not self._is_a_wrong_buffer(value):
             return _BUFFER

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.pairing.tree import ModuleTree
+from dumpd.store.format.records import Entry
 
 
 def is_a_presumed_result(value: Measurement) -> bool:
@@ -23,6 +24,8 @@ class FusedCode:
         self._modules = set[str | None]().union(*(tree.fused for tree in trees))
         self._measured: list[Measurement] = []
         self._count_before: dict[Measurement, int] = {}
+        again = (each.entry for each in values if each.entry.call and each in call_of) if self._modules else ()
+        self._repeated = {each.module for each in again if self._is_amid_fused_code(each)}
         for value in (each for each in values if each in call_of) if self._modules else ():
             self._count_before[value] = len(self._measured)
             if (value.tensor or value.reading) and value.is_activation and not self.hides(value):
@@ -37,7 +40,7 @@ class FusedCode:
 
     def hides(self, value: Measurement) -> bool:
         """Whether a run lacks it because its module was fused with the neighbours."""
-        if is_a_presumed_result(value):
+        if is_a_presumed_result(value) or self._may_be_another_calls(value):
             return not (value.tensor and value.tensor.is_near)
         if len(value.pair.bundles) > 1 or value not in self._call_of:
             return False
@@ -89,6 +92,14 @@ class FusedCode:
         inside = list(itertools.takewhile(lambda each: around in [*self._call_of[each].lineage()], latest))
         # Other rows come from further away, as an encoder's do that a decoder attends to.
         return inside if any(_rows_of(each) == _rows_of(value) for each in inside) else latest
+
+    def _may_be_another_calls(self, value: Measurement) -> bool:
+        """A compiler may reorder a module's calls, merge them or drop one, which changes their numbers."""
+        return value.entry.module in self._repeated and value in self._call_of and not value.reading
+
+    def _is_amid_fused_code(self, entry: Entry) -> bool:
+        trees = [tree for tree in self._trees if tree.fused and not tree.children.get(entry.module)]
+        return any(not tree.fused.isdisjoint({entry.parent, *tree.children.get(entry.parent, ())}) for tree in trees)
 
     def _before(self, value: Measurement) -> Iterator[Measurement]:
         return (self._measured[at] for at in reversed(range(self._count_before.get(value, 0))))

@@ -28,6 +28,11 @@ from dumpd.agent.sources.compiled.sums import PendingSums
 from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.store.format.records import PRODUCT_SUFFIX, Entry
 
+_UNSEEN_PASS = (
+    "a compiled function ran the model after it, and dumpd cannot see such a step. Compile the model itself, or attach "
+    "with compiled=True before compiling."
+)
+
 
 class CompiledValues:
     """Adds the calls of modules that compiled code has made to one step."""
@@ -36,8 +41,18 @@ class CompiledValues:
         self._capture, self._step, self._open_calls, self._wanted = capture, step, open_calls, wanted
 
     def begin_call(self, site: Site) -> None:
-        if self._is_wanted(site):
-            self._step.count_call(site.info.path)
+        if not self._is_wanted(site):
+            return
+        step, path, callers = self._step, site.info.path, self._open_calls.paths
+        if site.is_compiled:
+            pass
+        elif callers:  # A compiled method or function, of which the module tree shows nothing.
+            step.compiled_within.add(callers[-1])
+        elif step.calls[path] > step.count_call((path, "outside the root")):
+            step.note_problem(_UNSEEN_PASS)
+            self._wanted = set()
+            return
+        step.count_call(path)
 
     def add(self, site: Site, key: int | str | None, value: Value, *, is_first_member: bool = False) -> None:
         """Adds an argument of the module's latest call by its position or keyword, or its result for None."""
@@ -140,7 +155,7 @@ class InductorSource(Source):
                 if isinstance(step.rows, RequestRows):
                     stack.enter_context(step.rows.in_a_graph(args[0], compiler.inputs_looked_up(graph), outputs))
                 self._owners.begin_graph()
-                dispatch.push_mode(mode := Products(self._owners, self.values_of(step)))
+                dispatch.push_mode(mode := Products(self._owners, self.values_of(step), args[0]))
                 stack.callback(dispatch.remove_mode, mode)
                 stack.callback(setattr, self._running, "sums", self._running.sums)
                 self._running.sums = mode.sums

@@ -4,7 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -128,18 +128,20 @@ class Owners:
         """Weights may have moved, or been trained, since the last graph ran."""
         self._is_current = False
 
-    def of(self, operand: Tensor) -> Linear | None:
+    def of(self, operand: Tensor, given: Container[int]) -> Linear | None:
+        """`given` has the addresses of the graph's inputs. Another model's graph may have equal weights."""
         if (found := self._known(operand)) is None and not self._is_current:
             self._by_address = _unique((weight.data_ptr(), each) for each, weight in self._weights())
             self._by_value, self._is_current = {}, True
             found = self._known(operand)
-        return found
+        weight = found.operand() if found else None
+        return found if weight is not None and (weight.data_ptr() in given or _is_at(weight, operand)) else None
 
     def _known(self, operand: Tensor) -> Linear | None:
         if (address := operand.data_ptr()) in self._by_address:
             found = self._by_address[address]
             weight = found.operand() if found else None
-            return found if weight is not None and _place_of(weight) == _place_of(operand) else None
+            return found if weight is not None and _is_at(weight, operand) else None
         # Autocast and channels-last layouts copy a weight. Reading a copy on a device would make the model wait.
         if not (is_on_host(operand) and operand.is_floating_point()):
             return None
@@ -151,6 +153,10 @@ class Owners:
 
     def _weights(self) -> Iterator[tuple[Linear, Tensor]]:
         return ((each, weight) for each in self._linears if (weight := each.operand()) is not None and weight.numel())
+
+
+def _is_at(weight: Tensor, operand: Tensor) -> bool:
+    return _place_of(weight) == _place_of(operand)
 
 
 def _place_of(tensor: Tensor) -> Hashable:

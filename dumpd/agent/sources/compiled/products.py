@@ -5,7 +5,7 @@ are in memory anyway, and a dispatch mode sees them with no change to the graph.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -50,9 +50,12 @@ _PRODUCTS = {
 class Products(dispatch.QuietMode):
     """Is pushed while a graph runs. That is below Dynamo, which would compile anew if it saw a mode."""
 
-    def __init__(self, owners: Owners, listener: ProductListener) -> None:
+    def __init__(self, owners: Owners, listener: ProductListener, inputs: Sequence[Any]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._owners, self._listener = owners, listener
+        with torch_private.unobserved():
+            plain = (each for each in inputs if isinstance(each, Tensor) and each.ndim > 1)
+            self._given = {each.data_ptr() for each in plain if dispatch.has_plain_storage(each)}
         self.sums = PendingSums()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -81,7 +84,7 @@ class Products(dispatch.QuietMode):
             if len(weight) != 1 and weight.stride(0):
                 return None
             weight = weight[0]
-        if not weight.numel() or (linear := self._owners.of(weight)) is None:
+        if not weight.numel() or (linear := self._owners.of(weight, self._given)) is None:
             return None
         self._listener.enter(linear, args[places.given])
         return linear

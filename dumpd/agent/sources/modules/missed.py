@@ -44,6 +44,9 @@ class MissedModules:
         If no graph ran, a module may simply not have been needed.
         """
         compiled = self._sought if is_all_compiled else self._compiled
+        if step.compiled_within and not is_all_compiled:
+            within = tuple(f"{path}." if path else "" for path in step.compiled_within)
+            compiled = [*compiled, *(path for path in self._sought if path.startswith(within))]
         self._ran_inductor |= step.ran_inductor
         self._seen_compiled.update(path for path in compiled if step.calls[path])
         if step.replayed_a_graph or not step.calls[""]:

@@ -1,0 +1,141 @@
+"""The ways in which a program compiles its model and calls it. The models are mostly products, which need no C++."""
+
+import copy
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch import nn
+
+import dumpd
+from tests.support.captures import compared, during, recorded
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.models]
+
+X = torch.linspace(-2, 2, 6 * 32).reshape(6, 32).sin()
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+    with torch.no_grad():
+        yield
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.first, self.between, self.second = nn.Linear(32, 32), nn.Identity(), nn.Linear(32, 32)
+        self.eval()
+
+    def forward(self, x):
+        return self.second(self.between(self.first(x)))
+
+
+def in_place(model):
+    model.compile(fullgraph=True)
+    return model
+
+
+def by_forward(model):
+    model.forward = torch.compile(model.forward, fullgraph=True)
+    return model
+
+
+def by_call(model):
+    """As transformers compiles its decode steps."""
+    return torch.compile(model.__call__, fullgraph=True)
+
+
+def calls_of(capture, name):
+    return [(tags["step"], tags["call"]) for tags in capture.tags() if tags["name"] == name]
+
+
+@pytest.mark.parametrize("is_attached_first", [False, True])
+@pytest.mark.parametrize("style", [in_place, by_forward, by_call])
+def test_each_call_is_a_step_however_the_model_was_compiled(controller, tmp_path, style, is_attached_first):
+    model = Net()
+    job = controller.attach(model) if is_attached_first else None
+    expected = (run := style(model))(X)
+    job = job or controller.attach(model)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with controller.client.capture(job=job):
+            outputs = [run(X), run(X)]
+        capture = controller.finished(job)
+        outputs.append(run(X))
+    assert all(each.equal(expected) for each in outputs)
+    assert (capture.problems, calls_of(capture, "first.output")) == ([], [(0, 0), (1, 0)])
+    assert capture.replicas[0].ranks[0].end.fused == ["between"]
+    assert compared(during(tmp_path, Net(), lambda net: (net(X), net(X))), capture).verdict == "match"
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_compiled_steps_after_a_plain_one_are_captured(tmp_path, eager):
+    (decode := by_call(model := Net()))(X)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        capture = during(tmp_path, model, lambda _: (model(X), decode(X), decode(X)), eager=eager)
+    steps = [(0, 0), (1, 0), (2, 0)]
+    assert (capture.problems, calls_of(capture, "second.output")) == ([], steps)
+    assert calls_of(capture, "between.output") == (steps if eager else steps[:1])
+
+
+def test_steps_that_a_compiled_function_hides_make_the_capture_incomplete(tmp_path):
+    model = Net()
+    decode = torch.compile(lambda x: model(x))
+    capture = during(tmp_path, model, lambda _: (model(X), decode(X)))
+    assert "a compiled function ran the model" in capture.problems[0]
+    assert calls_of(capture, "second.output") == [(0, 0)]
+
+
+def test_modules_under_a_compiled_method_count_as_fused(tmp_path):
+    class Outer(Net):
+        def forward(self, x):
+            return torch.compile(Net.forward)(self, x)
+
+    end = (capture := recorded(tmp_path, Outer(), X)).replicas[0].ranks[0].end
+    assert (capture.problems, end.fused, end.never_ran) == ([], ["between"], [])
+    assert compared(recorded(tmp_path, Net(), X), capture).verdict == "match"
+
+
+def test_another_model_with_equal_weights_is_not_taken_for_this_one(tmp_path):
+    own, twin = torch.compile(model := Net()), torch.compile(copy.deepcopy(model))
+    capture = during(tmp_path, own, lambda _: (own(X), twin(X + 1)))
+    assert (capture.problems, calls_of(capture, "first.output")) == ([], [(0, 0)])
+
+
+class Twice(Net):
+    def forward(self, x, y):
+        self.first(x)  # The compiler drops this call, so the next one gets its number.
+        return super().forward(y)
+
+
+def test_calls_that_the_compiler_renumbers_raise_no_alarm_and_hide_no_bug(tmp_path):
+    eager, compiled = recorded(tmp_path, Twice(), X, -X), torch.compile(model := Twice())
+    assert compared(eager, recorded(tmp_path, compiled, X, -X)).verdict == "match"
+    model.between = nn.Threshold(0, 1)
+    assert compared(eager, recorded(tmp_path, compiled, X, -X)).verdict == "diverged"
+
+
+def test_threads_that_share_compiled_code_keep_their_own_steps(tmp_path):
+    (model := in_place(Net()))(X)
+    with dumpd.record(tmp_path, model), ThreadPoolExecutor(3) as pool:
+        list(pool.map(torch.no_grad()(model), [X + at for at in range(12)]))
+    capture = dumpd.load(tmp_path)
+    assert (capture.problems, capture.steps) == ([], 12)
+    for step in range(12):
+        for pair in [("input.0", "first.input.0"), ("output", "second.output")]:
+            assert torch.equal(*(capture.tensor(name, step=step) for name in pair))
+
+
+def test_a_step_that_loses_its_hooks_to_another_threads_compiled_one_says_so(tmp_path):
+    (decode := by_call(model := Net()))(X)
+
+    def run_beside(*_):
+        hook.remove()
+        (thread := threading.Thread(target=torch.no_grad()(decode), args=(X,))).start()
+        thread.join()
+
+    hook = model.between.register_forward_pre_hook(run_beside)
+    assert "other threads called the model compiled" in recorded(tmp_path, model, X).problems[0]
