@@ -106,6 +106,20 @@ def test_neither_one_stray_cast_nor_round_numbers_widen_the_limit(tmp_path):
     assert verdict(tmp_path, {"x": halves}, {"x": halves + (halves == 4) / 64}).verdict == "diverged"
 
 
+def test_what_both_runs_took_from_a_16_bit_checkpoint_widens_no_limit(tmp_path):
+    x, w = np.random.default_rng(0).normal(size=(2, 32, 32)).astype(ml_dtypes.bfloat16).astype(np.float32)
+    good, bad = ({"x": x, "w": w, "y": x @ w * np.float32(scale)} for scale in (1, 1.02))
+    assert verdict(tmp_path, good, bad).cause.name == "y"
+    assert compared(dumped(tmp_path, good), dumpd.load(tmp_path / "target.npz")).cause.name == "y"
+
+
+def test_a_folder_hides_none_of_its_files_of_arrays(tmp_path):
+    folders = [saved(tmp_path / name, {"x": np.ones(4)}, "folder") for name in ("good", "bad")]
+    for scale, folder in enumerate(folders, 1):
+        saved(folder / "head", {"logits": scale * np.arange(8.0)})
+    assert compared(*map(dumpd.load, folders)).cause.name == "head/logits"
+
+
 @pytest.mark.parametrize("kind", ["npz", "compressed", "folder"])
 def test_every_layout_reads_as_it_was_saved(tmp_path, kind):
     grid = np.arange(6).reshape(2, 3)

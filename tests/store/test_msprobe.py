@@ -26,6 +26,7 @@ from tests.support.programs import TOOLS
 
 pytestmark = pytest.mark.engines
 BLOCK = "layers.1"
+BUT_THE_RESULT = {"allow_skipped_pattern": "output"}
 
 
 @pytest.fixture(scope="module")
@@ -39,9 +40,9 @@ def dumps(tmp_path_factory):
     return folder
 
 
-def captured(parent, model=None, **settings):
+def captured(parent, model=None, steps=1, **settings):
     with dumpd.record(folder := new_folder(parent), model := model or Model(), **settings):
-        for step in range(2):
+        for step in range(steps):
             run_step(model, step, backward=settings.get("grads", False))
     return folder
 
@@ -50,19 +51,25 @@ def copied(dump, parent):
     return shutil.copytree(dump, parent / "copy")
 
 
-@pytest.mark.parametrize("task", ["tensor", "statistics"])
-@pytest.mark.parametrize(
-    ("level", "module", "name"),
-    [
-        ("L0", BLOCK, f"{BLOCK}.down.input.0"),
-        ("mix", BLOCK, f"{BLOCK}.op.Tensor.__mul__.output"),
-        ("L1", None, "Tensor.__mul__.1.input.1"),
-    ],
-)
-def test_two_dumps_compare(dumps, tmp_path, task, level, module, name):
-    good = dumps / f"{task}-{level}"
-    assert dumpd.compare(good, copied(good, tmp_path)).verdict == "match"
-    cause = dumpd.compare(good, dumps / f"{task}-{level}-bug").cause
+def blind_spots(run):
+    return ["permuted result"] * run.startswith("statistics") + ["own result"] * run.endswith("L0")
+
+
+def assert_only_gaps(summary, gaps):
+    assert (summary.verdict, len(summary.problems)) == ("incomplete" if gaps else "match", len(gaps)), str(summary)
+    assert all(gap in problem for gap, problem in zip(gaps, summary.problems, strict=True))
+
+
+@pytest.mark.parametrize("run", msprobe_runs.PLAIN)
+def test_two_dumps_compare(dumps, tmp_path, run):
+    good, level = dumps / run, run.partition("-")[2]
+    module, name = {
+        "L0": (BLOCK, f"{BLOCK}.down.input.0"),
+        "mix": (BLOCK, f"{BLOCK}.op.Tensor.__mul__.output"),
+        "L1": (None, "Tensor.__mul__.1.input.1"),
+    }[level]
+    assert_only_gaps(dumpd.compare(good, copied(good, tmp_path)), blind_spots(run))
+    cause = dumpd.compare(good, dumps / f"{run}-bug").cause
     assert (cause.module, cause.name) == (module, name)
     assert ("F.silu(self.up(self.norm(x))) * self.scale" in cause.evidence) == (level != "L0")
 
@@ -72,33 +79,47 @@ def test_two_dumps_compare(dumps, tmp_path, task, level, module, name):
 def test_a_dump_compares_with_a_capture_on_either_side(dumps, tmp_path, run, mode):
     ours = captured(tmp_path, mode=mode)
     for order in (1, -1):
-        summary = dumpd.testing.assert_matches(*(ours, dumps / run)[::order])
-        assert ("order" in " ".join(summary.scope.left_out)) == run.startswith("statistics")
+        assert_only_gaps(dumpd.compare(*(ours, dumps / run)[::order]), blind_spots(run))
         assert dumpd.compare(*(ours, dumps / f"{run}-bug")[::order]).cause.module == BLOCK
 
 
 def test_what_the_root_computes_itself_is_a_gap(dumps, tmp_path):
     (model := Model()).temperature = 2.0
-    summary = dumpd.compare(dumps / "tensor-L0", captured(tmp_path, model))
-    assert (summary.verdict, "(output)" in summary.problems[0]) == ("incomplete", True)
+    assert_only_gaps(dumpd.compare(dumps / "tensor-mix", captured(tmp_path, model)), ["(output)"])
+    assert_only_gaps(dumpd.compare(captured(tmp_path), dumps / "tensor-mix-root"), ["own result"])
+    assert dumpd.compare(dumps / "tensor-mix", dumps / "tensor-mix-root").verdict != "match"
+
+
+def test_a_model_that_is_held_as_the_gap_advises_has_its_root_checked(dumps, tmp_path):
+    dumpd.testing.assert_matches(ours := captured(tmp_path), dumps / "tensor-L0-held")
+    for baseline in (ours, dumps / "tensor-L0-held"):
+        cause = dumpd.compare(baseline, dumps / "tensor-L0-held-root").cause
+        assert (cause.module, cause.name) == ("", "output")
+
+
+def test_the_result_is_no_gap_where_it_is_allowed_or_filtered_out(dumps, tmp_path):
+    ours = captured(tmp_path)
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0", filter="layers")
+    assert "permuted result" in str(dumpd.testing.assert_matches(ours, dumps / "statistics-L0", **BUT_THE_RESULT))
+    assert_only_gaps(dumpd.compare(ours, dumps / "statistics-L0", filter="layers"), ["permuted result"])
 
 
 def test_gradients_pair_with_dumpds(dumps, tmp_path):
     ours = captured(tmp_path, grads=True, params=True)
-    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-backward", allow_skipped_pattern=r".*hidden\.grad")
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-backward", allow_skipped_pattern=r"output|.*hidden\.grad")
     for baseline in (ours, dumps / "tensor-L0-backward"):
         assert dumpd.compare(baseline, dumps / "tensor-L0-backward-bug").cause.name == f"{BLOCK}.up.weight.grad"
 
 
 def test_ranks_are_put_together_and_ddp_adds_nothing_to_a_name(dumps, tmp_path):
     ours = captured(tmp_path)
-    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-split")
+    dumpd.testing.assert_matches(ours, dumps / "tensor-L0-split", **BUT_THE_RESULT)
     dumpd.testing.assert_matches(ours, dumps / "tensor-L0-ddp")
     cause = dumpd.compare(ours, dumps / "tensor-L0-split-bug").cause
     assert (cause.module, cause.ranks) == (BLOCK, [1])
 
 
-@pytest.mark.parametrize("run", ["bare", "listed"])
+@pytest.mark.parametrize("run", ["bare-alone", "listed"])
 def test_a_dump_without_its_callers_or_of_one_layer_still_locates(dumps, tmp_path, run):
     assert dumpd.compare(captured(tmp_path), dumps / f"tensor-L0-{run}-bug").cause.module == BLOCK
 
@@ -119,8 +140,9 @@ def test_nan_shows_in_statistics(dumps):
     assert list(scan(dumpd.load(dumps / "statistics-L0-nan"), lambda fraction: None))[-1].cause.module == BLOCK
 
 
-def test_a_step_a_rank_and_its_file_open_too(dumps):
-    rank = next((dumps / "tensor-L0/step1").iterdir())
+def test_a_step_a_rank_and_its_file_open_too(dumps, tmp_path):
+    dumpd.testing.assert_matches(captured(tmp_path, steps=2), dumps / "tensor-L0-twice", **BUT_THE_RESULT)
+    rank = next((dumps / "tensor-L0-twice/step1").iterdir())
     for path in (rank.parent, rank, rank / "dump.json"):
         assert torch.equal(dumpd.load(path).tensor("head.output", step=1), Model()(torch.arange(1, 7)[None]))
 
@@ -134,8 +156,8 @@ class Trap:
     "damage", [lambda file: torch.save(Trap(), file), lambda file: file.write_bytes(b"PK"), os.unlink]
 )
 def test_a_bad_tensor_file_is_named_and_never_unpickled(dumps, tmp_path, damage):
-    damage(file := next(copied(dumps / "tensor-L0", tmp_path).glob("step1/*/*/*head*output.0.pt")))
-    summary = dumpd.compare(dumps / "tensor-L0", tmp_path / "copy")
+    damage(file := next(copied(dumps / "tensor-L0", tmp_path).glob("step0/*/*/*head*output.0.pt")))
+    summary = dumpd.compare(dumps / "tensor-L0", tmp_path / "copy", **BUT_THE_RESULT)
     assert (summary.verdict, str(file) in " ".join(summary.problems)) == ("incomplete", True)
 
 
@@ -150,9 +172,12 @@ def test_a_bad_tensor_file_is_named_and_never_unpickled(dumps, tmp_path, damage)
     ],
 )
 def test_a_bad_dump_json_is_named(dumps, tmp_path, content):
-    copy = copied(dumps / "tensor-L0", tmp_path)
+    copy = copied(dumps / "statistics-L0", tmp_path)
+    whole = shutil.copytree(copy, tmp_path / "whole")
+    for each in (copy, whole):
+        shutil.copytree(each / "step0", each / "step1")
     (second := next(copy.glob("step1/*/dump.json"))).write_text(content)
-    summary = dumpd.compare(dumps / "tensor-L0", copy)
+    summary = dumpd.compare(whole, copy, **BUT_THE_RESULT)
     assert (summary.verdict, str(second) in " ".join(summary.problems)) == ("incomplete", True)
     (first := next(copy.glob("step0/*/dump.json"))).write_text(content)
     with pytest.raises(dumpd.DumpdError, match=f"^{first} "):

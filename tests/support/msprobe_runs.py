@@ -13,14 +13,11 @@ from torch import nn
 WIDTH = 32
 
 # The name gives the task and the level, and then what is special about the run.
+PLAIN = ["tensor-L0", "tensor-mix", "tensor-L1", "statistics-L0", "statistics-mix"]
 RUNS = [
-    *(
-        f"{task}-{level}{bug}"
-        for task in ("tensor", "statistics")
-        for level in ("L0", "L1", "mix")
-        for bug in ("", "-bug")
-    ),
-    *("tensor-L0-backward", "tensor-L0-backward-bug", "tensor-L0-bare-bug", "tensor-L0-listed-bug"),
+    *(f"{run}{bug}" for run in PLAIN for bug in ("", "-bug")),
+    *("tensor-L0-held", "tensor-L0-held-root", "tensor-mix-root", "tensor-L0-twice"),
+    *("tensor-L0-backward", "tensor-L0-backward-bug", "tensor-L0-bare-alone-bug", "tensor-L0-listed-bug"),
     *("statistics-L0-nan", "tensor-L0-split", "tensor-L0-split-bug", "tensor-L0-ddp"),
 ]
 
@@ -75,12 +72,15 @@ def _dump(folder, name, rank):
         model.layers[1].up.weight.register_hook(lambda gradient: 2 * gradient)
     elif "nan" in traits or ("bug" in traits and (rank or "split" not in traits)):
         model.layers[1].scale = float("nan") if "nan" in traits else 1.1
+    model.temperature = 2.0 if "root" in traits else None
     model = nn.parallel.DistributedDataParallel(model) if "ddp" in traits else model
     config = {"task": task, "level": level, "dump_path": str(folder / name), "extra_info": "bare" not in traits}
     (file := folder / f"{name}.{rank}.json").write_text(json.dumps({**config, task: chosen}))
     debugger = PrecisionDebugger(config_path=str(file))
-    for step in range(2):
-        debugger.start(model)
+    for step in range(2 if "twice" in traits else 1):
+        debugger.start(
+            nn.ModuleDict({"module": model}) if "held" in traits else [model] if "alone" in traits else model
+        )
         run_step(model, step, backward="backward" in traits or level == "L1")
         debugger.stop()
         debugger.step()

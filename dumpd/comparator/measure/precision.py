@@ -15,7 +15,8 @@ class Precision:
     """The dtypes that two runs compute in."""
 
     def __init__(self, *sides: Side) -> None:
-        setups = [rank.manifest.setup for side in sides for replica in side.replicas for rank in replica.ranks]
+        runs = [[rank for replica in side.replicas for rank in replica.ranks] for side in sides]
+        setups = [rank.setup_beside(others) for run, others in zip(runs, runs[::-1], strict=True) for rank in run]
         weights = {next(filter(epsilon, setup.get("dtypes", ())), None) for setup in setups}
         # TF32 has float16's mantissa.
         tf32 = ("float16" for each in setups if "cuda" in each.get("devices", ()) and each.get("tf32_matmul"))

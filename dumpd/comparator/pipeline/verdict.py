@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.coverage import Schedule, account_of
 from dumpd.comparator.align.tokens.rounds import Round
+from dumpd.comparator.explain.blind_spots import RESULT, blind_spots
 from dumpd.comparator.explain.causes import Causes
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.gaps import Gaps
@@ -37,7 +38,6 @@ _ONLY_STATISTICS = (
 _LOOKS_ROUNDED = (
     "All the target's weights look like the baseline's, rounded to fewer bits. If that is meant, pass --quantized."
 )
-_ORDER = "the order of the values behind msprobe's statistics"
 _LEFT_OUT = {
     HEAD_ROWS: "logits that one run's head was not asked for",
     RETURNED_CACHE: "the returned cache",
@@ -112,7 +112,8 @@ class VerdictBuilder:
         coverage, unpaired = account.coverage, account.gaps
         notes, problems = [*self._leading_notes(), *account.notes], self._capture_problems()
         left_out = [*account.left_out, *self._left_out, *["tied tokens"] * bool(self._sensitivity.tied)]
-        left_out += [_ORDER] * any(side.capture.holds_only_brief_statistics for side in context.sides)
+        if not causes:
+            (notes if is_whole_of(options.allow_skipped_pattern, RESULT) else problems).extend(blind_spots(context))
         if options.common_tokens:
             notes += unpaired
         elif unpaired:

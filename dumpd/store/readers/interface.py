@@ -7,10 +7,10 @@ have. They ask the format what it records, and what dumpd calls its tensors.
 import enum
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 from dumpd.core.errors import UnreadableError
 from dumpd.store.format.dtypes import Array
@@ -95,6 +95,14 @@ class RankReader(ABC):
     def missing_or_cut_files(self, steps: int) -> list[Path]:
         """The files of the first `steps` steps that are absent, or not of the size that the journal gives."""
         return []
+
+    def lacks_result(self, other: "CaptureFormat") -> bool:
+        """Whether its tool left the model's result out unasked, and nothing that `other` can pair stands for that."""
+        return False
+
+    def setup_beside(self, others: Sequence["RankReader"]) -> Mapping[str, Any]:
+        """The manifest's set-up, less any guess in it that the other run's ranks show to be unfounded."""
+        return self.manifest.setup
 
     def has_all_of(self, step: int) -> bool:
         """Whether the rank finished the step and dropped nothing in it."""

@@ -121,7 +121,7 @@ def own_rounding(*sides: TensorStatistics) -> float:
 def distance(baseline: TensorStatistics, target: TensorStatistics) -> StatisticsDistance:
     if not (baseline.is_brief or target.is_brief):
         return _distance(baseline, target)
-    # No value of such a run shows its order, so the verdict's scope says that once, and none waits to be vouched for.
+    # No value of such a run shows its order, so the summary has one gap for all, and none waits to be vouched for.
     return replace(_distance(*_as_brief(baseline, target)), checks_order=True)
 
 

@@ -2,7 +2,10 @@
 
 import functools
 from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -16,10 +19,11 @@ from dumpd.store.readers.arrays.numpy_files import read_npy, read_npz
 from dumpd.store.readers.arrays.order import guessed_place, layer_of, shows_an_order
 from dumpd.store.readers.arrays.safetensors_files import read_safetensors
 from dumpd.store.readers.arrays.saved import SavedArray, unreadable
-from dumpd.store.readers.arrays.widening import computed_in
+from dumpd.store.readers.arrays.widening import computed_in, dtype_shown
 from dumpd.store.readers.interface import CaptureContents, CaptureFormat, Order, RankReader, Stored
 
 _REPLICA = "arrays"
+_SUFFIXES = (".npy", ".npz", ".safetensors")
 
 
 class ArraysFormat(CaptureFormat):
@@ -52,7 +56,8 @@ class ArraysRank(RankReader):
     """The one rank of saved arrays."""
 
     def __init__(self, format: CaptureFormat, arrays: list[SavedArray], order: Order) -> None:
-        setup = {"dtypes": [dtype]} if (dtype := computed_in(arrays)) else {}
+        self._shown = list(map(dtype_shown, arrays))
+        setup = {"dtypes": [dtype]} if (dtype := computed_in(self._shown)) else {}
         manifest = Manifest(FORMAT_VERSION, 0.0, _REPLICA, _REPLICA, 0, 1, {}, "", 0, {}, setup, [])
         tensors = [each for each in arrays if each.dtype not in ("", "str")]
         segment = Segment(0, bytes=sum(each.nbytes for each in tensors), tensors=len(tensors), selected=len(arrays))
@@ -61,6 +66,16 @@ class ArraysRank(RankReader):
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         return (list(self._read[0]), list(self._read[1])) if step == 0 else ([], [])
+
+    def setup_beside(self, others: Sequence[RankReader]) -> Mapping[str, Any]:
+        """A float32 run of a 16-bit checkpoint has weights and embeddings that fit 16 bits. Unlike what a run has
+        rounded, the other run has those bit for bit."""
+        if (dtype := computed_in(self._shown)) not in ("bfloat16", "float16") or not others:
+            return self.manifest.setup
+        theirs = {each.entry.checksum for each in others[0].read_step(min(others[0].segments, default=0))[0]}
+        narrow = (each.entry for each in self._read[0] if self._shown[each.entry.order] == dtype)
+        is_founded = any(each.dtype == dtype or each.checksum not in theirs for each in narrow)
+        return self.manifest.setup if is_founded else {"dtypes": ["float32"]}
 
     @functools.cached_property
     def _read(self) -> tuple[list[Stored], list[UnreadableError]]:
@@ -93,14 +108,21 @@ def _fill(entry: Entry, array: SavedArray) -> None:
 def _only_file(path: Path) -> Path | None:
     """The file itself, or the folder's one file, which is how a controller keeps a file that was pushed."""
     files = list(path.glob("[!.]*")) if path.is_dir() else [path]
-    is_of_arrays = len(files) == 1 and files[0].suffix.lower() in (".npy", ".npz", ".safetensors")
+    is_of_arrays = len(files) == 1 and files[0].suffix.lower() in _SUFFIXES
     return files[0] if is_of_arrays and files[0].is_file() else None
 
 
 def _arrays_in(path: Path) -> list[SavedArray]:
     if file := _only_file(path):
-        readers = {".npz": read_npz, ".safetensors": read_safetensors}
-        return read(file) if (read := readers.get(file.suffix.lower())) else [read_npy(file, file.stem)]
-    names = (each.relative_to(path) for each in path.rglob("*.npy"))
-    shown = (each for each in names if not any(part.startswith(".") for part in each.parts))
-    return [read_npy(path / each, each.as_posix().removesuffix(".npy")) for each in shown]
+        return _arrays_of(file, file.stem, "")
+    files = (each.relative_to(path) for each in path.rglob("*") if each.suffix.lower() in _SUFFIXES)
+    stems = {each: each.with_suffix("").as_posix() for each in files if "/." not in f"/{each.as_posix()}"}
+    return [array for file, stem in stems.items() for array in _arrays_of(path / file, stem, f"{stem}/")]
+
+
+def _arrays_of(file: Path, stem: str, prefix: str) -> list[SavedArray]:
+    """A `.npy` file's one array is called `stem`. In any other file, `prefix` goes before each key."""
+    if (suffix := file.suffix.lower()) == ".npy":
+        return [read_npy(file, stem)]
+    arrays = read_npz(file) if suffix == ".npz" else read_safetensors(file)
+    return [replace(each, name=prefix + each.name) for each in arrays]

@@ -14,13 +14,13 @@ _FEWEST_SIGNIFICANDS = 48
 _SIGNIFICAND_BITS = {"bfloat16": 8, "float16": 11, "float32": 24}
 
 
-def computed_in(arrays: Iterable[SavedArray]) -> str | None:
+def computed_in(dtypes_shown: Iterable[str | None]) -> str | None:
     """The dtype that most of the arrays were rounded to. One array alone may be a stray cast, or a weight."""
-    shown = Counter(filter(None, map(_dtype_shown, arrays)))
+    shown = Counter(filter(None, dtypes_shown))
     return next((dtype for dtype in _SIGNIFICAND_BITS if 2 * shown[dtype] > shown.total()), None)
 
 
-def _dtype_shown(array: SavedArray) -> str | None:
+def dtype_shown(array: SavedArray) -> str | None:
     if array.dtype in ("bfloat16", "float16"):
         return array.dtype
     if array.dtype not in ("float32", "float64"):

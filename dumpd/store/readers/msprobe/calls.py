@@ -90,10 +90,12 @@ def _call(key: str, values: Any, path: Path) -> Call:
 def _place(calls: dict[str, Call], callers: dict[str, Any]) -> None:
     """Gives each module the path that dumpd's agent would, and each forward call its caller."""
     modules = [call for call in calls.values() if call.module is not None]
-    # DDP holds the model as `module`.
-    is_held = all((call.module or "").partition(".")[0] == "module" for call in modules)
-    for call in modules:
-        call.module = ".".join(part for part in (call.module or "").split(".")[is_held:] if part not in _WRAPPED)
+    paths = [(call.module or "").split(".") for call in modules]
+    # msprobe numbers the models of a list, even a lone one. DDP holds the model as `module`.
+    start = int(all(path[0] == "0" and len(path) > 1 for path in paths))
+    start += all(path[start] == "module" for path in paths)
+    for call, path in zip(modules, paths, strict=True):
+        call.module = ".".join(part for part in path[start:] if part not in _WRAPPED)
     later: dict[str, Call] = {}
     for key, call in reversed(calls.items()):
         if call.stage != "forward":
@@ -105,8 +107,8 @@ def _place(calls: dict[str, Call], callers: dict[str, Any]) -> None:
         elif call.module is not None:
             # Without `extra_info`, it is the next module to return whose path encloses its own.
             parts = call.module.split(".")
-            paths = (".".join(parts[:count]) for count in reversed(range(len(parts))))
-            call.caller, call.is_placed = next((later[path] for path in paths if path in later), None), True
+            outer = (".".join(parts[:count]) for count in reversed(range(len(parts))))
+            call.caller, call.is_placed = next((later[each] for each in outer if each in later), None), True
         if call.module is not None:
             later[call.module] = call
     for call in calls.values():

@@ -93,6 +93,17 @@ class MsprobeRank(RankReader):
         journal = Journal(segments, finished_steps=set(folders), end=End(max(folders) + 1, "closed"))
         super().__init__(format, _manifest(first, rank, ranks), journal)
         self._last = None
+        forward = [call for call in first.dump.calls if call.stage == "forward"]
+        has_result = any(entry.is_of_root("output") and tensor for entry, tensor in first.noted)
+        # Who lists modules has chosen a scope, which the verdict states.
+        self._may_lack_result = not (has_result or first.dump.left_out)
+        self._has_operators = any(call.module is None for call in forward)
+        self._ends_with_operators = bool(forward) and forward[-1].module is None
+
+    def lacks_result(self, other: CaptureFormat) -> bool:
+        """Operators show what the root's own code did, but they pair only with another dump's."""
+        is_shown = self._has_operators and (isinstance(other, MsprobeFormat) or not self._ends_with_operators)
+        return self._may_lack_result and not is_shown
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         try:
