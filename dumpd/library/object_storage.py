@@ -1,12 +1,13 @@
 """Copies captures from and to whatever fsspec reaches, such as S3.
 
 A capture is stored as one object, its archive. An object store shows an object only once all of it has arrived, and on
-any other file system the archive's checksums show that it is not whole. Credentials are the file system's own concern.
+any other file system it has a hidden name until then. Credentials are the file system's own concern.
 """
 
 import contextlib
 import functools
 import tempfile
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -74,17 +75,22 @@ def upload(capture: Path, url: str) -> str:
     with place.reaching():
         # An object store has no root and no folders, and would make a bucket of a mistyped name.
         if place.files.root_marker:
-            place.files.makedirs(place.path.rpartition("/")[0], exist_ok=True)
-        file = place.files.open(place.path, "wb", autocommit=False)
+            # fsspec's own commit copies from TMPDIR, and can be cut short under the final name.
+            place.files.makedirs(parent := place.path.rpartition("/")[0], exist_ok=True)
+            file = place.files.open(hidden := f"{parent}/{archive.INCOMING_PREFIX}{uuid.uuid4().hex}", "wb")
+            commit, discard = lambda: place.files.mv(hidden, place.path), lambda: place.files.rm(hidden)
+        else:
+            file = place.files.open(place.path, "wb", autocommit=False)
+            commit, discard = file.commit, file.discard
         try:
             with file:
                 for block in archive.pack(capture):
                     file.write(block)
             _refuse_existing(place)
-            file.commit()
+            commit()
         except BaseException:
             with contextlib.suppress(Exception):
-                file.discard()
+                discard()
             raise
     return place.shown
 
@@ -96,7 +102,9 @@ def download(url: str, root: Path, folder: Path | None = None) -> ComparisonInpu
         raise NotFoundError(f"There is nothing at {place.shown}. Check the URL, or put a capture there: dumpd push.")
     with place.reaching():
         sizes = _sizes_under(place) if kind == "directory" else {}
-        if is_newest := kind == "directory" and not _is_a_capture(sizes):
+        # A file of arrays that was pushed keeps its name, so a prefix can look like a capture's folder.
+        is_a_copy = _is_a_capture(sizes) and not _holds_an_archive(place, f"{place.path}/{min(sizes)}")
+        if is_newest := kind == "directory" and not is_a_copy:
             place.enter(_newest_archive(place, sizes))
         is_archive = is_newest or (kind != "directory" and _holds_an_archive(place, place.path))
     job = place.shown.rpartition("/")[0].rpartition("/")[2]

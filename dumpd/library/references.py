@@ -11,6 +11,7 @@ from pathlib import Path
 from dumpd.core.environment import read_environment
 from dumpd.core.errors import NotFoundError
 from dumpd.core.urls import is_of_a_controller, is_url, shown
+from dumpd.core.wording import without_token
 from dumpd.store import capture
 from dumpd.store.comparison_inputs import ComparisonInput, check_inputs
 from dumpd.store.folders import find_capture, wait_while_finishing
@@ -98,8 +99,8 @@ def _local_input(reference: str) -> Iterator[ComparisonInput]:
     root = read_environment().dir
     if not (Path(reference).exists() or (root / reference).exists()):
         raise NotFoundError(
-            f"{reference} is not a folder or a file, here or in {root}. Give a capture's folder, such as "
-            "dumps/canary/c1. If a controller keeps it elsewhere, give its URL, such as "
+            f"{without_token(reference)} is not a folder or a file, here or in {root}. Give a capture's folder, such "
+            "as dumps/canary/c1. If a controller keeps it elsewhere, give its URL, such as "
             "http://HOST:7460/captures/canary/c1."
         )
     with Lease(find_capture(reference, root)) as folder:

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 from dumpd.core.errors import NotFoundError
-from dumpd.core.wording import listing
+from dumpd.core.wording import listing, without_token
 from dumpd.store.format.files import rank_folders
 from dumpd.store.format.journal import read_journal
 from dumpd.store.format.records import JOURNAL_FILE
@@ -66,7 +66,8 @@ def require_capture(path: Path) -> Path:
     if path.is_file():
         raise NotFoundError(f"{path} is no kind of file that dumpd reads. {_WHAT_IS_READ}")
     if not path.is_dir():
-        raise NotFoundError(f"{path} is not a folder or a file. Give a capture's folder, such as dumps/canary/c1.")
+        name = without_token(str(path))  # A URL that was made a `Path` ends up here.
+        raise NotFoundError(f"{name} is not a folder or a file. Give a capture's folder, such as dumps/canary/c1.")
     if len(inside := captures_in(path)) == 1 and _is_undated(inside[0]):
         return inside[0]
     if inside:

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import os
 import re
 import shutil
 import tempfile
@@ -16,7 +15,6 @@ import dumpd
 from dumpd.library.comparing import Reference, name_of
 from dumpd.library.references import local_capture
 from dumpd.store.archive import INCOMING_PREFIX
-from dumpd.store.capture import load
 from dumpd.testing import assert_matches
 
 _LONGEST_NAME = 100
@@ -50,7 +48,7 @@ class Baselines:
         baseline = next(self._paths)
         if self._rewrites:
             with local_capture(name_of(target)) as capture:
-                _replace(baseline, capture)
+                _replace(baseline, capture, options)
         elif baseline.exists():
             try:
                 assert_matches(baseline, target, **options)
@@ -60,20 +58,24 @@ class Baselines:
             raise AssertionError(f"There is no baseline at {baseline}. Run pytest with --dumpd-update to record it.")
 
 
-def _replace(baseline: Path, capture: Path) -> None:
-    """The old baseline stays until the new one is whole."""
+def _replace(baseline: Path, capture: Path, options: Mapping[str, Any]) -> None:
+    """The old baseline stays until the new one is whole, and is one that a run can match."""
     __tracebackhide__ = True
-    with load(capture) as opened:
-        if opened.problems:
-            raise AssertionError(f"The capture is incomplete, so it is no baseline: {' '.join(opened.problems)}")
     baseline.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=INCOMING_PREFIX, dir=baseline.parent) as scratch:
-        new = Path(scratch, "new")
+        new, old = Path(scratch, "new"), Path(scratch, "old")
         if capture.is_dir():
             shutil.copytree(capture, new, ignore=shutil.ignore_patterns(".*"))
         else:
             new.mkdir()
             shutil.copyfile(capture, new / capture.name)
-        if os.path.lexists(baseline):
-            baseline.rename(Path(scratch, "old"))
-        new.rename(baseline)
+        if (summary := dumpd.compare(new, capture, **options)).verdict != "match":
+            raise AssertionError(f"The capture does not match its own copy, so it is no baseline.\n{summary}")
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                baseline.rename(old)
+            new.rename(baseline)
+        except BaseException:
+            if old.exists() and new.exists():
+                old.rename(baseline)
+            raise

@@ -1,5 +1,8 @@
 """The pytest plugin: the fixture `dumpd_baseline`, and the flag that rewrites its baselines."""
 
+# Any pytest loads this, and releases before 7 lack these annotations' names.
+from __future__ import annotations
+
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,7 +20,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def dumpd_baseline(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> "Baselines":
+def dumpd_baseline(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Baselines:
     """Compares what a test captures with the baseline that is kept for that test."""
     from dumpd.testing.baselines import Baselines, folder_name
 

@@ -2,11 +2,13 @@
 
 import pickle
 import re
+from pathlib import Path
 
 import pytest
 import torch
 
 import dumpd
+from dumpd.testing.baselines import Baselines
 from tests.support.captures import recorded
 from tests.support.models import mlp
 from tests.support.processes import run_dumpd
@@ -45,6 +47,7 @@ def test_a_mistake_is_an_error_and_no_verdict(runs):
         ((runs[0], runs[0].path), {}, "the same capture"),
         ((runs[0], torch.ones(1)), {}, "is no capture"),
         ((runs[0], ""), {}, "is no capture"),
+        ((runs[0], Path("s3://key:secret@bucket/x")), {}, "^s3:/bucket/x is not"),
     ]:
         with pytest.raises(dumpd.DumpdError, match=message):
             dumpd.testing.assert_matches(*arguments, **options)
@@ -59,6 +62,19 @@ def test_only_a_match_passes_the_assertion(runs):
         dumpd.testing.assert_matches(good, again, filter="no such name")
 
 
+def test_an_update_that_is_interrupted_keeps_the_old_baseline(runs, tmp_path, monkeypatch):
+    def rename(path, to):
+        if path.name == "new":
+            raise KeyboardInterrupt
+        path.replace(to)
+
+    Baselines(tmp_path / "kept", tmp_path, rewrites=True).check(runs[0])
+    monkeypatch.setattr(Path, "rename", rename)
+    with pytest.raises(KeyboardInterrupt):
+        Baselines(tmp_path / "kept", tmp_path, rewrites=True).check(runs[2])
+    Baselines(tmp_path / "kept", tmp_path, rewrites=False).check(runs[1])
+
+
 USERS_TESTS = """
 import os, numpy, pytest, torch
 from tests.support.models import mlp
@@ -68,6 +84,7 @@ def test_model(dumpd_baseline, prompt):
     model = mlp()
     if os.environ["BUG"] == prompt:
         model[0].bias.data += 1
+    model[2].bias.data *= float("nan") if os.environ["BUG"] == "nan" else 1
     for rows in (2, 3):
         with dumpd_baseline.record(model, filter=os.environ.get("FILTER", "")):
             model(torch.full((rows, 4), sum(map(ord, prompt)) / 300))
@@ -89,8 +106,6 @@ def test_the_fixture_keeps_a_baseline_for_each_check_and_only_the_flag_writes_it
         return {path: path.read_bytes() for path in pytester.path.glob("dumpd_baselines/**/*") if path.is_file()}
 
     # pytester unloads whatever the inner run imports, and torch cannot be loaded twice.
-    import dumpd.testing.baselines
-
     dumpd.compare(*(recorded(pytester.path, mlp(), torch.ones(4)) for _ in range(2)))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
@@ -109,6 +124,7 @@ def test_the_fixture_keeps_a_baseline_for_each_check_and_only_the_flag_writes_it
     with monkeypatch.context() as patch:
         patch.setenv("FILTER", "layer_id == 99")
         assert "is no baseline" in run("--dumpd-update", "-k", "test_model")[1][0].longreprtext
+    assert "NaN in both runs" in run("--dumpd-update", "-k", "test_model", bug="nan")[1][0].longreprtext
     assert kept() == before
-    run("--dumpd-update", bug="a?b")
+    run("--dumpd-update", "-k", "test_model", bug="a?b")
     assert len(run(bug="a?b")[0]) == 4

@@ -15,9 +15,11 @@ from pathlib import Path
 import fsspec
 import numpy as np
 import pytest
+import safetensors.numpy
 import torch
 
 import dumpd
+from dumpd.cli.transfer import pull, push
 from dumpd.core.urls import shown, without_secrets
 from dumpd.library import object_storage
 from dumpd.store import archive
@@ -50,7 +52,9 @@ def s3(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
             patch.delenv(name)
         server = subprocess.Popen(
-            ["weed", "server", *(f"-{flag}={value}" for flag, value in flags.items())], cwd=folder, stderr=log
+            ["weed", f"-logdir={folder}", "server", *(f"-{flag}={value}" for flag, value in flags.items())],
+            cwd=folder,
+            stderr=log,
         )
         for name, value in {
             "ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
@@ -92,19 +96,19 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_a_nightly_job_compares_with_last_nights(prefix, tmp_path):
+def test_a_nightly_job_compares_with_last_nights(prefix, tmp_path, capsys, monkeypatch):
     models = [mlp(), mlp(), mlp()]
     models[2][2].bias.data += 1
     monday, tuesday, tonight = (recorded(tmp_path, model, torch.ones(4)).path for model in models)
-    pushed = run_dumpd("push", monday, f"{prefix}/day1")
-    assert pushed.stdout.startswith(f"Pushed {prefix}/day1: complete; 1 step"), pushed.stderr
+    push(str(monday), f"{prefix}/day1")
+    assert capsys.readouterr().out.startswith(f"Pushed {prefix}/day1: complete; 1 step")
     assert dumpd.compare(prefix, tuesday).verdict == "match"
     object_storage.upload(tuesday, f"{prefix}/day2")
     files, path = files_of(prefix)
     files.pipe_file(f"{path}/report.html", b"<html>")
 
-    done = run_dumpd("compare", prefix, tonight)
-    assert (done.returncode, f"{prefix}/day2" in done.stdout) == (1, True), done.stderr
+    summary = dumpd.compare(prefix, tonight)
+    assert (summary.verdict, f"{prefix}/day2" in "".join(str(summary).split())) == ("diverged", True)
     for target in (tuesday, f"{prefix}/day2"):
         with pytest.raises(dumpd.DumpdError, match="nothing could differ"):
             dumpd.compare(prefix, target)
@@ -112,7 +116,9 @@ def test_a_nightly_job_compares_with_last_nights(prefix, tmp_path):
         with pytest.raises(dumpd.DumpdError, match="never overwrites"):
             object_storage.upload(tonight, taken)
 
-    assert run_dumpd("pull", f"{prefix}/day1", cwd=tmp_path).stdout.startswith("Pulled dumps/nightly/day1: complete")
+    monkeypatch.chdir(tmp_path)
+    pull(f"{prefix}/day1")
+    assert capsys.readouterr().out.startswith("Pulled dumps/nightly/day1: complete")
     assert contents(tmp_path / "dumps/nightly/day1") == contents(monday)
     with dumpd.load(f"{prefix}/day1") as capture:
         assert torch.equal(capture.tensor("output"), models[0](torch.ones(4)))
@@ -127,6 +133,9 @@ def test_what_other_tools_copied_there_is_read_too(prefix, tmp_path):
     assert dumpd.compare(f"{prefix}/synced", f"{prefix}/port.npz").verdict == "match"
     assert object_storage.upload(tmp_path / "port.npz", f"{prefix}/pushed/") == f"{prefix}/pushed/port.npz"
     assert dumpd.compare(capture, f"{prefix}/pushed/port.npz").verdict == "match"
+    safetensors.numpy.save_file({"x": np.arange(4, dtype=np.float32)}, tmp_path / "port.safetensors")
+    object_storage.upload(tmp_path / "port.safetensors", f"{prefix}/first/")
+    assert dumpd.compare(f"{prefix}/first", capture).verdict == "match"
     files.pipe_file(f"{path}/notes.txt", b"")
     for name, message in [("/notes.txt", "is no capture"), ("/absent", "nothing at"), ("", "It holds: ")]:
         with pytest.raises(dumpd.DumpdError, match=message):
@@ -136,9 +145,9 @@ def test_what_other_tools_copied_there_is_read_too(prefix, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_an_interrupted_upload_leaves_no_capture_and_can_be_repeated(prefix, tmp_path, how):
     """The capture is larger than a part of S3's uploads, so some of it has arrived."""
-    capture = dumped(tmp_path, {"x": torch.zeros(2**24 if prefix.startswith("s3") else 8)})
+    capture = dumped(tmp_path, {"x": torch.zeros(2**21 if prefix.startswith("s3") else 8)})
     code = f"""
-import os, signal, sys
+import fsspec, signal, sys
 from pathlib import Path
 from dumpd.library import object_storage
 from dumpd.store import archive
@@ -149,14 +158,21 @@ def cut_short(capture, pack=archive.pack):
     signal.raise_signal({int(how)})
 
 archive.pack = cut_short
+fsspec.config.conf["s3"] = {{"default_block_size": 5 * 2**20}}
 object_storage.upload(Path(sys.argv[1]), sys.argv[2])
 """
     command = [sys.executable, "-c", code, capture.path, f"{prefix}/day1"]
-    assert subprocess.run(command, capture_output=True, env=os.environ | {"TMPDIR": str(tmp_path)}).returncode == -how
+    assert subprocess.run(command, capture_output=True).returncode == -how
+    files, path = files_of(prefix)
+    if prefix.startswith("s3"):
+        parts = [each for each in files.list_multipart_uploads("bucket") if path.endswith(each["Key"][:-5])]
+    else:  # It lies beside its place, since a move from another disk could itself be cut short.
+        parts = list(Path(path).glob(".incoming-*"))
+    assert len(parts) == (how == signal.SIGKILL)
     for url in (prefix, f"{prefix}/day1"):
         with pytest.raises(dumpd.DumpdError, match=r"nothing at|It holds: nothing"):
             dumpd.load(url)
-    object_storage.upload(capture.path, f"{prefix}/day1")
+    object_storage.upload(dumped(tmp_path, {"x": torch.ones(2)}).path, f"{prefix}/day1")
     assert dumpd.load(prefix).status == "complete"
 
 
@@ -185,6 +201,7 @@ def test_no_credential_is_printed_or_stored(s3, tmp_path):
     ]
     assert [each.returncode for each in runs] == [0, 0, 0, 2, 2]
     assert all(each.stderr.startswith("dumpd: Cannot use s3://") for each in runs[3:]), [it.stderr for it in runs]
+    assert f"{s3}/secrets/c1" in runs[1].stdout
     files, path = files_of(f"{s3}/secrets/c1")
     written = repr([files.cat_file(path), contents(tmp_path), [(each.stdout, each.stderr) for each in runs]])
     assert [secret for secret in (KEY, SECRET[4:]) if secret in written] == []
