@@ -78,7 +78,8 @@ def upload(capture: Path, url: str) -> str:
             # fsspec's own commit copies from TMPDIR, and can be cut short under the final name.
             place.files.makedirs(parent := place.path.rpartition("/")[0], exist_ok=True)
             file = place.files.open(hidden := f"{parent}/{archive.INCOMING_PREFIX}{uuid.uuid4().hex}", "wb")
-            commit, discard = lambda: place.files.mv(hidden, place.path), lambda: place.files.rm(hidden)
+            commit = functools.partial(place.files.mv, hidden, place.path)
+            discard = functools.partial(place.files.rm, hidden)
         else:
             file = place.files.open(place.path, "wb", autocommit=False)
             commit, discard = file.commit, file.discard

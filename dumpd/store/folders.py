@@ -78,8 +78,8 @@ def require_capture(path: Path) -> Path:
 def find_capture(reference: str, root: Path) -> Path:
     """A capture's folder, or a job's for its newest capture; as a path, or else under `root`."""
     for path in (Path(reference), root / reference):
-        if is_capture(path):
-            return path
+        if format := format_of(path):
+            return format.whole_of(path)
         if inside := captures_in(path):
             return require_capture(path) if _is_undated(inside[-1]) else inside[-1]
     return require_capture(root / reference if (root / reference).is_file() else Path(reference))

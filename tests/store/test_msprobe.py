@@ -13,6 +13,7 @@ import torch
 
 import dumpd
 from dumpd.analysis.scan.scan import scan
+from dumpd.cli.transfer import push
 from dumpd.comparator.measure.statistics.distance import TensorStatistics, distance
 from dumpd.store.format.records import Entry
 from dumpd.store.format.statistics import statistics_of
@@ -145,6 +146,8 @@ def test_a_step_a_rank_and_its_file_open_too(dumps, tmp_path):
     rank = next((dumps / "tensor-L0-twice/step1").iterdir())
     for path in (rank.parent, rank, rank / "dump.json"):
         assert torch.equal(dumpd.load(path).tensor("head.output", step=1), Model()(torch.arange(1, 7)[None]))
+    push(str(rank / "dump.json"), url := f"file://{tmp_path}/pushed")
+    assert dumpd.load(url).tensor("head.output").shape == (1, 6, 16)
 
 
 class Trap:

@@ -170,6 +170,10 @@ class CaptureFormat(ABC):
     def open(self, path: Path) -> CaptureContents:
         """Raises `UnreadableError` if no part of the capture can be read."""
 
+    def whole_of(self, path: Path) -> Path:
+        """What holds all the files of the capture that `path` names, and so is what a copy must take."""
+        return path
+
     def created(self, path: Path) -> float | None:
         """When the capture began, in seconds since the epoch, if its files say so."""
         return None

@@ -39,6 +39,9 @@ class MsprobeFormat(CaptureFormat):
     def detect(self, path: Path) -> bool:
         return next(_rank_folders(path), None) is not None
 
+    def whole_of(self, path: Path) -> Path:
+        return path.parent if path.is_file() else path
+
     def open(self, path: Path) -> CaptureContents:
         folders: dict[str, dict[int, Path]] = defaultdict(dict)
         for folder in _rank_folders(path):
