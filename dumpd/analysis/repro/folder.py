@@ -134,7 +134,7 @@ class _Case:
             )
         rounds = plan_rounds(*sides, self._options, relative_error).rounds
         # A file of pairs goes from the baseline to the target, and these sides are the other way round.
-        return find_port(sides, rounds, self._options.model_copy(update={"pairs": None}), is_replay=True)
+        return find_port(sides, rounds, self._options.model_copy(update={"pairs": []}), is_replay=True)
 
     def watch_the_module(self, scratch: Path, port: Port | None) -> None:
         steps = Steps(self._baseline, self._target, self._schedule, self._cause, self._model)
