@@ -12,11 +12,9 @@ import torch
 
 import dumpd
 from dumpd.cli.main import app
-from dumpd.cli.probe import LocalJudge
-from dumpd.comparator.model.options import Options
 from dumpd_client import AsyncDumpClient, ConflictError, DumpClientError, InvalidRequestError, NotFoundError
-from dumpd_client._probe.walk import Walk
 from tests.support.models import llama
+from tests.support.probes import probe_here
 from tests.support.processes import run_dumpd, start_dumpd, wait_until
 
 KEY = "sk-hunter2/secret"
@@ -41,11 +39,8 @@ def with_bug(path, hook=too_loud, layers=2, dtype=torch.float32):
     return model
 
 
-def probed(controller, target, baseline, max_tokens=3, max_bytes=None, progress=None):
-    """Compares in this process, as the command does, since the controller starts a worker for each comparison."""
-    judge = LocalJudge(controller.url, None, Options(), None, None)
-    walk = Walk(target.url, baseline.url, judge, has_reference=False, max_bytes=max_bytes, progress=progress)
-    return controller.client._run(walk.run(None, SHORT["prompt"], max_tokens)).summary
+def probed(controller, target, baseline, **options):
+    return probe_here(controller, target.url, SHORT["prompt"], baseline=baseline.url, **options)
 
 
 def state_of(controller, server):
