@@ -179,6 +179,8 @@ class Summary(_Answer):
     """How many of the compared tensors have equal bits: `equal` of `total`."""
     outputs: dict[str, Any] | None = None
     """Where both sides have logits: how far apart their log-probs and distributions are."""
+    pairs: dict[str, Any] | None = None
+    """How two implementations' tensors were paired by value, if they were."""
     inexact: list[dict[str, Any]] = []
     """With `exact`: each `module_class` that turns equal inputs into other bits, with those `modules`."""
     effects: list[dict[str, Any]] | None = None

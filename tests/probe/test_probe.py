@@ -11,8 +11,10 @@ import pytest
 import torch
 
 import dumpd
+from dumpd.agent.runtime.tags import current_request
 from dumpd.cli.main import app
 from dumpd_client import AsyncDumpClient, ConflictError, DumpClientError, InvalidRequestError, NotFoundError
+from tests.support import vllm_shaped
 from tests.support.models import llama
 from tests.support.probes import probe_here
 from tests.support.processes import run_dumpd, start_dumpd, wait_until
@@ -166,6 +168,20 @@ def test_a_reference_takes_the_place_of_a_baseline(controller, serve, capsys, mo
     assert (cause["module"], cause["source"]) == ("model.layers.0.mlp", line_in(too_loud))
 
 
+def test_in_another_implementation_the_line_is_the_one_that_makes_the_wrong_tensor(controller, serve):
+    def loud(module, inputs, output):
+        return output[0] * 1.01, output[1]
+
+    good = serve(vllm_shaped.reference())
+    model = vllm_shaped.like_vllms(good.model)
+    model.model.layers[1].mlp.down_proj.register_forward_hook(loud)
+    (bad := serve(model)).forward = lambda ids, cache: (vllm_shaped.prefill(model, ids[0], current_request())[-1], None)
+    good.encode = bad.encode = lambda text: [byte % vllm_shaped.VOCABULARY for byte in text.encode()]
+    summary = probed(controller, bad, good, max_tokens=1)
+    assert (summary.cause.module, summary.cause.source) == ("model.layers.1.mlp.down_proj", line_in(loud))
+    assert "That line makes the tensor" in summary.notes[0]
+
+
 def test_someone_elses_capture_is_never_ended(controller, serve):
     good, bad = serve(), serve()
 
@@ -258,8 +274,8 @@ def test_a_model_that_does_not_fit_is_compared_in_pieces_that_miss_nothing(contr
     controller.client.configure(job=bad.job, max_bytes=budget)
 
     def note(sentence):
-        if sentence.startswith("Comparing"):
-            sizes.append(controller.client.get_capture(bad.job).bytes)
+        if sentence.startswith("Comparing") and not (made := controller.client.get_capture(bad.job)).settings["ops"]:
+            sizes.append(made.bytes)
 
     summary = probed(controller, bad, good, max_tokens=2, progress=note)
     assert (summary.cause and summary.cause.module) == bug

@@ -55,6 +55,10 @@ class CompletionServer:
         choice |= {"prompt_token_ids": ids, "token_ids": new} if body.get("return_token_ids") else {}
         return 200, {"choices": [choice], "usage": usage}
 
+    def forward(self, ids, cache):
+        result = self.model(ids, cache=cache)
+        return result.logits[0, -1], result.cache
+
     def _generate(self, prompt, count, request_id):
         tokens, cache, done = list(prompt), None, 0
         with self._lock, torch.no_grad():
@@ -64,9 +68,8 @@ class CompletionServer:
                 self._prompts.append(prompt[:8])
             with dumpd.context(request_id=request_id):
                 for _ in range(count):
-                    result = self.model(torch.tensor([tokens[done:]]), cache=cache)
-                    cache, done = result.cache, len(tokens)
-                    tokens.append(self.choose(result.logits[0, -1], tokens))
+                    (logits, cache), done = self.forward(torch.tensor([tokens[done:]]), cache), len(tokens)
+                    tokens.append(self.choose(logits, tokens))
         return tokens[len(prompt) :]
 
 

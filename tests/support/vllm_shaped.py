@@ -172,8 +172,10 @@ def like_vllms(theirs):
     return type(type(theirs).__name__, (CausalLM,), {"__module__": "vllm.models"})(copy.deepcopy(theirs)).eval()
 
 
-def prefill(model, tokens):
+def prefill(model, tokens, request="r"):
     positions = torch.arange(len(tokens))
-    with Adapter("vllm").step(model, EngineStep(["r"], lambda: Packing(["r"], [len(tokens)], tokens, positions))):
+    with Adapter("vllm").step(
+        model, EngineStep([request], lambda: Packing([request], [len(tokens)], tokens, positions))
+    ):
         hidden = model(input_ids=tokens, positions=positions)
     return model.logits_processor(model.lm_head, hidden[-1:])

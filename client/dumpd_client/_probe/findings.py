@@ -63,6 +63,8 @@ def merged(summaries: list[Summary]) -> Summary:
     joined |= {
         key: list(dict.fromkeys(text for each in summaries for text in getattr(each, key))) for key in _SENTENCES
     }
+    widest = max(summaries, key=lambda each: (each.detection_limit or {}).get("worst") or 0)
+    joined["notes"] = [it for it in joined["notes"] if it in widest.notes or not it.startswith("Detection limit")]
     joined["verdict"] = "match" if all(each.verdict == "match" for each in summaries) else "incomplete"
     if "effects" in joined:  # Each piece ranks only its own modules.
         joined["effects"] = None

@@ -11,6 +11,7 @@ from dumpd_client._errors import InvalidRequestError
 from dumpd_client._models import Cause, Summary
 from dumpd_client._operations import Operation
 from dumpd_client._probe.findings import Finding, answers_differ, merged, with_remarks
+from dumpd_client._probe.lines import operator_that_made
 from dumpd_client._probe.pieces import MAX_FILTER_LENGTH, WHOLE, ModuleTree, Piece
 from dumpd_client._probe.recording import Deployment, Recorder, Recording, modules_of
 from dumpd_client._probe.servers import Prompt, Server
@@ -217,25 +218,34 @@ class Walk:
         return f"{parted.prompt}{shorter.text}"
 
     def _explain(self, finding: Finding, cause: Cause) -> Operation[Outcome]:
-        notes, kept = [self._answers_of(finding), *self._how_it_ran()], finding.captures
+        notes: list[str] = []
         if cause.module is not None and cause.kind not in _HAS_NO_LINE:
-            self._say(f"The first difference is in {cause.module or 'the root'}. Capturing its operators.")
-            count, wanted = min(finding.count, cause.step + 1), self._tree.operators_of(cause.module)
-            sent, recordings = yield from self._record(
-                finding.prompt, count, filter=wanted, ops=True, fingerprints=False
-            )
-            closer = (yield from self._compare(sent, count, recordings)).summary.cause
-            if closer and closer.module == cause.module and closer.source:
-                cause.source, cause.code = closer.source, closer.code
-                if "may start earlier" in closer.evidence and any(each.capture.dropped for each in recordings):
-                    notes.insert(0, "The fault may lie just before that line: some operators could not be captured.")
-            else:
-                notes.insert(0, "No line is named, since no operator that both runs have in that module differs.")
+            notes += yield from self._find_line(finding, cause, cause.module)
             if not cause.tokens and finding.summary.tokens:
-                notes.insert(0, f"No token stands out: the difference is spread over the tokens of step {cause.step}.")
+                notes.append(f"No token stands out: the difference is spread over the tokens of step {cause.step}.")
         # The operators' captures go, so that each job's newest capture is the one that the report is about.
-        yield from self._recorder.keep_only(kept)
+        yield from self._recorder.keep_only(finding.captures)
+        notes += [self._answers_of(finding), *self._how_it_ran()]
         return Outcome(with_remarks(finding.summary, notes=notes), [finding.summary.id])
+
+    def _find_line(self, finding: Finding, cause: Cause, module: str) -> Operation[list[str]]:
+        """Puts the line into the cause, and gives what a reader should know of it."""
+        self._say(f"The first difference is in {module or 'the root'}. Capturing its operators.")
+        count, wanted = min(finding.count, cause.step + 1), self._tree.operators_of(module)
+        sent, recordings = yield from self._record(finding.prompt, count, filter=wanted, ops=True, fingerprints=False)
+        # Two implementations have few operators in common, so those of only one of them say nothing.
+        closer = None if finding.summary.pairs else (yield from self._compare(sent, count, recordings)).summary.cause
+        if closer and closer.module == module and closer.source:
+            cause.source, cause.code = closer.source, closer.code
+            if "Only the baseline runs" in closer.evidence:
+                return ["That line is the baseline's, and the target runs nothing like it."]
+            if "may start earlier" in closer.evidence and any(each.capture.dropped for each in recordings):
+                return ["The fault may lie just before that line, since some operators could not be captured."]
+            return []
+        if maker := (yield from operator_that_made(cause, recordings[0].capture.id)):
+            cause.source, cause.code = maker.tags["source"], maker.tags["code"]
+            return ["That line makes the tensor. The fault may lie before it, as the runs' operators do not pair."]
+        return ["No line is named, since none of that module's operators is seen to make the difference."]
 
     def _conclude(self, findings: list[Finding]) -> Operation[Outcome]:
         first, problems = findings[0], []

@@ -140,6 +140,7 @@ def _describe_tensor(stored: Stored) -> TensorInfo:
     entry = stored.entry
     own = {"module": entry.module, "module_class": entry.module_class, "kind": entry.kind, "layer_id": entry.layer_id}
     own |= {"recompute": entry.recompute} if entry.recompute else {}
+    own |= {"source": entry.op.source, "code": entry.op.code} if entry.op and entry.op.file else {}
     info = TensorInfo(
         name=entry.name,
         step=stored.step,
