@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.ownership.evidence import Evidence, OrderedMemory
+from dumpd.agent.ownership.listing import read_listing
 from dumpd.agent.ownership.marks import Flags, Marks
 from dumpd.agent.ownership.rows import Rows, is_inside_experts, narrowed
 from dumpd.agent.ownership.screen import Screen
@@ -83,13 +84,11 @@ class RequestRows(Rows):
         self._watch.end()
 
     @contextlib.contextmanager
-    def in_a_graph(self, inputs: Sequence[Any], looked_up: Set[int] | None, results: list[Any]) -> Iterator[None]:
-        """Stands in for following the operators, which a compiled graph has fused. The caller fills `results`.
-
-        `looked_up` are the inputs whose rows the graph picks, or None if it may move rows in any other way.
-        """
-        if not self._foreign.any():  # All rows are the request's, wherever they go.
-            looked_up = frozenset()
+    def in_a_graph(self, inputs: Sequence[Any], listing: str, results: list[Any]) -> Iterator[None]:
+        """Stands in for following the operators, which a compiled graph has fused. The caller fills `results`."""
+        looked_up: Set[int] | None = frozenset()
+        if self._foreign.any():  # Otherwise all rows are the request's, wherever they go.
+            looked_up = read_listing(listing).inputs_looked_up(self._counts[0])
         with torch_private.unobserved():
             is_followed = self._is_watching and looked_up is not None and self._watch.keeps_order(inputs, looked_up)
         outer, self._graph_keeps_rows = self._graph_keeps_rows, is_followed

@@ -208,7 +208,13 @@ def sorted_outside(x, ids):
     return torch.compiler.disable(lambda: x[ids.argsort(descending=True)])()
 
 
-@pytest.mark.parametrize("order", [lambda x, ids: x, lambda x, ids: x[(ids.flip(0) == MARKER).long()], sorted_outside])
+def shifted(x, ids):
+    return torch.cat([x[1:], x[:1]])
+
+
+@pytest.mark.parametrize(
+    "order", [lambda x, ids: x, lambda x, ids: x[(ids.flip(0) == MARKER).long()], sorted_outside, shifted]
+)
 def test_one_requests_rows_are_kept_only_while_compiled_code_leaves_rows_in_place(tmp_path, order):
     compiled, requests = torch.compile(model := Packed(order)), [request_of(1, 1), request_of(0, 2), request_of(2, 2)]
     capture = during(

@@ -153,7 +153,7 @@ class InductorSource(Source):
             outputs: list[Any] = []
             try:
                 if isinstance(step.rows, RequestRows):
-                    stack.enter_context(step.rows.in_a_graph(args[0], compiler.inputs_looked_up(graph), outputs))
+                    stack.enter_context(step.rows.in_a_graph(args[0], compiler.listing_of(graph), outputs))
                 self._owners.begin_graph()
                 dispatch.push_mode(mode := Products(self._owners, self.values_of(step), args[0]))
                 stack.callback(dispatch.remove_mode, mode)
