@@ -9,7 +9,7 @@ VLLM := tests/engines/vllm_on_cpu
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-gpu test-versions test-hub tools lint bench bench-gpu bench-faults bench-zoo
+.PHONY: demo test test-models test-engines test-vllm test-browser test-faults test-fuzz test-soak test-deploy test-storage test-triton test-gpu test-versions test-hub tools lint bench bench-gpu bench-faults bench-ports bench-zoo
 
 demo: .venv/installed
 	$(BIN)/dumpd demo $(FLAGS)
@@ -58,6 +58,7 @@ bench: .venv/installed
 	$(BIN)/python -m tests.benchmarks.capture_cost
 	$(BIN)/python -m tests.benchmarks.watching
 	$(BIN)/python -m tests.benchmarks.comparison_speed
+	$(BIN)/python -m tests.benchmarks.ports
 	$(BIN)/python -m tests.benchmarks.rollouts
 	$(BIN)/python -m tests.benchmarks.effects
 	$(BIN)/python -m tests.benchmarks.scale
@@ -68,6 +69,9 @@ bench: .venv/installed
 
 bench-faults: .venv/installed
 	$(BIN)/python -m tests.benchmarks.faults $(FLAGS)
+
+bench-ports: .tools/ports/installed
+	PYTHONPATH=.tools/ports $(BIN)/python -m tests.benchmarks.real_ports $(FLAGS)
 
 bench-zoo: .venv/installed
 	$(BIN)/python -m tests.benchmarks.zoo $(FLAGS)
@@ -104,6 +108,11 @@ tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .to
 .tools/msprobe/installed: | .venv/installed
 	$(UV) --python $(BIN)/python --target $(@D) --no-deps --only-binary :all: \
 		mindstudio-probe==26.2.0 einops et-xmlfile openpyxl pandas pytz
+	touch $@
+
+.tools/ports/installed: | .venv/installed
+	$(UV) --python $(BIN)/python --target $(@D) --no-deps timm==1.0.32 torchvision==0.28.0 peft==0.22.0 onnx==1.24.0 onnxruntime==1.32.0 flatbuffers
+	rm -rf $(@D)/torchvision/*.so $(@D)/torchvision.libs
 	touch $@
 
 .tools/kubernetes/installed:

@@ -15,8 +15,9 @@ def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port)
     skipped = (each.pair.entry for each in lone if each.following is first.pair)
     if (made := [each for each in skipped if each.kind == "output"]) and cause.kind != "different_inputs":
         has_stopped = first.tensor is not None and first.tensor.figures.error > _UNRELATED
-        # Code between two modules may as well be at fault, so their caller is the better answer while pairs go on.
-        if has_stopped or made[0].parent != cause.module or port.trees[0].weights_of(made[0]):
+        signs = has_stopped, bool(port.trees[0].weights_of(made[0])), len({each.module for each in made}) == 1
+        # The next module or the code between them may as well be at fault. Their caller is then the safer answer.
+        if sum(signs) > 1 or made[0].parent != cause.module:
             cause.module = made[0].module
         names = listing((each.name for each in made), 3)
         cause.evidence += f" After the last pair that agrees, it may start in what has no counterpart: {names}."

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from dumpd.comparator.align.tokens.coverage import Schedule
+from dumpd.comparator.align.tokens.coverage import Schedule, count_of
 from dumpd.comparator.align.tokens.joining import in_bulk
 from dumpd.comparator.align.tokens.metadata import is_given_embeddings
 from dumpd.comparator.align.tokens.rounds import Round
@@ -27,6 +27,7 @@ from dumpd.comparator.model.regexes import is_whole_of
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pipeline.verdict import VerdictBuilder
 from dumpd.comparator.ports.finding import find_port
+from dumpd.comparator.ports.ids import with_tokens_first
 from dumpd.comparator.ports.port import Port
 from dumpd.core.errors import InvalidValueError
 from dumpd.store.capture import Capture
@@ -150,6 +151,9 @@ def _planned(
 ) -> tuple[Context, Schedule]:
     sides = Side("baseline", baseline, options), Side("target", target, options)
     schedule = plan_rounds(*sides, options, relative_error)
+    if not is_replay and count_of(schedule.unpaired) and (declared := with_tokens_first(sides, options)):
+        sides = Side("baseline", baseline, declared), Side("target", target, declared)
+        schedule = plan_rounds(*sides, options, relative_error)
     if not is_replay:
         port = find_port(sides, [each for each in schedule.rounds if options.covers(each.place.step)], options)
     if port:

@@ -14,7 +14,8 @@ from dumpd.comparator.ports.search import Proposal
 
 _VANISHED, _SURELY_VANISHED = 4, 12
 """How many times smaller a difference must have become: if what is left may be rounding, and in any case."""
-_CARRIED = 0.35
+_CARRIED, _LEAST_SHARE = 0.35, 0.15
+"""A difference is carried on if it has this cosine with a later one, which holds at least this share of it."""
 
 
 def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
@@ -28,18 +29,10 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
         if fallback := each.fallback:
             is_taken = fallback.contents != each.match.contents and single_claims.has_a_rival(fallback)
             borne_out.update([each.match.layers_rule] * (is_taken or sequel.shows_nothing_of(fallback)))
-        if (
-            each in rivalled
-            and not each.match.value.is_a_sum
-            and (_is_a_no_ops(each.match) or sequel.carries(each.match))
-        ):
+        if each in rivalled and _may_share_its_source(each.match, sequel):
             rivalled.remove(each)
-        is_a_jump = each in rivalled or not sequel.noise.explains(each.match)
-        if (
-            is_a_jump
-            and not each.is_certain
-            and (sequel.shows_nothing_of(each.match) or sequel.cannot_tell(each.match))
-        ):
+        is_a_jump = not each.is_certain and (each in rivalled or not sequel.noise.explains(each.match))
+        if is_a_jump and (sequel.shows_nothing_of(each.match) or sequel.cannot_tell(each.match)):
             vanished.add(each)
         elif each not in rivalled:
             sequel.prepend(each.match)
@@ -47,7 +40,8 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     for each in proposals:
         layers[each.match.layers_rule].append(each)
     refuted = {rule for rule, own in layers.items() if _is_refuted(own, vanished, rivalled, sequel.noise)}
-    kept = [it for it in proposals if not (it.match.layers_rule in refuted or (it in vanished and it in rivalled))]
+    beaten = {each for each in rivalled if each in vanished or each.match.value.is_a_sum}
+    kept = [each for each in proposals if not (each.match.layers_rule in refuted or each in beaten)]
     # A table is made long before a layer uses it. If its difference shows there, it differs wherever it is passed.
     shown = {(it.match.value.content, it.match.contents) for it in kept if it.match.error < NEAR}
     passed_on = (it for it in proposals if it.is_certain or (it.match.value.content, it.match.contents) in shown)
@@ -57,13 +51,14 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     ]
 
 
-def _is_a_no_ops(match: Match) -> bool:
-    """Whether a module returns its source as it was given it, as dropout does. Two values then have one counterpart."""
+def _may_share_its_source(match: Match, sequel: "_Sequel") -> bool:
+    """Two values have one counterpart if a bug changes a tensor that the other side hands on, as its dropout does."""
+    if match.value.is_a_sum or not match.arrangement.straightened.is_identity:
+        return False
     calls = [(it.entry.module, it.entry.call, it.entry.kind) for it in match.sources[0][1].holders]
     is_handed_on = any((module, call, "output") in calls for module, call, kind in calls if kind == "input")
-    return (
-        is_handed_on and match.arrangement.straightened.is_identity and match.sample.holders[0].entry.kind == "output"
-    )
+    is_returned = match.sample.holders[0].entry.kind == "output"
+    return (is_handed_on and is_returned) or sequel.carries(match)
 
 
 def _is_refuted(layers: list[Proposal], vanished: set[Proposal], rivalled: set[Proposal], noise: Noise) -> bool:
@@ -99,13 +94,14 @@ class _Sequel:
 
     def carries(self, match: Match) -> bool:
         """A difference that is added to a large residual stream may be as small as its rounding, and still be there."""
-        own = match.difference
-        alike = (each.difference for each in self._witnesses(match) if each.sample.family == match.sample.family)
-        return any(
-            np.vdot(each, own) > _CARRIED * np.linalg.norm(each) * np.linalg.norm(own)
-            for each in alike
-            if each.shape == own.shape
-        )
+        for each in self._witnesses(match):
+            if each.sample.family == match.sample.family and each.difference.shape == match.difference.shape:
+                # Rounding is in proportion to each element, and a massive one would otherwise decide alone.
+                own, later = match.difference / each.sizes, each.difference / each.sizes
+                lengths = float(np.linalg.norm(own)), float(np.linalg.norm(later))
+                if np.vdot(own, later) > lengths[0] * max(_CARRIED * lengths[1], _LEAST_SHARE * lengths[0]):
+                    return True
+        return False
 
     def _witnesses(self, match: Match) -> list[Match]:
         """The next few new tensors, up to the result of the call that the value goes into."""

@@ -65,6 +65,12 @@ class Match:
         own, theirs = (each * np.abs(each, dtype=np.float64) for each in self._sketches)
         return np.asarray(own - theirs)
 
+    @functools.cached_property
+    def sizes(self) -> Array:
+        """Each element's magnitude, and no less than a usual one's."""
+        sizes = np.square(self._sketches[0], dtype=np.float64)
+        return np.asarray(sizes + (np.median(sizes) if sizes.size else 0.0) + 1e-30)
+
     @property
     def rule(self) -> Hashable:
         """Equal for the matches that one rule gives in each layer."""

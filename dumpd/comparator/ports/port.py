@@ -1,5 +1,6 @@
 """Pairs the values of any round by the links that were found, and lists those that have no counterpart."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -16,9 +17,10 @@ from dumpd.comparator.ports.calls import Key, key_of, results_around, results_of
 from dumpd.comparator.ports.modules import ModuleLink
 from dumpd.comparator.ports.skeleton import Link
 from dumpd.comparator.ports.usage import Usage
+from dumpd.store.format.dtypes import epsilon
 from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import is_a_setting
-from dumpd.store.readers.interface import Stored
+from dumpd.store.readers.interface import Order, Stored
 
 NO_COUNTERPART = "it has no counterpart in the other run"
 _FEEDS_NOTHING = "it has no counterpart, and the filter left out what it feeds"
@@ -108,7 +110,8 @@ class Port:
             elif bundle in ends or bundle.entry.is_backward or _is_an_unknown_result(bundle.entry):
                 found.append((bundle, [], f"{NO_COUNTERPART}, for some of its columns" if pair else NO_COUNTERPART))
             elif bundle.entry.module is None and not bundle.entry.role:
-                found.append((bundle, [] if tree.modules else results, NO_COUNTERPART))
+                is_fed = not tree.modules and (last or not _may_be_a_result(bundle, results))
+                found.append((bundle, results if is_fed else [], NO_COUNTERPART))
             elif bundle.entry.is_tensor and not (bundle.entry.role or is_a_setting(bundle.entry)):
                 fed = (list(filter(None, map(pair_of, outputs))) for outputs in around)
                 # Under a filter, no enclosing call may have kept its results.
@@ -118,6 +121,14 @@ class Port:
                     (bundle, first, _FEEDS_NOTHING if bundle.side.is_filtered and not first else NO_COUNTERPART)
                 )
         return reversed(found)
+
+
+def _may_be_a_result(array: Bundle, results: list[Pair]) -> bool:
+    """For a saved array that no pair follows. Where the order is a guess, only its shape can speak for that."""
+    if not epsilon(array.entry.dtype or ""):
+        return False
+    is_alike = any(math.prod(each.entry.shape) == math.prod(array.entry.shape) for each in results)
+    return is_alike or array.replica.ranks[0].order is not Order.GUESSED
 
 
 def _is_an_unknown_result(entry: Entry) -> bool:

@@ -46,7 +46,10 @@ class Search:
         anchors = [each[0] for each in self._nearest.values() if not self._claims.has_a_rival(each[0])]
         self._noise = Noise(self.floor, anchors)
         self._anchors = self._distinct(anchors)
-        self._results = {each.content for each in frame.results}
+        # Of values without modules, the last is the result. A guess at that needs something else to have paired.
+        last = [each for each in frame.values if each.samples[0].is_float and not any(frame.side.tree.modules)][-1:]
+        self._own_results = frame.results or last * bool(anchors)
+        self._results = {each.content for each in self._own_results}
         self.has_too_few_rows = False
 
     def proposals(self) -> list[Proposal]:
@@ -186,7 +189,7 @@ class Search:
 
     def _of_results(self, found: Mapping[Value, Proposal]) -> Iterator[Match]:
         """Results pair however far apart they are, and no permutation or scale can be a convention in them."""
-        own, theirs = self._frame.results, self._other.results
+        own, theirs = self._own_results, self._other.results
         if not own or (not theirs and any(self._other.side.tree.modules)):
             return
         near = {value: self._nearest[value][0] for value in own if value in self._nearest}
@@ -201,7 +204,9 @@ class Search:
             is_cut_short = (
                 match and value is own[0] and theirs and match.contents[0] not in {it.content for it in theirs}
             )
-            if not is_settled or is_cut_short:
+            if value in self._namesakes and not theirs and (namesake := best_plain(value, self._namesakes[value])):
+                match = namesake
+            elif not is_settled or is_cut_short:
                 alike = [each for source in spare if (each := best_plain(value, source))]
                 if not alike and value is own[0] and not is_settled:
                     alike = [

@@ -121,12 +121,15 @@ class Skeleton:
 
 def _without_idle_sums(matches: Sequence[Match], floor: float) -> list[Match]:
     """A sum tells nothing new if its terms and its counterpart all pair otherwise, and it is as near as they are."""
-    errors = {each.value.keys[0]: each.error for each in matches if not each.value.is_a_sum}
-    taken = {each.contents for each in matches if not each.value.is_a_sum}
+    singles = {each.value.keys[0]: each for each in matches if not each.value.is_a_sum}
+    taken = {each.contents for each in singles.values()}
 
     def is_idle(match: Match) -> bool:
-        terms = [errors[key] for key in match.value.keys if key in errors]
-        return len(terms) == 2 and match.contents in taken and match.error <= _SUM_GAIN * max(*terms, floor)
+        terms = [singles[key] for key in match.value.keys if key in singles and match.value.is_a_sum]
+        if any(each.contents == match.contents for each in terms):
+            return True
+        is_as_near = match.error <= _SUM_GAIN * max([floor, *(each.error for each in terms)])
+        return len(terms) == 2 and match.contents in taken and is_as_near
 
     return [each for each in matches if not is_idle(each)]
 

@@ -12,6 +12,7 @@ from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
 from tests.support.captures import compared, during, recorded
+from tests.support.models import Function
 from tests.support.processes import run_dumpd
 from tests.support.rewritten_llama import Rewritten, on_ranks
 from tests.support.vllm_shaped import reference
@@ -138,6 +139,14 @@ def test_only_the_layers_pair_as_a_state_and_a_residual_against_their_sum(tmp_pa
     assert compared(run(theirs), run(wrong)).cause.module == "blocks.1"
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_ids_may_have_their_tokens_first(tmp_path, theirs, rows):
+    model = port(theirs)
+    wrapper = Function(lambda ids: model(ids.T), net=model)
+    report = compared(recorded(tmp_path, theirs, TOKENS[:rows]), recorded(tmp_path, wrapper, TOKENS[:rows].T))
+    assert (report.verdict, report.problems) == ("match", [])
+
+
 def test_a_decoded_run_pairs_with_one_pass(tmp_path, theirs):
     tokens = theirs.generate(TOKENS[:1, :5], max_new_tokens=12, do_sample=False)
     decoded = during(tmp_path, theirs, lambda _: theirs.generate(TOKENS[:1, :5], max_new_tokens=12, do_sample=False))
@@ -239,3 +248,24 @@ def test_saved_arrays_pair_and_the_cause_names_the_array(tmp_path, theirs, kind)
         assert compared(baseline, arrays).cause.name == names[f"blocks.0.{path}"]
     early, _ = saved(tmp_path / "early", port(theirs), kind, lambda path: path.startswith("blocks.0"))
     assert compared(baseline, early).verdict == "incomplete"
+
+
+def test_an_array_after_the_one_that_equals_the_result_is_not_covered_by_it(tmp_path, theirs, baseline):
+    logits = baseline.tensor("output.logits").numpy()
+    np.savez(tmp_path / "capped.npz", raw=logits, logits=np.tanh(logits))
+    assert dumpd.compare(baseline, tmp_path / "capped.npz").verdict == "incomplete"
+    np.savez(tmp_path / "named.npz", **{"raw": logits, "output.logits": np.tanh(logits)})
+    assert dumpd.compare(baseline, tmp_path / "named.npz").cause.name == "output.logits"
+
+
+def test_arrays_pair_with_arrays_and_the_last_is_the_result(tmp_path):
+    given, query, key, result, other = np.random.default_rng(0).normal(size=(5, 20, 64))
+    np.savez(tmp_path / "baseline.npz", x=given, q=query, k=key, y=result)
+
+    def cause(last):
+        np.savez(tmp_path / "target.npz", given=given, fused=np.hstack([key, query]), made=last)
+        summary = dumpd.compare(tmp_path / "baseline.npz", tmp_path / "target.npz")
+        return summary.cause.name if summary.cause else summary.verdict
+
+    interleaved = result.reshape(20, -1, 2, 8).swapaxes(2, 3).reshape(20, 64)
+    assert [cause(each) for each in (result, result * 2, interleaved, other)] == ["match", "made", "made", "made"]
