@@ -4,7 +4,7 @@ What is found to be one is left out or rearranged. All else stays paired as it i
 """
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 
 import numpy as np
@@ -24,12 +24,15 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     single_claims = Claims(floor, (each.match for each in proposals if not each.match.value.is_a_sum))
     rivalled = {each for each in proposals if not each.is_certain and claims.has_a_rival(each.match)}
     sequel = _Sequel(Noise(floor, [each.match for each in proposals if each not in rivalled]))
+    returned = Counter[Hashable](
+        it.match.contents for it in proposals if it not in rivalled and it.match.value.entry.kind == "output"
+    )
     vanished, borne_out = set[Proposal](), set[Hashable]()
     for each in reversed(proposals):
         if fallback := each.fallback:
             is_taken = fallback.contents != each.match.contents and single_claims.has_a_rival(fallback)
             borne_out.update([each.match.layers_rule] * (is_taken or sequel.shows_nothing_of(fallback)))
-        if each in rivalled and _may_share_its_source(each.match, sequel):
+        if each in rivalled and _may_share_its_source(each.match, returned, sequel):
             rivalled.remove(each)
         is_a_jump = not each.is_certain and (each in rivalled or not sequel.noise.explains(each.match))
         if is_a_jump and (sequel.shows_nothing_of(each.match) or sequel.cannot_tell(each.match)):
@@ -51,14 +54,16 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     ]
 
 
-def _may_share_its_source(match: Match, sequel: "_Sequel") -> bool:
-    """Two values have one counterpart if a bug changes a tensor that the other side hands on, as its dropout does."""
-    if match.value.is_a_sum or not match.arrangement.straightened.is_identity:
+def _may_share_its_source(match: Match, returned: Counter[Hashable], sequel: "_Sequel") -> bool:
+    """Two values have one counterpart if a bug changes what the other side only hands on, as a wrapper or dropout does.
+
+    `returned` says how many of the frame's modules return each counterpart unchanged.
+    """
+    if match.value.is_a_sum or match.arrangement.is_scaled or not match.arrangement.straightened.is_identity:
         return False
-    calls = [(it.entry.module, it.entry.call, it.entry.kind) for it in match.sources[0][1].holders]
-    is_handed_on = any((module, call, "output") in calls for module, call, kind in calls if kind == "input")
-    is_returned = match.sample.holders[0].entry.kind == "output"
-    return (is_handed_on and is_returned) or sequel.carries(match)
+    theirs = sum(each.entry.kind == "output" for each in match.sources[0][1].holders)
+    is_left_over = match.sample.holders[0].entry.kind == "output" and theirs > max(1, returned[match.contents])
+    return is_left_over or sequel.carries(match)
 
 
 def _is_refuted(layers: list[Proposal], vanished: set[Proposal], rivalled: set[Proposal], noise: Noise) -> bool:

@@ -68,6 +68,7 @@ BUGS = {
     ),
     "nothing like it": (changing("ffn.w2", torch.randn_like), "ffn.w2"),
     "nothing like a fused tensor": (changing("mixer.wvqk", torch.randn_like), "mixer.wvqk"),
+    "a wrapper that changes its child's result": (changing("ffn", lambda x: x.roll(1, 0) / 4 + x), "ffn"),
     "NaN": (changing("ffn.w2", lambda x: x * torch.nan), "ffn.w2"),
     "a wrong rotation": (lambda block: block.mixer.rates.mul_(2), "mixer"),
     "a wrong softmax scale": (lambda block: setattr(block.mixer, "scale", 1.0), "mixer"),
