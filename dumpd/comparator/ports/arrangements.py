@@ -51,6 +51,11 @@ class Arrangement:
     def is_identity(self) -> bool:
         return len(self.widths) == 1 and self.picked is None and not self.is_scaled
 
+    @functools.cached_property
+    def is_in_order(self) -> bool:
+        """Whether it only fuses and splits, with no scale and no permutation within a source."""
+        return not self.is_scaled and all((np.diff(own) > 0).all() for _, own in self.by_source())
+
     def by_source(self, at: Array | None = None) -> Iterator[tuple[Array, Array]]:
         """For each source: which of the columns `at` are its, and their numbers there."""
         columns = self.columns if at is None else at if self.picked is None else self.picked[at]

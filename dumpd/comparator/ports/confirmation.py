@@ -27,10 +27,14 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     returned = Counter[Hashable](
         it.match.contents for it in proposals if it not in rivalled and it.match.value.entry.kind == "output"
     )
-    vanished, borne_out = set[Proposal](), set[Hashable]()
+    vanished, borne_out, followed = set[Proposal](), set[Hashable](), set[Hashable]()
     for each in reversed(proposals):
+        if each.match.arrangement.is_in_order or not _is_filtered(each.match) or sequel.follows(each.match):
+            followed.add(each.match.layers_rule)
         if fallback := each.fallback:
-            is_taken = fallback.contents != each.match.contents and single_claims.has_a_rival(fallback)
+            is_taken = fallback.contents != each.match.contents and (
+                single_claims.has_a_rival(fallback) or not sequel.follows(fallback)
+            )
             borne_out.update([each.match.layers_rule] * (is_taken or sequel.shows_nothing_of(fallback)))
         if each in rivalled and _may_share_its_source(each.match, returned, sequel):
             rivalled.remove(each)
@@ -43,6 +47,7 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     for each in proposals:
         layers[each.match.layers_rule].append(each)
     refuted = {rule for rule, own in layers.items() if _is_refuted(own, vanished, rivalled, sequel.noise)}
+    refuted |= layers.keys() - followed
     beaten = {each for each in rivalled if each in vanished or each.match.value.is_a_sum}
     kept = [each for each in proposals if not (each.match.layers_rule in refuted or each in beaten)]
     # A table is made long before a layer uses it. If its difference shows there, it differs wherever it is passed.
@@ -61,9 +66,15 @@ def _may_share_its_source(match: Match, returned: Counter[Hashable], sequel: "_S
     """
     if match.value.is_a_sum or match.arrangement.is_scaled or not match.arrangement.straightened.is_identity:
         return False
-    theirs = sum(each.entry.kind == "output" for each in match.sources[0][1].holders)
-    is_left_over = match.sample.holders[0].entry.kind == "output" and theirs > max(1, returned[match.contents])
+    theirs = [each.entry.kind == "output" for each in match.sources[0][1].holders]
+    is_left_over = match.sample.holders[0].entry.kind == "output" and sum(theirs) > max(
+        theirs[0], returned[match.contents]
+    )
     return is_left_over or sequel.carries(match)
+
+
+def _is_filtered(match: Match) -> bool:
+    return any(each.terms[0].side.is_filtered for each in (match.value, match.sources[0][0]))
 
 
 def _is_refuted(layers: list[Proposal], vanished: set[Proposal], rivalled: set[Proposal], noise: Noise) -> bool:
@@ -86,16 +97,29 @@ class _Sequel:
         if match.sample.is_float:
             self._later.append(match)
 
+    def follows(self, match: Match) -> bool:
+        """Whether a later pair is made from it. Under a filter all may be of other branches, as keys are."""
+        value = match.value
+        if (last := next((it.value for it in self._later if it.value.content != value.content), None)) is None:
+            return False
+        has_returned = bool(value.fed) and value.fed[0].position <= self._later[0].value.position
+        return (
+            has_returned
+            or value.entry.layer_id is None
+            or value.entry.module is None
+            or last.entry.layer_id != value.entry.layer_id
+        )
+
     def shows_nothing_of(self, match: Match) -> bool:
         """Whether its difference is gone in the values that follow."""
-        if not (witnesses := self._witnesses(match)) or self.carries(match):
+        if not (self.follows(match) and (witnesses := self._witnesses(match))) or self.carries(match):
             return False
         shown = max(each.error for each in witnesses)
         return shown * (_VANISHED if shown <= self.noise.limit_at(match.value) else _SURELY_VANISHED) < match.error
 
     def cannot_tell(self, match: Match) -> bool:
-        """Two values that are not even near, with no pair after them, may as well be different things."""
-        return match.error > NEAR and not self._witnesses(match)
+        """Two values that are not even near, with nothing that follows from them, may as well be different things."""
+        return match.error > NEAR and not self.follows(match)
 
     def carries(self, match: Match) -> bool:
         """A difference that is added to a large residual stream may be as small as its rounding, and still be there."""

@@ -114,9 +114,9 @@ class Port:
                 found.append((bundle, results if is_fed else [], NO_COUNTERPART))
             elif bundle.entry.is_tensor and not (bundle.entry.role or is_a_setting(bundle.entry)):
                 fed = (list(filter(None, map(pair_of, outputs))) for outputs in around)
-                # Under a filter, no enclosing call may have kept its results.
-                is_inner = bundle.entry.kind != "output" or bundle.entry.module != ""
-                first = next(filter(None, fed), last * is_inner)
+                # Under a filter, no enclosing call may have kept its results. It still feeds what follows its layer.
+                later = [each for each in last if each.entry.layer_id != bundle.entry.layer_id]
+                first = next(filter(None, fed), [] if bundle.entry.is_of_root("output") else later)
                 found.append(
                     (bundle, first, _FEEDS_NOTHING if bundle.side.is_filtered and not first else NO_COUNTERPART)
                 )

@@ -57,7 +57,7 @@ class Search:
         for values in self._frame.templates.values():
             found.update((each.match.value, each) for each in self._of_template(values))
         self._claims = Claims(self.floor, (each.match for each in found.values()))
-        for match in self._of_results(found):
+        for match in self._of_results():
             for value in match.sample.holders:
                 found[value] = Proposal(replace(match, value=value), is_certain=True)
             self._claims.add(match)
@@ -187,37 +187,37 @@ class Search:
         floats = (each for each in matches if each.sample.is_float)
         return sorted({(it.sample.holders[0].position, it.sources[0][1].holders[0].position) for it in floats})
 
-    def _of_results(self, found: Mapping[Value, Proposal]) -> Iterator[Match]:
+    def _of_results(self) -> Iterator[Match]:
         """Results pair however far apart they are, and no permutation or scale can be a convention in them."""
         own, theirs = self._own_results, self._other.results
         if not own or (not theirs and any(self._other.side.tree.modules)):
             return
-        near = {value: self._nearest[value][0] for value in own if value in self._nearest}
-        taken = {each.contents[0] for each in near.values() if self._noise.explains(each)}
-        spare = [each for each in theirs or self._other.values if each.content not in taken]
-        if not theirs:
-            spare = [it for it in spare if self._claims.best_on(it.samples[0]) > self._noise.limit_at(own[0])][::-1]
+        near = {it: match for it in own for match in self._nearest.get(it, [])[:1] if self._noise.explains(match)}
+        taken, limit = {each.contents[0] for each in near.values()}, self._noise.limit_at(own[0])
+        arrays = (it for it in reversed(self._other.values) if self._claims.best_on(it.samples[0]) > limit)
+        spare = [each for each in theirs or arrays if each.content not in taken]
         for value in own:
-            match = near.get(value)
-            is_settled = match and self._noise.explains(match)
+            match, namesake = near.get(value), self._namesakes.get(value)
             # It may equal what the other side computes on the way to its result, if it has left the last step out.
-            is_cut_short = (
-                match and value is own[0] and theirs and match.contents[0] not in {it.content for it in theirs}
+            is_on_the_way = (
+                match and value is own[0] and theirs and all(it.content != match.contents[0] for it in theirs)
             )
-            if value in self._namesakes and not theirs and (namesake := best_plain(value, self._namesakes[value])):
-                match = namesake
-            elif not is_settled or is_cut_short:
-                alike = [each for source in spare if (each := best_plain(value, source))]
-                if not alike and value is own[0] and not is_settled:
-                    alike = [
-                        it for source in spare[: 1 if theirs else None] if (it := _in_common_columns(value, source))
-                    ]
-                    alike = [each for each in alike if theirs or each.error < _UNRELATED]
-                named = [each for each in alike if each.sources[0][0] is self._namesakes.get(value)]
-                match = min(named or alike, key=cost_of, default=match if is_settled else None)
-                spare = [each for each in spare if not match or each.content != match.contents[0]]
+            if namesake and not theirs:
+                match = best_plain(value, namesake) or match
+            elif match is None or is_on_the_way:
+                match = self._among(value, spare, may_be_padded=value is own[0] and match is None) or match
             if match:
+                spare = [each for each in spare if each.content != match.contents[0]]
                 yield match
+
+    def _among(self, result: Value, spare: Sequence[Value], *, may_be_padded: bool) -> Match | None:
+        """The likeliest of `spare` comes first."""
+        alike = [match for each in spare if (match := best_plain(result, each))]
+        if not alike and may_be_padded:
+            padded = ((each, _in_common_columns(result, each)) for each in spare)
+            alike = [match for each, match in padded if match and (each is spare[0] or match.error < _UNRELATED)]
+        named = [each for each in alike if each.sources[0][0] is self._namesakes.get(result)]
+        return min(named or alike, key=cost_of, default=None)
 
     def _by_place(self, found: Mapping[Value, Proposal]) -> Iterator[Match]:
         """After a gross bug nothing is near. What is left between two pairs then pairs by its width and its order."""

@@ -123,6 +123,16 @@ def test_a_scale_is_a_convention_if_the_next_value_agrees(tmp_path, theirs, base
     assert (report.verdict, report.of("blocks.1.mixer.wvqk.output").status) == ("match", "passed")
 
 
+def test_a_convention_that_no_captured_value_follows_from_is_a_gap(tmp_path, theirs):
+    def projections(model):
+        return recorded(
+            tmp_path, model, TOKENS, settings={"filter": "layer_id == 0 and search('[qkv]_proj|wvqk', name)"}
+        )
+
+    assert compared(projections(theirs), projections(port(theirs))).verdict == "incomplete"
+    assert compared(projections(port(theirs)), projections(theirs)).verdict == "incomplete"
+
+
 def test_a_fused_weight_that_is_slightly_off_is_the_cause(tmp_path, theirs, baseline):
     model = port(theirs, lambda block: block.mixer.wvqk.weight.data[20:30].mul_(1.02), [1], torch.bfloat16)
     cause = compared(baseline, recorded(tmp_path, model, TOKENS)).cause
