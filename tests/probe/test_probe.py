@@ -47,7 +47,9 @@ def probed(controller, target, baseline, **options):
 
 def state_of(controller, server):
     job = controller.job(server.job)
-    return job.enabled, job.settings, [each.id for each in controller.client.captures(job=server.job)]
+    captures = [each.id for each in controller.client.captures(job=server.job)]
+    assert job.capture == (captures[-1] if captures else None)
+    return job.enabled, job.settings, captures
 
 
 def test_the_command_finds_the_line_on_a_busy_server_and_shows_and_stores_no_key(controller, serve, tmp_path):

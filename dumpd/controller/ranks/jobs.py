@@ -210,6 +210,18 @@ class Jobs:
             self._database.disk.later(functools.partial(self._catalog.set_missed, job.name, missed))
             self.save(job)
 
+    def is_latest(self, capture: str) -> bool:
+        """Whether its job is idle, and names it as its last."""
+        job = self.by_name.get(capture.partition("/")[0])
+        return job is not None and job.capture == capture and not job.settings.enable
+
+    def note_deleted(self, capture: str, newest: str | None) -> None:
+        """Has the job name its newest remaining capture, without the warnings of the one that has gone."""
+        if self.is_latest(capture):
+            job = self.by_name[capture.partition("/")[0]]
+            job.capture, job.warnings = newest, []
+            self.save(job)
+
     def save(self, job: JobRecord) -> None:
         self._database.save("jobs", job.name, job)
 

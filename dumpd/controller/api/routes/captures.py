@@ -55,6 +55,9 @@ def capture_routes(controller: Controller) -> APIRouter:
             raise ConflictError(f"{capture} is still recording. Disable it first.")
         await asyncio.to_thread(catalog.delete, folder)
         controller.housekeeping.forget(capture)
+        if jobs.is_latest(capture):
+            left = await asyncio.to_thread(catalog.folders, job)
+            jobs.note_deleted(capture, catalog.id_of(left[-1]) if left else None)
         return {"deleted": capture}
 
     @router.put("/{job}/{name}/pin")
