@@ -18,8 +18,9 @@ def takes_the_baselines_names(baseline: Side, target: Side, options: Options) ->
         or not ("" in baseline.tree.modules and "" in target.tree.modules)
     ):
         return False
-    is_known = _KNOWN_BY_TRANSFORMERS_NAMES.search(target.tree.modules[""].module_class)
-    return bool(is_known) or options.preset == "vllm_transformers"
+    # Where vLLM serves a model through transformers, only the body's class tells the family.
+    classes = (each.module_class for each in target.tree.modules.values() if not each.parent)
+    return any(map(_KNOWN_BY_TRANSFORMERS_NAMES.search, classes)) or options.preset == "vllm_transformers"
 
 
 def check_statistics(baseline: Side, target: Side) -> None:
