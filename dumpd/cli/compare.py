@@ -86,9 +86,7 @@ def compare(
         if html or viz_bundle_details or visualize_per_token:
             from dumpd.cli.drawings import Drawings
 
-            drawings = Drawings(
-                folders, decode, html, viz_output_dir if viz_bundle_details else None, visualize_per_token
-            )
+            drawings = Drawings(folders, html, viz_output_dir if viz_bundle_details else None, visualize_per_token)
         figure_collector = drawings.figure_collector if drawings else None
         executor = leases.enter_context(contextlib.closing(open_executor(scheduler, folders)))
         report_and_exit(

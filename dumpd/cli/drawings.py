@@ -5,7 +5,6 @@ from pathlib import Path
 
 from dumpd.cli.output import remark
 from dumpd.comparator.explain.figures import LOCAL_ELEMENT_BUDGET, MAX_THUMBNAILS, FigureCollector
-from dumpd.comparator.explain.inventory import Decode
 from dumpd.core.paths import writable
 from dumpd.core.wording import counted
 from dumpd.report import pictures
@@ -18,7 +17,6 @@ class Drawings:
     def __init__(
         self,
         captures: Sequence[Path],
-        decode: Decode | None,
         html: str | None,
         tensors_folder: str | None = None,
         tokens_file: str | None = None,
@@ -29,7 +27,7 @@ class Drawings:
         self._html, self._tokens = (writable(name, captures) if name else None for name in (html, tokens_file))
         self._tensors = writable(tensors_folder, captures, is_folder=True) if tensors_folder else None
         self._report = HtmlReport()
-        self.figure_collector = FigureCollector(decode, LOCAL_ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
+        self.figure_collector = FigureCollector(LOCAL_ELEMENT_BUDGET, with_thumbnails=self._tensors is not None)
 
     def add(self, line: bytes) -> None:
         if self._html:

@@ -129,7 +129,7 @@ class LocalJudge:
         from dumpd.comparator.model.records import Config
 
         yield from ()  # It sends nothing through the walk's client.
-        drawings = Drawings([], self._decode, self._html) if self._html else None
+        drawings = Drawings([], self._html) if self._html else None
         *records, summary = self._compare(baseline, target, self._options.model_copy(update=more), drawings)
         sides = {"baseline": baseline or self._reference, "target": target}
         for record in (each for each in records if isinstance(each, Config)):

@@ -63,7 +63,7 @@ def replay(
     sys.path.append(str(Path.cwd()))  # For a factory in the user's own folder.
     how, decode = cast(Sensitivity, sensitivity), load_decoder(tokenizer) if tokenizer else None
     with captures_to_judge(capture) as (folder,):
-        drawings = Drawings([folder], decode, html) if html else None
+        drawings = Drawings([folder], html) if html else None
         figure_collector = drawings.figure_collector if drawings else None
         report_and_exit(
             lambda progress: run(

@@ -31,5 +31,5 @@ def scan(
             report_path,
             [folder],
             {"target_path": capture},
-            Drawings([folder], None, html) if html else None,
+            Drawings([folder], html) if html else None,
         )

@@ -62,7 +62,7 @@ def compare(
     console = Console(file=text, width=_WIDTH, color_system=None, force_jupyter=False, highlight=False)
     with captures_to_judge(*names) as folders, contextlib.closing(open_executor(scheduler, folders)) as executor:
         page_file, page = writable(os.fspath(html), folders) if html else None, HtmlReport()
-        figures = FigureCollector(decode, LOCAL_ELEMENT_BUDGET) if html else None
+        figures = FigureCollector(LOCAL_ELEMENT_BUDGET) if html else None
         with contextlib.ExitStack() as held:
             left, right, *clean = (held.enter_context(load(folder)) for folder in folders)
             for record in comparison.compare(

@@ -1,11 +1,12 @@
 """Puts records into the words that the terminal report and the HTML report share."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from dumpd.comparator.model.names import in_any_layer
+from dumpd.comparator.model.names import HEADS, in_any_layer
 from dumpd.comparator.model.records import (
     Bitwise,
     Cause,
@@ -28,6 +29,11 @@ from dumpd.core.wording import counted, listing, numbered, shortened, tagged
 _SCAN_HEADLINES = {
     "match": "no NaN or Inf arose",
     "incomplete": "no NaN or Inf was seen, but not everything was checked",
+}
+_OR_UNSEEN = {
+    None: "",
+    "children": ", or a module inside that was fused or not compared",
+    "cache": ", or a cache of tokens that were not compared",
 }
 _ALIGNERS = {
     "per_step": "step by step",
@@ -96,13 +102,14 @@ def bitwise_line(bitwise: Bitwise) -> str:
 
 
 def outputs_line(outputs: Outputs) -> str:
+    source = f", by {outputs.name}, which the model may yet cap or scale" * bool(re.search(HEADS, outputs.name))
     if not outputs.worst and not outputs.top1_changed:
-        return f"the same log-probs at {counted(outputs.tokens, 'position')}"
+        return f"the same log-probs at {counted(outputs.tokens, 'position')}{source}"
     most, mean = figure(outputs.logprob_max_abs), figure(outputs.logprob_mean_abs)
     return (
         f"log-prob difference {most} at most, {mean} on average; " * bool(outputs.next_tokens)
         + f"KL {figure(outputs.kl_max)} at most, {figure(outputs.kl_mean)} on average; "
-        + f"top token changed at {outputs.top1_changed:,} of {counted(outputs.tokens, 'position')}"
+        + f"top token changed at {outputs.top1_changed:,} of {counted(outputs.tokens, 'position')}{source}"
     )
 
 
@@ -125,7 +132,8 @@ def inexact_line(inexact: Inexact) -> str:
     """Modules that differ only in their layer's number are named once, with `#` for it."""
     alike = Counter(map(in_any_layer, inexact.modules))
     places = (in_any_layer(each) if alike[in_any_layer(each)] > 1 else each for each in inexact.modules)
-    return f"{inexact.module_class}: {listing(dict.fromkeys(each or 'the root module' for each in places), 4)}"
+    named = listing(dict.fromkeys(each or "the root module" for each in places), 4)
+    return f"{inexact.module_class}: {named}{_OR_UNSEEN[inexact.unseen]}"
 
 
 def effect_line(effect: Effect) -> str:

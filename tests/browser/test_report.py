@@ -49,7 +49,7 @@ PIXELS = """(canvas, tone) => {
 
 
 def written(folder, baseline, target, run=compare, decode=None, **options):
-    report, collector = HtmlReport(), FigureCollector(decode, 2**24)
+    report, collector = HtmlReport(), FigureCollector(2**24)
     for record in run(baseline, target, Options(**options), decode=decode, figure_collector=collector):
         report.add(json_line(record))
     (file := new_folder(folder).with_suffix(".html")).write_text(report.render(collector.figures), "utf-8")

@@ -25,7 +25,7 @@ def pair(tmp_path):
 
 
 def test_figures_hold_the_worst_elements_and_each_tokens_error(pair):
-    list(compare(*pair, Options(), figure_collector=(figure_collector := FigureCollector(None, 2**20))))
+    list(compare(*pair, Options(), figure_collector=(figure_collector := FigureCollector(2**20))))
     (tensor,) = figure_collector.figures.elements
     assert tensor.worst == [([1, 1], "1", "nan"), ([2, 3], "1", "1.04999995")]
     assert tensor.histogram == [30, 0, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 1]

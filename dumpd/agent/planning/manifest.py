@@ -6,6 +6,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,8 +34,18 @@ def build_manifest(identity: Identity, settings: Settings, sites: list[Site], se
         setup=_setup(sites[0].module if sites else None) | ({"forced_eager": True} if settings.eager else {}),
         modules=[_described(site, has_attributes=site in with_attributes) for site in sites],
         engine=adapters.engine_of([site.module for site in sites]),
+        **_origin(sites),
         **identity.model_dump(),
     )
+
+
+def _origin(sites: list[Site]) -> dict[str, Any]:
+    """Reads transformers' config, which the models of vLLM and SGLang hold too."""
+    with contextlib.suppress(Exception):  # Any object may be called a config.
+        for site in sites:
+            if (name := getattr(vars(site.module).get("config"), "name_or_path", None)) and isinstance(name, str):
+                return {"model": name, "cwd": str(Path.cwd())}
+    return {}
 
 
 def _described(site: Site, *, has_attributes: bool) -> ModuleInfo:

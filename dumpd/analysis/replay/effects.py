@@ -17,12 +17,14 @@ from torch import Tensor, nn
 
 from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.sites import Site
+from dumpd.analysis.replay.captured_values import CapturedValues
 from dumpd.analysis.replay.forcing import Lookup
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.measure.logits import NAMES, PLAIN_RESULTS, is_as_wide_as_the_vocabulary
 from dumpd.comparator.model.records import Effect, Summary
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.core.errors import InvalidValueError
+from dumpd.core.wording import listing
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.records import Entry
 
@@ -42,7 +44,10 @@ class _Injection(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        return gradient, None, None if ctx.error is None else (gradient * ctx.error).sum(-1).reshape(-1)
+        if ctx.error is None:
+            return gradient, None, None
+        # What is masked may be infinite, and has no gradient.
+        return gradient, None, (gradient * ctx.error).masked_fill_(gradient == 0, 0).sum(-1).reshape(-1)
 
 
 class EffectTally:
@@ -51,44 +56,51 @@ class EffectTally:
     def __init__(self, sites: list[Site], tree: ModuleTree) -> None:
         self._parents, self._tree = {site.info.path: site.info.parent for site in sites}, tree
         self._weights = sum(each.numel() for each in sites[0].module.parameters())
+        self._root_class = sites[0].info.module_class
+        self._choosers: dict[str, None] = {}
+        """The modules whose integers, such as a router's picks, are not the reference's."""
         self._gates: list[tuple[str, Tensor]] = []
         self._sizes: dict[str, float] = defaultdict(float)
         self._positions, self._are_logits = 0, True
         self._random = torch.Generator().manual_seed(0)
 
-    def injecting(self, lookup: Lookup) -> Lookup:
-        """The same captured values, through which gradients flow as if the reference had computed them."""
+    def injecting(self, values: CapturedValues) -> Lookup:
+        """The captured values, through which gradients flow as if the reference had computed them."""
 
         def injected(entry: Entry, own: Tensor) -> Tensor | None:
-            captured = lookup(entry, own.detach())
-            if captured is None or not captured.is_floating_point():
-                return captured
-            gate = None
-            if not torch.equal(captured, own):
-                # A child's input comes from its parent's own code.
-                maker = entry.module if entry.kind == "output" else self._parents[entry.module or ""]
-                gate = own.new_zeros(math.prod(own.shape[:-1]), requires_grad=True)
-                self._gates.append((maker or "", gate))
-            with torch.enable_grad():  # A lookup is hidden from autograd.
-                result: Tensor = _Injection.apply(own, captured, gate)  # type: ignore[no-untyped-call]
-            return result
+            captured = values.in_place_of(entry, own.detach())
+            if captured is None:
+                return None
+            # A child's input comes from its parent's own code.
+            maker = (entry.module if entry.kind == "output" else self._parents[entry.module or ""]) or ""
+            if captured.is_floating_point():
+                return self._injected(maker, own, captured)
+            if own.ndim and not torch.equal(captured.sort().values, own.sort().values):
+                self._choosers[maker] = None
+            return captured
 
         return injected
 
-    def add(self, returned: object, round: Round) -> None:
+    def add(self, returned: object, values: CapturedValues, round: Round) -> None:
         """Takes what the forward pass returned."""
-        gates, self._gates = self._gates, []
-        result, self._are_logits = self._result_in(returned)
-        rows = _real_rows(result, round)
-        self._positions += len(rows)
-        if not gates:
-            return
-        if not rows.requires_grad:
+        name, result, self._are_logits = self._result_in(returned)
+        if self._gates and not result.requires_grad:
             raise InvalidValueError(
                 "No gradient reaches the reference's result, so effects cannot be estimated. "
                 "Give a model whose forward does not detach it, nor run under no_grad."
             )
-        count = min(max(_CHEAP_PRODUCTS // max(1, self._weights * len(rows)), _FEWEST_DIRECTIONS), _MOST_DIRECTIONS)
+        if captured := values.with_mask(Entry(name, "output", 0, "", self._root_class), result.detach()):
+            # The root's own code may cap or scale the logits. And a rollout has none for most of its prompt, where the
+            # head's error is therefore unknown, so those positions would count against every module but the head.
+            rows = self._injected("", result, captured[0])[captured[1].any(-1)]
+        else:
+            rows = _real_rows(result, round)
+        gates, self._gates = self._gates, []
+        self._positions += len(rows)
+        if not (gates and len(rows)):
+            return
+        products = self._weights * math.prod(result.shape[:-1])
+        count = min(max(_CHEAP_PRODUCTS // max(1, products), _FEWEST_DIRECTIONS), _MOST_DIRECTIONS)
         modules = list(dict.fromkeys(module for module, _ in gates))
         squares = np.zeros((2, len(modules)))
         for direction in self._directions(rows.detach(), count):
@@ -106,6 +118,20 @@ class EffectTally:
             for module, size in sorted(self._sizes.items(), key=lambda item: -item[1])
             if size
         ]
+        if self._choosers:
+            summary.notes.append(
+                f"Effects leave out what the other picks of {listing([it or 'the root' for it in self._choosers], 3)} "
+                "do, since a choice has no gradient. Those may matter far more than their shares say."
+            )
+
+    def _injected(self, maker: str, own: Tensor, captured: Tensor) -> Tensor:
+        gate = None
+        if not torch.equal(captured, own):
+            gate = own.new_zeros(math.prod(own.shape[:-1]), requires_grad=True)
+            self._gates.append((maker, gate))
+        with torch.enable_grad():  # A lookup is hidden from autograd.
+            result: Tensor = _Injection.apply(own, captured, gate)  # type: ignore[no-untyped-call]
+        return result
 
     def _directions(self, rows: Tensor, count: int) -> Iterator[Tensor]:
         roots = rows.softmax(-1).sqrt_() if self._are_logits else None
@@ -116,8 +142,8 @@ class EffectTally:
                 direction.sub_(roots * (roots * direction).sum(-1, keepdim=True)).mul_(roots)
             yield direction
 
-    def _result_in(self, returned: object) -> tuple[Tensor, bool]:
-        """The logits if there are any, and else the first floats. The flag says which."""
+    def _result_in(self, returned: object) -> tuple[str, Tensor, bool]:
+        """The logits if there are any, and else the first floats, with their name. The flag says which."""
         leaves = flatten("output", returned)
         floats = {name: it for name, it in leaves if isinstance(it, Tensor) and it.is_floating_point() and it.ndim}
         if not floats:
@@ -125,8 +151,9 @@ class EffectTally:
         for name, leaf in floats.items():
             is_plain = name in PLAIN_RESULTS and is_as_wide_as_the_vocabulary(leaf.shape[-1], self._tree)
             if (is_plain or re.search(NAMES, name)) and leaf.ndim <= 3 and leaf.shape[-1] > 1:
-                return leaf, True
-        return next((each for each in floats.values() if each.requires_grad), next(iter(floats.values()))), False
+                return name, leaf, True
+        name = max(floats, key=lambda each: floats[each].requires_grad)
+        return name, floats[name], False
 
 
 @contextlib.contextmanager

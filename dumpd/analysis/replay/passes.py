@@ -59,6 +59,11 @@ def plan_passes(side: Side, model: nn.Module, options: Options) -> Iterator[Forw
             f"Every sequence of {side.capture.path} goes on from tokens that were not captured. "
             "Start the capture before the request, and send one whose prefix is not cached."
         )
+    if any(each.chunks[0].batch.is_encoding for each in wanted):
+        raise InvalidValueError(
+            f"{side.capture.path} is of an encoder-decoder that decodes step by step, which a replay cannot repeat. "
+            "Record the reference's pass over the same tokens, with decoder_input_ids, and use dumpd compare."
+        )
     # Beam search moves sequences between the rows of one prompt, unseen, so only the prompt is certain.
     prompts = Counter(map(_prompt_of, wanted))
     for each in (each for each in wanted if not each.start):

@@ -39,7 +39,8 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.format.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
-_RESULTS = f'kind != "input" and (module == "" or search("{NAMES}", name))'
+_RESULTS = rf'module == "" or search("{NAMES}|(^|\.)decoder\.input\.", name)'
+"""Given labels, an encoder-decoder has its own tokens only in its decoder's input."""
 _PASSES_TO_CHOOSE_FROM = 8
 _TRAINED = (
     "The capture is of a model in training mode, whose weights an optimizer may have changed. The reference keeps its "
@@ -213,9 +214,9 @@ class _Replay:
         tally, forcing = EffectTally(self._sites, ModuleTree(forced.replicas)), TeacherForcing(self._sites)
         with self._computing_in(dtype) as call, without_weight_gradients(self._model), torch.enable_grad():
             for each in self._passes(progress):
-                with forcing.during_a_pass(tally.injecting(self._captured_values(forced, each).in_place_of)):
+                with forcing.during_a_pass(tally.injecting(values := self._captured_values(forced, each))):
                     returned = call(each)
-                tally.add(returned, each.round)
+                tally.add(returned, values, each.round)
                 del returned  # Or memory would hold its graph beside the next pass's.
         return tally
 

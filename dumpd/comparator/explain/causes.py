@@ -162,6 +162,8 @@ class Causes:
             it.entry.name for it in earlier if it.measurement in sources and it.record.status == "skipped"
         ]:
             return f" It may start inside, in what could not be compared: {listing(unchecked_names, 2)}."
+        if first.decision.has_unseen_cache:
+            return " It may come from a cache, since the earlier tokens of its sequence were not compared."
         if entry.kind == "input":
             return " It first shows at a child's input, so it comes from this module's own code."
         if entry.kind == "output" and self._context.is_replay:

@@ -6,6 +6,7 @@ It costs another pass over a tensor, so it is gathered only on request and withi
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -34,13 +35,16 @@ class FigureCollector:
     It reads at most about `element_budget` elements of the tensors that pass, and as many of those that fail.
     """
 
-    def __init__(self, decode: Decode | None, element_budget: int, *, with_thumbnails: bool = False) -> None:
-        self.figures = Figures(has_texts=decode is not None)
-        self._text_of = functools.cache(lambda token: decode([token]) if decode else str(token))
+    def __init__(self, element_budget: int, *, with_thumbnails: bool = False) -> None:
+        self.figures = Figures()
+        self._text_of: Callable[[int], str] = str
         self._with_thumbnails = with_thumbnails
         # Failing tensors have a budget of their own, so that those which pass cannot use up what the cause needs.
         self._budgets = {has_failed: [element_budget, _MAX_TENSORS] for has_failed in (False, True)}
         self._heat_map = HeatMap(self.figures)
+
+    def show_tokens_with(self, decode: Decode) -> None:
+        self.figures.has_texts, self._text_of = True, functools.cache(lambda token: decode([token]))
 
     def add(self, results: list[Result], round: Round) -> None:
         known: dict[TensorMeasurement, Elements] = {}

@@ -1,11 +1,12 @@
 """Lists, by class, the modules that turn equal inputs into other bits."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.judges.bitwise import BitwiseJudge
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.model.records import Inexact
+from dumpd.comparator.model.records import Inexact, Unseen
 from dumpd.core.wording import listing
 
 
@@ -14,16 +15,23 @@ class InexactModules:
 
     def __init__(self, judge: BitwiseJudge) -> None:
         self._judge = judge
-        self._modules: dict[str, dict[str, None]] = {}
+        self._unseen: dict[str, Unseen] = {}
+        """By module."""
 
     def add(self, results: Iterable[Result], flow: Dataflow) -> None:
-        for result in results:
-            if result.has_failed and result.decision.is_new and (maker := flow.maker_of(result.measurement)):
-                self._modules.setdefault(self._class_of(maker.module), {})[maker.module] = None
+        for result in (each for each in results if each.has_failed and each.decision.is_new):
+            fused = flow.fused.around(result.measurement)
+            if maker := fused or flow.maker_of(result.measurement):
+                unseen: Unseen = "cache" if result.decision.has_unseen_cache else None
+                unseen = "children" if fused or flow.unseen_children(maker) else unseen
+                self._unseen[maker.module] = self._unseen.get(maker.module, unseen) and unseen
 
     @property
     def found(self) -> list[Inexact]:
-        return [Inexact(module_class, list(modules)) for module_class, modules in self._modules.items()]
+        groups: dict[tuple[str, Unseen], list[str]] = defaultdict(list)
+        for module, unseen in self._unseen.items():
+            groups[self._class_of(module), unseen].append(module)
+        return [Inexact(module_class, modules, unseen) for (module_class, unseen), modules in groups.items()]
 
     def notes(self) -> Iterator[str]:
         tried = set(map(self._class_of, self._judge.given_equal))

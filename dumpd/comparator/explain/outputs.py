@@ -8,9 +8,10 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
+from dumpd.comparator.align.tokens.coverage import Schedule
 from dumpd.comparator.align.tokens.locating import place_of, steps_of
 from dumpd.comparator.align.tokens.next_tokens import NextTokens
-from dumpd.comparator.align.tokens.rounds import Batches, Round
+from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.sequences import UNKNOWN
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
@@ -18,6 +19,7 @@ from dumpd.comparator.measure.distributions import Distances, distances
 from dumpd.comparator.measure.logits import Logits, logits_in
 from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.model.records import Outputs, Summary, TokenOutput
+from dumpd.comparator.pairing.bundles import Side
 from dumpd.core.errors import DumpdError
 from dumpd.store.format.dtypes import Array
 
@@ -28,8 +30,8 @@ _MAX_STRETCHES = 1024
 class OutputTally:
     """Sums each round's figures. It keeps only the worst tokens, overall and of each stretch of positions."""
 
-    def __init__(self, batches: tuple[Batches, Batches], decode: Decode | None) -> None:
-        self._batches, self._decode = batches, decode
+    def __init__(self, sides: tuple[Side, Side], schedule: Schedule, decode: Decode | None) -> None:
+        self._sides, self._schedule, self._decode = sides, schedule, decode
         self._name, self._tokens, self._next_tokens, self._top1_changed = "", 0, 0, 0
         self._kl_sum = self._kl_max = self._logprob_sum = self._logprob_max = 0.0
         self._worst: list[TokenOutput] = []
@@ -66,19 +68,29 @@ class OutputTally:
 
     @cached_property
     def _following(self) -> NextTokens:
-        return NextTokens(self._batches)
+        return NextTokens(self._schedule)
+
+    @cached_property
+    def _predicts_the_next(self) -> bool:
+        """A masked language model does not. One that attends both ways in its prompt shows by decoding that it does."""
+        setups = (replica.ranks[0].manifest.setup for side in self._sides for replica in side.replicas)
+        batches = (batch for side in self._schedule.batches for held in side.values() for batch in held)
+        is_decoding = (each.is_decoders or not each.begins_a_sequence for each in batches)
+        return any(each.get("causal", True) for each in setups) or any(is_decoding)
 
     @cached_property
     def _stretch(self) -> int:
-        batches = (batch for held in self._batches[1].values() for batch in held)
+        batches = (batch for held in self._schedule.batches[1].values() for batch in held)
         return max((int(batch.position.max(initial=0)) for batch in batches), default=0) // _MAX_STRETCHES + 1
 
     def _add(self, logits: Logits, round: Round) -> None:
         rows, chosen = np.arange(logits.rows), np.full(logits.rows, UNKNOWN)
         if logits.numbers is not None and round.target_batches:
-            rows = np.flatnonzero(np.concatenate([batch.is_real for batch in round.offsets])[logits.numbers])
-            # A classifier's logits are over its labels, and say nothing of the next token.
-            if self._following.highest_id < logits.width:
+            fits = self._following.fit(logits.width)
+            rows = np.flatnonzero(
+                self._following.of_one_text(round, logits.width if fits else math.inf)[logits.numbers]
+            )
+            if fits and self._predicts_the_next:
                 chosen = self._following.of(round)[logits.numbers]
         if not len(rows):
             return
@@ -117,6 +129,7 @@ class OutputTally:
 
 
 def _distances_of(logits: Logits, chosen: Array) -> Distances:
+    chosen[chosen >= logits.width] = UNKNOWN
     if logits.is_equal:
         zeros = np.zeros(logits.rows)
         return Distances(zeros, zeros > 0, zeros + math.nan, zeros)

@@ -31,6 +31,8 @@ class BitwiseJudge:
         self.context, self.has_differed = context, False
         self.spoiled_from: dict[str, dict[int, int]] = defaultdict(dict)
         """For each module that mixes tokens, and each sequence: the first position at which it was given other bits."""
+        self.begun: set[int] = set()
+        """The sequences whose first token was compared."""
         self.given_equal: set[str] = set()
         """The modules that made something from equal bits, for some token at least."""
         self.given_others: set[str] = set()
@@ -44,6 +46,8 @@ class BitwiseRound:
 
     def __init__(self, judge: BitwiseJudge, flow: Dataflow, decisions: Decisions, round: Round) -> None:
         self._judge, self._flow, self._decisions, self._round = judge, flow, decisions, round
+        for batch, tokens in (each.side(1) for each in round.by_rows().blocks):
+            judge.begun.update(batch.sequence_ids[tokens[batch.position[tokens] == 0]].tolist())
 
     def decide(self, value: Measurement, tensor: TensorMeasurement) -> Decision:
         if tensor.summed_sides and tensor.is_near and not tensor.is_equal:
@@ -54,7 +58,7 @@ class BitwiseRound:
             tensor, lambda found: found.is_equal and not (is_retyped or (value.is_activation and found.has_other_bits))
         )
         clean = self._made_from_equal_bits(value, tensor)
-        if (maker := self._flow.maker_of(value)) and value.is_activation:
+        if (maker := self._flow.fused.around(value) or self._flow.maker_of(value)) and value.is_activation:
             (self._judge.given_equal if clean.any() else self._judge.given_others).add(maker.module)
         if not decision.differs:
             return decision
@@ -62,7 +66,8 @@ class BitwiseRound:
         is_new, numbers = bool((wrong & clean).any()), _tokens_of(tensor)
         tokens = numbers[wrong & clean] if len(numbers) and is_new else None
         evidence = _evidence(tensor, int(wrong.sum()), len(numbers)) if value.is_activation else ""
-        return replace(decision, evidence=evidence, tokens=tokens, is_new=is_new)
+        is_unsure = is_new and self._has_unseen_cache(value, tokens)
+        return replace(decision, evidence=evidence, tokens=tokens, is_new=is_new, has_unseen_cache=is_unsure)
 
     def learn(self, decision: Decision) -> None:
         self._judge.has_differed |= decision.differs
@@ -78,9 +83,22 @@ class BitwiseRound:
         spoiled = self._spoiled_tokens(self._flow.sources_of(value))
         if spoiled is not None and len(spoiled) and not (len(numbers) and self._places):
             spoiled = None
-        if not judge.context.is_replay and operation_of(value, maker, self._flow).mixes_units:
+        if self._mixes_tokens(value):
             return self._out_of_reach(maker, spoiled, numbers) & everywhere
         return ~everywhere if spoiled is None else everywhere & ~np.isin(numbers if len(numbers) else -1, spoiled)
+
+    def _mixes_tokens(self, value: Measurement) -> bool:
+        """In a replay that does not matter, since the reference is given the captured values of all tokens."""
+        maker = None if self._judge.context.is_replay else self._flow.maker_of(value)
+        return maker is not None and operation_of(value, maker, self._flow).mixes_units
+
+    def _has_unseen_cache(self, value: Measurement, tokens: Array | None) -> bool:
+        """Whether all these tokens follow a cached prefix, or steps that were left out."""
+        if tokens is None or self._places is None or not self._mixes_tokens(value):
+            return False
+        names, sequences, _ = self._places
+        own = np.unique(sequences[tokens[tokens < len(sequences)]]).tolist()
+        return bool(own) and self._judge.begun.isdisjoint(names[at] for at in own)
 
     def _spoiled_tokens(self, sources: list[Measurement]) -> Array | None:
         """The numbers of the tokens in which any of them differs. None if any token may."""

@@ -55,6 +55,8 @@ class Decision:
     """The numbers of the tokens that were rerouted; or, if it does not differ, that a tie flipped here."""
     is_new: bool = True
     """If it differs: whether nothing that differed before accounts for that."""
+    has_unseen_cache: bool = False
+    """If its bits differ: whether those of earlier tokens, which were not compared, may account for that."""
 
     @property
     def differs(self) -> bool:

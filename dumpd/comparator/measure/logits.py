@@ -15,13 +15,11 @@ from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.sums import widened
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.comparator.measure.trials import Trial
+from dumpd.comparator.model.names import HEADS
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.store.format.dtypes import Array, as_numbers
 
-NAMES = (
-    r"(^|\.)((next_token_|lm_|final_|output_|prediction_)?logits"
-    r"|(lm_head|embed_out|output_layer|logits_processor)\.output(\.0)?)$"
-)
+NAMES = rf"(^|\.)((next_token_|lm_|final_|output_|prediction_)?logits|logits_processor\.output(\.0)?)$|{HEADS}"
 PLAIN_RESULTS = ("output", "output.0")
 """The root's result under these names is logits if it is as wide as the vocabulary."""
 

@@ -3,6 +3,9 @@
 import functools
 import re
 
+HEADS = r"(^|\.)(lm_head|embed_out|output_layer)\.output(\.0)?$"
+"""The result of a language model's last linear."""
+
 _LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts?[._]\d+", re.IGNORECASE)
 

@@ -294,11 +294,16 @@ class Bitwise(Struct):
     total: int
 
 
+Unseen = Literal["children", "cache"] | None
+
+
 class Inexact(Struct):
     """The modules of one class that turn equal inputs into other bits. An exact comparison finds these."""
 
     module_class: str
     modules: list[str]
+    unseen: Unseen = None
+    """What of theirs was not compared, and may make the other bits in their place."""
 
 
 class TokenOutput(Struct, gc=False):

@@ -12,6 +12,7 @@ from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode, inventory
 from dumpd.comparator.explain.merging import StepMerger
 from dumpd.comparator.explain.outputs import OutputTally
+from dumpd.comparator.explain.tokenizer import own_decoder
 from dumpd.comparator.judges.calibration import Calibration
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.decisions import Decision
@@ -71,7 +72,10 @@ def compare(
     for side, batches in zip(context.sides, schedule.batches, strict=True):
         yield from inventory(side, batches, options, decode)
     builder, merger, counts = VerdictBuilder(context, figure_collector), StepMerger(), Counter[Status]()
-    tally = OutputTally(schedule.batches, decode)
+    # Whole prompts, as above, become text only with a tokenizer that the user has named.
+    if (decode := decode or own_decoder(target, baseline)) and figure_collector:
+        figure_collector.show_tokens_with(decode)
+    tally = OutputTally(context.sides, schedule, decode)
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
@@ -100,7 +104,8 @@ def tally_outputs(
     """Measures a capture's logits against those of a reference that ran by itself. It judges nothing."""
     sides = Side("baseline", reference, options), Side("target", target, options)
     schedule = plan_rounds(*sides, options, relative_error)
-    tally, rounds = OutputTally(schedule.batches, decode), _wanted(schedule, sides, options)
+    tally = OutputTally(sides, schedule, decode or own_decoder(target, reference))
+    rounds = _wanted(schedule, sides, options)
     for measured in measured_rounds(
         sides, rounds, options, Executor(), lambda fraction: None, is_replay=True, port=port
     ):

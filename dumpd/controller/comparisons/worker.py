@@ -39,7 +39,7 @@ def main() -> None:
             reported_at = time.monotonic()
             reply(progress=fraction)
 
-    figure_collector = FigureCollector(None, _ELEMENT_BUDGET)
+    figure_collector = FigureCollector(_ELEMENT_BUDGET)
     try:
         with Path(task["output"]).open("wb") as output:
             for record in _records(task, progress, figure_collector):

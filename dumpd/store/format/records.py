@@ -212,6 +212,10 @@ class Manifest(Struct):
     modules: list[ModuleInfo]
     engine: str | None = None
     """The package whose model this is, such as "vllm", or "torch" for a program's own. None if that is not known."""
+    model: str | None = None
+    """The hub id or the folder that the model was loaded from, if its config says so."""
+    cwd: str | None = None
+    """The rank's working directory, where such a folder may lie."""
 
 
 class Segment(Struct, tag="segment", omit_defaults=True, gc=False):

@@ -159,6 +159,8 @@ def test_a_bug_that_only_compiled_code_has_is_located_to_the_enclosing_module(tm
         model.get_submodule(faulty).gain.fill_(1)
         summaries = compared(eager, capture), compared(clean, capture), list(replay(capture, Decoder(), Options()))[-1]
         assert [(each.verdict, each.cause.module) for each in summaries] == [("diverged", expected)] * 3
+        first = compared(clean, capture, exact=True).inexact[0]
+        assert (first.modules[0], first.unseen) == (expected, "children")
     assert "layers.0.norm" in summaries[0].cause.evidence
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
-from tests.support import serving
+from tests.support import serving, vllm_shaped
 from tests.support.captures import Report, compared, during, recorded
 from tests.support.effects import rank_correlation, rounded, swapped_kl
 from tests.support.log_probs import assert_outputs
@@ -65,6 +65,62 @@ def test_a_head_that_is_wrong_for_the_prompts_last_token_alone_is_found(tmp_path
         capture = during(tmp_path, target, lambda model: serving.generated(model, 4, serving.prompt(6)[None]))
     report = ranked(capture, serving.causal("qwen3"))
     assert (report.cause.module, report.effects[0].module, report.outputs.worst[0].position) == ("lm_head",) * 2 + (5,)
+
+
+@pytest.mark.models
+def test_the_head_of_a_rollout_is_not_outweighed_by_a_long_prompt(tmp_path):
+    reference, target = serving.causal("qwen3"), serving.causal("qwen3")
+    target.lm_head.weight.data = rounded(target.lm_head.weight.data, 4)
+    capture = during(tmp_path, target, lambda model: serving.generated(model, 4, serving.prompt(60)[None]))
+    report = ranked(capture, reference)
+    assert (report.effects[0].module, report.effects[0].kl) == (
+        "lm_head",
+        pytest.approx(report.outputs.kl_mean, rel=0.3),
+    )
+
+
+@pytest.mark.models
+def test_the_head_of_an_engine_has_the_kl_of_its_one_row(tmp_path):
+    served = vllm_shaped.like_vllms(vllm_shaped.reference())
+    served.lm_head.weight.data = rounded(served.lm_head.weight.data, 6)
+    capture = during(tmp_path, served, lambda model: vllm_shaped.prefill(model, serving.prompt(30) % 50))
+    report = ranked(capture, vllm_shaped.reference())
+    assert report.effects[0].kl == pytest.approx(report.outputs.kl_mean, rel=0.4)
+
+
+@pytest.mark.models
+def test_a_missing_cap_is_the_roots_own_error(tmp_path):
+    reference, target = (serving.causal("gemma2", final_logit_softcapping=cap) for cap in (4.0, None))
+    linear = target.model.layers[0].mlp.up_proj
+    linear.weight.data = rounded(linear.weight.data, 8)
+    report = ranked(recorded(tmp_path, target, serving.prompt(12)[None]), reference)
+    first, second, *_ = report.effects
+    assert (first.module, second.module) == ("", "model.layers.0.mlp.up_proj")
+    assert first.kl == pytest.approx(report.outputs.kl_mean, rel=0.4)
+
+
+@pytest.mark.models
+def test_a_router_that_picks_other_experts_is_named(tmp_path):
+    sizes = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+    reference, target = (serving.causal("qwen3_moe", **sizes) for _ in range(2))
+    router = target.model.layers[1].mlp.gate
+    router.weight.data = rounded(router.weight.data, 2)
+    report = ranked(recorded(tmp_path, target, serving.prompt(12)[None]), reference)
+    assert any("the other picks of model.layers.1.mlp.gate do" in each for each in report.notes)
+
+
+@pytest.mark.models
+def test_an_encoder_decoder_is_replayed_in_one_pass_and_not_step_by_step(tmp_path):
+    reference, target = serving.t5(), serving.t5()
+    linear = target.get_submodule(path := "encoder.block.0.layer.1.DenseReluDense.wi")
+    linear.weight.data = rounded(linear.weight.data, 4)
+    given = {"input_ids": serving.prompt(7)[None], "labels": serving.prompt(5, 1)[None]}
+    report = ranked(recorded(tmp_path, target, **given), reference)
+    logits = (each(**given).logits[0] for each in (reference, target))
+    assert_outputs(report, *logits, [*given["labels"][0, :-1], -1], rel=1e-3)
+    assert report.effects[0].module == path
+    with pytest.raises(InvalidValueError, match="decodes step by step"):
+        ranked(during(tmp_path, target, lambda model: serving.generated(model, 3, given["input_ids"])), reference)
 
 
 def test_a_large_error_that_moves_nothing_ranks_below_a_small_one_that_does(tmp_path):

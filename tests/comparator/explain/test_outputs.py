@@ -13,6 +13,7 @@ import dumpd
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.measure.distributions import distances
 from dumpd.comparator.model.options import Options
+from dumpd.report.wording import outputs_line
 from tests.support import serving, vllm_shaped
 from tests.support.captures import compared, dumped, during, in_steps, on_a_mesh, recorded
 from tests.support.log_probs import assert_outputs
@@ -103,6 +104,16 @@ def test_a_padded_rollout_against_a_trainers_one_pass(tmp_path, rollout_is_targe
 
 
 @pytest.mark.models
+def test_what_fills_the_row_of_a_finished_sequence_is_no_next_token(tmp_path):
+    engine, trainer = serving.causal("qwen3", dtype=torch.bfloat16), serving.causal("qwen3")
+    rows = torch.stack([serving.prompt(9), serving.prompt(9, 1)])
+    rows[1, 6:] = 2
+    rollout = during(tmp_path, engine, serving.decoded(rows, 3))
+    report = compared(recorded(tmp_path, trainer, **serving.padded(rows[0], rows[1, :7], side="right")), rollout)
+    assert (report.outputs.tokens, report.outputs.next_tokens) == (9 + 7, 8 + 6)
+
+
+@pytest.mark.models
 def test_vllms_logits_against_those_of_transformers(tmp_path):
     theirs, ids, seen = vllm_shaped.reference(), serving.prompt(9) % 50, []
     served = vllm_shaped.like_vllms(theirs).bfloat16()
@@ -141,6 +152,32 @@ def test_a_plain_result_is_logits_only_if_it_is_as_wide_as_the_vocabulary(tmp_pa
 def test_a_classifiers_logits_have_no_next_token(tmp_path):
     runs = two_runs(width=4)
     assert_outputs(compared(*(of_logits(tmp_path, each) for each in runs)), *runs, [-1] * 6)
+
+
+def test_an_images_id_beyond_the_vocabulary_costs_one_next_token(tmp_path):
+    runs, ids = two_runs(), torch.tensor([5, 17, 1000, 44, 9, 28])
+    report = compared(*(dumped(tmp_path, {"input_ids": ids, "logits": each}) for each in runs))
+    assert_outputs(report, *runs, [17, -1, 44, 9, 28, -1])
+
+
+def test_a_masked_language_model_has_no_next_token(tmp_path):
+    models = llama(layers=1), llama(dtype=torch.bfloat16, layers=1)
+    for model in models:
+        model.model.layers[0].self_attn.is_causal = False
+    report = compared(*(recorded(tmp_path, each, prompt()) for each in models))
+    assert_outputs(report, *(each(prompt())["logits"][0] for each in models), [-1] * 12)
+
+
+def test_logits_count_only_while_both_runs_have_one_text(tmp_path):
+    runs, other = two_runs(), IDS.index_fill(0, torch.tensor(3), 8)
+    report = compared(of_logits(tmp_path, runs[0]), dumped(tmp_path, {"input_ids": other, "logits": runs[1]}))
+    assert_outputs(report, *(each[:3] for each in runs), [17, 3, 8])
+
+
+def test_figures_from_a_head_say_that_they_may_lack_the_models_cap(tmp_path):
+    for name, is_said in (("lm_head.output", True), ("logits", False)):
+        outputs = compared(*(dumped(tmp_path, {"input_ids": IDS, name: each}) for each in two_runs())).outputs
+        assert ("by lm_head.output, which the model may yet cap" in outputs_line(outputs)) == is_said
 
 
 def test_the_terminal_and_json_tell_of_equal_wrong_and_nan_logits(tmp_path):

@@ -7,6 +7,7 @@ from torch import nn
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
+from dumpd.report.wording import inexact_line
 from tests.support.captures import Report, compared, dumped, during, recorded
 from tests.support.models import Function, llama, prompt
 from tests.support.packed_engine import Engine, alone
@@ -83,6 +84,27 @@ def test_a_cache_that_holds_other_bits_does_not_make_attention_inexact(tmp_path,
 
     report = compared(served(False), served(True), exact=True)
     assert (report.cause.step, report.cause.tokens, kinds(report)) == (0, [0, 1, 2, 3], {"Linear": ["attention.qkv"]})
+
+
+def test_a_cache_that_was_not_compared_is_named_beside_its_attention(tmp_path):
+    def served(is_variant):
+        engine = Engine()
+        engine.attention.qkv.register_forward_hook(
+            lambda module, args, output: output * 1.00001 if is_variant and len(output) > 1 else None
+        )
+        return during(tmp_path, engine, lambda it: it.serve(alone("r", list(range(3, 10)), 4)))
+
+    report = compared(served(False), served(True), exact=True, start_step=1)
+    assert list(map(inexact_line, report.inexact)) == [
+        "Attention: attention, or a cache of tokens that were not compared"
+    ]
+    assert "It may come from a cache" in report.cause.evidence
+
+
+def test_a_module_is_not_blamed_alone_for_children_that_a_filter_left_out(tmp_path):
+    models, settings = (llama(layers=2), with_last_bits(**{UP: slice(None)})), {"filter": "layer_id is None"}
+    report = compared(*(recorded(tmp_path, each, prompt(), settings=settings) for each in models), exact=True)
+    assert [(each.modules, each.unseen) for each in report.inexact] == [(["model"], "children")]
 
 
 def test_a_module_that_mixes_tokens_is_not_blamed_for_one_that_it_saw(tmp_path):
