@@ -36,7 +36,7 @@ test-triton: export PYTHONPATH := $(CURDIR)/.tools/triton
 test-triton: export TRITON_INTERPRET := 1
 
 # These install nothing, and take $(PYTHON) with the torch that the GPU's machine has.
-test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client
+test-gpu bench-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/client$(if $(PYTHONPATH),:$(PYTHONPATH))
 test-gpu:
 	$(PYTHON) -c 'import torch; torch.cuda.init()'
 	$(PYTHON) -m pytest -m cuda -o testpaths="$(sort $(shell grep -rlw --include='test_*.py' -e gpu -e 'mark\.cuda' tests))" $(FLAGS)

@@ -110,6 +110,8 @@ def simulated_gpu():
 def gpu(request):
     from tests.support.gpu.devices import RealGpu
 
+    if request.param == "real":
+        gc.collect()  # Freeing an earlier test's graph would spoil a graph that is being captured.
     return RealGpu() if request.param == "real" else request.getfixturevalue("simulated_gpu")
 
 

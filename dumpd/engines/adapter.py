@@ -157,6 +157,15 @@ class Adapter:
         """Ends the step that `continue_step` has kept open, if there is one."""
         self._continued.close()
 
+    def note_tokens(self, model: "nn.Module") -> None:
+        """Inside `step`, stores the tokens of a graph that ran in the root's place, on the current CUDA stream.
+
+        The step's end does so too, which is out of order if the engine has left the model's stream by then.
+        """
+        for tracker in _trackers_of(model):
+            if tracker.thread.is_in_pass and (captured := tracker.thread.captured) is not None:
+                tracker.captures.note_tokens(captured)
+
     def note_problem(self, model: "nn.Module", problem: str) -> None:
         """Inside `step`, says why a capture of the step lacks something. It makes the capture incomplete."""
         for tracker in _trackers_of(model):

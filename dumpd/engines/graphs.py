@@ -49,12 +49,13 @@ def follow_sglang(adapter: Adapter) -> None:
 def capturing_graphs(
     model: "nn.Module", bodies: "Sequence[nn.Module]" = (), *, in_pieces: bool = False, may_hook: bool = True
 ) -> Iterator[None]:
-    from dumpd.agent.sources.cuda_graphs import patches, watch
+    from dumpd.agent.sources.cuda_graphs import patches, untapped, watch
     from dumpd.core.environment import read_environment
 
     adapters.run_in_graphs.add(model)
     if model not in watch.watches and not (is_asked_for() and read_environment().graphs):
-        yield
+        with untapped.seen_through_bound_methods():
+            yield
         return
     (model_watch := patches.watch(model)).is_engines = True
     # SGLang asks for each executable, only to upload it.

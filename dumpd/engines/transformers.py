@@ -63,6 +63,8 @@ class TransformersAdapter(Adapter):
         self.wrap(module.ContinuousBatchProcessor, "__init__", self._note_requests_have_names)
         self.wrap(module.ContinuousBatchProcessor, "_generation_step", self._generation_step)
         self.wrap(module.ContinuousBatchProcessor, "prepare_next_batch", self._note_idle)
+        if hasattr(module, "ModelRunner"):
+            self.wrap(module.ModelRunner, "compute_batch", self._compute_batch)
         for name in ("warmup", "_run_probe_and_infer_num_sectors"):
             if hasattr(module.ContinuousBatchingManager, name):
                 self.wrap(module.ContinuousBatchingManager, name, self._warm_up)
@@ -107,6 +109,15 @@ class TransformersAdapter(Adapter):
                 yield None
             finally:
                 runner.use_cuda_graph_varlen, runner.use_cuda_graph_decode = graphs
+
+    def _compute_batch(self, runner: Any, model: Any, *_: Any, **__: Any) -> Hook:
+        """On any other stream, the ids on the device may still be those of an earlier batch."""
+        yield None
+        if (stream := runner.inputs_and_outputs.compute_stream) is not None:
+            import torch
+
+            with torch.get_device_module(stream.device).stream(stream):
+                self.note_tokens(model)
 
     def _names_of(self, request: str) -> tuple[str]:
         return (self._names.get(request, request),)

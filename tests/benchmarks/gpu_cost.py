@@ -40,11 +40,11 @@ def decode_step(model, ids, kind):
 def timed(step):
     """Gives the first step's seconds, in which a graph is tapped, the mean of the others', and the result."""
     seconds = []
+    torch.cuda.synchronize()
     for _ in range(1 + STEPS):
-        torch.cuda.synchronize()
         began = time.perf_counter()
         result = step()
-        torch.cuda.synchronize()
+        torch.cuda.current_stream().synchronize()  # An engine waits for its own stream, and not for dumpd's transfers.
         seconds.append(time.perf_counter() - began)
     return seconds[0], statistics.mean(seconds[1:]), result.clone()
 

@@ -18,7 +18,7 @@ from dumpd.agent.runtime.meshes import placements_of
 from dumpd.agent.runtime.torch_private import is_any_autocast_on
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.session.passes import FirstPass
-from dumpd.agent.staging import async_collectives
+from dumpd.agent.staging import async_collectives, devices
 from dumpd.agent.staging.batch import BackwardNotes, StagedBatch
 from dumpd.agent.staging.buffer import StagingBuffer, StagingOptions
 from dumpd.agent.staging.cuda.landing import LandedValues
@@ -98,7 +98,10 @@ class Step:
     def add_computed(self, entry: Entry, compute: Callable[[], Tensor]) -> None:
         """Stores a value that compiled code does not hold by itself."""
         try:
+            devices.check_outside_graph()
             value = compute()
+        except UncapturableError as error:
+            self.drop(entry, str(error))
         except Exception as error:  # The device may have no memory left for it.
             self.drop(entry, f"working it out failed with {describe(error)}")
         else:

@@ -15,6 +15,12 @@ def stager_class_for(tensor: Tensor) -> type[Stager]:
     return CudaStager if tensor.is_cuda else HostStager
 
 
+def check_outside_graph() -> None:
+    """Precedes an operator of dumpd's own, which a CUDA graph that is being captured would keep for good."""
+    if torch.cuda.is_initialized():
+        CudaStager.check_outside_graph()
+
+
 def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:
     """Raises `UncapturableError` if reading the tensor now is impossible, or would harm the model."""
     if torch_private.has_own_dispatch(tensor):

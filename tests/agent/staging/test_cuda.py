@@ -189,6 +189,39 @@ def test_the_ring_takes_at_most_half_of_what_the_model_can_spare(simulated_gpu, 
     wait_until(lambda: memory.allocated - before < MIB)
 
 
+def test_a_later_capture_gets_the_ring_that_torch_has_cached_and_no_more(simulated_gpu):
+    memory, device = simulated_gpu.memory, torch.ones(1).device
+    memory.held_elsewhere = memory.free - 100 * MIB
+
+    def ring_size():
+        size = DeviceMemory(256 * MIB).ring_of(device).size
+        torch.cuda.synchronize()
+        return size // MIB
+
+    assert [ring_size() for _ in range(3)] == [50] * 3
+    memory.held_elsewhere -= 2 * MIB
+    assert (ring_size(), memory.free // MIB) == (50, 52)
+    torch.cuda.empty_cache()
+    memory.held_elsewhere = memory.total - memory.reserved - 60 * MIB
+    memory.peak = 0
+    assert ring_size() == 30
+
+
+def test_a_value_that_a_kernel_changes_between_two_modules_is_stored_as_each_saw_it(gpu, tmp_path):
+    def forward(x):
+        hidden = model.first(x)
+        version = hidden._version
+        hidden.data.mul_(2)  # As after an engine's all-reduce, only the bytes show the change.
+        assert hidden._version == version
+        return model.second(hidden)
+
+    model = Function(forward, first=Function(lambda x: x + 1), second=torch.nn.Identity())
+    capture = recorded(tmp_path, model, gpu.put(torch.ones(2**12)))
+    assert [capture.tensor(name).unique().item() for name in ("first.output", "second.input.0")] == [2, 4]
+    keys = {each.entry.name: each.entry.key for each in capture.replicas[0].ranks[0].read_step(0)[0]}
+    assert keys["first.output"] != keys["second.input.0"] == keys["second.output"] == keys["output"]
+
+
 def test_a_stuck_device_fills_the_ring_and_the_model_runs_on(simulated_gpu, controller):
     memory, model = simulated_gpu.memory, Function(lambda x: x + 1)
     values, memory.held_elsewhere = simulated_gpu.put(torch.zeros(2**15)), memory.free - 2 * MIB

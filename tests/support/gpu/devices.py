@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 
-from dumpd.agent.staging.cuda import driver, streams
+from dumpd.agent.staging.cuda import driver, ring, streams
 from tests.support.gpu.graphs import Driver, graph_class, new_pool
 from tests.support.gpu.memory import span_of
 from tests.support.gpu.operators import DeviceMode
@@ -82,6 +82,7 @@ class SimulatedGpu(RealGpu):
             for name in filter(lambda name: name in vars(driver), vars(Driver)):
                 if not name.startswith("_"):
                     patch.setattr(driver, name, getattr(self.driver, name))
+            patch.setattr(ring, "_latest", {})
             streams.own_stream.cache_clear()
             try:
                 yield self
@@ -181,6 +182,7 @@ class SimulatedGpu(RealGpu):
             "memory_reserved": lambda device=None: memory.reserved,
             "max_memory_allocated": lambda device=None: memory.peak,
             "get_per_process_memory_fraction": lambda device=None: 1.0,
+            "memory_stats": lambda device=None: {"reserved_bytes.all.freed": memory.released},
             "memory_snapshot": memory.snapshot,
             "empty_cache": memory.empty_cache,
             "graph_pool_handle": new_pool,

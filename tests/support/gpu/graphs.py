@@ -76,17 +76,14 @@ def graph_class(timeline, driver):
 
         def instantiate(self):
             assert self._executable is None or self._keeps, "instantiate() needs keep_graph=true"
-            self._executable = []  # torch destroys the old one first.
-            self._executable = driver.instantiate(self._capture.handle)
+            if self._executable is not None:  # torch destroys the old one first, and keeps its handle if that fails.
+                driver.destroy(self._executable)
+            self._executable = driver.instantiate_for_torch(self._capture.handle)
 
         def replay(self):
             if self._executable is None:
                 Graph.instantiate(self)
-            assert timeline.stream.capture is None, "a graph cannot be launched into a capture"
-            accesses = {access for node in self._executable for access in node.accesses}
-            timeline.queue("graph", accesses)
-            for node in self._executable:
-                node.run()
+            driver.launch(self._executable, timeline.stream.cuda_stream)
 
         def reset(self):
             driver.graphs.pop(getattr(self._capture, "handle", None), None)
@@ -101,7 +98,7 @@ def graph_class(timeline, driver):
 
         def raw_cuda_graph_exec(self):
             assert self._executable is not None, "You cannot access the raw cudaGraphExec_t until instantiate()"
-            return id(self._executable)
+            return self._executable
 
     return Graph
 
@@ -111,7 +108,7 @@ class Driver:
 
     def __init__(self, timeline):
         self._timeline = timeline
-        self.graphs = {}
+        self.graphs, self.executables = {}, {}
         self.max_nodes = 2**31
         """An executable with more does not fit into the device's memory."""
         self.has_allocation_nodes = False
@@ -161,11 +158,23 @@ class Driver:
         for each in nodes.values():
             each.after.discard(node)
 
-    def try_to_instantiate(self, graph):
-        self.instantiate(graph)
+    def launch(self, executable, stream):
+        timeline, nodes = self._timeline, self.executables[executable]
+        assert timeline.stream is timeline.streams[stream]
+        assert timeline.stream.capture is None, "a graph cannot be launched into a capture"
+        timeline.queue("graph", {access for node in nodes for access in node.accesses})
+        for node in nodes:
+            node.run()
+
+    def destroy(self, executable):
+        if self.executables.pop(executable, None) is None:
+            self._timeline.faults.append("an executable was destroyed twice")
+
+    def instantiate_for_torch(self, graph):
+        return self.instantiate(graph)
 
     def instantiate(self, graph):
-        """Gives the nodes in an order that the edges allow, once it has checked that any such order does the same."""
+        """Puts the nodes in an order that the edges allow, once it has checked that any such order does the same."""
         nodes = self.graphs[graph].nodes
         if len(nodes) > self.max_nodes:
             raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")
@@ -181,4 +190,5 @@ class Driver:
                     if access.conflicts_with(other) and not ancestors[handle] >> other_place & 1:
                         self._timeline.faults.append(f"{node.name} and {nodes[order[other_place]].name} have no order")
                 others.append((place, access))
-        return [nodes[handle] for handle in order]
+        self.executables[executable := next(_handles)] = [nodes[handle] for handle in order]
+        return executable

@@ -31,7 +31,7 @@ class Memory:
         self.total = 2**30
         self.held_elsewhere = 0
         """What an engine's cache, or another process, has taken."""
-        self.allocated = self.reserved = self.peak = 0
+        self.allocated = self.reserved = self.peak = self.released = 0
         self.allocations = []
         self._is_done = is_done
         self._map = mmap.mmap(-1, _ADDRESS_SPACE, flags=mmap.MAP_PRIVATE)
@@ -82,6 +82,7 @@ class Memory:
             while idle and pool == NO_POOL:
                 block = idle.pop()
                 block.is_mapped, self.reserved = False, self.reserved - block.size
+                self.released += block.size
 
     def snapshot(self):
         mapped = [each for each in self.allocations if each.is_mapped]

@@ -133,6 +133,9 @@ class Stream:
         (event := event or Event(self._timeline)).record(self)
         return event
 
+    def query(self):
+        return self._timeline.is_done(self.clock)
+
     def synchronize(self):
         self._timeline.wait(dict(self.clock))
 

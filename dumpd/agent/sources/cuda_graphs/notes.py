@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from dumpd.agent.ownership.evidence import Evidence, OrderedMemory
 from dumpd.agent.staging.cuda.places import GraphPlace
+from dumpd.agent.staging.cuda.splice import Executable
 from dumpd.store.format.records import Entry
 
 
@@ -64,6 +65,10 @@ class GraphRecord:
     """Why the graph cannot be tapped, if so."""
     added: dict[weakref.ref[Any], list[int]] = field(default_factory=dict)
     """The nodes that dumpd has added, by the tap that they serve."""
+    spare: Executable | None = None
+    """The graph without them. It is kept for as long as there are any."""
+    runs_spare: bool = False
+    """Whether torch's own executable is unusable, for good."""
 
 
 def first_place(notes: list[Note]) -> GraphPlace | None:

@@ -25,7 +25,7 @@ from dumpd.core.errors import InvalidValueError
 _MADE_TOO_EARLY = "it was made before dumpd was attached. Attach first, or start the program with `dumpd run --graphs`"
 _KEPT_BY_OWNER = "its owner asked for keep_graph, and may edit or launch it unseen"
 _HANDED_OUT = "its owner has asked for its raw executable, which tapping would replace"
-_ALLOCATES = "it allocates memory as it runs, so CUDA would not let dumpd restore it"
+_ALLOCATES = "it allocates memory as it runs or has conditional nodes, so CUDA would not let dumpd restore it"
 
 _kept_for_dumpd: weakref.WeakSet[Any] = weakref.WeakSet()
 _kept_for_owner: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -127,6 +127,8 @@ def _raw_executable(plain: Callable[..., Any], graph: Any, *args: Any, **kwargs:
     if (args or kwargs or not _harmless_handles) and (record := records.get(graph)) is not None:
         record.obstacle = record.obstacle or _HANDED_OUT
         replay.untap(graph, record)
+        if record.runs_spare and record.spare is not None and not (args or kwargs):
+            return record.spare.handle
     return plain(graph, *args, **kwargs)
 
 

@@ -17,13 +17,13 @@ from dumpd.agent.sources.cuda_graphs.selection import UNSEEN, Selection
 from dumpd.agent.sources.cuda_graphs.tap import Tap
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.cuda import splice
+from dumpd.agent.staging.cuda import driver, splice
 from dumpd.agent.staging.cuda.landing import LandingArea
 from dumpd.agent.staging.cuda.memory import device_memory_of
 from dumpd.agent.staging.cuda.places import Pools
 from dumpd.agent.staging.snapshot import UncapturableError
 
-_IN_A_BODY = "it lies inside a conditional part of its CUDA graph"
+_ELSEWHERE = "it was made on a stream that was capturing another CUDA graph"
 _OF_THE_CAPTURE = "it dates from the CUDA graph's capture, and may be another request's"
 
 
@@ -97,8 +97,7 @@ class GraphTapSource(Source):
         area = place and self._area_on(place.device)
         tap = Tap(notes, wanted, area, lambda each: self._pools_with(record).holds(graph, each))
         if tap.copies and area is not None:
-            with area.in_use(), torch.cuda.device(area.ring.device):  # The thread then has the device's context.
-                record.added[weakref.ref(tap)] = splice.add_copies(graph.raw_cuda_graph(), tap.copies)
+            _add_copies(graph.raw_cuda_graph(), record, tap, area.ring.device)
         if any(selection.decide(note) is None for note in wanted):
             self._may_vary.add(tap)
         self._capture.source(ModuleSource).note_called(notes.calls)
@@ -106,7 +105,7 @@ class GraphTapSource(Source):
 
     def _checked(self, note: Note, raw_graph: int | None) -> Note:
         if any(place.graph != raw_graph for place in note.places):
-            return note._replace(value=Lost(_IN_A_BODY))
+            return note._replace(value=Lost(_ELSEWHERE))
         value = note.value
         is_plain_data = not (note.places or value is None or isinstance(value, bool | Opaque | Lost))
         if is_plain_data and self._capture.request and (isinstance(value, list) or value not in self._vocabulary):
@@ -125,3 +124,13 @@ class GraphTapSource(Source):
         if self._pools is None or record not in self._pools[0]:
             self._pools = weakref.WeakSet(records.values()), Pools()
         return self._pools[1]
+
+
+def _add_copies(graph: int, record: GraphRecord, tap: Tap, device: torch.device) -> None:
+    """If it raises, the tap is closed, so its nodes are removed before the replay."""
+    tap.is_closed = True
+    with torch.cuda.device(device), driver.beside_graph_capture():
+        torch.cuda.current_stream(device).query()  # The driver needs the context, which torch sets only as it is used.
+        record.spare = record.spare or splice.Executable(graph, device)
+        splice.add_copies(graph, tap.copies, record.added.setdefault(weakref.ref(tap), []))
+    tap.is_closed = False

@@ -13,7 +13,7 @@ from typing import Any
 _CAPTURE_MODE_RELAXED = 2
 _CAPTURE_IS_ACTIVE = 1
 _DEVICE_MEMORY = 2
-_ALLOCATION_NODES = (10, 11)
+_ALLOCATION_AND_CONDITIONAL_NODES = (10, 11, 13)
 
 
 class DriverError(RuntimeError):
@@ -69,10 +69,10 @@ def successors(graph: int) -> dict[int, list[int]]:
 
 
 def can_be_restored(graph: int) -> bool:
-    """No node can be removed from a graph that allocates or frees memory."""
+    """A graph that allocates memory or has conditional nodes can have only one executable at a time."""
     for node in _nodes(graph):
         _call("cuGraphNodeGetType", c_void_p(node), byref(kind := c_int()))
-        if kind.value in _ALLOCATION_NODES:
+        if kind.value in _ALLOCATION_AND_CONDITIONAL_NODES:
             return False
     return True
 
@@ -105,10 +105,20 @@ def remove(node: int) -> None:
     _call("cuGraphDestroyNode", c_void_p(node))
 
 
-def try_to_instantiate(graph: int) -> None:
-    """Raises if no executable can be made of the graph."""
+def instantiate(graph: int) -> int:
+    """Makes an executable, which later changes to the graph do not affect."""
     _call("cuGraphInstantiateWithFlags", byref(executable := c_void_p()), c_void_p(graph), c_uint64(0))
-    _call("cuGraphExecDestroy", executable)
+    return executable.value or 0
+
+
+def launch(executable: int, stream: int) -> None:
+    _call("cuGraphLaunch", c_void_p(executable), c_void_p(stream))
+
+
+def destroy(executable: int) -> None:
+    """It raises nothing and disturbs no capture, since the garbage collector may call it. A launch runs to its end."""
+    with beside_graph_capture():
+        _library().cuGraphExecDestroy(c_void_p(executable))
 
 
 def _nodes(graph: int) -> list[int]:

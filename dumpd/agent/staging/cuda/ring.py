@@ -57,6 +57,7 @@ class Ring:
             self._ready = torch.cuda.Event()
             self._ready.record(stream)
         _rings.add(self)
+        _latest[device] = weakref.ref(self), self.size, _bytes_released(device)
 
     def take(self, least: int, most: int) -> Block | None:
         """Gives the first free stretch of at least `least` bytes, cut to `most`."""
@@ -117,8 +118,24 @@ def aligned(size: int) -> int:
 
 def size_for(device: torch.device, limit: int) -> int:
     """Gives the size of a ring that was allocated now."""
+    if not limit:
+        return 0
     with beside_the_model(device, "transfers"):
-        return min(limit, _spare_bytes(device) // 2) // _HEAD_BYTES * _HEAD_BYTES if limit else 0
+        spare, cached = _spare_bytes(device), _cached_bytes(device)
+    # A ring that is larger than the cached one would be allocated beside it.
+    return min(limit, (spare + cached) // 2, max(cached, spare // 2)) // _HEAD_BYTES * _HEAD_BYTES
+
+
+def _cached_bytes(device: torch.device) -> int:
+    """Gives the size of the last ring if torch still keeps its memory, which the device does not count as free."""
+    if device not in _latest:
+        return 0
+    ring, size, released = _latest[device]
+    return size if ring() is None and released == _bytes_released(device) else 0
+
+
+def _bytes_released(device: torch.device) -> int:
+    return int(torch.cuda.memory_stats(device).get("reserved_bytes.all.freed", 0))
 
 
 def _spare_bytes(device: torch.device) -> int:
@@ -128,6 +145,9 @@ def _spare_bytes(device: torch.device) -> int:
     allowed = math.floor(total * torch.cuda.get_per_process_memory_fraction(device)) - reserved
     return max(0, min(free, allowed) - max(0, torch.cuda.max_memory_allocated(device) - reserved))
 
+
+_latest: dict[torch.device, tuple[weakref.ref[Ring], int, int]] = {}
+"""Each device's last ring, its size, and how much memory torch had given back to the device by then."""
 
 # Freeing a ring calls CUDA, which a forked child cannot do. So the child keeps the parent's rings for good.
 _rings: weakref.WeakSet[Ring] = weakref.WeakSet()

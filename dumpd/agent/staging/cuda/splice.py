@@ -1,9 +1,24 @@
-"""Adds copies to a captured CUDA graph, and removes them again."""
+"""Adds copies to a captured CUDA graph."""
 
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import torch
+
 from dumpd.agent.staging.cuda import driver
+
+
+class Executable:
+    """A graph as it is now, ready to launch without torch."""
+
+    def __init__(self, graph: int, device: torch.device) -> None:
+        self.handle, self._device = driver.instantiate(graph), device
+        weakref.finalize(self, driver.destroy, self.handle).atexit = False
+
+    def launch(self) -> None:
+        with torch.cuda.device(self._device):
+            driver.launch(self.handle, torch.cuda.current_stream(self._device).cuda_stream)
 
 
 class Copy(NamedTuple):
@@ -14,8 +29,8 @@ class Copy(NamedTuple):
     size: int
 
 
-def add_copies(graph: int, copies: Iterable[Copy]) -> list[int]:
-    """Returns the new nodes. If it raises, the graph is as it was.
+def add_copies(graph: int, copies: Iterable[Copy], added: list[int]) -> None:
+    """Appends the new nodes to `added`, also if it then raises.
 
     A graph reuses its memory, so it is not enough that a copy follows the kernel that made the value. It must also
     precede all that came after that moment.
@@ -23,26 +38,15 @@ def add_copies(graph: int, copies: Iterable[Copy]) -> list[int]:
     by_moment: dict[tuple[int, ...], list[Copy]] = {}
     for copy in copies:
         by_moment.setdefault(copy.after, []).append(copy)
-    following, added = driver.successors(graph), list[int]()
-    try:
-        for moment, group in by_moment.items():
-            last = moment
-            for copy in group:  # A chain keeps the graph a straight line, which launches fastest.
-                added.append(driver.add_copy(graph, last, copy.source, copy.target, copy.size))
-                last = (added[-1],)
-            for node in _first_after(moment, following):
-                driver.add_edge(graph, added[-1], node)
-        # torch destroys its executable before it makes the next, so a failure there would leave the model with none.
-        driver.try_to_instantiate(graph)
-    except BaseException:
-        remove_copies(added)
-        raise
-    return added
-
-
-def remove_copies(nodes: list[int]) -> None:
-    while nodes:
-        driver.remove(nodes.pop())
+    following = driver.successors(graph)
+    for moment, group in by_moment.items():
+        last = moment
+        for copy in group:  # A chain keeps the graph a straight line, which launches fastest.
+            added.append(driver.add_copy(graph, last, copy.source, copy.target, copy.size))
+            last = (added[-1],)
+        for node in _first_after(moment, following):
+            driver.add_edge(graph, added[-1], node)
+    driver.destroy(driver.instantiate(graph))  # A failure costs nothing here, and would cost torch its executable.
 
 
 def _first_after(moment: tuple[int, ...], following: Mapping[int, list[int]]) -> Iterable[int]:

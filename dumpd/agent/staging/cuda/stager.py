@@ -42,9 +42,13 @@ class CudaStager(Stager):
         """The copy that `summarize` made last, which `stage` can use too."""
 
     @staticmethod
-    def check(tensor: Tensor, *, may_wait: bool) -> None:
+    def check_outside_graph() -> None:
         if torch.cuda.is_current_stream_capturing():
             raise UncapturableError("a CUDA graph was being captured")
+
+    @staticmethod
+    def check(tensor: Tensor, *, may_wait: bool) -> None:
+        CudaStager.check_outside_graph()
         if (tensor.layout is not torch.strided or tensor.is_quantized) and not may_wait:
             raise UncapturableError("making a sparse or quantized tensor dense would wait for the device")
 

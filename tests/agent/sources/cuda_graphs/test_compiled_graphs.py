@@ -57,6 +57,20 @@ def test_each_linear_is_named_and_nothing_is_compiled_again(gpu, controller, tmp
     assert compared(eager, capture).verdict == "match"
 
 
+def test_a_graph_that_is_captured_during_a_capture_gets_none_of_dumpds_kernels(simulated_gpu, tmp_path):
+    def nodes():
+        graph, _ = capture_graph(lambda: compiled(ids))
+        return [node.name for node in simulated_gpu.driver.graphs[graph._capture.handle].nodes.values()]
+
+    model, ids = simulated_gpu.put(Model()), simulated_gpu.put(torch.tensor([3, 1, 4, 1]))
+    with simulated_gpu.compiling():
+        compiled = torch.compile(model)
+        bare = nodes()
+        with dumpd.record(tmp_path, model, fingerprints=False):
+            assert nodes() == bare
+    assert "block.down.output" in dumpd.load(tmp_path).names()
+
+
 def test_one_request_is_cut_out_of_pieces_that_begin_inside_the_root(gpu, tmp_path, monkeypatch):
     class Engine(Adapter):
         names_requests = True

@@ -8,6 +8,7 @@ from torch import nn
 
 import dumpd
 from dumpd.agent.sources.cuda_graphs import patches
+from dumpd.agent.staging.cuda import driver
 from tests.support.captures import assert_same_statistics, compared, during
 from tests.support.gpu.decoder import Decoder, capture_graph
 from tests.support.models import Function
@@ -76,7 +77,7 @@ def test_random_numbers_go_on_as_they_would_have(gpu, tmp_path):
 def test_the_graph_is_as_without_dumpd_before_a_capture_and_after_it(simulated_gpu, controller):
     def shape_of(graph):
         nodes = simulated_gpu.driver.graphs[graph._capture.handle].nodes
-        assert len(graph._executable) == len(nodes)
+        assert len(simulated_gpu.driver.executables[graph._executable]) == len(nodes)
         return [(node.name, sorted(map([*nodes].index, node.after))) for node in nodes.values()]
 
     def pool_bytes(graph):
@@ -100,6 +101,7 @@ def test_the_graph_is_as_without_dumpd_before_a_capture_and_after_it(simulated_g
     controller.finished(job)
     served.graph.replay()
     assert shape_of(served.graph) == shape_of(bare.graph)
+    assert len(simulated_gpu.driver.executables) == 2
 
 
 def test_graphs_that_share_the_landing_area_may_run_on_different_streams(gpu, tmp_path):
@@ -226,11 +228,55 @@ def test_a_device_without_room_for_the_tapped_graph_keeps_the_plain_one(simulate
     with dumpd.record(tmp_path / "0", served.model, graphs=True, steps=1):
         served.capture()
     bare, results = served.replay_all(), []
-    simulated_gpu.driver.max_nodes = len(served.graph._executable)
+    simulated_gpu.driver.max_nodes = len(simulated_gpu.driver.executables[served.graph._executable])
     capture = during(tmp_path, served.model, lambda _: results.extend(served.replay_all()))
     assert all(map(torch.equal, results, bare))
     assert "could not be tapped: that failed with RuntimeError: CUDA_ERROR_OUT_OF_MEMORY" in " ".join(capture.problems)
     assert len(simulated_gpu.driver.graphs[served.graph.raw_cuda_graph()].nodes) == simulated_gpu.driver.max_nodes
+
+
+@pytest.mark.parametrize(
+    ("call", "when"), [("instantiate_for_torch", "tapping"), ("instantiate_for_torch", "after"), ("remove", "after")]
+)
+def test_the_model_runs_on_if_its_graph_cannot_be_made_again(simulated_gpu, controller, monkeypatch, call, when):
+    def refuse(*_):
+        raise RuntimeError("CUDA_ERROR_OUT_OF_MEMORY")
+
+    def fail_from_now_on():
+        monkeypatch.setattr(driver if call == "remove" else simulated_gpu.driver, call, refuse)
+
+    served = Served(simulated_gpu)
+    job = controller.attach(served.model, graphs=True)
+    served.capture()
+    bare = served.replay_all()
+    if when == "tapping":
+        fail_from_now_on()
+    with controller.client.capture(job=job, fingerprints=False):
+        results = served.replay_all()
+    capture = controller.finished(job)
+    fail_from_now_on()
+    simulated_gpu.timeline.synchronize()
+    torch.cuda.empty_cache()  # A copy that was left in the graph would now touch an illegal address.
+    assert all(map(torch.equal, results + served.replay_all(), bare * 2))
+    assert served.graph.raw_cuda_graph_exec() in simulated_gpu.driver.executables
+
+    why = "instantiating it again failed with RuntimeError: CUDA_ERROR_OUT_OF_MEMORY"
+    if when == "tapping":
+        assert (why in " ".join(capture.problems), entries(capture)) == (True, [])
+    controller.client.step(1, job=job)
+    assert why in " ".join(controller.job(job).warnings)
+
+
+def test_a_graph_that_refuses_a_copy_midway_is_left_as_it_was(simulated_gpu, tmp_path, monkeypatch):
+    served, results = Served(simulated_gpu), []
+    with dumpd.record(tmp_path / "0", served.model, graphs=True, steps=1):
+        served.capture()
+    bare, nodes = served.replay_all(), simulated_gpu.driver.graphs[served.graph.raw_cuda_graph()].nodes
+    before = set(nodes), set(simulated_gpu.driver.executables)
+    monkeypatch.setattr(driver, "add_edge", lambda *_: 1 / 0)
+    capture = during(tmp_path, served.model, lambda _: results.extend(served.replay_all()))
+    assert all(map(torch.equal, results, bare))
+    assert (capture.status, set(nodes), set(simulated_gpu.driver.executables)) == ("incomplete", *before)
 
 
 def test_the_arguments_that_later_releases_of_torch_add_are_passed_on(simulated_gpu, monkeypatch):

@@ -6,6 +6,7 @@ import torch
 import dumpd
 from dumpd.agent.runtime import adapters
 from dumpd.agent.sources.cuda_graphs import patches
+from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.captures import compared, during
 from tests.support.gpu.decoder import Decoder, Engine, capture_graph
 from tests.support.models import Function
@@ -88,6 +89,24 @@ def test_a_graph_that_was_not_followed_gives_a_request_nothing(gpu, monkeypatch,
     assert capture.tensor("input_ids").tolist() == [1, 2, 3]
 
 
+def test_rows_that_an_untapped_graph_has_moved_are_not_taken_for_the_requests(gpu, tmp_path):
+    def forward(input_ids):
+        buffer.copy_(model.embed(input_ids))
+        graph.replay()
+        return model.after(buffer).sum()
+
+    model = gpu.put(Function(forward, embed=torch.nn.Embedding(8, 2), after=torch.nn.Identity()))
+    ids, buffer = gpu.put(torch.arange(4)), gpu.put(torch.zeros(4, 2))
+    graph, _ = capture_graph(lambda: buffer.copy_(buffer.flip(0)))
+    torch.cuda.synchronize()
+    described = EngineStep("ab", lambda: Packing("ab", [2, 2], ids))
+    with dumpd.record(tmp_path, model, request_id="a"), Adapter("torch").step(model, described):
+        model(ids)
+    stored = dumpd.load(tmp_path).replicas[0].ranks[0].read_step(0)[0]
+    kept = {each.entry.name for each in stored if each.entry.key}
+    assert ("embed.output" in kept, kept & {"after.input.0", "after.output"}) == (True, set())
+
+
 def test_a_step_of_one_request_keeps_neither_a_cache_nor_words_from_the_graphs_capture(gpu, tmp_path):
     model = Function(lambda x, kv_cache, note: x + kv_cache.sum())
     x, cache = gpu.put(torch.ones(2)), gpu.put(torch.ones(2, 2, 2))
@@ -105,3 +124,10 @@ def test_without_the_flag_arming_says_that_the_engine_uses_graphs(gpu, controlle
     engine.start()
     warned = [(controller.client.step(1, job=job, eager=it), controller.job(job).warnings)[1] for it in (False, True)]
     assert ["dumpd run --graphs" in " ".join(each) for each in warned] == [True, False]
+
+
+def test_without_the_flag_a_replay_is_noticed_though_the_engine_keeps_the_bound_method(gpu, tmp_path):
+    engine, replay = Engine(gpu, gpu.put(Decoder()), "pieces"), torch.cuda.CUDAGraph.replay
+    engine.start()
+    assert torch.cuda.CUDAGraph.replay is replay
+    assert "CUDA graph" in " ".join(served(tmp_path, engine, STEPS[:1]).problems)
