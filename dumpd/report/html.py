@@ -90,17 +90,23 @@ class HtmlReport:
             ],
             "tokensLeftOut": figures.tokens_left_out,
             "outputs": [(each, logits(each.step)) for each in figures.outputs],
-            "causeTokens": [(cause.step, *each) for each in zip(cause.sequences, cause.tokens, strict=True)]
-            if cause
-            else [],
+            "causeTokens": _places_of(figures, cause) if cause else [],
         }
+
+
+def _places_of(figures: Figures, cause: Cause) -> list[tuple[int, int, int, bool]]:
+    """The step, sequence and position of each of a cause's tokens, and whether it is an encoder's."""
+    own = {at for at, key in enumerate(figures.tensors) if key.name in (cause.name, cause.baseline_name)}
+    columns = (column for row in figures.sources.values() for column, (at, _) in row.items() if at in own)
+    is_source = any(figures.tokens[column].is_source for column in columns)
+    return [(cause.step, *each, is_source) for each in zip(cause.sequences, cause.tokens, strict=True)]
 
 
 def _tokens_of(figures: Figures, cause: Cause) -> str:
     """The texts of a cause's tokens, or their ids."""
-    texts = {(each.sequence, each.position): each.text for each in figures.tokens if each.step == cause.step}
-    found = [text for place in zip(cause.sequences, cause.tokens, strict=True) if (text := texts.get(place))]
-    return listing(shortened(each, 30) if figures.has_texts else f"id {each}" for each in found)
+    texts = {(each.step, each.sequence, each.position, each.is_source): each.text for each in figures.tokens}
+    found = filter(None, map(texts.get, _places_of(figures, cause)))
+    return listing([shortened(each, 30) if figures.has_texts else f"id {each}" for each in found])
 
 
 def _by_layer(effects: list[Effect]) -> list[Effect]:

@@ -19,6 +19,7 @@ from dumpd.comparator.model.options import Options
 from dumpd.comparator.pipeline.comparison import compare
 from dumpd.report.html import HtmlReport
 from dumpd.report.json_lines import json_line
+from tests.support import serving
 from tests.support.browsers import PROGRAMS, in_chromium_only, launch, new_page
 from tests.support.captures import compared, dumped, new_folder, recorded
 from tests.support.models import Function, llama, prompt
@@ -233,6 +234,22 @@ def test_pairs_found_by_value_show_both_names(page, tmp_path):
     expect(page.locator("#pairs tr", has_text="w31.output")).to_contain_text("model.layers.{i}.mlp.up_proj.output")
     page.get_by_label("Search names").fill("blocks.0.ffn.w31.output")
     expect(page.locator("#tree .tensor").first).to_be_visible()
+
+
+@in_chromium_only
+@pytest.mark.parametrize(("stack", "given"), [("encoder", "input_ids"), ("decoder", "decoder_input_ids")])
+def test_an_encoders_layers_and_tokens_are_told_from_the_decoders(page, tmp_path, stack, given):
+    inputs = serving.padded(serving.prompt(7), serving.prompt(4, 1), side="right")
+    inputs["decoder_input_ids"] = torch.arange(10, 22).reshape(2, 6)
+    wrong, first = serving.t5(), (torch.tensor(0), torch.tensor(0))
+    linear = wrong.get_submodule(f"{stack}.block.1.layer.0.SelfAttention.o")
+    linear.register_forward_hook(lambda module, args, output: output.index_put(first, 3 * output[first]))
+    page.goto(written(tmp_path, *(recorded(tmp_path, each, **inputs) for each in (serving.t5(), wrong))))
+    token, position = f"id {inputs[given][0, 0]}", "source " * (stack == "encoder") + "position 0"
+    expect(page.locator(".verdict")).to_contain_text(f"token 0 ({token})")
+    expect(page.locator("#heat .readout")).to_contain_text(f"{stack}.block.1, step 0, sequence 0, {position}, {token}:")
+    # The plot of log-probs has the decoder's positions, so only there is the cause marked.
+    assert (pixels(page, "#outputs canvas", "bad")["count"] > 0) == (stack == "decoder")
 
 
 @in_chromium_only

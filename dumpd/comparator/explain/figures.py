@@ -92,10 +92,13 @@ class FigureCollector:
     def _tokens_of(self, round: Round, result: Result, numbers: list[int]) -> list[Token]:
         """`result` is any of the round's that has those tokens."""
         real = [number for number in numbers if number != NO_TOKEN]
-        texts = [""] * len(real)
-        if round.target_batches:
-            found = batches_of_tokens(round, real)
-            texts = ["" if batch.ids is None else self._text_of(int(batch.ids[at])) for batch, at in found]
         places = place_of(round, result.tensor.worst.tokens, real) if result.tensor and real else ([], [])
-        tokens = list(map(Token, steps_of(round, real), *places, texts))
+        tokens = list(map(Token, steps_of(round, real), *places, [""] * len(real)))
+        found = batches_of_tokens(round, real) if round.target_batches else []
+        for token, (batch, at) in zip(tokens, found, strict=False):
+            token.is_source = round.offsets[batch] > round.offsets[round.target_batches[-1]]
+            if not batch.is_real[at]:
+                token.position = None
+            elif batch.ids is not None:
+                token.text = self._text_of(int(batch.ids[at]))
         return [Token(round.place.step, 0, None, "")] * (len(numbers) - len(real)) + tokens

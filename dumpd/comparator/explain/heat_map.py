@@ -8,6 +8,7 @@ import numpy as np
 from dumpd.comparator.explain.failures import failing_tokens
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.model.figures import NOT_FINITE, Figures, TensorKey, Token
+from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import TensorComparison
 from dumpd.store.format.dtypes import Array
 
@@ -38,6 +39,7 @@ class HeatMap:
 
     def __init__(self, figures: Figures) -> None:
         self._figures, self._has_shown_failure = figures, False
+        self._stacks: set[str] = set()
 
     def add(self, results: Sequence[Result], tokens_of: Callable[[Result, list[int]], list[Token]]) -> None:
         figures, results = self._figures, list(filter(_is_shown, results))
@@ -51,8 +53,9 @@ class HeatMap:
         self._has_shown_failure |= is_first_failure
         numbers = np.unique(np.concatenate([each.numbers for each in parts]))
         rows: dict[str, _Row] = {}
+        self._stacks.update(filter(None, map(_stack_of, results)))
         for part in parts:
-            if (name := _row_of(results[part.at])) not in rows:
+            if (name := _row_of(results[part.at], names_stacks=len(self._stacks) > 1)) not in rows:
                 rows[name] = _Row(len(numbers))
             rows[name].add(part, np.searchsorted(numbers, part.numbers), len(results))
         # A long prompt is cut into as many stretches as there are columns, and each shows its gravest token.
@@ -121,7 +124,13 @@ def _parts_of(at: int, result: Result) -> Iterator[_Part]:
         yield _Part(at, trial.measure.tokens, errors, marks * gravity)
 
 
-def _row_of(result: Result) -> str:
-    entry = result.entry
-    place = (entry.module or entry.value_name) if entry.layer_id is None else f"layer {entry.layer_id}"
+def _stack_of(result: Result) -> str:
+    """The path of the list that holds its layer. An encoder and a decoder each have one."""
+    stack, number, _ = in_any_layer(result.entry.module or "").partition("#")
+    return stack if number and result.entry.layer_id is not None else ""
+
+
+def _row_of(result: Result, *, names_stacks: bool) -> str:
+    entry, stack = result.entry, _stack_of(result) if names_stacks else ""
+    place = (entry.module or entry.value_name) if entry.layer_id is None else f"{stack or 'layer '}{entry.layer_id}"
     return f"{place}, backward" if entry.is_backward else place

@@ -33,9 +33,11 @@ class Token(Struct, array_like=True):
     step: int
     sequence: int
     position: int | None
-    """None for the column that has a step's tensors without tokens."""
+    """None for the column that has a step's tensors without tokens, and for padding."""
     text: str
     """Its id, where there is no tokenizer."""
+    is_source: bool = False
+    """Whether it is an encoder's, whose positions are counted apart."""
 
 
 class Elements(TensorKey, omit_defaults=True, kw_only=True):

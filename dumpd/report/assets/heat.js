@@ -35,7 +35,7 @@ function heatMap(section, { tokens, heat, hasTexts, tokensLeftOut, causeTokens }
     let [positionsEnd, stepsEnd] = [-Infinity, -Infinity];
     const every = across >= 28 ? 1 : 5;
     for (let at = first; at < last; at++) {
-      const [[step, sequence, position, text], before] = [tokens[at], tokens[at - 1]];
+      const [[step, sequence, position, text, isSource], before] = [tokens[at], tokens[at - 1]];
       const label = position == null ? "no token" : (hasTexts ? text.replaceAll("\n", "↵").trim() || "␣" : text);
       context.save();
       context.translate(x(at) + across / 2, HEADER - 18);
@@ -49,10 +49,10 @@ function heatMap(section, { tokens, heat, hasTexts, tokensLeftOut, causeTokens }
       }
       // Steps that decode have a token or two for each sequence, and a line for each would hide the cells.
       const [isLong, wasLong] = [3, -4].map((far) => String(tokens[at + far]?.slice(0, 2)) === String(tokens[at - (far < 0)]?.slice(0, 2)));
-      const isNew = before?.[0] !== step || (isLong && before[1] !== sequence);
+      const isNew = before?.[0] !== step || before[4] !== isSource || (isLong && position != null && before[1] !== sequence);
       if (isNew && at && (isLong || wasLong)) Object.assign(context, { fillStyle: palette.faint }).fillRect(x(at) - 1, 16, 1, height);
       if ((isNew || at === first) && x(at) >= stepsEnd) {
-        const words = `step ${step}${sequence && isLong ? `, sequence ${sequence}` : ""}`;
+        const words = `step ${step}${isSource ? ", source" : ""}${sequence && isLong ? `, sequence ${sequence}` : ""}`;
         write(context, words, Math.max(left, x(at)) + 3, 7);
         Object.assign(context, { fillStyle: palette.faint }).fillRect(x(at) - 1, 0, 1, 16);
         stepsEnd = Math.max(left, x(at)) + context.measureText(words).width + 10;
@@ -155,7 +155,7 @@ function heatMap(section, { tokens, heat, hasTexts, tokensLeftOut, causeTokens }
 
 /** The row and column of the cause's first wrong token, or else of the first cell that does not pass. */
 function faultAmong(rows, tokens, cause, causeTokens) {
-  const places = new Set(causeTokens.map(String));
+  const places = new Set(causeTokens.map((each) => String(each.slice(0, 3))));
   const tests = [
     (cell, column) => cell.tensor === cause && places.has(String(tokens[column].slice(0, 3))),
     (cell) => cell.tensor === cause,

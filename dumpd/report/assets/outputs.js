@@ -42,8 +42,8 @@ function outputsPlot(section, { outputs, causeTokens }, { byNumber, open }) {
     const stride = [1, 2, 5].flatMap((digit) => [1, 10, 100, 1e3, 1e4, 1e5, 1e6].map((power) => digit * power)).filter((each) => x(each) - x(0) >= 44);
     for (let place = first; place <= last; place++) if (place % Math.min(...stride) === 0) write(context, String(place), x(place), height - 12, "center");
     write(context, tokens[0].position == null ? "row" : "position", left - 12, height - 12, "right");
-    const start = causeTokens[0]?.[2];
-    if (start >= first && start <= last) {
+    const [, , start, isSource] = causeTokens[0] ?? [];
+    if (!isSource && start >= first && start <= last) {
       Object.assign(context, { fillStyle: colour("bad") }).fillRect(x(start) - 0.5, 20, 1, height - 42);
       write(context, "cause", x(start) - 4, height - 38, "right", "bad");
     }

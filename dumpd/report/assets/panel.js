@@ -46,7 +46,7 @@ function worstElements(tensor, { elements, hasTexts }) {
   const [, worst, tokens] = elements[tensor.number] ?? [null, diff?.[4] && !diff.at(-1) ? [[largest[0], ...largest.slice(1).map(plain)]] : [], []];
   const rows = worst.map(([index, ...values], at) => {
     const [, sequence, position, text] = tokens[at] ?? [];
-    const token = tokens[at] && `${position}${sequence ? ` of sequence ${sequence}` : ""}${text && `, ${tokenName(text, hasTexts)}`}`;
+    const token = position == null ? tokens[at] && "padding" : `${position}${sequence ? ` of sequence ${sequence}` : ""}${text && `, ${tokenName(text, hasTexts)}`}`;
     return [`[${index.join(", ")}]`, ...values, ...(token ? [token] : [])];
   });
   const parts = rows.length ? [element("h3", {}, "Worst elements"), scrolling(table(["Index", "Baseline", "Target", ...(tokens.length ? ["Token"] : [])], rows))] : [];

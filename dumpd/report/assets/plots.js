@@ -18,9 +18,9 @@ const plain = (value) => (Number.isSafeInteger(value) ? String(value) : figure(v
 
 const tokenName = (text, hasTexts) => (hasTexts ? JSON.stringify(text) : `id ${text}`);
 
-function tokenWords([step, sequence, position, text], hasTexts) {
+function tokenWords([step, sequence, position, text, isSource], hasTexts) {
   if (position == null) return `step ${step}, no token`;
-  return `step ${step}, sequence ${sequence}, position ${position}${text && `, ${tokenName(text, hasTexts)}`}`;
+  return `step ${step}, sequence ${sequence}, ${isSource ? "source " : ""}position ${position}${text && `, ${tokenName(text, hasTexts)}`}`;
 }
 
 /** The powers of ten that enclose the values above zero. */
