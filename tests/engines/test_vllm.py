@@ -69,7 +69,7 @@ def test_one_request_among_others_is_captured_alone(served):
     controller, prompt = served.controller, list(range(30, 37))
     with other_users(served.url, served.model):
         controller.client.step(3, job="vllm", request_id="probe")
-        complete(served.url, served.model, prompt, 3, "probe")
+        complete(served.url, served.model, prompt, 3, "probe", ignore_eos=True)
     capture = controller.finished("vllm")
 
     assert (capture.problems, capture.steps, tokens_of(capture)[:7]) == ([], 3, prompt)
@@ -82,7 +82,7 @@ def test_the_example_of_the_manual_matches_with_eager_and_without(served):
     controller, captures = served.controller, []
     for eager in (False, True):
         controller.client.step(4, job="vllm", request_id="probe", eager=eager)
-        complete(served.url, served.model, [5, 6], 4, "probe", prompt_logprobs=1)
+        complete(served.url, served.model, [5, 6], 4, "probe", prompt_logprobs=1, ignore_eos=True)
         captures.append(capture := controller.finished("vllm"))
         assert (capture.problems, capture.replicas[0].ranks[0].manifest.engine) == ([], "vllm")
         report = Report(list(replay(capture, str(served.model), Options())))
@@ -102,7 +102,7 @@ def test_an_eager_capture_among_others_drops_nothing(served):
     with other_users(served.url, served.model):
         controller.client.step(2, job="vllm", request_id="probe", eager=True)
         # Ranks switch to eager code on a step that they agree on ahead, so a busy server takes a moment.
-        wait_until(lambda: complete(*asked) and not controller.job("vllm").enabled)
+        wait_until(lambda: complete(*asked, ignore_eos=True) and not controller.job("vllm").enabled)
     capture = controller.finished("vllm")
     assert (capture.problems, capture.steps) == ([], 2)
 

@@ -122,7 +122,9 @@ class Probe:
                 if it.entry.module and epsilon(it.entry.dtype or "") and not is_a_setting(it.entry)
             ]
             alike = [each for each in floats if each.entry.shape == floats[0].entry.shape]
-            if len(alike) == 2 and len(alike[0].shards) == len(alike[1].shards):
+            contents = [[shard.entry.checksum for shard in each.shards] for each in alike]
+            # A tensor that is passed twice, as vLLM's experts get theirs, is no state with its residual.
+            if len(alike) == 2 and len(contents[0]) == len(contents[1]) and contents[0] != contents[1]:
                 self._add(tuple(alike))
         self.by_keys = {value.keys: value for value in self.values}
         self.samples = [sample for samples in self._by_content.values() for sample in samples]
