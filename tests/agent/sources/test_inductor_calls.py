@@ -9,11 +9,13 @@ import torch
 from torch import nn
 
 import dumpd
+from tests.support import compiled_shards
 from tests.support.captures import compared, during, recorded
+from tests.support.forks import run_ranks
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.models]
 
-X = torch.linspace(-2, 2, 6 * 32).reshape(6, 32).sin()
+X = compiled_shards.X
 
 
 @pytest.fixture(autouse=True)
@@ -139,3 +141,26 @@ def test_a_step_that_loses_its_hooks_to_another_threads_compiled_one_says_so(tmp
 
     hook = model.between.register_forward_pre_hook(run_beside)
     assert "other threads called the model compiled" in recorded(tmp_path, model, X).problems[0]
+
+
+class Unbiased(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight)
+
+
+def test_an_output_has_just_the_bias_that_its_module_adds(tmp_path):
+    (model := Net()).first = Unbiased(32, 32)
+    bias = model.second.bias.data
+    del model.second.bias
+    model.second.register_buffer("bias", bias)
+    eager, compiled = (recorded(tmp_path, each, X) for each in (model, torch.compile(model)))
+    assert compiled.tensor("first.output").equal(eager.tensor("first.output"))
+    assert ("second.output" in compiled.names(), compared(eager, compiled).verdict) == (False, "match")
+
+
+def test_two_ranks_that_dtensor_splits_match_one_eager_rank(tmp_path):
+    run_ranks("compiled_shards", 2, tmp_path)
+    eager, compiled = recorded(tmp_path, compiled_shards.model(), X), dumpd.load(tmp_path / "compiled")
+    for rank, part in enumerate(eager.tensor("0.output").chunk(2, -1)):
+        torch.testing.assert_close(compiled.tensor("0.output", rank=rank), part)
+    assert (compiled.problems, compared(eager, compiled).verdict) == ([], "match")

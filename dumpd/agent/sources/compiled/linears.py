@@ -58,8 +58,7 @@ def linears_among(sites: Iterable[Site]) -> list[Linear]:
     for site in (each for each in sites if each.info.path):
         module = torch_private.unwrapped(site.module)
         if (product := adapters.ask(lambda engine: engine.product_of(module), engines)) is None:  # noqa: B023
-            sides = _shown_by_its_product(module)
-            product = Product("input" in sides, "output" in sides)
+            product = _product_of(module)
         words = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
         is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
         found.append(Linear(site, module, product, not is_direct))
@@ -73,10 +72,10 @@ def _has_its_own_matrix(module: nn.Module, taken: set[int]) -> bool:
     return weight is not None and weight.ndim == 2 and id(weight) not in taken and not isinstance(module, nn.Embedding)
 
 
-def _shown_by_its_product(module: nn.Module) -> tuple[str, ...]:
+def _product_of(module: nn.Module) -> Product:
     weight, forward = torch_private.own_parameter(module, "weight"), inspect.getattr_static(module, "forward")
     if weight is None or not inspect.isfunction(forward) or "forward" in vars(module):
-        return ()
+        return Product(False, False)
     if weight.ndim == 2:
         is_plain = _is_only_a_product(forward.__code__)
     else:
@@ -86,12 +85,16 @@ def _shown_by_its_product(module: nn.Module) -> tuple[str, ...]:
             for each in _CONVOLUTIONS
         )
     if not is_plain:
-        return ()
+        return Product(False, False)
+    adds_bias = "bias" in forward.__code__.co_names
+    # The output may have to be worked out, which takes a bias that is the module's own parameter.
+    other_bias = dict(torch_private.own_tensors(module)[1]).get("bias", inspect.getattr_static(module, "bias", None))
+    is_known = not adds_bias or other_bias is None
     if torch_private.is_dtensor(weight):  # Its hooks only change layouts. Split by rows, it makes partial sums.
         is_partial = any(each.is_shard(1) for each in weight.placements)  # type: ignore[attr-defined]
-        return ("input",) if is_partial else ("input", "output")
-    hooked = zip(("input", "output"), torch_private.has_hooks(module), strict=True)
-    return tuple(side for side, has_hooks in hooked if not has_hooks)
+        return Product(True, is_known and not is_partial, adds_bias=adds_bias)
+    changes_input, changes_output = torch_private.has_hooks(module)
+    return Product(not changes_input, is_known and not changes_output, adds_bias=adds_bias)
 
 
 @functools.lru_cache(maxsize=1024)
