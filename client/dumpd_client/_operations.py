@@ -335,7 +335,7 @@ def _named_path(capture: str) -> str:
 
 def _segment(text: str) -> str:
     """Escaped so that it stays one segment of the path, even if it is empty or `..`."""
-    return quote(text, safe="").replace(".", "%2E") or "%20"
+    return quote(text, safe="", errors="backslashreplace").replace(".", "%2E") or "%20"
 
 
 def _comparison(answer: Any) -> Summary | PendingComparison:

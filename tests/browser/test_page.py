@@ -77,7 +77,7 @@ def test_from_signing_in_to_the_report_of_a_bug(page, served, ranks):
     press(page, "Step")
     expect(capture_row(page, "stable/c1")).to_contain_text("0 of 1")
     field(page, "Job").select_option(canary)
-    press(page, "Copy edits from stable")
+    press(page, "Copy settings from stable")
     press(page, "Step")
     expect(capture_row(page, f"{canary}/c1")).to_contain_text("tensors where layer_id in (1, 2)")
     with torch.no_grad():

@@ -3,7 +3,6 @@
 import os
 import re
 import shutil
-import signal
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ from playwright.sync_api import expect
 import dumpd
 from tests.support.browsers import in_chromium_only
 from tests.support.models import mlp
-from tests.support.operator_page import capture_row, confirm, leave_after_refusals, press
+from tests.support.operator_page import capture_row, confirm, frozen, leave_after_refusals, press
 
 pytestmark = pytest.mark.browser
 
@@ -41,13 +40,10 @@ def test_a_recording_capture_is_followed_and_a_frozen_controller_is_told_of(page
     page.mouse.up()  # The row has changed since the button went down, and the click must still count.
     expect(row).to_contain_text("pinned")
 
-    own_controller.process.send_signal(signal.SIGSTOP)
-    try:
+    with frozen(own_controller):
         expect(page.locator("#link")).to_contain_text("has not answered since")
         expect(page.locator("#jobs .age")).to_contain_text("s ago")
         expect(page.locator("#captures .age")).to_contain_text("s ago")
-    finally:
-        own_controller.process.send_signal(signal.SIGCONT)
     expect(page.locator("#link, .age")).to_have_count(0)
     own_controller.kill()
     expect(page.locator("#link")).to_contain_text("has not answered since")
@@ -77,6 +73,15 @@ def test_statistics_are_the_open_captures_own_and_vouch_for_nothing_unread(page,
     page.goto(own_controller.url + link)
     expect(page.locator("#details")).to_contain_text("No capture fits 'job/gone'")
     expect(page.locator(".chart")).to_have_count(0)
+
+    for address in ("../state", "job/whole/tensors", "job"):
+        page.goto(f"{own_controller.url}#capture={address}&captures-from={'9' * 30}")
+        expect(page.locator("#details")).to_contain_text(f"{address} is no capture's id")
+    page.route("**/captures/job/whole", lambda route: route.fulfill(json={"id": "job/whole"}))
+    page.get_by_label("Open job/whole").click()
+    expect(page.locator("section", has_text="This part cannot be shown")).to_have_count(1)
+    page.get_by_label("Open job/cut").click()
+    expect(page.locator("section h2")).to_have_text(["Jobs", "Captures", "Capture job/cut", "Results"])
     leave_after_refusals(page)
 
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from dumpd.protocol.settings import Settings
 from tests.support.browsers import in_chromium_only
 from tests.support.models import mlp
-from tests.support.operator_page import capture_row, confirm, field, job_card, leave_after_refusals, press
+from tests.support.operator_page import capture_row, confirm, field, frozen, job_card, leave_after_refusals, press
 
 pytestmark = pytest.mark.browser
 
@@ -44,8 +44,10 @@ def test_enter_previews_and_ending_a_watch_is_asked_for(page, own_controller):
     page.goto(own_controller.url)
     expect(capture_row(page, "job/c1")).to_contain_text("watching for nan")
     field(page, "Filter").fill('module == "2"')
+    height = page.locator("#capture").bounding_box()["height"]
     field(page, "Filter").press("Enter")
     expect(page.locator("#preview .modules")).to_have_text("2")
+    assert page.locator("#capture").bounding_box()["height"] == height  # No button has moved under the pointer.
     for button in ("Step", "Enable", "Reset"):
         press(page, button)
         confirm(page, "job/c1 is watching for nan", "Cancel")
@@ -108,6 +110,49 @@ def test_the_form_shows_every_setting_of_the_chosen_job_and_takes_its_own_advice
     press(page, "Reset")
     confirm(page, "stable/c2", "End it")
     expect(field(page, "Most bytes a rank")).to_have_value("")
+    leave_after_refusals(page)
+
+
+@in_chromium_only
+def test_no_press_is_lost_and_none_ends_what_was_not_asked_about(page, own_controller):
+    for job in ("stable", "canary"):
+        own_controller.attach(mlp(), job)
+    client, outcome = own_controller.client, page.locator("#capture .outcome")
+    client.configure(job="stable", mode="stats")
+    page.goto(f"{own_controller.url}#job=stable")
+    field(page, "Filter").fill("step < 5")
+    press(page, "Enable")
+    expect(page.locator("#capture .badge")).to_have_text("capturing stable/c1")
+    press(page, "Enable")
+    confirm(page, "stable/c1", "End it")
+    expect(outcome).to_contain_text("stable/c1 already has these settings, so it goes on")
+
+    page.get_by_label("Open stable/c1").click()
+    field(page, "Job").select_option("canary")
+    page.go_back()
+    expect(field(page, "Job")).to_have_value("stable")
+    expect(page.locator("#details")).to_be_visible()  # Back has undone the choice, and did not merely close this.
+    field(page, "Job").select_option("canary")
+    press(page, "Copy settings from stable")
+
+    with frozen(own_controller):
+        press(page, "Enable"), press(page, "Enable"), press(page, "Disable")
+    expect(outcome.locator(".notice")).to_contain_text(["Started canary/c1", "Disabled canary"])
+    assert own_controller.job("canary").settings == own_controller.job("stable").settings | {"enable": False}
+
+    client.enable(job="canary")
+    with page.expect_response("**/state?job=canary"), frozen(own_controller):
+        press(page, "Reset"), press(page.locator("#captures"), "Delete stable/c1")
+    dialog = page.get_by_role("dialog")
+    client.disable(job="canary")
+    client.enable(job="canary", name="theirs")
+    for question, answer in (("Delete the capture", "Cancel"), ("canary/c2", "End it"), ("canary/theirs", "Cancel")):
+        expect(dialog).to_contain_text(question)
+        press(dialog, answer)
+    expect(outcome).to_be_empty()
+    assert own_controller.job("canary").enabled
+    press(page.locator("#captures"), "Pin stable/c1")
+    expect(capture_row(page, "stable/c1")).to_contain_text("pinned")
     leave_after_refusals(page)
 
 

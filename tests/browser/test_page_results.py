@@ -7,6 +7,7 @@ import torch
 import yaml
 from playwright.sync_api import expect
 
+from dumpd.comparator.model.option_files import pairs_as_yaml
 from tests.support.browsers import in_chromium_only
 from tests.support.captures import recorded
 from tests.support.models import llama, mlp, prompt
@@ -79,8 +80,15 @@ def test_pairs_that_were_found_by_value_can_be_saved_and_given_again(page, own_c
     assert "down.output" in str(rules)
 
     page.locator("#compare summary").click()
-    page.get_by_label("Pairs", exact=True).fill(text)
+    page.get_by_label("Pairs", exact=True).fill(pairs_as_yaml(rules))
     press(page, "Compare")
     expect(fact(page, "Options")).to_have_text(f"pairs={len(rules)} given")
     expect(page.locator("#result .verdict")).to_contain_text("diverged at down")
+
+    page.get_by_label("Pairs", exact=True).fill(text)
+    page.get_by_label("Names that may differ").fill(".*")
+    press(page, "Compare")
+    expect(fact(page, "Checked")).to_contain_text("failed. What did not pass is covered or allowed")
+    downloaded, written, _ = own_controller.client.comparisons().comparisons
+    assert downloaded.options["pairs"] == written.options["pairs"]
     leave_after_refusals(page)

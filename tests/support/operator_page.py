@@ -1,5 +1,8 @@
 """Steps that the tests of the operator's page share."""
 
+import contextlib
+import signal
+
 from playwright.sync_api import expect
 
 
@@ -29,6 +32,15 @@ def sign_in(page, token):
     expect(page.get_by_label("Token")).to_be_focused()
     page.get_by_label("Token").fill(token)
     page.keyboard.press("Enter")
+
+
+@contextlib.contextmanager
+def frozen(controller):
+    controller.process.send_signal(signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        controller.process.send_signal(signal.SIGCONT)
 
 
 def leave_after_refusals(page):

@@ -1,5 +1,7 @@
 """Reads options from a YAML file. Each value is the text that was written, and its option decides what that means."""
 
+import contextlib
+import copy
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -114,16 +116,31 @@ def options_over(given: Mapping[str, Any], path: Path | None) -> Options:
 
 
 def pairs_as_yaml(rules: list[dict[str, Any]]) -> str:
-    return yaml.safe_dump({"pairs": rules}, sort_keys=False, allow_unicode=True, width=120)
+    unshared = [copy.deepcopy(rule) for rule in rules]  # A list that two rules share would become an alias.
+    return yaml.safe_dump({"pairs": unshared}, sort_keys=False, allow_unicode=True, width=120)
+
+
+def pairs_from_text(text: str) -> list[dict[str, Any]]:
+    """Reads the text of a file of pairs, as a request carries it."""
+    # With aliases, a few lines could stand for more than the controller's memory holds.
+    with contextlib.suppress(yaml.YAMLError):
+        if any(isinstance(token, yaml.AliasToken) for token in yaml.scan(text)):
+            raise InvalidValueError("The text of 'pairs' has an alias, which begins with *. Quote it, or write it out.")
+    source = "The text of 'pairs'"
+    return _pairs_of(_parsed(text.encode(), source, "pairs"), source)
 
 
 def _pairs_in(path: Path) -> list[dict[str, Any]]:
-    if set(values := read_options(path, "pairs")) != {"pairs"}:
-        raise InvalidValueError(f"{path} must have the one key `pairs`. --write-pairs writes such a file.")
+    return _pairs_of(read_options(path, "pairs"), path)
+
+
+def _pairs_of(values: dict[str, Any], source: Path | str) -> list[dict[str, Any]]:
+    if set(values) != {"pairs"}:
+        raise InvalidValueError(f"{source} must have the one key `pairs`. --write-pairs writes such a file.")
     try:
         return [each.model_dump(exclude_unset=True) for each in validated(Options, values, from_text=True).pairs]
     except InvalidValueError as error:
-        raise InvalidValueError(f"{path}: {error}") from None
+        raise InvalidValueError(f"{source}: {error}") from None
 
 
 def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
@@ -135,11 +152,15 @@ def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
         raise InvalidValueError(f"{path} cannot be read: {error.strerror}. Give the path of a YAML file.") from None
     if len(raw) > _MAX_BYTES:
         raise InvalidValueError(f"{path} is larger than {_MAX_BYTES} bytes. Give a YAML file of options.")
+    return _parsed(raw, path, example_key)
+
+
+def _parsed(raw: bytes, source: Path | str, example_key: str) -> dict[str, Any]:
     try:
         values = yaml.load(raw, _Loader)
     except _StrayRemarkError as error:
         raise InvalidValueError(
-            f"{path} is ambiguous at {error} is a comment to YAML, and reads as a part of dims. "
+            f"{source} is ambiguous at {error} is a comment to YAML, and reads as a part of dims. "
             "Put it inside their quotes, as in 't h # tp:replicated', or reword the comment."
         ) from None
     except yaml.MarkedYAMLError as error:
@@ -147,10 +168,10 @@ def read_options(path: Path, example_key: str = "overrides") -> dict[str, Any]:
         remedy = "Indent with spaces, and single-quote a regex or code."
         if mark and "\N{NO-BREAK SPACE}" in (mark.buffer or ""):  # It looks like a space, so nobody would find it.
             remedy = "It has no-break spaces, as text from a web page does. Replace them with plain ones."
-        raise InvalidValueError(f"{path} is not valid YAML{place}: {error.problem}. {remedy}") from None
+        raise InvalidValueError(f"{source} is not valid YAML{place}: {error.problem}. {remedy}") from None
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         reason = first_line(error)
-        raise InvalidValueError(f"{path} is not valid YAML: {reason}. Save it as plain text in UTF-8.") from None
+        raise InvalidValueError(f"{source} is not valid YAML: {reason}. Save it as plain text in UTF-8.") from None
     if not isinstance(values, dict | None):
-        raise InvalidValueError(f"{path} holds {shortened(values)}. Write keys and values, such as `{example_key}:`.")
+        raise InvalidValueError(f"{source} holds {shortened(values)}. Write keys and values, such as `{example_key}:`.")
     return {str(key): value for key, value in (values or {}).items()}

@@ -1,10 +1,12 @@
 """What a request to compare or to scan may say."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
+from dumpd.comparator.model.option_files import pairs_from_text
 from dumpd.comparator.model.options import EFFECTS_NEED_A_REFERENCE, Options, Sensitivity
+from dumpd.comparator.model.pair_rules import PairRule
 from dumpd.core.errors import InvalidValueError
 from dumpd.protocol.validation import UserInput
 
@@ -22,6 +24,12 @@ class CompareBody(Options):
     wait: Annotated[float, Field(ge=0, le=MAX_WAIT_SECONDS)] = Field(
         default=60.0, description="Seconds to wait for the verdict before answering 202."
     )
+
+    @field_validator("pairs", mode="before", json_schema_input_type=list[PairRule] | str)
+    @classmethod
+    def _pairs_may_be_a_files_text(cls, value: Any) -> Any:
+        # Text without a key is a file's name, which `Options` refuses.
+        return pairs_from_text(value) if isinstance(value, str) and ":" in value else value
 
     @model_validator(mode="after")
     def _has_one_thing_to_trust(self) -> "CompareBody":

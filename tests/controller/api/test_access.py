@@ -59,12 +59,18 @@ def test_every_route_but_the_probes_needs_the_token(guarded):
 
 
 def test_the_pages_cookie_opens_links_and_nothing_else(guarded, monkeypatch):
-    def status(method, path, value):
-        return ask(guarded, method, path, headers={"Cookie": f"{name}={value}"}).status_code
+    session = ask(guarded, "PUT", "/session", auth=("", TOKEN))
+    ((name, value),), key = session.cookies.items(), session.json()["link"]
 
-    ((name, value),) = ask(guarded, "PUT", "/session", auth=("", TOKEN)).cookies.items()
+    def status(method, path, value, link=key):
+        return ask(guarded, method, path, params={"link": link}, headers={"Cookie": f"{name}={value}"}).status_code
+
     links = ("/docs", "/compare/abc/report.html", "/captures/job/c1/archive")
     assert [status("GET", path, value) for path in links] == [200, 404, 404]
+    # Every other server on this host receives the cookie, and whoever is sent a link has its key.
+    seen = ("", "é", value, value.partition(".")[2][:32], name)
+    assert {status("GET", path, value, link) for path in (*links[1:], "/compare/abc") for link in seen} == {401}
+    assert {status("GET", path, "") for path in links} == {401}
     others = [("GET", "/state"), ("PUT", "/session"), ("DELETE", "/compare/abc"), ("PUT", "/captures/job/c1/archive")]
     assert {status(*each, value) for each in others} == {401}
 
@@ -154,6 +160,9 @@ def test_the_controllers_public_key_alone_admits_no_agent(guarded):
         ("OPTIONS", {"Origin": "http://example.test", "Access-Control-Request-Method": "POST"}, 403),
         ("POST", {"Host": "rebound.test:7460", "Origin": "http://rebound.test:7460"}, 403),
         ("GET", {"Host": "rebound.test:7460"}, 403),
+        ("POST", {"Host": "rebound.test", "Origin": "http://rebound.test", "Sec-Fetch-Site": "same-origin"}, 403),
+        # Through a proxy that rewrites Host. Browsers send no Sec-Fetch-Site to a name over plain HTTP.
+        ("POST", {"Origin": "http://rebound.test"}, 403),
         ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "script"}, 403),
         ("GET", {"Sec-Fetch-Site": "cross-site", "Sec-Fetch-Dest": "document"}, 200),
         ("POST", {"Host": "localhost:9000", "Origin": "http://localhost:9000", "Sec-Fetch-Site": "same-origin"}, 200),

@@ -31,9 +31,11 @@ def test_captures_are_searched_and_paged(controller, job):
 
 def test_rm_deletes_what_it_may_and_tells_of_the_rest(controller, job):
     controller.client.pin(f"{job}/b")
-    done = run_dumpd("rm", f"{job}/b", job, f"{job}/none", f"{job}/a", "--url", controller.url)
+    refused = (f"{job}/b", job, f"{job}/none", f"{job}/..", f"{job}/\udcff")
+    done = run_dumpd("rm", *refused, f"{job}/a", "--url", controller.url)
     assert (done.returncode, done.stdout) == (2, f"Deleted {job}/a.\n")
     assert all(text in done.stderr for text in ("is pinned", "Name the capture in full", "No capture fits"))
+    assert done.stderr.count("cannot be a capture name") == 2
     assert run_dumpd("rm", f"{job}/c", "--url", controller.url).returncode == 0
     assert [each.id for each in controller.client.captures(job=job)] == [f"{job}/b"]
 

@@ -4,48 +4,55 @@ import { refresh, shared } from "./store.js";
 import { Notice, clock, html } from "./ui.js";
 import { useEffect, useRef, useState } from "./vendor/hooks.js";
 
-const question = shared(null);
+const questions = shared([]);
 
 /**
- * `run(work)` ignores a press while the last is under way. What `work` returns is shown with its time, and has no
- * colour, because it tells of the past.
+ * `act(work)` is a button's handler. Presses are carried out in order, so none is lost to a slow controller, but a button
+ * that is still waiting takes no second one. What `work` returns is shown with its time, and has no colour, because it
+ * tells of the past.
  */
 export function useAction() {
-  const [outcome, setOutcome] = useState({});
-  const isBusy = useRef(false);
-  async function run(work) {
-    if (isBusy.current) return;
-    isBusy.current = true;
-    setOutcome({ isPending: true });
-    try {
-      setOutcome({ text: await work(), at: Date.now() });
-    } catch (error) {
-      const doubt = error.status || error instanceof RangeError ? "" : " It may or may not have done this.";
-      setOutcome({ text: error.message + doubt, at: Date.now(), tone: "bad" });
-    }
-    isBusy.current = false;
-    refresh();
-  }
+  const [outcomes, setOutcomes] = useState([]);
+  const queue = useRef({ waiting: new Set(), last: Promise.resolve() }).current;
+  const act = (work) => (event) => {
+    event.preventDefault();
+    const button = event.currentTarget;
+    if (queue.waiting.has(button)) return;
+    setOutcomes(queue.waiting.size ? (earlier) => earlier : []);
+    queue.waiting.add(button);
+    queue.last = queue.last.then(work).then((text) => ({ text }), failure).then((outcome) => {
+      queue.waiting.delete(button);
+      setOutcomes((earlier) => [...earlier, { ...outcome, at: Date.now() }]);
+      refresh();
+    });
+  };
   const view = html`<div class="outcome" role="status">
-    ${outcome.isPending && !question.get() && html`<${Notice}>Waiting for the controller…<//>`}
-    ${outcome.text && html`<${Notice} tone=${outcome.tone}><span class="faint">${clock(outcome.at)}</span> ${outcome.text}<//>`}
+    ${outcomes.map(({ text, tone, at }) => text && html`<${Notice} tone=${tone}><span class="faint">${clock(at)}</span> ${text}<//>`)}
+    ${queue.waiting.size > 0 && !questions.get().length && html`<${Notice}>Waiting for the controller…<//>`}
   </div>`;
-  return [run, view];
+  return [act, view];
 }
 
-export const confirmed = (text, verb) => new Promise((answer) => question.set({ text, verb, answer }));
+function failure(error) {
+  const doubt = error.status || error instanceof RangeError ? "" : " It may or may not have done this.";
+  return { text: error.message + doubt, tone: "bad" };
+}
 
-export const Confirmation = () => question.get() && html`<${Dialog} ...${question.get()} />`;
+/** Questions take turns, so the one that is being read never changes. */
+export const confirmed = (text, verb) => new Promise((answer) => questions.set([...questions.get(), { text, verb, answer }]));
+
+export function Confirmation() {
+  useEffect(() => () => questions.set([]), []); // The user was signed out meanwhile.
+  const [first] = questions.get();
+  return first && html`<${Dialog} key=${first} ...${first} />`;
+}
 
 function Dialog({ text, verb, answer }) {
   const dialog = useRef();
-  useEffect(() => {
-    dialog.current.showModal();
-    return () => question.get()?.answer === answer && question.set(null); // The user was signed out meanwhile.
-  }, []);
+  useEffect(() => dialog.current.showModal(), []);
   function closed() {
     answer(dialog.current.returnValue === "yes");
-    question.set(null);
+    questions.set(questions.get().slice(1));
   }
   return html`<dialog ref=${dialog} onClose=${closed} aria-labelledby="question">
     <p id="question">${text}</p>

@@ -3,17 +3,23 @@
 import { shared } from "./store.js";
 
 const TOKEN_KEY = "dumpd-token";
+const LINK_KEY = "dumpd-link";
 const TIMEOUT_MILLISECONDS = 120_000;
 
 export const token = () => sessionStorage.getItem(TOKEN_KEY);
 
 export const needsToken = shared(document.documentElement.hasAttribute("data-has-token") && !token());
 
-export function setToken(value) {
-  if (value) sessionStorage.setItem(TOKEN_KEY, value);
-  else sessionStorage.removeItem(TOKEN_KEY);
+export function setToken(value, link) {
+  for (const [key, each] of [[TOKEN_KEY, value], [LINK_KEY, link]]) {
+    if (each) sessionStorage.setItem(key, each);
+    else sessionStorage.removeItem(key);
+  }
   needsToken.set(!value);
 }
+
+/** The address of a report or a download. The cookie opens it only together with this key. */
+export const linkTo = (path) => (token() ? `${path}?link=${sessionStorage.getItem(LINK_KEY)}` : path);
 
 /** Paths are relative, so that the page also works behind a proxy's prefix. An error has the answer's `status`. */
 export async function ask(path, { method, query = {}, body, bearer = token(), timeout = TIMEOUT_MILLISECONDS } = {}) {

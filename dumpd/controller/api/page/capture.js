@@ -21,11 +21,17 @@ function Facts({ capture }) {
   `;
 }
 
+/** The id comes from the address, where anything may stand, and it must not lead to another route. */
+async function captureOf(id) {
+  if (/^[^/.][^/]*\/[^/.][^/]*$/.test(id)) return ask(pathOf("captures", id));
+  throw Object.assign(new Error(`${id} is no capture's id. Give one such as canary/c1.`), { status: 404 });
+}
+
 export function CaptureDetails({ id }) {
-  const [run, outcome] = useAction();
-  const live = useLive(() => ask(pathOf("captures", id)), id, { seconds: 2, version: revision.get() });
+  const [act, outcome] = useAction();
+  const live = useLive(() => captureOf(id), id, { seconds: 2, version: revision.get() });
   const capture = live.data;
-  const aside = html`<${Age} of=${live} />${capture && html`<${CaptureActions} capture=${capture} run=${run} />`}`;
+  const aside = html`<${Age} of=${live} />${capture && html`<${CaptureActions} capture=${capture} act=${act} />`}`;
   const closing = { capture: null, tensor: null, statistic: null };
   return html`<${Panel} id="details" title="Capture ${id}" closing=${closing} aside=${aside} isStale=${live.isStale}>
     ${outcome}

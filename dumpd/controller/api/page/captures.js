@@ -1,7 +1,7 @@
 // The list of captures, and what can be done with each.
 
 import { confirmed, useAction } from "./actions.js";
-import { ask, pathOf } from "./api.js";
+import { ask, linkTo, pathOf } from "./api.js";
 import { CompareForm, startScan } from "./compare.js";
 import { figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
@@ -38,7 +38,7 @@ function stepsOf(capture) {
   return isShort ? `${figure(steps)}\u00a0of\u00a0${figure(asked)}` : figure(steps);
 }
 
-export function CaptureActions({ capture: { id, pinned, status }, run }) {
+export function CaptureActions({ capture: { id, pinned, status }, act }) {
   const path = pathOf("captures", id);
   async function pin() {
     await ask(`${path}/pin`, { method: pinned ? "DELETE" : "PUT" });
@@ -52,10 +52,10 @@ export function CaptureActions({ capture: { id, pinned, status }, run }) {
   const isRecording = status === "recording";
   const [pinning, why] = [pinned ? "Unpin" : "Pin", pinned ? "It is pinned." : isRecording ? "It is recording." : null];
   return html`<span class="actions">
-    <button aria-label="Scan ${id} for NaN and Inf" onClick=${() => run(() => startScan(id))}>Scan</button>
-    <a class="button" aria-label="Download ${id}" aria-disabled=${isRecording} href=${isRecording ? null : `${path}/archive`} download="${id.replace("/", "-")}.tar">Download</a>
-    <button class="pin" aria-label="${pinning} ${id}" onClick=${() => run(pin)}>${pinning}</button>
-    <button aria-label="Delete ${id}" disabled=${pinned} title=${why} onClick=${() => run(remove)}>Delete</button>
+    <button aria-label="Scan ${id} for NaN and Inf" onClick=${act(() => startScan(id))}>Scan</button>
+    <a class="button" aria-label="Download ${id}" aria-disabled=${isRecording} href=${isRecording ? null : linkTo(`${path}/archive`)} download="${id.replace("/", "-")}.tar">Download</a>
+    <button class="pin" aria-label="${pinning} ${id}" onClick=${act(pin)}>${pinning}</button>
+    <button aria-label="Delete ${id}" disabled=${pinned} title=${why} onClick=${act(remove)}>Delete</button>
   </span>`;
 }
 
@@ -65,7 +65,7 @@ function choiceOf(side) {
 }
 
 export function Captures({ jobs, references }) {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const query = { ...pageOf("captures"), newest_first: true };
   // Listing reads the captures' journals, so it is frequent only while one may grow.
   const seconds = jobs.some((job) => job.enabled) ? 1 : 3;
@@ -82,7 +82,7 @@ export function Captures({ jobs, references }) {
     Size: (capture) => bytes(capture.bytes),
     Baseline: choiceOf("baseline"),
     Target: choiceOf("target"),
-    Actions: (capture) => html`<${CaptureActions} capture=${capture} run=${run} />`,
+    Actions: (capture) => html`<${CaptureActions} capture=${capture} act=${act} />`,
   };
   const { captures, total } = list.data ?? {};
   return html`<section id="captures" class=${list.isStale ? "stale" : ""}>

@@ -3,7 +3,7 @@
 import { useAction } from "./actions.js";
 import { ask } from "./api.js";
 import { Field, valuesOf } from "./fields.js";
-import { addressWith, choose, chosen } from "./store.js";
+import { choose, chosen, go } from "./store.js";
 import { html } from "./ui.js";
 import { useState } from "./vendor/hooks.js";
 
@@ -13,7 +13,7 @@ const OPTIONS = [
   { key: "end_step", label: "To step", kind: "number", hint: "the last" },
   { key: "allow_failed_pattern", label: "Names that may differ", kind: "text", hint: "a regex" },
   { key: "allow_skipped_pattern", label: "Names that may be skipped", kind: "text", hint: "a regex" },
-  { key: "pairs", label: "Pairs", kind: "json", hint: 'found by value, or such as [{"target": "fc.output", "baseline": "dense.output"}]', isWide: true },
+  { key: "pairs", label: "Pairs", kind: "file", hint: "found by value, or paste a file from --write-pairs or from a result", isWide: true },
   { key: "others", label: "Other options", kind: "json", hint: 'JSON, such as {"noise": "stable/c2"}', isWide: true },
   { key: "exact", label: "Only equal bits agree", kind: "switch" },
   { key: "effects", label: "Rank modules by their effect on the result", kind: "switch", needsReplay: true },
@@ -23,13 +23,13 @@ const OPTIONS = [
 
 async function start(route, body) {
   const { id } = await ask(route, { body: { ...body, wait: 0 } });
-  location.hash = addressWith({ result: id });
+  go({ result: id });
 }
 
 export const startScan = (capture) => start("scan", { capture });
 
 export function CompareForm({ references }) {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const [typed, setTyped] = useState({});
   const { baseline, target } = chosen();
   const reference = references.find((name) => name === chosen().reference);
@@ -38,7 +38,6 @@ export function CompareForm({ references }) {
     if (!target || !(baseline || reference)) throw new RangeError("Pick one capture as the baseline, which you trust, and one as the target.");
     const { others, ...options } = valuesOf(fields, typed);
     if (others != null && others.constructor !== Object) throw new RangeError('Give the other options as JSON, such as {"noise": "stable/c2"}.');
-    options.pairs = options.pairs?.pairs ?? options.pairs ?? null; // A downloaded file of pairs may be pasted whole.
     const given = Object.entries(options).filter(([, value]) => value !== null);
     return start("compare", { ...Object.fromEntries(given), ...others, target, ...(reference ? { reference } : { baseline }) });
   }
@@ -54,7 +53,7 @@ export function CompareForm({ references }) {
   </select>`;
   return html`<div id="compare">
     <div class="bar">
-      <button class="primary" onClick=${() => run(compare)}>Compare</button>
+      <button class="primary" onClick=${act(compare)}>Compare</button>
       <span>${named(target, "target")} against ${references.length ? against : named(baseline, "baseline")}</span>
     </div>
     <details>

@@ -5,7 +5,7 @@ import { ask } from "./api.js";
 import { Field, plainField, shown, valuesOf } from "./fields.js";
 import { Activity, liveRanks } from "./jobs.js";
 import { Preview } from "./preview.js";
-import { choose, chosen } from "./store.js";
+import { choose, chosen, go } from "./store.js";
 import { Notice, counted, html } from "./ui.js";
 import { useEffect, useState } from "./vendor/hooks.js";
 
@@ -32,19 +32,25 @@ export function fieldsOf(settings) {
   return [...SETTINGS, ...others.map(([key, value]) => plainField(key, value))];
 }
 
-/** It asks the controller afresh, since another capture may have begun after the last poll. */
-async function mayEndCapture(name) {
+const formOf = (job) => Object.fromEntries(fieldsOf(job.settings).map((field) => [field.key, shown(field, job.settings[field.key])]));
+
+/**
+ * Gives the `running` capture, if any, or null if the user keeps it. It asks the controller before and after each question,
+ * since another capture may have begun after the last poll, or while the question stood.
+ */
+async function leaveToEnd(name, agreed) {
   const [job] = (await ask("state", { query: { job: name } })).jobs;
-  if (!job?.enabled) return true;
+  if (!job?.enabled) return {};
+  if (job.capture === agreed) return { running: agreed };
   const doing = job.settings.trigger ? `watching for ${job.settings.trigger.when.join(", ")}` : "still recording";
-  return confirmed(`${job.capture} is ${doing}. This command ends it.`, "End it");
+  return (await confirmed(`${job.capture} is ${doing}. This command ends it.`, "End it")) ? leaveToEnd(name, job.capture) : null;
 }
 
 function SettingsForm({ job, draft, setDraft }) {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const [previews, setPreviews] = useState(0);
   const fields = fieldsOf(job.settings);
-  const own = Object.fromEntries(fields.map((field) => [field.key, shown(field, job.settings[field.key])]));
+  const own = formOf(job);
   const { count = String(job.settings.steps ?? 1) } = draft;
   const typed = { ...own, ...draft };
   const isEdited = ({ key }) => typed[key] !== own[key];
@@ -54,9 +60,11 @@ function SettingsForm({ job, draft, setDraft }) {
   }
   async function start(route, extra, kept, how) {
     const settings = { ...job.settings, ...valuesOf(fields.filter(isEdited), typed), enable: true, steps: null };
-    if (!(await mayEndCapture(job.job))) return;
+    const leave = await leaveToEnd(job.job);
+    if (!leave) return;
     const { capture } = await command(route, { ...settings, ...extra });
     setDraft(kept);
+    if (capture === leave.running) return `${capture} already has these settings, so it goes on.`;
     return `Started ${capture}, ${how}. It needs requests to the model.`;
   }
   // A step's settings hold for that capture alone, so the edits stay for the next one. A name cannot be used twice.
@@ -68,7 +76,7 @@ function SettingsForm({ job, draft, setDraft }) {
   const enable = () => start("configure", {}, {}, "until it is disabled or reaches a limit");
   const disable = () => command("configure", { enable: false }).then(() => `Disabled ${job.job}.`);
   async function reset() {
-    if (!(await mayEndCapture(job.job))) return;
+    if (!(await leaveToEnd(job.job))) return;
     await command("reset");
     setDraft({});
     return `Reset ${job.job} to the default settings. No capture was deleted.`;
@@ -91,11 +99,11 @@ function SettingsForm({ job, draft, setDraft }) {
     </div>
     ${hasTrigger && html`<p class="faint">With a trigger, no step is saved unless it fires.</p>`}
     <div class="bar">
-      <button class="primary" disabled=${!isLive} onClick=${() => run(step)}>Step</button>
+      <button class="primary" disabled=${!isLive} onClick=${act(step)}>Step</button>
       <label><input class="count" inputmode="numeric" aria-label="How many steps" value=${count} onInput=${(event) => edit("count")(event.target.value)} /> steps</label>
-      <button disabled=${!isLive} onClick=${() => run(enable)}>Enable</button>
-      <button onClick=${() => run(disable)}>Disable</button>
-      <button onClick=${() => run(reset)}>Reset</button>
+      <button disabled=${!isLive} onClick=${act(enable)}>Enable</button>
+      <button onClick=${act(disable)}>Disable</button>
+      <button onClick=${act(reset)}>Reset</button>
       ${fields.some(isEdited) && html`<span class="actions faint">The marked fields differ from the job's settings. <button onClick=${() => setDraft({})}>Undo edits</button></span>`}
     </div>
     ${outcome}
@@ -113,15 +121,20 @@ export function Controls({ jobs }) {
   const job = jobs.find((each) => each.job === name);
   const setDraft = (draft) => setDrafts((all) => new Map(all).set(name, draft));
   const options = jobs.map((each) => html`<option key=${each.job} value=${each.job}>${each.job}</option>`);
-  const others = [...drafts].filter(([other, draft]) => job && other !== name && Object.keys(draft).length);
+  // The jobs that were edited or commanded here offer all that their forms show.
+  const others = jobs.filter((other) => job && other !== job && drafts.has(other.job));
+  function copy(other) {
+    const own = formOf(job);
+    setDraft(Object.fromEntries(Object.entries({ ...formOf(other), ...drafts.get(other.job) }).filter(([key, value]) => value !== own[key])));
+  }
   return html`<section id="capture">
     <div class="bar">
       <h2>Capture</h2>
       ${job && html`<${Activity} job=${job} />`}
-      <label>Job <select aria-label="Job" value=${job ? name : ""} onChange=${(event) => choose({ job: event.target.value })}>
+      <label>Job <select aria-label="Job" value=${job ? name : ""} onChange=${(event) => go({ job: event.target.value })}>
         <option value="" disabled>choose one</option>${options}
       </select></label>
-      ${others.map(([other, draft]) => html`<button key=${other} onClick=${() => setDraft(draft)}>Copy edits from ${other}</button>`)}
+      ${others.map((other) => html`<button key=${other.job} onClick=${() => copy(other)}>Copy settings from ${other.job}</button>`)}
     </div>
     ${job
       ? html`<${SettingsForm} key=${name} job=${job} draft=${drafts.get(name) ?? {}} setDraft=${setDraft} />`

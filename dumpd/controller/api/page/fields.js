@@ -32,6 +32,7 @@ const KINDS = {
   number: { show: String, read: orNull(asNumber) },
   numbers: { show: (all) => all.join(", "), read: orNull((text) => (text.match(/[^\s,[\]]+/g) ?? []).map(asNumber)) },
   size: { show: exactSize, read: orNull(asSize) },
+  file: { show: String, read: (text) => (text.trim() ? text : null) },
   json: { show: JSON.stringify, read: orNull((text, label) => (/^["[{\d]/.test(text) ? fromJson(text, label) : text)) },
 };
 
@@ -52,8 +53,9 @@ export function Field({ field: { label, kind, hint, choices, isWide }, value, is
     return html`<label class=${classes}><input type="checkbox" checked=${Boolean(value)} onChange=${(event) => onEdit(event.target.checked)} /> ${label}</label>`;
   }
   const edit = (event) => onEdit(event.target.value);
+  const typing = { class: "name", value: value ?? "", placeholder: hint, onInput: edit, spellcheck: false, autocomplete: "off", autocapitalize: "off" };
   const control = choices
     ? html`<select aria-label=${label} value=${value} onChange=${edit}>${choices.map(([each, text]) => html`<option key=${each} value=${each}>${text}</option>`)}</select>`
-    : html`<input class="name" value=${value ?? ""} placeholder=${hint} onInput=${edit} spellcheck=${false} autocomplete="off" autocapitalize="off" />`;
+    : html`<${kind === "file" ? "textarea" : "input"} ...${typing} />`;
   return html`<label class=${classes}><span>${label}</span>${control}</label>`;
 }

@@ -65,7 +65,7 @@ export function Activity({ job }) {
 }
 
 function Job({ job, at, isUnfolded }) {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const [diagnosis, setDiagnosis] = useState();
   const alive = liveRanks(job);
   // On request only, since reading a rank's collectives holds it up for a moment.
@@ -87,8 +87,8 @@ function Job({ job, at, isUnfolded }) {
       <${Badge} tone=${!job.ranks.length ? "" : alive.length < job.ranks.length ? "bad" : "good"}>${count}<//>
       <${Activity} job=${job} />
       <span class="actions">
-        ${job.ranks.length > 0 && html`<button onClick=${() => run(diagnose)}>Check for a hang</button>`}
-        ${!alive.length && html`<button onClick=${() => run(remove)}>Remove</button>`}
+        ${job.ranks.length > 0 && html`<button onClick=${act(diagnose)}>Check for a hang</button>`}
+        ${!alive.length && html`<button onClick=${act(remove)}>Remove</button>`}
       </span>
     </div>
     ${outcome}

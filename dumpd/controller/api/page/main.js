@@ -11,7 +11,7 @@ import { Result } from "./result.js";
 import { Results } from "./results.js";
 import { SignIn, SignOut } from "./session.js";
 import { chosen, onChange, revision } from "./store.js";
-import { Notice, age, html } from "./ui.js";
+import { Guarded, Notice, age, html } from "./ui.js";
 import { useReducer } from "./vendor/hooks.js";
 import { render } from "./vendor/preact.js";
 
@@ -25,12 +25,12 @@ function Sections() {
   const warning = `The controller has not answered since ${age(state.at)}. What follows may no longer be true.`;
   return html`<div id="sections" class=${state.isStale ? "stale" : ""}>
     ${state.isStale && html`<div id="link" role="alert"><${Notice} tone="bad">${warning}<//></div>`}
-    <${Jobs} state=${state} />
-    <${Controls} jobs=${state.data.jobs} />
-    <${Captures} jobs=${state.data.jobs} references=${state.data.references} />
-    ${capture && html`<${CaptureDetails} key="capture ${capture}" id=${capture} />`}
-    <${Results} />
-    ${result && html`<${Result} key="result ${result}" id=${result} />`}
+    <${Guarded}><${Jobs} state=${state} /><//>
+    <${Guarded}><${Controls} jobs=${state.data.jobs} /><//>
+    <${Guarded}><${Captures} jobs=${state.data.jobs} references=${state.data.references} /><//>
+    ${capture && html`<${Guarded} key="capture ${capture}"><${CaptureDetails} id=${capture} /><//>`}
+    <${Guarded}><${Results} /><//>
+    ${result && html`<${Guarded} key="result ${result}"><${Result} id=${result} /><//>`}
     <${Confirmation} />
   </div>`;
 }

@@ -45,7 +45,7 @@ export function Preview({ job, typed, version }) {
     return { ...found, size: found.total ? await bytesPerStep(job.job, wanted).catch(() => "") : "" };
   }
   const preview = useLive(load, [job.job, wanted], { version: [version, liveRanks(job), job.capture, job.enabled], isTyped: true });
-  return html`<div id="preview" aria-live="polite">
+  return html`<div id="preview" class=${wanted.filter && "filtered"} aria-live="polite">
     <${Missing} of=${preview} />
     ${preview.data && html`<${Matches} ...${preview.data} isFiltered=${wanted.filter !== ""} />`}
   </div>`;

@@ -1,7 +1,7 @@
 // One result: its verdict, what the verdict is about, and its evidence. The report has the rest.
 
 import { useAction } from "./actions.js";
-import { ask, pathOf } from "./api.js";
+import { ask, linkTo, pathOf } from "./api.js";
 import { figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
 import { ResultActions, TONES, causeOf, optionsOf, titleOf, verdictOf } from "./results.js";
@@ -64,6 +64,7 @@ function linesOf(texts) {
 function Facts({ summary, options }) {
   const { cause, scope, bitwise, outputs, effects, pairs } = summary;
   const counts = ["passed", "failed", "skipped", "errored"].filter((key) => summary[key]).map((key) => `${figure(summary[key])} ${key}`);
+  const isExcused = summary.verdict === "match" && summary.passed < summary.total;
   const facts = {
     Where: cause && whereOf(cause),
     Evidence: cause?.evidence,
@@ -73,8 +74,9 @@ function Facts({ summary, options }) {
     "Not exact": linesOf(summary.inexact.map(inexactOf)),
     Pairs: pairs && html`<${Pairs} ...${pairs} />`,
     Scope: scope && scopeOf(scope),
+    "Left out": scope?.left_out.join(", "),
     Options: optionsOf(options),
-    Checked: counts.join(", ") || "nothing",
+    Checked: `${counts.join(", ") || "nothing"}${isExcused ? ". What did not pass is covered or allowed." : ""}`,
     "Equal bits": bitwise && `${figure(bitwise.equal)} of ${figure(bitwise.total)} tensors`,
     Problems: linesOf(summary.problems),
     "Set-up differs": linesOf(summary.setup_differences),
@@ -88,14 +90,14 @@ function Summary({ id, options }) {
   const summary = useLive(() => ask(path), id);
   if (!summary.data) return html`<${Missing} of=${summary} />`;
   return html`<${Facts} summary=${summary.data} options=${options} />
-    <a href=${path} download="dumpd-${id}.json">Download the summary as JSON</a>`;
+    <a href=${linkTo(path)} download="dumpd-${id}.json">Download the summary as JSON</a>`;
 }
 
 export function Result({ id }) {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const live = useLive(() => infoOf(id), id, { seconds: 1, version: revision.get() });
   const result = live.data;
-  const aside = html`<${Age} of=${live} />${result && html`<${ResultActions} result=${result} run=${run} />`}`;
+  const aside = html`<${Age} of=${live} />${result && html`<${ResultActions} result=${result} act=${act} />`}`;
   return html`<${Panel} id="result" title=${result ? titleOf(result) : "Result"} closing=${{ result: null }} aside=${aside} isStale=${live.isStale}>
     ${outcome}
     <${Missing} of=${live} />

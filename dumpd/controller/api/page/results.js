@@ -1,7 +1,7 @@
 // The list of comparisons, replays and scans that the controller keeps.
 
 import { confirmed, useAction } from "./actions.js";
-import { ask, pathOf } from "./api.js";
+import { ask, linkTo, pathOf } from "./api.js";
 import { Age, Missing, useLive } from "./live.js";
 import { addressWith, choose, chosen, revision } from "./store.js";
 import { Badge, Pager, Search, Table, Time, html, pageOf } from "./ui.js";
@@ -30,9 +30,10 @@ function placeOf({ module, name, tags }) {
 
 export const causeOf = (cause) => `${placeOf(cause)}: ${cause.kind.replaceAll("_", " ")}`;
 
-export function ResultActions({ result, run }) {
+export function ResultActions({ result, act }) {
   const { id, status } = result;
   const [path, title, verb] = [pathOf("compare", id), titleOf(result), status === "running" ? "Stop" : "Delete"];
+  const report = linkTo(`${path}/report.html`);
   async function remove() {
     if (!(await confirmed(`${title}: ${verb.toLowerCase()} it, with its result and its report? The captures stay.`, verb))) return;
     await ask(path, { method: "DELETE" });
@@ -40,14 +41,14 @@ export function ResultActions({ result, run }) {
   }
   return html`<span class="actions">
     ${!["running", "failed"].includes(status) && html`
-      <a class="button" href="${path}/report.html" target="_blank" aria-label="Open the report: ${title}">Open the report</a>
-      <a class="button" href="${path}/report.html" download="dumpd-${id}.html" aria-label="Download the report: ${title}">Download</a>`}
-    <button aria-label="${verb} the result: ${title}" onClick=${() => run(remove)}>${verb}</button>
+      <a class="button" href=${report} target="_blank" aria-label="Open the report: ${title}">Open the report</a>
+      <a class="button" href=${report} download="dumpd-${id}.html" aria-label="Download the report: ${title}">Download</a>`}
+    <button aria-label="${verb} the result: ${title}" onClick=${act(remove)}>${verb}</button>
   </span>`;
 }
 
 export function Results() {
-  const [run, outcome] = useAction();
+  const [act, outcome] = useAction();
   const query = pageOf("results");
   const list = useLive(() => ask("compare", { query }), query, { seconds: 2, version: revision.get(), isTyped: Boolean(query.search) });
   const columns = {
@@ -57,7 +58,7 @@ export function Results() {
     Verdict: (result) => html`
       <${Badge} tone=${TONES[result.status]}>${verdictOf(result)}<//> ${result.cause ? causeOf(result.cause) : result.error}
       ${Object.keys(result.options).length > 0 && html`<div class="faint">with <code>${optionsOf(result.options)}</code></div>`}`,
-    Actions: (result) => html`<${ResultActions} result=${result} run=${run} />`,
+    Actions: (result) => html`<${ResultActions} result=${result} act=${act} />`,
   };
   const { comparisons, total } = list.data ?? {};
   return html`<section id="results" class=${list.isStale ? "stale" : ""}>

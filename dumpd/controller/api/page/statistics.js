@@ -33,15 +33,17 @@ async function seriesOf(path, name) {
   return { points, broken: points.filter(isBroken), total: page.total, leftOut: page.steps_left_out };
 }
 
-function Finding({ series: { points, broken, total, leftOut }, status }) {
+function Finding({ series: { points, broken, total, leftOut }, isLacking, status }) {
   if (!points.length) return html`<${Notice} tone="warn">The capture has no tensor of that name.<//>`;
   const unread = points.find((each) => each.error);
-  const gap = unread ? `In step ${unread.step}, ${unread.error}` : status === "incomplete" && "The capture is incomplete, so steps may be missing.";
+  const gap = unread ? `In step ${unread.step}, ${unread.error}` : isLacking && "The capture is incomplete, so steps may be missing.";
   const masks = points.some((each) => each.inf) ? " but for -inf, as in a mask" : "";
+  const [first, last] = [points[0].step, points.at(-1).step];
+  const replicaOf = ({ replica }) => (points.some((each) => each.replica !== replica) ? ` of replica ${replica}` : "");
   const sentences = [
-    `Steps ${points[0].step} to ${points.at(-1).step}${status === "recording" ? " so far" : ""}.`,
+    `${first === last ? `Step ${first}` : `Steps ${first} to ${last}`}${status === "recording" ? " so far" : ""}.`,
     broken.length
-      ? `NaN or Inf first shows in step ${broken[0].step} on rank ${broken[0].rank}. Such steps are marked red.`
+      ? `NaN or Inf first shows in step ${broken[0].step} on rank ${broken[0].rank}${replicaOf(broken[0])}. Such steps are marked red.`
       : `All values${gap || leftOut || total > points.length ? " that were read" : ""} are finite${masks}.`,
     leftOut && `That is of ${MAX_STEPS} steps, evenly spread. A scan checks the other ${figure(leftOut)} too.`,
     total > points.length && `That is of the first ${figure(points.length)} of ${figure(total)} tensors. A scan checks them all.`,
@@ -50,18 +52,18 @@ function Finding({ series: { points, broken, total, leftOut }, status }) {
   return html`<${Notice} tone=${broken.length ? "bad" : gap ? "warn" : ""}>${sentences.filter(Boolean).join(" ")}<//>`;
 }
 
-function Series({ path, name, statistic, status, steps }) {
+function Series({ path, name, statistic, status, steps, dropped }) {
   // A capture that a program records by itself also grows, although the controller does not call it recording.
   const options = { ...(status === "recording" ? { seconds: 1 } : { version: [status, steps] }), isTyped: true };
   const series = useLive(() => seriesOf(path, name), [path, name], options);
   return html`<div class="finding" role="status">
       <${Age} of=${series} /><${Missing} of=${series} />
-      ${series.data && html`<${Finding} series=${series.data} status=${status} />`}
+      ${series.data && html`<${Finding} series=${series.data} isLacking=${status === "incomplete" || dropped > 0} status=${status} />`}
     </div>
     ${series.data?.points.length > 0 && html`<${Chart} ...${series.data} statistic=${statistic} />`}`;
 }
 
-export function Statistics({ capture: { id, status, steps, tensors } }) {
+export function Statistics({ capture: { id, status, steps, tensors, dropped } }) {
   const path = `${pathOf("captures", id)}/tensors`;
   const names = useLive(() => namesIn(path), path, { version: [status, tensors > 0] });
   if (!names.data) return html`<${Missing} of=${names} />`;
@@ -78,6 +80,6 @@ export function Statistics({ capture: { id, status, steps, tensors } }) {
       </label>
     </div>
     <datalist id="names">${names.data.map((each) => html`<option key=${each} value=${each} />`)}</datalist>
-    ${name && html`<h3>The ${statistic} of <code>${name}</code>, by step</h3><${Series} path=${path} name=${name} statistic=${statistic} status=${status} steps=${steps} />`}
+    ${name && html`<h3>The ${statistic} of <code>${name}</code>, by step</h3><${Series} path=${path} name=${name} statistic=${statistic} status=${status} steps=${steps} dropped=${dropped} />`}
   </div>`;
 }

@@ -27,6 +27,12 @@ export function choose(changes) {
   render();
 }
 
+/** As a link does, so that Back undoes this and nothing else. */
+export function go(changes) {
+  location.hash = addressWith(changes);
+  render();
+}
+
 /** Counts the times when the controller's answers are likely to have changed, so that they are fetched at once. */
 export const revision = shared(0);
 

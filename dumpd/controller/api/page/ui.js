@@ -2,7 +2,7 @@
 
 import { figure, printable } from "./dom.js";
 import { addressWith, choose, chosen } from "./store.js";
-import { useEffect, useRef } from "./vendor/hooks.js";
+import { useEffect, useErrorBoundary, useRef } from "./vendor/hooks.js";
 import htm from "./vendor/htm.js";
 import { h } from "./vendor/preact.js";
 
@@ -55,7 +55,7 @@ export const PAGE_SIZE = 20;
 /** The query for the page of `list` that the address names. */
 export function pageOf(list) {
   const { [`${list}-search`]: search, [`${list}-from`]: offset } = chosen();
-  return { search, offset: Math.max(0, parseInt(offset) || 0), limit: PAGE_SIZE };
+  return { search, offset: Number(offset?.match(/^\d{1,9}$/)?.[0] ?? 0), limit: PAGE_SIZE };
 }
 
 export function Search({ list }) {
@@ -73,6 +73,13 @@ export function Pager({ list, total }) {
     <button disabled=${end >= total} onClick=${turn(end)}>Older</button>
     <span class="faint">${offset < total ? `${figure(offset + 1)} to ${figure(end)}` : "None"} of ${figure(total)}</span>
   </nav>`;
+}
+
+/** Without this, a part that cannot be rendered would leave old copies of the page on the screen. */
+export function Guarded({ children }) {
+  const [error] = useErrorBoundary();
+  if (!error) return children;
+  return html`<section><${Notice} tone="bad">This part cannot be shown: ${error.message}. Reload the page to try again.<//></section>`;
 }
 
 /** A section that a link opens. It takes the focus, since it may lie off the screen. */

@@ -50,6 +50,7 @@ def page_routes(token: str | None) -> APIRouter:
                 secure=request.headers.get("origin", "").startswith("https:"),
                 httponly=True,
             )
+            return {"link": cookie.link}
         return {}
 
     return router
