@@ -64,6 +64,8 @@ class Gains:
                 # Large scores let one rounding move a single token far.
                 token_gain = min(token_gain, max(outlier, _TOKEN_SCORE_GAIN * operation.score_size))
                 gain = min(gain, token_gain) if operation.kind == "affine" else gain
+        if operation.joins_modules and found.tokens.size and not clean and any(it.typical for it in limit.inherited):
+            gain = min(gain, _CEILINGS["sum"] + _SCORE_GAIN * operation.score_size)
         if 0 < found.rows < _MANY_UNITS and not (len(earlier) >= _MANY_UNITS and median(np.array(earlier)) > gain):
             # The median of a few tokens is nearly as noisy as one of them.
             gain *= min(2.5, max(1.0, token_gain / gain)) ** (1 / found.rows)

@@ -92,7 +92,8 @@ class Inheritance:
 
     def excuse_of(self, source: Measurement) -> Excuse | None:
         """Where the runs hold it differently, and it says more than how they were batched."""
-        excuse = self._decisions[source].excuse if source in self._decisions else None
+        is_held = source in self._decisions and not self._flow.fused.hides(source)
+        excuse = self._decisions[source].excuse if is_held else None
         if excuse is None or excuse.is_noise or (excuse.is_partial and self._noises[source].measures):
             return None
         return (

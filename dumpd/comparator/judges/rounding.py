@@ -43,6 +43,13 @@ _UNSEEN_CHOICE = Excuse(
 _MAYBE_PADDING = Excuse(
     "different in rows that are padding if its rows are tokens. If they are, say so with override_dims, as in 't h'"
 )
+_JUMP_IN_FUSED_CODE = Excuse(
+    "far apart after fused code, which may have amplified the rounding before it. Set eager, or run both in float32",
+    "impossible",
+    is_noise=True,
+)
+_FAR, _SUM_GAIN = 0.1, 2.5
+"""Fused code may have more gain than a sum, since it is unknown. That must not let a large error pass."""
 _MOST_ROUNDINGS = 4096
 """A bug that adds a little in every module must not pass as noise for ever."""
 _MOST_QUANTIZED, _MOST_SIZE_RATIO = 0.9, 1.5
@@ -213,6 +220,8 @@ class RoundingRound:
         excuses = [self._if_too_far(value, tensor, trial.measure, limit) for trial in tensor.trials]
         if limit.aside is not None:
             excuses.append(BEYOND_A_TIE if self._ties.is_beyond_a_tie(value, operation, limit) else TIED)
+        if operation and operation.joins_modules and tensor.figures.median_error > _FAR:
+            excuses.append(_JUMP_IN_FUSED_CODE if limit.median_gain(tensor.figures) > _SUM_GAIN else None)
         excuses.append(None if operation else self._unknown.excuse_of(value, limit))
         excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
         return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)

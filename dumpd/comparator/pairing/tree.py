@@ -40,6 +40,9 @@ class ModuleTree:
         """Whether a layer holds several experts, among which a router may choose."""
         return any(self.expert_counts(path) for path, module in self.modules.items() if module.layer_id is not None)
 
+    def is_in_a_layer(self, path: str) -> bool:
+        return path in self.modules and self.modules[path].layer_id is not None
+
     def info_of(self, entry: Entry) -> ModuleInfo | None:
         path = entry.module or ""
         return self.modules.get(path) or self._in_any_layer.get((in_any_layer(path), entry.module_class or ""))

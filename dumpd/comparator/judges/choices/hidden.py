@@ -66,7 +66,9 @@ class HiddenChoices:
 
     def _fused_mixture_before(self, value: Measurement) -> Call | None:
         left = self._flow.fused.calls_left(value) if self._flow.fused.around(value) else []
-        return next((it for it in left if any(tree.expert_counts(it.module) for tree in self._flow.trees)), None)
+        # A list of layers looks like one of experts, but lies in no layer.
+        holders = ((call, tree) for call in left for tree in self._flow.trees if tree.expert_counts(call.module))
+        return next((call for call, tree in holders if tree.is_in_a_layer(call.module)), None)
 
     def _stated_counts(self, scores: Measurement) -> set[int]:
         """How many a fused router picks, where it or its parent says so. Some k would explain any one token."""
