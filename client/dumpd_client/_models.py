@@ -73,6 +73,8 @@ class CaptureInfo(_Answer):
     """The settings that it was recorded with."""
     no_fingerprints: str | None = None
     """Why a rank kept no fingerprints of its weights, where they were asked for."""
+    fused: int = 0
+    """How many of the selected modules a compiler has fused, so that their own values are absent."""
     pinned: bool = False
     outdated: bool = False
     """Its job has missed a command to capture since, so a comparison must name it in full."""

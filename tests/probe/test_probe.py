@@ -98,6 +98,7 @@ def test_a_fault_in_decoding_is_found_behind_a_prefix_cache_by_the_async_client(
 
     cause = asyncio.run(main()).cause
     assert (cause.module, cause.step, cause.tokens[0]) == ("model.norm", 1, 12)
+    assert len(bad.requests[-1][1]["prompt"]) == len(SHORT["prompt"]) + 10
     assert cause.source == line_in(loud_when_decoding)
     assert bad.requests[-1][1]["prompt"] == good.requests[-1][1]["prompt"] != SHORT["prompt"]
 
@@ -142,19 +143,61 @@ def test_servers_that_tokenize_differently_do_not_match(controller, serve):
     assert (summary.verdict, "different tokens" in summary.problems[0]) == ("incomplete", True)
 
 
-@pytest.mark.models
-def test_a_compiled_server_is_probed_eagerly_and_a_fault_of_its_compiled_code_is_no_match(controller, serve):
-    def backend(graph, inputs):
-        return lambda *args: [-each for each in graph(*args)]
+@pytest.mark.parametrize("has_baseline", [True, False])
+def test_a_sampler_that_is_not_greedy_is_no_match(controller, serve, has_baseline):
+    bad = serve()
+    bad.choose = lambda logits, tokens: int(logits.topk(2).indices[int(len(tokens) == 13)])
+    other = {"baseline": serve().url} if has_baseline else {"reference": f"{__name__}:reference"}
+    summary = probe_here(controller, bad.url, SHORT["prompt"], **other)
+    assert summary.verdict == "incomplete"
+    assert "for position 13, although its logit" in summary.problems[-1]
 
-    model = llama("transformers", layers=2)
-    model.model.layers[1].mlp.compile(backend=backend, dynamic=True)
-    model.model.layers[1].mlp.down_proj.weight.data *= 100
-    good = llama("transformers", layers=2)
-    good.load_state_dict(model.state_dict())
-    summary = probed(controller, serve(model), serve(good))
-    assert (summary.verdict, len(summary.problems), summary.failed) == ("incomplete", 1, 0)
-    assert "from its compiled code" in summary.problems[0]
+
+def test_another_last_token_from_the_same_logits_is_no_match(controller, serve):
+    good, bad = serve(), serve()
+    bad.choose = lambda logits, tokens: int(logits.argmin())
+    summary = probed(controller, bad, good, max_tokens=1)
+    assert (summary.verdict, "no tie in their logits" in summary.problems[0]) == ("incomplete", True)
+
+
+@pytest.mark.models
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_inductor", [True, False])
+def test_a_compiled_server_is_probed_as_it_runs_and_eagerly_only_to_see_more(controller, serve, is_inductor):
+    def backend(graph, inputs):
+        return graph.forward
+
+    def loud(module, inputs, output):
+        return output * (gains[0] if torch.compiler.is_compiling() else 1) * gains[1]
+
+    def ran_eagerly(summary):
+        return any("ran this request eagerly" in note for note in summary.notes)
+
+    gains, model = torch.ones(2), llama("transformers", layers=2)
+    (mlp := model.model.layers[1].mlp).act_fn.register_forward_hook(loud)
+    mlp.compile(backend="inductor" if is_inductor else backend, dynamic=True)
+    good, bad = serve(), serve(model)
+    clean = probed(controller, bad, good, max_tokens=2)
+    assert (clean.verdict, ran_eagerly(clean)) == ("match", not is_inductor)
+
+    gains[0] = 1.01
+    found = probed(controller, bad, good, max_tokens=1, max_bytes=300_000 if is_inductor else None)
+    assert (found.cause.module, found.cause.source, ran_eagerly(found)) == ("model.layers.1.mlp", None, False)
+    assert "only the compiled code" in found.notes[0]
+    assert state_of(controller, bad)[2][-1] == found.target
+
+    if is_inductor:
+        gains[1] = 1.01
+        cause = probed(controller, bad, good, max_tokens=1).cause
+        assert (cause.module, cause.source) == ("model.layers.1.mlp.act_fn", line_in(loud))
+
+
+def test_the_verdict_outlives_a_failed_capture_of_the_operators(controller, serve):
+    good, bad = serve(), serve(with_bug("model.norm"))
+    bad.before_answer = lambda body: len(bad.requests) == 3 and (503, {"error": "overloaded"})
+    summary = probed(controller, bad, good, max_tokens=1)
+    assert (summary.cause.module, "overloaded" in summary.notes[0]) == ("model.norm", True)
+    assert state_of(controller, bad)[::2] == (False, [summary.target])
 
 
 def reference():

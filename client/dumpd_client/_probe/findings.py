@@ -42,20 +42,24 @@ class Finding:
 def answers_differ(recordings: list[Recording]) -> bool:
     first, last = recordings[0].answer, recordings[-1].answer
     if first.new_ids and last.new_ids:
-        return first.new_ids != last.new_ids
+        # Two engines may spell the same tokens differently.
+        is_one_engine = recordings[0].deployment.server.engine == recordings[-1].deployment.server.engine
+        return first.new_ids != last.new_ids or (is_one_engine and first.text != last.text)
     return (first.text, first.new_tokens) != (last.text, last.new_tokens)
 
 
 def with_remarks(summary: Summary, problems: Iterable[str] = (), notes: Iterable[str] = ()) -> Summary:
     gaps = list(dict.fromkeys([*problems, *summary.problems]))
     verdict = "incomplete" if gaps and summary.verdict == "match" else summary.verdict
-    return summary.model_copy(update={"verdict": verdict, "problems": gaps, "notes": [*notes, *summary.notes]})
+    return summary.model_copy(
+        update={"verdict": verdict, "problems": gaps, "notes": [*dict.fromkeys(notes), *summary.notes]}
+    )
 
 
 def merged(summaries: list[Summary]) -> Summary:
     """Joins comparisons that found no cause and that together cover every module. It is a match only if each is."""
     # The one that has the model's outputs comes first, and gives all that is not joined here.
-    first, *others = sorted(summaries, key=lambda each: not getattr(each, "outputs", None))
+    first, *others = sorted(summaries, key=lambda each: not each.outputs)
     if not others:
         return first
     joined = first.model_dump()
@@ -66,8 +70,7 @@ def merged(summaries: list[Summary]) -> Summary:
     widest = max(summaries, key=lambda each: (each.detection_limit or {}).get("worst") or 0)
     joined["notes"] = [it for it in joined["notes"] if it in widest.notes or not it.startswith("Detection limit")]
     joined["verdict"] = "match" if all(each.verdict == "match" for each in summaries) else "incomplete"
-    if "effects" in joined:  # Each piece ranks only its own modules.
-        joined["effects"] = None
+    joined["effects"] = None  # Each piece ranks only its own modules.
     if limits := [each.detection_limit for each in summaries if each.detection_limit]:
         known = {key: [limit for each in limits if (limit := each[key]) is not None] for key in limits[0]}
         joined["detection_limit"] = {key: max(each, default=None) for key, each in known.items()}

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +36,8 @@ class Deployment:
     server: Server
     job: JobState
     replicas: set[str]
-    is_eager: bool = False
+    is_compiled: bool = False
+    """Whether a capture has shown that it runs compiled code or graphs."""
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Recording:
     deployment: Deployment
     capture: CaptureInfo
     answer: Answer
+    is_eager: bool
     prompt_tokens: int = 0
     lacks_prefix: bool = False
 
@@ -61,7 +63,8 @@ class Recording:
 
     @property
     def wants_eager(self) -> bool:
-        return not self.deployment.is_eager and any(_WANTS_EAGER in problem for problem in self.capture.problems)
+        """Whether compiled code or a graph has kept the capture from seeing some modules."""
+        return not self.is_eager and any(_WANTS_EAGER in problem for problem in self.capture.problems)
 
 
 class Recorder:
@@ -109,14 +112,14 @@ class Recorder:
                 f"Probe again when that has ended, or end it with `dumpd disable --job {job.job}`.",
             )
         self._progress(f"The {server.role} is the job {job.job}.")
-        warnings = (yield from operations.preview(job=job.job, limit=1)).jobs[0].warnings
-        is_compiled = any(_WANTS_EAGER in warning for warning in warnings)
-        return Deployment(server, job, {each.replica for each in seen.replicas}, is_compiled)
+        return Deployment(server, job, {each.replica for each in seen.replicas})
 
     def new_request_id(self) -> str:
         return f"{self._name}-{uuid.uuid4().hex[:12]}x"  # vLLM's own suffixes are all digits, or all hexadecimal.
 
-    def record(self, deployment: Deployment, prompt: Prompt, count: int, **settings: Any) -> Operation[Recording]:
+    def record(
+        self, deployment: Deployment, prompt: Prompt, count: int, *, eager: bool, **settings: Any
+    ) -> Operation[Recording]:
         job, name, request_id = deployment.job, f"{self._name}-{next(self._numbers)}", self.new_request_id()
         # None puts aside each of the job's lasting settings, such as a filter, for this capture alone.
         self._unanswered = {
@@ -125,7 +128,7 @@ class Recorder:
             "job": job.job,
             "name": name,
             "request_id": request_id,
-            "eager": deployment.is_eager,
+            "eager": eager,
             "max_bytes": self._max_bytes or job.settings.get("max_bytes") or _DEFAULT_MAX_BYTES,
             "max_seconds": 2 * ANSWER_SECONDS,
             "once": True,
@@ -140,10 +143,12 @@ class Recorder:
             self._unanswered = None
             raise
         self._unanswered = None
-        yield Pause(_EAGER_SWITCH_SECONDS * (deployment.is_eager and len(job.ranks) > 1))
+        yield Pause(_EAGER_SWITCH_SECONDS * (eager and len(job.ranks) > 1))
         answer = yield from deployment.server.complete(prompt, count, request_id)
         was_running = yield from self._stop()
-        recording = Recording(deployment, (yield from operations.get_capture(capture, wait=_FILES_SECONDS)), answer)
+        recording = Recording(
+            deployment, (yield from operations.get_capture(capture, wait=_FILES_SECONDS)), answer, eager
+        )
         if recording.capture.status == "recording":
             raise TimedOutError(f"{capture} is not written after {_FILES_SECONDS:.0f} s. See `dumpd status`.")
         if not (was_running or recording.overflowed) and recording.capture.stop_reason in ("replaced", "disabled"):
@@ -158,10 +163,10 @@ class Recorder:
                 yield from operations.delete_capture(capture)
             self._captures.remove(capture)
 
-    def keep_only(self, kept: list[str]) -> Operation[None]:
+    def keep_only(self, kept: Sequence[str]) -> Operation[None]:
         yield from self.discard([capture for capture in self._captures if capture not in kept])
 
-    def undo(self) -> Operation[None]:
+    def undo(self, kept: Sequence[str] = ()) -> Operation[None]:
         """Raises nothing of its own. If the controller is lost, each agent ends the capture at its time limit."""
         if self._unanswered is not None:
             # The command may still be on its way. Once its repeat is answered, the stop cannot overtake it.
@@ -171,7 +176,7 @@ class Recorder:
             yield from self._stop()
             if self._watched is not None:
                 yield from operations.end_watch_for_request(self._watched)
-            yield from self.keep_only([])
+            yield from self.keep_only(kept)
 
     def _stop(self) -> Operation[bool]:
         """Returns whether the probe's capture was still running. Any other is left alone."""

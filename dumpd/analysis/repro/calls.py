@@ -86,7 +86,7 @@ class CallLog:
         hollow = {id(each): each.new_zeros(()).expand(each.shape) for each in held if each.is_floating_point()}
         for calls in (copy.deepcopy(self.calls, hollow), self.calls, self._last_step):
             with contextlib.suppress(Exception):  # The model's code may fail in any way on a form that does not fit.
-                results = [script.run(self._site.module, each, device, autocast) for each in copy.deepcopy(calls)]
+                results = script.run(self._site.module, copy.deepcopy(calls), device, autocast)
                 pairs = zip(results, self._results[-len(calls) :], strict=True)
                 torch.testing.assert_close(*zip(*pairs, strict=True), equal_nan=True)
                 return calls

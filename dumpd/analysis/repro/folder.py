@@ -4,6 +4,7 @@ import contextlib
 import json
 import math
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -35,6 +36,7 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.format.as_torch import to_tensor
 
 _BETWEEN_RANKS = ("missing_reduction", "doubled_reduction", "replicas_disagree", "permuted_shards")
+_MASKS_DIFFER = re.compile(r"differ in how they pass \S*mask")
 _QUANTIZED_ROUNDING = 2**-5
 _FLOAT32_ROUNDING = 1e-6
 
@@ -62,7 +64,7 @@ def write_repro(
             case.save(files := Path(scratch, "files"))
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise InvalidValueError(
-                f"The arguments of {cause.module} cannot be saved: {first_line(error)}. "
+                f"The arguments of {case.module} cannot be saved: {first_line(error)}. "
                 "Give a model that passes it only tensors, plain data and objects that pickle."
             ) from None
         for file in files.iterdir():
@@ -105,6 +107,7 @@ class _Case:
         self._model = load_reference(model_name, self._manifest)
         hold_in(self._model, weights_dtype(self._manifest), self._manifest)
         self._site = self._site_at_fault()
+        self.module = self._site.info.path
         self._log = CallLog(self._site)
         first = next(place for place in self._target.places if place.replica is self._replica)
         self._bundles = self._target.bundles([first])[0]
@@ -138,7 +141,7 @@ class _Case:
 
     def watch_the_module(self, scratch: Path, port: Port | None) -> None:
         steps = Steps(self._baseline, self._target, self._schedule, self._cause, self._model)
-        module = self._cause.module
+        module = self.module
         autocast = torch.autocast(self._device.type, getattr(torch, self._autocast)) if self._autocast else None
         # This capture stands for the model's side, whose single rank the lookups ask about.
         with (
@@ -166,9 +169,10 @@ class _Case:
             )
         is_checked = any(call["expected"] for call in self._log.calls if call["step"] == self._cause.step)
         if self._log.lacks_inputs or not is_checked:
+            remedy = "It ran compiled code, so capture it again with --eager." * bool(self._baseline.tree.fused)
             raise InvalidValueError(
                 f"The baseline has no {'inputs' if is_checked else 'result'} of {module} that fit {self._name}. "
-                + how_to_capture(module)
+                + (remedy or how_to_capture(module))
             )
 
     def save(self, folder: Path) -> None:
@@ -177,7 +181,7 @@ class _Case:
         case: dict[str, Any] = {
             **self._how_to_build(folder),
             "needs_checkpoint": any(name in parameters for name in self._from_model),
-            "module": self._cause.module,
+            "module": self.module,
             "fault": {key: getattr(self._cause, key) for key in ("kind", "name", "step", "evidence", "source")},
             "from_model": self._from_model,
             "autocast": self._autocast,
@@ -197,6 +201,8 @@ class _Case:
             return f"The module's result is neither the baseline's nor the target's. {weights}"
         if self._log.own_error > self._tolerance:
             return "It does show inside the whole model, so it depends on state that the module is not given."
+        if self._target.tree.fused:
+            return "The target ran compiled code, and the script runs the module eagerly. Look at the compiled code."
         if self._replica.size > 1:
             return f"The target ran on {self._replica.size} ranks and the script runs on one, so look at the sharding."
         return f"Give --model the code that the target ran, since its engine or device may be at fault. {weights}"
@@ -219,12 +225,18 @@ class _Case:
             raise InvalidValueError(
                 f"{self._name} has no module {path}.{suggestion(path, sites)} Give the model that the target served."
             )
+        # A mask is saved as the model makes it. So where it may be the fault, its maker outside the layers must run.
+        if _MASKS_DIFFER.search(self._cause.evidence) and not self._schedule.matches:
+            while path and (path not in sites or sites[path].info.layer_id is not None):
+                path = path.rpartition(".")[0]
         return sites[path]
 
     def _take_weights(self) -> dict[str, Tensor]:
         """Gives the module the target's weights where the capture has them whole, and copies all before it runs."""
         module, captured = self._site.module, {it.entry.name: it for it in self._bundles if it.entry.kind == "param"}
-        stored = module.state_dict().keys()
+        # A cause names only the first wrong weight, and the maker of a mask has too many to save.
+        is_of_weights = self._cause.kind == "different_weights" or self.module != self._cause.module
+        stored = () if is_of_weights else module.state_dict().keys()
         state = (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
         for name, own in state:
             is_as_built = True
@@ -236,7 +248,7 @@ class _Case:
             # A table that the code computes, or a wrong weight that the model has itself, is mended in the model.
             if is_as_built and (name not in stored or self._site.prefix + name == self._cause.name):
                 self._from_model.append(name)
-        return {name: own.detach().clone() for name, own in state}
+        return {name: own.new_empty(0) if name in self._from_model else own.detach().clone() for name, own in state}
 
     def _how_to_build(self, folder: Path) -> dict[str, Any]:
         if factory := factory_of(self._name):

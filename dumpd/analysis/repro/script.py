@@ -4,7 +4,7 @@ It exits 1 while the result differs, 0 once it agrees, and 2 if the module canno
 anew each time, so mend that and run this again. Beside this file lie:
 
     case.json   the model and the module, the fault, and the tolerance
-    weights.pt  the module's weights and buffers
+    weights.pt  the module's weights and buffers, but for those that come from the model
     calls.pt    each call's arguments and expected result. It is a pickle, so trust it as you would this script
 """
 
@@ -57,12 +57,18 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor], from_model: list
             setattr(module.get_submodule(path), key, nn.Parameter(value, False) if is_parameter else value)
 
 
-def run(module: nn.Module, call: dict[str, Any], device: str, autocast: str | None) -> dict[str, Tensor]:
-    """Gives the results that the call has an expected value for."""
+def run(module: nn.Module, calls: list[dict[str, Any]], device: str, autocast: str | None) -> list[dict[str, Tensor]]:
+    """Gives the results that each call has an expected value for. A cache that one returns goes to the next."""
     precision = torch.autocast(torch.device(device).type, getattr(torch, autocast)) if autocast else None
-    with torch.no_grad(), precision or contextlib.nullcontext():
-        result = module(*call["args"], **call["kwargs"])
-    return {name: member_of(result, name.split(".")[1:]) for name in call["expected"]}
+    results, caches = [], dict[type, Any]()
+    for call in calls:
+        with torch.no_grad(), precision or contextlib.nullcontext():
+            result = module(*call["args"], **{key: caches.get(type(it), it) for key, it in call["kwargs"].items()})
+        if isinstance(result, Mapping):
+            caches = {type(it): it for it in result.values() if "Cache" in type(it).__name__}
+        # A later call may write into the same memory.
+        results.append({name: member_of(result, name.split(".")[1:]).clone() for name in call["expected"]})
+    return results
 
 
 def member_of(value: Any, keys: list[str]) -> Any:
@@ -97,8 +103,9 @@ def main() -> int:
     module = build_model(case).get_submodule(case["module"]).eval()
     load_weights(module, torch.load(HERE / "weights.pt", options.device, weights_only=True), case["from_model"])
     worst, where = -1.0, ""
-    for call in torch.load(HERE / "calls.pt", options.device, weights_only=False):
-        for name, result in run(module, call, options.device, case["autocast"]).items():
+    calls = torch.load(HERE / "calls.pt", options.device, weights_only=False)
+    for call, results in zip(calls, run(module, calls, options.device, case["autocast"]), strict=True):
+        for name, result in results.items():
             if (error := error_of(result, *call["expected"][name])) > worst:
                 worst, where = error, f"{name} of step {call['step']}"
     differs = worst > options.tolerance

@@ -15,6 +15,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.align.tokens.sequences import UNKNOWN
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
+from dumpd.comparator.explain.sampler import not_greedy
 from dumpd.comparator.measure.distributions import Distances, distances
 from dumpd.comparator.measure.logits import Logits, logits_in
 from dumpd.comparator.measure.rounds import MeasuredRound
@@ -30,8 +31,11 @@ _MAX_STRETCHES = 1024
 class OutputTally:
     """Sums each round's figures. It keeps only the worst tokens, overall and of each stretch of positions."""
 
-    def __init__(self, sides: tuple[Side, Side], schedule: Schedule, decode: Decode | None) -> None:
-        self._sides, self._schedule, self._decode = sides, schedule, decode
+    def __init__(
+        self, sides: tuple[Side, Side], schedule: Schedule, decode: Decode | None, greedy_from: int | None
+    ) -> None:
+        self._sides, self._schedule, self._decode, self._greedy_from = sides, schedule, decode, greedy_from
+        self._not_greedy: list[str] = []
         self._name, self._tokens, self._next_tokens, self._top1_changed = "", 0, 0, 0
         self._kl_sum = self._kl_max = self._logprob_sum = self._logprob_max = 0.0
         self._worst: list[TokenOutput] = []
@@ -47,6 +51,9 @@ class OutputTally:
         if figure_collector:
             figure_collector.figures.outputs = self._by_position()
         summary.outputs = self._outputs() if self._tokens else None
+        summary.problems += self._not_greedy[:1]
+        if self._not_greedy and summary.verdict == "match":
+            summary.verdict = "incomplete"
 
     def _outputs(self) -> Outputs:
         count = self._next_tokens
@@ -92,6 +99,8 @@ class OutputTally:
             )
             if fits and self._predicts_the_next:
                 chosen = self._following.of(round)[logits.numbers]
+                if self._greedy_from is not None and len(rows):
+                    self._not_greedy += not_greedy(logits, rows, round, self._following, self._greedy_from)
         if not len(rows):
             return
         found = Distances(*(each[rows] for each in _distances_of(logits, chosen)))

@@ -138,6 +138,9 @@ class Options(UserInput):
     )
     token_aligner: Aligner | None = Field(default=None, description="How tokens are paired. The default is auto.")
     common_tokens: bool = Field(default=False, description="Tokens that only one run has are no gap.")
+    greedy_from: StepNumber | None = Field(
+        default=None, description="From this position on, each of the target's tokens must be its likeliest."
+    )
     quantized: bool = Field(default=False, description="The target's weights are a rounding of the baseline's.")
     exact: bool = Field(default=False, description="Only equal bits agree.")
     effects: bool = Field(default=False, description="In a replay, rank modules by their errors' effect on the result.")

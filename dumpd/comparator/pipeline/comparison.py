@@ -75,7 +75,7 @@ def compare(
     # Whole prompts, as above, become text only with a tokenizer that the user has named.
     if (decode := decode or own_decoder(target, baseline)) and figure_collector:
         figure_collector.show_tokens_with(decode)
-    tally = OutputTally(context.sides, schedule, decode)
+    tally = OutputTally(context.sides, schedule, decode, options.greedy_from)
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
@@ -104,7 +104,7 @@ def tally_outputs(
     """Measures a capture's logits against those of a reference that ran by itself. It judges nothing."""
     sides = Side("baseline", reference, options), Side("target", target, options)
     schedule = plan_rounds(*sides, options, relative_error)
-    tally = OutputTally(sides, schedule, decode or own_decoder(target, reference))
+    tally = OutputTally(sides, schedule, decode or own_decoder(target, reference), options.greedy_from)
     rounds = _wanted(schedule, sides, options)
     for measured in measured_rounds(
         sides, rounds, options, Executor(), lambda fraction: None, is_replay=True, port=port

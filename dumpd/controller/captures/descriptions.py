@@ -57,7 +57,7 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
     capture = Capture(folder)
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
-    ends = (rank.end for replica in capture.replicas for rank in replica.ranks)
+    ends = [rank.end for replica in capture.replicas for rank in replica.ranks if rank.end]
     return {
         "status": "recording" if is_recording else capture.status,
         "steps": capture.steps,
@@ -70,7 +70,8 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
         "problems": [] if is_recording else capture.problems,
         "filter": str(settings.get("filter") or ""),
         "settings": settings,
-        "no_fingerprints": next(filter(None, (end.no_fingerprints for end in ends if end)), None),
+        "no_fingerprints": next(filter(None, (end.no_fingerprints for end in ends)), None),
+        "fused": len({path for end in ends for path in end.fused}),
     }
 
 

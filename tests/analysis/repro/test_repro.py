@@ -57,9 +57,10 @@ def make():
     torch.manual_seed(0)
     model = Model()
     model.layers[1].key.weight.data[3] *= WEIGHT
+    model.layers[1].key.bias.data *= BIAS
     return model.eval()
 """
-GOOD = {"GAIN": "1.0", "STRIDED": "1.0", "WEIGHT": "1.0"}
+GOOD = {"GAIN": "1.0", "STRIDED": "1.0", "WEIGHT": "1.0", "BIAS": "1.0"}
 IS_BROKEN = SimpleNamespace(now=True)
 
 
@@ -126,7 +127,7 @@ def test_the_command_writes_a_script_that_needs_no_dumpd_and_passes_once_the_cod
     assert (mended.returncode, "layers.0 agrees" in mended.stdout) == (0, True), mended.stderr
 
 
-@pytest.mark.parametrize("fault", [{"GAIN": "1.001"}, {"WEIGHT": "1.1"}])
+@pytest.mark.parametrize("fault", [{"GAIN": "1.001"}, {"WEIGHT": "1.1", "BIAS": "1.5"}])
 def test_a_wrong_buffer_or_weight_is_mended_in_the_model(tmp_path, own, fault):
     assert written(tmp_path, own.captured(), own.captured(**fault), own.factory).shows_the_fault
     own.edit()
@@ -238,6 +239,23 @@ def test_a_checkpoint_needs_only_its_config(tmp_path):
     config = json.loads((out / "config.json").read_text())
     (out / "config.json").write_text(json.dumps(config | {"rms_norm_eps": 1e-6}))
     assert ran(out).returncode == 0
+
+
+@pytest.mark.parametrize("window", [12, 14])
+def test_a_wrong_sliding_window_goes_with_its_fix(tmp_path, window):
+    from transformers import MistralConfig, MistralForCausalLM
+
+    def saved(window):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_key_value_heads": 1}
+        model = MistralForCausalLM(MistralConfig(vocab_size=256, num_hidden_layers=1, sliding_window=window, **sizes))
+        model.save_pretrained(tmp_path / "checkpoint")
+        return model.eval()
+
+    good, bad = (generated(tmp_path, saved(each)) for each in (13, window))
+    assert written(tmp_path, good, bad, tmp_path / "checkpoint").shows_the_fault
+    saved(13)
+    assert ran(tmp_path / "out").returncode == 0
 
 
 def test_where_it_cannot_be_built_it_says_what_to_capture_and_writes_nothing(tmp_path, own):

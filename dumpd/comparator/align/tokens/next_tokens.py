@@ -28,9 +28,12 @@ class NextTokens:
         """
         return bool(4 * (self._ids >= width).sum() <= len(self._ids))
 
+    def in_the_target(self, round: Round) -> Array:
+        return np.concatenate([self._after(batch) for batch in round.offsets])
+
     def of(self, round: Round) -> Array:
         """By the number of the token. A rollout never feeds its last token, so there the baseline's is taken."""
-        found = np.concatenate([self._after(batch) for batch in round.offsets])
+        found = self.in_the_target(round)
         for block in round.by_rows().blocks:
             numbers = block.target_tokens + round.offsets[block.target]
             theirs = self._after(block.baseline)[block.baseline_tokens]
