@@ -151,6 +151,8 @@ class Cause(_Answer):
     """`file:line` of the first operator that differs, where operators were captured."""
     code: str | None = None
     """The text of that line."""
+    baseline_name: str | None = None
+    """The baseline's own name for the tensor, where the two were paired by value."""
 
 
 class Summary(_Answer):

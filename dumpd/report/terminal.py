@@ -132,6 +132,8 @@ class TerminalReport:
 
 def _cause_rows(cause: Cause) -> Iterator[Row]:
     yield "tensor", named(cause)
+    if cause.baseline_name not in (None, cause.name):
+        yield "", f"the baseline's {cause.baseline_name}"
     yield "where", f"{where_of(cause)}; replica {cause.replica}"
     yield "evidence", cause.evidence
     if line := source_line(cause):

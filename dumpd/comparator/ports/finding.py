@@ -45,6 +45,8 @@ def find_port(
         return None
     places, tokens = sampled
     bundles = [[it for it in side.preview(own) if not it.is_handoff] for side, own in zip(sides, places, strict=True)]
+    if not options.pairs and {it.entry.name for it in bundles[0]} == {it.entry.name for it in bundles[1]}:
+        return None
     by_name = pair_bundles(*bundles)
     if not (options.pairs or _names_fail(by_name, sides)):
         return None
