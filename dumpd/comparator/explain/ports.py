@@ -15,6 +15,7 @@ def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port)
     skipped = (each.pair.entry for each in lone if each.following is first.pair)
     if (made := [each for each in skipped if each.kind == "output"]) and cause.kind != "different_inputs":
         has_stopped = first.tensor is not None and first.tensor.figures.error > _UNRELATED
+        has_stopped &= first.entry.kind != "output"  # The caller's own result does pair.
         signs = has_stopped, bool(port.trees[0].weights_of(made[0])), len({each.module for each in made}) == 1
         # The next module or the code between them may as well be at fault. Their caller is then the safer answer.
         if sum(signs) > 1 or made[0].parent != cause.module:

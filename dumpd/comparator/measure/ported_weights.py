@@ -5,6 +5,7 @@ weight pairs only if it is near its counterpart in most layers. Any other shows 
 """
 
 import copy
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -16,6 +17,7 @@ from dumpd.comparator.measure.weight_layouts import line_up
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.pairing.weights import ReplicaWeights, Weight
 from dumpd.comparator.ports.arrangements import Arrangement
+from dumpd.comparator.ports.modules import ModuleLink
 from dumpd.comparator.ports.port import Port
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.fingerprints import Fingerprint, vector_type
@@ -30,14 +32,16 @@ def under_the_frames_names(
     frame, other = map(copy.copy, (baseline, target)[:: 1 if port.frame == "baseline" else -1])
     theirs = _by_module(other)
     own = _by_module(frame)
+    frame.by_name, other.by_name = {each.name: each for each in frame.by_name.values()}, {}
     layers: dict[Hashable, list[tuple[Weight, Weight, float]]] = defaultdict(list)
     for link in port.modules:
         for weight in own.get(link.module, ()):
-            if found := _nearest(
-                weight, list(_counterparts(weight, [theirs.get(it, []) for it in link.sources], link.arrangement))
-            ):
+            options = list(_counterparts(weight, [theirs.get(it, []) for it in link.sources], link.arrangement))
+            found = _nearest(weight, options)
+            if found and math.isinf(found[1]) and (unpadded := _without_padding(weight, link)):
+                frame.by_name[weight.name], found = unpadded, _nearest(unpadded, options)
+            if found:
                 layers[in_any_layer(weight.name)].append((weight, *found))
-    frame.by_name, other.by_name = {each.name: each for each in frame.by_name.values()}, {}
     for members in layers.values():
         is_alike = 2 * sum(error < _NEAR for *_, error in members) >= len(members)
         for weight, counterpart, _ in members:
@@ -83,6 +87,13 @@ def _nearest(weight: Weight, options: Sequence[Weight]) -> tuple[Weight, float] 
 
     alike = [each for each in options if each.first.key == weight.first.key] or options
     return min(((each, error(each)) for each in alike), key=lambda each: each[1], default=None)
+
+
+def _without_padding(weight: Weight, link: ModuleLink) -> Weight | None:
+    """Rows that pad a vocabulary need not be zero."""
+    if link.arrangement.width == link.width or len(weight.first.shape) not in (1, 2) or weight.first.unread:
+        return None
+    return _rearranged([weight], Arrangement.of(np.arange(link.arrangement.width), [link.width]))
 
 
 def _unread(weight: Weight) -> Weight:

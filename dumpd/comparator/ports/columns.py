@@ -19,6 +19,8 @@ FEWEST_ROWS = 8
 
 _SCOUTS, _PASSES, _FEWEST_VOTES = 48, 4, 3
 _BY_CHANCE, _FARTHEST = 0.02, 0.4
+_SPREAD, _EXACT = 16, 1e-5
+"""A column may be so many times further from its counterpart than the usual one is."""
 _MOST_PRODUCTS, _CHUNK = 2**30, 2**23
 _LEAST_SCALE = 1.15
 """A factor that is nearer to 1 is no convention."""
@@ -64,6 +66,7 @@ class _Search:
         self._is_varied: Array = np.asarray(own.directions.any(axis=1))
         self._is_open = self._is_varied.copy()
         self._scales: dict[int, float] = {}
+        self._nearest = math.inf
         # Of so many random directions, the nearest is seldom nearer than this.
         count = max(2, sum(each.width for each in sources))
         sine = min(1.0, (_BY_CHANCE * math.sqrt(2 * math.pi * rows) / count) ** (1 / (rows - 2)))
@@ -83,8 +86,12 @@ class _Search:
         while (votes := hits.sum(axis=1)).max() >= fewest:
             best = int(votes.argmax())
             own = hits[best].copy()
-            if best not in self._scales:
-                self._follow(best, scouts[own], columns[best, own], float(np.median(distances[best, own])))
+            usual, found = float(np.median(distances[best, own])), columns[best, own]
+            self._nearest = min(self._nearest, usual)
+            # Columns that are far from their matches, and in no order, are more likely to have met them by chance.
+            is_ordered = max(Counter((found - scouts[own]).tolist()).values()) >= _FEWEST_VOTES
+            if best not in self._scales and (is_ordered or usual <= _SPREAD * self._nearest + _EXACT):
+                self._follow(best, scouts[own], found, usual)
                 has_advanced = True
             hits[:, own] = False
         return has_advanced
@@ -92,8 +99,16 @@ class _Search:
     def result(self) -> tuple[list[Sample], Arrangement] | None:
         if 2 * np.count_nonzero(self._source >= 0) < max(1, int(self._is_varied.sum())):
             return None
-        is_found = self._source >= 0
+        # A column that is much further from its match than the others are from theirs has met one by chance.
+        self._source[self._is_open] = -1
+        if not (is_found := self._source >= 0).any():
+            return None
         self._fill_holes()
+        for own in [self._source == number for number in self._scales]:
+            if 3 * np.count_nonzero(is_found & own) < np.count_nonzero(self._is_varied & own):
+                self._source[own] = -1
+        if (self._source < 0).all():
+            return None
         kept = int(np.flatnonzero(self._source >= 0)[-1]) + 1
         if (self._source[:kept] < 0).any():
             return None
@@ -118,7 +133,7 @@ class _Search:
     def _follow(self, number: int, scouts: Array, found: Array, usual: float) -> None:
         own, theirs = self._own, self._columns_of(self._sources[number])
         self._scales[number] = _scale(own.values[scouts], theirs.values[found])
-        near = min(_FARTHEST, max(16 * usual, 1e-5))
+        near = min(_FARTHEST, max(_SPREAD * usual, _EXACT))
         for offset, votes in Counter((found - scouts).tolist()).most_common():
             if votes >= _FEWEST_VOTES:
                 at = np.arange(max(0, -offset), min(len(own.values), len(theirs.values) - offset))

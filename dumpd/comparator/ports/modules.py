@@ -17,6 +17,8 @@ class ModuleLink:
     module: str
     sources: tuple[str, ...]
     arrangement: Arrangement
+    width: int
+    """Of its own result, which may be padded beyond the arrangement's columns."""
 
 
 def module_links(frame: Probe, other: Probe, skeleton: Skeleton, floor: float) -> Iterator[ModuleLink]:
@@ -30,8 +32,13 @@ def module_links(frame: Probe, other: Probe, skeleton: Skeleton, floor: float) -
             continue
         if not (_has_weights(frame, value) and all(_has_weights(other, each) for each in makers)):
             continue
-        if not _may_be_adapted(match, floor):
-            yield ModuleLink(value.entry.module or "", tuple(it.entry.module or "" for it in makers), match.arrangement)
+        if match.arrangement.width < match.sample.width or not _may_be_adapted(match, floor):
+            yield ModuleLink(
+                value.entry.module or "",
+                tuple(it.entry.module or "" for it in makers),
+                match.arrangement,
+                match.sample.width,
+            )
 
 
 def _has_weights(probe: Probe, value: Value) -> bool:

@@ -224,11 +224,14 @@ class Search:
         placed: dict[Hashable, Match] = {}
         self._anchors = self._distinct([it.match for it in found.values() if not self._claims.has_a_rival(it.match)])
         for value in self._frame.values:
-            if value in found and not self._claims.has_a_rival(found[value].match):
+            own = found[value].match if value in found else None
+            if own and not self._claims.has_a_rival(own):
                 continue
             if value.content in placed:
                 yield replace(placed[value.content], value=value)
             elif value is value.samples[0].holders[0] and (match := self._placed(value)):
+                if own and own.error < NEAR / 2 and match.error > _UNRELATED:
+                    continue
                 placed[value.content] = match
                 self._claims.add(match)
                 yield match

@@ -114,6 +114,14 @@ def test_logits_for_a_part_of_the_vocabulary_are_no_match(tmp_path, theirs, base
     assert (report.verdict, "output.logits" in report.gaps) == ("incomplete", True)
 
 
+def test_a_head_whose_padding_holds_anything_is_still_checked_with_its_weight(tmp_path, theirs, baseline):
+    model = port(theirs, dtype=torch.bfloat16)
+    noise = torch.randn(model.out.weight.shape, generator=torch.Generator().manual_seed(0))
+    model.out.weight.data += 0.003 * noise
+    sliced = Function(lambda ids: model(ids)[..., :100], net=model)
+    assert compared(baseline, recorded(tmp_path, sliced, TOKENS)).cause.module == "net.out"
+
+
 def test_a_scale_is_a_convention_if_the_next_value_agrees(tmp_path, theirs, baseline):
     def fold_the_softmax_scale(block):
         block.mixer.wvqk.weight.data[16:48] *= block.mixer.scale
