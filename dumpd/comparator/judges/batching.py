@@ -96,9 +96,10 @@ def _was_asked_for(value: Measurement, flow: Dataflow, round: Round) -> bool:
     )
     batches = (*round.baseline_batches, *round.target_batches)
     is_stated = any(batch.logit_owners is not None for batch in batches)
-    if is_stated and is_of_head(first.entry):  # SGLang's head picks the rows itself.
-        return True
-    if first.entry.kind == "output" and (call := flow.call_of.get(first)):
+    # SGLang's head picks the rows itself.
+    engines = {bundle.replica.ranks[0].manifest.engine for bundle in first.pair.bundles}
+    picks_its_rows = (is_stated or "sglang" in engines) and is_of_head(first.entry)
+    if not picks_its_rows and first.entry.kind == "output" and (call := flow.call_of.get(first)):
         is_seen = any(it.is_activation and not it.pair.bundles[0].is_encoders for it in call.inputs) or (
             call.inputs and not flow.unseen_children(call)
         )
