@@ -37,17 +37,17 @@ def test_a_forked_worker_of_multiprocessing_writes_its_last_steps(controller):
 def test_a_child_starts_though_a_capture_was_beginning_as_it_forked(tmp_path):
     code = f"""
 import os, select, threading, torch, dumpd
-from dumpd.agent.sources import cuda_graphs
+from dumpd.agent.runtime import method_patch
 is_held, is_forking = threading.Event(), threading.Event()
 def hold():
-    with cuda_graphs._lock:
+    with method_patch._lock:
         is_held.set()
         is_forking.wait()
 os.register_at_fork(before=is_forking.set)
 with dumpd.record({str(tmp_path)!r}, model := torch.nn.Identity()):
     model(1)
     threading.Thread(target=hold).start()
-    is_held.wait()
+    assert is_held.wait(60)
     if (child := os.fork()) == 0:
         os._exit(7)
     if not select.select([os.pidfd_open(child)], [], [], 30)[0]:
