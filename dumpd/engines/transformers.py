@@ -65,7 +65,7 @@ class TransformersAdapter(Adapter):
         self.wrap(module.ContinuousBatchProcessor, "prepare_next_batch", self._note_idle)
         if hasattr(module, "ModelRunner"):
             self.wrap(module.ModelRunner, "compute_batch", self._compute_batch)
-        for name in ("warmup", "_run_probe_and_infer_num_sectors"):
+        for name in ("warmup", "_get_batch_processor"):  # The latter runs the model to size the cache.
             if hasattr(module.ContinuousBatchingManager, name):
                 self.wrap(module.ContinuousBatchingManager, name, self._warm_up)
 

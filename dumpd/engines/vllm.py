@@ -17,6 +17,7 @@ from dumpd.engines.adapter import Adapter, Hook
 _OBSTACLES = {
     "adaptive_verification": "with adaptive verification only the device knows the requests' lengths",
     "batch_sharder": "batch-sharded sampling reorders the logits",
+    "pcp_manager": "prefill context parallelism splits and reorders the requests, but not their logits",
 }
 _IN_MICROBATCHES = (
     "vLLM ran it as microbatches on other threads, which dumpd does not follow. "

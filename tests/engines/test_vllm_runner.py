@@ -73,10 +73,11 @@ def test_a_requests_logits_belong_to_the_step_and_a_draft_models_calls_do_not(tm
     assert capture.tensor("logits_processor.output").flatten().tolist() == logits
 
 
-def test_no_rows_are_kept_where_the_runner_does_not_say_whose_they_are(tmp_path):
-    runner = runner_of(model := Model(), batch_sharder=object())
+@pytest.mark.parametrize(("part", "why"), [("batch_sharder", "batch-sharded"), ("pcp_manager", "context parallelism")])
+def test_no_rows_are_kept_where_the_runner_does_not_say_whose_they_are(tmp_path, part, why):
+    runner = runner_of(model := Model(), **{part: object()})
     capture = during(tmp_path, model, runner.step, request_id="probe")
-    assert (capture.names(), "batch-sharded sampling" in " ".join(capture.problems)) == ([], True)
+    assert (capture.names(), why in " ".join(capture.problems)) == ([], True)
 
 
 @pytest.mark.parametrize(("request_id", "ids", "logits"), [(None, [77, 77, 2, 3], [77, 3]), ("probe", [2, 3], [3])])

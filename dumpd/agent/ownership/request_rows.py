@@ -27,6 +27,8 @@ from dumpd.store.format.roles import is_of_head, last_word, role_by_name
 
 _BY_TOKEN = re.compile(r"(inputs?_embed(ding)?s|hidden_states?|residual|token_type_ids)$")
 _HANDED_ON = ("intermediate_tensors", "pp_proxy_tensors")
+_BESIDE_LOGITS = re.compile(r"(^|\.)output\.(\d+\.)*(?!\w*logits$)[^\d.]")
+"""Another field of a head's result, such as the log-probs of the prompts that asked for them, has rows of its own."""
 _RESULTS = ("output", "output.0", "output.logits", "output.last_hidden_state")
 
 
@@ -234,7 +236,9 @@ class RequestRows(Rows):
             return last_word(entry.name) == "logits" and is_of_head(entry)
         if entry.is_of_root("input"):  # It may be a cache.
             return False
-        return is_of_head(entry) or (self._may_run_compiled and entry.name in _RESULTS)
+        if is_of_head(entry):
+            return _BESIDE_LOGITS.search(entry.name) is None
+        return self._may_run_compiled and entry.name in _RESULTS
 
 
 def _by_token(arguments: dict[str, Any]) -> Iterator[tuple[Tensor, bool]]:

@@ -621,3 +621,16 @@ def test_sglangs_rows_are_not_divided_evenly(tmp_path, mode, ids, fields, kept):
     )
     assert_no_marker(capture)
     assert capture.tensor("output").tolist() == kept if kept else capture.status == "incomplete"
+
+
+def test_anothers_prompt_logprobs_are_not_cut_as_if_they_were_logits(tmp_path, monkeypatch):
+    monkeypatch.setattr("dumpd.agent.ownership.picks._values", lambda index: None)  # As on a device.
+    last, asked = torch.tensor([2, 3]), torch.tensor([0, 1])
+    head = Function(lambda x: {"next_token_logits": x[last], "input_token_logprobs": x[asked]})
+    model = Function(lambda ids: head(ids.float()), logits_processor=head)
+    step = "extend", [WORD, "probe"], [MARKER] * 3 + [1]
+    capture = during(
+        tmp_path, model, lambda _: sglang_step(model, *step, extend_seq_lens_cpu=[3, 1]), request_id="probe"
+    )
+    assert_no_marker(capture)
+    assert capture.tensor("logits_processor.output.next_token_logits").tolist() == [1]

@@ -29,6 +29,14 @@ def test_one_request_of_a_continuous_batch_is_captured_alone_and_matches_a_plain
     assert report.of("output.logits").status == "passed"
 
 
+def test_the_pass_that_sizes_a_continuous_batchs_cache_is_no_step(tmp_path):
+    with dumpd.record(tmp_path, model := llama("transformers"), filter="module == ''"):
+        generate_together(model, dict.fromkeys(PROMPTS, 1))
+    capture = dumpd.load(tmp_path)
+    tokens = [token for step in range(capture.steps) for token in capture.tensor("input.input_ids", step=step)[0]]
+    assert sorted(tokens) == sorted(token for prompt in PROMPTS.values() for token in prompt)
+
+
 def serve(model, requests, padding=0):
     """An engine in a few lines. A request's tokens all have its number."""
     ids = torch.tensor([number for number, length in requests.items() for _ in range(length)] + [0] * padding)

@@ -62,7 +62,7 @@ class Products(dispatch.QuietMode):
         kwargs = kwargs or {}
         places = None if types else _PRODUCTS.get(getattr(func, "overloadpacket", func))
         linear = places and self._contained(self._enter, func, places, args)
-        deliver = self.sums.watches(func) and self._contained(self.sums.before, func, args)
+        deliver = self.sums.is_waiting and self._contained(self.sums.before, func, args, kwargs)
         result = dispatch.run_as_called(func, args, kwargs)
         if deliver:
             self._contained(self.sums.after, func, deliver, result)
