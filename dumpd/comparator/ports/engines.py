@@ -3,7 +3,7 @@
 import re
 
 from dumpd.comparator.model.options import Options
-from dumpd.comparator.pairing.bundles import Side
+from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.core.errors import InvalidValueError
 
 _SERVING_ENGINES = ("vllm", "sglang")
@@ -31,5 +31,12 @@ def check_statistics(baseline: Side, target: Side) -> None:
         )
 
 
-def _is_served(side: Side) -> bool:
-    return any(rank.manifest.engine in _SERVING_ENGINES for each in side.replicas[:1] for rank in each.ranks)
+def is_short_of_the_head(result: Bundle) -> bool:
+    """vLLM's root returns hidden states. They do not become the step's result because a filter left the logits out."""
+    side = result.side
+    has_a_later_head = _is_served(side, ("vllm",)) and "logits_processor" in side.tree.modules
+    return has_a_later_head and side.is_filtered and result.entry.is_of_root("output")
+
+
+def _is_served(side: Side, engines: tuple[str, ...] = _SERVING_ENGINES) -> bool:
+    return any(rank.manifest.engine in engines for each in side.replicas[:1] for rank in each.ranks)

@@ -15,6 +15,7 @@ from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.comparator.ports.calls import Key, key_of, results_around, results_of
+from dumpd.comparator.ports.engines import is_short_of_the_head
 from dumpd.comparator.ports.views import View, added, token_dims_in, views_of
 from dumpd.core.errors import UnreadableError
 from dumpd.store.format.dtypes import Array, epsilon
@@ -128,7 +129,8 @@ class Probe:
                 self._add(tuple(alike))
         self.by_keys = {value.keys: value for value in self.values}
         self.samples = [sample for samples in self._by_content.values() for sample in samples]
-        self.results = [value for each in results_of(bundles) if (value := self.by_keys.get((key_of(each),)))]
+        results = itertools.filterfalse(is_short_of_the_head, results_of(bundles))
+        self.results = [value for each in results if (value := self.by_keys.get((key_of(each),)))]
         for bundle, around in results_around(bundles, side.tree):
             if value := self.by_keys.get((key_of(bundle),)):
                 fed = (self._with_their_sum(outputs) for outputs in around)

@@ -72,6 +72,18 @@ def test_a_value_with_no_counterpart_is_a_gap_if_nothing_that_it_feeds_was_kept(
     assert found[2].cause.module == "model.layers.1.mlp"  # The reference has the counterpart that was filtered out.
 
 
+@pytest.mark.parametrize(("is_kept", "verdict"), [(False, "incomplete"), (True, "match")])
+def test_hidden_states_as_wide_as_the_vocabulary_are_not_taken_for_logits(tmp_path, monkeypatch, is_kept, verdict):
+    monkeypatch.setattr("tests.support.vllm_shaped.VOCABULARY", 48)
+    ids = torch.arange(20)
+    kept = "layer_id == 0 or module == ''" + " or module == 'logits_processor'" * is_kept
+    capture = during(tmp_path, like_vllms(theirs := reference()), lambda model: prefill(model, ids), filter=kept)
+    assert compared(recorded(tmp_path, theirs, ids[None]), capture).verdict == verdict
+    assert list(replay(capture, theirs, Options()))[-1].verdict == "match"
+    theirs.model.norm.weight.data[:8] *= 1.05
+    assert list(replay(capture, theirs, Options()))[-1].verdict == "diverged"
+
+
 def test_the_engine_is_recorded_and_not_guessed_from_a_modules_name(tmp_path):
     theirs, own = reference(), torch.nn.Sequential()
     own.add_module("logits_processor", torch.nn.Embedding(100, 4))
