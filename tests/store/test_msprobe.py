@@ -84,6 +84,14 @@ def test_a_dump_compares_with_a_capture_on_either_side(dumps, tmp_path, run, mod
         assert dumpd.compare(*(ours, dumps / f"{run}-bug")[::order]).cause.module == BLOCK
 
 
+def test_a_dump_pairs_by_value_with_a_model_that_has_other_names(dumps, tmp_path):
+    other = captured(tmp_path, torch.nn.Sequential(Model()))
+    for sides in ((other, dumps / "tensor-L0-held"), (dumps / "tensor-L0-held", other)):
+        assert_only_gaps(summary := dumpd.compare(*sides), [])
+        assert summary.pairs.found == summary.pairs.total > 0
+    assert dumpd.compare(other, dumps / "tensor-L0-bug").cause.module == BLOCK
+
+
 def test_what_the_root_computes_itself_is_a_gap(dumps, tmp_path):
     (model := Model()).temperature = 2.0
     assert_only_gaps(dumpd.compare(dumps / "tensor-mix", captured(tmp_path, model)), ["(output)"])

@@ -18,6 +18,9 @@ from dumpd.store.format.segments import Payload, checksum
 Leaf = tuple[str, dict[str, Any]]
 """What a part of the value adds to the name, and its entry's fields."""
 
+_KEY = "value"
+"""A lone tensor has no suffix, and an empty key would say that it has no bytes."""
+
 
 class DumpFile:
     """Reads one dump, and keeps no tensor in memory.
@@ -47,10 +50,10 @@ class DumpFile:
             for suffix, leaf in _leaves(value):
                 if is_tensor(leaf):
                     dtype, shape, data = raw_tensor(leaf, self.path)
-                    digest = checksum(data)
-                    leaves.append((suffix, {"dtype": dtype, "shape": shape, "key": suffix, "checksum": digest}))
+                    digest, key = checksum(data), _KEY + suffix
+                    leaves.append((suffix, {"dtype": dtype, "shape": shape, "key": key, "checksum": digest}))
                     if members and digest in members:
-                        self._spans[suffix] = members[digest]
+                        self._spans[key] = members[digest]
                 else:
                     leaves.append((suffix, {"value": _plain(leaf)}))
             return leaves, _plain(meta)
@@ -81,7 +84,7 @@ class DumpFile:
         from dumpd.store.format.as_torch import raw_tensor
 
         value = self._load(is_archive=zipfile.is_zipfile(self.path))[0]
-        return raw_tensor(dict(_leaves(value))[entry.key or ""], self.path)[2]
+        return raw_tensor(dict(_leaves(value))[(entry.key or "").removeprefix(_KEY)], self.path)[2]
 
     def array(self, entry: Entry) -> Array:
         return to_array(self.payload(entry), entry.dtype or "", entry.shape)
