@@ -97,7 +97,10 @@ class Causes:
     def _of_weight(self, weight: WeightDecision, round: Round) -> Cause:
         where = round.place.step, round.place.replica.name
         module = weight.name.rpartition(".")[0] if self._context.port else weight.module
-        return Cause(module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
+        cause = Cause(module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
+        if self._context.port and weight.baseline_name != weight.name:
+            cause.baseline_name = weight.baseline_name
+        return cause
 
     def _explain(
         self, results: Sequence[Result], index: int, setup: list[Result], flow: Dataflow, measured: MeasuredRound

@@ -6,6 +6,7 @@ from dumpd.comparator.explain.results import Result
 from dumpd.comparator.model.records import Cause
 from dumpd.comparator.ports.port import Lone, Port
 from dumpd.core.wording import listing
+from dumpd.store.format.records import Entry
 
 _UNRELATED = 0.7
 
@@ -30,6 +31,7 @@ def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port)
         return cause
     if port.frame == "target":
         cause.baseline_name = origin.name
+        cause.evidence += _left_out_before(origin, lone, port)
     elif port.keeps_names:
         cause.evidence += f" The target holds it in {origin.name}." * (origin.name != cause.name)
     else:
@@ -41,3 +43,16 @@ def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port)
             "" if cause.kind == "different_inputs" else origin.parent if has_unchecked_inputs else origin.maker
         )
     return cause
+
+
+def _left_out_before(origin: Entry, lone: Sequence[Lone], port: Port) -> str:
+    """A module's inputs may agree with earlier tensors of the baseline than those that its counterpart is given."""
+    own = (each.pair.entry for each in lone if each.pair.target is None)
+    is_a_leafs = origin.kind == "output" and bool(port.trees[1].weights_of(origin))
+    inputs = (it for it in own if (it.module, it.kind) == (origin.maker, "input"))
+    if not (given := [each for each in inputs if is_a_leafs or each.shape == origin.shape]):
+        return ""
+    return (
+        f" The baseline makes it from {given[0].name}, which has no counterpart, "
+        "so the target may leave out a step before this module."
+    )

@@ -179,8 +179,9 @@ def _has_a_matrix(tree: ModuleTree, entry: Entry) -> bool:
 
 
 def _examples(skeleton: Skeleton, frame: Label) -> list[str]:
+    """A factor comes first, since it is the convention that a user is least likely to have meant."""
     made = rules_of([each for each in skeleton.matches if each.value is each.sample.holders[0]], frame)
-    made.sort(key=lambda rule: (not any(isinstance(each, list) for each in rule.values()), "layers" not in rule))
+    made.sort(key=lambda rule: ("scale" not in rule, list not in map(type, rule.values()), "layers" not in rule))
     return [in_words(rule, frame) for rule in made if rule["baseline"] != rule["target"]][:_EXAMPLES]
 
 

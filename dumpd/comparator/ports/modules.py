@@ -26,6 +26,7 @@ def module_links(frame: Probe, other: Probe, skeleton: Skeleton, floor: float) -
         value, makers = match.value, [sample.holders[0] for _, sample in match.sources]
         if (
             value is not match.sample.holders[0]
+            or value.entry.call  # A layer that is run twice by mistake still has the right weights.
             or value.entry.module in skeleton.inlined
             or match.arrangement.is_scaled
         ):

@@ -50,16 +50,24 @@ class Search:
         last = [each for each in frame.values if each.samples[0].is_float and not any(frame.side.tree.modules)][-1:]
         self._own_results = frame.results or last * bool(anchors)
         self._results = {each.content for each in self._own_results}
+        self._departures: set[Hashable] = set()
+        """Each tensor, with its counterpart, that is far from what the other layers' rule gives."""
         self.has_too_few_rows = False
 
     def proposals(self) -> list[Proposal]:
         found: dict[Value, Proposal] = {}
         for values in self._frame.templates.values():
             found.update((each.match.value, each) for each in self._of_template(values))
+        # What breaks the layers' rule is no convention where it is passed on either, as to the final norm.
+        for value, each in found.items():
+            if (value.content, each.match.contents) in self._departures:
+                found[value] = Proposal(_straightened(each.match) or each.match)
         self._claims = Claims(self.floor, (each.match for each in found.values()))
         for match in self._of_results():
             for value in match.sample.holders:
                 found[value] = Proposal(replace(match, value=value), is_certain=True)
+            if head := self._a_step_short_of(match):
+                found[head.value] = Proposal(head, is_certain=True)
             self._claims.add(match)
         found.update((each.value, Proposal(each)) for each in self._by_place(found))
         for value, pinned in self._pinned.items():
@@ -83,6 +91,9 @@ class Search:
             expected = [match for each in usual if (match := each.for_layer(value, self._other))]
             if fits := [each for each in fitting[value] if _is_arranged_as(each, leaders[each.layers_rule])]:
                 match = min(fits, key=lambda each: (-support[each.rule], *self._rank(each)))
+                if value is value.samples[0].holders[0]:
+                    # Its counterpart's wrapper returns the same in most layers, and has to answer for the others.
+                    expected = [each for each in expected if support[each.rule] >= support[match.rule]]
                 # A module that does nothing returns what an earlier one did, and leaves its own counterpart unpaired.
                 others = (
                     it for it in (*expected, named) if it and it.contents != match.contents and it.error > match.error
@@ -91,11 +102,15 @@ class Search:
                 yield Proposal(match, missed or _straightened(match))
                 continue
             loose = [each for each in options[value] if all(each.contents != it.contents for it in expected)]
+            # By chance it may be fairly near to another value's counterpart, as a doubled state is to its norm.
+            loose = [each for each in loose if not (expected and self._claims.has_a_rival(each))]
             likely = [*expected[:1], *filter(None, [named])]
             if loose or likely:
                 match = min(
                     (*likely, *loose), key=lambda it: (it.error / (_LIKELIER if it in likely else 1), *self._rank(it))
                 )
+                if match in expected and _straightened(match) is None:
+                    self._departures.add((value.content, match.contents))
                 yield Proposal(match, _straightened(match))
 
     def _fitting(self, options: Sequence[Match]) -> list[Match]:
@@ -209,6 +224,15 @@ class Search:
             if match:
                 spare = [each for each in spare if each.content != match.contents[0]]
                 yield match
+
+    def _a_step_short_of(self, result: Match) -> Match | None:
+        """The head that made a wrong result may agree with the other side's, whose logits are then scaled or capped."""
+        head, end = result.sample.holders[0], result.sources[0][1].holders[0].position
+        theirs = next((it for it in reversed(self._other.values[:end]) if it.entry.is_main_output), None)
+        if head is result.value or theirs is None or self._noise.explains(result):
+            return None
+        match = best_plain(head, theirs) or _in_common_columns(head, theirs)
+        return match if match and self._noise.explains(match) else None
 
     def _among(self, result: Value, spare: Sequence[Value], *, may_be_padded: bool) -> Match | None:
         """The likeliest of `spare` comes first."""

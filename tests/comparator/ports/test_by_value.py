@@ -131,6 +131,55 @@ def test_a_scale_is_a_convention_if_the_next_value_agrees(tmp_path, theirs, base
     assert (report.verdict, report.of("blocks.1.mixer.wvqk.output").status) == ("match", "passed")
 
 
+def nested(theirs):
+    """The same model under other names."""
+    return torch.nn.Sequential(copy.deepcopy(theirs))
+
+
+def test_a_scale_that_a_norm_cancels_is_a_convention_only_if_every_layer_has_it(tmp_path):
+    theirs = reference("Olmo2", rms_norm_eps=1e-12, eos_token_id=None)
+    baseline = recorded(tmp_path, theirs, TOKENS)
+
+    def doubled(*paths):
+        model = nested(theirs)
+        for path in paths:
+            changing(path, lambda x: x * 2)(model[0].model.layers)
+        return compared(baseline, recorded(tmp_path, model, TOKENS))
+
+    everywhere = doubled("0.mlp.down_proj", "1.mlp.down_proj")
+    assert (everywhere.verdict, everywhere.pairs.examples[0].endswith("times 2.")) == ("match", True)
+    assert doubled("1.mlp.down_proj").cause.module == "0.model.layers.1.mlp.down_proj"
+
+
+def test_a_scale_of_the_last_layer_alone_is_no_convention_of_the_final_norm(tmp_path, theirs, baseline):
+    model = nested(theirs)
+    changing("1", lambda x: x * 2)(model[0].model.layers)
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.module == "0.model.layers.1"
+
+
+def test_a_right_head_is_not_blamed_for_what_the_root_leaves_out(tmp_path):
+    theirs = reference("Granite", logits_scaling=3.0, attention_multiplier=0.3)
+    assert compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, port(theirs), TOKENS)).cause.module == ""
+
+
+def test_a_step_that_is_left_out_is_named(tmp_path):
+    theirs = reference("Granite", embedding_multiplier=4.0, rms_norm_eps=1e-12)
+    model = nested(theirs)
+    model[0].model.embedding_multiplier = 1.0
+    cause = compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, model, TOKENS)).cause
+    assert "model.layers.0.input.0" in f"{cause.baseline_name} {cause.evidence}"
+
+
+def test_a_layer_that_runs_twice_is_not_said_to_have_wrong_weights(tmp_path):
+    theirs, generator = reference(), torch.Generator().manual_seed(0)
+    for weight in (each for each in theirs.parameters() if each.ndim == 1):
+        weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
+    model = port(theirs)
+    model.blocks[1] = model.blocks[0]
+    cause = compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, model, TOKENS)).cause
+    assert (cause.name, cause.baseline_name) == ("blocks.0.pre.output.0", "model.layers.1.input_layernorm.output")
+
+
 def test_a_convention_that_no_captured_value_follows_from_is_a_gap(tmp_path, theirs):
     def projections(model):
         return recorded(
@@ -145,6 +194,7 @@ def test_a_fused_weight_that_is_slightly_off_is_the_cause(tmp_path, theirs, base
     model = port(theirs, lambda block: block.mixer.wvqk.weight.data[20:30].mul_(1.02), [1], torch.bfloat16)
     cause = compared(baseline, recorded(tmp_path, model, TOKENS)).cause
     assert (cause.name, cause.kind) == ("blocks.1.mixer.wvqk.weight", "different_weights")
+    assert cause.baseline_name.startswith("model.layers.1.self_attn.")
 
 
 def test_only_the_layers_pair_as_a_state_and_a_residual_against_their_sum(tmp_path, theirs):

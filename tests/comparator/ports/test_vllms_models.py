@@ -53,12 +53,17 @@ def wrong_activation(layer):
     layer.mlp.act_fn.activate = torch.relu
 
 
+def wrong_after_the_last_child(layer):
+    layer.mlp.register_forward_hook(lambda module, given, made: made * 1.01)
+
+
 @pytest.mark.parametrize(
     ("family", "bug", "module"),
     [
         ("Llama", wrong_keys, "self_attn.k_proj"),
         ("Qwen3", wrong_rotation, "self_attn"),
         ("Gemma2", wrong_activation, "mlp"),
+        ("Llama", wrong_after_the_last_child, "mlp"),
     ],
 )
 def test_a_bug_is_located(tmp_path, family, bug, module):

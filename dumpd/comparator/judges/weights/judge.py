@@ -67,6 +67,7 @@ class WeightDecision:
     """The target's ranks whose part differs."""
     evidence: str = ""
     record: Comparison | None = None
+    baseline_name: str | None = None
 
 
 @dataclass(frozen=True)
@@ -266,9 +267,9 @@ class _Judge:
             target=_held(target, found.worst.target, layouts[1]),
             estimate=Estimate(figures[0], None, True),
         )
-        is_narrowed = found.rounding.is_narrowed
+        is_narrowed, theirs = found.rounding.is_narrowed, found.baseline.name
         return WeightDecision(
-            target.name, target.module, "differs", *figures, is_narrowed, kind, ranks, evidence, record
+            target.name, target.module, "differs", *figures, is_narrowed, kind, ranks, evidence, record, theirs
         )
 
 
