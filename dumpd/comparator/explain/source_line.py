@@ -4,13 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from dumpd.comparator.explain.results import Result
+from dumpd.comparator.judges.operator_pairs import is_paired_by_chance, only_moves_values
 from dumpd.store.format.records import Operator
-
-_ONLY_MOVE_VALUES = frozenset(
-    f"aten.{name}"
-    for name in ("view", "_unsafe_view", "reshape", "t", "expand", "squeeze", "unsqueeze", "clone", "contiguous")
-) | {"aten.view_as", "aten.lift_fresh"}
-"""Two correct runs may well differ in these, by their layouts or their batches."""
 
 
 class LineAtFault(NamedTuple):
@@ -30,9 +25,11 @@ def line_at_fault(first: Result, earlier: Sequence[Result], module: str | None) 
     for result in (*earlier, first):
         if (operator := result.entry.op) is None or result.entry.module != module:
             continue
-        last = operator if result.pair.target and operator.name not in _ONLY_MOVE_VALUES else last
+        if is_paired_by_chance(result.pair):
+            continue
+        last = operator if result.pair.target and not only_moves_values(operator) else last
         if len(result.pair.bundles) == 1:
-            if (side := result.pair.bundles[0].side.label) not in in_a_row and operator.name not in _ONLY_MOVE_VALUES:
+            if (side := result.pair.bundles[0].side.label) not in in_a_row and not only_moves_values(operator):
                 lone[side] = result
                 in_a_row.add(side)
         elif result is first or (result.tensor and result.tensor.figures.error > error / 2 > 0):
