@@ -37,6 +37,10 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def is_host(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
 def is_on_host(tensor: Tensor) -> bool:
     """Whether any thread can read the tensor at once, with no stream to follow and no device to wait for."""
     return tensor.is_cpu

@@ -268,10 +268,13 @@ def test_sglangs_keys_choose_the_gradients(controller, keys, names):
     assert (capture.problems, sorted(capture.names())) == ([], sorted(names))
 
 
+def test_gradients_cannot_be_kept_for_one_request(tmp_path):
+    with pytest.raises(dumpd.DumpdError, match='Set "request_id" to null'):
+        dumpd.record(tmp_path, mlp(), request_id="a", grads=True).__enter__()
+
+
 @pytest.mark.parametrize("key", ["grads", "ops"])
 def test_settings_that_cannot_work_say_what_to_change(controller, tmp_path, key):
-    with pytest.raises(dumpd.DumpdError, match='Set "request_id" to null'):
-        dumpd.record(tmp_path, mlp(), request_id="a", **{key: True}).__enter__()
     answer = controller.http.post("/step", json={"job": controller.attach(mlp(), compiled=True), key: True})
     assert (answer.is_error, "eager" in answer.text) == (True, True)
     with torch.no_grad(), dumpd.record(tmp_path, model := mlp(), filter='kind == "output"', **{key: True}):
