@@ -6,6 +6,7 @@ import torch
 import zmq
 
 import dumpd
+from dumpd.protocol.messages import MAX_WIRE_BYTES
 from tests.support.models import mlp
 from tests.support.processes import run_dumpd, wait_until
 
@@ -83,7 +84,7 @@ def test_an_oversized_message_costs_only_its_senders_connection(controller):
         stranger.linger = 0
         with stranger.get_monitor_socket(zmq.EVENT_DISCONNECTED) as closings:
             stranger.connect(controller.address)
-            stranger.send(bytes(2**20 + 1))
+            stranger.send(bytes(MAX_WIRE_BYTES + 1))
             assert closings.poll(30_000)
             stranger.disable_monitor()
     assert controller.client.enable(job=job).jobs

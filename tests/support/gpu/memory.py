@@ -11,6 +11,8 @@ import torch
 
 NO_POOL = (0, 0)
 _ADDRESS_SPACE = 2**32
+_NO_RESERVE = 0x4000
+"""Linux's MAP_NORESERVE. Without it, the address spaces of many tests add up until a fork is refused."""
 
 
 @dataclass(eq=False)
@@ -34,7 +36,7 @@ class Memory:
         self.allocated = self.reserved = self.peak = self.released = 0
         self.allocations = []
         self._is_done = is_done
-        self._map = mmap.mmap(-1, _ADDRESS_SPACE, flags=mmap.MAP_PRIVATE)
+        self._map = mmap.mmap(-1, _ADDRESS_SPACE, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         self._bytes = np.frombuffer(self._map, np.uint8)
         self._base = self._top = self._bytes.ctypes.data
         self._free = defaultdict(list)
