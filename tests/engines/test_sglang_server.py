@@ -9,6 +9,7 @@ import torch
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, recorded
+from tests.support.probes import probe_here
 from tests.support.processes import ROOT, Controller, wait_until
 from tests.support.programs import TOOLS, Program, free_port, needs_tool
 from tests.support.served_models import load_model, save_model
@@ -54,7 +55,7 @@ def served(tmp_path_factory):
     ):
         program.wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/model_info")
         wait_until(lambda: controller.live_ranks("sglang") == 2)
-        yield SimpleNamespace(controller=controller, model=model, generate=generate)
+        yield SimpleNamespace(controller=controller, model=model, generate=generate, url=url)
 
 
 def probed(served, **settings):
@@ -83,6 +84,12 @@ def test_a_layers_values_and_its_residual_add_up_to_the_stream(served, tmp_path)
         parts = [capture.tensor(f"model.layers.1.{own}", step=0, rank=rank) for rank in (0, 1)]
         stream = sum(parts) + capture.tensor(f"model.layers.1.{residual}", step=0, rank=0)
         torch.testing.assert_close(stream, expected.tensor(f"model.layers.1.{theirs}")[0], atol=1e-4, rtol=1e-4)
+
+
+def test_a_probe_matches_its_model(served):
+    prompt = " ".join(f"t{token}" for token in PROMPT)
+    summary = probe_here(served.controller, served.url, prompt, reference=str(served.model))
+    assert (summary.verdict, summary.problems) == ("match", [])
 
 
 def test_an_idle_server_is_healthy(served):

@@ -94,18 +94,15 @@ class RequestRows(Rows):
         with torch_private.unobserved():
             is_followed = self._is_watching and looked_up is not None and self._watch.keeps_order(inputs, looked_up)
         outer, self._graph_keeps_rows = self._graph_keeps_rows, is_followed
-        if is_hidden := self._is_watching and outer is None:
-            dispatch.remove_mode(self._watch)
         try:
-            yield
+            with dispatch.without_mode(self._watch):
+                yield
             with contextlib.suppress(Exception), torch_private.unobserved():  # An unmarked result is dropped.
                 for _, result in flatten("", results) if self._graph_keeps_rows else ():
                     if isinstance(result, Tensor):
                         self._watch.note_in_order(result)
         finally:
             self._graph_keeps_rows = outer
-            if is_hidden:
-                dispatch.push_mode(self._watch)
 
     @contextlib.contextmanager
     def in_an_operator(self) -> Iterator[None]:

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -156,6 +156,22 @@ def remove_mode(mode: TorchDispatchMode) -> None:
         later.append(top)
     for other in reversed(later):
         push_mode(other)
+
+
+@contextlib.contextmanager
+def without_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Puts it back at its own depth. Whoever entered a mode after it will pop the top one, and must get their own."""
+    stack = [torch._C._get_dispatch_stack_at(at) for at in range(torch._C._len_torch_dispatch_stack())]
+    depth = next((at for at, each in enumerate(stack) if each is mode), None)
+    if depth is not None:
+        remove_mode(mode)
+    try:
+        yield
+    finally:
+        if depth is not None:
+            later = [torch._C._pop_torch_dispatch_stack(None) for _ in stack[depth + 1 :]]
+            for each in (mode, *reversed(later)):
+                push_mode(each)
 
 
 def is_entered(mode: TorchDispatchMode) -> bool:

@@ -223,6 +223,8 @@ def test_one_requests_rows_are_kept_only_while_compiled_code_leaves_rows_in_plac
         tmp_path, compiled, lambda _: serve(compiled, requests, 1), request_id="probe", filter="module != ''"
     )
     assert_no_marker(capture)
+    # torch has a mode of its own around a graph's first run, and pops whichever is on top.
+    assert not torch._C._len_torch_dispatch_stack()
     if (own := torch.tensor([[1.0], [2.0]]).repeat(1, 4)) is order(own, torch.tensor([1, 2])):
         torch.testing.assert_close(capture.tensor("second.output"), model.second(model.first(own)))
     assert ("dropped" in " ".join(capture.problems)) == (own is not order(own, torch.tensor([1, 2])))
