@@ -147,7 +147,7 @@ def test_a_controller_that_starts_on_a_full_disk_keeps_its_results_and_catches_u
 
         wait_until(lambda: controller.live_ranks(job))
         controller.client.configure(filter=ONLY_INPUT)
-        assert is_behind()
+        wait_until(is_behind)
         assert controller.client.records(summary.id).total
         filler.unlink()
         wait_until(lambda: not is_behind())
