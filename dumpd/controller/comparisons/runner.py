@@ -110,7 +110,8 @@ class Comparisons:
                 "figures": str(self._figures_file(comparison.id)),
                 "output": str(self._records_file(comparison.id)),
             }
-            self._tasks[comparison.id] = asyncio.create_task(self._run(comparison, task, leases.pop_all()))
+            running = self._tasks[comparison.id] = asyncio.create_task(self._run(comparison, task, leases.pop_all()))
+            running.add_done_callback(lambda _: self._tasks.pop(comparison.id, None))
         await self._database.disk.catch_up()
         return comparison.id
 
@@ -228,8 +229,9 @@ class Comparisons:
         finally:
             leases.close()
             self._database.disk.later(lambda: shutil.rmtree(scratch, ignore_errors=True))
-            self._tasks.pop(comparison.id, None)
+        # It counts as running until it is saved, so that a result which someone has seen outlives the controller.
         self._database.save("comparisons", comparison.id, comparison)
+        await self._database.disk.catch_up()
 
     async def _work(self, comparison: _Comparison, task: dict[str, Any]) -> None:
         worker = await Worker.start("dumpd.controller.comparisons.worker", self._folder)
