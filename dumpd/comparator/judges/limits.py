@@ -1,4 +1,4 @@
-"""How much error a value may have, and how a measure is held against that. docs/causes.md gives the reasons."""
+"""How much error a value may have, and how a measure is held against that. docs/verdicts.md gives the reasons."""
 
 import functools
 import math

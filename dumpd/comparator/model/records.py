@@ -1,4 +1,4 @@
-"""The records of a report. They keep SGLang's names where it has them, and docs/format.md describes each field."""
+"""The records of a report. They keep SGLang's names where it has them, and docs/reference.md describes each field."""
 
 from typing import Any, Literal
 

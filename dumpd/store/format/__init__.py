@@ -1,1 +1,1 @@
-"""The files of a capture, as docs/format.md describes them: records, segments, the journal and fingerprints."""
+"""The files of a capture, as docs/reference.md describes them: records, segments, the journal and fingerprints."""

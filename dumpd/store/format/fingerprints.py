@@ -1,4 +1,4 @@
-"""A rank's fingerprints of its weights and buffers, and the file that holds them. docs/format.md describes both."""
+"""A rank's fingerprints of its weights and buffers, and the file that holds them. docs/reference.md describes both."""
 
 from pathlib import Path
 from typing import Literal

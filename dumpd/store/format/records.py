@@ -1,4 +1,4 @@
-"""The JSON records of a capture. docs/format.md describes each field."""
+"""The JSON records of a capture. docs/reference.md describes each field."""
 
 from typing import Any, Literal
 

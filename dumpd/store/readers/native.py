@@ -30,7 +30,7 @@ _MAY_BE_METADATA = b'role"', b'module":""', b"position", b"put_ids"
 
 
 class NativeFormat(CaptureFormat):
-    """dumpd's own format, which docs/format.md describes."""
+    """dumpd's own format, which docs/reference.md describes."""
 
     records_window = True
     records_modules = True
