@@ -20,15 +20,8 @@ pair_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], PairEx
 softmax_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], None] | None
 
 try:
-    from dumpd.kernels import _pair, _summary
+    from dumpd.kernels import _pair, _softmax, _summary
 except ImportError:
-    pair_sums = summary_sums = None
+    pair_sums = softmax_sums = summary_sums = None
 else:
-    pair_sums, summary_sums = _pair.sums, _summary.sums
-
-try:
-    from dumpd.kernels import _softmax
-except ImportError:
-    softmax_sums = None
-else:
-    softmax_sums = _softmax.sums
+    pair_sums, softmax_sums, summary_sums = _pair.sums, _softmax.sums, _summary.sums

@@ -6,11 +6,6 @@ enum { LANES = 8, PARTS = 3, GAP = 2 };
 enum { SQUARES = 0, VALUES = PARTS, SIZES = 2 * PARTS, ROW_SUMS = 3 * PARTS };
 
 typedef struct {
-    const void *values;
-    int format;
-} Side;
-
-typedef struct {
     double low, high;
 } Range;
 
@@ -105,28 +100,9 @@ static PyObject *summed(Side baseline, Side target, size_t rows, size_t width, d
         "(dd)(dd)dn", first.low, second.low, first.high, second.high, largest_gap, (Py_ssize_t)largest_gap_at);
 }
 
-static PyObject *checked(const Py_buffer *x, int x_format, const Py_buffer *y, int y_format, const Py_buffer *out)
-{
-    Py_ssize_t count = count_of(x, x_format), other = count_of(y, y_format);
-    Py_ssize_t rows = out->len / (Py_ssize_t)(ROW_SUMS * sizeof(double));
-    if (count < 0 || other < 0)
-        return NULL;
-    if (count != other || !rows || count % rows || (uintptr_t)out->buf % sizeof(double))
-        return PyErr_Format(PyExc_ValueError, "both sides must have the same rows, and each row nine float64s to fill");
-    return summed((Side){x->buf, x_format}, (Side){y->buf, y_format}, rows, count / rows, out->buf);
-}
-
 static PyObject *sums(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    Py_buffer x, y, out;
-    int x_format, y_format;
-    if (!PyArg_ParseTuple(arguments, "y*iy*iw*", &x, &x_format, &y, &y_format, &out))
-        return NULL;
-    PyObject *result = checked(&x, x_format, &y, y_format, &out);
-    PyBuffer_Release(&x);
-    PyBuffer_Release(&y);
-    PyBuffer_Release(&out);
-    return result;
+    return sum_two_sides(arguments, ROW_SUMS, summed);
 }
 
 MODULE_WITH_SUMS(_pair)

@@ -10,11 +10,6 @@ static const float MASKED_BELOW = -9000;
 /* A smaller term cannot show beside the top one, and its products would be subnormal, which is slow. */
 static const float LEAST_EXPONENT = -70;
 
-typedef struct {
-    const void *values;
-    int format;
-} Side;
-
 static inline uint32_t bits_of(float value)
 {
     uint32_t bits;
@@ -124,31 +119,18 @@ static void sum_row(Side baseline, Side target, size_t first, size_t width, doub
     }
 }
 
-static PyObject *checked(const Py_buffer *x, int x_format, const Py_buffer *y, int y_format, const Py_buffer *out)
+static PyObject *summed(Side baseline, Side target, size_t rows, size_t width, double *row_sums)
 {
-    Py_ssize_t count = count_of(x, x_format), other = count_of(y, y_format);
-    Py_ssize_t rows = out->len / (Py_ssize_t)(ROW_SUMS * sizeof(double));
-    if (count < 0 || other < 0)
-        return NULL;
-    if (count != other || !count || !rows || count % rows || (uintptr_t)out->buf % sizeof(double))
-        return PyErr_Format(PyExc_ValueError, "both sides must have the same rows, and each row six float64s to fill");
-    Side baseline = {x->buf, x_format}, target = {y->buf, y_format};
-    for (size_t row = 0, width = count / rows; row < (size_t)rows; row++)
-        sum_row(baseline, target, row * width, width, (double *)out->buf + row * ROW_SUMS);
+    if (!width)
+        return PyErr_Format(PyExc_ValueError, "each row must have a value");
+    for (size_t row = 0; row < rows; row++)
+        sum_row(baseline, target, row * width, width, row_sums + row * ROW_SUMS);
     Py_RETURN_NONE;
 }
 
 static PyObject *sums(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
-    Py_buffer x, y, out;
-    int x_format, y_format;
-    if (!PyArg_ParseTuple(arguments, "y*iy*iw*", &x, &x_format, &y, &y_format, &out))
-        return NULL;
-    PyObject *result = checked(&x, x_format, &y, y_format, &out);
-    PyBuffer_Release(&x);
-    PyBuffer_Release(&y);
-    PyBuffer_Release(&out);
-    return result;
+    return sum_two_sides(arguments, ROW_SUMS, summed);
 }
 
 MODULE_WITH_SUMS(_softmax)

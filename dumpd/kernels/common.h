@@ -66,6 +66,36 @@ static inline const float *piece_of(const void *values, int format, size_t start
     return spare;
 }
 
+typedef struct {
+    const void *values;
+    int format;
+} Side;
+
+typedef PyObject *RowSummer(Side baseline, Side target, size_t rows, size_t width, double *row_sums);
+
+/* Checks the arguments of a kernel that compares two tensors, and has `summed` fill `row_sums` float64s for each row. */
+static inline PyObject *sum_two_sides(PyObject *arguments, int row_sums, RowSummer *summed)
+{
+    Py_buffer x, y, out;
+    int x_format, y_format;
+    if (!PyArg_ParseTuple(arguments, "y*iy*iw*", &x, &x_format, &y, &y_format, &out))
+        return NULL;
+    PyObject *result;
+    Py_ssize_t count = count_of(&x, x_format), other = count_of(&y, y_format);
+    Py_ssize_t rows = out.len / (Py_ssize_t)(row_sums * sizeof(double));
+    if (count < 0 || other < 0)
+        result = NULL;
+    else if (count != other || !rows || count % rows || (uintptr_t)out.buf % sizeof(double))
+        result = PyErr_Format(
+            PyExc_ValueError, "both sides must have the same rows, and each row %d float64s to fill", row_sums);
+    else
+        result = summed((Side){x.buf, x_format}, (Side){y.buf, y_format}, rows, count / rows, out.buf);
+    PyBuffer_Release(&x);
+    PyBuffer_Release(&y);
+    PyBuffer_Release(&out);
+    return result;
+}
+
 static PyObject *sums(PyObject *module, PyObject *arguments);
 
 static PyMethodDef methods[] = {{"sums", sums, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
