@@ -26,7 +26,10 @@ def modules_of(dump: Dump) -> list[ModuleInfo]:
     """Those that ran, with the shapes of their weights."""
     modules: dict[str, ModuleInfo] = {}
     for call in (each for each in (*dump.calls, *dump.left_out) if each.stage == "forward"):
-        if call.module is not None and call.module not in modules:
+        if call.module in modules and not call.number:
+            # The first call of a module that calls itself returns last, and only its caller is the module's parent.
+            modules[call.module].parent = _parent(call)
+        elif call.module is not None and call.module not in modules:
             weights = {name: tuple(each["shape"]) for name, each in _weights(call).items() if is_tensor(each)}
             modules[call.module] = ModuleInfo(call.module, call.name, _parent(call), _layer_of(call.module), weights)
     return list({"": ModuleInfo("", ""), **modules}.values()) if modules else []
