@@ -9,7 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from dumpd.core.errors import DumpdError, InvalidValueError, TooLargeError
 from dumpd.core.wording import listing, shortened
-from dumpd.protocol.names import check_name
+from dumpd.protocol.names import MAX_RANKS, check_name
 from dumpd.protocol.settings import Settings
 from dumpd.protocol.validation import validated
 
@@ -24,7 +24,6 @@ MAX_WIRE_BYTES = MAX_MESSAGE_BYTES + 33
 """The sockets' own limit, which also counts what CURVE adds to each frame."""
 MAX_ANSWER_BYTES = 64 * 2**20
 """The limit on an answer's JSON, which travels compressed in one message."""
-MAX_RANKS = 2**20
 SAME_RELEASE = "Install the same release of dumpd for the agents and the controller."
 
 try:

@@ -1,4 +1,4 @@
-"""Names of jobs and captures, and the controller's address: what is valid, and what to say if not."""
+"""Names of jobs and captures, numbers of ranks, and the controller's address: what is valid, and what to say if not."""
 
 import re
 from collections.abc import Collection
@@ -7,6 +7,7 @@ from dumpd.core.errors import InvalidValueError, NotFoundError
 from dumpd.core.wording import listing, shortened, suggestion, without_token
 
 HOW_TO_ATTACH = "Start the model with `dumpd run`, or call dumpd.attach(model) on each rank"
+MAX_RANKS = 2**20
 
 _NAME = re.compile(r"\w[\w.+@=-]*")
 _MAX_NAME_BYTES = 128

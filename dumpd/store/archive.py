@@ -16,7 +16,6 @@ import xxhash
 
 from dumpd.core.errors import ConflictError, InvalidValueError, TooLargeError, UnreadableError
 from dumpd.core.wording import listing, shortened, size_in_words
-from dumpd.protocol.messages import MAX_RANKS
 from dumpd.store.capture import Capture
 from dumpd.store.folders import is_capture
 from dumpd.store.format.files import FILE_MODE, damaged, make_folder, private_opener
@@ -238,8 +237,8 @@ def check_capture(folder: Path) -> None:
         if capture.unreadable_ranks:
             raise capture.unreadable_ranks[0]
         for rank in (rank for replica in capture.replicas for rank in replica.ranks):
-            if rank.manifest.size > MAX_RANKS or isinstance(rank.journal.damage, StepOutOfRangeError):
-                raise ValueError(f"rank {rank.rank} claims far more ranks or steps than it holds")
+            if isinstance(rank.journal.damage, StepOutOfRangeError):
+                raise ValueError(f"rank {rank.rank} claims far more steps than it holds")
         _ = capture.problems
     except Exception as error:  # Uploaded JSON can fit its schema and still be nonsense.
         reason = str(error).replace(f"{folder}/", "").rstrip(".")

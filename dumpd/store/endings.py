@@ -42,7 +42,7 @@ def ending_of(replicas: list[Replica]) -> Ending:
         return Ending(None, None, "")
     replica = max(replicas, key=lambda each: (each.fired is not None, each.steps, each.watched))
     settings = replica.ranks[0].manifest.settings
-    asked = settings.get("steps") if type(settings.get("steps")) is int else None
+    asked = settings.get("steps")
     reasons: list[Reason] = [rank.end.disabled_as or rank.end.reason for rank in replica.ranks if rank.end is not None]
     if len(reasons) < len(replica.ranks):
         return Ending(None, asked, "")

@@ -164,7 +164,7 @@ def test_an_archive_that_was_damaged_cut_or_made_up_is_refused(controller, tmp_p
     for archive, cause in [
         (whole.replace(b'"selected":1', b'"selected":2'), r"journal\.jsonl' failed the checksum"),
         (whole[:-4000], "not a whole"),
-        (b"".join(pack(capture.path)), "far more ranks or steps"),
+        (b"".join(pack(capture.path)), "far more steps"),
     ]:
         with pytest.raises(InvalidRequestError, match=cause):
             controller.client.upload_archive(f"{job}/c1", io.BytesIO(archive))

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -12,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dumpd
+from dumpd.controller.captures.descriptions import describe_capture
 from dumpd.core.errors import UnreadableError
 from dumpd.store.archive import pack, unpack
 
@@ -68,6 +70,41 @@ def test_a_journal_line_that_has_lost_its_file_or_its_count_is_a_problem(origina
     journal = shutil.copytree(original, tmp_path / "copy") / "local.rank0" / "journal.jsonl"
     journal.write_bytes(journal.read_bytes().replace(*change, 1))
     assert dumpd.load(tmp_path / "copy").status == "incomplete"
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"settings": {"ranks": 3}},
+        {"settings": {"ranks": ["0"]}},
+        {"settings": {"filter": ["x"]}},
+        {"settings": {"steps": "many"}},
+        {"settings": {"trigger": "nan"}},
+        {"setup": {"dtypes": None}},
+        {"setup": {"training": []}},
+        {"size": 10**18},
+        {"rank": -1},
+        {"parallel": {"tp": [0, 0]}},
+        {"created": 1e300},
+        {"modules": [{"path": "a", "module_class": "A", "parent": "a"}]},
+        {"modules": [{"path": "a", "module_class": "A", "weights": {"weight": [-1]}}]},
+    ],
+    ids=json.dumps,
+)
+def test_a_manifest_with_a_senseless_value_is_named_and_spares_the_other_rank(original, tmp_path, change):
+    manifest = shutil.copytree(original, folder := tmp_path / "copy") / "local.rank0" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+    assert readable_places(folder) == ("incomplete", [(0, 1), (1, 1)])
+    assert describe_capture(folder, "job/c1").problems[0].startswith(f"{manifest} cannot be read")
+    summary = dumpd.compare(original, folder)
+    assert (summary.verdict, f"{manifest} cannot be read" in str(summary.problems)) == ("incomplete", True)
+
+
+def test_settings_and_facts_of_a_later_release_are_kept(original, tmp_path):
+    manifest = shutil.copytree(original, folder := tmp_path / "copy") / "local.rank0" / "manifest.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"settings": {"new": [1]}, "setup": {"new": 2}}))
+    info = describe_capture(folder, "job/c1")
+    assert (info.status, info.settings) == ("complete", {"new": [1]})
 
 
 @settings(max_examples=200)

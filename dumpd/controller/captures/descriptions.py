@@ -14,9 +14,10 @@ from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
 from dumpd.store.comparison_inputs import folder_id
 from dumpd.store.folders import created
-from dumpd.store.format.files import rank_folders, read_versioned
+from dumpd.store.format.files import rank_folders
+from dumpd.store.format.manifests import read_manifest
 from dumpd.store.format.non_finite import statistics_of_number
-from dumpd.store.format.records import MANIFEST_FILE, Entry, Manifest
+from dumpd.store.format.records import Entry
 from dumpd.store.format.statistics import count_of, deviation
 from dumpd.store.missed import missed_after
 from dumpd.store.readers.interface import Stored
@@ -68,7 +69,7 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
         "bytes": sum(segment.bytes for segment in segments),
         "dropped": sum(sum(segment.dropped.values()) for segment in segments),
         "problems": [] if is_recording else capture.problems,
-        "filter": str(settings.get("filter") or ""),
+        "filter": settings.get("filter") or "",
         "settings": settings,
         "no_fingerprints": next(filter(None, (end.no_fingerprints for end in ends)), None),
         "fused": len({path for end in ends for path in end.fused}),
@@ -82,13 +83,13 @@ def _cached_facts(folder: Path, state: object) -> dict[str, Any]:
 
 def _facts_so_far(folder: Path) -> dict[str, Any]:
     ranks = totals_so_far(folder, created(folder))
-    manifest = read_versioned(rank_folders(folder)[0] / MANIFEST_FILE, Manifest)
+    manifest = read_manifest(rank_folders(folder)[0])
     return {
         "status": "recording",
         "steps": max(rank.steps for rank in ranks),
         "steps_asked": manifest.settings.get("steps"),
         **{key: sum(getattr(rank, key) for rank in ranks) for key in ("tensors", "bytes", "dropped")},
-        "filter": str(manifest.settings.get("filter") or ""),
+        "filter": manifest.settings.get("filter") or "",
         "settings": manifest.settings,
     }
 

@@ -1,8 +1,8 @@
 """The JSON records of a capture. docs/reference.md describes each field."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 FORMAT_VERSION = 1
 CAPTURE_MANIFEST_FILE = "capture.json"
@@ -14,6 +14,8 @@ PRODUCT_SUFFIX = ".product"
 
 Role = Literal["token_ids", "positions", "bounds", "requests"]
 StopReason = Literal["steps", "disabled", "max_bytes", "max_seconds", "failed", "detached", "closed", "triggered"]
+_Time = Annotated[float, Meta(ge=0, le=2**37)]
+"""Seconds since the epoch, within the years that a date can be printed for."""
 
 
 class Placement(Struct, frozen=True, omit_defaults=True):
@@ -199,7 +201,7 @@ class Manifest(Struct):
     """What one rank knew when its capture began."""
 
     format: int
-    created: float
+    created: _Time
     job: str
     replica: str
     rank: int
@@ -303,6 +305,6 @@ class CaptureManifest(Struct):
 
     format: int
     token: str
-    created: float
+    created: _Time
     members: dict[str, list[int]]
     problems: list[str]

@@ -13,6 +13,7 @@ from dumpd.store.format.dtypes import Array
 from dumpd.store.format.files import rank_folders, read_versioned
 from dumpd.store.format.fingerprints import Fingerprints, read_fingerprints
 from dumpd.store.format.journal import read_journal
+from dumpd.store.format.manifests import read_manifest
 from dumpd.store.format.records import (
     CAPTURE_MANIFEST_FILE,
     JOURNAL_FILE,
@@ -74,7 +75,7 @@ class NativeRank(RankReader):
     """Reads one rank's folder. It opens a segment's file only when that step is asked for."""
 
     def __init__(self, format: CaptureFormat, folder: Path) -> None:
-        super().__init__(format, _manifest_in(folder), read_journal(folder / JOURNAL_FILE))
+        super().__init__(format, read_manifest(folder), read_journal(folder / JOURNAL_FILE))
         self._folder = folder
         self._shared: tuple[object, _PicklableSegmentFile] | None = None
 
@@ -175,11 +176,3 @@ def _header_of(path: str, header_checksum: str | None) -> SegmentFile:
     file = SegmentFile(Path(path), header_checksum)
     file._unparsed = "[]"
     return file
-
-
-def _manifest_in(folder: Path) -> Manifest:
-    """The first release did not record the engine. Only the two serving engines' models have a `logits_processor`."""
-    manifest = read_versioned(folder / MANIFEST_FILE, Manifest)
-    if manifest.engine is None and any(module.path == "logits_processor" for module in manifest.modules):
-        manifest.engine = "sglang" if "sglang" in manifest.setup else "vllm"
-    return manifest

@@ -10,7 +10,9 @@ from typing import Any
 import msgspec
 
 from dumpd.core.errors import UnreadableError
+from dumpd.protocol.names import MAX_RANKS
 from dumpd.protocol.sglang import HOOK_PREFIX, PARAM_PREFIX
+from dumpd.store.format.files import damaged
 from dumpd.store.format.journal import Journal
 from dumpd.store.format.records import FORMAT_VERSION, End, Entry, Manifest, Segment
 from dumpd.store.format.roles import role_by_name
@@ -44,6 +46,8 @@ class SglangFormat(CaptureFormat):
             files[_number(tags, "rank")][_number(tags, "step")].append(name)
         ranks = [SglangRank(self, path, rank, by_step) for rank, by_step in files.items()]
         size = max((max(rank.manifest.size, rank.rank + 1) for rank in ranks), default=0)
+        if size > MAX_RANKS:
+            raise damaged(path, f"one of its files claims far more ranks than a job can have: {size}")
         # A gap in the ranks' own numbers is reported as in any capture.
         absent = _absent_place(ranks) if len(ranks) == size else None
         for rank in ranks:
