@@ -218,6 +218,8 @@ class ComparisonInfo(_Answer):
     progress: float
     """From 0 to 1."""
     cause: Cause | None
+    scope: dict[str, Any] | None = None
+    """The filters, steps and ranks that its verdict is about, as its summary has them."""
     error: str | None
     """Why it failed."""
 

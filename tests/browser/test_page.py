@@ -90,6 +90,7 @@ def test_from_signing_in_to_the_report_of_a_bug(page, served, ranks):
     expect(page.locator("#result")).to_be_focused()
     expect(page.locator("#result .verdict")).to_contain_text(f"diverged at {ranks.bug}")
     expect(page.locator("#result")).to_contain_text("target's filter layer_id in (1, 2)")
+    expect(page.locator("#results tbody tr")).to_contain_text("target's filter layer_id in (1, 2)")
     address = page.url
     press(page, f"Scan {canary}/c1 for NaN and Inf")
     expect(page.locator("#result .verdict")).to_contain_text("no NaN or Inf arose")

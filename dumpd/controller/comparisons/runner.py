@@ -168,6 +168,7 @@ class Comparisons:
             status=status,
             progress=comparison.progress if status in ("running", "failed") else 1.0,
             cause=summary.get("cause"),
+            scope=summary.get("scope"),
             error=(comparison.error or _INTERRUPTED) if status == "failed" else None,
         )
 

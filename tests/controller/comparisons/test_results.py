@@ -60,6 +60,7 @@ def test_compare_right_after_the_last_request(controller, jobs):
         (lenient.id, "compare", "match", ["diff_threshold"]),
         (summary["id"], "compare", "diverged", []),
     ]
+    assert listed.comparisons[1].scope == summary["scope"] is not None
     older = controller.client.comparisons(search=f"{jobs[1]}/c1", offset=1, limit=1)
     assert (older.total, [each.cause.module for each in older.comparisons]) == (2, ["2"])
     assert controller.client.comparisons(search=f"{jobs[1]}/c1 DIVERGED").total == 1

@@ -4,7 +4,7 @@ import { useAction } from "./actions.js";
 import { ask, linkTo, pathOf } from "./api.js";
 import { figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
-import { ResultActions, TONES, causeOf, optionsOf, titleOf, verdictOf } from "./results.js";
+import { ResultActions, TONES, causeOf, optionsOf, scopeOf, titleOf, verdictOf } from "./results.js";
 import { revision } from "./store.js";
 import { Notice, Panel, Time, counted, html, numbered } from "./ui.js";
 
@@ -15,18 +15,6 @@ async function infoOf(id) {
   const found = comparisons.find((each) => each.id === id);
   if (found) return found;
   throw Object.assign(new Error(`There is no result ${id}. It was deleted, or it has expired.`), { status: 404 });
-}
-
-function scopeOf({ filters, steps, ranks, sizes, tokens_checked: share }) {
-  const filtered = Object.entries(filters).map(([whose, text]) => `${whose}'s filter ${text}`);
-  const narrowed = Object.entries(ranks).filter(([side, some]) => some.length < sizes[side]);
-  return [
-    ...(filtered.length ? filtered : ["no filter"]),
-    steps.length > 0 && (steps[0] === steps.at(-1) ? `step ${steps[0]}` : `steps ${steps[0]} to ${steps.at(-1)}`),
-    ...narrowed.map(([side, some]) => `${side}'s ${numbered("rank", some)} of ${sizes[side]}`),
-    !narrowed.length && "all ranks",
-    share != null && `${Math.floor(100 * share + 1e-9)}% of tokens`,
-  ].filter(Boolean).join("; ");
 }
 
 function whereOf({ step, ranks, tokens, source, baseline_name: other }) {

@@ -4,7 +4,7 @@ import { confirmed, useAction } from "./actions.js";
 import { ask, linkTo, pathOf } from "./api.js";
 import { Age, Missing, useLive } from "./live.js";
 import { addressWith, choose, chosen, revision } from "./store.js";
-import { Badge, Pager, Search, Table, Time, html, pageOf } from "./ui.js";
+import { Badge, Pager, Search, Table, Time, html, numbered, pageOf } from "./ui.js";
 
 export const TONES = { match: "good", incomplete: "warn", diverged: "bad", failed: "bad" };
 const SCAN_VERDICTS = { match: "no NaN or Inf arose", diverged: "NaN or Inf arose" };
@@ -21,6 +21,18 @@ const keysAndValues = (values) =>
   Object.entries(values).map(([key, value]) => `${key}=${typeof value === "string" ? value : JSON.stringify(value)}`).join(", ");
 
 export const optionsOf = (options) => keysAndValues(options.pairs ? { ...options, pairs: `${options.pairs.length} given` } : options);
+
+export function scopeOf({ filters, steps, ranks, sizes, tokens_checked: share }) {
+  const filtered = Object.entries(filters).map(([whose, text]) => `${whose}'s filter ${text}`);
+  const narrowed = Object.entries(ranks).filter(([side, some]) => some.length < sizes[side]);
+  return [
+    ...(filtered.length ? filtered : ["no filter"]),
+    steps.length > 0 && (steps[0] === steps.at(-1) ? `step ${steps[0]}` : `steps ${steps[0]} to ${steps.at(-1)}`),
+    ...narrowed.map(([side, some]) => `${side}'s ${numbered("rank", some)} of ${sizes[side]}`),
+    !narrowed.length && "all ranks",
+    share != null && `${Math.floor(100 * share + 1e-9)}% of tokens`,
+  ].filter(Boolean).join("; ");
+}
 
 function placeOf({ module, name, tags }) {
   const hasTags = Object.keys(tags).length > 0;
@@ -57,6 +69,7 @@ export function Results() {
       <div class="faint"><${Time} seconds=${result.created} /></div>`,
     Verdict: (result) => html`
       <${Badge} tone=${TONES[result.status]}>${verdictOf(result)}<//> ${result.cause ? causeOf(result.cause) : result.error}
+      ${result.scope && html`<div class="faint">${scopeOf(result.scope)}</div>`}
       ${Object.keys(result.options).length > 0 && html`<div class="faint">with <code>${optionsOf(result.options)}</code></div>`}`,
     Actions: (result) => html`<${ResultActions} result=${result} act=${act} />`,
   };
