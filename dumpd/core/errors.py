@@ -33,7 +33,7 @@ class TooLargeError(InvalidValueError):
     """A body or an archive beyond what is accepted."""
 
 
-class NoRoomError(ConflictError):
+class NoDiskSpaceError(ConflictError):
     """The disk is down to its floor of free space, or the quota is used up."""
 
 

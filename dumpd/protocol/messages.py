@@ -45,13 +45,15 @@ class VersionError(ProtocolError):
     """A dumpd message of another protocol version."""
 
 
-class _Part(BaseModel):
+class MessagePart(BaseModel):
+    """The base of everything that travels between an agent and the controller."""
+
     # Unknown fields are ignored, so that a later release can add some without a new version.
     # pydantic's string cache would keep the names, tokens and checksums of thousands of past captures.
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, cache_strings=False)
 
 
-class _Message(_Part):
+class _Message(MessagePart):
     # Every version must keep these two, so that peers which do not fit can say so.
     protocol: int = PROTOCOL_VERSION
     release: str = RELEASE
@@ -60,7 +62,7 @@ class _Message(_Part):
         return self.model_dump_json(exclude_none=True).encode()
 
 
-class Identity(_Part):
+class Identity(MessagePart):
     """Which rank an agent is, and where it runs."""
 
     job: JobName
@@ -73,7 +75,7 @@ class Identity(_Part):
     pid: int
 
 
-class WindowReport(_Part):
+class WindowReport(MessagePart):
     """How far one rank has come with one capture."""
 
     token: str
@@ -92,7 +94,7 @@ class WindowReport(_Part):
     """What the last step turned out to lack, after the rank had written its account."""
 
 
-class Usage(_Part):
+class ResourceUsage(MessagePart):
     """What dumpd costs one rank: the first three at this moment, the others since it attached."""
 
     queue_bytes: Whole = 0
@@ -114,13 +116,13 @@ class Status(_Message):
     quiet_seconds: Annotated[float, Field(ge=0)]
     """Time since the model last ran; 0 while it runs."""
     windows: list[WindowReport] = []
-    usage: Usage = Usage()
+    usage: ResourceUsage = ResourceUsage()
     warnings: list[str] = []
     """About how the process was attached to, such as an adapter that does not fit."""
     leaving: bool = False
 
 
-class Order(_Part):
+class CaptureOrder(MessagePart):
     """Tells a rank to make one capture. Without `start` it arms the rank, and with `start` it seals the window."""
 
     token: str
@@ -143,7 +145,7 @@ def read_settings(given: dict[str, Any]) -> Settings:
     return validated(Settings, given)
 
 
-class Question(_Part):
+class Question(MessagePart):
     """Something that the controller wants to know of a rank. Answering changes nothing there."""
 
     id: str
@@ -155,7 +157,7 @@ class Desired(_Message):
     """Controller to agent: what the rank must be doing now. Without an order, it must not capture."""
 
     serial: Whole
-    order: Order | None = None
+    order: CaptureOrder | None = None
     called_off: list[str] = []
     """The latest captures that were ended on purpose. One whose order just vanishes was cut short by a fault."""
     questions: list[Question] = []
@@ -172,7 +174,7 @@ class Answer(_Message):
     """This and `heard_at` are by the rank's wall clock, which lets the controller set it against its own."""
 
 
-class Ticket(_Part):
+class Ticket(MessagePart):
     """Names the capture and the rank that a spool's files belong to."""
 
     job: JobName

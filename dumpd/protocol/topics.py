@@ -6,7 +6,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from pydantic import BaseModel
 
-from dumpd.protocol.messages import Result, Whole, _Part
+from dumpd.protocol.messages import MessagePart, Result, Whole
 
 Arguments = TypeVar("Arguments", bound=BaseModel)
 
@@ -20,11 +20,11 @@ class Topic(Generic[Arguments, Result]):
     result: type[Result]
 
 
-class NoArguments(_Part):
+class NoArguments(MessagePart):
     """The arguments of a topic that takes none."""
 
 
-class StackFrame(_Part):
+class StackFrame(MessagePart):
     """One frame of a Python stack."""
 
     file: str
@@ -32,7 +32,7 @@ class StackFrame(_Part):
     function: str
 
 
-class BlockingCall(_Part):
+class BlockingCall(MessagePart):
     """The torch.distributed function that a thread stands in. `wait` is that of a send or recv begun earlier."""
 
     op: str
@@ -43,7 +43,7 @@ class BlockingCall(_Part):
     dtype: str | None = None
 
 
-class Thread(_Part):
+class Thread(MessagePart):
     """One of a rank's threads, with its stack."""
 
     id: int
@@ -56,7 +56,7 @@ class Thread(_Part):
     """It ran steps in a loop, and is gone. Its frames are those of its last step."""
 
 
-class FrontEnd(_Part):
+class FrontEnd(MessagePart):
     """A process on the rank's host that may take its requests over HTTP."""
 
     pid: int
@@ -65,13 +65,13 @@ class FrontEnd(_Part):
     is_silent: bool = False
 
 
-class Threads(_Part):
+class Threads(MessagePart):
     """The result of `stacks`."""
 
     threads: list[Thread]
 
 
-class FlightRecord(_Part):
+class FlightRecord(MessagePart):
     """One operation in torch's flight recorder."""
 
     order: int
@@ -89,7 +89,7 @@ class FlightRecord(_Part):
     thread: int | None = None
 
 
-class GroupRecords(_Part):
+class GroupRecords(MessagePart):
     """What a rank's flight recorder holds for one back end of one process group."""
 
     name: str
@@ -111,14 +111,14 @@ UNREAD = (
 )
 
 
-class ActivityQuery(_Part):
+class ActivityQuery(MessagePart):
     """The arguments of `look`."""
 
     limit: Whole
     """How many finished operations to give for each group."""
 
 
-class RankActivity(_Part):
+class RankActivity(MessagePart):
     """What one rank is doing at one moment."""
 
     at: float
@@ -135,14 +135,14 @@ class RankActivity(_Part):
     """Why some collectives leave no record, with the remedy."""
 
 
-class PreviewQuery(_Part):
+class PreviewQuery(MessagePart):
     """The arguments of `preview`."""
 
     settings: dict[str, Any]
     """As in an order."""
 
 
-class Module(_Part):
+class Module(MessagePart):
     """One of the model's modules, and whether the filter matches it."""
 
     path: str
@@ -151,27 +151,27 @@ class Module(_Part):
     matches: bool = False
 
 
-class PreviewMatches(_Part):
+class PreviewMatches(MessagePart):
     """The result of `preview`."""
 
     modules: list[Module]
     warnings: list[str]
 
 
-class RequestQuery(_Part):
+class RequestQuery(MessagePart):
     """The arguments of `request`."""
 
     request_id: str
     keeps_watching: bool
 
 
-class Sighting(_Part):
+class RequestSeen(MessagePart):
     """The result of `request`."""
 
     was_seen: bool
 
 
-REQUEST = Topic("request", RequestQuery, Sighting)
+REQUEST = Topic("request", RequestQuery, RequestSeen)
 STACKS = Topic("stacks", NoArguments, Threads)
 LOOK = Topic("look", ActivityQuery, RankActivity)
 PREVIEW = Topic("preview", PreviewQuery, PreviewMatches)

@@ -5,7 +5,7 @@ import os
 import shutil
 from pathlib import Path
 
-from dumpd.core.errors import NoRoomError
+from dumpd.core.errors import NoDiskSpaceError
 from dumpd.core.wording import size_in_words
 
 
@@ -34,9 +34,9 @@ def require_room(folder: Path, floor: int) -> int:
     try:
         spare = spare_bytes(folder, floor)
     except OSError as error:
-        raise NoRoomError(f"Cannot write to {folder}: {error.strerror}. Make it a writable folder.") from None
+        raise NoDiskSpaceError(f"Cannot write to {folder}: {error.strerror}. Make it a writable folder.") from None
     if not os.access(folder, os.W_OK | os.X_OK):
-        raise NoRoomError(f"Cannot write to {folder}: it is read-only. Check its mount, owner and group.")
+        raise NoDiskSpaceError(f"Cannot write to {folder}: it is read-only. Check its mount, owner and group.")
     if spare <= 0:
-        raise NoRoomError(f"Cannot write to {folder}: {floor_reached(floor)}.")
+        raise NoDiskSpaceError(f"Cannot write to {folder}: {floor_reached(floor)}.")
     return spare

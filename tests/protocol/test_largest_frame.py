@@ -2,7 +2,7 @@
 
 import pytest
 
-from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.link import ControllerLink
 from dumpd.core.environment import Environment
 from dumpd.protocol.messages import MAX_MESSAGE_BYTES, Chunk, Receipt, Ticket, decode
 from tests.support.processes import Controller, wait_until
@@ -13,7 +13,7 @@ def test_the_largest_frame_reaches_the_controller(tmp_path, token):
     ticket = Ticket(job="job", name="gone", token="0" * 32, replica="a", rank=0)
     header = Chunk(ticket=ticket, file="journal.jsonl", size=MAX_MESSAGE_BYTES, checksum="", offset=0)
     with Controller(tmp_path, DUMPD_TOKEN=token) as controller:
-        link = Link(Environment(controller=controller.address, token=token or None), is_control=False)
+        link = ControllerLink(Environment(controller=controller.address, token=token or None), is_control=False)
         try:
             wait_until(lambda: link.send(header.encode(), bytes(MAX_MESSAGE_BYTES)))
             (answer,) = wait_until(lambda: link.receive(1), timeout=60)

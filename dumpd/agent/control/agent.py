@@ -18,7 +18,7 @@ from dumpd.agent.control.orders import Orders
 from dumpd.agent.control.probes.answers import Answers
 from dumpd.agent.output.uploader import SpoolUploader
 from dumpd.agent.runtime import adapters, topology
-from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.link import ControllerLink
 from dumpd.agent.runtime.sites import check_model
 from dumpd.agent.runtime.warning_log import WarningLog
 from dumpd.agent.sources.registry import track
@@ -30,8 +30,8 @@ from dumpd.protocol.messages import (
     Desired,
     Identity,
     ProtocolError,
+    ResourceUsage,
     Status,
-    Usage,
     decode,
 )
 from dumpd.protocol.names import check_agent_address, check_name
@@ -131,7 +131,7 @@ class Agent:
         self._uploader = SpoolUploader(self._environment, self._wake)
         self._orders = Orders(self._tracker, self._environment, self._uploader)
         self._answers = Answers(self._model, self._tracker, self._orders, self._wake)
-        self._link: Link | None = None
+        self._link: ControllerLink | None = None
         self._thread: threading.Thread | None = None
         self._identity: Identity | None = None
         self._identified_when = (False, False)
@@ -153,7 +153,7 @@ class Agent:
 
     def _run(self) -> None:
         try:
-            link = self._link = Link(self._environment, is_control=True)
+            link = self._link = ControllerLink(self._environment, is_control=True)
             self._uploader.take()
         except Exception as error:
             self._warn(f"cannot start ({error}), so this process cannot be captured.")
@@ -173,7 +173,7 @@ class Agent:
                 link.send(self._status(self._identity).model_copy(update={"leaving": True}).encode())
         link.close()
 
-    def _serve(self, link: Link) -> None:
+    def _serve(self, link: ControllerLink) -> None:
         sent, sent_at = None, 0.0
         while not self._leaving.is_set() and self._model() is not None:
             # This is asked before the report is made. Otherwise a writer that finished in between would not be reported
@@ -215,7 +215,7 @@ class Agent:
             quiet_seconds=max(0.0, tracker.steps.quiet_seconds),
             windows=self._orders.reports(),
             warnings=adapters.warnings(has_run=tracker.steps.count > 0),
-            usage=Usage(
+            usage=ResourceUsage(
                 queue_bytes=tracker.captures.budget.used,
                 queue_limit_bytes=tracker.captures.budget.limit,
                 spool_bytes=self._uploader.waiting_bytes,
@@ -279,7 +279,7 @@ def _detach_when_worker_ends(pid: int) -> None:
         multiprocessing.util.Finalize(None, detach_unless_threads_serve_on, exitpriority=0)
 
 
-_inherited: list[Link | None] = []
+_inherited: list[ControllerLink | None] = []
 """The parent's sockets. Closing them in a child would disturb the parent, so they are kept and never used."""
 
 os.register_at_fork(after_in_child=_after_fork)

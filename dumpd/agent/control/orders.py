@@ -23,7 +23,7 @@ from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.cuda_graphs.warnings import graph_warnings
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError, InvalidValueError
-from dumpd.protocol.messages import Desired, Identity, Order, Phase, Ticket, WindowReport
+from dumpd.protocol.messages import CaptureOrder, Desired, Identity, Phase, Ticket, WindowReport
 from dumpd.protocol.settings import DEFAULT_MAX_BYTES, Settings
 from dumpd.store.format.records import Manifest
 from dumpd.store.rank_writer import RankWriter
@@ -38,7 +38,7 @@ _ABANDONED = "was stopped by a fault: the controller lost touch with a rank, or 
 
 @dataclass
 class _Attempt:
-    order: Order
+    order: CaptureOrder
     seal_deadline: float
     capture: RankCapture | None = None
     spooled: SpooledCapture | None = None
@@ -132,7 +132,7 @@ class Orders:
             failure=attempt.failure or writer.output.failure,
         )
 
-    def _arm(self, order: Order, model: nn.Module, identity: Identity) -> _Attempt:
+    def _arm(self, order: CaptureOrder, model: nn.Module, identity: Identity) -> _Attempt:
         attempt = _Attempt(order, seal_deadline=time.monotonic() + order.seal_within)
         try:
             plan, sites, attempt.warnings = self.plan(order.read_settings(), model, identity, order.token)

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from dumpd.agent.output.spool import SPOOL_FOLDER
 from dumpd.core.environment import Environment
-from dumpd.core.errors import DumpdError, NoRoomError, UnreadableError
+from dumpd.core.errors import DumpdError, NoDiskSpaceError, UnreadableError
 from dumpd.core.wording import size_in_words
-from dumpd.protocol.messages import Order
+from dumpd.protocol.messages import CaptureOrder
 from dumpd.store.format.files import make_folder, read_versioned
 from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, CaptureManifest
 from dumpd.store.space import bytes_under, require_room
@@ -24,7 +24,7 @@ class Destination:
     is_spool: bool
 
 
-def find_destination(order: Order, environment: Environment, timeout: float) -> Destination:
+def find_destination(order: CaptureOrder, environment: Environment, timeout: float) -> Destination:
     """Chooses the folder, and checks that it has room.
 
     Another thread asks the disk, so that a disk which hangs does not stop the rank's heartbeat.
@@ -47,7 +47,7 @@ def find_destination(order: Order, environment: Environment, timeout: float) -> 
     return found
 
 
-def _shared_folder(order: Order, environment: Environment) -> Destination | None:
+def _shared_folder(order: CaptureOrder, environment: Environment) -> Destination | None:
     """Looks for the capture's folder at the controller's own path, and then at the same place under DUMPD_DIR."""
     for folder in () if environment.spool else (Path(order.folder), environment.dir / environment.job / order.name):
         # Another controller's capture can lie at the very same path on this host.
@@ -63,13 +63,13 @@ def _spool(environment: Environment) -> Destination:
     try:
         make_folder(spool, parents=True, exist_ok=True)
     except OSError as error:
-        raise NoRoomError(
+        raise NoDiskSpaceError(
             f"it does not share the controller's folder, and cannot make {spool}: {error.strerror}. "
             "Set its DUMPD_DIR to a writable folder."
         ) from None
     require_room(spool, environment.min_free_bytes)
     if environment.max_bytes and (held := bytes_under(spool)) > environment.max_bytes:
-        raise NoRoomError(
+        raise NoDiskSpaceError(
             f"{spool} still holds {size_in_words(held)}, over DUMPD_MAX_BYTES. Wait until it is collected."
         )
     return Destination(spool, is_spool=True)

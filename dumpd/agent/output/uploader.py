@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dumpd.agent.output.spool import SPOOL_FOLDER, SpooledCapture, abandoned_captures
-from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.link import ControllerLink
 from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.core.environment import Environment
 from dumpd.core.errors import DumpdError
@@ -76,10 +76,10 @@ class SpoolUploader:
     def _run(self) -> None:
         with contextlib.suppress(OSError):
             self.take(*abandoned_captures(self.spool, self._environment.job))
-        link: Link | None = None
+        link: ControllerLink | None = None
         while self._has_work():
             try:
-                if not self._deliver(link := link or Link(self._environment, is_control=False)):
+                if not self._deliver(link := link or ControllerLink(self._environment, is_control=False)):
                     self._stopping.wait(_POLL_SECONDS)
             except Exception as error:
                 reason = str(error) if isinstance(error, DumpdError) else f"{describe(error)}."
@@ -98,7 +98,7 @@ class SpoolUploader:
                 self._thread = None
             return bool(self._captures)
 
-    def _deliver(self, link: Link) -> bool:
+    def _deliver(self, link: ControllerLink) -> bool:
         """Sends one round of each capture. Returns whether any had something to send."""
         captures, was_busy = list(self._captures), False
         first_error: Exception | None = None
@@ -124,7 +124,7 @@ class SpoolUploader:
             raise first_error
         return was_busy
 
-    def _send_file(self, link: Link, ticket: Ticket, path: Path, size: int, offset: int) -> None:
+    def _send_file(self, link: ControllerLink, ticket: Ticket, path: Path, size: int, offset: int) -> None:
         base, checksum = offset, file_checksum(path, size, offset)
         with path.open("rb") as file:
             while True:
@@ -138,7 +138,7 @@ class SpoolUploader:
                 if offset < base:  # The controller has lost what it had.
                     base, checksum = 0, file_checksum(path, size)
 
-    def _exchange(self, link: Link, *frames: bytes) -> Receipt:
+    def _exchange(self, link: ControllerLink, *frames: bytes) -> Receipt:
         """Sends one chunk and waits for its receipt, so that files never queue up in the network ahead of a
         heartbeat."""
         deadline, is_sent = time.monotonic() + _RECEIPT_SECONDS, False

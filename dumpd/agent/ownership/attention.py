@@ -10,14 +10,14 @@ import numpy as np
 from torch import Tensor
 
 from dumpd.agent.ownership.call import OperatorCall
-from dumpd.agent.ownership.marks import Columns, Marks, is_all_foreign, merged, of_requests
+from dumpd.agent.ownership.marks import ColumnMarks, Marks, is_all_foreign, merged, of_requests
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 _MASKS = ("attn_mask", "attn_bias", "bias", "mask", "cum_seq_q", "cu_seqlens_q")
 
 
 @dataclass(frozen=True)
-class Product:
+class ProductRule:
     """The rule for an operator that multiplies two matrices, such as `mm` or `baddbmm`."""
 
     left: int
@@ -50,7 +50,7 @@ def _product(a: Tensor, b: Tensor, left: Marks | None, right: Marks | None, resu
             return merged([left, right])
     # Scores of a single query, against a single key, or against keys whose rows are not known.
     if left and right and len(of_requests([left, right])) == 2 and None in (left.axis, right.axis):
-        return left._replace(columns=Columns(right.foreign).joined(right.columns))
+        return left._replace(columns=ColumnMarks(right.foreign).joined(right.columns))
     return merged([left, right])
 
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 
 class Evidence(NamedTuple):
-    """With its defaults, nothing has been shown."""
+    """What is known of one value's rows in a CUDA graph. The defaults mean that nothing is."""
 
     axis: int | None = None
     """The axis that runs over the graph's tokens in their order, if each row holds its own token's data alone."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 Flags = NDArray[np.bool_]
 
 
-class Columns(NamedTuple):
+class ColumnMarks(NamedTuple):
     """A second axis that runs over tokens, as in attention's scores."""
 
     foreign: Flags
@@ -24,11 +24,11 @@ class Columns(NamedTuple):
     def is_own(self) -> bool:
         return not (self.has_unknown or self.foreign.any())
 
-    def joined(self, other: "Columns | None") -> "Columns":
+    def joined(self, other: "ColumnMarks | None") -> "ColumnMarks":
         if other is None:
             return self
         has_unknown, is_apart = self.has_unknown or other.has_unknown, self.is_apart or other.is_apart
-        return Columns(
+        return ColumnMarks(
             _either(self.foreign, other.foreign), has_unknown, is_apart, self.is_weights and other.is_weights
         )
 
@@ -41,7 +41,7 @@ class Marks(NamedTuple):
     axis: int | None = None
     is_constant: bool = False
     """Made of weights and of no request's data."""
-    columns: Columns | None = None
+    columns: ColumnMarks | None = None
 
     def along(self, axis: int, size: int) -> Flags:
         """For the rows of any axis."""
@@ -85,7 +85,7 @@ def merged(every: list[Marks | None]) -> Marks | None:
     foreign, columns = lead.foreign, lead.columns
     for other in others:
         if other.axis is not None and other.axis != lead.axis:
-            columns = Columns(other.foreign).joined(columns)
+            columns = ColumnMarks(other.foreign).joined(columns)
         else:
             foreign = _either(foreign, other.foreign)
         if other.columns is not None:

@@ -9,7 +9,10 @@ from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
 
 class Origins:
-    """Each note pins its storage's address, so that it cannot pass to another."""
+    """Notes which storages the step made, which are the model's tables, and which came from outside.
+
+    Each note pins its storage's address, so that the address cannot pass to another storage.
+    """
 
     def __init__(self, tables: Tables) -> None:
         self._tables = tables

@@ -39,7 +39,7 @@ def rule_for(func: Any) -> Rule:
 def marks_for(call: OperatorCall, rule: Rule, result: Tensor) -> Marks | None:
     """The rules follow rows. Only those that work element by element also leave attention's columns in place."""
     marks = rule(call, result)
-    keeps_columns = rule in (_pointwise, _masking, _exponential) or isinstance(rule, attention.Product)
+    keeps_columns = rule in (_pointwise, _masking, _exponential) or isinstance(rule, attention.ProductRule)
     return marks if marks is None or keeps_columns else marks.with_columns_moved()
 
 
@@ -256,8 +256,8 @@ _NAMES: dict[Rule, str] = {
     _repeated: "repeat",
     _padded: "constant_pad_nd",
     joined: "cat stack",
-    attention.Product(0): "mm bmm mv",
-    attention.Product(1): "addmm baddbmm addmv _addmm_activation",
+    attention.ProductRule(0): "mm bmm mv",
+    attention.ProductRule(1): "addmm baddbmm addmv _addmm_activation",
     picks.indexed: "index _unsafe_index index_select embedding",
     picks.gathered: "gather",
     picks.put: "index_put _index_put_impl",

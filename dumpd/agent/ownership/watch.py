@@ -24,7 +24,10 @@ _MAX_LITERAL = 1024
 
 
 class Watch(dispatch.QuietMode):
-    """It reads shapes, and indices that are on the host, and runs nothing on a device."""
+    """Marks, for each operator's result, the rows that hold something of another request.
+
+    It reads shapes, and indices that are on the host, and runs nothing on a device.
+    """
 
     def __init__(
         self,
@@ -148,7 +151,7 @@ class Watch(dispatch.QuietMode):
                 self.origins.note_unordered(tensor)
             if is_drawn and not any(tensor is each for each in call.inputs):
                 self.origins.note_drawn(tensor)
-        self._has_mixed_channels |= bool(own) and isinstance(rule, attention.Product)
+        self._has_mixed_channels |= bool(own) and isinstance(rule, attention.ProductRule)
         if is_unwritten:
             self.fresh.note_made(call.results)
         else:
@@ -228,7 +231,7 @@ def _draws_from_a_cache(call: OperatorCall, rule: rules.Rule, *, has_own: bool) 
     origins, given = call.origins, call.inputs
     if not given or rule in (attention.fused, rules.kernel):
         return False
-    if isinstance(rule, attention.Product):
+    if isinstance(rule, attention.ProductRule):
         return origins.is_from_a_cache(call.args[rule.left])
     if rule is rules.joined and has_own and any(call.marks(each) is OUTSIDE for each in given):
         return True

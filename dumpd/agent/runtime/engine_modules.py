@@ -41,7 +41,7 @@ class OpaqueOperator:
 
 @dataclass(frozen=True)
 class HiddenResidual:
-    """For a layer that takes and returns only what is to be added to the residual stream, which lies elsewhere."""
+    """Finds the residual stream of a layer that takes and returns only what is to be added to it."""
 
     find: "Callable[[Iterable[object]], Tensor | None]"
     """Takes the layer's arguments, and gives the residual as it is now, unless the layer's value includes it."""

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dumpd.agent.runtime.foreign_arrays import as_tensor, is_foreign_array
+from dumpd.agent.runtime.dlpack_arrays import as_tensor, is_dlpack_array
 from dumpd.agent.runtime.plain_data import NOT_PLAIN, plain_data, plain_text, stored_elements
 from dumpd.agent.runtime.warning_log import describe
 
@@ -83,7 +83,7 @@ def _look_into(value: Any, ancestors: tuple[Any, ...]) -> tuple[Members | None, 
 
 
 def _look_into_dumped(value: Any, ancestors: tuple[Any, ...]) -> tuple[Members | None, Any]:
-    if not is_foreign_array(value):
+    if not is_dlpack_array(value):
         return _look_into(value, ancestors)
     try:
         return None, as_tensor(value)

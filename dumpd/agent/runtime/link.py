@@ -18,7 +18,7 @@ _HANDSHAKE_FAILED = (
 )
 
 
-class Link:
+class ControllerLink:
     """Sends and receives frames. The agent is the side that connects, so either side may start first."""
 
     def __init__(self, environment: Environment, *, is_control: bool) -> None:

@@ -20,7 +20,10 @@ os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_i
 
 
 class MethodPatch:
-    """The newest listener is called first. The class's module is never imported for this, since that takes seconds."""
+    """Passes one method's calls through listeners, the newest first.
+
+    It waits for the program to import the class's module, since importing it would take seconds.
+    """
 
     def __init__(self, module: str, owner: str, method: str) -> None:
         self._module, self._owner, self._method = module, owner, method

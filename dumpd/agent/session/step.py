@@ -12,8 +12,8 @@ from torch import Tensor
 from dumpd.agent.ownership.request_rows import NotShownError, RequestRows
 from dumpd.agent.ownership.rows import Rows
 from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.dlpack_arrays import as_tensor
 from dumpd.agent.runtime.flatten import Lost, Opaque
-from dumpd.agent.runtime.foreign_arrays import as_tensor
 from dumpd.agent.runtime.meshes import placements_of
 from dumpd.agent.runtime.torch_private import is_any_autocast_on
 from dumpd.agent.runtime.warning_log import describe

@@ -24,11 +24,11 @@ from dumpd.agent.session.capture import CapturedStep, RankCapture
 from dumpd.agent.session.captures import ActiveCaptures
 from dumpd.agent.session.containment import contained
 from dumpd.agent.session.eager import EagerSwitch
-from dumpd.agent.session.lookout import Lookout
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
 from dumpd.agent.session.step_paths import StepPaths, kind_of
+from dumpd.agent.session.watched_requests import WatchedRequests
 from dumpd.store.format.records import StopReason
 from dumpd.store.rank_writer import RankWriter
 
@@ -83,7 +83,7 @@ class Tracker:
         self.eager = EagerSwitch()
         self.captures = ActiveCaptures(self.steps, self.eager, queue_bytes)
         self.paths = StepPaths()
-        self.lookout = Lookout()
+        self.watched_requests = WatchedRequests()
         self.tables = Tables(self.model)
         self.only_engine_steps = False
         """Whether a call of the root that no adapter has announced is a warm-up."""
@@ -301,14 +301,14 @@ class Tracker:
             self.tables.note_start()
         if self.on_next_step is not None:
             self._call_on_next_step()
-        if self.lookout.watched:
-            self._look_out(described)
+        if self.watched_requests.deadlines:
+            self._note_watched_requests(described)
         self.captures.begin_step(described)
         self.steps.begin_step()
 
     @contained
-    def _look_out(self, described: EngineStep | None) -> None:
-        self.lookout.note(described)
+    def _note_watched_requests(self, described: EngineStep | None) -> None:
+        self.watched_requests.note(described)
 
     @contained
     def _call_on_next_step(self) -> None:

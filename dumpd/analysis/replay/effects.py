@@ -20,7 +20,7 @@ from dumpd.agent.runtime.sites import Site
 from dumpd.analysis.replay.captured_values import CapturedValues
 from dumpd.analysis.replay.forcing import Lookup
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.measure.logits import NAMES, PLAIN_RESULTS, is_as_wide_as_the_vocabulary
+from dumpd.comparator.measure.logits import LOGITS_NAMES, PLAIN_RESULTS, is_as_wide_as_the_vocabulary
 from dumpd.comparator.model.records import Effect, Summary
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.core.errors import InvalidValueError
@@ -50,7 +50,7 @@ class _Injection(torch.autograd.Function):
         return gradient, None, (gradient * ctx.error).masked_fill_(gradient == 0, 0).sum(-1).reshape(-1)
 
 
-class EffectTally:
+class EffectEstimator:
     """Sums each module's effect over the forward passes of a replay."""
 
     def __init__(self, sites: list[Site], tree: ModuleTree) -> None:
@@ -150,7 +150,7 @@ class EffectTally:
             raise InvalidValueError("The reference returns no floats, so there is no result for an error to move.")
         for name, leaf in floats.items():
             is_plain = name in PLAIN_RESULTS and is_as_wide_as_the_vocabulary(leaf.shape[-1], self._tree)
-            if (is_plain or re.search(NAMES, name)) and leaf.ndim <= 3 and leaf.shape[-1] > 1:
+            if (is_plain or re.search(LOGITS_NAMES, name)) and leaf.ndim <= 3 and leaf.shape[-1] > 1:
                 return name, leaf, True
         name = max(floats, key=lambda each: floats[each].requires_grad)
         return name, floats[name], False

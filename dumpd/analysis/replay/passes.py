@@ -12,7 +12,7 @@ from torch import nn
 
 from dumpd.agent.runtime.adapters import engine_of
 from dumpd.comparator.align.tokens.batches import Batch
-from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.pairing import SequenceMatch
 from dumpd.comparator.align.tokens.rounds import Round, blocks_of
 from dumpd.comparator.align.tokens.runs import Run
 from dumpd.comparator.align.tokens.schedule import likeliest_sequences
@@ -84,7 +84,7 @@ def _whole_sequence(captured: Sequence, batches: dict[Place, list[Batch]]) -> Fo
     tokens, whole = np.arange(captured.end), Sequence(0)
     batch = Batch(Place(places[0].replica, 0), {0}, (1, captured.end), [Run(tokens, 0)], captured.ids)
     whole.add(batch, tokens)
-    blocks = blocks_of([Match(captured, whole, 0, captured.end)])
+    blocks = blocks_of([SequenceMatch(captured, whole, 0, captured.end)])
     round = Round(places, [batch.place], [each for place in places for each in batches[place]], [batch], blocks)
     return ForwardPass([torch.from_numpy(captured.ids.copy())[None]], {}, round)
 

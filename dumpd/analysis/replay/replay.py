@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dumpd.agent.control.record import record
 from dumpd.agent.runtime.sites import Site, find_sites
 from dumpd.analysis.replay.captured_values import CapturedValues
-from dumpd.analysis.replay.effects import EffectTally, without_weight_gradients
+from dumpd.analysis.replay.effects import EffectEstimator, without_weight_gradients
 from dumpd.analysis.replay.forcing import Lookup, TeacherForcing
 from dumpd.analysis.replay.passes import ForwardPass, plan_passes
 from dumpd.analysis.replay.reference import hold_in, load_reference, mixes_dtypes, weights_dtype
@@ -22,14 +22,14 @@ from dumpd.analysis.replay.stability import unstable_modules
 from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode
-from dumpd.comparator.measure.logits import NAMES
+from dumpd.comparator.measure.logits import LOGITS_NAMES
 from dumpd.comparator.measure.metrics import relative_error
 from dumpd.comparator.measure.rounds import Progress, part_of
 from dumpd.comparator.model.options import Options, Sensitivity
 from dumpd.comparator.model.records import Config, Record, Summary
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.tree import ModuleTree
-from dumpd.comparator.pipeline.comparison import calibrate, compare, tally_outputs
+from dumpd.comparator.pipeline.comparison import calibrate, compare, measure_outputs
 from dumpd.comparator.ports.finding import find_port
 from dumpd.comparator.ports.port import Port
 from dumpd.core.errors import DumpdError, InvalidValueError
@@ -39,7 +39,7 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.format.records import Entry
 
 _TAGS_OF_MODULES = {"name", "module", "module_class", "kind", "layer_id"}
-_RESULTS = rf'module == "" or search("{NAMES}|(^|\.)decoder\.input\.", name)'
+_RESULTS = rf'module == "" or search("{LOGITS_NAMES}|(^|\.)decoder\.input\.", name)'
 """Given labels, an encoder-decoder has its own tokens only in its decoder's input."""
 _PASSES_TO_CHOOSE_FROM = 8
 _TRAINED = (
@@ -76,7 +76,7 @@ def replay(
     with tempfile.TemporaryDirectory(prefix="dumpd-replay-", dir=scratch) as folder:
         run.pair(Path(folder, "free"), dtype)
         baseline, calibration = run.forced(Path(folder, "forced"), dtype, part_of(progress, 0, 0.3)), None
-        outputs = tally_outputs(run.results(Path(folder, "results"), dtype), capture, options, decode, run.port)
+        outputs = measure_outputs(run.results(Path(folder, "results"), dtype), capture, options, decode, run.port)
         effects = run.effects(baseline, precise, part_of(progress, 0.3, 0.5)) if options.effects else None
         if sensitivity != "none":
             dtype = run.low_dtype if sensitivity == "rerun" else precise
@@ -210,15 +210,15 @@ class _Replay:
                 call(each)
         return load(folder)
 
-    def effects(self, forced: Capture, dtype: torch.dtype, progress: Progress) -> EffectTally:
-        tally, forcing = EffectTally(self._sites, ModuleTree(forced.replicas)), TeacherForcing(self._sites)
+    def effects(self, forced: Capture, dtype: torch.dtype, progress: Progress) -> EffectEstimator:
+        estimator, forcing = EffectEstimator(self._sites, ModuleTree(forced.replicas)), TeacherForcing(self._sites)
         with self._computing_in(dtype) as call, without_weight_gradients(self._model), torch.enable_grad():
             for each in self._passes(progress):
-                with forcing.during_a_pass(tally.injecting(values := self._captured_values(forced, each))):
+                with forcing.during_a_pass(estimator.injecting(values := self._captured_values(forced, each))):
                     returned = call(each)
-                tally.add(returned, values, each.round)
+                estimator.add(returned, values, each.round)
                 del returned  # Or memory would hold its graph beside the next pass's.
-        return tally
+        return estimator
 
     @contextlib.contextmanager
     def _computing_in(self, dtype: torch.dtype) -> Iterator[Callable[[ForwardPass], object]]:

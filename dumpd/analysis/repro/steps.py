@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from dumpd.analysis.replay.passes import arguments_of
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.coverage import Schedule
-from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.pairing import SequenceMatch
 from dumpd.comparator.align.tokens.rounds import Batches, Round, blocks_of
 from dumpd.comparator.align.tokens.runs import Run
 from dumpd.comparator.align.tokens.schedule import likeliest_sequences
@@ -60,8 +60,8 @@ class Steps:
         first = self._match.target.chunks[0]
         return first.start > 0 or (first.batch.stated is not None and bool(first.batch.stated[:, first.tokens].min()))
 
-    def _sequence_at_fault(self) -> Match | None:
-        def rows_of(match: Match) -> list[int]:
+    def _sequence_at_fault(self) -> SequenceMatch | None:
+        def rows_of(match: SequenceMatch) -> list[int]:
             parts = match.target.between(match.start, match.end)
             return [int(batch.sequence[tokens[0]]) for batch, tokens in parts if batch.place == self._place]
 
@@ -81,7 +81,7 @@ class Steps:
     def _is_of_transformers(self) -> bool:
         return any(base.__name__ == "PreTrainedModel" for base in type(self._model).__mro__)
 
-    def _by_tokens(self, match: Match) -> Iterator[Step]:
+    def _by_tokens(self, match: SequenceMatch) -> Iterator[Step]:
         own = Sequence(match.target.start)
         for chunk in (each for each in match.target.chunks if each.batch.place.step <= self._place.step):
             place, tokens = chunk.batch.place, np.arange(len(chunk.tokens))
@@ -90,7 +90,7 @@ class Steps:
             own.add(batch, tokens)
 
             def round_with(captured: Sequence, start: int, end: int, batch: Batch = batch) -> Round:
-                blocks = blocks_of([Match(captured, own, start, end)])
+                blocks = blocks_of([SequenceMatch(captured, own, start, end)])
                 places = list(dict.fromkeys(block.baseline.place for block in blocks))
                 held = self._batches[captured is match.target]
                 return Round(places, [batch.place], [each for it in places for each in held[it]], [batch], blocks)
@@ -154,13 +154,15 @@ class Steps:
         return self._side.bundles([place])[0]
 
 
-def _sequences_of(baseline: Side, target: Side, schedule: Schedule) -> tuple[list[Match], tuple[Batches, Batches]]:
+def _sequences_of(
+    baseline: Side, target: Side, schedule: Schedule
+) -> tuple[list[SequenceMatch], tuple[Batches, Batches]]:
     """Runs with the same batches are compared step by step, so their schedule has not paired their sequences."""
     if schedule.matches:
         return schedule.matches, schedule.batches
     (left_batches, left), (right_batches, right) = map(likeliest_sequences, (baseline, target))
     alike = (pair for pair in zip(left, right, strict=False) if np.array_equal(pair[0].ids, pair[1].ids))
-    return [Match(ours, theirs, theirs.start, theirs.end) for ours, theirs in alike if theirs.ids.size], (
+    return [SequenceMatch(ours, theirs, theirs.start, theirs.end) for ours, theirs in alike if theirs.ids.size], (
         left_batches,
         right_batches,
     )

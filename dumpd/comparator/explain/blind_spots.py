@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.model.regexes import found_in
 
-RESULT = "output"
+RESULT_NAME = "output"
 """The name by which a filter or `allow_skipped_pattern` refers to it."""
 _NO_ORDER = (
     "msprobe's statistics are the same for any order of a tensor's values, so a permuted result would pass. "
@@ -23,5 +23,5 @@ def blind_spots(context: Context) -> Iterator[str]:
     pairs = zip(context.sides, reversed(context.sides), strict=True)
     ranks = ((rank, other) for side, other in pairs for replica in side.replicas for rank in replica.ranks)
     is_lacking = any(rank.lacks_result(other.format) for rank, other in ranks)
-    if is_lacking and found_in(context.options.filter or "", RESULT):
+    if is_lacking and found_in(context.options.filter or "", RESULT_NAME):
         yield _NO_RESULT

@@ -30,7 +30,7 @@ class _Part:
     """Its result's place in execution order."""
     numbers: Array
     errors: Array
-    gravity: Array
+    severity: Array
     """0 for a token in which it passes."""
 
 
@@ -58,7 +58,7 @@ class HeatMap:
             if (name := _row_of(results[part.at], names_stacks=len(self._stacks) > 1)) not in rows:
                 rows[name] = _Row(len(numbers))
             rows[name].add(part, np.searchsorted(numbers, part.numbers), len(results))
-        # A long prompt is cut into as many stretches as there are columns, and each shows its gravest token.
+        # A long prompt is cut into as many stretches as there are columns, and each shows its worst token.
         scores, first = np.max([row.scores for row in rows.values()], axis=0), int(numbers[0] == NO_TOKEN)
         stretches = np.array_split(np.arange(first, len(numbers)), max(1, min(len(numbers) - first, _MAX_COLUMNS)))
         shown = [0] * first + [int(each[scores[each].argmax()]) for each in stretches if len(each)]
@@ -69,16 +69,16 @@ class HeatMap:
     def _add_rows(self, rows: dict[str, "_Row"], shown: list[int], results: Sequence[Result]) -> None:
         figures, indices = self._figures, dict[int, int]()
         for name, row in rows.items():
-            if name not in figures.errors and len(figures.errors) >= _MAX_ROWS * (1 + bool(row.gravity.any())):
+            if name not in figures.errors and len(figures.errors) >= _MAX_ROWS * (1 + bool(row.severity.any())):
                 continue
             errors, sources = figures.errors.setdefault(name, {}), figures.sources.setdefault(name, {})
-            cells = zip(*(each[shown].tolist() for each in (row.results, row.errors, row.gravity)), strict=True)
-            for column, (at, error, gravity) in enumerate(cells, len(figures.tokens)):
+            cells = zip(*(each[shown].tolist() for each in (row.results, row.errors, row.severity)), strict=True)
+            for column, (at, error, severity) in enumerate(cells, len(figures.tokens)):
                 if at < 0:
                     continue
                 if indices.setdefault(at, len(figures.tensors)) == len(figures.tensors):
                     figures.tensors.append(TensorKey.of(results[at].record.name, results[at].record.location))
-                errors[column], sources[column] = float(f"{error:.2g}"), (indices[at], gravity > 0)
+                errors[column], sources[column] = float(f"{error:.2g}"), (indices[at], severity > 0)
 
 
 class _Row:
@@ -86,18 +86,18 @@ class _Row:
 
     def __init__(self, count: int) -> None:
         self.scores, self.results = np.full(count, -1.0), np.full(count, -1)
-        self.errors, self.gravity = np.zeros(count), np.zeros(count, np.int64)
+        self.errors, self.severity = np.zeros(count), np.zeros(count, np.int64)
 
     def add(self, part: _Part, columns: Array, count: int) -> None:
         errors = np.fmin(part.errors.astype(np.float64), NOT_FINITE)
-        scores = np.where(part.gravity, (part.gravity + 1) * count - part.at, 0) + errors / (1 + errors)
+        scores = np.where(part.severity, (part.severity + 1) * count - part.at, 0) + errors / (1 + errors)
         chosen = scores > self.scores[columns]
         columns = columns[chosen]
         self.scores[columns], self.errors[columns] = scores[chosen], errors[chosen]
-        self.gravity[columns], self.results[columns] = part.gravity[chosen], part.at
+        self.severity[columns], self.results[columns] = part.severity[chosen], part.at
 
 
-def _gravity_of(result: Result) -> int:
+def _severity_of(result: Result) -> int:
     return _FAILED if result.has_failed else _ALLOWED if result.decision.differs else _GAP * result.is_gap
 
 
@@ -106,22 +106,22 @@ def _is_shown(result: Result) -> bool:
     if not (result.is_measured or result.decision.differs):
         return False
     is_result = result.entry.kind in ("output", "manual", "grad") and result.record.status == "passed"
-    return is_result or bool(_gravity_of(result))
+    return is_result or bool(_severity_of(result))
 
 
 def _parts_of(at: int, result: Result) -> Iterator[_Part]:
-    tensor, gravity, record = result.tensor, _gravity_of(result), result.record
+    tensor, severity, record = result.tensor, _severity_of(result), result.record
     if tensor is None or not len(tensor.figures.tokens):
-        if (reading := result.measurement.reading) or gravity or result.entry.is_backward:
+        if (reading := result.measurement.reading) or severity or result.entry.is_backward:
             error = tensor.figures.error if tensor else reading.worst.error if reading else 1.0
             error = np.inf if tensor and tensor.figures.mismatches else error
-            yield _Part(at, _NO_TOKENS, np.array([error]), np.array([gravity]))
+            yield _Part(at, _NO_TOKENS, np.array([error]), np.array([severity]))
         return
     failure = record.diff.failure if isinstance(record, TensorComparison) and record.diff else None
     for trial in (each for each in tensor.trials if len(each.measure.tokens)):
         marks = failing_tokens(trial, result.decision, failure) if failure else np.ones(len(trial.measure.tokens), bool)
         errors = np.where(marks & bool(failure), trial.measure.errors, trial.measure.token_errors)
-        yield _Part(at, trial.measure.tokens, errors, marks * gravity)
+        yield _Part(at, trial.measure.tokens, errors, marks * severity)
 
 
 def _stack_of(result: Result) -> str:

@@ -28,7 +28,7 @@ _WORST = 5
 _MAX_STRETCHES = 1024
 
 
-class OutputTally:
+class OutputMetrics:
     """Sums each round's figures. It keeps only the worst tokens, overall and of each stretch of positions."""
 
     def __init__(
@@ -66,7 +66,7 @@ class OutputTally:
             kl_mean=self._kl_sum / self._tokens,
             kl_max=self._kl_max,
             top1_changed=self._top1_changed,
-            worst=[self._with_text(each) for each in self._worst if any(_badness(each))],
+            worst=[self._with_text(each) for each in self._worst if any(_severity(each))],
         )
 
     def _by_position(self) -> list[TokenOutput]:
@@ -123,11 +123,11 @@ class OutputTally:
             return token
 
         by_logprob, by_kl = np.lexsort((-kl, -gaps)), np.argsort(-kl, kind="stable")
-        self._worst = heapq.nlargest(_WORST, [*self._worst, *map(token_at, by_logprob[:_WORST])], key=_badness)
+        self._worst = heapq.nlargest(_WORST, [*self._worst, *map(token_at, by_logprob[:_WORST])], key=_severity)
         stretches = np.minimum([(position or 0) // self._stretch for *_, position in places], _MAX_STRETCHES)
         firsts = [order[np.unique(stretches[order], return_index=True)[1]].tolist() for order in (by_logprob, by_kl)]
         tokens = {at: token_at(at) for at in {*firsts[0], *firsts[1]}}
-        for worst, own, key in zip(self._by_stretch, firsts, (_badness, lambda each: (each.kl,)), strict=True):
+        for worst, own, key in zip(self._by_stretch, firsts, (_severity, lambda each: (each.kl,)), strict=True):
             for at in own:
                 worst[stretches[at]] = max(worst.get(stretches[at], tokens[at]), tokens[at], key=key)
 
@@ -155,5 +155,5 @@ def _places_of(logits: Logits, rows: Array, round: Round) -> list[tuple[int, int
     return list(zip(steps_of(round, numbers), *place_of(round, logits.shards[0].tokens, numbers), strict=True))
 
 
-def _badness(token: TokenOutput) -> tuple[float, ...]:
+def _severity(token: TokenOutput) -> tuple[float, ...]:
     return abs(token.logprob_diff or 0.0), token.kl or 0.0

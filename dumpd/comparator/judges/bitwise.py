@@ -23,13 +23,13 @@ _NEVER = np.iinfo(np.int32).max
 
 
 class BitwiseJudge:
-    """What judging by bits remembers between rounds, since a cache carries other bits on."""
+    """Judges an exact comparison. It remembers tainted tokens between rounds, since a cache carries other bits on."""
 
     def __init__(self, context: Context) -> None:
         if any(side.capture.holds_only_statistics for side in context.sides):
             raise InvalidValueError('Statistics do not show bits. For exact, capture with "mode": "tensors".')
         self.context, self.has_differed = context, False
-        self.spoiled_from: dict[str, dict[int, int]] = defaultdict(dict)
+        self.tainted_from: dict[str, dict[int, int]] = defaultdict(dict)
         """For each module that mixes tokens, and each sequence: the first position at which it was given other bits."""
         self.begun: set[int] = set()
         """The sequences whose first token was compared."""
@@ -80,12 +80,12 @@ class BitwiseRound:
             return everywhere
         if maker is None or not (maker.inputs or maker.parent is None):
             return ~everywhere
-        spoiled = self._spoiled_tokens(self._flow.sources_of(value))
-        if spoiled is not None and len(spoiled) and not (len(numbers) and self._places):
-            spoiled = None
+        tainted = self._tainted_tokens(self._flow.sources_of(value))
+        if tainted is not None and len(tainted) and not (len(numbers) and self._places):
+            tainted = None
         if self._mixes_tokens(value):
-            return self._out_of_reach(maker, spoiled, numbers) & everywhere
-        return ~everywhere if spoiled is None else everywhere & ~np.isin(numbers if len(numbers) else -1, spoiled)
+            return self._out_of_reach(maker, tainted, numbers) & everywhere
+        return ~everywhere if tainted is None else everywhere & ~np.isin(numbers if len(numbers) else -1, tainted)
 
     def _mixes_tokens(self, value: Measurement) -> bool:
         """In a replay that does not matter, since the reference is given the captured values of all tokens."""
@@ -100,8 +100,8 @@ class BitwiseRound:
         own = np.unique(sequences[tokens[tokens < len(sequences)]]).tolist()
         return bool(own) and self._judge.begun.isdisjoint(names[at] for at in own)
 
-    def _spoiled_tokens(self, sources: list[Measurement]) -> Array | None:
-        """The numbers of the tokens in which any of them differs. None if any token may."""
+    def _tainted_tokens(self, sources: list[Measurement]) -> Array | None:
+        """The numbers of the tokens in which any source has other bits. None if any token may."""
         found = [np.zeros(0, np.int32)]
         for source in sources:
             decision, tensor = self._decisions[source], source.tensor
@@ -116,18 +116,18 @@ class BitwiseRound:
             found.append(numbers[_differs_by_token(tensor)])
         return np.concatenate(found)
 
-    def _out_of_reach(self, maker: Call, spoiled: Array | None, numbers: Array) -> Array:
-        """Whether each token comes before all those of its sequence that were spoiled, here or in a cache."""
-        known = self._judge.spoiled_from[maker.module]
+    def _out_of_reach(self, maker: Call, tainted: Array | None, numbers: Array) -> Array:
+        """Whether each token comes before all those of its sequence that were tainted, here or in a cache."""
+        known = self._judge.tainted_from[maker.module]
         if self._places is None:
-            known.update({0: 0} if spoiled is None or len(spoiled) else {})
+            known.update({0: 0} if tainted is None or len(tainted) else {})
             return np.array(not known)
         names, sequences, positions = self._places
         firsts = np.array([known.get(name, _NEVER) for name in names])
         # Every token sees an encoder's, which have the highest numbers.
-        if spoiled is None or (spoiled >= len(sequences)).any():
-            spoiled = np.arange(len(sequences))
-        np.minimum.at(firsts, sequences[spoiled], positions[spoiled] * self._is_causal)
+        if tainted is None or (tainted >= len(sequences)).any():
+            tainted = np.arange(len(sequences))
+        np.minimum.at(firsts, sequences[tainted], positions[tainted] * self._is_causal)
         known.update((name, first) for name, first in zip(names, firsts.tolist(), strict=True) if first < _NEVER)
         if not len(numbers) or (numbers >= len(sequences)).any():
             return np.array((firsts == _NEVER).all())

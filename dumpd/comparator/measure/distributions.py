@@ -14,7 +14,7 @@ _KERNELS_REACH = 40
 
 
 class Distances(NamedTuple):
-    """Each array has an element for each row. A figure is NaN where logits are."""
+    """How far apart two distributions are, with an element for each row. A figure is NaN where logits are."""
 
     kl: Array
     """KL(baseline, target), in nats."""

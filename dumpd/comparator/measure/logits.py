@@ -19,7 +19,7 @@ from dumpd.comparator.model.names import HEADS
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.store.format.dtypes import Array, as_numbers
 
-NAMES = rf"(^|\.)((next_token_|lm_|final_|output_|prediction_)?logits|logits_processor\.output(\.0)?)$|{HEADS}"
+LOGITS_NAMES = rf"(^|\.)((next_token_|lm_|final_|output_|prediction_)?logits|logits_processor\.output(\.0)?)$|{HEADS}"
 PLAIN_RESULTS = ("output", "output.0")
 """The root's result under these names is logits if it is as wide as the vocabulary."""
 
@@ -81,14 +81,14 @@ def _holds_logits(value: Measurement) -> bool:
         return False
     if not math.prod(value.tensor.shape) or (width := value.tensor.shape[-1]) < 2 or _may_lack_shards(value):
         return False
-    if any(re.search(NAMES, (each.origin or each.entry).name) for each in value.pair.bundles):
+    if any(re.search(LOGITS_NAMES, (each.origin or each.entry).name) for each in value.pair.bundles):
         return True
     if entry.name in PLAIN_RESULTS and entry.module == "":
         return any(
             is_as_wide_as_the_vocabulary(width, each.side.tree, each.shards[0].parallel.get("tp", (0, 1))[1])
             for each in value.pair.bundles
         )
-    return re.search(NAMES, entry.name) is not None
+    return re.search(LOGITS_NAMES, entry.name) is not None
 
 
 def _may_lack_shards(value: Measurement) -> bool:
@@ -120,14 +120,14 @@ def _one_copy_of(trials: list[Trial]) -> list[Trial]:
     distinct: dict[Hashable, Trial] = {}
     for trial in trials:
         known = distinct.setdefault(key := content_of(trial.baseline), trial)
-        distinct[key] = max(known, trial, key=_badness)
+        distinct[key] = max(known, trial, key=_severity)
     first, *rest = distinct.values()
     if rest and _are_replicas(first.baseline, rest[0].baseline):
-        return [max(trials, key=_badness)]
+        return [max(trials, key=_severity)]
     return [first, *rest]
 
 
-def _badness(trial: Trial) -> tuple[float, float]:
+def _severity(trial: Trial) -> tuple[float, float]:
     return trial.measure.mismatches, trial.measure.rel_l2
 
 

@@ -11,7 +11,7 @@ from dumpd.comparator.measure.jobs import MeasureJob
 from dumpd.comparator.measure.measurement import Measurement, Obstacle
 from dumpd.comparator.measure.pairs import PairMeasurer, Search
 from dumpd.comparator.measure.precision import Precision
-from dumpd.comparator.measure.selection import Selection, forms_of
+from dumpd.comparator.measure.selection import PairSelection, forms_of
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.pairing.bundles import Side
 from dumpd.comparator.pairing.matching import Pair, pair_bundles
@@ -33,7 +33,7 @@ class MeasuredRound:
     """A round with the measurement of each of its pairs. The judges see nothing else of it."""
 
     round: Round
-    selection: Selection
+    selection: PairSelection
     errors: list[UnreadableError]
     """One for each file that cannot be read."""
     measurements: list[Measurement] = field(default_factory=list)
@@ -65,7 +65,7 @@ def measured_rounds(
         pairs, lone = port.pairs(left, right, round) if port and left and right else (pair_bundles(left, right), [])
         # A replay's reference computes more than was captured, and is not itself in question.
         pairs = [pair for pair in pairs if pair.target or not is_replay]
-        selection = Selection(pairs, round, options, formats=formats, is_replay=is_replay)
+        selection = PairSelection(pairs, round, options, formats=formats, is_replay=is_replay)
         measurer = PairMeasurer(round, precision, by_statistics=by_statistics, is_exact=options.exact)
         measured = MeasuredRound(round, selection, left_errors + right_errors, apart=list(selection.elsewhere))
         measured.lone = [

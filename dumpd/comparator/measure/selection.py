@@ -21,7 +21,7 @@ BEYOND_REPLAY = "A replay checks modules' forward passes, and no gradient, optim
 _MODULE_PART = re.compile(r"(?:^|\.)(?:input|output)(?:\.|$)")
 
 
-class Selection:
+class PairSelection:
     """The pairs of a round that are left by the filter and by the kind of comparison."""
 
     def __init__(

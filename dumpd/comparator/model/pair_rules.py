@@ -41,7 +41,10 @@ _Names = str | list[str] | None
 
 
 class PairRule(UserInput):
-    """One side has one name. The other has one, or a list of those that are laid side by side, or null for none."""
+    """Says which of the baseline's tensors pair with which of the target's.
+
+    One side has one name. The other has one, or a list of those that are laid side by side, or null for none.
+    """
 
     target: _Names = Field(description="A tensor's name. `a + b` is the sum of two that a call passes together.")
     baseline: _Names = Field(description="Likewise. {i} is a layer's number, and {i-1} that of the one before.")

@@ -11,7 +11,7 @@ from dumpd.comparator.align.tokens.schedule import plan_rounds
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.inventory import Decode, inventory
 from dumpd.comparator.explain.merging import StepMerger
-from dumpd.comparator.explain.outputs import OutputTally
+from dumpd.comparator.explain.outputs import OutputMetrics
 from dumpd.comparator.explain.tokenizer import own_decoder
 from dumpd.comparator.judges.calibration import Calibration
 from dumpd.comparator.judges.context import Context
@@ -75,7 +75,7 @@ def compare(
     # Whole prompts, as above, become text only with a tokenizer that the user has named.
     if (decode := decode or own_decoder(target, baseline)) and figure_collector:
         figure_collector.show_tokens_with(decode)
-    tally = OutputTally(context.sides, schedule, decode, options.greedy_from)
+    outputs = OutputMetrics(context.sides, schedule, decode, options.greedy_from)
 
     def counted(record: Comparison) -> Comparison:
         counts[record.status] += 1
@@ -86,7 +86,7 @@ def compare(
         context.sides, rounds, options, executor, progress, is_replay=is_replay, port=context.port
     ):
         if not is_replay:  # There the reference's head is given the captured values, so its logits say little.
-            tally.add(measured)
+            outputs.add(measured)
         for record in builder.records_of(measured):
             if "step" in options.skip_keys:
                 merger.add(record)
@@ -94,24 +94,24 @@ def compare(
                 yield counted(record)
         del measured  # Or memory would hold its steps beside the next round's.
     yield from map(counted, merger.records())
-    tally.add_to(summary := builder.summary(schedule, counts), figure_collector)
+    outputs.add_to(summary := builder.summary(schedule, counts), figure_collector)
     yield summary
 
 
-def tally_outputs(
+def measure_outputs(
     reference: Capture, target: Capture, options: Options, decode: Decode | None, port: Port | None
-) -> OutputTally:
+) -> OutputMetrics:
     """Measures a capture's logits against those of a reference that ran by itself. It judges nothing."""
     sides = Side("baseline", reference, options), Side("target", target, options)
     schedule = plan_rounds(*sides, options, relative_error)
-    tally = OutputTally(sides, schedule, decode or own_decoder(target, reference), options.greedy_from)
+    outputs = OutputMetrics(sides, schedule, decode or own_decoder(target, reference), options.greedy_from)
     rounds = _wanted(schedule, sides, options)
     for measured in measured_rounds(
         sides, rounds, options, Executor(), lambda fraction: None, is_replay=True, port=port
     ):
-        tally.add(measured)
+        outputs.add(measured)
         del measured
-    return tally
+    return outputs
 
 
 def calibrate(

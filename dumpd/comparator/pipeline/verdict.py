@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from dumpd.comparator.align.tokens.coverage import Schedule, account_of
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.explain.blind_spots import RESULT, blind_spots
+from dumpd.comparator.explain.blind_spots import RESULT_NAME, blind_spots
 from dumpd.comparator.explain.causes import Causes
 from dumpd.comparator.explain.figures import FigureCollector
 from dumpd.comparator.explain.gaps import Gaps
@@ -113,7 +113,9 @@ class VerdictBuilder:
         notes, problems = [*self._leading_notes(), *account.notes], self._capture_problems()
         left_out = [*account.left_out, *self._left_out, *["tied tokens"] * bool(self._sensitivity.tied)]
         if not causes:
-            (notes if is_whole_of(options.allow_skipped_pattern, RESULT) else problems).extend(blind_spots(context))
+            (notes if is_whole_of(options.allow_skipped_pattern, RESULT_NAME) else problems).extend(
+                blind_spots(context)
+            )
         if options.common_tokens:
             notes += unpaired
         elif unpaired:

@@ -15,7 +15,7 @@ from dumpd.controller.captures.catalog import Catalog
 from dumpd.controller.captures.folder_sizes import FolderSizes
 from dumpd.controller.state.database import Database
 from dumpd.controller.state.disk import DiskQueue
-from dumpd.core.errors import DumpdError, NoRoomError, StalledDiskError
+from dumpd.core.errors import DumpdError, NoDiskSpaceError, StalledDiskError
 from dumpd.core.wording import size_in_words
 from dumpd.store.format.records import CaptureManifest
 from dumpd.store.space import require_room, spare_bytes
@@ -106,7 +106,7 @@ class Housekeeping:
 
     async def make_room(self) -> None:
         """Deletes old captures for one that has been accepted. If that fails, the next round reports it."""
-        with contextlib.suppress(NoRoomError, StalledDiskError):
+        with contextlib.suppress(NoDiskSpaceError, StalledDiskError):
             await self._sweep(self._deletable(), 1)
 
     async def do_round(self, *, is_capturing: bool) -> None:
@@ -120,7 +120,7 @@ class Housekeeping:
                 [each for each in self._deletable() if self._is_expired(each) or each.id not in spared], 0
             )
             fault = None
-        except (NoRoomError, StalledDiskError) as error:
+        except (NoDiskSpaceError, StalledDiskError) as error:
             fault = str(error)
         if fault and not self.fault:
             logger.warning("%s", fault)
@@ -188,7 +188,7 @@ class Housekeeping:
 
 def _left_of(quota: int, used: int) -> int:
     if used >= quota:
-        raise NoRoomError(
+        raise NoDiskSpaceError(
             f"The controller's folder must keep {size_in_words(used)}, and its quota is {size_in_words(quota)}. "
             "Unpin or delete captures, delete comparisons, or raise --quota."
         )

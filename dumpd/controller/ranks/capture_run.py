@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BaseModel, Field
 
 from dumpd.controller.ranks.roster import Rank
 from dumpd.core.wording import counted, numbered
-from dumpd.protocol.messages import Order
+from dumpd.protocol.messages import CaptureOrder
 from dumpd.protocol.settings import Settings
 from dumpd.store.format.records import FORMAT_VERSION, CaptureManifest
 
@@ -65,11 +65,11 @@ class CaptureRun(BaseModel):
             ranks.setdefault(member.replica, []).append(member.rank)
         return CaptureManifest(FORMAT_VERSION, self.token, self.created, ranks, list(self.problems))
 
-    def order_for(self, boot_id: str) -> Order | None:
+    def order_for(self, boot_id: str) -> CaptureOrder | None:
         member = self.members.get(boot_id)
         if member is None or member.replica in self.withdrawn or not member.capturing:
             return None
-        return Order(
+        return CaptureOrder(
             token=self.token,
             name=self.name,
             folder=self.folder,

@@ -10,7 +10,7 @@ import zmq
 from prometheus_client.parser import text_string_to_metric_families
 
 import dumpd
-from dumpd.protocol.messages import Desired, Order, Status, decode
+from dumpd.protocol.messages import CaptureOrder, Desired, Status, decode
 from dumpd_client import ConflictError
 from tests.protocol.test_messages import STATUS
 from tests.support.models import Function, mlp
@@ -103,7 +103,7 @@ def test_an_agent_says_that_its_controller_does_not_fit(stand_in, caplog):
 def test_an_agent_refuses_a_capture_with_a_setting_that_it_does_not_know(stand_in):
     agent = dumpd.attach(_model := mlp(), controller=stand_in.last_endpoint.decode())
     boot_id, _ = stand_in.recv_multipart()
-    order = Order(token="t", name="c1", folder="none", settings={"enable": True, "later": 1}, seal_within=4)
+    order = CaptureOrder(token="t", name="c1", folder="none", settings={"enable": True, "later": 1}, seal_within=4)
     stand_in.send_multipart([boot_id, Desired(serial=1, order=order).encode()])
     (window,) = wait_until(lambda: decode(Status, stand_in.recv_multipart()[1]).windows)
     assert "which has no setting later. Install the same release" in window.failure

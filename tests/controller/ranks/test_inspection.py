@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dumpd.agent.control.probes import answers
-from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.link import ControllerLink
 from dumpd_client import AsyncDumpClient, InvalidRequestError, NotFoundError
 from tests.support.models import Function, mlp
 from tests.support.processes import new_job, run_dumpd, wait_until
@@ -88,7 +88,7 @@ def test_a_stuck_model_shows_its_stack_and_keeps_nothing_alive(controller):
 
 
 def test_an_answer_that_is_lost_is_sent_again(controller, monkeypatch):
-    job, send, lost = controller.attach(mlp()), Link.send, []
+    job, send, lost = controller.attach(mlp()), ControllerLink.send, []
 
     def lossy(link, *frames):
         if len(frames) == 2 and not lost:
@@ -96,7 +96,7 @@ def test_an_answer_that_is_lost_is_sent_again(controller, monkeypatch):
             return True
         return send(link, *frames)
 
-    monkeypatch.setattr(Link, "send", lossy)
+    monkeypatch.setattr(ControllerLink, "send", lossy)
     assert controller.client.stacks(job=job).jobs[0].ranks[0].threads
     assert lost
 

@@ -11,7 +11,7 @@ from dumpd.agent.control.orders import Orders
 from dumpd.agent.control.probes.flight_recorder import read_groups
 from dumpd.agent.control.probes.stacks import read_front_ends, read_threads, read_threads_with_roles
 from dumpd.agent.runtime import adapters, torch_distributed
-from dumpd.agent.runtime.link import Link
+from dumpd.agent.runtime.link import ControllerLink
 from dumpd.agent.runtime.sites import check_model
 from dumpd.agent.runtime.tags import tags_in_use
 from dumpd.agent.runtime.warning_log import describe
@@ -62,7 +62,7 @@ class Answers:
             if task.sent_at is not None and time.monotonic() - task.sent_at > HEARTBEAT_SECONDS:
                 task.sent_at = None  # The answer was lost.
 
-    def work(self, link: Link) -> None:
+    def work(self, link: ControllerLink) -> None:
         self._latest = {topic: task for topic, task in self._latest.items() if task.outcome is None}
         for task in self._tasks.values():
             if task.outcome is None:
@@ -96,8 +96,10 @@ class Answers:
                 return pack(self._look(topics.LOOK.arguments(**question.arguments)))
             case topics.REQUEST.name:
                 query = topics.REQUEST.arguments(**question.arguments)
-                was_seen = self._tracker.lookout.has_seen(query.request_id, keeps_watching=query.keeps_watching)
-                return pack(topics.Sighting(was_seen=was_seen))
+                was_seen = self._tracker.watched_requests.has_seen(
+                    query.request_id, keeps_watching=query.keeps_watching
+                )
+                return pack(topics.RequestSeen(was_seen=was_seen))
             case topics.PREVIEW.name:
                 return pack(self._preview(topics.PREVIEW.arguments(**question.arguments), identity))
         raise DumpdError(f"It runs dumpd {RELEASE}, which knows no topic {shortened(question.topic)}. {SAME_RELEASE}")

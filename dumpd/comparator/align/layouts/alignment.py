@@ -10,7 +10,7 @@ from msgspec import Struct, structs
 
 from dumpd.comparator.align.layouts.arrangement import orders, shape_penalty, transposed
 from dumpd.comparator.align.layouts.folds import apply_folds
-from dumpd.comparator.align.layouts.inference import LayoutHints, Recipe
+from dumpd.comparator.align.layouts.inference import LayoutHints, LayoutRecipe
 from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError, mesh_of
 from dumpd.comparator.align.layouts.padding import cut_to, lengths_to_try, unequal_dims
 from dumpd.comparator.align.layouts.plans import Arrange, Plan, Shape, shape_of
@@ -82,7 +82,7 @@ def mesh_for(bundle: Bundle, hints: LayoutHints) -> Mesh:
     return mesh_of(bundle.shards, bundle.dims, hints, is_one_rank=bundle.side.is_rank_by_rank)
 
 
-def layout_of(mesh: Mesh, recipe: Recipe, bundle: Bundle) -> Layout:
+def layout_of(mesh: Mesh, recipe: LayoutRecipe, bundle: Bundle) -> Layout:
     copies, cut_off = apply_folds(mesh.shards, recipe.folds)
     inferred = [fold for fold in recipe.folds if not fold.axis]
     shown = [fold for fold in recipe.folds if fold.axis or fold.kind != "replicate"]
@@ -154,14 +154,16 @@ def no_layout(baseline: Bundle, target: Bundle) -> ShapeError:
 @functools.lru_cache(maxsize=256)
 def _likeliest(
     meshes: tuple[Mesh, Mesh], permutations: _Permutations, went_rank_by_rank: bool, hints: LayoutHints
-) -> list[tuple[Recipe, Recipe]]:
+) -> list[tuple[LayoutRecipe, LayoutRecipe]]:
     """The pairs of recipes that give one shape, by rising penalty. It is cached, since every layer asks the same."""
     found = (each[1:] for each in sorted(_fitting(meshes, permutations), key=lambda each: each[0]))
     return [each for each in found if _tells_something(*each, went_rank_by_rank, hints)][:MAX_TRIED]
 
 
-def _fitting(meshes: tuple[Mesh, Mesh], permutations: _Permutations) -> Iterator[tuple[float, Recipe, Recipe]]:
-    by_shape: list[dict[Shape, list[Recipe]]] = [defaultdict(list), defaultdict(list)]
+def _fitting(
+    meshes: tuple[Mesh, Mesh], permutations: _Permutations
+) -> Iterator[tuple[float, LayoutRecipe, LayoutRecipe]]:
+    by_shape: list[dict[Shape, list[LayoutRecipe]]] = [defaultdict(list), defaultdict(list)]
     for mesh, order, recipes in zip(meshes, permutations, by_shape, strict=True):
         for recipe in mesh.recipes:
             recipes[transposed(recipe.shape, order)].append(recipe)
@@ -180,7 +182,7 @@ def _fitting(meshes: tuple[Mesh, Mesh], permutations: _Permutations) -> Iterator
                         yield left.penalty + right.penalty, left, right
 
 
-def _tells_something(left: Recipe, right: Recipe, went_rank_by_rank: bool, hints: LayoutHints) -> bool:
+def _tells_something(left: LayoutRecipe, right: LayoutRecipe, went_rank_by_rank: bool, hints: LayoutHints) -> bool:
     """Whether this pair of recipes can show anything that comparing rank by rank has not."""
     kinds = [{fold.kind for fold in recipe.folds if not fold.axis} - {"replicate"} for recipe in (left, right)]
     # Joining both sides' ranks alike says nothing that rank by rank did not, and summing them hides swapped shards.
@@ -192,11 +194,11 @@ def _tells_something(left: Recipe, right: Recipe, went_rank_by_rank: bool, hints
     return all(_inferred_blocks(right).get(dim, own) == own for dim, own in _inferred_blocks(left).items())
 
 
-def _is_cut(recipe: Recipe) -> bool:
+def _is_cut(recipe: LayoutRecipe) -> bool:
     return any(fold.length for fold in recipe.folds)
 
 
-def _inferred_blocks(recipe: Recipe) -> dict[int, tuple[int, ...]]:
+def _inferred_blocks(recipe: LayoutRecipe) -> dict[int, tuple[int, ...]]:
     joins = (fold for fold in recipe.folds if fold.kind == "join" and not fold.axis)
     return {fold.dim - len(recipe.shape): fold.blocks for fold in joins}
 

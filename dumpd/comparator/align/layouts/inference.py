@@ -33,7 +33,7 @@ class LayoutHints:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class LayoutRecipe:
     """A list of folds, the shape that it gives, and a penalty that is higher the less likely it is."""
 
     folds: tuple[Fold, ...]
@@ -42,16 +42,16 @@ class Recipe:
 
 
 @functools.lru_cache(maxsize=512)
-def infer(shapes: tuple[Shape, ...], contents: tuple[int, ...], hints: LayoutHints) -> list[Recipe]:
+def infer(shapes: tuple[Shape, ...], contents: tuple[int, ...], hints: LayoutHints) -> list[LayoutRecipe]:
     """Returns the recipes, likeliest first. `contents` has equal numbers for pieces that are equal bit for bit."""
     return sorted(_extend(shapes, contents, (), 0, hints), key=lambda recipe: recipe.penalty)
 
 
 def _extend(
     shapes: Sequence[Shape], contents: Sequence[Hashable], inner: tuple[Fold, ...], penalty: float, hints: LayoutHints
-) -> Iterator[Recipe]:
+) -> Iterator[LayoutRecipe]:
     if (count := len(shapes)) == 1:
-        yield Recipe(inner, shapes[0], penalty)
+        yield LayoutRecipe(inner, shapes[0], penalty)
         return
     sizes = [count] if len(inner) == _MAX_FOLDS - 1 else [size for size in range(count, 1, -1) if count % size == 0]
     for size in sizes:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from dumpd.comparator.align.layouts.folds import Fold, folded_shapes, groups_of
-from dumpd.comparator.align.layouts.inference import LayoutHints, Recipe, infer
+from dumpd.comparator.align.layouts.inference import LayoutHints, LayoutRecipe, infer
 from dumpd.comparator.align.layouts.plans import content_of
 from dumpd.comparator.model.dims import Dims
 from dumpd.core.errors import InvalidValueError
@@ -29,7 +29,7 @@ class Mesh:
 
     shards: list[Stored] = field(compare=False)
     """The shards are in the order in which the recipes fold them."""
-    recipes: list[Recipe] = field(compare=False)
+    recipes: list[LayoutRecipe] = field(compare=False)
     source: str
     """`dims`, `placements`, or nothing where no fold was given."""
     dims: Dims | None = None
@@ -53,7 +53,9 @@ def mesh_of(shards: Sequence[Stored], dims: Dims | None, hints: LayoutHints, *, 
         if shapes := folded_shapes([shard.entry.shape for shard in ordered], inner):
             outer = infer(tuple(shapes), contents, hints)
             recipes += (
-                [Recipe(inner + each.folds, each.shape, each.penalty + penalty) for each in outer] if inner else outer
+                [LayoutRecipe(inner + each.folds, each.shape, each.penalty + penalty) for each in outer]
+                if inner
+                else outer
             )
     if folds and not recipes:
         shapes_held = listing(dict.fromkeys(str(list(shard.entry.shape)) for shard in shards), 3)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dumpd.comparator.align.layouts.folds import Fold, folded_shapes
-from dumpd.comparator.align.layouts.inference import Recipe
+from dumpd.comparator.align.layouts.inference import LayoutRecipe
 from dumpd.comparator.align.layouts.meshes import Mesh
 from dumpd.comparator.align.layouts.plans import Shape
 
@@ -12,7 +12,7 @@ _CUT_PENALTY = 1.5
 _MAX_SPARE = 8
 
 
-def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe]:
+def cut_to(mesh: Mesh, recipe: LayoutRecipe, dim: int, length: int) -> Iterator[LayoutRecipe]:
     """Yields the ways to cut `recipe` to that length along `dim`.
 
     Only a dimension that was split evenly can be padded.
@@ -37,10 +37,10 @@ def cut_to(mesh: Mesh, recipe: Recipe, dim: int, length: int) -> Iterator[Recipe
     for pads_each in (False, True) if fold.is_plain and spare > 1 else (False,):
         cut = (*folds[:at], replace(fold, length=length, pads_each=pads_each), *folds[at + 1 :])
         if made := folded_shapes(shapes, cut):
-            yield Recipe(cut, made[0], recipe.penalty + _CUT_PENALTY)
+            yield LayoutRecipe(cut, made[0], recipe.penalty + _CUT_PENALTY)
 
 
-def lengths_to_try(left: Recipe, right: Recipe, left_dim: int, right_dim: int) -> range:
+def lengths_to_try(left: LayoutRecipe, right: LayoutRecipe, left_dim: int, right_dim: int) -> range:
     """The lengths to cut both sides to: the shorter side's, and a little less where that side may be padded too."""
     shorter, dim = min((left, left_dim), (right, right_dim), key=lambda side: side[0].shape[side[1]])
     parts = max((fold.size for fold in shorter.folds if fold.kind == "join" and fold.dim == dim), default=1)

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from dumpd.comparator.align.tokens.batches import Batch
-from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.pairing import SequenceMatch
 from dumpd.comparator.align.tokens.rounds import Batches, Round
 from dumpd.comparator.align.tokens.surplus import Reason, Surplus
 from dumpd.comparator.model.options import Options
@@ -32,7 +32,7 @@ class Schedule:
     aligner: str
     rounds: list[Round]
     batches: tuple[Batches, Batches]
-    matches: list[Match] = field(default_factory=list)
+    matches: list[SequenceMatch] = field(default_factory=list)
     surplus: list[Surplus] = field(default_factory=list)
 
     @cached_property

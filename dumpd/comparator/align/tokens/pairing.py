@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from dumpd.comparator.align.tokens.sequences import UNKNOWN, Sequence
-from dumpd.comparator.align.tokens.sources import Source, label_sources
+from dumpd.comparator.align.tokens.sources import SourceKey, label_sources
 
 _NEIGHBOURS = 4
 CONVINCING_TOKENS = 4
@@ -18,7 +18,7 @@ _CONVINCING_ANYWHERE = 8
 
 
 @dataclass(frozen=True)
-class Match:
+class SequenceMatch:
     """Two sequences that have the same tokens from position `start` up to `end`, and the same tokens before those."""
 
     baseline: Sequence
@@ -41,20 +41,20 @@ class Match:
         return self.parts_ways and any(each.is_continuation(self.end) for each in (self.baseline, self.target))
 
 
-_Pass = Callable[[list[Sequence], list[Sequence]], Iterator[Match]]
+_Pass = Callable[[list[Sequence], list[Sequence]], Iterator[SequenceMatch]]
 
 
-def agreeing(baseline: Sequence, target: Sequence) -> Match:
+def agreeing(baseline: Sequence, target: Sequence) -> SequenceMatch:
     """Matches two sequences from the first position that both have, for as long as their ids agree."""
     start = max(baseline.start, target.start)
     end = max(start, min(baseline.end, target.end))
     left, right = (each.ids[start - each.start : end - each.start] for each in (baseline, target))
     is_unequal = (left != right) & (left != UNKNOWN) & (right != UNKNOWN) if len(left) == len(right) else np.zeros(0)
     unequal = np.flatnonzero(is_unequal)
-    return Match(baseline, target, start, start + int(unequal[0]) if len(unequal) else end, bool(len(unequal)))
+    return SequenceMatch(baseline, target, start, start + int(unequal[0]) if len(unequal) else end, bool(len(unequal)))
 
 
-def pair_sequences(baseline: list[Sequence], target: list[Sequence], *, is_causal: bool) -> list[Match]:
+def pair_sequences(baseline: list[Sequence], target: list[Sequence], *, is_causal: bool) -> list[SequenceMatch]:
     """Without `is_causal` a token sees later ones, so that only whole sequences can agree.
 
     Where the other run shows that wrong positions have misplaced a sequence, this moves the sequence.
@@ -62,7 +62,7 @@ def pair_sequences(baseline: list[Sequence], target: list[Sequence], *, is_causa
     baseline, target = ([each for each in side if not each.is_rejected] for side in (baseline, target))
     sources = label_sources(baseline, target)
 
-    def one_to_one(left: list[Sequence], right: list[Sequence]) -> list[Match]:
+    def one_to_one(left: list[Sequence], right: list[Sequence]) -> list[SequenceMatch]:
         return _Pairer(sources, is_causal=is_causal).pair(left, right)
 
     matches = one_to_one(baseline, target)
@@ -81,13 +81,13 @@ def pair_sequences(baseline: list[Sequence], target: list[Sequence], *, is_causa
 class _Pairer:
     """Gives each sequence at most one partner. Each pass goes over the sequences that those before it have left."""
 
-    def __init__(self, sources: dict[Sequence, Source], *, is_causal: bool) -> None:
+    def __init__(self, sources: dict[Sequence, SourceKey], *, is_causal: bool) -> None:
         self._sources, self._is_causal = sources, is_causal
-        self._matches: list[Match] = []
+        self._matches: list[SequenceMatch] = []
         self._taken: set[Sequence] = set()
 
-    def pair(self, baseline: list[Sequence], target: list[Sequence]) -> list[Match]:
-        by_source: dict[Source | None, tuple[list[Sequence], list[Sequence]]] = defaultdict(lambda: ([], []))
+    def pair(self, baseline: list[Sequence], target: list[Sequence]) -> list[SequenceMatch]:
+        by_source: dict[SourceKey | None, tuple[list[Sequence], list[Sequence]]] = defaultdict(lambda: ([], []))
         for at, side in enumerate((baseline, target)):
             for each in side:
                 by_source[self._sources.get(each)][at].append(each)
@@ -122,14 +122,14 @@ class _Pairer:
             if len(self._matches) == count:
                 return
 
-    def _may_share_a_source(self, match: Match) -> bool:
+    def _may_share_a_source(self, match: SequenceMatch) -> bool:
         ours, theirs = self._sources.get(match.baseline), self._sources.get(match.target)
         if "lost" in (ours and ours.kind, theirs and theirs.kind):
             return False
         return ours == theirs or not (ours and theirs and ours.kind == "text")
 
 
-def _at_one_start(match: Match) -> Match:
+def _at_one_start(match: SequenceMatch) -> SequenceMatch:
     """Moves a sequence whose stated positions have put it in another place than its counterpart."""
     if not match.shift:
         return match
@@ -149,7 +149,9 @@ def _long_spelling(sequence: Sequence) -> Hashable:
     return _spelling(sequence), sequence.start * (len(sequence.ids) < CONVINCING_TOKENS)
 
 
-def _equal(baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequence], Hashable]) -> Iterator[Match]:
+def _equal(
+    baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequence], Hashable]
+) -> Iterator[SequenceMatch]:
     waiting: dict[Hashable, list[Sequence]] = defaultdict(list)
     for each in reversed(baseline):
         waiting[key(each)].append(each)
@@ -157,7 +159,9 @@ def _equal(baseline: list[Sequence], target: list[Sequence], key: Callable[[Sequ
         if found := waiting.get(key(each)):
             other = found.pop()
             is_later = each.start > other.start
-            yield Match(other, each, each.start, each.end, shift=-abs(each.start - other.start), moves_target=is_later)
+            yield SequenceMatch(
+                other, each, each.start, each.end, shift=-abs(each.start - other.start), moves_target=is_later
+            )
 
 
 class _Index:
@@ -173,14 +177,14 @@ class _Index:
         return [self._sequences[number] for start, _, number in found if start == sequence.start]
 
 
-def _by_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+def _by_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[SequenceMatch]:
     index = _Index([each for each in baseline if not each.start])
     for match in (agreeing(other, each) for each in target for other in index.near(each)):
         if match.end and (not match.parts_ways or match.is_sampled_apart):
             yield match
 
 
-def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> Iterator[SequenceMatch]:
     """Matches a sequence that starts after a cached prefix with one that has the same tokens at the same positions."""
     for late, others in ((target, baseline), (baseline, target)):
         by_first_token: dict[tuple[int, int], list[Sequence]] = defaultdict(list)
@@ -197,7 +201,7 @@ def _after_a_cached_prefix(baseline: list[Sequence], target: list[Sequence]) -> 
                         yield match
 
 
-def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Match]:
+def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[SequenceMatch]:
     """Matches a sequence that starts late with one that has its first tokens at other positions."""
     for late, others in ((target, baseline), (baseline, target)):
         wanted = [each for each in late if each.start and len(each.ids) >= _CONVINCING_ANYWHERE]
@@ -208,4 +212,6 @@ def _elsewhere(baseline: list[Sequence], target: list[Sequence]) -> Iterator[Mat
                 at, remainder = divmod(text.find(head.astype(">i8").tobytes()), head.itemsize)
                 if at >= 0 and not remainder:
                     sides = (other, each) if late is target else (each, other)
-                    yield Match(*sides, 0, len(head), shift=other.start + at - each.start, moves_target=late is target)
+                    yield SequenceMatch(
+                        *sides, 0, len(head), shift=other.start + at - each.start, moves_target=late is target
+                    )

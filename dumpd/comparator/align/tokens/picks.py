@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumpd.comparator.align.tokens.batches import Batch
-from dumpd.comparator.align.tokens.rounds import Block
+from dumpd.comparator.align.tokens.rounds import TokenBlock
 from dumpd.comparator.align.tokens.token_dims import TokenDims
 from dumpd.store.format.dtypes import Array
 
@@ -25,7 +25,7 @@ class Picks:
     keys: tuple[Array, Array] | None = None
 
 
-def picks_of(block: Block, views: Views, widths: Widths, key_count: int) -> Picks | None:
+def picks_of(block: TokenBlock, views: Views, widths: Widths, key_count: int) -> Picks | None:
     """Returns None if the sides have no row in common. Every row takes `key_count` keys, so that all stack."""
     mode, kept = views[0].mode, np.arange(len(block.target_tokens))
     if "cache" in mode:
@@ -52,7 +52,7 @@ def _extents(batch: Batch) -> Array:
     return np.asarray(batch.position[[[run.tokens[0], run.tokens[-1]] for run in batch.runs]])
 
 
-def _columns(block: Block, rows: Array, back: Array | int, widths: Widths) -> list[Array]:
+def _columns(block: TokenBlock, rows: Array, back: Array | int, widths: Widths) -> list[Array]:
     """For each side, where the keys lie that are `back` positions from those of the block's tokens at `rows`.
 
     A cache with fewer keys than there were tokens has dropped the oldest, whose columns are then negative.
@@ -63,7 +63,7 @@ def _columns(block: Block, rows: Array, back: Array | int, widths: Widths) -> li
     ]
 
 
-def _keys(block: Block, kept: Array, widths: Widths, count: int) -> tuple[Array, Array]:
+def _keys(block: TokenBlock, kept: Array, widths: Widths, count: int) -> tuple[Array, Array]:
     """For each token, the columns of the keys that both sides had by then. The token's own key fills up its row."""
     ends = [_extents(batch)[batch.sequence[tokens[kept]], 1] for batch, tokens in map(block.side, (0, 1))]
     back = np.arange(count) - block.target.position[block.target_tokens[kept], None]
@@ -73,7 +73,7 @@ def _keys(block: Block, kept: Array, widths: Widths, count: int) -> tuple[Array,
     return np.clip(left, 0, widths[0] - 1), np.clip(right, 0, widths[1] - 1)
 
 
-def _source_keys(block: Block, kept: Array, count: int) -> tuple[Array, Array] | None:
+def _source_keys(block: TokenBlock, kept: Array, count: int) -> tuple[Array, Array] | None:
     """For each token, the columns of its source text. The last of them fills up its row."""
     keys = []
     for batch, tokens in map(block.side, (0, 1)):
@@ -84,7 +84,7 @@ def _source_keys(block: Block, kept: Array, count: int) -> tuple[Array, Array] |
     return keys[0], keys[1]
 
 
-def _with_the_cache(block: Block, views: Views, widths: Widths) -> Picks | None:
+def _with_the_cache(block: TokenBlock, views: Views, widths: Widths) -> Picks | None:
     """The earlier rows that both sides hold go with each sequence's first token, which is the first to use them."""
     position = block.target.position[block.target_tokens]
     ahead = [max(0, width - block.side(at)[0].width) * (views[0].mode == "cache") for at, width in enumerate(widths)]

@@ -11,7 +11,7 @@ import numpy as np
 
 from dumpd.comparator.align.layouts.inference import LayoutHints
 from dumpd.comparator.align.tokens.batches import Batch
-from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.pairing import SequenceMatch
 from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.comparator.pairing.bundles import Place, topology_of
 from dumpd.store.format.dtypes import Array
@@ -20,7 +20,7 @@ Batches = dict[Place, list[Batch]]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class TokenBlock:
     """Paired tokens that lie in one batch on each side, as indices into those two batches."""
 
     baseline: Batch
@@ -37,7 +37,7 @@ class Block:
         return np.unique(self.target.sequence[self.target_tokens], return_index=True)[1]
 
     @cached_property
-    def encoded(self) -> "Block | None":
+    def encoded(self) -> "TokenBlock | None":
         """The source texts of its sequences."""
         left, right = self.baseline.encoder, self.target.encoder
         if not (left and right):
@@ -46,7 +46,7 @@ class Block:
         both = [(left.runs[ours].tokens, right.runs[theirs].tokens) for ours, theirs in zip(*rows, strict=True)]
         if any(len(ours) != len(theirs) for ours, theirs in both):
             return None
-        return Block(left, right, np.concatenate([it[0] for it in both]), np.concatenate([it[1] for it in both]))
+        return TokenBlock(left, right, np.concatenate([it[0] for it in both]), np.concatenate([it[1] for it in both]))
 
     @property
     def shifts(self) -> Array | None:
@@ -66,7 +66,7 @@ class Round:
     target: list[Place]
     baseline_batches: list[Batch] = field(default_factory=list)
     target_batches: list[Batch] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[TokenBlock] = field(default_factory=list)
     """Empty where both ran the same batches, so that tensors are compared whole."""
     steps: list["Round"] = field(default_factory=list)
     """The rounds that were joined to make this one, if they have no blocks."""
@@ -107,7 +107,7 @@ class Round:
         if self.blocks or not are_alike(self.baseline_batches, self.target_batches):
             return self
         both = zip(self.baseline_batches, self.target_batches, strict=True)
-        blocks = [Block(a, b, np.flatnonzero(a.is_real), np.flatnonzero(b.is_real)) for a, b in both]
+        blocks = [TokenBlock(a, b, np.flatnonzero(a.is_real), np.flatnonzero(b.is_real)) for a, b in both]
         return replace(self, blocks=blocks, steps=[])
 
     @cached_property
@@ -140,23 +140,23 @@ def are_alike(baseline: list[Batch], target: list[Batch]) -> bool:
     return len(target) < 2 or topology_of(baseline[0].place.replica) == topology_of(target[0].place.replica)
 
 
-def blocks_of(matches: Iterable[Match]) -> list[Block]:
-    shared: dict[tuple[Batch, Batch], list[Block]] = defaultdict(list)
+def blocks_of(matches: Iterable[SequenceMatch]) -> list[TokenBlock]:
+    shared: dict[tuple[Batch, Batch], list[TokenBlock]] = defaultdict(list)
     for part in (part for match in matches for part in _overlaps(match)):
         shared[part.baseline, part.target].append(part)
     blocks = []
     for (left, right), parts in shared.items():
         left_tokens, right_tokens = (np.concatenate([each.side(at)[1] for each in parts]) for at in (0, 1))
         order = np.argsort(right_tokens, kind="stable")
-        blocks.append(Block(left, right, left_tokens[order], right_tokens[order]))
+        blocks.append(TokenBlock(left, right, left_tokens[order], right_tokens[order]))
     return blocks
 
 
-def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterator[Round]:
+def rounds_of(matches: list[SequenceMatch], batches: tuple[Batches, Batches]) -> Iterator[Round]:
     """Groups matched tokens into rounds, each with one step of the target."""
     uneven = {id(match.target) for match in matches if not _is_evenly_shifted(match)}
     for group in _without_overlap(matches):
-        by_step: dict[object, list[Block]] = defaultdict(list)
+        by_step: dict[object, list[TokenBlock]] = defaultdict(list)
         for block in blocks_of(group):
             by_step[block.target.place, block.baseline.place.replica].append(block)
         for blocks in by_step.values():
@@ -173,9 +173,9 @@ def rounds_of(matches: list[Match], batches: tuple[Batches, Batches]) -> Iterato
                 yield replace(whole, baseline=places, baseline_batches=held, blocks=blocks)
 
 
-def _without_overlap(matches: list[Match]) -> list[list[Match]]:
+def _without_overlap(matches: list[SequenceMatch]) -> list[list[SequenceMatch]]:
     """Groups the matches so that each group has each of the target's tokens once."""
-    groups: list[dict[Sequence, list[Match]]] = []
+    groups: list[dict[Sequence, list[SequenceMatch]]] = []
     for match in matches:
         for group in groups:
             if not match.is_repeat or all(it.end <= match.start or match.end <= it.start for it in group[match.target]):
@@ -186,7 +186,7 @@ def _without_overlap(matches: list[Match]) -> list[list[Match]]:
     return [[match for own in group.values() for match in own] for group in groups]
 
 
-def _is_evenly_shifted(match: Match) -> bool:
+def _is_evenly_shifted(match: SequenceMatch) -> bool:
     """Before a cached prefix, the positions are unknown, so that only no shift at all counts."""
     shifts = {0} if match.start else set()
     for part in _overlaps(match):
@@ -194,7 +194,7 @@ def _is_evenly_shifted(match: Match) -> bool:
     return len(shifts) < 2
 
 
-def _is_one_to_one(blocks: list[Block], whole: Round) -> bool:
+def _is_one_to_one(blocks: list[TokenBlock], whole: Round) -> bool:
     if not are_alike(whole.baseline_batches, whole.target_batches) or len(blocks) != len(whole.target_batches):
         return False
     return all(
@@ -206,7 +206,7 @@ def _is_one_to_one(blocks: list[Block], whole: Round) -> bool:
     )
 
 
-def _overlaps(match: Match) -> Iterator[Block]:
+def _overlaps(match: SequenceMatch) -> Iterator[TokenBlock]:
     sides = match.baseline.chunks, match.target.chunks
     left, right = (max(0, bisect.bisect(side, match.start, key=lambda each: each.start) - 1) for side in sides)
     while left < len(sides[0]) and right < len(sides[1]):
@@ -216,5 +216,5 @@ def _overlaps(match: Match) -> Iterator[Block]:
             return
         if start < end:
             tokens = [each.tokens[start - each.start : end - each.start] for each in (ours, theirs)]
-            yield Block(ours.batch, theirs.batch, *tokens)
+            yield TokenBlock(ours.batch, theirs.batch, *tokens)
         left, right = left + (ours.end <= theirs.end), right + (theirs.end <= ours.end)

@@ -10,7 +10,7 @@ from typing import Literal
 from dumpd.comparator.align.layouts.alignment import MAX_TRIED, Layout, layout_of, mesh_for
 from dumpd.comparator.align.layouts.arrangement import squeezed
 from dumpd.comparator.align.layouts.folds import Fold
-from dumpd.comparator.align.layouts.inference import Recipe
+from dumpd.comparator.align.layouts.inference import LayoutRecipe
 from dumpd.comparator.align.layouts.meshes import Mesh, UnalignedError
 from dumpd.comparator.align.layouts.padding import cut_to
 from dumpd.comparator.align.layouts.plans import Shape
@@ -34,7 +34,7 @@ class RowSource:
 
     bundle: Bundle
     mesh: Mesh
-    recipe: Recipe
+    recipe: LayoutRecipe
     view: TokenDims
     batch: Batch
 
@@ -84,7 +84,7 @@ class RowSource:
 
 
 @dataclass(eq=False)
-class Choice:
+class SourceChoice:
     """A source for the largest batch, and the most similar source for each other form of batch.
 
     Those are chosen lazily, since few candidates are ever tried.
@@ -119,7 +119,7 @@ def check_ranks(bundle: Bundle, batches: Sequence[Batch]) -> None:
         raise UnalignedError(f"on {numbered('rank', sorted(set(strays)))}, whose token ids were not captured")
 
 
-def choices_of(bundle: Bundle, forms: dict[Batch, Hashable], reach: Reach) -> list[Choice]:
+def choices_of(bundle: Bundle, forms: dict[Batch, Hashable], reach: Reach) -> list[SourceChoice]:
     """The ways to find the tokens of all these batches. The largest leads, since its shape is the least ambiguous."""
     examples = {form: batch for batch, form in reversed(forms.items())}
     largest = max(examples, key=lambda form: examples[form].size)
@@ -130,7 +130,7 @@ def choices_of(bundle: Bundle, forms: dict[Batch, Hashable], reach: Reach) -> li
         for each in leads if form == largest else _sources(bundle, batch, reach) if leads else ():
             options[form].setdefault(each.fit, []).append(each)
         leads = [each for each in leads if each.fit in options[form]] if form != largest else leads
-    return [Choice(largest, lead, options) for lead in leads[:MAX_TRIED]]
+    return [SourceChoice(largest, lead, options) for lead in leads[:MAX_TRIED]]
 
 
 def _sources(bundle: Bundle, batch: Batch, reach: Reach) -> Iterator[RowSource]:
@@ -149,7 +149,7 @@ def _sources(bundle: Bundle, batch: Batch, reach: Reach) -> Iterator[RowSource]:
                 )
 
 
-def _with_cuts(mesh: Mesh, batch: Batch) -> Iterator[Recipe]:
+def _with_cuts(mesh: Mesh, batch: Batch) -> Iterator[LayoutRecipe]:
     for recipe in mesh.recipes[:_MAX_RECIPES]:
         yield recipe
         for fold, length in itertools.product(recipe.folds, {batch.size, batch.grid[1]}):

@@ -15,8 +15,8 @@ from dumpd.comparator.align.layouts.plans import PickRows, Plan, Shape, shape_of
 from dumpd.comparator.align.layouts.stacks import joined_layouts, reshaped, stack_of
 from dumpd.comparator.align.tokens.batches import Batch
 from dumpd.comparator.align.tokens.picks import Views, Widths, picks_of
-from dumpd.comparator.align.tokens.rounds import Block, Round
-from dumpd.comparator.align.tokens.row_sources import Choice, Reach, RowSource, check_ranks, choices_of, forms_of
+from dumpd.comparator.align.tokens.rounds import Round, TokenBlock
+from dumpd.comparator.align.tokens.row_sources import Reach, RowSource, SourceChoice, check_ranks, choices_of, forms_of
 from dumpd.comparator.align.tokens.token_dims import OVER_TOKENS
 from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.store.format.dtypes import Array
@@ -53,7 +53,7 @@ class _Held:
 
     bundles: tuple[Bundle, Bundle]
     forms: tuple[dict[Batch, Hashable], dict[Batch, Hashable]]
-    groups: list[tuple[tuple[Hashable, ...], tuple[Block, ...]]]
+    groups: list[tuple[tuple[Hashable, ...], tuple[TokenBlock, ...]]]
     """Blocks that follow each other and have the same forms."""
     lacks_steps: bool
 
@@ -108,7 +108,9 @@ class RowAligner:
         groups = itertools.groupby(blocks, lambda each: (left[each.baseline], right[each.target]))
         return _Held((baseline, target), (left, right), [(forms, tuple(own)) for forms, own in groups], lacks_steps)
 
-    def _fitting(self, held: _Held, lefts: list[Choice], rights: list[Choice], reach: Reach) -> Iterator[Alignment]:
+    def _fitting(
+        self, held: _Held, lefts: list[SourceChoice], rights: list[SourceChoice], reach: Reach
+    ) -> Iterator[Alignment]:
         found = []
         for left, right in itertools.product(lefts, rights):
             if left.lead.view.mode != right.lead.view.mode or _cuts_features(left.lead, right.lead):
@@ -128,7 +130,9 @@ class RowAligner:
         if is_apart:
             raise NoCommonRowsError
 
-    def _alignment(self, held: _Held, choices: tuple[Choice, Choice], permutations: _Permutations) -> Alignment | None:
+    def _alignment(
+        self, held: _Held, choices: tuple[SourceChoice, SourceChoice], permutations: _Permutations
+    ) -> Alignment | None:
         parts: tuple[list[Layout], list[Layout]] = [], []
         numbers, is_per_request = [], True
         for forms, blocks in held.groups:
@@ -163,7 +167,7 @@ class RowAligner:
             axes=tuple(_token_sizes(each.lead) for each in choices),
         )
 
-    def _stack_picks(self, blocks: tuple[Block, ...], views: Views, widths: Widths) -> _StackPicks | None:
+    def _stack_picks(self, blocks: tuple[TokenBlock, ...], views: Views, widths: Widths) -> _StackPicks | None:
         count = self._key_counts.get(views[0].mode, 0) if "keys" in views[0].mode else 0
         found = [(block, picks) for block in blocks if (picks := picks_of(block, views, widths, count))]
         if not found:
@@ -194,13 +198,13 @@ def _cuts_features(left: RowSource, right: RowSource) -> bool:
     return is_over_tokens and left.width == right.width and left.width not in (left.batch.width, right.batch.width)
 
 
-def _needs(reach: Reach, *choices: Choice) -> bool:
+def _needs(reach: Reach, *choices: SourceChoice) -> bool:
     """Whether a shorter reach has not yielded these already."""
     views = (each.view for choice in choices for each in choice.sources.values())
     return reach == "usual" or any(view.spans_step or view.is_guess for view in views)
 
 
-def _content_of(block: Block, baseline: Bundle, target: Bundle) -> Hashable:
+def _content_of(block: TokenBlock, baseline: Bundle, target: Bundle) -> Hashable:
     sides = zip((baseline, target), map(block.side, (0, 1)), strict=True)
     return tuple(
         (

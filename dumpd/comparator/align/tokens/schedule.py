@@ -16,7 +16,7 @@ from dumpd.comparator.align.tokens.metadata import (
     stored_metadata,
     stored_samples,
 )
-from dumpd.comparator.align.tokens.pairing import Match, agreeing, pair_sequences
+from dumpd.comparator.align.tokens.pairing import SequenceMatch, agreeing, pair_sequences
 from dumpd.comparator.align.tokens.repeats import Repeats
 from dumpd.comparator.align.tokens.rounds import Batches, Round, are_alike, rounds_of, whole_round
 from dumpd.comparator.align.tokens.sequences import Sequence
@@ -201,7 +201,9 @@ def _in_turn(sides: _Sides, metadata: list[_Metadata] | None) -> Schedule:
         )
         for ours, theirs in zip(*own, strict=False):
             match = agreeing(ours, theirs)
-            matches.append(match if match.is_sampled_apart else Match(ours, theirs, 0, min(ours.end, theirs.end)))
+            matches.append(
+                match if match.is_sampled_apart else SequenceMatch(ours, theirs, 0, min(ours.end, theirs.end))
+            )
     if all(a and b and are_alike(left[a], right[b]) for a, b in steps) and not any(m.is_sampled_apart for m in matches):
         return replace(_per_step(sides, batches), aligner="concat_steps")
     return Schedule("concat_steps", [*rounds_of(matches, batches), *_without_tokens(sides, batches)], batches, matches)

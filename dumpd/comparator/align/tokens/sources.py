@@ -10,17 +10,17 @@ from dumpd.comparator.align.tokens.sequences import Sequence
 from dumpd.store.format.dtypes import Array
 
 
-class Source(NamedTuple):
-    """Equal for two sequences, of either run, that have the same source text, images or recording."""
+class SourceKey(NamedTuple):
+    """Identifies a sequence's source text, images or recording, so that equal ones pair across the runs."""
 
     kind: str
     """`text`, `recording` or `images`. It is `lost` for a decoder's sequence whose first step cannot be read."""
     label: Hashable
 
 
-def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequence, Source]:
+def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequence, SourceKey]:
     """Leaves out the sequences that have no source, or an unknown one."""
-    sources: dict[Sequence, Source] = {}
+    sources: dict[Sequence, SourceKey] = {}
     seen: list[Array] = []
     in_its_row: dict[Hashable, Sequence] = {}
     for at, each in enumerate((*baseline, *target)):
@@ -28,14 +28,14 @@ def label_sources(baseline: list[Sequence], target: list[Sequence]) -> dict[Sequ
         row = int(batch.sequence[each.chunks[0].tokens[0]])
         place = each.replica, len(batch.runs), row
         if batch.encoder and batch.is_encoding and batch.encoder.ids is not None:
-            sources[each] = Source("text", batch.encoder.ids[batch.encoder.runs[row].tokens].tobytes())
+            sources[each] = SourceKey("text", batch.encoder.ids[batch.encoder.runs[row].tokens].tobytes())
         elif batch.media and (rows := batch.media_rows(batch.media[0])) and rows[row]:
             sketch = batch.media[0].sketches[rows[row]].sum(axis=0)
             label = _nearest(seen, sketch, must_be_equal=at < len(baseline))
-            sources[each] = Source("recording" if batch.is_decoders else "images", label)
+            sources[each] = SourceKey("recording" if batch.is_decoders else "images", label)
             seen += [sketch] * (label == len(seen))
         elif batch.is_decoders and each.follows_a_loss and not batch.is_encoding:
-            sources[each] = Source("lost", at)
+            sources[each] = SourceKey("lost", at)
         elif batch.is_decoders and not batch.is_encoding and (earlier := in_its_row.get(place, each)) in sources:
             sources[each] = sources[earlier]  # Without a cache, each step runs the sequence anew.
         in_its_row[place] = each

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
 
-from dumpd.comparator.align.tokens.pairing import Match
+from dumpd.comparator.align.tokens.pairing import SequenceMatch
 from dumpd.comparator.align.tokens.sequences import MOST_DRAFTS, Sequence
 
 
 class Reason(Enum):
-    """Each value is how a verdict's scope lists such tokens."""
+    """Why some tokens need no counterpart. Each value is how a verdict's scope lists them."""
 
     REJECTED = "rejected draft tokens"
     CACHED = "tokens that one run took from its cache"
@@ -28,7 +28,7 @@ class Surplus:
     end: int
 
 
-def surplus_of(matches: list[Match], sides: tuple[list[Sequence], list[Sequence]]) -> Iterator[Surplus]:
+def surplus_of(matches: list[SequenceMatch], sides: tuple[list[Sequence], list[Sequence]]) -> Iterator[Surplus]:
     drafts = [each for side in sides for each in side if each.is_rejected]
     yield from (Surplus(Reason.REJECTED, each, each.start, each.end) for each in drafts)
     last_steps: dict[object, int] = defaultdict(int)
@@ -49,7 +49,7 @@ def surplus_of(matches: list[Match], sides: tuple[list[Sequence], list[Sequence]
                 yield from [Surplus(reason, own, match.end, own.end)] if reason else []
 
 
-def _ends_in_drafts(own: Sequence, other: Sequence, match: Match) -> bool:
+def _ends_in_drafts(own: Sequence, other: Sequence, match: SequenceMatch) -> bool:
     """Whether its last step ran several tokens that were generated. No later step shows which were accepted."""
     last = own.chunks[-1]
     if len(own.chunks) < 2 or len(last.tokens) > 1 + MOST_DRAFTS or last.start >= match.end:
@@ -58,7 +58,7 @@ def _ends_in_drafts(own: Sequence, other: Sequence, match: Match) -> bool:
     return own.has_rolled_back or other.has_rolled_back or any(start <= last.start for start in decoded)
 
 
-def _why_it_goes_on(own: Sequence, other: Sequence, match: Match, last_step: int) -> Reason | None:
+def _why_it_goes_on(own: Sequence, other: Sequence, match: SequenceMatch, last_step: int) -> Reason | None:
     """`last_step` is the last in which the run has a token with a counterpart."""
     last = own.chunks[-1]
     is_rollout = other.has_rolled_back or (other.chunks[-1].start > 0 and len(other.chunks[-1].tokens) == 1)

@@ -25,7 +25,7 @@ def read_npz(path: Path) -> list[SavedArray]:
     with opened(path) as file:
         if not zipfile.is_zipfile(file):
             raise ValueError("it is cut short, or no .npz file")
-        members = [each for each in zipfile.ZipFile(file).infolist() if not _is_litter(each)]
+        members = [each for each in zipfile.ZipFile(file).infolist() if not _is_desktop_metadata(each)]
     arrays = []
     for member in members:
         with opened(path, member) as file:
@@ -33,7 +33,7 @@ def read_npz(path: Path) -> list[SavedArray]:
     return arrays
 
 
-def _is_litter(member: zipfile.ZipInfo) -> bool:
+def _is_desktop_metadata(member: zipfile.ZipInfo) -> bool:
     """What a desktop adds when it zips a folder of `.npy` files."""
     return member.is_dir() or PurePosixPath(member.filename).name.startswith(("._", ".DS_Store"))
 

@@ -20,7 +20,7 @@ _WRAPPED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module", "_orig_mod")
 
 
 @dataclass(eq=False)
-class Call:
+class DumpedCall:
     """The forward or the backward pass of one call of a module or an operator."""
 
     module: str | None
@@ -31,7 +31,7 @@ class Call:
     number: int
     values: dict[str, Any] | None
     """None if msprobe's `scope` or `list` left it out."""
-    caller: "Call | None" = None
+    caller: "DumpedCall | None" = None
     is_placed: bool = False
     """Whether its caller is known. That is the root if `caller` is None."""
     source: tuple[str, int, str] | None = None
@@ -43,9 +43,9 @@ class Dump:
     """One `dump.json`."""
 
     has_tensors: bool
-    calls: list[Call]
+    calls: list[DumpedCall]
     """In the order in which they returned."""
-    left_out: list[Call]
+    left_out: list[DumpedCall]
 
 
 def read_dump(folder: Path) -> Dump:
@@ -78,16 +78,16 @@ def _read_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def _call(key: str, values: Any, path: Path) -> Call:
+def _call(key: str, values: Any, path: Path) -> DumpedCall:
     if isinstance(values, dict | None):
         if found := _MODULE.fullmatch(key):
-            return Call(found[1], found[2], found[3], int(found[4] or 0), values)
+            return DumpedCall(found[1], found[2], found[3], int(found[4] or 0), values)
         if found := _OPERATOR.fullmatch(key):
-            return Call(None, found[1], found[3], int(found[2]), values)
+            return DumpedCall(None, found[1], found[3], int(found[2]), values)
     raise damaged(path, f"{key[:80]!r} is no call of a module or an operator")
 
 
-def _place(calls: dict[str, Call], callers: dict[str, Any]) -> None:
+def _place(calls: dict[str, DumpedCall], callers: dict[str, Any]) -> None:
     """Gives each module the path that dumpd's agent would, and each forward call its caller."""
     modules = [call for call in calls.values() if call.module is not None]
     paths = [(call.module or "").split(".") for call in modules]
@@ -96,7 +96,7 @@ def _place(calls: dict[str, Call], callers: dict[str, Any]) -> None:
     start += all(path[start] == "module" for path in paths)
     for call, path in zip(modules, paths, strict=True):
         call.module = ".".join(part for part in path[start:] if part not in _WRAPPED)
-    later: dict[str, Call] = {}
+    later: dict[str, DumpedCall] = {}
     for key, call in reversed(calls.items()):
         if call.stage != "forward":
             continue
@@ -118,11 +118,11 @@ def _place(calls: dict[str, Call], callers: dict[str, Any]) -> None:
             call.caller = None
 
 
-def _is_a_wrapper(call: Call) -> bool:
+def _is_a_wrapper(call: DumpedCall) -> bool:
     return call.module is not None and call.name in _WRAPPERS
 
 
-def _add_sources(calls: dict[str, Call], stacks: dict[str, Any]) -> None:
+def _add_sources(calls: dict[str, DumpedCall], stacks: dict[str, Any]) -> None:
     for key, value in stacks.items():
         # Calls with one stack share an item, except in early releases.
         match value:

@@ -8,7 +8,7 @@ import msgspec
 
 from dumpd.store.format.records import OWN_SUFFIX, Entry, ModuleInfo, Operator
 from dumpd.store.format.roles import role_by_name
-from dumpd.store.readers.msprobe.calls import Call, Dump
+from dumpd.store.readers.msprobe.calls import Dump, DumpedCall
 from dumpd.store.readers.msprobe.values import Leaf, is_tensor, leaves, results
 
 Noted = tuple[Entry, dict[str, Any] | None]
@@ -38,11 +38,11 @@ def modules_of(dump: Dump) -> list[ModuleInfo]:
 class _Builder:
     def __init__(self) -> None:
         self.noted: list[Noted] = []
-        self._begun: set[Call] = set()
-        self._forward: dict[tuple[str | None, str, int], Call] = {}
+        self._begun: set[DumpedCall] = set()
+        self._forward: dict[tuple[str | None, str, int], DumpedCall] = {}
         self._counts = Counter[str]()
 
-    def add(self, call: Call) -> None:
+    def add(self, call: DumpedCall) -> None:
         if call.stage == "forward":
             self._begin(call)
             self._forward[call.module, call.name, call.number] = call
@@ -53,7 +53,7 @@ class _Builder:
             weights = ((_named(call, f"{name}.grad"), noted[0]) for name, noted in (call.values or {}).items())
             self._add(_entry(call, "grad", of="param"), weights)
 
-    def _begin(self, call: Call) -> None:
+    def _begin(self, call: DumpedCall) -> None:
         """msprobe lists a call as it returns, and its inputs belong before the first call inside it."""
         if call in self._begun:
             return
@@ -66,21 +66,21 @@ class _Builder:
             self._add(_entry(call, "param"), ((_named(call, name), each) for name, each in _weights(call).items()))
         self._add(_entry(call, "input") if call.module is not None else _operators(call, "input"), _inputs(call))
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: DumpedCall) -> None:
         if call.module is not None:
             self._add(_entry(call, "output"), _outputs(call))
         elif not call.is_placed:
             self._add(_operators(call, "output"), _outputs(call))
         else:
             # As with the agent's own operators, the module's values stand for their inputs and gradients.
-            module = call.caller or Call("", "", "forward", 0, None)
+            module = call.caller or DumpedCall("", "", "forward", 0, None)
             stem = _named(module, f"op.{call.name}")
             entry = _entry(module, "op", of="output", parent=module.module, call=self._counts[stem], op=_op(call))
             self._counts[stem] += 1
             found = results(f"{stem}.output", (call.values or {}).get("output", []))
             self._add(entry, (leaf for leaf in found if is_tensor(leaf[1])))
 
-    def _add_gradients(self, call: Call) -> None:
+    def _add_gradients(self, call: DumpedCall) -> None:
         forward = self._forward.get((call.module, call.name, call.number), call)
         if call.module is None and forward.is_placed:
             return
@@ -111,43 +111,43 @@ class _Builder:
             self.noted.append((entry, value if entry.is_tensor else None))
 
 
-def _entry(of_call: Call, kind: str, **fields: Any) -> Entry:
+def _entry(of_call: DumpedCall, kind: str, **fields: Any) -> Entry:
     if of_call.module is None:
         return Entry("", kind, 0, **fields)
     place = of_call.module, of_call.name, _layer_of(of_call.module), _parent(of_call), of_call.number
     return msgspec.structs.replace(Entry("", kind, 0, *place), **fields)
 
 
-def _operators(call: Call, of: str) -> Entry:
+def _operators(call: DumpedCall, of: str) -> Entry:
     return _entry(call, "op", of=of, op=_op(call))
 
 
-def _op(call: Call) -> Operator:
+def _op(call: DumpedCall) -> Operator:
     return Operator(call.name, *call.source) if call.source else Operator(call.name)
 
 
-def _inputs(call: Call) -> list[Leaf]:
+def _inputs(call: DumpedCall) -> list[Leaf]:
     values = call.values or {}
     given = [*enumerate(values.get("input_args", [])), *values.get("input_kwargs", {}).items()]
     return [leaf for key, value in given for leaf in leaves(_named(call, f"input.{key}"), value)]
 
 
-def _outputs(call: Call) -> list[Leaf]:
+def _outputs(call: DumpedCall) -> list[Leaf]:
     noted = (call.values or {}).get("output") if call.stage == "forward" else None
     return list(results(_named(call, "output"), noted)) if noted else []
 
 
-def _weights(call: Call) -> dict[str, Any]:
+def _weights(call: DumpedCall) -> dict[str, Any]:
     return dict((call.values or {}).get("parameters", {}))
 
 
-def _named(call: Call, rest: str) -> str:
+def _named(call: DumpedCall, rest: str) -> str:
     """An operator outside any known module keeps msprobe's number, by which its users know it."""
     stem = f"{call.name}.{call.number}" if call.module is None else call.module
     return f"{stem}.{rest}" if stem else rest
 
 
-def _parent(call: Call) -> str | None:
+def _parent(call: DumpedCall) -> str | None:
     return None if not call.module else (call.caller.module if call.caller else "")
 
 

@@ -27,7 +27,7 @@ class _DLTensor(ctypes.Structure):
     )
 
 
-def is_foreign_array(value: object) -> bool:
+def is_dlpack_array(value: object) -> bool:
     return hasattr(type(value), "__dlpack__") and not issubclass(type(value), torch.Tensor)
 
 
