@@ -8,7 +8,9 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import transformers
 
 import dumpd
@@ -23,6 +25,10 @@ pytestmark = pytest.mark.models
 def blocks(page, *languages):
     found = re.findall(r"^```(\w+)\n(.*?)^```$", (ROOT / page).read_text(), re.S | re.M)
     return [(language, code) for language, code in found if language in languages]
+
+
+def block(page, language, telling):
+    return next(each for each in blocks(page, language) if telling in each[1])
 
 
 def in_shell(examples, folder):
@@ -65,7 +71,7 @@ def test_the_readme_probes_two_servers(tmp_path):
 
 
 def test_the_readme_captures_a_live_model(tmp_path):
-    start = blocks("README.md", "sh")[2][1]
+    start = block("README.md", "sh", "cat > serve.py")[1]
     printed = in_shell([("sh", start[start.index("dumpd serve") :])], tmp_path)
 
     assert "default/c1: complete" in printed
@@ -73,7 +79,9 @@ def test_the_readme_captures_a_live_model(tmp_path):
 
 
 def test_the_readme_finds_the_bug_of_the_tutorial(tmp_path):
-    comparing = blocks("README.md", "sh")[3][1].replace("# send both jobs the same request", "ask; ask; ask")
+    comparing = block("README.md", "sh", "7460/compare")[1].replace(
+        "# send both jobs the same request", "ask; ask; ask"
+    )
     printed = in_shell([blocks("docs/tutorial.md", "sh")[0], ("sh", comparing)], tmp_path)
 
     assert '"module":"layers.2.attention"' in printed
@@ -95,7 +103,39 @@ def test_the_readme_records_and_replays_with_no_controller(tmp_path, monkeypatch
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=256, **sizes)).eval()
     exec(blocks("README.md", "python")[0][1], {"dumpd": dumpd, "model": model, "input_ids": prompt()})
     Path("dumps/baseline").rename("dumps/canary")
-    replay = blocks("README.md", "sh")[4]
+    replay = block("README.md", "sh", "dumpd replay")
     model.save_pretrained(re.search(r"--reference (\S+)", replay[1])[1])  # A folder of that name stands for the hub.
 
     assert "match: " in in_shell([replay], tmp_path)
+
+
+@pytest.fixture
+def olmo(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    return transformers.Olmo2ForCausalLM(transformers.Olmo2Config(vocab_size=64, eos_token_id=None, **sizes)).eval()
+
+
+def test_the_guide_to_saved_arrays_finds_the_wrong_layer(olmo):
+    def run_port(ids):
+        hidden = []
+        olmo.model.layers[1].mlp.act_fn = torch.nn.GELU()
+        for layer in olmo.model.layers:
+            layer.register_forward_hook(lambda module, inputs, output: hidden.append(output.numpy()))
+        with torch.no_grad():
+            return hidden, olmo(torch.from_numpy(ids)).logits.numpy()
+
+    names = {"dumpd": dumpd, "np": np, "torch": torch, "model": olmo, "run_port": run_port}
+    exec(block("docs/compare.md", "python", "np.savez")[1], names | {"ids": torch.arange(2, 18)[None]})
+
+    cause = dumpd.compare(*block("docs/compare.md", "sh", "port.npz")[1].split()[2:]).cause
+    assert (cause.name, cause.baseline_name) == ("layers.1", "model.layers.1.output")
+
+
+def test_the_guide_to_rollouts_gets_a_log_prob_for_each_sampled_token(olmo):
+    names = {"dumpd": dumpd, "policy": olmo, "trainer": olmo, "prompt": torch.arange(2, 6)[None]}
+    exec(block("docs/training.md", "python", "policy.generate")[1], names)
+
+    summary = dumpd.compare("dumps/trainer", "dumps/rollout")
+    assert (summary.verdict, summary.outputs.next_tokens) == ("match", 16)
