@@ -1,7 +1,6 @@
 import gc
 import os
 import sys
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -20,18 +19,6 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="soak and fuzz only briefly")
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips, unless a marker allows it")
-
-
-def pytest_configure():
-    # torch reads this as it is imported. The models are tiny, so more threads would only fight over the cores.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    # Inductor would try each of the CPU's vector extensions in a process of its own, and compile kernels that take
-    # several times as long. The graphs are the same with scalar kernels.
-    os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
-    # At Python's own threshold, a quarter of the time of importing torch and transformers goes to collecting garbage.
-    gc.set_threshold(50_000)
-    start_up = str(Path(__file__).parent / "support/start_up")
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), start_up]))
 
 
 def pytest_collection_finish():

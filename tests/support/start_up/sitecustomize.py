@@ -1,4 +1,4 @@
-"""Every Python that a test starts imports this first, since conftest.py puts its folder on PYTHONPATH."""
+"""Every Python that a test starts imports this first, since environment.py puts its folder on PYTHONPATH."""
 
 import gc
 
