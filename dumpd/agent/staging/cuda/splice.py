@@ -22,6 +22,8 @@ class Executable:
 
 
 class Copy(NamedTuple):
+    """A copy of device memory that is to become a node of a graph."""
+
     after: tuple[int, ...]
     """The nodes that a kernel would have followed, had it been captured in the copy's place."""
     source: int
