@@ -23,6 +23,9 @@ from dumpd.store.folders import is_capture
 from dumpd.store.format.files import make_folder
 from dumpd.store.space import spare_bytes
 
+_CHECK_THE_SCHEME = "Check its scheme, and install fsspec's package for it. For S3: pip install 'dumpd[s3]'"
+_CHECK_THE_ACCESS = "Check the URL, and the endpoint and the credentials that your environment gives for it."
+
 
 class _Place:
     """A path on the file system that a URL names."""
@@ -30,8 +33,11 @@ class _Place:
     def __init__(self, url: str) -> None:
         self._url, self.shown = url, shown(url).rstrip("/")
         with self.reaching():
-            # A cached instance would keep the credentials and the listings of an earlier call.
-            self.files, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+            try:
+                # A cached instance would keep the credentials and the listings of an earlier call.
+                self.files, path = fsspec.core.url_to_fs(url, skip_instance_cache=True)
+            except (ImportError, ValueError) as error:
+                raise self._failure(error, _CHECK_THE_SCHEME) from None
         self.path: str = path.rstrip("/")
 
     @property
@@ -56,14 +62,11 @@ class _Place:
         except DumpdError:
             raise
         except Exception as error:
-            reason = first_line(Exception(without_secrets(str(error) or type(error).__name__, self._url)))
-            is_unknown = isinstance(error, ImportError) or reason.startswith("Protocol not known")
-            remedy = (
-                "Check its scheme, and install fsspec's package for it. For S3: pip install 'dumpd[s3]'"
-                if is_unknown
-                else "Check the URL, and the endpoint and the credentials that your environment gives for it."
-            )
-            raise UnreadableError(f"Cannot use {self.shown}: {printable(reason)}. {remedy}") from None
+            raise self._failure(error, _CHECK_THE_ACCESS) from None
+
+    def _failure(self, error: Exception, remedy: str) -> UnreadableError:
+        reason = first_line(Exception(without_secrets(str(error) or type(error).__name__, self._url)))
+        return UnreadableError(f"Cannot use {self.shown}: {printable(reason)}. {remedy}")
 
 
 def upload(capture: Path, url: str) -> str:
@@ -169,7 +172,9 @@ def _unpack(place: _Place, folder: Path) -> None:
 
 def _copy(place: _Place, sizes: dict[str, int], folder: Path) -> None:
     """Copies the files under a prefix, or else the one object, such as a `.npz` file."""
-    if sum(sizes.values()) > (room := spare_bytes(folder.parent, 0)):
+    with place.reaching():
+        size = sum(sizes.values()) if sizes else place.files.size(place.path)
+    if size > (room := spare_bytes(folder.parent, 0)):
         raise archive.too_large(room)
     sources = {name: f"{place.path}/{name}" for name in sizes} or {place.name: place.path}
     if not _is_a_capture(dict.fromkeys(sources, 0)):

@@ -219,11 +219,19 @@ def test_a_urls_secrets_are_left_out_of_messages(url, public, secret):
     assert (shown(url), without_secrets(f"Bad '{secret}'", url)) == (public, "Bad '***'")
 
 
+def test_a_lone_file_that_the_disk_has_no_room_for_is_not_fetched(tmp_path, monkeypatch):
+    np.savez(tmp_path / "port.npz", x=np.zeros(1000))
+    monkeypatch.setattr(object_storage, "spare_bytes", lambda *_: 100)
+    with pytest.raises(dumpd.DumpdError) as refusal:
+        object_storage.download(f"file://{tmp_path}/port.npz", tmp_path, tmp_path / "copy")
+    assert (str(refusal.value), (tmp_path / "copy").exists()) == (str(archive.too_large(100)), False)
+
+
 def test_a_url_never_becomes_a_folder_of_that_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(dumpd.DumpdError, match="dumpd push"), dumpd.record("memory://bucket/c1"):
         pass
     assert "use push" in run_dumpd("pull", "memory://bucket/a", "memory://bucket/b", cwd=tmp_path).stderr
-    with pytest.raises(dumpd.DumpdError, match="Protocol not known"):
+    with pytest.raises(dumpd.DumpdError, match=r"Protocol not known.*Check its scheme"):
         dumpd.load("s33://bucket/c1")
     assert list(tmp_path.iterdir()) == []
