@@ -104,10 +104,6 @@ class Capture:
         return any(rank.manifest.settings.get("mode") == "stats" for each in self.replicas for rank in each.ranks)
 
     @property
-    def holds_only_brief_statistics(self) -> bool:
-        return self.format.has_brief_statistics and self.holds_only_statistics
-
-    @property
     def status(self) -> Literal["complete", "incomplete"]:
         return "incomplete" if self.problems else "complete"
 

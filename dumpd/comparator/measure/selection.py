@@ -135,7 +135,7 @@ class PairSelection:
     def _why_the_other_lacks(self, bundle: Bundle) -> str | None:
         """Why the other capture's format could not have held this value, if that is so."""
         other = next((each for each in self._formats if type(each) is not type(bundle.format)), None)
-        return (other.why_not_recorded(bundle.entry) or bundle.format.why_unasked(bundle.entry)) if other else None
+        return (other.why_not_recorded(bundle.entry) or bundle.format.why_optional(bundle.entry)) if other else None
 
     def _is_unseen_result(self, entry: Entry) -> bool:
         """Whether the root's own code made it, and one format has only the root's children. That is a gap."""

@@ -96,9 +96,9 @@ class RankReader(ABC):
         """The files of the first `steps` steps that are absent, or not of the size that the journal gives."""
         return []
 
-    def lacks_result(self, other: "CaptureFormat") -> bool:
-        """Whether its tool left the model's result out unasked, and nothing that `other` can pair stands for that."""
-        return False
+    def result_gap(self, other: "CaptureFormat") -> str | None:
+        """The problem to report if its tool left out the model's result, and nothing that `other` pairs shows it."""
+        return None
 
     def setup_beside(self, others: Sequence["RankReader"]) -> Mapping[str, Any]:
         """The manifest's set-up, less any guess in it that the other run's ranks show to be unfounded."""
@@ -155,8 +155,8 @@ class CaptureFormat(ABC):
     """`layer_id` counts across pipeline stages, even where a module's path counts within its stage."""
     skips_the_root: ClassVar[bool] = False
     """It has the calls that the root makes, and not the root's own."""
-    has_brief_statistics: ClassVar[bool] = False
-    """Its statistics have no fingerprint, so nothing in them shows the order of a tensor's values."""
+    statistics_gap: ClassVar[str | None] = None
+    """The problem to report if its statistics cannot show the order of a tensor's values."""
     has_layers_in_names: ClassVar[bool] = False
     """`layer_id` is read from a value's name, so it tells no two values apart that their names do not."""
     has_a_file_per_value: ClassVar[bool] = False
@@ -186,6 +186,6 @@ class CaptureFormat(ABC):
         """Why this format could never hold another format's entry, as words that the entries' names will follow."""
         return None
 
-    def why_unasked(self, entry: Entry) -> str | None:
-        """Why another format need not have this format's entry, which nobody chose to capture. Worded likewise."""
+    def why_optional(self, entry: Entry) -> str | None:
+        """Why another format may lack an entry that this one stores by default, worded as `why_not_recorded` is."""
         return None

@@ -68,8 +68,10 @@ class ArraysRank(RankReader):
         return (list(self._read[0]), list(self._read[1])) if step == 0 else ([], [])
 
     def setup_beside(self, others: Sequence[RankReader]) -> Mapping[str, Any]:
-        """A float32 run of a 16-bit checkpoint has weights and embeddings that fit 16 bits. Unlike what a run has
-        rounded, the other run has those bit for bit."""
+        """Takes the run for float32 if the other run has the same bits in every array that fits 16 bits.
+
+        Such arrays are a 16-bit checkpoint's weights and embeddings, and were not rounded by the run.
+        """
         if (dtype := computed_in(self._shown)) not in ("bfloat16", "float16") or not others:
             return self.manifest.setup
         theirs = {each.entry.checksum for each in others[0].read_step(min(others[0].segments, default=0))[0]}

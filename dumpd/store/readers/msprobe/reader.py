@@ -27,6 +27,14 @@ _REPLICA = "msprobe"
 _STEP, _RANK = re.compile(r"step(\d{1,9})"), re.compile(r"rank(\d{0,6})|proc\d+")
 _ERROR_LOG = "dump_error_info.log"
 _FILTER = "msprobe's scope, list or data_mode"
+_NO_ORDER = (
+    "msprobe's statistics are the same for any order of a tensor's values, so a permuted result would pass. "
+    'Dump with the task "tensor".'
+)
+_NO_RESULT = (
+    "msprobe did not dump the model's own result, so a fault after its last module would pass. "
+    'Start it with debugger.start(torch.nn.ModuleDict({"module": model})).'
+)
 
 
 class MsprobeFormat(CaptureFormat):
@@ -34,7 +42,7 @@ class MsprobeFormat(CaptureFormat):
 
     needs_torch = True
     skips_the_root = True
-    has_brief_statistics = True
+    statistics_gap = _NO_ORDER
 
     def detect(self, path: Path) -> bool:
         return next(_rank_folders(path), None) is not None
@@ -65,7 +73,7 @@ class MsprobeFormat(CaptureFormat):
         is_of_a_module = entry.kind not in ("manual", "optimizer") and entry.of not in ("manual", "buffer", "input")
         return None if is_of_a_module else "msprobe cannot dump"
 
-    def why_unasked(self, entry: Entry) -> str | None:
+    def why_optional(self, entry: Entry) -> str | None:
         is_extra = entry.kind in ("param", "grad") or (entry.kind == "op" and entry.module is not None)
         return "Of weights, gradients and operators, only msprobe has" if is_extra else None
 
@@ -103,10 +111,10 @@ class MsprobeRank(RankReader):
         self._has_operators = any(call.module is None for call in forward)
         self._ends_with_operators = bool(forward) and forward[-1].module is None
 
-    def lacks_result(self, other: CaptureFormat) -> bool:
+    def result_gap(self, other: CaptureFormat) -> str | None:
         """Operators show what the root's own code did, but they pair only with another dump's."""
         is_shown = self._has_operators and (isinstance(other, MsprobeFormat) or not self._ends_with_operators)
-        return self._may_lack_result and not is_shown
+        return _NO_RESULT if self._may_lack_result and not is_shown else None
 
     def read_step(self, step: int) -> tuple[list[Stored], list[UnreadableError]]:
         try:
