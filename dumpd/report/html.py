@@ -3,7 +3,6 @@
 import base64
 import functools
 import hashlib
-import re
 from collections import defaultdict
 from importlib import resources
 from typing import Any
@@ -13,13 +12,13 @@ import msgspec
 
 from dumpd.comparator.explain.elements import DECADES
 from dumpd.comparator.model.figures import NOT_FINITE, Figures
+from dumpd.comparator.model.names import layer_path
 from dumpd.comparator.model.records import Cause, Effect, Summary
 from dumpd.core.wording import listing, printable, shortened
 from dumpd.report import wording
 from dumpd.report.html_tensors import STATES, TensorTable
 
 _SCRIPTS = ("dom.js", "plots.js", "order.js", "heat.js", "outputs.js", "tree.js", "panel.js", "report.js")
-_LAYER = re.compile(r".*?(?:^|\.)\d+(?=\.|$)")
 
 
 class HtmlReport:
@@ -113,7 +112,7 @@ def _by_layer(effects: list[Effect]) -> list[Effect]:
     """Adds up the effects of the modules inside each numbered layer."""
     layers: dict[str, list[Effect]] = defaultdict(list)
     for each in effects:
-        layers[found[0] if (found := _LAYER.match(each.module)) else each.module].append(each)
+        layers[layer_path(each.module)].append(each)
     summed = (Effect(name, sum(each.share for each in own), None) for name, own in layers.items())
     return sorted(summed, key=lambda each: -each.share) if len(layers) < len(effects) else []
 

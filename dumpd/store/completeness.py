@@ -20,6 +20,11 @@ def never_ran(ranks: Iterable[RankReader]) -> list[str]:
     return [path for path in first if path in everywhere]
 
 
+def fused_modules(ranks: Iterable[RankReader]) -> set[str]:
+    """Selected modules that a compiler fused with their neighbours on any of these ranks."""
+    return {path for rank in ranks if rank.end for path in rank.end.fused}
+
+
 @dataclass(eq=False)
 class Replica:
     """The ranks of a capture that stepped together, and what their files show when taken together."""

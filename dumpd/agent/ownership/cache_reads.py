@@ -23,7 +23,7 @@ class CacheReads:
     def note(self, rows: OwnStep, name: str, arguments: Any, result: Any) -> None:
         given = [each for each in _tensors(arguments) if each.numel()]
         addresses = [dispatch.storage_address(each) for each in given]
-        is_foreign = any(
+        reads_a_cache = any(
             address in rows.from_a_cache or (address not in self._made and rows.is_in_a_cache(each))
             for each, address in zip(given, addresses, strict=True)
         )
@@ -31,8 +31,8 @@ class CacheReads:
         is_computed = bool(given) and ".new_" not in name and not name.endswith("_like")
         for tensor in _tensors(result):
             if not dispatch.has_plain_storage(tensor):
-                rows.has_lost_track |= is_foreign
-            elif is_foreign:
+                rows.has_lost_track |= reads_a_cache
+            elif reads_a_cache:
                 rows.from_a_cache[address := dispatch.storage_address(tensor)] = dispatch.pin_address(tensor)
                 self._made.pop(address, None)
             elif is_computed and (address := dispatch.storage_address(tensor)) not in addresses:

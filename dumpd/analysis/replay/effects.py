@@ -29,9 +29,9 @@ from dumpd.store.format.dtypes import Array
 from dumpd.store.format.records import Entry
 
 _FEWEST_DIRECTIONS, _MOST_DIRECTIONS, _CHEAP_PRODUCTS = 16, 64, 2**37
-"""More than the fewest are taken as far as their weights times their rows stay under that."""
+"""A small model gets more directions, while directions times weights times rows stay under `_CHEAP_PRODUCTS`."""
 _MOST_SHRINKAGE = 1.5
-"""In standard errors."""
+"""How far `_blended` may move an estimate, in standard errors."""
 
 
 class _Injection(torch.autograd.Function):
@@ -158,7 +158,7 @@ class EffectEstimator:
 
 @contextlib.contextmanager
 def without_weight_gradients(model: nn.Module) -> Iterator[None]:
-    """Or autograd would keep every linear's input."""
+    """Freezes the weights, so that autograd does not keep every linear's input."""
     with contextlib.ExitStack() as restore:
         for weight in model.parameters():
             restore.callback(weight.requires_grad_, weight.requires_grad)

@@ -25,7 +25,7 @@ from dumpd.comparator.model.records import (
 from dumpd.comparator.pairing.stages import Stages
 from dumpd.core.wording import counted, listing, numbered
 from dumpd.store.capture import Capture
-from dumpd.store.completeness import Replica
+from dumpd.store.completeness import Replica, fused_modules
 
 _MAX_CAUSES = 5
 
@@ -50,8 +50,9 @@ def scan(capture: Capture, progress: Progress | None = None) -> Iterator[Record]
             # What follows a step with a NaN may have it from the weights or a cache, and is no new cause.
             if faults and was_finite:
                 onsets, is_whole = onsets_in(ranks, stages.of_rank), whole_ranks >= replica.size
-                fused = {path for rank in replica.ranks if rank.end for path in rank.end.fused}
-                cause = cause_of(onsets, replica.ranks[0].manifest, fused, has_all_ranks=is_whole)
+                cause = cause_of(
+                    onsets, replica.ranks[0].manifest, fused_modules(replica.ranks), has_all_ranks=is_whole
+                )
                 found.blame(cause, len(faults), is_harmless=is_harmless)
             elif faults:
                 found.latest.downstream += len(faults)

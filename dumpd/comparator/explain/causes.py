@@ -189,7 +189,7 @@ class Causes:
 
 
 def _rivals(first: Result, later: Sequence[Result]) -> str:
-    """Where the order was guessed from names, those that differ too and that no layer's number puts after it."""
+    """If the order was guessed from names, says which other tensors that differ may have come first."""
     if any(bundle.replica.ranks[0].order is not Order.GUESSED for bundle in first.pair.bundles):
         return ""
     layer = first.entry.layer_id

@@ -73,9 +73,8 @@ def _of_tensor(result: Result, record: TensorComparison, tensor: TensorMeasureme
             f"The top-k choice differs for {counted(len(decision.tokens), 'token')}, {decision.evidence}.",
         )
     size = f"{size_of(tensor, decision).words}."
-    size += f" The largest difference is {diff.max_abs_diff:.3g} at {list(diff.max_diff_coord)}." * (
-        not tensor.is_equal
-    )
+    if not tensor.is_equal:
+        size += f" The largest difference is {diff.max_abs_diff:.3g} at {list(diff.max_diff_coord)}."
     for side in (side for side, agree in decision.replicas_agree.items() if not agree):
         if is_unreduced(tensor, side):
             return "missing_reduction", (

@@ -46,6 +46,6 @@ class Gaps:
         baseline, target = (self._groups.get(side, _Group()).plain_names for side in _ONE_SIDED)
         if name := next((each for each in target if each in baseline), None):
             return f" The baseline has {name!r} with other tags, or in another step: see grouping_skip_keys."
-        return " Only tensors can pair by value. If these are the same under other names, give renames." * bool(
-            baseline
-        )
+        if not baseline:
+            return ""
+        return " Only tensors can pair by value. If these are the same under other names, give renames."

@@ -11,7 +11,7 @@ from dumpd.core.wording import listing
 
 
 class InexactModules:
-    """Gathers them from the rounds of an exact comparison."""
+    """Gathers the modules that make other bits, over the rounds of an exact comparison."""
 
     def __init__(self, judge: BitwiseJudge) -> None:
         self._judge = judge
@@ -24,6 +24,7 @@ class InexactModules:
             if maker := fused or flow.maker_of(result.measurement):
                 unseen: Unseen = "cache" if result.decision.has_unseen_cache else None
                 unseen = "children" if fused or flow.unseen_children(maker) else unseen
+                # One call with nothing unseen shows that the module itself is inexact.
                 self._unseen[maker.module] = self._unseen.get(maker.module, unseen) and unseen
 
     @property

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from dumpd.comparator.explain.results import Result
-from dumpd.comparator.judges.batching import HEAD_ROWS
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.excuses import FUSED, GATHERED
+from dumpd.comparator.judges.last_rows import HEAD_ROWS
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Cause
 from dumpd.comparator.pairing.attributes import AttributeDifference

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from dumpd.comparator.align.tokens.rounds import Round
-from dumpd.comparator.judges import batching, shards
+from dumpd.comparator.judges import batching, last_rows, shards
 from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
@@ -85,7 +85,7 @@ class Excuses:
 
     def for_agreement(self, value: Measurement) -> list[Excuse]:
         """The excuses of a value that agrees as far as it was measured, for the parts that were not."""
-        found = [shards.for_agreement(value, self._round), batching.for_missing_rows(value, self._flow, self._round)]
+        found = [shards.for_agreement(value, self._round), last_rows.for_missing_rows(value, self._flow, self._round)]
         if found[0] and self._may_be_gathered(value):
             found[0] = GATHERED
         if tensor := value.tensor:

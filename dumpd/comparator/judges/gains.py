@@ -30,9 +30,10 @@ _OVER_PEERS, _LEAST_BY_PEERS = 3.5, 2.8
 _TOKEN_FACTOR, _WIDE_TOKEN_FACTOR = 3.0, 4.0
 """How many times the median unit's limit any one may have. It is more for units of few values, and for sums."""
 _OUTLIERS: dict[Kind, tuple[float, float]] = {"affine": (3.0, 9.0), "own_code": (7.5, 9.0), "opaque": (9.0, 15.0)}
-_JOINING_OUTLIERS = 4.0, 9.0
 _PEAKS = 8.0, 18.0
 """How many times the other tokens' gain any one may have, for values whose peak is so many times their size."""
+_JOINING_OUTLIERS = 4.0, 9.0
+"""The same for fused code between modules."""
 _OVER_CLEAN, _TOKEN_OVER_CLEAN, _LEAST_GAIN = 2.2, 3.5, 1.5
 _MANY_UNITS = 8
 _BY_CHANCE = 1e-3
@@ -60,7 +61,7 @@ class Gains:
             gain = min(gain, max(_LEAST_BY_PEERS, _OVER_PEERS * (usual or math.inf)))
             if operation.kind in _OUTLIERS and (own := _gain_of_others(limit, found, operation, earlier, usual)):
                 outliers = _JOINING_OUTLIERS if operation.joins_modules else _OUTLIERS[operation.kind]
-                outlier = own * float(np.interp(_peak(value, operation), _PEAKS, outliers))
+                outlier = own * float(np.interp(_crest_factor(value, operation), _PEAKS, outliers))
                 # Large scores let one rounding move a single token far.
                 token_gain = min(token_gain, max(outlier, _TOKEN_SCORE_GAIN * operation.score_size))
                 gain = min(gain, token_gain) if operation.kind == "affine" else gain
@@ -124,11 +125,10 @@ def _gain_of_others(
     return None
 
 
-def _peak(value: Measurement, operation: Operation) -> float:
+def _crest_factor(value: Measurement, operation: Operation) -> float:
     """Where a few channels carry much of a norm, tokens differ more in what cancels."""
     figures = (each.tensor.figures for each in (value, *operation.sources) if each.tensor and each.is_activation)
-    peaks = (max(-it.stats[0].min, it.stats[0].max) / it.size for it in figures if it.stats[0] and it.size)
-    return max(peaks, default=0.0)
+    return max((each.peak / each.size for each in figures if each.size), default=0.0)
 
 
 def _is_wide(tensor: TensorMeasurement) -> bool:

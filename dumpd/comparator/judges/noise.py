@@ -11,6 +11,7 @@ from dumpd.comparator.measure.metrics import Measure
 from dumpd.store.format.dtypes import Array
 
 _CANCELLED = 4
+"""A sum has cancelled a term's peak if its own is this many times smaller."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,8 +72,7 @@ def flat_noise(error: float) -> Noise:
 
 def _cancelled(term: Measure, total: Measure) -> float:
     """Sizes may leave out a massive activation. Its error remains where a sum cancels it, as a last layer does."""
-    peak, left = (max(-it.stats[0].min, it.stats[0].max) if it.stats[0] else 0.0 for it in (term, total))
-    return peak if peak > _CANCELLED * left else 0.0
+    return term.peak if term.peak > _CANCELLED * total.peak else 0.0
 
 
 def _same_units(source: Measure, made: Measure) -> tuple[Array | slice, Array | slice] | None:

@@ -73,7 +73,7 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
 
 def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measurement]) -> Operation:
     has_weights = any(bundle.side.tree.weights_of(bundle.entry) for bundle in value.pair.bundles)
-    if len(measured) <= 1 and has_weights and (value.is_affine or _convolves_equal_inputs(value, measured)):
+    if len(measured) <= 1 and has_weights and _rounds_like_a_linear(value, measured):
         return Operation("affine", sources)
     if len(measured) == 1 and _count(measured[0]) == _count(value) and _is_a_function_of(measured[0], value):
         return Operation("elementwise", sources)
@@ -81,12 +81,17 @@ def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measure
     return Operation("opaque", sources, score_size=max(given, _exponent_size(value)))
 
 
-def _convolves_equal_inputs(value: Measurement, measured: list[Measurement]) -> bool:
-    """A filter can cancel most of a smooth image, and so amplify its error. In 16 bits, it sums in more."""
+def _rounds_like_a_linear(value: Measurement, measured: list[Measurement]) -> bool:
+    """A convolution does only where it has no error to amplify, since a filter can cancel most of a smooth image.
+
+    So its inputs must be equal, and in 16 bits, where it sums in a wider type.
+    """
+    if value.is_affine:
+        return True
+    target = value.pair.bundles[0]
     dtypes = {bundle.entry.dtype for each in (value, *measured) for bundle in each.pair.bundles}
-    dims = sorted(len(shape) for shape in value.pair.bundles[0].side.tree.weights_of(value.entry))
     is_given_equal = all(each.tensor and each.tensor.is_equal for each in measured)
-    return dims in ([4], [1, 4], [5], [1, 5]) and is_given_equal and dtypes in ({"bfloat16"}, {"float16"})
+    return target.side.tree.is_convolution(value.entry) and is_given_equal and dtypes in ({"bfloat16"}, {"float16"})
 
 
 def _exponent_size(value: Measurement) -> float:

@@ -11,6 +11,7 @@ from dumpd.store.format.dtypes import Array
 
 _BAND_ELEMENTS = 2**18
 _KERNELS_REACH = 40
+"""The kernel's float32 sums hold only while no two logits are further apart than this."""
 
 
 class Distances(NamedTuple):

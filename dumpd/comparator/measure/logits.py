@@ -83,12 +83,12 @@ def _holds_logits(value: Measurement) -> bool:
         return False
     if any(re.search(LOGITS_NAMES, (each.origin or each.entry).name) for each in value.pair.bundles):
         return True
-    if entry.name in PLAIN_RESULTS and entry.module == "":
-        return any(
-            is_as_wide_as_the_vocabulary(width, each.side.tree, each.shards[0].parallel.get("tp", (0, 1))[1])
-            for each in value.pair.bundles
-        )
-    return re.search(LOGITS_NAMES, entry.name) is not None
+    if entry.name not in PLAIN_RESULTS or entry.module != "":
+        return False
+    return any(
+        is_as_wide_as_the_vocabulary(width, each.side.tree, each.shards[0].parallel.get("tp", (0, 1))[1])
+        for each in value.pair.bundles
+    )
 
 
 def _may_lack_shards(value: Measurement) -> bool:

@@ -74,6 +74,11 @@ class Measure:
         return max(self.rel_l2, self.centred_l2)
 
     @property
+    def peak(self) -> float:
+        """The largest magnitude among the baseline's elements."""
+        return max(-stats.min, stats.max) if (stats := self.stats[0]) else 0.0
+
+    @property
     def is_equal(self) -> bool:
         return not (self.max_abs or self.mismatches)
 

@@ -15,6 +15,11 @@ def is_one_expert(name: str) -> bool:
     return _ONE_EXPERT.search(name) is not None
 
 
+def layer_path(module: str) -> str:
+    """The path of the numbered layer that holds the module, or else the module's own."""
+    return module[: found.end()] if (found := _LAYER_NUMBER.search(module)) else module
+
+
 @functools.lru_cache(maxsize=2**14)
 def in_any_layer(name: str) -> str:
     """The name with `#` for its layer's number, so that it equals its counterparts' in other layers."""

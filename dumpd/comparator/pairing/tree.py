@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from dumpd.comparator.model.names import in_any_layer
-from dumpd.store.completeness import Replica
+from dumpd.store.completeness import Replica, fused_modules
 from dumpd.store.format.records import Entry, ModuleInfo
 
 Shape = tuple[int, ...]
@@ -22,7 +22,7 @@ class ModuleTree:
         self.modules = {module.path: module for rank in ranks for module in rank.manifest.modules}
         self.idle = {path for rank in ranks if rank.end for path in rank.end.never_ran}
         """The paths of the modules that were selected and never ran."""
-        self.fused = {path for rank in ranks if rank.end for path in rank.end.fused}
+        self.fused = fused_modules(ranks)
         """The paths of those that a compiler fused with their neighbours."""
         self.hidden: dict[str, int] = {}
         """For a module that stands for many which the other implementation lacks: how many."""
@@ -53,6 +53,10 @@ class ModuleTree:
     def is_affine(self, entry: Entry) -> bool:
         """Whether its module is one operator with weights, such as a linear, an embedding or a norm."""
         return (info := self.info_of(entry)) is not None and info.path in self._affine
+
+    def is_convolution(self, entry: Entry) -> bool:
+        """Whether its module's weights are those of a convolution over images or volumes, with or without a bias."""
+        return sorted(map(len, self.weights_of(entry))) in ([4], [1, 4], [5], [1, 5])
 
     def _is_affine(self, info: ModuleInfo) -> bool:
         if self.children.get(info.path, set()) - self.idle:

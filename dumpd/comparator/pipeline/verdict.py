@@ -16,11 +16,11 @@ from dumpd.comparator.explain.scope import scope_of
 from dumpd.comparator.explain.sensitivity import Sensitivity
 from dumpd.comparator.explain.summary import NOTHING_COMPARED, summary_of
 from dumpd.comparator.explain.weight_order import with_weights
-from dumpd.comparator.judges.batching import HEAD_ROWS, RETURNED_STATE
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.coverage import covering_names, is_covered_alone, is_covered_apart, uncovered
 from dumpd.comparator.judges.driver import Judge
 from dumpd.comparator.judges.excuses import RETURNED_CACHE
+from dumpd.comparator.judges.last_rows import HEAD_ROWS, RETURNED_STATE
 from dumpd.comparator.judges.training.gradients import unfinished_gradients
 from dumpd.comparator.judges.training.updates import UNSEEN_TRAINING
 from dumpd.comparator.judges.weights.judge import WeightDecision

@@ -13,6 +13,7 @@ from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
 from dumpd.store.capture import Capture
 from dumpd.store.comparison_inputs import folder_id
+from dumpd.store.completeness import fused_modules
 from dumpd.store.folders import created
 from dumpd.store.format.files import rank_folders
 from dumpd.store.format.manifests import read_manifest
@@ -58,7 +59,7 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
     capture = Capture(folder)
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
-    ends = [rank.end for replica in capture.replicas for rank in replica.ranks if rank.end]
+    ranks = [rank for replica in capture.replicas for rank in replica.ranks]
     return {
         "status": "recording" if is_recording else capture.status,
         "steps": capture.steps,
@@ -71,8 +72,8 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
         "problems": [] if is_recording else capture.problems,
         "filter": settings.get("filter") or "",
         "settings": settings,
-        "no_fingerprints": next(filter(None, (end.no_fingerprints for end in ends)), None),
-        "fused": len({path for end in ends for path in end.fused}),
+        "no_fingerprints": next(filter(None, (rank.end.no_fingerprints for rank in ranks if rank.end)), None),
+        "fused": len(fused_modules(ranks)),
     }
 
 
