@@ -5,8 +5,9 @@ import re
 
 HEADS = r"(^|\.)(lm_head|embed_out|output_layer)\.output(\.0)?$"
 """The result of a language model's last linear."""
+LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
+"""A part of a path that is all digits. The first one is the layer's number."""
 
-_LAYER_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 _ONE_EXPERT = re.compile(r"(?<!shared_)experts?[._]\d+", re.IGNORECASE)
 
 
@@ -17,10 +18,10 @@ def is_one_expert(name: str) -> bool:
 
 def layer_path(module: str) -> str:
     """The path of the numbered layer that holds the module, or else the module's own."""
-    return module[: found.end()] if (found := _LAYER_NUMBER.search(module)) else module
+    return module[: found.end()] if (found := LAYER_NUMBER.search(module)) else module
 
 
 @functools.lru_cache(maxsize=2**14)
 def in_any_layer(name: str) -> str:
     """The name with `#` for its layer's number, so that it equals its counterparts' in other layers."""
-    return _LAYER_NUMBER.sub("#", name, count=1)
+    return LAYER_NUMBER.sub("#", name, count=1)

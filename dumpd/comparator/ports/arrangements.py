@@ -13,7 +13,10 @@ from dumpd.store.format.segments import checksum
 
 @dataclass(frozen=True, eq=False)
 class Arrangement:
-    """It may give fewer columns than the tensor has. The rest are padding, or have no counterpart."""
+    """Says which of its sources' columns make up a tensor, and with which scales.
+
+    It may give fewer columns than the tensor has. The rest are padding, or have no counterpart.
+    """
 
     widths: tuple[int, ...]
     """One for each source."""

@@ -163,7 +163,7 @@ def _row_shape(form: _Form, own: Shape, batch: Batch | None) -> Shape:
 
 @dataclass(frozen=True, eq=False)
 class _Rearrangement:
-    """It is a class so that it can be sent to a worker."""
+    """Computes a derived tensor from its sources' arrays. It is a class so that it can be sent to a worker."""
 
     form: _Form
     counts: tuple[int, ...]

@@ -126,8 +126,8 @@ class Noise:
         return match.error <= self.limit_at(match.value)
 
 
-def least_noise(probes: Iterable[Probe]) -> float:
-    """That of one rounding to the coarsest dtype."""
+def least_noise(probes: Sequence[Probe]) -> float:
+    """The error of one rounding to the coarsest dtype that either run uses."""
     dtypes = {value.entry.dtype or "" for probe in probes for value in probe.values}
     for probe in probes:
         dtypes.update(probe.side.replicas[0].ranks[0].manifest.setup.get("dtypes", ())[:1])

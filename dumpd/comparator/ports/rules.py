@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dumpd.comparator.model.names import LAYER_NUMBER
 from dumpd.comparator.model.options import Label
 from dumpd.comparator.model.pair_rules import PairRule, as_ranges, numbers_in
 from dumpd.comparator.pairing.bundles import Bundle
@@ -18,7 +19,6 @@ from dumpd.comparator.ports.samples import Probe, Value
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened, suggestion, tagged
 
-_LAYER_IN_A_PATH = re.compile(r"(?<![^.])\d+(?![^.])")
 _LAYER_IN_A_NAME = re.compile(r"(?<!put\.)(?<!\d)(0|[1-9]\d{0,5})(?!\d)")
 _PLACEHOLDER = re.compile(r"\{i([+-]\d{1,6})?\}")
 
@@ -127,5 +127,5 @@ def _text_of(bundle: Bundle) -> str:
 def _layer_of(bundle: Bundle) -> tuple[tuple[int, int], int | None]:
     """Where the layer's number is in its text, and that number."""
     module = bundle.entry.module
-    found = _LAYER_IN_A_NAME.search(_text_of(bundle)) if module is None else _LAYER_IN_A_PATH.search(module)
+    found = _LAYER_IN_A_NAME.search(_text_of(bundle)) if module is None else LAYER_NUMBER.search(module)
     return (found.span(), int(found[0])) if found else ((0, 0), None)

@@ -13,6 +13,7 @@ import numpy as np
 
 from dumpd.comparator.align.layouts.plans import Shape
 from dumpd.comparator.align.tokens.batches import Batch
+from dumpd.comparator.model.names import LAYER_NUMBER
 from dumpd.comparator.pairing.bundles import Bundle, Side
 from dumpd.comparator.ports.calls import Key, key_of, results_around, results_of
 from dumpd.comparator.ports.engines import is_short_of_the_head
@@ -25,7 +26,6 @@ from dumpd.store.readers.interface import Stored
 
 MOST_ROWS, _SKETCH_COLUMNS = 64, 64
 _HUGE = 1e9
-_NUMBERED_PART = re.compile(r"(?<![^.])\d+(?![^.])")
 _NUMBER = re.compile(r"\d+")
 
 Tokens = Sequence[tuple[Batch, Array]]
@@ -228,4 +228,4 @@ def _template_of(bundle: Bundle, sample: Sample) -> Hashable:
     entry = bundle.entry
     if entry.module is None:
         return _NUMBER.sub(lambda it: "#" if it[0] == str(entry.layer_id) else it[0], entry.name, count=1), sample.width
-    return _NUMBERED_PART.sub("#", entry.module), entry.name[len(entry.module) :], entry.module_class
+    return LAYER_NUMBER.sub("#", entry.module), entry.name[len(entry.module) :], entry.module_class

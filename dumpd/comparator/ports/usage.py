@@ -15,7 +15,7 @@ from dumpd.store.format.dtypes import Array
 
 @dataclass
 class Usage:
-    """Of one side."""
+    """Which of one side's values are compared, and which of those only in part."""
 
     links: dict[Key, Key] = field(default_factory=dict)
     """For each bundle that is compared, itself or as a copy: the key of a link that does so."""
@@ -26,7 +26,7 @@ class Usage:
 
 def usages(frame: Probe, other: Probe, matches: Sequence[Match], links: Sequence[Link]) -> tuple[Usage, Usage]:
     keys = {each.own.parts[0] for each in links}
-    own, theirs = _Tally(frame), _Tally(other)
+    own, theirs = _UsedColumns(frame), _UsedColumns(other)
     for match in (each for each in matches if each.value.keys in keys):
         key = match.value.keys[-1]
         own.add(match.value, match.sample, np.arange(match.arrangement.width), key)
@@ -41,7 +41,9 @@ def usages(frame: Probe, other: Probe, matches: Sequence[Match], links: Sequence
     return found
 
 
-class _Tally:
+class _UsedColumns:
+    """Collects the columns that the matches take from each tensor of one side."""
+
     def __init__(self, probe: Probe) -> None:
         self._probe = probe
         self._links: dict[Hashable, Key] = {}
