@@ -35,6 +35,9 @@ export function figure(value) {
   return size < 1e-3 || size >= 1e5 ? value.toExponential(1) : String(Number(value.toPrecision(7)));
 }
 
+/** A measure, with as many digits as the verdict gives it. */
+export const brief = (value) => (value == null ? "not finite" : figure(Number(value.toPrecision(2))));
+
 export const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`);
 
 /** Clears and sizes a canvas, in CSS pixels. */

@@ -10,9 +10,6 @@ const clipped = (text, length) => (text.length > length ? `${text.slice(0, lengt
 const clippedAhead = (text, length) => (text.length > length ? `…${text.slice(1 - length)}` : text);
 const powerOfTen = (power) => (power ? `1e${power}` : "1");
 
-/** A measure, with as many digits as the verdict gives it. */
-const brief = (value) => (value == null ? "not finite" : figure(Number(value.toPrecision(2))));
-
 /** A tensor's own value. It has no separators, since it may be an id. */
 const plain = (value) => (Number.isSafeInteger(value) ? String(value) : figure(value));
 

@@ -25,13 +25,13 @@ const stepLists = [...document.querySelectorAll("select.step")];
 const inStep = (step) => everything.filter((each) => step === "all" || String(each.step) === step);
 
 /** What deserves the first look. */
-function gravestOf(tensors) {
+function worstOf(tensors) {
   const firsts = [FAILED, ERRORED, GAP, ALLOWED].map((state) => tensors.find((each) => each.state === state));
   return tensors.includes(cause) ? cause : (firsts.find(Boolean) ?? tensors.findLast((each) => each.error) ?? tensors[0]);
 }
 
 const view = {
-  selected: gravestOf(everything),
+  selected: worstOf(everything),
   step: "",
   isFlat: false,
   /** From the tree, which stays as it is. */
@@ -90,8 +90,8 @@ function openAddress(hash) {
 function showStep({ target }) {
   const tensors = inStep(target.value);
   const same = tensors.includes(view.selected) ? view.selected : tensors.find((each) => each.label === view.selected.label);
-  const gravest = gravestOf(tensors);
-  show(same && (same.state === FAILED || gravest.state !== FAILED) ? same : gravest, target.value);
+  const worst = worstOf(tensors);
+  show(same && (same.state === FAILED || worst.state !== FAILED) ? same : worst, target.value);
 }
 
 function listSteps() {

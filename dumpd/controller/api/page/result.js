@@ -2,7 +2,7 @@
 
 import { useAction } from "./actions.js";
 import { ask, linkTo, pathOf } from "./api.js";
-import { figure } from "./dom.js";
+import { brief, figure } from "./dom.js";
 import { Age, Missing, useLive } from "./live.js";
 import { ResultActions, TONES, causeOf, optionsOf, scopeOf, titleOf, verdictOf } from "./results.js";
 import { revision } from "./store.js";
@@ -23,7 +23,6 @@ function whereOf({ step, ranks, tokens, source, baseline_name: other }) {
 }
 
 function outputsOf(outputs) {
-  const brief = (value) => (value == null ? "not finite" : figure(Number(value.toPrecision(2))));
   const spread = (most, mean) => `${brief(most)} at most, ${brief(mean)} on average`;
   return [
     outputs.next_tokens > 0 && `The next token's log-prob differs by ${spread(outputs.logprob_max_abs, outputs.logprob_mean_abs)}.`,
