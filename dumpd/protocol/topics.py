@@ -107,7 +107,8 @@ class GroupRecords(MessagePart):
 
 UNREAD = (
     "Before torch 2.14.1, reading the flight recorder of NCCL or XCCL can crash a rank, so dumpd only counts their "
-    "collectives. Upgrade torch to have them listed, and to find mismatches and stragglers among them."
+    "collectives. Upgrade torch to have them listed, and to find mismatches and stragglers among them. "
+    "dumpd also only counts them while a rank captures a CUDA graph."
 )
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot
+from dumpd.agent.staging.cuda import gate
 from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager
 from dumpd.agent.staging.snapshot import UncapturableError
@@ -18,7 +19,7 @@ def stager_class_for(tensor: Tensor) -> type[Stager]:
 def check_outside_graph() -> None:
     """Precedes an operator of dumpd's own, which a CUDA graph that is being captured would keep for good."""
     if torch.cuda.is_initialized():
-        CudaStager.check_outside_graph()
+        gate.check_outside_graph()
 
 
 def check_capturable(tensor: Tensor, *, may_wait: bool) -> None:

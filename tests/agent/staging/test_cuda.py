@@ -99,6 +99,7 @@ def test_record_loses_nothing_to_a_small_ring(gpu, tmp_path, monkeypatch):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64, torch.complex64], ids=str)
 def test_statistics_agree_with_their_definition(gpu, tmp_path, monkeypatch, dtype):
     monkeypatch.setattr("dumpd.agent.staging.cuda.stager.SMALL_BYTES", 2**12)
+    monkeypatch.setattr("dumpd.agent.staging.cuda.stager._LARGE_SHARE", 2**30)
     monkeypatch.setattr("dumpd.agent.staging.cuda.stager._CHUNK", 2**12)
     values = gpu.put(torch.arange(9003.0).sin().mul(9).round().to(dtype))
     special = gpu.put(torch.tensor([1, 0, math.nan, math.inf, -math.inf, 3e38]))
@@ -152,7 +153,8 @@ def test_nothing_is_recorded_into_a_graph_and_what_came_before_it_is_kept(gpu, t
 
 
 @pytest.mark.parametrize("settings", [{}, {"mode": "stats"}, {"trigger": "nan"}], ids=str)
-def test_a_value_costs_one_copy_and_a_step_one_transfer(simulated_gpu, tmp_path, settings):
+def test_a_value_costs_one_copy_and_a_step_one_transfer(simulated_gpu, tmp_path, monkeypatch, settings):
+    monkeypatch.setattr("dumpd.agent.staging.cuda.stager.SMALL_BYTES", 32)  # Two of the four values are larger.
     model, tokens, launches = (
         simulated_gpu.put(mlp()),
         simulated_gpu.put(torch.ones(2, 4)),
@@ -167,7 +169,8 @@ def test_a_value_costs_one_copy_and_a_step_one_transfer(simulated_gpu, tmp_path,
     main = torch.cuda.current_stream()
     own = [name for stream, name in launches if stream is main and not name.startswith(("aten.addmm", "aten.relu"))]
     assert own == ["aten.copy_.default"] * 4
-    assert [name for stream, name in launches if stream is not main] == ["a transfer to the host"]
+    # The second is the byte that says that the first has arrived.
+    assert [name for stream, name in launches if stream is not main] == ["a transfer to the host"] * 2
     assert allocated <= 3, "more than the model's own three results"
 
 

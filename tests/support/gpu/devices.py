@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+import inspect
 import sys
 
 import pytest
@@ -10,7 +11,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._mode_utils import no_dispatch
 
-from dumpd.agent.staging.cuda import driver, ring, streams
+from dumpd.agent.runtime.method_patch import MethodPatch
+from dumpd.agent.sources.cuda_graphs import patches, untapped
+from dumpd.agent.staging.cuda import arrival, driver, gate, ring, streams
 from tests.support.gpu.graphs import Driver, graph_class, new_pool
 from tests.support.gpu.memory import span_of
 from tests.support.gpu.operators import DeviceMode
@@ -79,9 +82,8 @@ class SimulatedGpu(RealGpu):
             self._replace_graphs(patch)
             self._replace_tensor_methods(patch)
             patch.setattr(torch._C, "_DisableTorchDispatch", self._without_other_modes)
-            for name in filter(lambda name: name in vars(driver), vars(Driver)):
-                if not name.startswith("_"):
-                    patch.setattr(driver, name, getattr(self.driver, name))
+            self._replace_driver(patch)
+            patch.setattr(arrival, "_pause", self.timeline.pause)
             patch.setattr(ring, "_latest", {})
             streams.own_stream.cache_clear()
             try:
@@ -154,6 +156,23 @@ class SimulatedGpu(RealGpu):
         """dumpd hides its operators from every mode, and they must still reach the device."""
         return self.mode.alone() if _is_dumpd_asking() else no_dispatch()
 
+    def _replace_driver(self, patch):
+        def call(name, *args):
+            if not are_graphs_asked_for:
+                self.timeline.faults.append(f"dumpd called the driver's {name}, though graphs were not asked for")
+            return getattr(self.driver, name)(*args)
+
+        def install():
+            nonlocal are_graphs_asked_for
+            are_graphs_asked_for = True
+            plain_install()
+
+        are_graphs_asked_for, plain_install = False, patches.install
+        patch.setattr(patches, "install", install)
+        for name, function in list(vars(driver).items()):
+            if inspect.isfunction(function) and function.__module__ == driver.__name__ and not name.startswith("_"):
+                patch.setattr(driver, name, functools.partial(call, name))
+
     def _replace_torch_cuda(self, patch):
         timeline, memory = self.timeline, self.memory
 
@@ -177,7 +196,7 @@ class SimulatedGpu(RealGpu):
             "synchronize": timeline.synchronize,
             "is_initialized": _is_dumpd_asking,
             "is_current_stream_capturing": lambda: timeline.stream.capture is not None,
-            "mem_get_info": lambda device=None: (memory.free, memory.total),
+            "mem_get_info": memory.info,
             "memory_allocated": lambda device=None: memory.allocated,
             "memory_reserved": lambda device=None: memory.reserved,
             "max_memory_allocated": lambda device=None: memory.peak,
@@ -199,6 +218,11 @@ class SimulatedGpu(RealGpu):
         spec.loader.exec_module(graphs := importlib.util.module_from_spec(spec))
         patch.setattr(torch.cuda, "CUDAGraph", graphs.CUDAGraph)
         patch.setattr(torch.cuda, "graph", graphs.graph)
+        # Each of dumpd's patches remembers its class.
+        fresh = functools.partial(MethodPatch, "torch.cuda", "CUDAGraph")
+        patch.setattr(gate, "BEGINNINGS", [fresh("capture_begin")])
+        patch.setattr(gate, "ENDINGS", [fresh("capture_end")])
+        patch.setattr(untapped, "REPLAYS", fresh("replay"))
 
     def _replace_tensor_methods(self, patch):
         mode, tolist = self.mode, Tensor.tolist

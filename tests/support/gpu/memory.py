@@ -29,13 +29,13 @@ class Allocation:
 
 
 class Memory:
-    def __init__(self, is_done):
+    def __init__(self, timeline):
         self.total = 2**30
         self.held_elsewhere = 0
         """What an engine's cache, or another process, has taken."""
         self.allocated = self.reserved = self.peak = self.released = 0
         self.allocations = []
-        self._is_done = is_done
+        self._timeline = timeline
         self._map = mmap.mmap(-1, _ADDRESS_SPACE, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
         self._bytes = np.frombuffer(self._map, np.uint8)
         self._base = self._top = self._bytes.ctypes.data
@@ -45,19 +45,25 @@ class Memory:
     def free(self):
         return self.total - self.held_elsewhere - self.reserved
 
+    def info(self, device=None):
+        self._timeline.check_beside_capture("asked for the free memory")
+        return self.free, self.total
+
     def holds(self, address):
         return self._base <= address < self._base + _ADDRESS_SPACE
 
     def allocate(self, size, stream, pool):
         """Gives a storage that holds whatever its last owner left."""
         rounded = size + -size % 512
-        idle = self._free[stream, pool, rounded]
-        block = next((each for each in reversed(idle) if all(map(self._is_done, each.busy_until))), None)
+        idle, is_done = self._free[stream, pool, rounded], self._timeline.is_done
+        block = next((each for each in reversed(idle) if all(map(is_done, each.busy_until))), None)
         if block is not None:
             idle.remove(block)
         elif rounded > self.free:
             raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size} bytes.")
         else:
+            if stream.capture is None:  # For a stream that captures, torch relaxes the thread's mode itself.
+                self._timeline.check_beside_capture("allocated memory")
             self.allocations.append(block := Allocation(self._top, rounded, stream, pool))
             self._top, self.reserved = self._top + rounded, self.reserved + rounded
         block.is_live, self.allocated = True, self.allocated + rounded
@@ -82,6 +88,7 @@ class Memory:
     def empty_cache(self):
         for (_, pool, _), idle in list(self._free.items()):
             while idle and pool == NO_POOL:
+                self._timeline.check_beside_capture("freed memory")
                 block = idle.pop()
                 block.is_mapped, self.reserved = False, self.reserved - block.size
                 self.released += block.size
@@ -91,6 +98,8 @@ class Memory:
         return [{"address": each.address, "total_size": each.size, "segment_pool_id": each.pool} for each in mapped]
 
     def _release(self, block):
+        if block.pool == NO_POOL and any(each.capture for each in block.other_streams):
+            self._timeline.faults.append("freeing a tensor recorded an event on a stream that captures a graph")
         block.is_live, self.allocated = False, self.allocated - block.size
         block.busy_until, block.other_streams = [dict(each.clock) for each in block.other_streams], set()
         self._free[block.stream, block.pool, block.size].append(block)

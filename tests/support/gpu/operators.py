@@ -49,6 +49,7 @@ class DeviceMode(TorchDispatchMode):
         kwargs = kwargs or {}
         given = _tensors((args, kwargs))
         if kwargs.get("pin_memory"):
+            self._timeline.check_beside_capture("pinned memory")
             return func(*args, **kwargs | {"pin_memory": False})
         if types or dispatch.is_faking() or (given and not any(map(self.is_on_device, given))):
             return dispatch.run_as_called(func, args, kwargs)

@@ -27,7 +27,7 @@ class Timeline:
 
     def __init__(self):
         self.lock = threading.RLock()
-        self.memory = Memory(self.is_done)
+        self.memory = Memory(self)
         self.faults = []
         """They are collected, since the agent would swallow an exception."""
         self.launches = []
@@ -38,6 +38,8 @@ class Timeline:
         self.running = threading.Event()
         """While it is cleared the device is stuck, and finishes nothing."""
         self.running.set()
+        self.failure = None
+        """An error that has ended the device's work for good, as a kernel's assertion does."""
         self.thread = _PerThread()
         self.streams, self.captures = [], []
         self.default_stream = Stream(self)
@@ -70,15 +72,25 @@ class Timeline:
                     kept.append(earlier)
                 block.accesses = [*kept, (stream, time, name, access)]
             if on_arrival is not None:
-                self._arrivals.append(({stream: time}, on_arrival))
+                self._arrivals.append((dict(stream.clock), on_arrival))
 
     def wait(self, clock):
         self.check_beside_capture("waited")
+        self._block()
+        self.finish(clock)
+
+    def pause(self, seconds):
+        """While a thread sleeps, one transfer arrives. So what it reads too soon is not there yet."""
+        self._block()
+        with self.lock:
+            if self._arrivals and self.failure is None:
+                self.finish(self._arrivals[0][0])
+
+    def _block(self):
         if not self.may_wait and threading.current_thread() is threading.main_thread():
             self.faults.append("the model's thread waited for the device")
         self.waiters.append(threading.current_thread().name)
         assert self.running.wait(60)
-        self.finish(clock)
 
     def finish(self, clock):
         with self.lock:
@@ -88,14 +100,17 @@ class Timeline:
                 arrive() if self.is_done(due) else self._arrivals.append((due, arrive))
 
     def synchronize(self, device=None):
+        if self.captures:
+            self.faults.append("a thread waited for the whole device, which spoils a graph in any mode")
         clock = {}
         for stream in self.streams:
             join(clock, stream.clock)
         self.wait(clock)
 
     def check_beside_capture(self, deed):
-        for capture in () if self.thread.is_relaxed else self.captures:
-            if capture.mode == "global" or capture.thread is threading.current_thread():
+        """Precedes each call that CUDA counts as potentially unsafe."""
+        for capture in () if self.thread.is_relaxed else list(self.captures):
+            if capture.mode == "global" or (capture.mode != "relaxed" and capture.thread is threading.current_thread()):
                 self.faults.append(f"a thread {deed} while a graph was captured, which spoils the graph")
 
 
@@ -134,6 +149,7 @@ class Stream:
         return event
 
     def query(self):
+        self._timeline.check_beside_capture("queried a stream")
         return self._timeline.is_done(self.clock)
 
     def synchronize(self):
@@ -152,6 +168,8 @@ class Event:
     def query(self):
         self._check_not_captured()
         self._timeline.check_beside_capture("queried an event")
+        if self._timeline.failure is not None:
+            raise self._timeline.failure
         if self._timeline.running.is_set():
             self._timeline.finish(self.clock)
         return self._timeline.is_done(self.clock)

@@ -1,5 +1,6 @@
 """Reads torch's flight recorder, and evens out how gloo and NCCL fill it."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Mapping
@@ -9,6 +10,7 @@ import torch
 
 from dumpd.agent.runtime import torch_distributed
 from dumpd.agent.runtime.torch_distributed import SELF_RECORDING, RegisteredGroup
+from dumpd.agent.staging.cuda import gate
 from dumpd.protocol.topics import FlightRecord, GroupRecords
 
 Raw = Mapping[str, Any]
@@ -37,20 +39,32 @@ _OFF = (
 def read_groups(limit: int) -> tuple[list[GroupRecords], list[str]]:
     """Lists each group with its unfinished and last `limit` finished operations, and says why any leave no record."""
     before = torch_distributed.registered_groups()
-    dumps = {backend: torch_distributed.dump_recorder(backend) for backend in {each.backend for each in before}}
+    backends = {each.backend for each in before}
+    dumps = _dumps_of(backends)
     # Counters are read after the entries, so that they are never behind them.
     after = torch_distributed.registered_groups()
     groups: list[GroupRecords] = []
     blind_spots: list[str] = []
-    for backend, dump in sorted(dumps.items()):
+    for backend in sorted(backends):
         own = [each for each in after if each.backend == backend]
-        if not torch_distributed.is_safe_to_read(backend):
+        if backend not in dumps:
             groups += (GroupRecords(**vars(each), reached=each.counter, is_unread=True) for each in own)
             continue
+        dump = dumps[backend]
         if blind_spot := _blind_spot(backend, dump, [each for each in before if each.backend == backend]):
             blind_spots.append(blind_spot)
         groups += groups_in(backend, None if blind_spot else dump, own, limit)
     return groups, list(dict.fromkeys(blind_spots))
+
+
+def _dumps_of(backends: set[str]) -> dict[str, Raw | None]:
+    """Leaves out the back ends whose recorder is not safe to read now. Reading NCCL's queries the device's events."""
+    dumps: dict[str, Raw | None] = {}
+    for backend in filter(torch_distributed.is_safe_to_read, backends):
+        outside_graphs = gate.held() if backend.startswith("nccl") else contextlib.nullcontext()
+        with contextlib.suppress(gate.GraphCaptureError), outside_graphs:
+            dumps[backend] = torch_distributed.dump_recorder(backend)
+    return dumps
 
 
 def _blind_spot(backend: str, dump: Raw | None, registered: list[RegisteredGroup]) -> str | None:

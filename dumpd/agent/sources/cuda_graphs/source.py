@@ -1,5 +1,6 @@
 """Taps the graphs that a capture's steps replay, and says of any other why it cannot."""
 
+import contextlib
 import weakref
 from typing import Any
 
@@ -17,7 +18,7 @@ from dumpd.agent.sources.cuda_graphs.selection import UNSEEN, Selection
 from dumpd.agent.sources.cuda_graphs.tap import Tap
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.cuda import driver, splice
+from dumpd.agent.staging.cuda import driver, gate, splice
 from dumpd.agent.staging.cuda.landing import LandingArea
 from dumpd.agent.staging.cuda.memory import device_memory_of
 from dumpd.agent.staging.cuda.places import Pools
@@ -41,7 +42,8 @@ class GraphTapSource(Source):
         # The area is taken now, before eager steps can break the ring up.
         noted = (notes.values for record in list(records.values()) if (notes := record.notes.get(model)))
         if not plan.settings.eager and (place := first_place([note for values in noted for note in values[:8]])):
-            self._area_on(place.device)
+            with contextlib.suppress(gate.GraphCaptureError):
+                self._area_on(place.device)
 
     def close(self) -> None:
         """Each graph loses its copies as it is next replayed, so that only the serving thread ever edits one."""

@@ -1,4 +1,4 @@
-"""Every call that dumpd makes to CUDA's driver. All else goes through torch.
+"""Every call that dumpd makes to CUDA's driver. Only taps in graphs need them, and all else goes through torch.
 
 It uses the versioned entry points of CUDA 12.3, whose signatures later drivers keep. Handles are plain integers.
 """

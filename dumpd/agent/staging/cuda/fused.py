@@ -1,6 +1,7 @@
 """Describes tensors to the fused kernel, launches it, and turns its figures into statistics. It needs Triton."""
 
 import math
+import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dumpd.agent.staging.cuda import kernel
+from dumpd.agent.staging.cuda import gate, kernel
 from dumpd.agent.staging.cuda.ring import Ring
 from dumpd.agent.staging.cuda.transfer import CudaTransfer, Place
 from dumpd.store.format.dtypes import Array
@@ -18,6 +19,8 @@ from dumpd.store.format.statistics import ROW
 _KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 _FIELDS, _FIGURES = kernel.FIELDS.value, kernel.FIGURES.value
 _DIMENSIONS = 4
+_WARPS = 8
+_SECONDS_FOR_A_GRAPH = 1.0
 _MIN_PART, _MAX_PARTS = 32 * ROW, 512
 
 
@@ -35,9 +38,11 @@ class FusedStatistics:
     """The kernel, compiled for one device."""
 
     def __init__(self, device: torch.device) -> None:
-        """Compiling takes seconds, so it is done now, by a launch on one empty part."""
-        figures = torch.empty(_FIGURES, dtype=torch.float64, device=device)
-        _run(torch.zeros(1, _FIELDS, dtype=torch.int64, device=device), figures)
+        """Compiling takes seconds, so it is done now, and without the gate. A launch on one empty part loads it."""
+        kernel.summarize.warmup(torch.int64, torch.float64, ROW, grid=(1,), num_warps=_WARPS)
+        with gate.held(time.monotonic() + _SECONDS_FOR_A_GRAPH):
+            figures = torch.empty(_FIGURES, dtype=torch.float64, device=device)
+            _run(torch.zeros(1, _FIELDS, dtype=torch.int64, device=device), figures)
 
     def reads(self, tensor: Tensor) -> bool:
         return tensor.dtype in _KINDS and (tensor.ndim <= _DIMENSIONS or tensor.is_contiguous())
@@ -73,7 +78,7 @@ class FusedStatistics:
 
 
 def _run(parts: Tensor, figures: Tensor) -> None:
-    kernel.summarize[(len(parts),)](parts, figures, ROW, num_warps=8)
+    kernel.summarize[(len(parts),)](parts, figures, ROW, num_warps=_WARPS)
 
 
 def _describe(tensor: Tensor) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """What one model's captures hold on its devices, for as long as any of them is unwritten."""
 
+import contextlib
 import threading
 import weakref
 from typing import TYPE_CHECKING
@@ -10,6 +11,7 @@ from torch import nn
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.warning_log import WarningLog, describe
 from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda import gate
 from dumpd.agent.staging.cuda.ring import Ring, size_for
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.core.environment import read_environment
@@ -29,18 +31,22 @@ class DeviceMemory:
         self._warn = WarningLog()
 
     def prepare(self, model: nn.Module, *, for_statistics: bool) -> None:
-        """Does the slow work for the model's devices while arming, so that the serving thread need not."""
+        """Does the slow work for the model's devices while arming, so that the serving thread need not.
+
+        If a graph is being captured now, the first step allocates the ring.
+        """
         if not torch.cuda.is_initialized():
             return
-        with torch_private.unobserved():
+        with torch_private.unobserved(), contextlib.suppress(gate.GraphCaptureError):
             for device in {weight.device for weight in nn.Module.parameters(model) if weight.is_cuda}:
+                gate.check_outside_graph()  # The gate knows no graph that began before dumpd was attached.
                 self.ring_of(device)
                 if for_statistics and device not in self._kernels and read_environment().triton:
                     self._compile_kernel(device)
 
     def ring_of(self, device: torch.device) -> Ring:
         if (ring := self._rings.get(device)) is None:
-            with self._lock:
+            with gate.held(), self._lock:
                 ring = self._rings[device] = self._rings.get(device) or self._allocate(device)
         return ring
 
@@ -73,9 +79,11 @@ def hold_device_memory(budget: Budget) -> DeviceMemory:
 
 
 def ring_bytes(budget: Budget, device: torch.device) -> int:
-    """Gives the size of the ring that a capture would have now."""
+    """Gives the size of the ring that a capture would have now, or its limit while a graph is being captured."""
     memory = device_memory_of(budget)
-    return size_for(device, budget.limit) if memory is None else memory.ring_of(device).size
+    with contextlib.suppress(gate.GraphCaptureError), gate.held():
+        return size_for(device, budget.limit) if memory is None else memory.ring_of(device).size
+    return budget.limit
 
 
 def device_memory_of(budget: Budget) -> DeviceMemory | None:

@@ -1,6 +1,7 @@
 """The memory through which a device's values reach the host. It is allocated once for a capture."""
 
 import bisect
+import contextlib
 import math
 import os
 import threading
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.runtime import torch_private
+from dumpd.agent.staging.cuda import gate
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.agent.staging.snapshot import contiguous_strides
 from dumpd.store.format.statistics import ROW, weights
@@ -36,7 +38,7 @@ class Ring:
     """Device memory, and as much pinned memory. It hands out blocks, and never waits for one."""
 
     def __init__(self, device: torch.device, limit: int) -> None:
-        """If the device has no memory to spare, the ring is empty, and refuses every block."""
+        """The caller holds the gate. If the device has no memory to spare, the ring is empty and refuses all blocks."""
         self.device = device
         self.used = 0
         self._blocks: list[Block] = []
@@ -54,15 +56,22 @@ class Ring:
             self.host[:_HEAD_BYTES] = weights(0, ROW).view(np.uint8)[: self.size]
             head = self.memory[:_HEAD_BYTES].copy_(self.pinned[:_HEAD_BYTES], non_blocking=True)
             self.column_weights = head.view(torch.float32)
+            self.nonzero = head[3:4]  # No weight is near zero, and this byte has the first one's exponent.
             self._ready = torch.cuda.Event()
             self._ready.record(stream)
         _rings.add(self)
         _latest[device] = weakref.ref(self), self.size, _bytes_released(device)
 
+    def __del__(self) -> None:
+        """To free the memory, torch records an event on each stream that has used it, which may be capturing by now."""
+        gate.free(vars(self))
+
     def take(self, least: int, most: int) -> Block | None:
         """Gives the first free stretch of at least `least` bytes, cut to `most`."""
         with self._lock:
-            self._collect_abandoned()
+            if self._abandoned:
+                with contextlib.suppress(gate.GraphCaptureError), gate.held(), torch.cuda.device(self.device):
+                    self._collect_abandoned()
             start = _HEAD_BYTES
             for following in (*self._blocks, Block(self.size, self.size)):
                 if following.start - start >= least:
@@ -103,8 +112,7 @@ class Ring:
     def _collect_abandoned(self) -> None:
         for _ in range(len(self._abandoned)):
             block = self._abandoned.popleft()
-            with beside_the_model(self.device, "transfers"):
-                is_idle = block.last_use is None or block.last_use.query()
+            is_idle = block.last_use is None or block.last_use.query()
             (self._remove if is_idle else self._abandoned.append)(block)
 
     def _remove(self, block: Block) -> None:
@@ -117,10 +125,10 @@ def aligned(size: int) -> int:
 
 
 def size_for(device: torch.device, limit: int) -> int:
-    """Gives the size of a ring that was allocated now."""
+    """Gives the size of a ring that was allocated now. The caller holds the gate."""
     if not limit:
         return 0
-    with beside_the_model(device, "transfers"):
+    with torch.cuda.device(device):
         spare, cached = _spare_bytes(device), _cached_bytes(device)
     # A ring that is larger than the cached one would be allocated beside it.
     return min(limit, (spare + cached) // 2, max(cached, spare // 2)) // _HEAD_BYTES * _HEAD_BYTES

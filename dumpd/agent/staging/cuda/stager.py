@@ -11,6 +11,7 @@ from torch import Tensor
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot, summary
 from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda import gate
 from dumpd.agent.staging.cuda.landing import LandedValues
 from dumpd.agent.staging.cuda.memory import DeviceMemory, device_memory_of
 from dumpd.agent.staging.cuda.ring import Ring
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 
 SMALL_BYTES = 2 * 2**20
 """A launch costs more than copying this much. So such values are copied, and summarized together later."""
+_LARGE_SHARE = 4
+"""Without the fused kernel, a batch's larger values are copied too, until they fill a quarter of the ring."""
 _CHUNK = 2048 * ROW
 """torch's operators summarize this many elements at a time, since their temporaries come out of the model's memory."""
 
@@ -40,15 +43,11 @@ class CudaStager(Stager):
         """The copies that the fused kernel will summarize as the batch ends."""
         self._latest: tuple[Entry, Place] | None = None
         """The copy that `summarize` made last, which `stage` can use too."""
-
-    @staticmethod
-    def check_outside_graph() -> None:
-        if torch.cuda.is_current_stream_capturing():
-            raise UncapturableError("a CUDA graph was being captured")
+        self._large_bytes = 0
 
     @staticmethod
     def check(tensor: Tensor, *, may_wait: bool) -> None:
-        CudaStager.check_outside_graph()
+        gate.check_outside_graph()
         if (tensor.layout is not torch.strided or tensor.is_quantized) and not may_wait:
             raise UncapturableError("making a sparse or quantized tensor dense would wait for the device")
 
@@ -74,10 +73,13 @@ class CudaStager(Stager):
         numbers, memory = snapshot.as_real_numbers(snapshot.as_dense(tensor)), self._memory()
         ring, kernel = memory.ring_of(tensor.device), memory.kernel_of(tensor.device)
         is_fused = kernel is not None and kernel.reads(numbers)
-        if numbers.nbytes <= SMALL_BYTES:
+        large_bytes = self._large_bytes + numbers.nbytes
+        is_small, fits = numbers.nbytes <= SMALL_BYTES, large_bytes <= ring.size // _LARGE_SHARE
+        if is_small or (fits and not is_fused):
             # Without room for a copy, it is summarized where it lies. The figures alone nearly always find room.
             with contextlib.suppress(NoRoomError):
                 self._copy_to_summarize(ring, entry, numbers, is_fused=is_fused)
+                self._large_bytes += 0 if is_small else numbers.nbytes
                 return
         if kernel is not None and is_fused:
             self._launch(kernel, ring, [entry], [numbers])
@@ -120,7 +122,7 @@ class CudaStager(Stager):
                 transfer.send()
         except Exception as error:
             transfer.failure = error.with_traceback(None)
-        self._transfer, self._latest, self._unsummarized = None, None, {}
+        self._transfer, self._latest, self._unsummarized, self._large_bytes = None, None, {}, 0
         return transfer
 
     def _batch(self) -> CudaTransfer:

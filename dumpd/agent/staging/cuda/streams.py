@@ -7,8 +7,6 @@ from typing import Literal
 
 import torch
 
-from dumpd.agent.staging.cuda import driver
-
 
 @functools.cache
 def own_stream(device: torch.device, purpose: Literal["transfers", "weights"]) -> torch.cuda.Stream:
@@ -20,7 +18,7 @@ def own_stream(device: torch.device, purpose: Literal["transfers", "weights"]) -
 def beside_the_model(device: torch.device, purpose: Literal["transfers", "weights"]) -> Iterator[torch.cuda.Stream]:
     """Switches any thread to one of dumpd's streams, so that the model's kernels never queue behind its work."""
     # The device is chosen first. Otherwise leaving the stream would make a context on the thread's default device.
-    with torch.cuda.device(device), driver.beside_graph_capture():
+    with torch.cuda.device(device):
         stream = own_stream(device, purpose)
         with torch.cuda.stream(stream):
             yield stream

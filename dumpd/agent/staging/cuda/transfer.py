@@ -11,7 +11,8 @@ from torch import Tensor
 
 from dumpd.agent.staging import snapshot
 from dumpd.agent.staging.arena import Arena
-from dumpd.agent.staging.cuda.ring import Block, Ring, aligned
+from dumpd.agent.staging.cuda.arrival import Arrival
+from dumpd.agent.staging.cuda.ring import ALIGNMENT, Block, Ring, aligned
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.agent.staging.snapshot import NoRoomError
 
@@ -23,7 +24,7 @@ Reader = Callable[[memoryview], None]
 
 @dataclass(eq=False)
 class Lane:
-    """A block that one stream fills."""
+    """A block that one stream fills. It begins with the flag of its arrival."""
 
     ring: Ring
     block: Block
@@ -34,6 +35,7 @@ class Lane:
     readers: list[tuple[int, int, Reader]] = field(default_factory=list)
     has_values: bool = False
     """Whether a reader keeps its bytes, which must then leave the ring."""
+    arrival: Arrival | None = None
 
 
 class Place(NamedTuple):
@@ -77,9 +79,9 @@ class CudaTransfer:
             if lane is not None:
                 ring.shorten(lane.block, lane.filled)
             is_refused = is_optional and ring.used + size > ring.size // 2
-            if is_refused or (block := ring.take(size, min(_BLOCK_BYTES, ring.size // 4))) is None:
+            if is_refused or (block := ring.take(ALIGNMENT + size, min(_BLOCK_BYTES, ring.size // 4))) is None:
                 raise NoRoomError(_why_full(ring))
-            lane = self._open[stream, goes_to_host] = Lane(ring, block, stream, block.start, goes_to_host)
+            lane = self._open[stream, goes_to_host] = Lane(ring, block, stream, block.start + ALIGNMENT, goes_to_host)
             self.lanes.append(lane)
             ring.share_with(stream)
         start, lane.filled = lane.filled, lane.filled + aligned(size)
@@ -98,14 +100,14 @@ class CudaTransfer:
         for lane in self.lanes:
             ring, block = lane.ring, lane.block
             ring.shorten(block, lane.filled)
-            if lane.goes_to_host and block.last_use is not None:
+            if block.last_use is not None:
                 with beside_the_model(ring.device, "transfers") as stream:
                     stream.wait_event(block.last_use)
-                    span = slice(block.start, block.end)
-                    ring.pinned[span].copy_(ring.memory[span], non_blocking=True)
-                    # A blocking event lets the writer sleep, where it would otherwise spin on a core.
-                    block.last_use = torch.cuda.Event(blocking=True)
-                    block.last_use.record(stream)
+                    if lane.goes_to_host:
+                        span = slice(block.start + ALIGNMENT, block.end)
+                        ring.pinned[span].copy_(ring.memory[span], non_blocking=True)
+                    lane.arrival = Arrival(ring.pinned[block.start : block.start + 1], ring.nonzero)
+                    block.last_use = lane.arrival.event
 
     def wait(self) -> None:
         if self.failure is not None:
@@ -113,9 +115,8 @@ class CudaTransfer:
         while self.lanes:
             lane = self.lanes[-1]
             ring, block = lane.ring, lane.block
-            if block.last_use is not None:
-                with beside_the_model(ring.device, "transfers"):
-                    block.last_use.synchronize()
+            if lane.arrival is not None:
+                lane.arrival.wait()
             data = ring.host[block.start : block.end].data
             if lane.has_values:
                 arrived, data = data, self._arena.reserve(len(data))

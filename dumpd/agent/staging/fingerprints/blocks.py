@@ -8,10 +8,12 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils import dlpack
 
 from dumpd.agent.runtime.torch_private import STORAGE_ADDRESS, STORAGE_SIZE
 from dumpd.agent.staging import snapshot
 from dumpd.agent.staging.chunks import flat_chunks
+from dumpd.agent.staging.cuda.arrival import to_host
 from dumpd.store.format.dtypes import Array
 
 Block = Array | Tensor
@@ -32,15 +34,16 @@ def blocks_of(tensor: Tensor, width: int) -> Iterator[Block]:
             values = _numbers(_copied(tensor, start, start + rows * width), tensor.dtype)
             yield values.astype(np.float32, copy=False).reshape(-1, width)
     else:
-        for chunk in flat_chunks(_pinned(tensor), rows * width):
+        for chunk in flat_chunks(fixed := _at_fixed_address(tensor), rows * width):
             yield chunk.float().reshape(-1, width)
+            _check_unmoved(tensor, fixed)
 
 
 def values_of(tensor: Tensor) -> Array:
     """Copies all of a small tensor to a flat array on the host."""
     if _is_plain_memory(tensor):
         return _numbers(_copied(tensor, 0, tensor.numel()), tensor.dtype)
-    return _pinned(tensor).to("cpu", copy=True).double().reshape(-1).numpy()
+    return to_host(_at_fixed_address(tensor)).to(torch.float64, copy=True).reshape(-1).numpy()
 
 
 def ends_of(tensor: Tensor, count: int) -> bytes:
@@ -50,8 +53,8 @@ def ends_of(tensor: Tensor, count: int) -> bytes:
         return b""
     if _is_plain_memory(tensor):
         return _copied(tensor, 0, count) + _copied(tensor, max(0, size - count), size)
-    flat = snapshot.as_integers(_pinned(tensor)).view(-1)
-    return torch.cat([flat[:count], flat[-count:]]).cpu().numpy().tobytes()
+    flat = snapshot.as_integers(_at_fixed_address(tensor)).view(-1)
+    return to_host(torch.cat([flat[:count], flat[-count:]])).numpy().tobytes()
 
 
 def in_memory_order(tensor: Tensor) -> tuple[Tensor, list[int]]:
@@ -86,15 +89,22 @@ def _copied(tensor: Tensor, start: int, stop: int) -> bytes:
     return copy
 
 
-def _pinned(tensor: Tensor) -> Tensor:
+def _at_fixed_address(tensor: Tensor) -> Tensor:
     """Gives a view that keeps its address if the storage is resized.
 
     A kernel that met a null address would end the process.
     """
     if not tensor.is_cuda:
         return tensor
-    empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return empty.set_(tensor.untyped_storage()[:], tensor.storage_offset(), tensor.shape, tensor.stride())
+    fixed = dlpack.from_dlpack(dlpack.to_dlpack(snapshot.as_integers(tensor))).view(tensor.dtype)
+    _check_unmoved(tensor, fixed)
+    return fixed
+
+
+def _check_unmoved(tensor: Tensor, fixed: Tensor) -> None:
+    snapshot.check_storage(tensor)
+    if tensor.data_ptr() != fixed.data_ptr():
+        raise snapshot.UncapturableError(snapshot.FREED)
 
 
 def _numbers(data: bytes, dtype: torch.dtype) -> Array:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dumpd.agent.staging.cuda.arrival import to_host
 from dumpd.agent.staging.fingerprints.blocks import Block, blocks_of, in_memory_order, squarest_split, values_of
 from dumpd.agent.staging.snapshot import UncapturableError, dtype_name
 from dumpd.store.format.dtypes import Array
@@ -78,7 +79,7 @@ def _summed(block: Block) -> _Sums:
     sums = _by_torch(block) if isinstance(block, Tensor) else _by_numpy(block)
     if sums.peak <= EXTREME:  # This is false if the block holds a NaN.
         return sums
-    values = block.cpu().numpy() if isinstance(block, Tensor) else block
+    values = to_host(block).numpy() if isinstance(block, Tensor) else block
     is_ordinary = np.abs(values) <= EXTREME
     sums = _by_numpy(np.where(is_ordinary, values, np.float32(0)))
     sums.extremes = int(np.count_nonzero(~is_ordinary))
@@ -97,7 +98,7 @@ def _by_torch(block: Tensor) -> _Sums:
     squares, bits = block * block, block.view(torch.int32)
     marks = [block.abs().amax(), *((bits & mask).amax().float() for mask in (_BEYOND_BFLOAT16, _BEYOND_FLOAT16))]
     parts = [block.sum(1), squares.sum(1), block.sum(0), squares.sum(0), torch.stack(marks)]
-    rows, columns, (peak, *low) = np.split(torch.cat(parts).cpu().numpy(), [2 * len(block), -len(marks)])
+    rows, columns, (peak, *low) = np.split(to_host(torch.cat(parts)).numpy(), [2 * len(block), -len(marks)])
     return _Sums(rows.reshape(2, -1), columns.reshape(2, -1), float(peak), int(low[0]) | int(low[1]))
 
 
@@ -109,7 +110,7 @@ def _repeats(block: Block) -> float:
         if (run := min(_RUN, lines.shape[1])) > 1:
             across = min(lines.shape[1] // run, -(-_RUNS // len(lines)))
             sample = lines[:: max(1, len(lines) // _RUNS), : across * run]
-            runs = (sample.cpu().numpy() if isinstance(sample, Tensor) else sample).reshape(-1, run).T.copy()
+            runs = (to_host(sample).numpy() if isinstance(sample, Tensor) else sample).reshape(-1, run).T.copy()
             equal = np.count_nonzero(runs[:, None] == runs) - np.count_nonzero(runs == runs)
             chances.append(equal / (runs.size * (run - 1)))
     return float(max(chances))
@@ -134,5 +135,10 @@ def _times(block: Block, factors: Array, shape: tuple[int, ...], start: int) -> 
     groups = zip(places, shape, factors.shape, strict=False)
     own = factors[tuple(place // (whole // size) for place, whole, size in groups)][:, :, None]
     grouped = block.reshape(len(block), own.shape[1], -1)
-    scaled: Block = grouped * (torch.from_numpy(own).to(block.device) if isinstance(block, Tensor) else own)
+    scaled: Block = grouped * (_beside(block, own) if isinstance(block, Tensor) else own)
     return scaled.reshape(len(block), -1)
+
+
+def _beside(block: Tensor, factors: Array) -> Tensor:
+    """Without `non_blocking`, torch would wait for the device after the copy."""
+    return torch.from_numpy(factors).to(block.device, non_blocking=block.is_cuda)

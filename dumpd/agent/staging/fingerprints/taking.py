@@ -16,6 +16,7 @@ from dumpd.agent.runtime.module_state import ModuleTensor, scale_of, tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging import devices, snapshot
+from dumpd.agent.staging.cuda import gate
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.agent.staging.fingerprints.blocks import ends_of, in_memory_order
 from dumpd.agent.staging.fingerprints.sums import figures_of
@@ -47,6 +48,8 @@ class Fingerprinter:
         self._has_autograd = self._is_cancelled = False
         self._serving_thread: threading.Thread | None = None
         self._began = threading.Event()
+        self._deadline: float | None = None
+        """When the writer stops waiting for a CUDA graph's capture to end."""
         self._thread = None if model_waits else threading.Thread(target=self._run, name="dumpd-weights", daemon=True)
         if self._thread is not None:
             # The state is noted before any step is captured, since the reading may not begin until the last has run.
@@ -69,6 +72,8 @@ class Fingerprinter:
             if process_is_exiting.is_set():
                 deadline = min(deadline, time.monotonic() + _EXIT_TIMEOUT_SECONDS)
             self._thread.join(_POLL_SECONDS)
+        # The thread that ends `record` may be the very one that captures the graph.
+        self._deadline = 0.0 if self._model_waits or process_is_exiting.is_set() else deadline
         self._is_cancelled = True
         return self._settled()
 
@@ -102,14 +107,20 @@ class Fingerprinter:
                 has_gradients |= not held.is_buffer and held.tensor.is_leaf and held.tensor.grad is not None
             if (taken := self._taken.get(name)) is None:
                 taken = replace(_outline(site, held), unread="the capture ended before it was read")
-            elif not taken.unread and self._has_changed(name, held):
-                # A weight that was read while the model waited is what the first step used, even if it changed later. A
-                # buffer that changes is state, and says nothing of the model.
-                is_true = self._model_waits and not held.is_buffer
-                taken = replace(taken if is_true else replace(_outline(site, held), unread=_CHANGED), changed=True)
-            weights.append(taken)
+            weights.append(taken if taken.unread else self._checked(site, held, taken))
         is_training = self._has_autograd and (has_gradients or bool(self._root and self._root.module.training))
         return Fingerprints(weights, self._model_waits, is_training)
+
+    def _checked(self, site: Site, held: ModuleTensor, taken: Fingerprint) -> Fingerprint:
+        # A weight that was read while the model waited is what the first step used, even if it changed later. A buffer
+        # that changes is state, and says nothing of the model.
+        is_true = self._model_waits and not held.is_buffer
+        try:
+            if not self._has_changed(site.prefix + held.key, held):
+                return taken
+        except gate.GraphCaptureError as error:
+            return taken if is_true else replace(_outline(site, held), unread=str(error))
+        return replace(taken if is_true else replace(_outline(site, held), unread=_CHANGED), changed=True)
 
     def _tensors(self) -> Iterator[tuple[Site, ModuleTensor]]:
         return ((site, held) for site in self._sites for held in tensors_of(site.module))
@@ -136,19 +147,23 @@ class Fingerprinter:
             name = site.prefix + held.key
             self._versions.setdefault(name, _version(held.tensor))
             if name not in self._samples and (may_use_devices or _is_quick_to_sample(held)):
-                self._samples[name] = self._sample(held)
+                with contextlib.suppress(gate.GraphCaptureError):
+                    self._samples[name] = self._sample(held)
 
     def _has_changed(self, name: str, held: ModuleTensor) -> bool:
-        before = self._versions.get(name), self._samples.get(name)
-        return before != (_version(held.tensor), self._sample(held))
+        return self._versions.get(name) != _version(held.tensor) or self._samples.get(name) != self._sample(held)
 
     def _sample(self, held: ModuleTensor) -> Hashable:
         """Reads a few values, since writes through `data` and by custom kernels do not change the version."""
-        with contextlib.suppress(Exception), self._reading(held) as tensor:
-            if held.is_buffer and not held.is_packed:
-                return hash(figures_of(tensor, None)["data"])
-            return ends_of(in_memory_order(tensor)[0], _END_ELEMENTS)
-        return None
+        try:
+            with self._reading(held) as tensor:
+                if held.is_buffer and not held.is_packed:
+                    return hash(figures_of(tensor, None)["data"])
+                return ends_of(in_memory_order(tensor)[0], _END_ELEMENTS)
+        except gate.GraphCaptureError:
+            raise
+        except Exception:
+            return None
 
     @contextlib.contextmanager
     def _reading(self, held: ModuleTensor) -> Iterator[Tensor]:
@@ -157,10 +172,16 @@ class Fingerprinter:
         with torch_private.unobserved():
             if held.may_be_a_cache:
                 raise UncapturableError("a buffer of this many dimensions may be a cache")
-            tensor = self._readable(held.tensor)
-            is_beside = tensor.is_cuda and threading.current_thread() is not self._serving_thread
-            with beside_the_model(tensor.device, "weights") if is_beside else contextlib.nullcontext():
-                yield tensor
+            local = _local(held.tensor)
+            is_beside = local.is_cuda and threading.current_thread() is not self._serving_thread
+            with self._beside_the_model(local.device) if is_beside else contextlib.nullcontext():
+                yield self._readable(local)
+
+    @contextlib.contextmanager
+    def _beside_the_model(self, device: torch.device) -> Iterator[None]:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS if self._deadline is None else self._deadline
+        with gate.held(deadline), beside_the_model(device, "weights"):
+            yield
 
     def _readable(self, tensor: Tensor) -> Tensor:
         tensor = _local(tensor)

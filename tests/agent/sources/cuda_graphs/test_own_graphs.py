@@ -95,7 +95,7 @@ def test_the_graph_is_as_without_dumpd_before_a_capture_and_after_it(simulated_g
         (launches := simulated_gpu.timeline.launches).clear()
         served.graph.replay()
         # One copy takes all that the filter selects, and the others are the ids and positions.
-        assert [name for _, name in launches] == ["graph", *["aten.copy_.default"] * 3, "a transfer to the host"]
+        assert [name for _, name in launches] == ["graph", *["aten.copy_.default"] * 3, *["a transfer to the host"] * 2]
         # Of the layer's 12 values, 2 are the same bytes as another at the same moment. The ids and positions add 2.
         assert len(shape_of(served.graph)) - len(shape_of(bare.graph)) == 12 - 2 + 2
     controller.finished(job)
