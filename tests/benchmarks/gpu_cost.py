@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import os
 import statistics
 import tempfile
@@ -22,19 +23,22 @@ CAPTURES = {
     "One value a layer": {"filter": 'module_class == "LlamaDecoderLayer" and kind == "output"'},
     "Every module": {},
     "Statistics": {"mode": "stats"},
+    "Statistics, Triton": {"mode": "stats"},
 }
-GOALS = {"graph": (1.0, 1.01, 1.03, 1.25, 1.25), "eager": (1.0, 1.02, 1.05, 1.3, 1.3)}
+GOALS = {"graph": (1.0, 1.01, 1.03, 1.25, 1.25, 1.25), "eager": (1.0, 1.02, 1.05, 1.3, 1.3, 1.3)}
 STEPS = 8
 
 
 def decode_step(model, ids, kind):
     def forward():
-        return model(ids, use_cache=False).logits
+        return model(ids, attention_mask=mask, use_cache=False).logits
 
+    # Without a ready mask, transformers would choose other kernels in a graph's capture than in its warm-up.
+    mask = ids.new_ones(len(ids), 1, 1, 1, dtype=torch.bool)
     if kind == "eager":
         return forward
     graph, logits = capture_graph(forward)
-    return lambda: (graph.replay(), logits)[1]
+    return lambda: (graph.replay(), logits, mask)[1]  # The graph reads the mask, so it must stay alive.
 
 
 def timed(step):
@@ -51,6 +55,7 @@ def timed(step):
 
 def measure(controller, model, ids, kind):
     """Prints a line for each capture, and returns whether all kept every value and the same bits."""
+    gc.collect()  # Freeing an earlier graph would spoil one that is being captured.
     bare_step, is_right = decode_step(model, ids, kind), True
     timed(bare_step)
     _, bare, expected = timed(bare_step)
@@ -58,6 +63,7 @@ def measure(controller, model, ids, kind):
     step = decode_step(model, ids, kind)
     print(f"\n{kind}, batch {len(ids)}: the bare step takes {bare * 1e3:.2f} ms")
     for (label, settings), goal in zip(CAPTURES.items(), GOALS[kind], strict=True):
+        os.environ["DUMPD_TRITON"] = str(int("Triton" in label))
         chosen = {"job": job, "fingerprints": False, "max_bytes": 2**36, **(settings or {})}
         with contextlib.nullcontext() if settings is None else controller.client.capture(**chosen) as capture:
             first, seconds, result = timed(step)
@@ -72,7 +78,7 @@ def measure(controller, model, ids, kind):
 
 
 def run(model, batches, folder):
-    with torch.no_grad(), Controller(Path(folder), "--rank-timeout", "60") as controller:
+    with torch.no_grad(), Controller(folder / "dumps", "--rank-timeout", "60", log=folder / "log") as controller:
         every = [(torch.arange(batch, device=model.device)[:, None], kind) for batch in batches for kind in GOALS]
         return all([measure(controller, model, ids, kind) for ids, kind in every])  # noqa: C419
 
@@ -83,12 +89,11 @@ def main():
     options = parser.parse_args()
     # No disk keeps up with every module of 64 sequences, so the queue must hold all the timed steps.
     os.environ.setdefault("DUMPD_QUEUE_BYTES", "8GiB")
-    os.environ.setdefault("DUMPD_TRITON", "1")
     print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(LlamaConfig(**SIZES, **HEADS), dtype=torch.bfloat16).eval()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-        raise SystemExit(not run(model, (1, 64), folder))
+        raise SystemExit(not run(model, (1, 64), Path(folder)))
 
 
 if __name__ == "__main__":

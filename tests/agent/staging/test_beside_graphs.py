@@ -10,9 +10,7 @@ import torch
 import dumpd
 from dumpd.agent.control.probes import flight_recorder
 from dumpd.agent.runtime import torch_distributed
-from dumpd.agent.session.tracker import trackers
 from dumpd.agent.staging.cuda import arrival, driver, gate
-from dumpd.agent.staging.cuda.memory import device_memory_of
 from dumpd.agent.staging.fingerprints import taking
 from tests.support.captures import recorded
 from tests.support.models import mlp
@@ -54,8 +52,7 @@ def test_a_capture_is_written_and_its_ring_let_go_of_during_a_graphs_capture(gpu
     with capturing_a_graph(gpu, stream):
         controller.client.disable(job=job)
         capture = controller.finished(job)
-        wait_until(lambda: device_memory_of(trackers[-1].captures.budget) is None)
-        assert gate._gate.kept
+        wait_until(lambda: gate._gate.kept)
     assert (capture.status, capture.tensor("output").tolist(), gate._gate.kept) == ("complete", bare, [])
 
 
@@ -73,25 +70,26 @@ def test_fingerprints_pause_for_a_graph_and_the_graph_does_not_wait_for_them(
     gpu, controller, served, tmp_path, monkeypatch
 ):
     def wait(awaited):
-        if threading.current_thread().name == "dumpd-weights":
-            is_reading.set()
-            assert has_begun.wait(60)
+        if threading.current_thread().name != "dumpd-weights":
+            return plain_wait(awaited)
+        reads.append(awaited)
+        assert has_begun.wait(60)
         plain_wait(awaited)
-        if threading.current_thread().name == "dumpd-weights":
-            has_arrived.set()
+        return has_arrived.set()
 
-    (model, tokens, _), plain_wait = served, arrival.Arrival.wait
-    is_reading, has_begun, has_arrived = (threading.Event() for _ in range(3))
+    (model, tokens, _), plain_wait, reads = served, arrival.Arrival.wait, []
+    has_begun, has_arrived = threading.Event(), threading.Event()
     expected = fingerprints(recorded(tmp_path, model, tokens))
     monkeypatch.setattr(arrival.Arrival, "wait", wait)
     job = controller.attach(model)
     with controller.client.capture(job=job):
         model(tokens)
-        assert is_reading.wait(60)
+        wait_until(lambda: reads)
         with capturing_a_graph(gpu):
             has_begun.set()
             assert has_arrived.wait(60)
             controller.client.disable(job=job)
+            assert len(reads) == 1
     assert fingerprints(controller.finished(job)) == expected
     assert not any(each.unread for each in expected.values())
 

@@ -40,11 +40,11 @@ class _Copy(ctypes.Structure):
 def beside_graph_capture() -> Iterator[None]:
     """By default, a thread that waits or allocates invalidates a graph capture that is under way in another."""
     mode = c_int(_CAPTURE_MODE_RELAXED)
-    _exchange_capture_mode(mode)
+    _library().cuThreadExchangeStreamCaptureMode(byref(mode))
     try:
         yield
     finally:
-        _exchange_capture_mode(mode)
+        _library().cuThreadExchangeStreamCaptureMode(byref(mode))
 
 
 def frontier(stream: int) -> tuple[int, tuple[int, ...]] | None:
@@ -127,11 +127,6 @@ def _nodes(graph: int) -> list[int]:
     if nodes:
         _call("cuGraphGetNodes", c_void_p(graph), nodes, byref(count))
     return list(nodes)
-
-
-def _exchange_capture_mode(mode: c_int) -> None:
-    with contextlib.suppress(OSError):  # ROCm has no such library.
-        _library().cuThreadExchangeStreamCaptureMode(byref(mode))
 
 
 def _call(name: str, *arguments: object) -> None:

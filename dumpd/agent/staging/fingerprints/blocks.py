@@ -96,7 +96,8 @@ def _at_fixed_address(tensor: Tensor) -> Tensor:
     """
     if not tensor.is_cuda:
         return tensor
-    fixed = dlpack.from_dlpack(dlpack.to_dlpack(snapshot.as_integers(tensor))).view(tensor.dtype)
+    capsule = dlpack.to_dlpack(snapshot.as_integers(tensor))  # type: ignore[attr-defined]
+    fixed = dlpack.from_dlpack(capsule).view(tensor.dtype)
     _check_unmoved(tensor, fixed)
     return fixed
 
