@@ -25,6 +25,8 @@ ENDINGS = [MethodPatch(*each, "capture_end") for each in _CLASSES]
 
 
 class GraphCaptureError(UncapturableError):
+    """The call must wait until no graph is being captured."""
+
     def __init__(self) -> None:
         super().__init__("a CUDA graph was being captured")
 
