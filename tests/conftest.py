@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from dumpd import kernels
+from tests.support import examples
 from tests.support.launching import note_usual_environment
 from tests.support.processes import Controller
 from tests.support.servers import Servers
@@ -19,6 +20,10 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--short", action="store_true", help="soak and fuzz only briefly")
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips, unless a marker allows it")
+
+
+def pytest_configure(config):
+    examples.is_short = config.getoption("--short")
 
 
 def pytest_collection_finish():

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import dumpd
 from tests.support.captures import compared, in_steps, on_a_mesh, zigzag
+from tests.support.examples import examples
 
 torch.manual_seed(0)
 SEQUENCES = [torch.randperm(1000)[:length] for length in (8, 12, 4)]
@@ -53,7 +54,7 @@ def run(tmp_path, deployment, wrong=None):
     return on_a_mesh(tmp_path, axes, dump)
 
 
-@settings(max_examples=40, phases=[Phase.generate])  # Shrinking would write thousands of captures.
+@settings(max_examples=examples(40), phases=[Phase.generate])  # Shrinking would write thousands of captures.
 @given(left=deployments(), right=deployments(), data=st.data())
 def test_they_match_until_an_element_changes_or_a_shard_goes(tmp_path, left, right, data):
     baseline, target = run(tmp_path, left), run(tmp_path, right)
@@ -77,6 +78,7 @@ def chunks(tmp_path, sizes, dims=None):
 cuts = st.lists(st.integers(1, 9), min_size=1, max_size=4)
 
 
+@settings(max_examples=examples(60))
 @given(left=cuts, right=cuts, dims=st.sampled_from([None, "b s h"]))
 def test_steps_without_ids_are_joined_in_order_and_never_cut_silently(tmp_path, left, right, dims):
     report = compared(chunks(tmp_path, left, dims), chunks(tmp_path, right, dims), preset="sglang_megatron")

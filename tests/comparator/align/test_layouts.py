@@ -2,11 +2,12 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dumpd
 from tests.support.captures import compared, dumped, new_folder, sharded
+from tests.support.examples import examples
 from tests.support.models import Function
 
 torch.manual_seed(0)
@@ -47,6 +48,7 @@ def test_a_wrong_rank_is_named_in_each_layout(tmp_path, layout):
 splits = st.tuples(st.integers(1, 5), st.sampled_from([None, 1, 2]))
 
 
+@settings(max_examples=examples(60))
 @given(left=splits, right=splits, data=st.data())
 def test_any_two_splits_match_until_an_element_changes_or_a_shard_goes(tmp_path, left, right, data):
     def split(ranks, dim):

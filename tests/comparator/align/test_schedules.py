@@ -9,6 +9,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from tests.support.captures import compared, during
+from tests.support.examples import examples
 from tests.support.packed_engine import Engine, Scheduler, Work, alone
 
 A, B = (random.Random(seed).sample(range(250), 20) for seed in range(2))
@@ -27,7 +28,7 @@ def served(tmp_path, steps, wrong=None, **options):
     return during(tmp_path, engine, lambda engine: engine.serve(steps, **options))
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=examples(40), phases=[Phase.generate])
 @given(seed=st.integers(0, 2**16), features=st.tuples(FEATURES, FEATURES), has_ids=st.booleans())
 def test_two_schedules_match_and_any_wrong_token_is_found(tmp_path, seed, features, has_ids):
     chance = random.Random(seed)

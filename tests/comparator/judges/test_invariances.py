@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.support.captures import compared, during
+from tests.support.examples import examples
 
 pytestmark = pytest.mark.models
 
@@ -109,7 +110,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-@settings(max_examples=12, phases=[Phase.generate])
+@settings(max_examples=examples(12), phases=[Phase.generate])
 @given(data=st.data(), bug=st.sampled_from(list(BUGS)), part=st.integers(0, len(PARTS) - 1))
 def test_the_verdict_and_its_module_stay(tmp_path, change, data, bug, part):
     form = replace(Form(), **{change: data.draw(CHANGES[change])})

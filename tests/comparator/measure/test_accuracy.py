@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from dumpd.comparator.measure.metrics import measure
 from dumpd.comparator.measure.scale_bias import scale_biases
 from dumpd.store.format.dtypes import BFLOAT16_BITS, element_type, epsilon, lowest
+from tests.support.examples import examples
 
 EXPONENTS = {"float16": (-24, 12), "bfloat16": (-130, 120), "float32": (-140, 120), "float64": (-1000, 1000)}
 SHAPES = [(3, 5), (1, 40_001), (40, 2049), (33, 4096), (5000, 7), (2, 70_001)]
@@ -69,13 +70,13 @@ def check(baseline, target):
         assert stats.std / unit == pytest.approx(side.std(), rel=10 * PRECISION, abs=1e-7 * size)
 
 
-@settings(max_examples=120, phases=[Phase.generate])
+@settings(max_examples=examples(120), phases=[Phase.generate])
 @given(pairs())
 def test_the_figures_are_those_of_float64(sides):
     check(*sides)
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=examples(40), phases=[Phase.generate])
 @given(pairs(), st.sampled_from([0, math.nan, -math.inf, -1e4]))
 def test_one_array_twice_gives_what_two_equal_ones_do(sides, special):
     sides[0][-1, -1] = special
@@ -98,7 +99,7 @@ def test_every_16_bit_value_is_read_as_it_is(dtype):
         assert measure(baseline, target).mismatches == 1
 
 
-@settings(max_examples=40, phases=[Phase.generate])
+@settings(max_examples=examples(40), phases=[Phase.generate])
 @given(pairs(), st.sampled_from([0, math.nan, -math.inf, -1e4, -3.38e38]), st.sampled_from([0, 1, 2]))
 def test_bfloat16_as_bits_gives_what_it_does_as_numbers(sides, special, holders):
     with np.errstate(all="ignore"):
