@@ -125,7 +125,7 @@ class Capture:
             found.append(
                 "No step ran while capture was on. Send a request, and check that dumpd was given "
                 "the very object that is called (the result of torch.compile, if you compile). "
-                'A model inside a compiled graph needs "eager": true, and one in a CUDA graph needs that graph off.'
+                "A model in a CUDA graph needs that graph off."
             )
         elif self.replicas and not any(part.selected for replica in self.replicas for _, part in replica.segments()):
             wanted = self.replicas[0].ranks[0].manifest.settings.get("filter")

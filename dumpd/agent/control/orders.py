@@ -161,12 +161,13 @@ class Orders:
 
     def _reasons_to_be_empty(self, plan: Plan, model: nn.Module) -> Iterator[str]:
         """Warns of what may leave this capture empty."""
-        if self._tracker.may_be_inside_a_graph and not plan.problems:
-            unseen = "The model has not been seen to run, and may be called from compiled code."
-            if not plan.settings.eager:
-                yield f"{unseen} {HOW_TO_SEE_COMPILED}."
-            elif plan.eager_key:
-                yield f'{unseen} On several ranks "eager" needs dumpd attached to what torch.compile returned.'
+        tracker, is_eager = self._tracker, plan.settings.eager
+        if tracker.may_be_inside_a_graph and not (plan.problems or is_eager):
+            yield f"The model has not been seen to run, and may be called from compiled code. {HOW_TO_SEE_COMPILED}."
+        if (hidden := tracker.compiled_function_hides) and plan.root in plan.selected and not is_eager:
+            yield f"A compiled function calls the model, and hides the root's {hidden}. {HOW_TO_SEE_COMPILED}."
+        if tracker.is_called_compiled and (plan.settings.grads or plan.settings.ops) and not is_eager:
+            yield 'The model runs compiled, which shows no "grads" or "ops". Set "eager": true.'
         if not (plan.settings.eager and model in adapters.run_in_graphs):
             yield from graph_warnings(plan, model, self._tracker.captures.budget)
         knows_requests = "request_id" in tags_in_use or adapters.ask(lambda engine: engine.names_requests or None)

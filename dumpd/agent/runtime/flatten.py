@@ -96,7 +96,7 @@ def _members(value: Any) -> Members | Lost | None:
         return enumerate(value)
     # A ModelOutput is both a mapping and a dataclass. As a mapping it leaves out its unset fields.
     if issubclass(held, Mapping):
-        items = _stored_items(value)
+        items = stored_items(value)
         return Lost(f"a {held.__name__} gives its values only by running code") if items is None else items
     if issubclass(held, (list, tuple)):
         return enumerate(stored_elements(value))
@@ -110,12 +110,12 @@ def _members(value: Any) -> Members | Lost | None:
     return None
 
 
-def _stored_items(mapping: Any) -> list[tuple[object, Any]] | None:
+def stored_items(mapping: Any) -> list[tuple[object, Any]] | None:
     """Lists a mapping's items, or returns None if it keeps no dict of finished values."""
     if (held := type(mapping)) is MappingProxyType:
-        return _stored_items(gc.get_referents(mapping)[0])
+        return stored_items(gc.get_referents(mapping)[0])
     if issubclass(held, ChainMap):
-        layers = [_stored_items(each) for each in reversed(_attributes(mapping)["maps"])]
+        layers = [stored_items(each) for each in reversed(_attributes(mapping)["maps"])]
         return None if None in layers else list({key: each for layer in layers for key, each in layer or ()}.items())
     if issubclass(held, dict):
         items = list(OrderedDict.items(mapping) if issubclass(held, OrderedDict) else dict.items(mapping))

@@ -4,6 +4,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
@@ -50,6 +51,20 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
 def has_hooks(module: nn.Module) -> tuple[bool, bool]:
     """Whether a hook may change its input, and whether one may change its output."""
     return bool(module._forward_pre_hooks), bool(module._forward_hooks)
+
+
+def is_call_skipped_by_dynamo(module: nn.Module) -> bool:
+    """Whether Dynamo goes straight to its class's `forward`, and so has no guard on `CALL_ATTRIBUTE`."""
+    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    if any(getattr(module, kind) or getattr(nn.modules.module, f"_global{kind}") for kind in kinds):
+        return False
+    is_replaced = any(map(vars(module).get, ("forward", CALL_ATTRIBUTE)))
+    return not is_replaced and type(module).__call__ is nn.Module.__call__
+
+
+def is_its_call(module: nn.Module, function: object) -> bool:
+    """Whether it is `module.__call__`, or what `module.compile()` compiles."""
+    return type(function) is MethodType and function in (module._wrapped_call_impl, module._call_impl)
 
 
 def is_left_out_of_checkpoints(module: nn.Module, buffer: str) -> bool:

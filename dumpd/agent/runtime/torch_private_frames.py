@@ -8,15 +8,15 @@ import torch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
-_CAN_STEP_OUT = hasattr(_frames, "get_eval_frame_callback") and hasattr(_frames, "set_code_exec_strategy")
+CAN_STEP_OUT = hasattr(_frames, "get_eval_frame_callback") and hasattr(_frames, "set_code_exec_strategy")
 
-compiler_of_this_thread: Callable[[], object] = _frames.get_eval_frame_callback if _CAN_STEP_OUT else type(None)
+compiler_of_this_thread: Callable[[], object] = _frames.get_eval_frame_callback if CAN_STEP_OUT else type(None)
 """It is None, unless a compiled function is running code that is in none of its graphs."""
 
 
 def never_compiled_alone(function: _Function) -> _Function:
     """Dynamo still compiles what it calls, and still traces it as a part of a caller's graph."""
-    if _CAN_STEP_OUT:
+    if CAN_STEP_OUT:
         actions = _frames._FrameAction
         _frames.set_code_exec_strategy(function.__code__, _frames._FrameExecStrategy(actions.SKIP, actions.DEFAULT))
     return function

@@ -33,7 +33,7 @@ from dumpd.store.format.records import End, Entry, StopReason
 
 CUT_OFF = "the capture ended in the middle of it."
 _CUT_SHORT = ("disabled", "detached", "max_bytes", "max_seconds")
-_TOO_LATE = 'it ran compiled, since the capture was sealed too late for "eager". Capture again.'
+RAN_COMPILED = 'it ran compiled, since the capture was sealed too late for "eager". Capture again.'
 
 _Source = TypeVar("_Source", bound=Source)
 
@@ -184,7 +184,7 @@ class RankCapture:
             step.rows, self.request_step = step.rows or OwnStep(described, self._tables), step
             step.rows.described = described
         if self.settings.eager and not runs_eagerly:
-            step.note_problem(described.why_not_eager or _TOO_LATE)
+            step.note_problem(described.why_not_eager or RAN_COMPILED)
         return step
 
     def end_forward(self, step: Step) -> None:

@@ -23,6 +23,10 @@ class EagerSteps:
     def takes(self, counter: int, step: EngineStep) -> bool:
         return (self.request is None or step.holds(self.request)) and self.window.admit(counter)
 
+    def would_take(self, counter: int, request: str | None) -> bool:
+        """Says ahead what `takes` will, of a step that no engine describes."""
+        return self.request in (None, request) and self.window.covers(counter)
+
     def is_sure_of(self, counter: int) -> bool:
         """Whether it is known, before that step begins, that it will be taken."""
         return self.request is None and self.window.covers(counter)
@@ -47,6 +51,9 @@ class AgreedEagerSteps(EagerSteps):
     def takes(self, counter: int, step: EngineStep) -> bool:
         # A selective window must also be told of the steps before the seal, so that it counts as other ranks do.
         return super().takes(counter, step) and self.window.start is not None
+
+    def would_take(self, counter: int, request: str | None) -> bool:
+        return super().would_take(counter, request) and self.window.start is not None
 
     def is_sure_of(self, counter: int) -> bool:
         return False
@@ -105,17 +112,22 @@ class EagerSwitch:
 
     def _turn(self, on: bool) -> None:
         self.is_on = on
-        with _lock:
-            (_holders.add if on else _holders.discard)(self)
-            if _holders and not _undo:
-                _undo.extend(filter(None, [torch_private.force_eager()]))
-            elif _undo and not _holders:
-                _undo.pop()()
+        hold_eager(self, on=on)
+
+
+def hold_eager(holder: object, *, on: bool) -> None:
+    """Compiled functions that are called while anything holds this run eagerly."""
+    with _lock:
+        (_holders.add if on else _holders.discard)(holder)
+        if _holders and not _undo:
+            _undo.extend(filter(None, [torch_private.force_eager()]))
+        elif _undo and not _holders:
+            _undo.pop()()
 
 
 # The switch holds for the whole process.
 _lock = threading.Lock()
-_holders: set[EagerSwitch] = set()
+_holders: set[object] = set()
 _undo: list[Callable[[], None]] = []
 
 

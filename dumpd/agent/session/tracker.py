@@ -91,6 +91,8 @@ class Tracker:
         """Whether the model was attached with `compiled=True`, so that its modules need no hooks."""
         self.is_called_compiled = False
         """Whether the root's last call ran its `forward` compiled."""
+        self.compiled_function_hides: str | None = None
+        """What cannot be captured of the root's values, if a compiled function with the model inside ran last."""
         self.inner_models: set[int] = set()
         """The ids of the models inside a wrapper that may run in the root's place."""
         self.on_next_step: Callable[[], None] | None = None

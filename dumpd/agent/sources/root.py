@@ -12,6 +12,7 @@ from dumpd.agent.runtime.inner_models import inner_models_of
 from dumpd.agent.runtime.interception import Call, ForwardInterception
 from dumpd.agent.runtime.torch_private_frames import CompiledRest
 from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.compiled.functions import CompiledFunctions
 from dumpd.agent.sources.compiled.wrappers import CompiledWrappers
 from dumpd.agent.sources.cuda_graphs.watch import through_watch, watches
 from dumpd.agent.sources.modules.source import ModuleSource
@@ -31,7 +32,9 @@ class RootCalls:
             around = functools.partial(self._around_inner_model, weakref.ref(inner))
             interceptions.append(ForwardInterception(inner, around))
         self._wrappers = CompiledWrappers(tracker, interceptions[0], interceptions[1:], self._around_root)
+        self._functions = CompiledFunctions(tracker, self._wrappers, [model, *inner_models], self._around_plain_root)
         tracker.remove_on_close(self._wrappers)
+        tracker.remove_on_close(self._functions)
         for each in interceptions:
             tracker.remove_on_close(each)
 
@@ -57,7 +60,7 @@ class RootCalls:
         if tracker.only_engine_steps and not tracker.thread.is_in_pass:
             with tracker.warm_up():
                 return call(*args, **kwargs)
-        if not tracker.eager.is_on and type(call) is not CompiledRest:
+        if not (tracker.eager.is_on or type(call) is CompiledRest or self._functions.is_in_one):
             tracker.eager.root_is_visible = True
         is_outermost = tracker.enter_pass()
         try:

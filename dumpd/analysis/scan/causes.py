@@ -6,6 +6,7 @@ from collections.abc import Set
 from dumpd.analysis.scan.checks import FiniteCheck
 from dumpd.analysis.scan.operators import kind_of
 from dumpd.analysis.scan.origins import FirstNonFinite, place_of, senders_of
+from dumpd.comparator.judges.fused_code import enclosing
 from dumpd.comparator.model.records import Cause
 from dumpd.core.wording import counted, numbered
 from dumpd.store.format.records import OWN_SUFFIX, Manifest
@@ -41,11 +42,9 @@ def _blame_fused_code(onset: FirstNonFinite, manifest: Manifest, fused: Set[str]
     is_fused = onset.maker in fused or any(parents.get(path) == onset.maker for path in fused)
     if not is_fused or onset.entry.kind not in ("input", "output") or onset.entry.is_of_root("input"):
         return None
-    last = next((each.entry.module for each in reversed(onset.earlier) if each.entry.is_tensor), None) or ""
-    module = onset.maker
-    while module and not f"{last}.".startswith(f"{module}."):
-        module = parents.get(module)
-    return module or "", 'It arises in code that the compiler fused, here or in a child. "eager": true may show where.'
+    last = next((each.entry.module for each in reversed(onset.earlier) if each.entry.is_tensor), None)
+    module = enclosing(onset.maker or "", last, parents.get)
+    return module, 'It arises in code that the compiler fused, here or in a child. "eager": true may show where.'
 
 
 def _blame(onset: FirstNonFinite, manifest: Manifest) -> tuple[str | None, str]:

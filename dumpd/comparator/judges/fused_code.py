@@ -1,17 +1,31 @@
 """What is known of code that a compiler has fused, of which a run holds only the values between its kernels."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.store.format.records import Entry
 
+_Node = TypeVar("_Node")
+
 
 def is_a_presumed_result(value: Measurement) -> bool:
     """Whether one run has only its module's product, which need not be what the module returns."""
     return [each.entry.is_product for each in value.pair.bundles].count(True) == 1
+
+
+def enclosing(maker: _Node, last_checked: _Node | None, parent_of: Callable[[_Node], _Node | None]) -> _Node:
+    """The innermost module, or call, that holds both. A fault in fused code lies somewhere between the two."""
+    earlier = []
+    while last_checked is not None:
+        earlier.append(last_checked)
+        last_checked = parent_of(last_checked)
+    while maker not in earlier and (parent := parent_of(maker)) is not None:
+        maker = parent
+    return maker
 
 
 class FusedCode:
@@ -66,8 +80,8 @@ class FusedCode:
         maker = call.parent if value.entry.kind == "input" else call
         if maker is None or not self.is_part_of(maker):
             return None
-        earlier = list(self._call_of[last].lineage()) if (last := self.last_checked(value)) else []
-        return next(each for each in maker.lineage() if each in earlier or each.parent is None)
+        last = self.last_checked(value)
+        return enclosing(maker, self._call_of[last] if last else None, lambda call: call.parent)
 
     def calls_left(self, value: Measurement) -> list[Call]:
         """The calls that have returned since the last value that was measured."""

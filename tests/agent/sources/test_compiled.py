@@ -97,6 +97,22 @@ def test_a_capture_of_another_compilers_code_names_eager_and_changes_nothing(con
     assert '"eager": true' in controller.finished(job).problems[0]
 
 
+@pytest.mark.parametrize("is_tapped", [False, True])
+@pytest.mark.parametrize("style", [compile_around_what_is_attached, compile_in_place, compile_a_function])
+def test_eager_with_a_request_id_leaves_the_graph_for_that_request_alone(controller, style, is_tapped):
+    job = controller.attach(model := nn.Sequential(Function(lambda x: x * 2), *mlp()), compiled=is_tapped)
+    expected = (serve := style(model, backend := Backend())[1])(X)
+    controller.client.step(1, job=job, eager=True, request_id="probe")
+    runs = []
+    for request in ("other", "probe", "other"):
+        with dumpd.context(request_id=request):
+            serve(X if request == "probe" else -X)
+        runs.append(backend.runs)
+    capture = controller.finished(job)
+    assert (runs, backend.compiled, capture.problems, capture.steps) == ([2, 2, 3], 1, [], 1)
+    assert torch.equal(capture.tensor("3.output"), expected)
+
+
 def test_eager_cannot_be_asked_of_some_ranks_only(controller):
     job = controller.attach(mlp())
     answer = controller.http.post("/configure", json={"job": job, "enable": True, "eager": True, "ranks": [0]})

@@ -7,8 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounter
 
 import dumpd
+from dumpd.analysis.replay.replay import replay
+from dumpd.comparator.model.options import Options
 from tests.support import compiled_shards
 from tests.support.captures import compared, during, recorded
 from tests.support.forks import run_ranks
@@ -51,12 +54,20 @@ def by_call(model):
     return torch.compile(model.__call__, fullgraph=True)
 
 
+def in_a_function(model):
+    return torch.compile(lambda x: model(x), fullgraph=True)
+
+
+def by_its_own_name(model):
+    return torch.compile(model.forward, fullgraph=True)
+
+
 def calls_of(capture, name):
     return [(tags["step"], tags["call"]) for tags in capture.tags() if tags["name"] == name]
 
 
 @pytest.mark.parametrize("is_attached_first", [False, True])
-@pytest.mark.parametrize("style", [in_place, by_forward, by_call])
+@pytest.mark.parametrize("style", [in_place, by_forward, by_call, in_a_function, by_its_own_name])
 def test_each_call_is_a_step_however_the_model_was_compiled(controller, tmp_path, style, is_attached_first):
     model = Net()
     job = controller.attach(model) if is_attached_first else None
@@ -83,12 +94,110 @@ def test_compiled_steps_after_a_plain_one_are_captured(tmp_path, eager):
     assert calls_of(capture, "between.output") == (steps if eager else steps[:1])
 
 
-def test_steps_that_a_compiled_function_hides_make_the_capture_incomplete(tmp_path):
+@pytest.mark.parametrize("settings", [{}, {"filter": "module == ''"}, {"eager": True}])
+def test_a_function_that_was_compiled_before_has_its_steps_beside_plain_ones(tmp_path, settings):
+    (step := in_a_function(model := Net()))(X)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        capture = during(tmp_path, model, lambda _: (model(X), step(X + 1), step(X + 2), model(X)), **settings)
+        step(X)
+    assert (capture.problems, capture.steps, vars(model).keys()) == ([], 4, vars(Net()).keys())
+    assert capture.tensor("input.0", step=2).equal(X + 2)
+    assert capture.tensor("output", step=2).equal(model(X + 2))
+
+
+def test_a_function_that_was_compiled_in_a_recording_is_not_compiled_again_after_it(tmp_path):
+    step = in_a_function(model := Net())
+    first = during(tmp_path, model, lambda _: step(X))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        step(X)
+        assert compared(first, during(tmp_path, model, lambda _: step(X))).verdict == "match"
+    assert list(replay(first, Net(), Options()))[-1].verdict == "match"
+
+
+def test_what_a_function_hides_of_the_root_is_said_when_arming_and_never_matches(controller, tmp_path):
+    job = controller.attach(model := Net())
+    (step := torch.compile(lambda x: model(x)[1:]))(X)
+    with controller.client.capture(job=job):
+        assert "hides the root's output" in controller.job(job).warnings[0]
+        step(X)
+    capture, eager = controller.finished(job), recorded(tmp_path, other := Net(), X)
+    assert "only inside a compiled function" in capture.problems[0]
+    assert [compared(*pair).verdict for pair in [(eager, capture), (capture, capture)]] == ["incomplete"] * 2
+    other.second.bias += 1
+    assert compared(recorded(tmp_path, other, X), capture).cause.module == "second"
+
+
+def test_a_training_step_is_one_step_and_neither_a_part_nor_a_twin_is_any(tmp_path):
+    model, twin = Net(), Net()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+
+    @torch.compile(backend="eager")
+    def train(net, x):
+        optimizer.zero_grad()
+        (output := net(x)).sum().backward()
+        optimizer.step()
+        return output
+
+    head = torch.compile(lambda x: model.second(x), backend="eager")
+    with torch.enable_grad():
+        train(model, X)
+        with dumpd.record(tmp_path, model, filter="module == ''"):
+            outputs = train(twin, X), train(model, X), head(X), train(model, X)
+    capture = dumpd.load(tmp_path)
+    assert (capture.problems, capture.steps) == ([], 2)
+    assert [capture.tensor("output", step=at).equal(outputs[2 * at + 1]) for at in (0, 1)] == [True, True]
+
+
+class Broken(Net):
+    def forward(self, x):
+        x = self.first(x)
+        torch._dynamo.graph_break()
+        return self.second(x)
+
+
+@pytest.mark.parametrize("kind", [Net, Broken])
+@pytest.mark.parametrize("method", ["__call__", "forward"])
+def test_each_turn_of_a_loop_in_a_compiled_function_is_a_step(tmp_path, kind, method):
+    model = kind()
+    once = {"__call__": lambda x: model(x), "forward": lambda x: model.forward(x)}[method]
+
+    @torch.compile(backend=lambda graph, inputs: graph)
+    def loop(x):
+        for _ in range(3):
+            x = once(x)
+            torch._dynamo.graph_break()
+
+    loop(X)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert during(tmp_path, model, lambda _: loop(X)).steps == 3
+
+
+def test_a_function_without_guards_has_steps_too_and_one_that_goes_past_the_root_is_reported(tmp_path):
     model = Net()
-    decode = torch.compile(lambda x: model(x))
-    capture = during(tmp_path, model, lambda _: (model(X), decode(X)))
-    assert "a compiled function ran the model" in capture.problems[0]
-    assert calls_of(capture, "second.output") == [(0, 0)]
+    step = torch.compile(lambda x: model(x), options={"guard_filter_fn": lambda guards: [False] * len(guards)})
+    past = torch.compile(lambda x: model.second(model.first(x)))
+    capture = during(tmp_path, model, lambda _: (step(X), model(X), past(X)))
+    assert "was not seen to call the model" in capture.problems[0]
+    assert calls_of(capture, "second.output") == [(0, 0), (1, 0)]
+
+
+def test_a_function_whose_guards_meet_a_hook_is_not_compiled_at_each_call(tmp_path):
+    (model := Net()).second.register_forward_hook(lambda *_: None)
+    head = torch.compile(lambda x: model.second(x), backend=(backend := CompileCounter()))
+    assert during(tmp_path, model, lambda _: [head(model(X)) for _ in range(3)]).steps == 3
+    assert backend.frame_count == 1
+
+
+def test_another_thread_keeps_its_steps_while_a_function_hides_dumpd(tmp_path):
+    model = Net()
+
+    def run_beside(graph, inputs):
+        (thread := threading.Thread(target=torch.no_grad()(model), args=(X,))).start()
+        thread.join()
+        return graph
+
+    capture = during(tmp_path, model, lambda _: torch.compile(torch.neg, backend=run_beside)(X))
+    assert (capture.problems, calls_of(capture, "between.output")) == ([], [(0, 0)])
 
 
 def test_modules_under_a_compiled_method_count_as_fused(tmp_path):

@@ -29,8 +29,8 @@ from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.store.format.records import PRODUCT_SUFFIX, Entry
 
 _UNSEEN_PASS = (
-    "a compiled function ran the model after it, and dumpd cannot see such a step. Compile the model itself, or attach "
-    "with compiled=True before compiling."
+    "a compiled function ran the model's modules again after it, and was not seen to call the model. Compile the model "
+    "itself, or attach with compiled=True before compiling."
 )
 
 

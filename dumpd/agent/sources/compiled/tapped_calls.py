@@ -9,6 +9,7 @@ from torch import nn
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.interception import Call
 from dumpd.agent.runtime.sites import find_sites
+from dumpd.agent.session.capture import RAN_COMPILED
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.taps import Arguments, Tap, define_operator
@@ -55,6 +56,8 @@ class CompiledCalls:
             self._end_pass()  # A graph that raised never reported that it had left.
             self._thread.began_pass = self._tracker.enter_pass()
         if (captured := self._tracker.current()) is not None:
+            if is_root and self._thread.began_pass and captured.capture.settings.eager:
+                captured.step.note_problem(RAN_COMPILED)
             source = captured.capture.source(ModuleSource)
             if (observed := source.root if is_root else source.observed(module)) is not None:
                 with self._tracker.captures.meter.timing():

@@ -1,9 +1,10 @@
 """Follows the calls of a model whose own `forward` runs inside a graph."""
 
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dumpd.agent.runtime import torch_private
@@ -36,6 +37,11 @@ class CompiledWrappers:
                     for step in (each for each in capture.open_steps if each.holds):  # Their hooks come or go.
                         step.note_problem(_BOTH_WAYS)
                 tracker.captures.update_hooks()
+
+    @contextlib.contextmanager
+    def lifted(self) -> Iterator[None]:
+        with self._root, self._inner:
+            yield
 
     def around_compiled_root(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.note_call(is_compiled=True)

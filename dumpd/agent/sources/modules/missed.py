@@ -1,5 +1,6 @@
 """Says which selected modules were not seen to run, and why that may be."""
 
+import enum
 from collections.abc import Container, Iterator
 
 from torch import nn
@@ -16,17 +17,30 @@ _NOT_INDUCTOR = f"compiled code ran in {{}} place that is not Inductor's, or is 
 _ALL_FUSED = f"the compiler fused {{}} code with its neighbours'. Select linears too. Or: {HOW_TO_SEE_COMPILED}"
 
 
+class _Way(enum.Enum):
+    """How a module's code runs."""
+
+    PLAIN = enum.auto()
+    ENTRY = enum.auto()
+    """It is compiled, and a hook sees its own call."""
+    INSIDE = enum.auto()
+    """Compiled code calls it."""
+
+
+def _way_to(site: Site) -> _Way:
+    return _Way.INSIDE if site.obstacle else _Way.ENTRY if site.is_compiled else _Way.PLAIN
+
+
 class MissedModules:
     """Compares the modules that a capture expects with those that its steps called."""
 
     def __init__(self, plan: Plan, window: Window) -> None:
         self.expected_paths = plan.expected_paths
         self._window = window
-        self._sought = [site.info.path for site in (*plan.hooked, *plan.in_compiled_code)]
-        self._compiled = [site.info.path for site in (*plan.hooked, *plan.in_compiled_code) if site.is_compiled]
-        self._hidden = {site.info.path for site in plan.in_compiled_code}
-        self._ways_in = [site.info.path for site in (*plan.sites[:1], *plan.hooked) if site.is_compiled]
-        """The compiled modules whose own calls are seen."""
+        self._is_root_compiled = plan.root is not None and plan.root.is_compiled
+        self._ways = {site.info.path: _way_to(site) for site in (*plan.hooked, *plan.in_compiled_code)}
+        """Has every module that the filter can match."""
+        self._has_compiled_modules = any(way is not _Way.PLAIN for way in self._ways.values())
         self._needs_eager = plan.settings.grads or plan.settings.ops
         self._seen_compiled: set[str] = set()
         self._fused: set[str] = set()
@@ -36,17 +50,14 @@ class MissedModules:
 
     @property
     def fused(self) -> list[str]:
-        return [path for path in self._sought if path in self._fused]
+        return [path for path in self._ways if path in self._fused]
 
     def note(self, step: Step, *, is_all_compiled: bool) -> None:
         """Notes the modules that Inductor fused, and reports those that any other graph ran in place of.
 
         If no graph ran, a module may simply not have been needed.
         """
-        compiled = self._sought if is_all_compiled else self._compiled
-        if step.compiled_within and not is_all_compiled:
-            within = tuple(f"{path}." if path else "" for path in step.compiled_within)
-            compiled = [*compiled, *(path for path in self._sought if path.startswith(within))]
+        compiled = list(self._ways) if is_all_compiled else self._compiled_in(step)
         self._ran_inductor |= step.ran_inductor
         self._seen_compiled.update(path for path in compiled if step.calls[path])
         if step.replayed_a_graph or not step.calls[""]:
@@ -65,9 +76,18 @@ class MissedModules:
             )
         elif step.ran_inductor:
             self._fused.update(path for path in compiled if not step.calls[path])
-        elif is_all_compiled or any(step.calls[path] for path in self._ways_in):
-            hidden = (path for path in self.expected_paths if is_all_compiled or path in self._hidden)
+        elif is_all_compiled or self._is_root_compiled or any(map(step.calls.get, self._with(_Way.ENTRY, compiled))):
+            hidden = self.expected_paths if is_all_compiled else self._with(_Way.INSIDE, self.expected_paths)
             self._report(step, [path for path in hidden if not step.calls[path]], _NOT_INDUCTOR)
+
+    def _compiled_in(self, step: Step) -> list[str]:
+        if not (self._has_compiled_modules or step.compiled_within):
+            return []
+        within = tuple(f"{path}." if path else "" for path in step.compiled_within)
+        return [path for path, way in self._ways.items() if way is not _Way.PLAIN or path.startswith(within)]
+
+    def _with(self, way: _Way, paths: list[str]) -> list[str]:
+        return [path for path in paths if self._ways[path] is way]
 
     def _report(self, step: Step, silent: list[str], why: str) -> None:
         if silent:
@@ -90,7 +110,7 @@ class MissedModules:
         """
         window, never_ran = self._window, end.never_ran
         is_said = keeps_first_step and any(window.covers(at) and window.index(at) == 0 for at in self._noted_early)
-        hidden = [path for path in never_ran if path in self._hidden]
+        hidden = self._with(_Way.INSIDE, never_ran)
         if end.fused and self._seen_compiled.isdisjoint(self.expected_paths) and self._fused >= {*self.expected_paths}:
             yield _stayed_silent(self.expected_paths, _ALL_FUSED)
         elif hidden and not (self._ran_inductor or self._has_said_why):
