@@ -7,6 +7,8 @@ dumpd, as is the check that the first value to change is made by the expected mo
 The `same-batch` pairs differ in dtype or in attention. The `served` ones are one pass against decoding, and requests
 alone against a padded batch. A mutant among those is a false match if it passes with or without `common_tokens`.
 The `ported` ones are a model against a port of it with other names, fusions and layouts, in which the mutants are.
+A port in bf16 may equal its model bit for bit, and any other rounding would then pass for an effect. So a mutant of
+a port must also move the result of the float32 port, by 1e-3.
 """
 
 import argparse

@@ -38,3 +38,12 @@ def effect_of(mutant, model, run, baseline, noise, clean, step=lambda: None):
     first = counts and error[0] < 1e30 and first_to_differ(clean, trace(model, run, step))
     # A weight may be read outside its owner, and a fault may change nothing in the first layer.
     return (error, first) if first and first.maker == mutant.paths[0] else None
+
+
+def changes_the_function(mutant, model, run, clean):
+    """Whether a mutant moves the result of a float32 model, which is `clean` without it.
+
+    One that later code undoes, as a norm does a factor, only makes a bf16 run round differently.
+    """
+    with mutant.planted(model):
+        return not max(errors(clean, run())) < BEYOND_FLOAT32

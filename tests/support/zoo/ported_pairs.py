@@ -4,7 +4,7 @@ import random
 from functools import partial
 
 import dumpd
-from tests.support.zoo.effects import BEYOND_FLOAT32, TRIES, effect_of, errors, is_a_number
+from tests.support.zoo.effects import BEYOND_FLOAT32, TRIES, changes_the_function, effect_of, errors, is_a_number
 from tests.support.zoo.index import Pair
 from tests.support.zoo.inputs import result_of
 from tests.support.zoo.isolation import in_brief
@@ -45,17 +45,27 @@ def add_ported_pairs(folder, specimen, index):
         return
     port, chance = ports["bfloat16"], random.Random(f"{index.name} {index.depth} {index.seed}")
     clean = trace(port, rerun := partial(run, "bfloat16", port))
-    places = Places(port, clean)
+    places, exact = Places(port, clean), ports["float32"]
+
+    def is_undone(mutant):
+        # Linears of two dtypes are not fused, so the float32 port may lack the module. The mutant then counts.
+        has_its_modules = set(mutant.paths) <= dict(exact.named_modules()).keys()
+        return has_its_modules and not changes_the_function(
+            mutant, exact, partial(run, "float32", exact), theirs["float32"]
+        )
+
     for turn, fault in enumerate(FAULTS, chance.randrange(2)):
         noise = errors(own[baseline := _DTYPES[turn % 2]], theirs["bfloat16"])
         for mutant in filter(None, (places.draw(fault, chance) for _ in range(TRIES))):
             with mutant.planted(port):
-                if effect := effect_of(mutant, port, rerun, own[baseline], noise, clean):
-                    captured(name := fault.replace(" ", "-"), "bfloat16", port)
-                    label = f"{mutant}, against {baseline}"
-                    index.pairs.append(
-                        Pair(label, baseline, name, effect[0], mutant.paths[0], fault, mutant.strength, noise)
-                    )
-                    break
+                if not (effect := effect_of(mutant, port, rerun, own[baseline], noise, clean)):
+                    continue
+                if is_undone(mutant):
+                    index.left_out.append(f"a mutant changes no result in float32, and another is drawn: {mutant}")
+                    continue
+                captured(name := fault.replace(" ", "-"), "bfloat16", port)
+            label = f"{mutant}, against {baseline}"
+            index.pairs.append(Pair(label, baseline, name, effect[0], mutant.paths[0], fault, mutant.strength, noise))
+            break
         else:
             index.left_out.append(f"no mutant counts: {fault}")
