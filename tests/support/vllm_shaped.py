@@ -16,7 +16,7 @@ def reference(family="Llama", dtype=torch.float32, **options):
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 48, "intermediate_size": 64, "num_hidden_layers": 2}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": HEAD, "pad_token_id": None}
     torch.manual_seed(0)
-    config = getattr(transformers, f"{family}Config")(**sizes, **heads, initializer_range=0.1, **options)
+    config = getattr(transformers, f"{family}Config")(**sizes | options, **heads, initializer_range=0.1)
     return getattr(transformers, f"{family}ForCausalLM")(config).to(dtype).eval()
 
 

@@ -8,6 +8,7 @@ from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.explain.blame import blame_gradient
 from dumpd.comparator.explain.evidence import diagnose
+from dumpd.comparator.explain.layers import with_its_layer
 from dumpd.comparator.explain.notes import in_words
 from dumpd.comparator.explain.ports import across_a_port
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
@@ -73,6 +74,8 @@ class Causes:
     def _count(self, maker: str, *, is_own: bool, is_new: bool, explain: Callable[[], Cause]) -> None:
         # The same mistake in every layer, or in every step, is one cause.
         place = in_any_layer(maker)
+        # Once the layers are out of step, every later one meets another's weights.
+        is_own &= not (self.found and self.found[0].kind == "different_layers")
         if not self.found or (is_own and place not in self._blamed and len(self.found) < _MAX_CAUSES):
             self._latest = self._blamed[place] = self._with_attributes(explain())
             self.found.append(self._latest)
@@ -100,7 +103,10 @@ class Causes:
         cause = Cause(module, weight.name, weight.kind, *where, weight.ranks, [], [], weight.evidence)
         if self._context.port and weight.baseline_name != weight.name:
             cause.baseline_name = weight.baseline_name
-        return cause
+        if self.found or cause.kind != "different_weights":
+            return cause
+        paired = (weight.baseline_name or weight.name).rpartition(".")[0]
+        return with_its_layer(cause, weight.name.rpartition(".")[0], paired, self._context)
 
     def _explain(
         self, results: Sequence[Result], index: int, setup: list[Result], flow: Dataflow, measured: MeasuredRound
@@ -141,7 +147,13 @@ class Causes:
         cause = Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
         if line and line.operator.file:
             cause.source, cause.code = line.operator.source, line.operator.code
-        return across_a_port(cause, first, measured.lone, port) if (port := self._context.port) else cause
+        if (port := self._context.port) is None:
+            return cause
+        cause = across_a_port(cause, first, measured.lone, port)
+        made = [each.origin or each.entry for each in first.pair.bundles]
+        if self.found or len(made) < 2 or any(each.kind != "output" for each in made):
+            return cause
+        return with_its_layer(cause, made[0].module or "", made[1].module or "", self._context, call=made[0].call)
 
     def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
         if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):

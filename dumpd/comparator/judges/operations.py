@@ -75,7 +75,7 @@ def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measure
     has_weights = any(bundle.side.tree.weights_of(bundle.entry) for bundle in value.pair.bundles)
     if len(measured) <= 1 and has_weights and _rounds_like_a_linear(value, measured):
         return Operation("affine", sources)
-    if len(measured) == 1 and _count(measured[0]) == _count(value) and _is_a_function_of(measured[0], value):
+    if len(measured) == 1 and _count(measured[0]) == _count(value) and is_a_function_of(measured[0], value):
         return Operation("elementwise", sources)
     given = 2 * measured[0].size if len(measured) == 1 and _rows_sum_to_one(value) else _product(measured)
     return Operation("opaque", sources, score_size=max(given, _exponent_size(value)))
@@ -104,7 +104,7 @@ def _exponent_size(value: Measurement) -> float:
     return max(0.0, 2 * (math.log(sizes[-len(sizes) // 10]) - math.log(sizes[len(sizes) // 10]) - _USUAL_SPAN))
 
 
-def _is_a_function_of(source: Measurement, value: Measurement) -> bool:
+def is_a_function_of(source: Measurement, value: Measurement) -> bool:
     """In the order of its input's elements, an activation's own lie on a curve, and anything else's jump about."""
     if source.tensor is None or value.tensor is None:
         return not any(bundle.side.tree.weights_of(bundle.entry) for bundle in value.pair.bundles)

@@ -7,12 +7,13 @@ from dataclasses import replace
 import numpy as np
 
 from dumpd.comparator.judges.calibration import CalibratedNoise
+from dumpd.comparator.judges.caps import capped
 from dumpd.comparator.judges.choices.gathered import errors_of_like_rows, errors_of_picked_rows
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision
 from dumpd.comparator.judges.limits import Limit
-from dumpd.comparator.judges.operations import Operation, distance_from_the_curve, own_errors_by_token
+from dumpd.comparator.judges.operations import Operation, distance_from_the_curve, is_a_function_of, own_errors_by_token
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import Measure, median
 from dumpd.comparator.measure.precision import is_coarse, rounding
@@ -43,6 +44,30 @@ def own_error_of(value: Measurement, operation: Operation, limit: Limit, context
     assert tensor is not None
     wrong, clean = Decision("differs", limit=limit, wrong_trials=(tensor.worst,)), context.calibration.of(value)
     is_exact = limit.aside is None and not (clean and clean.gain > _NOISY_KERNEL)
+    fault = _by_its_kind(value, operation, wrong, context, is_exact=is_exact)
+    if fault or not is_exact or context.weights.is_quantized:
+        return fault
+    source = _elementwise_source(value, operation)
+    words = source and capped(tensor, source, limit, is_replay=context.is_replay)
+    return replace(wrong, fault="own_error", evidence=words) if words else None
+
+
+def _elementwise_source(value: Measurement, operation: Operation) -> TensorMeasurement | None:
+    """The one tensor that the baseline makes it from, element by element."""
+    sources = [each for each in operation.sources if each.tensor and each.is_activation]
+    if operation.kind in ("handed_on", "sum", "elementwise"):
+        return sources[0].tensor if len(sources) == 1 else None
+    if operation.kind == "affine" or not (sources and (last := sources[-1].tensor) and value.tensor):
+        return None
+    return last if last.shape == value.tensor.shape and is_a_function_of(sources[-1], value) else None
+
+
+def _by_its_kind(
+    value: Measurement, operation: Operation, wrong: Decision, context: Context, *, is_exact: bool
+) -> Decision | None:
+    tensor, limit, clean = value.tensor, wrong.limit, context.calibration.of(value)
+    assert tensor is not None
+    assert limit is not None
     if operation.kind == "sum":
         return _apart_from_its_terms(tensor, operation, wrong) if is_exact and not context.is_replay else None
     if not context.weights.is_quantized and (words := _lost_bits(value, operation)):

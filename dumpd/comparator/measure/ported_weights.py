@@ -30,8 +30,8 @@ def under_the_frames_names(
 ) -> tuple[ReplicaWeights, ReplicaWeights]:
     """What does not pair is left to one side."""
     frame, other = map(copy.copy, (baseline, target)[:: 1 if port.frame == "baseline" else -1])
-    theirs = _by_module(other)
-    own = _by_module(frame)
+    theirs = by_module(other)
+    own = by_module(frame)
     frame.by_name, other.by_name = {each.name: each for each in frame.by_name.values()}, {}
     layers: dict[Hashable, list[tuple[Weight, Weight, float]]] = defaultdict(list)
     for link in port.modules:
@@ -52,7 +52,15 @@ def under_the_frames_names(
     return (frame, other) if port.frame == "baseline" else (other, frame)
 
 
-def _by_module(weights: ReplicaWeights) -> dict[str, list[Weight]]:
+def weights_error(link: ModuleLink, frame: dict[str, list[Weight]], other: dict[str, list[Weight]]) -> float:
+    """How far the furthest of a module's weights is from its sources'. Both sides' weights are by module."""
+    sources = [other.get(each, []) for each in link.sources]
+    own = frame.get(link.module, ())
+    found = (_nearest(weight, list(_counterparts(weight, sources, link.arrangement))) for weight in own)
+    return max((each[1] if each else math.inf for each in found), default=math.inf)
+
+
+def by_module(weights: ReplicaWeights) -> dict[str, list[Weight]]:
     found = defaultdict(list)
     for weight in weights.by_name.values():
         if not weight.first.is_buffer:

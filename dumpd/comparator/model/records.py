@@ -7,9 +7,9 @@ from msgspec import Struct
 Status = Literal["passed", "failed", "skipped", "errored"]
 Verdict = Literal["match", "diverged", "incomplete"]
 CauseKind = Literal[
-    "different_inputs", "different_weights", "missing_reduction", "doubled_reduction", "replicas_disagree",
-    "non_finite", "permuted_shards", "permuted_tokens", "shifted_positions", "constant_scale", "constant_offset",
-    "lost_precision", "changed_routing", "different_values",
+    "different_inputs", "different_weights", "different_layers", "missing_reduction", "doubled_reduction",
+    "replicas_disagree", "non_finite", "permuted_shards", "permuted_tokens", "shifted_positions", "constant_scale",
+    "constant_offset", "lost_precision", "changed_routing", "different_values",
 ]  # fmt: skip
 
 

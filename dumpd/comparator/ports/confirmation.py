@@ -59,6 +59,14 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     ]
 
 
+def is_a_convention(difference: Match, matches: Sequence[Match], floor: float) -> bool:
+    """Whether two namesakes that are far apart leave no trace in the values that follow."""
+    sequel = _Sequel(Noise(floor, matches))
+    for match in (each for each in reversed(matches) if each.value.position > difference.value.position):
+        sequel.prepend(match)
+    return sequel.shows_nothing_of(difference)
+
+
 def _may_share_its_source(match: Match, returned: Counter[Hashable], sequel: "_Sequel") -> bool:
     """Two values have one counterpart if a bug changes what the other side only hands on, as a wrapper or dropout does.
 

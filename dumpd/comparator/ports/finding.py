@@ -9,12 +9,15 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.model.options import Label, Options
 from dumpd.comparator.model.records import Pairs
 from dumpd.comparator.pairing.bundles import Bundle, Place, Side
-from dumpd.comparator.pairing.matching import Pair, pair_bundles
+from dumpd.comparator.pairing.matching import pair_bundles
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.comparator.ports.calls import Key, key_of
-from dumpd.comparator.ports.confirmation import confirmed
+from dumpd.comparator.ports.confirmation import confirmed, is_a_convention
 from dumpd.comparator.ports.engines import check_statistics, takes_the_baselines_names
+from dumpd.comparator.ports.matches import Match
 from dumpd.comparator.ports.modules import module_links
+from dumpd.comparator.ports.nearest import best_plain
+from dumpd.comparator.ports.permutations import first_permuted
 from dumpd.comparator.ports.port import Lone, Port
 from dumpd.comparator.ports.rules import in_words, pinned, rules_of
 from dumpd.comparator.ports.samples import MOST_ROWS, Probe, Tokens, evenly
@@ -26,7 +29,7 @@ from dumpd.store.format.dtypes import Array, epsilon
 from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import is_a_setting, role_by_name
 
-_ENOUGH_TOKENS = 16
+ENOUGH_TOKENS = 16
 _EXAMPLES = 4
 _MOST_HIDDEN = 12
 """A call that hides more matrices than a layer has cannot be held to the error of its inputs."""
@@ -35,32 +38,42 @@ _MOST_HIDDEN = 12
 def find_port(
     sides: tuple[Side, Side], rounds: Sequence[Round], options: Options, *, is_replay: bool = False
 ) -> Port | None:
-    """Returns None where names pair the two. A replay's frame is its reference, whose values it has to replace."""
+    """Returns None where names pair the two, unless one of them permutes a tensor by a convention.
+
+    A replay's frame is its reference, whose values it has to replace.
+    """
     if options.preset == "raw":
         return None
     if any(side.capture.holds_only_statistics for side in sides):
         check_statistics(*sides)
         return None
-    if not (options.pairs or _may_differ(*sides)) or (sampled := _sampled(rounds)) is None:
+    may_differ = bool(options.pairs) or _may_differ(*sides)
+    # Equal bits and the user's own thresholds leave no room for a convention.
+    may_be_permuted = not (options.exact or options.diff_threshold)
+    if not (may_differ or may_be_permuted) or (sampled := _sampled(rounds)) is None:
         return None
     places, tokens = sampled
     bundles = [[it for it in side.preview(own) if not it.is_handoff] for side, own in zip(sides, places, strict=True)]
-    if not options.pairs and {it.entry.name for it in bundles[0]} == {it.entry.name for it in bundles[1]}:
-        return None
-    by_name = pair_bundles(*bundles)
-    if not (options.pairs or _names_fail(by_name, sides)):
+    names_pair = not (options.pairs or (may_differ and _names_fail(bundles, sides)))
+    permuted = first_permuted(sides, bundles, tokens) if names_pair and may_be_permuted else None
+    if names_pair and not permuted:
         return None
     probes = [Probe(*each) for each in zip(sides, bundles, tokens, strict=True)]
     keeps_names = takes_the_baselines_names(*sides, options)
     is_baseline = is_replay or keeps_names or _says_more(*sides)
-    own, theirs = probes[:: 1 if is_baseline else -1]
-    port = _port(
-        own,
-        theirs,
-        [(it.bundles[is_baseline], it.bundles[not is_baseline]) for it in by_name if it.bundles[1:]],
-        options,
-    )
-    port.keeps_names = keeps_names
+    order = slice(None, None, 1 if is_baseline else -1)
+    own, theirs = probes[order]
+    named = [(it.bundles[is_baseline], it.bundles[not is_baseline]) for it in pair_bundles(*bundles) if it.bundles[1:]]
+    values = ((own.by_keys.get((key_of(left),)), theirs.by_keys.get((key_of(right),))) for left, right in named)
+    search = Search(own, theirs, {a: b for a, b in values if a and b}, pinned(options.pairs, own, theirs))
+    matches = confirmed(search.proposals(), search.floor)
+    if permuted:
+        value, namesake = [probe.by_keys.get((key,)) for probe, key in zip(probes, permuted, strict=True)][order]
+        difference = value and namesake and best_plain(value, namesake)
+        if not (difference and is_a_convention(difference, matches, search.floor)):
+            return None
+    port = _port(own, theirs, named, search, matches)
+    port.keeps_names, port.longest_sequence = keeps_names, _longest_sequence(rounds)
     left, right = ([batch for batch, _ in each] for each in tokens)
     _hide(port, port.pairs(bundles[0], bundles[1], Round(places[0], places[1], left, right))[1])
     return port
@@ -71,8 +84,11 @@ def _may_differ(baseline: Side, target: Side) -> bool:
     return modules[0] != modules[1] or not modules[0]
 
 
-def _names_fail(pairs: Sequence[Pair], sides: tuple[Side, Side]) -> bool:
+def _names_fail(bundles: Sequence[list[Bundle]], sides: tuple[Side, Side]) -> bool:
     """Whether each run has tensors of modules that the other lacks, or a module takes or returns other tensors."""
+    if {it.entry.name for it in bundles[0]} == {it.entry.name for it in bundles[1]}:
+        return False
+    pairs = pair_bundles(*bundles)
     lacking, calls = set(), {(it.entry.module, it.entry.kind, it.entry.call) for it in pairs if len(it.bundles) == 2}
     for bundle in (pair.bundles[0] for pair in pairs if len(pair.bundles) == 1):
         entry, other = bundle.entry, sides[bundle.side is sides[0]]
@@ -100,7 +116,7 @@ def _sampled(rounds: Sequence[Round]) -> tuple[tuple[list[Place], list[Place]], 
     if not (both := [each for each in rounds if each.baseline and each.target]):
         return None
     both.sort(key=lambda each: -(each.token_count or 0))
-    blocks = [block for each in both[:_ENOUGH_TOKENS] for block in each.by_rows().blocks]
+    blocks = [block for each in both[:ENOUGH_TOKENS] for block in each.by_rows().blocks]
     if not blocks:
         return (both[0].baseline[:1], both[0].target[:1]), ([], [])
     blocks.sort(key=lambda each: -len(each.target_tokens))
@@ -108,17 +124,23 @@ def _sampled(rounds: Sequence[Round]) -> tuple[tuple[list[Place], list[Place]], 
     for block in blocks:
         is_alike = all(block.side(at)[0].ranks == blocks[0].side(at)[0].ranks for at in (0, 1))
         is_alike &= all(block.side(at)[0].place.replica is blocks[0].side(at)[0].place.replica for at in (0, 1))
-        if is_alike and sum(len(each) for _, each in tokens[0]) < _ENOUGH_TOKENS:
+        if is_alike and sum(len(each) for _, each in tokens[0]) < ENOUGH_TOKENS:
             for at, side in enumerate(tokens):
                 side.append((block.side(at)[0], block.side(at)[1][evenly(len(block.target_tokens), MOST_ROWS)]))
     left, right = (sorted({batch.place for batch, _ in side}, key=lambda place: place.step) for side in tokens)
     return (left, right), tokens
 
 
-def _port(frame: Probe, other: Probe, named: Sequence[tuple[Bundle, Bundle]], options: Options) -> Port:
-    values = ((frame.by_keys.get((key_of(own),)), other.by_keys.get((key_of(theirs),))) for own, theirs in named)
-    search = Search(frame, other, {a: b for a, b in values if a and b}, pinned(options.pairs, frame, other))
-    skeleton = Skeleton(frame, other, confirmed(search.proposals(), search.floor), search.floor)
+def _longest_sequence(rounds: Sequence[Round]) -> int:
+    both = (each for each in rounds if each.baseline and each.target)
+    blocks = (block for each in both for block in each.by_rows().blocks if block.target.ids is not None)
+    return max((int(each.target.position[each.target_tokens].max(initial=-1)) + 1 for each in blocks), default=0)
+
+
+def _port(
+    frame: Probe, other: Probe, named: Sequence[tuple[Bundle, Bundle]], search: Search, matches: Sequence[Match]
+) -> Port:
+    skeleton = Skeleton(frame, other, matches, search.floor)
     is_found = {it.value.keys[0] for it in skeleton.matches}
     extra = [each for each in named if _pairs_by_name(*each) and key_of(each[0]) not in is_found]
     links: dict[Key, list[Link]] = {}
@@ -189,7 +211,7 @@ def _notes(record: Pairs, frame: Label, *, has_too_few_rows: bool) -> Iterator[s
     if has_too_few_rows and record.found < record.total:
         yield (
             "There are too few tokens to tell which columns of a fused or permuted tensor are which, so those were not "
-            f"paired. Send a prompt of at least {_ENOUGH_TOKENS} different tokens."
+            f"paired. Send a prompt of at least {ENOUGH_TOKENS} different tokens."
         )
     yield (
         f"{record.found:,} of the {frame}'s {record.total:,} tensors were paired by value, under "

@@ -52,6 +52,8 @@ class Port:
     record: Pairs
     keeps_names: bool = False
     """Whether a report goes by the frame's names even where that is the baseline."""
+    longest_sequence: int = 0
+    """How many tokens it has, up to the last that is compared. It is 0 for runs without token ids."""
     notes: list[str] = field(default_factory=list)
 
     def pairs(self, baseline: list[Bundle], target: list[Bundle], round: Round) -> tuple[list[Pair], list[Lone]]:

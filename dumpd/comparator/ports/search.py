@@ -226,10 +226,13 @@ class Search:
                 yield match
 
     def _a_step_short_of(self, result: Match) -> Match | None:
-        """The head that made a wrong result may agree with the other side's, whose logits are then scaled or capped."""
+        """The head that made the result may agree with the other side's, whose logits are then scaled or capped.
+
+        A mild cap is no further from the head than noise is, so this holds for a result that seems right too.
+        """
         head, end = result.sample.holders[0], result.sources[0][1].holders[0].position
         theirs = next((it for it in reversed(self._other.values[:end]) if it.entry.is_main_output), None)
-        if head is result.value or theirs is None or self._noise.explains(result):
+        if head is result.value or theirs is None:
             return None
         match = best_plain(head, theirs) or _in_common_columns(head, theirs)
         return match if match and self._noise.explains(match) else None

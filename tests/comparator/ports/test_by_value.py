@@ -1,6 +1,7 @@
 """Two implementations of one model, with no names given."""
 
 import copy
+import itertools
 
 import numpy as np
 import pytest
@@ -29,6 +30,15 @@ def theirs():
 @pytest.fixture(scope="module")
 def baseline(tmp_path_factory, theirs):
     return recorded(tmp_path_factory.mktemp("baseline"), theirs, TOKENS)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Four layers whose norms have weights of their own, and a capture of them."""
+    model, generator = reference(num_hidden_layers=4), torch.Generator().manual_seed(0)
+    for weight in (each for each in model.parameters() if each.ndim == 1):
+        weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
+    return model, recorded(tmp_path_factory.mktemp("deep"), model, TOKENS)
 
 
 def port(theirs, bug=None, layers=(0, 1), dtype=torch.float32):
@@ -170,14 +180,55 @@ def test_a_step_that_is_left_out_is_named(tmp_path):
     assert "model.layers.0.input.0" in f"{cause.baseline_name} {cause.evidence}"
 
 
-def test_a_layer_that_runs_twice_is_not_said_to_have_wrong_weights(tmp_path):
-    theirs, generator = reference(), torch.Generator().manual_seed(0)
-    for weight in (each for each in theirs.parameters() if each.ndim == 1):
-        weight.data += 0.1 * torch.randn(weight.shape, generator=generator)
-    model = port(theirs)
+def test_a_layer_that_runs_twice_is_not_said_to_have_wrong_weights(tmp_path, deep):
+    model = port(deep[0])
     model.blocks[1] = model.blocks[0]
-    cause = compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, model, TOKENS)).cause
+    cause = compared(deep[1], recorded(tmp_path, model, TOKENS)).cause
     assert (cause.name, cause.baseline_name) == ("blocks.0.pre.output.0", "model.layers.1.input_layernorm.output")
+    assert (cause.kind, "repeats a layer" in cause.evidence) == ("different_layers", True)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "module", "counterpart"),
+    [(0, "blocks.0.pre", "layers.0"), (2, "blocks.2.pre", "layers.2"), (3, "last", "layers.3")],
+)
+def test_a_layer_that_is_left_out_is_named(tmp_path, deep, left_out, module, counterpart):
+    model = port(deep[0], dtype=torch.bfloat16)
+    del model.blocks[left_out]
+    report = compared(deep[1], recorded(tmp_path, model, TOKENS))
+    assert (report.cause.module, report.cause.kind, report.other_causes) == (module, "different_layers", [])
+    assert report.cause.evidence.endswith(f"model.{counterpart}.input_layernorm. The target leaves out that layer.")
+
+
+def test_under_the_same_names_a_missing_layer_is_told_from_another_layers_weights(tmp_path, deep):
+    short, misloaded = copy.deepcopy(deep[0]), copy.deepcopy(deep[0])
+    del short.model.layers[1]
+    misloaded.model.layers[1].load_state_dict(misloaded.model.layers[2].state_dict())
+    causes = [compared(deep[1], recorded(tmp_path, each, TOKENS)).cause for each in (short, misloaded)]
+    assert [each.kind for each in causes] == ["different_layers", "different_weights"]
+    assert all("has the weights of the baseline's model.layers.2.input_layernorm" in it.evidence for it in causes)
+
+
+def test_a_cap_that_is_smaller_than_the_noise_is_found_on_either_side(tmp_path, deep):
+    model = port(deep[0], dtype=torch.bfloat16)
+    capture = recorded(tmp_path, Function(lambda ids: 12 * torch.tanh(model(ids)[..., :100] / 12), net=model), TOKENS)
+    replayed = list(replay(capture, copy.deepcopy(deep[0]), Options()))[-1]
+    for report in (compared(deep[1], capture), compared(capture, deep[1]), replayed):
+        assert (report.cause.module, "look for a cap" in report.cause.evidence) == ("", True)
+
+
+def test_where_every_name_pairs_a_permutation_is_a_convention_if_what_follows_agrees(tmp_path, theirs, baseline):
+    def with_heads_in_another_order(*names):
+        model = copy.deepcopy(theirs).bfloat16()
+        for layer, name in itertools.product(model.model.layers, names):
+            weight, axis = layer.self_attn.get_submodule(f"{name}_proj").weight, int(name == "o")
+            weight.data = weight.data.roll(weight.shape[axis] // 2, axis)
+        return recorded(tmp_path, model, TOKENS)
+
+    assert compared(baseline, right := with_heads_in_another_order(*"qkvo")).verdict == "match"
+    assert compared(baseline, right, exact=True).verdict == "diverged"
+    cause = compared(baseline, with_heads_in_another_order(*"qkv")).cause
+    assert (cause.name, cause.kind) == ("model.layers.0.self_attn.q_proj.weight", "different_weights")
 
 
 def test_a_convention_that_no_captured_value_follows_from_is_a_gap(tmp_path, theirs):
@@ -263,6 +314,13 @@ def test_too_few_tokens_are_said_to_be_and_still_hide_no_bug(tmp_path, theirs):
     assert "at least 16" in " ".join(compared(baseline, recorded(tmp_path, port(theirs), TOKENS[:1, :3])).notes)
     wrong = port(theirs, changing("ffn.w31", lambda x: x * 1.1), [1])
     assert compared(baseline, recorded(tmp_path, wrong, TOKENS[:1, :3])).cause.module == "blocks.1.ffn.w31"
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(torch.bfloat16, 2), (torch.float32, 1)])
+def test_a_prompt_too_short_to_show_a_wrong_rotation_is_no_match(tmp_path, theirs, dtype, count):
+    wrong = port(theirs, lambda block: block.mixer.rates.mul_(0.9), dtype=dtype)
+    report = compared(*(recorded(tmp_path, each, TOKENS[:, :count]) for each in (theirs, wrong)))
+    assert (report.verdict, "at least 16 tokens" in report.problems[0]) == ("incomplete", True)
 
 
 def test_written_pairs_can_be_used_and_corrected(tmp_path, theirs, baseline):
