@@ -129,11 +129,11 @@ def test_a_disk_that_something_else_fills_loses_no_finished_step_and_no_command(
 
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGTERM], ids=["killed", "terminated"])
 def test_a_controller_that_starts_on_a_full_disk_keeps_its_results_and_catches_up(host, servers, tmp_path, ending):
-    disk, inside = host.mount(tmp_path / "disk", "8m"), [word for word in host.launcher if word != "--net"]
+    disk = host.mount(tmp_path / "disk", "8m")
     for name in ("c1", "c2"):
         with dumpd.record(disk / "earlier" / name):
             dumpd.dump("x", 1)
-    with Controller(tmp_path / "disk", log=tmp_path / "log", launcher=inside) as controller:
+    with Controller(tmp_path / "disk", log=tmp_path / "log", mounts=host.pid) as controller:
         job, _ = servers.replica(controller, size=1)
         summary = controller.client.compare("earlier/c1", "earlier/c2")
         controller.process.send_signal(ending)

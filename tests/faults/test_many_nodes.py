@@ -30,10 +30,12 @@ def cluster(tmp_path):
     folder = tmp_path / "dumps"
     with contextlib.ExitStack() as stack:
         centre, *nodes = (stack.enter_context(Host()) for _ in range(3))
+        ranks = []
         for number, node in enumerate(nodes):
             centre.connect(node, number)
             node.mount(folder)
-        ranks = [stack.enter_context(Server(*node.launcher)) for node in nodes]
+            with node.network():
+                ranks.append(stack.enter_context(Server(mounts=node.pid)))
         stack.enter_context(centre.network())
         refused = run_dumpd("serve", "--dir", folder, "--host", "0.0.0.0", "--port", 0, "--agent-port", 0)
         assert (refused.returncode, "Set DUMPD_TOKEN" in refused.stderr) == (2, True)

@@ -4,6 +4,7 @@ launching.py starts it. Its stdin is a socket, and a request brings a socket for
 """
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import json
@@ -11,6 +12,7 @@ import os
 import runpy
 import socket
 import sys
+from pathlib import Path
 
 _PYTHONS_OWN_THRESHOLD = 700
 
@@ -24,13 +26,24 @@ def serve():
             os._exit(0)
         if not os.fork():
             requests.close()
+            asked = json.loads(request)
+            for namespace in asked["namespaces"]:
+                enter(Path(namespace))
             fork_and_report(*descriptors)
-            return json.loads(request)
+            return asked
         for descriptor in descriptors:
             os.close(descriptor)
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
+
+
+def enter(namespace):
+    """Only another namespace than this process's own needs privilege."""
+    if not namespace.samefile(f"/proc/self/ns/{namespace.name}"):
+        with namespace.open() as file:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0):
+                raise OSError(ctypes.get_errno(), f"cannot enter {namespace}")
 
 
 def fork_and_report(answers, *streams):

@@ -25,10 +25,9 @@ def note_usual_environment():
 
 
 def _fixed_at_start(environment):
-    """A fork would have its server's network and limit on open files, and not those that the test has set up."""
+    """A fork would have its server's limit on open files, and not the one that the test has set."""
     variables = {name: value for name, value in environment.items() if name.startswith(_READ_AT_START)}
-    network = os.path.realpath("/proc/thread-self/ns/net").rpartition("/")[2]
-    return {**variables, "network": network, "open files": resource.getrlimit(resource.RLIMIT_NOFILE)}
+    return {**variables, "open files": resource.getrlimit(resource.RLIMIT_NOFILE)}
 
 
 class Launcher:
@@ -37,18 +36,23 @@ class Launcher:
     def __init__(self, *imports):
         self._imports, self._server, self._lock = imports, None, threading.Lock()
 
-    def start(self, *arguments, environment, prefix=(), cwd=None, stderr=None):
-        """Gives a process with text pipes as its stdin and stdout. `stderr` is a file, and `prefix` a command."""
+    def start(self, *arguments, environment, mounts=None, cwd=None, stderr=None):
+        """Gives a process with text pipes as its stdin and stdout. `stderr` is a file.
+
+        It has this thread's network. If `mounts` is a process id, it sees that process's mounts.
+        """
         arguments, cwd = list(map(str, arguments)), str(Path(cwd or ".").absolute())
         environment = {name: os.fspath(value) for name, value in environment.items()}
-        if prefix or _fixed_at_start(environment) != _usual_start:
+        if _fixed_at_start(environment) != _usual_start:
+            prefix = ["nsenter", f"--target={mounts}", "--mount", f"--wd={cwd}"] if mounts else []
             command = [*prefix, sys.executable, "-m", *arguments]
             return subprocess.Popen(command, stdin=-1, stdout=-1, stderr=stderr, text=True, cwd=cwd, env=environment)
-        request = json.dumps({"arguments": arguments, "cwd": cwd, "environment": environment}).encode()
+        namespaces = [f"/proc/{threading.get_native_id()}/ns/net", *[f"/proc/{mounts}/ns/mnt"] * bool(mounts)]
+        request = {"arguments": arguments, "cwd": cwd, "environment": environment, "namespaces": namespaces}
         (their_input, our_input), (our_output, their_output), (answers, theirs) = os.pipe(), os.pipe(), _messages()
         with theirs:
             streams = [their_input, their_output, stderr.fileno() if stderr else 2]
-            socket.send_fds(self._requests(), [request], [theirs.fileno(), *streams])
+            socket.send_fds(self._requests(), [json.dumps(request).encode()], [theirs.fileno(), *streams])
         os.close(their_input)
         os.close(their_output)
         return Launched(answers, os.fdopen(our_input, "w"), os.fdopen(our_output))

@@ -24,6 +24,7 @@ from tests.support.launching import Launcher
 ROOT = Path(__file__).parents[2]
 _job_numbers = itertools.count()
 _commands = Launcher("dumpd.cli.main", "dumpd.controller.api.server", "dumpd.comparator.pipeline.comparison")
+with_torch = Launcher("torch", "dumpd.agent.control.agent")
 
 
 def wait_until(condition, timeout=180):
@@ -45,8 +46,22 @@ def start_dumpd(*arguments):
 
 
 def run_dumpd(*arguments, cwd=None, **environment):
+    launcher = with_torch if {"replay", "repro"}.intersection(arguments[:1]) else _commands
+    return _run(launcher, ("dumpd", *arguments), cwd, environment)
+
+
+def run_with_torch(code, **environment):
+    """As `run_python`, but in a fork of a process that has imported torch and the agent."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "program.py").write_text(code)
+        done = _run(with_torch, ["program"], folder, environment)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def _run(launcher, arguments, cwd, environment):
     with tempfile.TemporaryFile("w+") as errors:
-        process = _commands.start("dumpd", *arguments, environment=os.environ | environment, cwd=cwd, stderr=errors)
+        process = launcher.start(*arguments, environment=os.environ | environment, cwd=cwd, stderr=errors)
         try:
             # The command may diagnose this very thread, which passes for an idle server's while it is in `readline`.
             output, code = "".join(iter(process.stdout.readline, "")), process.wait()
@@ -66,9 +81,9 @@ def run_python(code, **environment):
 
 
 class Controller:
-    def __init__(self, folder, *flags, log=None, tls=None, launcher=(), **environment):
-        """`log` is a file for its stderr, and `tls` the clients' SSLContext."""
-        self.folder, self._flags, self._launcher, self._agents = folder, flags, launcher, []
+    def __init__(self, folder, *flags, log=None, tls=None, mounts=None, **environment):
+        """`log` is a file for its stderr, `tls` the clients' SSLContext, and `mounts` a `Host`'s pid."""
+        self.folder, self._flags, self._mounts, self._agents = folder, flags, mounts, []
         self.environment, self.log, self._tls = environment, log, tls
         self._ports = ("0", "0")
         self.start()
@@ -79,7 +94,7 @@ class Controller:
         command = ["dumpd.core.parent_watchdog", "dumpd", "serve", "--dir", self.folder, *ports, *self._flags]
         with self.log.open("a") if self.log else contextlib.nullcontext() as log:
             environment = os.environ | self.environment
-            self.process = _commands.start(*command, environment=environment, prefix=self._launcher, stderr=log)
+            self.process = _commands.start(*command, environment=environment, mounts=self._mounts, stderr=log)
         started = r"(https?://\S+) .* (tcp://[^,]+),"
         line = wait_until(lambda: self.logged(started)) if "json" in self._flags else self.process.stdout.readline()
         self.url, self.address = re.search(started, line).groups()

@@ -4,16 +4,13 @@ import json
 import os
 import signal
 
-from tests.support.launching import Launcher
-from tests.support.processes import ROOT, new_job, wait_until
-
-_servers = Launcher("torch", "dumpd.agent.control.agent")
+from tests.support.processes import ROOT, new_job, wait_until, with_torch
 
 
 class Server:
-    def __init__(self, *launcher, environment=None):
+    def __init__(self, mounts=None, environment=None):
         environment = environment or os.environ
-        self.process = _servers.start("tests.support.server", environment=environment, prefix=launcher, cwd=ROOT)
+        self.process = with_torch.start("tests.support.server", environment=environment, mounts=mounts, cwd=ROOT)
 
     def call(self, method, **arguments):
         print(json.dumps([method, arguments], default=str), file=self.process.stdin, flush=True)

@@ -6,7 +6,7 @@ import torch
 
 import dumpd
 from dumpd.agent.control import agent
-from tests.support.processes import new_job, run_python, wait_until
+from tests.support.processes import new_job, run_with_torch, wait_until
 
 WORKER = """
 import multiprocessing, sys, time, torch, dumpd
@@ -29,7 +29,7 @@ print(worker.exitcode)
 def test_a_forked_worker_of_multiprocessing_writes_its_last_steps(controller):
     job = new_job()
     variables = {"DUMPD_JOB": job, "DUMPD_URL": controller.url, "DUMPD_CONTROLLER": controller.address}
-    assert run_python(WORKER.format(job=job), **variables) == "7\n"
+    assert run_with_torch(WORKER.format(job=job), **variables) == "7\n"
     capture = controller.finished(job)
     assert (capture.problems, [capture.tensor("output", step=step) for step in (0, 1)]) == ([], [1, 2])
 
@@ -54,7 +54,7 @@ with dumpd.record({str(tmp_path)!r}, model := torch.nn.Identity()):
         os.kill(child, 9)
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
-    assert run_python(code) == "7\n"
+    assert run_with_torch(code) == "7\n"
 
 
 def test_several_models_share_one_wait_for_their_files(own_controller, tmp_path, monkeypatch):

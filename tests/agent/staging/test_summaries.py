@@ -11,7 +11,7 @@ from dumpd.agent.staging.chunks import flat_chunks
 from dumpd.store.format.statistics import ROW, statistics_of
 from tests.support.captures import assert_same_statistics, compared, recorded
 from tests.support.models import Function, llama, prompt
-from tests.support.processes import run_python
+from tests.support.processes import run_with_torch
 
 STATS = {"mode": "stats"}
 VALUES = torch.arange(140_003.0).sin().mul(9).round()
@@ -87,7 +87,7 @@ with dumpd.record({str(tmp_path)!r}, mode="stats"):
     dumpd.dump("x", (mask, mask.T, mask.view(torch.int64), torch.ones(4096).expand(2, 4096, -1)))
 print(peak() - before)
 """
-    assert int(run_python(code)) < 50
+    assert int(run_with_torch(code)) < 50
 
 
 def test_a_sparse_tensor_too_large_for_the_queue_is_never_made_dense(controller, monkeypatch):
