@@ -21,10 +21,10 @@ def steps_by_rank(capture):
     ]
 
 
-def test_ranks_cover_the_same_steps_in_100_of_100_captures(controller, ranks):
+def test_ranks_cover_the_same_steps_in_every_capture(controller, ranks, pytestconfig):
     job = ranks.attach(controller)
     ranks.call("spin")
-    for number in range(100):
+    for number in range(16 if pytestconfig.getoption("--short") else 100):
         if number % 2:
             controller.client.step(5, job=job)
         else:

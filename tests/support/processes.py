@@ -23,7 +23,14 @@ from tests.support.launching import Launcher
 
 ROOT = Path(__file__).parents[2]
 _job_numbers = itertools.count()
-_commands = Launcher("dumpd.cli.main", "dumpd.controller.api.server", "dumpd.comparator.pipeline.comparison")
+_commands = Launcher(
+    "dumpd.cli.main",
+    "dumpd.controller.api.server",
+    "dumpd.comparator.pipeline.comparison",
+    # A controller imports these only as it starts.
+    "pydantic.v1",
+    "uvicorn.protocols.http.h11_impl",
+)
 with_torch = Launcher("torch", "dumpd.agent.control.agent")
 
 

@@ -3,13 +3,14 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dumpd import kernels
 from dumpd.agent.staging.chunks import flat_chunks
 from dumpd.store.format.statistics import ROW, statistics_of
 from tests.support.captures import assert_same_statistics, compared, recorded
+from tests.support.examples import examples
 from tests.support.models import Function, llama, prompt
 from tests.support.processes import run_with_torch
 
@@ -44,6 +45,7 @@ def test_statistics_agree_with_their_definition(tmp_path):
 
 
 @pytest.mark.usefixtures("with_and_without_kernels")
+@settings(max_examples=examples(60))
 @given(
     dtype=st.sampled_from(list(kernels.FORMATS)),
     count=st.integers(1, 40) | st.integers(ROW - 20, 3 * ROW + 20) | st.just(130 * ROW + 5),
