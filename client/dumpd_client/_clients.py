@@ -5,7 +5,7 @@ import contextlib
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from inspect import GEN_CLOSED, Parameter, getgeneratorstate, signature
+from inspect import Parameter, signature
 from typing import IO, Any, Concatenate, ParamSpec, TypeVar
 
 import httpx
@@ -13,9 +13,10 @@ import httpx
 from dumpd_client import _operations as operations
 from dumpd_client._errors import DumpClientError
 from dumpd_client._models import CaptureInfo
-from dumpd_client._operations import Action, Operation, Pause, Request, ServerRequest
-from dumpd_client._probe import walk
-from dumpd_client._transport import Endpoint, answer_lost, to_a_server
+from dumpd_client._operations import Action, Operation, Pause, Request
+from dumpd_client._probe.on_controller import probe
+from dumpd_client._run import Run
+from dumpd_client._transport import Endpoint, to_a_server
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -99,7 +100,7 @@ class DumpClient:
     collectives = _blocking(operations.collectives)
     stacks = _blocking(operations.stacks)
     diagnose = _blocking(operations.diagnose)
-    probe = _blocking(walk.probe)
+    probe = _blocking(probe)
 
     @contextlib.contextmanager
     def capture(self, *, job: str | None = None, wait: float = 60.0, **settings: Any) -> Iterator[CaptureInfo]:
@@ -123,32 +124,20 @@ class DumpClient:
         self.close()
 
     def _run(self, operation: Operation[Result]) -> Result:
-        resume: Callable[[Any], Action] = operation.send
-        outcome: Any = None
-        with self._endpoint.own_errors():
-            while True:
-                try:
-                    resume, outcome = operation.send, self._carry_out(resume(outcome))
-                except StopIteration as stop:
-                    result: Result = stop.value
-                    return result
-                except BaseException as error:
-                    if getgeneratorstate(operation) == GEN_CLOSED:
-                        raise
-                    resume, outcome = operation.throw, error
+        run = Run(operation, self._endpoint)
+        while not run.has_ended:
+            with run:
+                run.answer(self._carry_out(run.next_action()))
+        return run.result
 
     def _carry_out(self, action: Action) -> Any:
         if isinstance(action, Pause):
             return time.sleep(action.seconds)
-        if isinstance(action, ServerRequest):
-            with to_a_server(action) as (options, arguments), httpx.Client(**options) as http:
-                response = http.request(**arguments)
-            return response.status_code, response.text
-        with self._endpoint.own_errors():
-            try:
-                return self._send(action)
-            except answer_lost(action):
-                return self._send(action)
+        if isinstance(action, Request):
+            return self._send(action)
+        with to_a_server(action) as (options, arguments), httpx.Client(**options) as http:
+            response = http.request(**arguments)
+        return response.status_code, response.text
 
     def _send(self, request: Request) -> Any:
         def blocks(file: IO[bytes]) -> Iterator[bytes]:
@@ -206,7 +195,7 @@ class AsyncDumpClient:
     collectives = _awaitable(operations.collectives)
     stacks = _awaitable(operations.stacks)
     diagnose = _awaitable(operations.diagnose)
-    probe = _awaitable(walk.probe)
+    probe = _awaitable(probe)
 
     @contextlib.asynccontextmanager
     async def capture(
@@ -232,33 +221,21 @@ class AsyncDumpClient:
         await self.close()
 
     async def _run(self, operation: Operation[Result]) -> Result:
-        resume: Callable[[Any], Action] = operation.send
-        outcome: Any = None
-        with self._endpoint.own_errors():
-            while True:
-                try:
-                    resume, outcome = operation.send, await self._carry_out(resume(outcome))
-                except StopIteration as stop:
-                    result: Result = stop.value
-                    return result
-                except BaseException as error:
-                    if getgeneratorstate(operation) == GEN_CLOSED:
-                        raise
-                    resume, outcome = operation.throw, error
+        run = Run(operation, self._endpoint)
+        while not run.has_ended:
+            with run:
+                run.answer(await self._carry_out(run.next_action()))
+        return run.result
 
     async def _carry_out(self, action: Action) -> Any:
         if isinstance(action, Pause):
             return await asyncio.sleep(action.seconds)
-        if isinstance(action, ServerRequest):
-            with to_a_server(action) as (options, arguments):
-                async with httpx.AsyncClient(**options) as http:
-                    response = await http.request(**arguments)
-            return response.status_code, response.text
-        with self._endpoint.own_errors():
-            try:
-                return await self._send(action)
-            except answer_lost(action):
-                return await self._send(action)
+        if isinstance(action, Request):
+            return await self._send(action)
+        with to_a_server(action) as (options, arguments):
+            async with httpx.AsyncClient(**options) as http:
+                response = await http.request(**arguments)
+        return response.status_code, response.text
 
     async def _send(self, request: Request) -> Any:
         async def blocks(file: IO[bytes]) -> AsyncIterator[bytes]:

@@ -24,6 +24,7 @@ from dumpd_client._models import (
 
 Result = TypeVar("Result")
 
+VERDICT_SECONDS = 3600.0
 _POLL_SECONDS = 30.0
 _ARCHIVE_SECONDS = 120.0
 
@@ -175,7 +176,7 @@ def tensors(
 
 
 def compare(
-    baseline: str | None = None, target: str | None = None, *, timeout: float | None = 3600.0, **options: Any
+    baseline: str | None = None, target: str | None = None, *, timeout: float | None = VERDICT_SECONDS, **options: Any
 ) -> Operation[Summary]:
     """Compare two captures, and wait up to `timeout` seconds for the verdict.
 
@@ -185,27 +186,33 @@ def compare(
     return (yield from _verdict(Request("POST", "/compare", body), timeout))
 
 
-def scan(capture: str, *, timeout: float | None = 3600.0) -> Operation[Summary]:
+def scan(capture: str, *, timeout: float | None = VERDICT_SECONDS) -> Operation[Summary]:
     """Find the module and rank where NaN or Inf arose. The summary's `id` serves as a comparison's does."""
     return (yield from _verdict(Request("POST", "/scan", {"capture": capture}), timeout))
 
 
 def _verdict(request: Request, timeout: float | None) -> Operation[Summary]:
-    deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
-
-    def next_wait() -> float:
-        return max(0.0, min(_POLL_SECONDS, deadline - time.monotonic()))
-
-    body = {"wait": next_wait(), **(request.body or {})}
+    began = time.monotonic()
+    body = {"wait": _next_wait(began, timeout), **(request.body or {})}
     answer = _comparison((yield replace(request, body=body, wait=_POLL_SECONDS, key=uuid.uuid4().hex)))
-    while isinstance(answer, PendingComparison):
-        if not next_wait():
+    return answer if isinstance(answer, Summary) else (yield from await_verdict(answer.id, began, timeout))
+
+
+def await_verdict(comparison: str, began: float, timeout: float | None) -> Operation[Summary]:
+    """The timeout counts from `began`, by the monotonic clock."""
+    while isinstance(
+        answer := (yield from get_comparison(comparison, wait=_next_wait(began, timeout))), PendingComparison
+    ):
+        if not _next_wait(began, timeout):
             raise TimedOutError(
                 f"Comparison {answer.id} is {answer.progress:.0%} done after {timeout} s, and goes on. "
                 f"Ask again with get_comparison({answer.id!r}), or cancel it with delete_comparison."
             )
-        answer = yield from get_comparison(answer.id, wait=next_wait())
     return answer
+
+
+def _next_wait(began: float, timeout: float | None) -> float:
+    return _POLL_SECONDS if timeout is None else max(0.0, min(_POLL_SECONDS, began + timeout - time.monotonic()))
 
 
 def comparisons(*, search: str | None = None, offset: int = 0, limit: int = 100) -> Operation[ComparisonPage]:

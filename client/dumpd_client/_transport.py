@@ -76,20 +76,19 @@ class Endpoint:
             raise error_for(response.status_code, str(detail or f"{self.url} answered {response.status_code}."))
         return {} if body is None else body
 
-    @contextmanager
-    def own_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (httpx.ConnectTimeout, httpx.NetworkError, httpx.ProtocolError, httpx.ProxyError) as error:
+    def own_error(self, error: BaseException) -> DumpClientError | None:
+        """Says what a library's error means for the controller."""
+        if isinstance(error, httpx.ConnectTimeout | httpx.NetworkError | httpx.ProtocolError | httpx.ProxyError):
             remedy = "Start one with `dumpd serve`, or set DUMPD_URL."
             if _is_caused_by(error, ssl.SSLCertVerificationError):
                 remedy = "Set SSL_CERT_FILE to the authority that signed its certificate."
             reason = str(error) or type(error).__name__
-            raise UnreachableError(f"No controller answers at {self.url} ({reason}). {remedy}") from error
-        except httpx.TimeoutException as error:
-            raise TimedOutError(f"{self.url} did not answer within {self._timeout} s. Raise `timeout`.") from error
-        except (httpx.HTTPError, ValidationError, KeyError) as error:
-            raise UnreachableError(f"{self.url} does not answer as a dumpd controller. Check the URL.") from error
+            return UnreachableError(f"No controller answers at {self.url} ({reason}). {remedy}")
+        if isinstance(error, httpx.TimeoutException):
+            return TimedOutError(f"{self.url} did not answer within {self._timeout} s. Raise `timeout`.")
+        if isinstance(error, httpx.HTTPError | ValidationError | KeyError):
+            return UnreachableError(f"{self.url} does not answer as a dumpd controller. Check the URL.")
+        return None
 
 
 @contextmanager
@@ -113,11 +112,6 @@ def _connection_options(url: httpx.URL, tls: ssl.SSLContext | None) -> dict[str,
         # A proxy set in the environment cannot reach this machine's loopback.
         "trust_env": not _is_loopback(url.host),
     }
-
-
-def answer_lost(request: Request) -> tuple[type[Exception], ...]:
-    """The errors after which the request is sent once more."""
-    return (httpx.ReadError, httpx.WriteError, httpx.RemoteProtocolError) if request.key else ()
 
 
 def _is_caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:

@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli import compare_flags as flags
-from dumpd.cli.reporting import Format, report_and_exit
+from dumpd.cli.compare_flags import CompareFlags, Scheduler
+from dumpd.cli.reporting import ReportFlags, report_and_exit
 from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 from dumpd.core.errors import InvalidValueError
 
@@ -23,34 +23,10 @@ def compare(
     noise: Annotated[
         str | None, typer.Option(metavar="CAPTURE", help="A second clean run, to calibrate the verdict.")
     ] = None,
-    filter: flags.Filter = None,
-    start_step: flags.StartStep = None,
-    end_step: flags.EndStep = None,
-    diff_threshold: flags.DiffThreshold = None,
-    preset: flags.Preset = None,
-    grouping_skip_keys: flags.SkipKeys = None,
-    token_aligner: flags.Aligner = None,
-    common_tokens: flags.CommonTokens = None,
-    quantized: flags.Quantized = None,
-    exact: flags.Exact = None,
-    override_dims: flags.Overrides = None,
-    override_baseline_dims: flags.SideOverrides = None,
-    override_target_dims: flags.SideOverrides = None,
-    rename: flags.Renames = None,
-    rename_baseline: flags.SideRenames = None,
-    rename_target: flags.SideRenames = None,
-    pairs: flags.Pairs = None,
-    write_pairs: flags.WritePairs = None,
-    allow_skipped_pattern: flags.AllowSkipped = None,
-    allow_failed_pattern: flags.AllowFailed = None,
-    config: flags.ConfigFile = None,
-    tokenizer: flags.Tokenizer = None,
-    verbosity: flags.Verbosity = None,
-    output_format: flags.OutputFormat = Format.text,
-    as_json: flags.Json = False,
-    report_path: flags.ReportPath = None,
-    scheduler: flags.Scheduler = None,
-    html: flags.Html = None,
+    *,
+    flags: CompareFlags,
+    scheduler: Scheduler = None,
+    output: ReportFlags,
     viz_bundle_details: Annotated[
         bool, typer.Option("--viz-bundle-details", help="Draw each tensor as a PNG.")
     ] = False,
@@ -64,8 +40,7 @@ def compare(
     Exits 0 for match, 1 for diverged, and 2 for incomplete or an error.
     """
     collect_seldom()
-    options = flags.options_from(dict(locals()), config)
-    from dumpd.comparator.explain.tokenizer import load_decoder
+    options = flags.options(verbosity=output.verbosity)
     from dumpd.comparator.measure.executors.choice import open_executor
     from dumpd.comparator.pipeline import comparison
     from dumpd.library.references import captures_to_judge
@@ -78,15 +53,16 @@ def compare(
             "Give two captures: dumpd compare BASELINE TARGET. Put them before --grouping-skip-keys and "
             "--diff-threshold, which take all the words that follow."
         )
-    decode = load_decoder(tokenizer) if tokenizer else None
+    decode = flags.decoder()
     with contextlib.ExitStack() as leases:
         folders = leases.enter_context(captures_to_judge(sides[1], sides[0], noise or None))
         left, right, clean = load(folders[0]), load(folders[1]), load(folders[2]) if noise else None
         drawings = None
-        if html or viz_bundle_details or visualize_per_token:
+        if output.html or viz_bundle_details or visualize_per_token:
             from dumpd.cli.drawings import Drawings
 
-            drawings = Drawings(folders, html, viz_output_dir if viz_bundle_details else None, visualize_per_token)
+            tensors_folder = viz_output_dir if viz_bundle_details else None
+            drawings = Drawings(folders, output.html, tensors_folder, visualize_per_token)
         figure_collector = drawings.figure_collector if drawings else None
         executor = leases.enter_context(contextlib.closing(open_executor(scheduler, folders)))
         report_and_exit(
@@ -100,11 +76,10 @@ def compare(
                 executor=executor,
                 figure_collector=figure_collector,
             ),
-            Format.json if as_json else output_format,
+            output,
             options.verbosity,
-            report_path,
             folders,
             folders.urls,
             drawings,
-            write_pairs,
+            flags.write_pairs,
         )

@@ -1,5 +1,9 @@
 """The options that several commands share."""
 
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
@@ -10,6 +14,22 @@ from dumpd.core.errors import InvalidValueError
 def flag(text: str, metavar: str | None = None, *names: str, **limits: Any) -> Any:
     """An option whose help says its default in words."""
     return typer.Option(*names, help=text, metavar=metavar, show_default=False, **limits)
+
+
+def with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer has no groups of options. A parameter whose type is a dataclass stands for a flag for each field."""
+    own = inspect.signature(command).parameters
+    groups = {name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)}
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def spread(**given: Any) -> None:
+        gathered = {name: group(**{key: given.pop(key) for key in members[name]}) for name, group in groups.items()}
+        command(**given, **gathered)
+
+    flat = (each for name in own for each in members.get(name, {name: own[name]}).values())
+    vars(spread)["__signature__"] = inspect.Signature([each.replace(kind=each.KEYWORD_ONLY) for each in flat])
+    return spread
 
 
 def size_from(text: str | None, option: str) -> int | None:

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from dumpd.cli import browse, compare, control, demo, diagnose, export, probe, replay, repro, run, scan, serve, transfer
+from dumpd.cli.flags import with_groups_spread
 from dumpd.cli.sglang import ListFlagsCommand
 from dumpd.core.errors import DumpdError
 from dumpd.core.wording import without_token
@@ -22,7 +23,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 def _add(*commands: Callable[..., None], **options: Any) -> None:
     for command in commands:
-        app.command(**options)(command)
+        app.command(**options)(with_groups_spread(command))
 
 
 _add(demo.demo, serve.serve)

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from dumpd.cli import compare_flags as flags
+from dumpd.cli.compare_flags import CompareFlags, Effects
 from dumpd.cli.flags import Url, flag, size_from
 from dumpd.cli.output import remark
-from dumpd.cli.reporting import Format, report_and_exit, showing_progress
+from dumpd.cli.reporting import ReportFlags, report_and_exit, showing_progress
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.paths import writable
 from dumpd_client import DumpClient, Summary
@@ -41,50 +41,25 @@ def probe(
         str | None, flag("The most that a rank stores in one capture. Default: the job's max_bytes, or 1GiB.", "SIZE")
     ] = None,
     url: Url = None,
-    filter: flags.Filter = None,
-    start_step: flags.StartStep = None,
-    end_step: flags.EndStep = None,
-    diff_threshold: flags.DiffThreshold = None,
-    preset: flags.Preset = None,
-    grouping_skip_keys: flags.SkipKeys = None,
-    token_aligner: flags.Aligner = None,
-    common_tokens: flags.CommonTokens = None,
-    quantized: flags.Quantized = None,
-    exact: flags.Exact = None,
-    effects: flags.Effects = None,
-    pairs: flags.Pairs = None,
-    write_pairs: flags.WritePairs = None,
-    override_dims: flags.Overrides = None,
-    override_baseline_dims: flags.SideOverrides = None,
-    override_target_dims: flags.SideOverrides = None,
-    rename: flags.Renames = None,
-    rename_baseline: flags.SideRenames = None,
-    rename_target: flags.SideRenames = None,
-    allow_skipped_pattern: flags.AllowSkipped = None,
-    allow_failed_pattern: flags.AllowFailed = None,
-    config: flags.ConfigFile = None,
-    tokenizer: flags.Tokenizer = None,
-    verbosity: flags.Verbosity = None,
-    output_format: flags.OutputFormat = Format.text,
-    as_json: flags.Json = False,
-    report_path: flags.ReportPath = None,
-    html: flags.Html = None,
+    effects: Effects = None,
+    *,
+    flags: CompareFlags,
+    output: ReportFlags,
 ) -> None:
     """Find the module, rank, token and line at which the server TARGET goes wrong.
 
     It sends the same greedy request to each server, and captures only that. A server's API key comes from
     OPENAI_API_KEY. Exits as compare does.
     """
-    options = flags.options_from(dict(locals()), config)
-    from dumpd.comparator.explain.tokenizer import load_decoder
+    options = flags.options(effects=effects, verbosity=output.verbosity)
     from dumpd.comparator.measure.executors.gc_tuning import collect_seldom
 
     collect_seldom()
     if (budget := size_from(max_bytes, "--max-bytes")) == 0:
         raise InvalidValueError("--max-bytes cannot be 0. Give a size such as 500MB.")
-    for path in (path for path in (report_path, html, write_pairs) if path):
+    for path in (path for path in (output.report_path, output.html, flags.write_pairs) if path):
         writable(path, [])
-    judge = LocalJudge(controller_url(url), reference, options, load_decoder(tokenizer) if tokenizer else None, html)
+    judge = LocalJudge(controller_url(url), reference, options, flags.decoder(), output.html)
     walk = Walk(target, baseline, judge, has_reference=reference is not None, max_bytes=budget, progress=remark)
     for ending in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, signal.default_int_handler)
@@ -96,13 +71,12 @@ def probe(
         raise typer.Exit(128 + signal.SIGINT) from None
     report_and_exit(
         lambda progress: judge.records_of(outcome),
-        Format.json if as_json else output_format,
+        output,
         options.verbosity,
-        report_path,
         [],
         {},
         judge.reports[outcome.summary.id].drawings,
-        write_pairs,
+        flags.write_pairs,
     )
 
 
@@ -122,7 +96,7 @@ class LocalJudge:
         self._controller, self._reference, self._options = controller, reference, options
         self._decode, self._html = decode, html
 
-    def __call__(self, baseline: str | None, target: str, more: dict[str, Any]) -> Operation[Summary]:
+    def compare(self, baseline: str | None, target: str, more: dict[str, Any]) -> Operation[Summary]:
         import msgspec
 
         from dumpd.cli.drawings import Drawings
@@ -136,6 +110,9 @@ class LocalJudge:
             record.config.update({f"{role}_path": name for role, name in sides.items()})
         self.reports[number := str(len(self.reports))] = _Report(records, drawings)
         return Summary.model_validate({**msgspec.to_builtins(summary), **sides, "id": number})
+
+    def keep_only(self, kept: str | None) -> Operation[None]:
+        yield from ()  # The controller holds none of its comparisons.
 
     def records_of(self, outcome: Outcome) -> Iterator["Record"]:
         import msgspec

@@ -6,11 +6,13 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from dumpd.cli.flags import flag
 from dumpd.cli.output import remark
 from dumpd.core.paths import writable
 from dumpd.core.urls import is_url, shown
@@ -34,11 +36,21 @@ class Format(str, enum.Enum):
     json = "json"
 
 
+@dataclass(frozen=True)
+class ReportFlags:
+    """The flags of every command that ends in a verdict."""
+
+    verbosity: Annotated[str | None, flag("minimal, normal (the default) or verbose.", "LEVEL")] = None
+    output_format: Annotated[Format, typer.Option(help="json prints every record, as JSON Lines.")] = Format.text
+    as_json: Annotated[bool, flag("The same as --output-format json.", None, "--json")] = False
+    report_path: Annotated[str | None, flag("Also write the JSON Lines to this file.", "FILE")] = None
+    html: Annotated[str | None, flag("Also write a report with pictures, as one HTML file.", "FILE")] = None
+
+
 def report_and_exit(
     run: Callable[[Progress], Iterator["Record"]],
-    output_format: Format,
+    output: ReportFlags,
     verbosity: "Verbosity",
-    report_path: str | None,
     captures: Sequence[Path],
     references: Mapping[str, str],
     drawings: "Drawings | None" = None,
@@ -50,12 +62,13 @@ def report_and_exit(
     from dumpd.report.json_lines import json_line
     from dumpd.report.terminal import TerminalReport, stdout_console
 
-    report, console, is_json = TerminalReport(verbosity=verbosity), stdout_console(), output_format is Format.json
+    report, console = TerminalReport(verbosity=verbosity), stdout_console()
+    is_json = output.as_json or output.output_format is Format.json
     is_streaming = is_json or verbosity == "verbose"
     pairs_file = writable(pairs_path, captures) if pairs_path else None
     try:
         with (
-            writable(report_path, captures).open("wb") if report_path else contextlib.nullcontext() as file,
+            writable(path, captures).open("wb") if (path := output.report_path) else contextlib.nullcontext() as file,
             showing_progress(not (is_streaming and sys.stdout.isatty())) as progress,
         ):
             for record in run(progress):

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from dumpd.cli import compare_flags as flags
+from dumpd.cli.compare_flags import CauseFlags
 from dumpd.cli.reporting import showing_progress
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.paths import writable
@@ -21,21 +21,13 @@ def repro(
         str, typer.Option(metavar="MODEL", help="The target's model: a hub id, a folder, or package.module:factory.")
     ],
     out: Annotated[Path, typer.Option(metavar="FOLDER", help="A new or empty folder.")],
-    filter: flags.Filter = None,
-    start_step: flags.StartStep = None,
-    end_step: flags.EndStep = None,
-    diff_threshold: flags.DiffThreshold = None,
-    quantized: flags.Quantized = None,
-    rename_baseline: flags.SideRenames = None,
-    rename_target: flags.SideRenames = None,
-    allow_failed_pattern: flags.AllowFailed = None,
-    config: flags.ConfigFile = None,
+    flags: CauseFlags,
 ) -> None:
     """Write FOLDER/repro.py, which runs the module at fault alone, and run it once.
 
     The script exits 1 while the module gives another result than the baseline did, and 0 once it agrees.
     """
-    options = flags.options_from(dict(locals()), config)
+    options = flags.options()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InvalidValueError(f"{out} is there already, and dumpd overwrites nothing. Give a new or empty folder.")
     from dumpd.analysis.repro.folder import write_repro

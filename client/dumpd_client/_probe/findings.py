@@ -7,6 +7,7 @@ from dumpd_client._models import Summary
 from dumpd_client._probe.recording import Recording
 from dumpd_client._probe.servers import Prompt
 
+HAS_NO_LINE = ("different_weights", "different_inputs")
 _COUNTS = ("total", "passed", "failed", "skipped", "errored")
 _SENTENCES = ("problems", "notes", "setup_differences")
 
@@ -37,6 +38,15 @@ class Finding:
     @property
     def covers_decoding(self) -> bool:
         return self.parts_after != 0 and all(each.capture.steps > 1 for each in self.recordings)
+
+    @property
+    def notes(self) -> list[str]:
+        """What the servers answered, and how they ran."""
+        said = (f"the {each.deployment.server.role} answers {each.answer.text[:80]!r}" for each in self.recordings)
+        prompt = repr(self.prompt[:80]) if isinstance(self.prompt, str) else f"{len(self.prompt)} token ids"
+        eager = " and the ".join(each.deployment.server.role for each in self.recordings if each.is_eager)
+        how = [f"The {eager} ran this request eagerly, outside compiled code and graphs."] * bool(eager)
+        return [f"To {prompt}, {' and '.join(said)}.", *how]
 
 
 def answers_differ(recordings: list[Recording]) -> bool:

@@ -1,15 +1,59 @@
-"""Finds the line that made a tensor, for where the two runs' operators cannot be paired."""
+"""Goes from the module at fault to its line."""
 
 import math
 
 from dumpd_client import _operations as operations
 from dumpd_client._models import Cause, TensorInfo
 from dumpd_client._operations import Operation
+from dumpd_client._probe.findings import HAS_NO_LINE, Finding
+from dumpd_client._probe.search import Search
 
 _PAGE = 10_000
 
 
-def operator_that_made(cause: Cause, capture: str) -> Operation[TensorInfo | None]:
+def look_closer(search: Search, finding: Finding, notes: list[str]) -> Operation[Finding]:
+    """Gives the finding that says most, with its line, and adds to `notes` what a reader should know of that."""
+    cause = finding.summary.cause
+    if cause is None or cause.module is None or cause.kind in HAS_NO_LINE:
+        return finding
+    if not search.go_eager():
+        notes += yield from _find_line(search, finding, cause, cause.module)
+        return finding
+    eager = yield from search.follow(finding.prompt, finding.count)
+    if eager and eager[-1].summary.cause:
+        return (yield from look_closer(search, eager[-1], notes))
+    if eager and all(each.summary.verdict == "match" for each in eager):
+        notes.append("Run eagerly, the request matches. So only the compiled code or a graph has the fault.")
+    else:
+        notes.append("No line is named. An eager run shows no fault, but could not be compared in full.")
+    return finding
+
+
+def _find_line(search: Search, finding: Finding, cause: Cause, module: str) -> Operation[list[str]]:
+    """Puts the line into the cause, and gives what a reader should know of it."""
+    search.say(f"The first difference is in {module or 'the root'}. Capturing its operators.")
+    count, wanted = min(finding.count, cause.step + 1), search.tree.operators_of(module)
+    sent, recordings = yield from search.record(finding.prompt, count, filter=wanted, ops=True, fingerprints=False)
+    # Two implementations have few operators in common, so those of only one of them say nothing.
+    again = None if finding.summary.pairs else (yield from search.compare(sent, count, recordings)).summary
+    if again and again.verdict == "match":
+        return ["No line is named, since the fault did not show when the request was sent again."]
+    if (closer := again and again.cause) and closer.module == module and closer.source:
+        cause.source, cause.code = closer.source, closer.code
+        if "Only the baseline runs" in closer.evidence:
+            return ["That line is the baseline's, and the target runs nothing like it."]
+        if "may start earlier" in closer.evidence and any(each.capture.dropped for each in recordings):
+            return ["The fault may lie just before that line, since some operators could not be captured."]
+        return []
+    if maker := (yield from _operator_that_made(cause, recordings[0].capture.id)):
+        cause.source, cause.code = maker.tags["source"], maker.tags["code"]
+        return ["That line makes the tensor. The fault may lie before it, as the runs' operators do not pair."]
+    if any(each.overflowed for each in recordings):
+        return ["No line is named, since that module's operators do not fit. Raise --max-bytes."]
+    return ["No line is named, since none of that module's operators is seen to make the difference."]
+
+
+def _operator_that_made(cause: Cause, capture: str) -> Operation[TensorInfo | None]:
     """The module's first operator whose result holds the values of the cause's tensor. Later ones only view them."""
     place = f"step == {cause.step} and rank == {min(cause.ranks, default=0)}"
     names = [cause.name, f"{cause.name}.0"]  # An engine's module may return a tuple where the baseline's does not.

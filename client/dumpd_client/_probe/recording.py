@@ -163,9 +163,6 @@ class Recorder:
                 yield from operations.delete_capture(capture)
             self._captures.remove(capture)
 
-    def keep_only(self, kept: Sequence[str]) -> Operation[None]:
-        yield from self.discard([capture for capture in self._captures if capture not in kept])
-
     def undo(self, kept: Sequence[str] = ()) -> Operation[None]:
         """Raises nothing of its own. If the controller is lost, each agent ends the capture at its time limit."""
         if self._unanswered is not None:
@@ -176,7 +173,7 @@ class Recorder:
             yield from self._stop()
             if self._watched is not None:
                 yield from operations.end_watch_for_request(self._watched)
-            yield from self.keep_only(kept)
+            yield from self.discard([capture for capture in self._captures if capture not in kept])
 
     def _stop(self) -> Operation[bool]:
         """Returns whether the probe's capture was still running. Any other is left alone."""

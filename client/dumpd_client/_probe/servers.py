@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import secrets
 import uuid
 from dataclasses import dataclass
 from typing import Any
@@ -134,6 +135,11 @@ class Server:
         for spelling in (self._key, json.dumps(self._key)[1:-1]) if self._wants_key else ():
             text = text.replace(spelling, "***")
         return text
+
+
+def with_new_prefix(prompt: str) -> str:
+    """It takes the place of an earlier one, so that the tokens keep their positions."""
+    return f"{secrets.randbelow(10**9):09} {re.sub(r'^[0-9]{9} ', '', prompt)}"
 
 
 def _as_chat(body: dict[str, Any]) -> dict[str, Any]:
