@@ -24,10 +24,13 @@ class FreshMemory:
             self._pins.pop(address := dispatch.storage_address(tensor), None)
             self._handed_on.discard(address)
 
-    def may_be_unfilled(self, tensor: Tensor, *, is_input: bool) -> bool:
+    def may_be_unfilled(self, tensor: Tensor, kind: str) -> bool:
+        """`kind` is that of its entry."""
         if (address := dispatch.storage_address(tensor)) not in self._pins:
             return False
-        if is_input:
+        if kind == "op":  # Only a view can be an operator's result and still be unused.
+            return True
+        if kind == "input":
             self._handed_on.add(address)
         elif address not in self._handed_on:
             del self._pins[address]

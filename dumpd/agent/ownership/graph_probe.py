@@ -105,7 +105,7 @@ class GraphProbe(RequestRows):
             return found
         has_marks = self._graph_keeps_rows is None and self._watch.marks_of(tensor) is not None
         if is_of_head(entry) and self._has_the_engines_word(entry) and not has_marks:
-            return found._replace(is_handed_out=not self._watch.fresh.may_be_unfilled(tensor, is_input=True))
+            return found._replace(is_handed_out=not self._watch.fresh.may_be_unfilled(tensor, "input"))
         try:
             kept = self.cut(entry, tensor).shape
         except UncapturableError:

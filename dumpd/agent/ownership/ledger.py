@@ -1,5 +1,6 @@
 """Keeps marks by where a tensor lies in its storage, so that every view and every change in place shares them."""
 
+import itertools
 from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -105,6 +106,25 @@ class Ledger:
         if marks is not None:
             self._regions_of(tensor).append(_region(tensor, marks))
 
+    def replace_rows(self, tensor: Tensor, marks: Marks) -> bool:
+        """After a copy into some whole rows of a buffer. Returns False, and changes nothing, for any other copy.
+
+        Nothing is left of what those rows held. A row of which nothing is known may hold anyone's data.
+        """
+        if (place := _slice_of_rows(tensor, marks.axis)) is None or marks.is_constant or marks.columns:
+            return False
+        (axis, first, count), regions, end = place, self._regions_of(tensor), tensor.untyped_storage().nbytes()
+        stride = tensor.stride(axis) * tensor.element_size()
+        foreign = np.ones(count, bool)
+        for region in regions:
+            if (region.start, region.end) != (0, end) or region.marks.columns or region.is_lent:
+                return False
+            is_same_axis = (region.stride, region.period) == (stride, stride * count)
+            foreign[:] = region.marks.foreign if is_same_axis else region.marks.foreign.any()
+        foreign[first : first + tensor.shape[axis]] = marks.along(axis, tensor.shape[axis])
+        regions[:] = [_Region(0, end, stride, stride * count, Marks(foreign, axis))]
+        return True
+
     def has_rows_around(self, tensor: Tensor) -> bool:
         return self._region_of(tensor) is not None
 
@@ -159,6 +179,24 @@ def _bounds(tensor: Tensor) -> tuple[int, int]:
         return start * size, start * size + tensor.nbytes
     reach = sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
     return start * size, (start + reach + 1) * size
+
+
+def _slice_of_rows(tensor: Tensor, axis: int | None) -> tuple[int, int, int] | None:
+    """Where it is a contiguous buffer cut along `axis` alone: the axis, its first row, and the buffer's rows.
+
+    A single row has no axis of its own, and may lie along any but the last.
+    """
+    outer = [tensor.untyped_storage().nbytes() // tensor.element_size(), *tensor.stride()]
+    if outer[-1] != 1 or not all(outer) or any(whole % step for whole, step in itertools.pairwise(outer)):
+        return None
+    sizes = [whole // step for whole, step in itertools.pairwise(outer)]
+    cut = [at for at, size in enumerate(sizes) if size != tensor.shape[at]]
+    if len(cut) != 1 or not (
+        cut[0] == axis or (axis is None and tensor.shape[cut[0]] == 1 and cut[0] < tensor.ndim - 1)
+    ):
+        return None
+    first, rest = divmod(int(tensor.storage_offset()), tensor.stride(cut[0]))
+    return None if rest or first + tensor.shape[cut[0]] > sizes[cut[0]] else (cut[0], first, sizes[cut[0]])
 
 
 def _region(tensor: Tensor, marks: Marks) -> _Region:

@@ -148,7 +148,7 @@ class RequestRows(Rows):
         """Raises `NotShownError` for a tensor that must be left out."""
         if entry.kind == "param" or (not tensor.numel() and self.screen.safe_name(entry) == entry.name):
             return tensor
-        is_unfilled = self._watch.fresh.may_be_unfilled(tensor, is_input=entry.kind == "input")
+        is_unfilled = self._watch.fresh.may_be_unfilled(tensor, entry.kind)
         if is_unfilled or self.screen.names_another(entry):
             raise NotShownError
         # A graph reuses its inputs' memory, whose marks then say nothing.

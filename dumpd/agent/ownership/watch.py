@@ -179,7 +179,9 @@ class Watch(dispatch.QuietMode):
         if is_older and origins.is_table(tensor) and not _has_anothers_data(call):  # The model rebuilds a table.
             return
         is_lost = marks is not None and bool(marks.foreign.any()) and not self._can_keep_marks(tensor, is_in_place)
-        self._ledger.write(tensor, None if is_outside else marks)
+        is_copy = dispatch.operator_name(call.func) == "aten::copy_" and dispatch.has_plain_storage(tensor)
+        if is_older or is_outside or is_lost or not (is_copy and marks and self._ledger.replace_rows(tensor, marks)):
+            self._ledger.write(tensor, None if is_outside else marks)
         if is_outside or is_lost:
             origins.note_outside(tensor)
         elif not is_in_place:

@@ -56,6 +56,19 @@ def in_place(rows, order):
     return rows
 
 
+def viewed_before_each_row(buffer, rows):
+    for place, row in enumerate(rows):
+        buffer.view(len(rows), -1)[place] = row
+    return buffer
+
+
+def after_a_prefix(rows, prefix):
+    """As SGLang's plain attention pads a chunk's queries. The prefix's rows hold whatever lay there."""
+    (buffer := torch.empty(2, prefix + len(rows), WIDTH // 2)).numpy().fill(MARKER)
+    buffer[:, prefix:] = rows.view(-1, 2, WIDTH // 2).transpose(0, 1)
+    return buffer
+
+
 def others(batch):
     return [request for request in batch.requests if request.name != "probe"]
 
@@ -89,6 +102,11 @@ DEEDS = {
     "looked up": lambda x, b: functional.embedding(b.order, x),
     "by a one-hot product": lambda x, b: torch.eye(len(x))[b.order] @ x,
     "row by row": lambda x, b: written_into(torch.zeros(x.shape), x, b.order),
+    "row by row, over the batch": lambda x, b: written_into(x.clone(), x, b.order),
+    "a column over the batch": lambda x, b: written_into(x.clone().T, x[b.order].T, torch.arange(1)).T,
+    "views of a buffer, as it is filled": lambda x, b: viewed_before_each_row(left_over(x), x),
+    "after a prefix": lambda x, b: after_a_prefix(x[b.order[:2]], 20) * 1,
+    "one row after a prefix": lambda x, b: after_a_prefix(x[b.order[:1]], 20)[:, 19:] * 1,
     "in place": lambda x, b: in_place(x, b.order),
     "by a mask": lambda x, b: torch.cat([x[b.order % 2 == 0], x[b.order % 2 == 1]]),
     "through Python": lambda x, b: torch.tensor(x.tolist()[::-1]),
@@ -274,6 +292,20 @@ def test_rows_that_fill_an_empty_tensor_with_heads_first_are_kept(tmp_path):
 
     capture = handed_on(tmp_path, put_together, [request_of(1, 2), request_of(0, 1)])
     assert capture.tensor("anything.output").tolist() == [[[[1, 1, -1, -1]]] * 2]
+
+
+@pytest.mark.parametrize(
+    ("length", "prefix"), [(3, 4), (1, 4), (3, 2)], ids=["rows", "one row", "as long as the batch"]
+)
+def test_a_chunk_that_is_padded_to_its_whole_prompt_is_kept(tmp_path, length, prefix):
+    def one_at_a_time(x):
+        result = torch.empty_like(x)
+        for own in (slice(2), slice(2, None)):
+            result[own] = after_a_prefix(x[own], prefix).neg()[:, prefix:].transpose(0, 1).flatten(1)
+        return result
+
+    assert_no_marker(capture := handed_on(tmp_path, one_at_a_time, [request_of(1, 2), request_of(0, length)]))
+    assert capture.tensor("anything.output")[:, 0].tolist() == [-1, -2, -3][:length]
 
 
 def test_a_buffer_for_a_modules_result_is_not_read_before_it_is_filled(tmp_path):

@@ -24,6 +24,7 @@ from dumpd.agent.sources.operators.collectives import CollectiveReader, is_colle
 from dumpd.agent.staging.snapshot import dtype_name
 from dumpd.store.format.records import End, Entry, Operator
 
+_ALLOCATES = ("aten::empty", "aten::new_empty")
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
 """These give memory that nothing has written yet, or are autograd's own bookkeeping."""
 _REAL_RESULTS = {
@@ -109,6 +110,8 @@ class _Mode(dispatch.QuietMode):
         self._operators = operators
         self._step = step
         self._weights: set[int] = set()
+        self._unfilled: dict[int, object] = {}
+        """The pins of allocated storages that no operator has written whole. They hold what lay there before."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -116,7 +119,10 @@ class _Mode(dispatch.QuietMode):
             self.guarded(self._note_weights, args)
             return NotImplemented  # The call comes back as the operators and collectives that this rank really runs.
         if self.is_paused or not self.sites or (name := _name_of(func)) is None or dispatch.is_faking():
-            return dispatch.run_as_called(func, args, kwargs)
+            result = dispatch.run_as_called(func, args, kwargs)
+            if not self.is_paused and dispatch.operator_name(func).startswith(_ALLOCATES):
+                self.guarded(self._note_unfilled, result)
+            return result
         if self.collectives.is_any_pending:
             self.guarded(self.collectives.before_use, func, (args, kwargs))
         if is_collective(func):
@@ -147,6 +153,10 @@ class _Mode(dispatch.QuietMode):
             self._note_weights(args[:1])
             if dispatch.storage_address(args[0]) in self._weights:  # Views of weights are left to `params`.
                 return
+            if dispatch.storage_address(args[0]) in self._unfilled:
+                return
+        elif self._unfilled:
+            self._note_filled((args, kwargs) if result is None else result)
         entry = self._entry(name)
         if result is None and args and name.endswith("_"):
             result = args[0]
@@ -177,6 +187,16 @@ class _Mode(dispatch.QuietMode):
         place = info.path, info.module_class, info.layer_id, info.path, call, current_tags()
         autocast = dtype_name(dtype) if (dtype := self.autocasts[-1]) else None
         return Entry(stem, "op", 0, *place, autocast=autocast, op=Operator(name, *calling_line()))
+
+    def _note_unfilled(self, tensor: Tensor) -> None:
+        if dispatch.has_plain_storage(tensor):
+            self._unfilled[dispatch.storage_address(tensor)] = dispatch.pin_address(tensor)
+
+    def _note_filled(self, written: Any) -> None:
+        for _, each in flatten("", written):
+            is_unfilled = isinstance(each, Tensor) and dispatch.storage_address(each) in self._unfilled
+            if is_unfilled and each.nbytes == dispatch.local_part(each).untyped_storage().nbytes():
+                del self._unfilled[dispatch.storage_address(each)]
 
     def _note_weights(self, args: Any) -> None:
         self._weights.update(dispatch.storage_address(each) for each in args if isinstance(each, nn.Parameter))
