@@ -21,6 +21,7 @@ from dumpd.store.format.fingerprints import FINGERPRINTS_FILE
 from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Manifest, Segment, SkippedSteps
 from dumpd.store.format.segments import Item, Payload, checksum, write_segment
 from dumpd.store.format.shared_files import SharedFile
+from dumpd.store.format.tokenizer import TOKENIZER_FILE
 from dumpd.store.space import spare_bytes
 
 
@@ -32,6 +33,7 @@ class RankWriter:
 
     def __init__(self, capture: Path, manifest: Manifest, *, makes_capture: bool = True) -> None:
         """Pass `makes_capture=False` where the controller makes the folder, so that a late rank cannot revive it."""
+        self.manifest = manifest
         self._folder = rank_folder(capture, manifest.replica, manifest.rank)
         self._parts: Counter[int] = Counter()
         self._shared = SharedFile() if manifest.settings.get("mode") == "stats" else None
@@ -98,6 +100,11 @@ class RankWriter:
         except OSError as error:
             return msgspec.structs.replace(end, no_fingerprints=f"the disk refused the write ({error.strerror})")
         return msgspec.structs.replace(end, file=FINGERPRINTS_FILE, checksum=checksum(data), file_bytes=len(data))
+
+    def write_tokenizer(self, data: Payload) -> None:
+        """No line lists it, since no verdict depends on it."""
+        with contextlib.suppress(OSError):
+            write_atomically(self._folder / TOKENIZER_FILE, [data])
 
     def append(self, line: Segment | SkippedSteps | End) -> None:
         if self._shared and not isinstance(line, End):

@@ -1,5 +1,6 @@
 """Writes batches into one rank's folder, within the capture's limits, and counts what was kept and what was not."""
 
+import contextlib
 import math
 from collections.abc import Callable
 
@@ -13,7 +14,9 @@ from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging.batch import StagedBatch
 from dumpd.core.errors import DumpdError
 from dumpd.store.format.records import End, Segment, StopReason
+from dumpd.store.format.roles import is_of_head
 from dumpd.store.format.segments import Item, Payload
+from dumpd.store.format.tokenizer import packed, tokenizer_on_this_machine
 from dumpd.store.rank_writer import RankWriter
 from dumpd.store.space import floor_reached
 
@@ -34,6 +37,7 @@ class RankOutput:
         self._max_bytes = plan.limits.max_bytes or math.inf
         self._min_free_bytes = plan.min_free_bytes
         self._has_operators = plan.settings.ops
+        self._keeps_tensors, self._has_logits = plan.settings.mode == "tensors", False
         self._meter = meter
         self._open_folder = open_folder
         self._halt = halt
@@ -61,6 +65,8 @@ class RankOutput:
         segment = Segment(number, dropped=batch.dropped, problems=batch.problems, finishes_step=batch.finishes_step)
         segment.gradients = batch.gradients
         folder.write(segment, items)
+        if self._keeps_tensors and not self._has_logits:
+            self._has_logits = any(is_of_head(entry) for entry, _ in items)
         self._meter.written_bytes += max(0, folder.bytes - before)
         self.selected += segment.selected
         self.count_drops(sum(segment.dropped.values()))
@@ -76,6 +82,9 @@ class RankOutput:
 
     def close(self, end: End) -> None:
         assert self.folder is not None
+        # Of the ranks that share one model's logits, one is enough.
+        if self._has_logits and self.folder.manifest.parallel.get("tp", (0, 1))[0] == 0:
+            self._copy_tokenizer(self.folder)
         self.folder.append(msgspec.structs.replace(end, problems=end.problems + self._problems))
         self.failure = self.folder.journal_error
 
@@ -87,6 +96,13 @@ class RankOutput:
         if problem not in self._problems:
             self._problems.append(problem)
         self._halt("failed", before_step)
+
+    def _copy_tokenizer(self, folder: RankWriter) -> None:
+        """For a machine that compares and lacks the model. Parsing it here would hold the GIL, and copying does not."""
+        with contextlib.suppress(Exception):  # Reports then show ids.
+            room = min(self._max_bytes - folder.bytes, folder.spare_bytes(self._min_free_bytes))
+            if (tokenizer := tokenizer_on_this_machine(folder.manifest)) and len(data := packed(tokenizer)) <= room:
+                folder.write_tokenizer(data)
 
     def _within_limits(self, items: list[Item], folder: RankWriter, next_step: int) -> list[Item]:
         size = folder.bytes

@@ -17,6 +17,7 @@ from dumpd.store.format.files import make_folder, rank_folder, write_atomically
 from dumpd.store.format.journal import read_lines
 from dumpd.store.format.records import JOURNAL_FILE, MANIFEST_FILE, End, Segment
 from dumpd.store.format.segments import checksum
+from dumpd.store.format.tokenizer import TOKENIZER_FILE
 from dumpd.store.leases import Lease
 from dumpd.store.space import bytes_under
 
@@ -104,6 +105,8 @@ class SpooledCapture:
                 if file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
                     break
                 files.append(file)
+            if isinstance(line, End):
+                files.append(self._files / TOKENIZER_FILE)
             journal_bytes = line_end
         return files, journal_bytes
 

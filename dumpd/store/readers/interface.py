@@ -92,6 +92,10 @@ class RankReader(ABC):
         """The weights' fingerprints, if the rank stored any. Raises `UnreadableError` for a damaged file."""
         return None
 
+    def read_tokenizer(self) -> bytes | None:
+        """The model's `tokenizer.json`, if the rank stored a copy."""
+        return None
+
     def missing_or_cut_files(self, steps: int) -> list[Path]:
         """The files of the first `steps` steps that are absent, or not of the size that the journal gives."""
         return []

@@ -24,6 +24,7 @@ from dumpd.store.format.records import (
     Segment,
 )
 from dumpd.store.format.segments import Payload, SegmentFile
+from dumpd.store.format.tokenizer import TOKENIZER_FILE, read_packed
 from dumpd.store.readers.interface import CaptureContents, CaptureFormat, RankReader, Stored, token_metadata_in
 
 _MAY_BE_METADATA = b'role"', b'module":""', b"position", b"put_ids"
@@ -112,6 +113,9 @@ class NativeRank(RankReader):
     def read_fingerprints(self) -> Fingerprints | None:
         end = self.end
         return read_fingerprints(self._path_of(end.file), end.checksum) if end and end.file else None
+
+    def read_tokenizer(self) -> bytes | None:
+        return read_packed(self._folder / TOKENIZER_FILE)
 
     def missing_or_cut_files(self, steps: int) -> list[Path]:
         listed = (part for step, parts in self.segments.items() if step < steps for part in parts)

@@ -1,13 +1,16 @@
-"""Tokens are shown as text by the captured model's own tokenizer, if that is on this machine."""
+"""Tokens are shown as text by the captured model's own tokenizer, which a capture with logits carries."""
 
 import os
+import shutil
 from types import SimpleNamespace
 
+import pytest
 import tokenizers
 import torch
 
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
+from dumpd.store.format.tokenizer import TOKENIZER_FILE, Vocabulary
 from tests.support.captures import compared, recorded
 from tests.support.models import llama, prompt
 
@@ -34,10 +37,10 @@ def assert_as_text(worst):
 
 
 def test_a_relative_folder_is_found_from_elsewhere_and_whole_prompts_stay_ids(tmp_path, monkeypatch):
-    save_tokenizer(tmp_path / "checkpoint")
     with monkeypatch.context() as elsewhere:
         elsewhere.chdir(tmp_path)
         captures = two_runs(tmp_path, "checkpoint")
+    save_tokenizer(tmp_path / "checkpoint")
     assert_as_text((report := compared(*captures)).outputs.worst)
     assert [row.decoded_text for each in report.records[2:5:2] for row in each.rows] == [None, None]
 
@@ -62,7 +65,35 @@ def test_a_name_that_leads_to_no_tokenizer_leaves_ids(tmp_path):
         assert {each.next_text for each in compared(*two_runs(tmp_path, name)).outputs.worst} == {None}
 
 
-def test_the_controllers_report_has_the_texts_as_text(tmp_path, controller):
+def test_only_a_capture_with_logits_and_room_carries_it_and_a_damaged_copy_leaves_ids(tmp_path):
+    save_tokenizer(folder := tmp_path / "checkpoint")
+    captures = two_runs(tmp_path, folder)
+    stored = sum(file.stat().st_size for file in captures[0].path.rglob("*.safetensors"))
+    for settings in ({"filter": "layer_id == 0"}, {"mode": "stats"}, {"max_bytes": stored + 1000}):
+        assert not list(recorded(tmp_path, loaded_from(folder), prompt(), settings=settings).path.rglob(TOKENIZER_FILE))
+    shutil.rmtree(folder)
+    assert_as_text(compared(*captures).outputs.worst)
+    for capture in captures:
+        (copy,) = capture.path.rglob(TOKENIZER_FILE)
+        copy.write_bytes(copy.read_bytes()[:100])
+    report = compared(*captures)
+    assert (report.verdict, {each.next_text for each in report.outputs.worst}) == ("match", {None})
+
+
+@pytest.mark.parametrize(
+    "kind", ["ByteLevelBPETokenizer", "SentencePieceBPETokenizer", "SentencePieceUnigramTokenizer"]
+)
+def test_tokens_are_spelled_as_their_own_library_spells_them(kind):
+    text, tokenizer = "Grüße aus Köln, 東京 und wieder Köln", getattr(tokenizers, kind)()
+    tokenizer.train_from_iterator([text], vocab_size=300, show_progress=False, special_tokens=["<|é|>"])
+    ids, vocabulary = tokenizer.encode(text).ids, Vocabulary(tokenizer.to_str().encode())
+    assert vocabulary.decode(ids).lstrip() == tokenizer.decode(ids) == text
+    assert vocabulary.decode([tokenizer.token_to_id("<|é|>"), 10**6]) == "<|é|>"
+
+
+def test_a_controller_without_the_model_has_the_texts_as_text_from_a_spool(tmp_path, controller, monkeypatch):
+    monkeypatch.setenv("DUMPD_SPOOL", "1")
+    monkeypatch.setenv("DUMPD_DIR", str(tmp_path))
     save_tokenizer(folder := tmp_path / "checkpoint")
     jobs = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -70,6 +101,7 @@ def test_the_controllers_report_has_the_texts_as_text(tmp_path, controller):
         with controller.client.capture(job=job):
             model(prompt())
         jobs.append(job)
+    shutil.rmtree(folder)
     summary = controller.client.compare(*jobs)
     worst = summary.outputs["worst"][0]
     page = controller.http.get(f"/compare/{summary.id}/report.html").text

@@ -13,6 +13,7 @@ from dumpd.core.wording import listing
 from dumpd.store.format.files import rank_folders
 from dumpd.store.format.fingerprints import FINGERPRINTS_FILE
 from dumpd.store.format.records import CAPTURE_MANIFEST_FILE, JOURNAL_FILE, MANIFEST_FILE
+from dumpd.store.format.tokenizer import TOKENIZER_FILE
 
 _STEP_OR_PARTIAL_FILE = re.compile(r"step\d+\.\d+\.safetensors|\..+\.partial")
 
@@ -61,7 +62,7 @@ class Replacer:
 
 def _unknown_files(capture: Path) -> list[str]:
     ranks = rank_folders(capture)
-    names = MANIFEST_FILE, JOURNAL_FILE, FINGERPRINTS_FILE
+    names = MANIFEST_FILE, JOURNAL_FILE, FINGERPRINTS_FILE, TOKENIZER_FILE
     own = {capture / CAPTURE_MANIFEST_FILE, *ranks, *(rank / name for rank in ranks for name in names)}
     others = (path for folder in (capture, *ranks) for path in folder.iterdir() if path not in own)
     return sorted(str(path.relative_to(capture)) for path in others if not _STEP_OR_PARTIAL_FILE.fullmatch(path.name))
