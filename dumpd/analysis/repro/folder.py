@@ -90,9 +90,23 @@ def _reproducible_cause(summary: Summary, baseline: Capture, target: Capture) ->
     if cause.name.endswith((".grad", ".grad.own")) or ".optimizer." in cause.name:
         raise InvalidValueError(
             f"The first difference is in {cause.name}, and a reproducer runs only a forward pass. "
-            "Capture with --grads and --params, and read that module's gradients with dumpd.load."
+            + _how_to_check_training(cause)
         )
     return cause
+
+
+def _how_to_check_training(cause: Cause) -> str:
+    if ".optimizer." in cause.name:
+        return "That is the optimizer's state, so compare the two runs' optimizers and their settings."
+    if cause.kind in _BETWEEN_RANKS:
+        return "No module alone shows this fault. Look at how the ranks reduce that gradient."
+    if not cause.module:
+        return "Look at the model's own code, at the loss, and at how the gradients are scaled, averaged and clipped."
+    return (
+        f"To check {cause.module} alone, open the baseline with dumpd.load and take step={cause.step}: call the module "
+        f"on {cause.module}.input.*, pass {cause.module}.output.grad to backward(), and compare with {cause.name}. "
+        "torch.autograd.gradcheck tests a custom backward without a capture."
+    )
 
 
 class _Case:

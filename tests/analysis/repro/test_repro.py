@@ -12,12 +12,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import dumpd
 from dumpd.analysis.repro import folder
 from dumpd.comparator.model.options import Options
 from dumpd.core.errors import InvalidValueError
 from tests.support.captures import compared, during
 from tests.support.continuous import PROMPTS, generate_together
-from tests.support.models import llama, prompt
+from tests.support.models import Function, llama, prompt
 from tests.support.processes import new_job, run_dumpd
 
 OWN_MODEL = """
@@ -276,3 +277,19 @@ def test_where_it_cannot_be_built_it_says_what_to_capture_and_writes_nothing(tmp
 
     captures = map(from_the_middle, (llama("transformers", layers=3), with_a_stale_cache()))
     refused("Start the capture before the request", *captures, f"{__name__}:with_a_stale_cache")
+
+
+def test_for_a_fault_in_the_backward_pass_it_gives_a_check_that_shows_the_fault(tmp_path):
+    def trained(gain):
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(8, 8), Function(lambda x: gain * x - (gain - 1) * x.detach()))
+        with dumpd.record(path := tmp_path / str(gain), model, grads=True):
+            model(torch.randn(4, 8)).square().sum().backward()
+        return model, dumpd.load(path)
+
+    (_, good), (model, bad) = trained(1), trained(2)
+    with pytest.raises(InvalidValueError, match=r"step=0: .* 1.input.\*, pass 1.output.grad .* with 1.input.0.grad\."):
+        written(tmp_path, good, bad, "unused:factory")
+    given = good.tensor("1.input.0", step=0).requires_grad_()
+    model[1](given).backward(good.tensor("1.output.grad", step=0))
+    torch.testing.assert_close(given.grad, 2 * good.tensor("1.input.0.grad", step=0))
