@@ -153,6 +153,10 @@ class Cause(_Answer):
     """The text of that line."""
     baseline_name: str | None = None
     """The baseline's own name for the tensor, where the two were paired by value."""
+    target_name: str | None = None
+    """The target's own name for it, where `name` is transformers' and the target is an engine."""
+    target_module: str | None = None
+    """The target's module that makes `target_name`."""
 
 
 class Summary(_Answer):

@@ -19,7 +19,9 @@ def flag(text: str, metavar: str | None = None, *names: str, **limits: Any) -> A
 def with_groups_spread(command: Callable[..., None]) -> Callable[..., None]:
     """Typer has no groups of options. A parameter whose type is a dataclass stands for a flag for each field."""
     own = inspect.signature(command).parameters
-    groups = {name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)}
+    groups: dict[str, Any] = {
+        name: it.annotation for name, it in own.items() if dataclasses.is_dataclass(it.annotation)
+    }
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     @functools.wraps(command)

@@ -34,7 +34,7 @@ def test_a_busy_vllm_matches_its_model_and_no_other(tmp_path, monkeypatch):
         changed.model.layers[1].mlp.register_forward_hook(lambda module, inputs, output: output * 1.05)
         monkeypatch.setattr(sys.modules[__name__], "changed", changed, raising=False)
         wrong = probe_here(served.controller, served.url, PROMPT, reference=f"{__name__}:changed")
-    assert (clean.verdict, clean.problems, clean.tokens["target_compared"]) == ("match", [], 11)
+    assert (clean.verdict, clean.problems, clean.tokens["target_compared"]) == ("match", [], 12)
     assert wrong.cause.module.startswith("model.layers.1.mlp")
 
 

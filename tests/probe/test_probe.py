@@ -96,7 +96,8 @@ def test_a_fault_in_decoding_is_found_behind_a_prefix_cache_by_the_async_client(
         async with AsyncDumpClient(controller.url) as client:
             return await client.probe(bad.url, baseline=good.url, **SHORT)
 
-    cause = asyncio.run(main()).cause
+    cause = (summary := asyncio.run(main())).cause
+    assert [each.id for each in controller.client.comparisons(search=bad.job).comparisons] == [summary.id]
     assert (cause.module, cause.step, cause.tokens[0]) == ("model.norm", 1, 12)
     assert len(bad.requests[-1][1]["prompt"]) == len(SHORT["prompt"]) + 10
     assert cause.source == line_in(loud_when_decoding)
@@ -151,6 +152,13 @@ def test_a_sampler_that_is_not_greedy_is_no_match(controller, serve, has_baselin
     summary = probe_here(controller, bad.url, SHORT["prompt"], **other)
     assert summary.verdict == "incomplete"
     assert "for position 13, although its logit" in summary.problems[-1]
+
+
+def test_with_a_reference_the_last_token_that_was_asked_for_is_checked_too(controller, serve):
+    bad = serve()
+    bad.choose = lambda logits, tokens: int(logits.argmin() if len(tokens) == 12 else logits.argmax())
+    summary = probe_here(controller, bad.url, SHORT["prompt"], reference=f"{__name__}:reference", max_tokens=1)
+    assert (summary.verdict, "for position 12, although its logit" in summary.problems[-1]) == ("incomplete", True)
 
 
 def test_another_last_token_from_the_same_logits_is_no_match(controller, serve):
@@ -264,6 +272,26 @@ def test_an_interrupt_leaves_the_jobs_as_they_were(controller, serve, ending):
         may_answer.set()
         process.kill()
     assert [state_of(controller, server) for server in (good, bad)] == before
+
+
+@pytest.mark.parametrize("method", ["POST", "GET"], ids=["before it has an id", "while it runs"])
+def test_an_interrupt_leaves_no_comparison_on_the_controller(controller, serve, monkeypatch, method):
+    good, bad, client = serve(), serve(), controller.client
+    before, send = client.comparisons().total, client._send
+
+    def interrupted(request):
+        if request.method != method or not request.path.startswith("/compare"):
+            return send(request)
+        monkeypatch.undo()
+        if method == "POST":
+            send(request)
+        assert client.comparisons().total == before + 1
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(client, "_send", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        client.probe(bad.url, baseline=good.url, **SHORT)
+    assert (client.comparisons().total, state_of(controller, bad)[2], state_of(controller, good)[2]) == (before, [], [])
 
 
 def test_errors_name_the_remedy_and_not_the_key(controller, serve, monkeypatch):

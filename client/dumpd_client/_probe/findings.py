@@ -8,6 +8,7 @@ from dumpd_client._probe.recording import Recording
 from dumpd_client._probe.servers import Prompt
 
 HAS_NO_LINE = ("different_weights", "different_inputs")
+_OPEN_SUM = "nothing captured shows that the model sums them"
 _COUNTS = ("total", "passed", "failed", "skipped", "errored")
 _SENTENCES = ("problems", "notes", "setup_differences")
 
@@ -38,6 +39,10 @@ class Finding:
     @property
     def covers_decoding(self) -> bool:
         return self.parts_after != 0 and all(each.capture.steps > 1 for each in self.recordings)
+
+    @property
+    def has_open_sums(self) -> bool:
+        return self.summary.cause is None and any(_OPEN_SUM in problem for problem in self.summary.problems)
 
     @property
     def notes(self) -> list[str]:

@@ -17,7 +17,9 @@ def look_closer(search: Search, finding: Finding, notes: list[str]) -> Operation
     if cause is None or cause.module is None or cause.kind in HAS_NO_LINE:
         return finding
     if not search.go_eager():
-        notes += yield from _find_line(search, finding, cause, cause.module)
+        # The report may name a part of what the engine has fused into one module.
+        own = cause.module if cause.module in search.target_modules else cause.target_module
+        notes += yield from _find_line(search, finding, cause, cause.module if own is None else own)
         return finding
     eager = yield from search.follow(finding.prompt, finding.count)
     if eager and eager[-1].summary.cause:
@@ -45,23 +47,35 @@ def _find_line(search: Search, finding: Finding, cause: Cause, module: str) -> O
         if "may start earlier" in closer.evidence and any(each.capture.dropped for each in recordings):
             return ["The fault may lie just before that line, since some operators could not be captured."]
         return []
-    if maker := (yield from _operator_that_made(cause, recordings[0].capture.id)):
-        cause.source, cause.code = maker.tags["source"], maker.tags["code"]
-        return ["That line makes the tensor. The fault may lie before it, as the runs' operators do not pair."]
+    if maker := (yield from _operator_that_made(cause, module, recordings[0].capture.id)):
+        operator, is_alone = maker
+        cause.source, cause.code = operator.tags["source"], operator.tags["code"]
+        alone = f" Only rank {operator.rank} runs it." * is_alone
+        return [f"That line makes the tensor.{alone} The fault may lie before it, as the runs' operators do not pair."]
     if any(each.overflowed for each in recordings):
         return ["No line is named, since that module's operators do not fit. Raise --max-bytes."]
     return ["No line is named, since none of that module's operators is seen to make the difference."]
 
 
-def _operator_that_made(cause: Cause, capture: str) -> Operation[TensorInfo | None]:
-    """The module's first operator whose result holds the values of the cause's tensor. Later ones only view them."""
-    place = f"step == {cause.step} and rank == {min(cause.ranks, default=0)}"
-    names = [cause.name, f"{cause.name}.0"]  # An engine's module may return a tuple where the baseline's does not.
-    wanted = f"{place} and (name in {names!r} or kind == 'op' and module == {cause.module!r})"
+def _operator_that_made(cause: Cause, module: str, capture: str) -> Operation[tuple[TensorInfo, bool] | None]:
+    """The module's first operator whose result holds the values of the cause's tensor. Later ones only view them.
+
+    A wrong sum does not tell which rank's part is wrong. So a line that just one rank runs comes first, with True.
+    """
+    # An engine's module may return a tuple where the baseline's does not.
+    names = [cause.target_name or cause.name, cause.name, f"{cause.name}.0"]
+    place = f"step == {cause.step} and rank in {cause.ranks or [0]}"
+    wanted = f"{place} and (name in {names!r} or kind == 'op' and module == {module!r})"
     found = (yield from operations.tensors(capture, filter=wanted, limit=_PAGE)).tensors
-    if (wrong := next((each for each in found if each.name in names), None)) is None:
-        return None
-    return next((each for each in found if each.tags.get("source") and _hold_the_same(each, wrong)), None)
+    operators = [each for each in found if each.tags.get("source")]
+    makers: dict[int, TensorInfo] = {}
+    for wrong in sorted((each for each in found if each.name in names), key=lambda it: names.index(it.name)):
+        if maker := next((it for it in operators if it.rank == wrong.rank and _hold_the_same(it, wrong)), None):
+            makers.setdefault(wrong.rank, maker)
+    for maker in makers.values() if len(makers) > 1 else ():
+        if {each.rank for each in operators if each.tags["source"] == maker.tags["source"]} == {maker.rank}:
+            return maker, True
+    return (makers[min(makers)], False) if makers else None
 
 
 def _hold_the_same(first: TensorInfo, second: TensorInfo) -> bool:

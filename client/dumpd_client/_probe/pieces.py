@@ -31,6 +31,12 @@ class Piece:
         dumps = " or module is None" * (not self.parent)
         return f"module == {self.parent!r} or match({_any_of(self.members) + '$'!r}, module){dumps}"
 
+    @property
+    def with_results_around(self) -> str:
+        """The filter with the results of the enclosing modules, which show whether partial sums are added up."""
+        around = _around(self.members[0] if self.parent is None else self.parent)
+        return f"{self.filter} or (kind == 'output' and module in {around!r})" if around else self.filter
+
     def __str__(self) -> str:
         if self == WHOLE:
             return "every module"
@@ -89,8 +95,7 @@ class ModuleTree:
 
         Only the results of the modules around it show whether its partial sums are ever added up.
         """
-        around = [module[:at] for at, char in enumerate(module) if char == "."]
-        own = f"module == {module!r} or (kind == 'output' and module in {around!r})"
+        own = f"module == {module!r} or (kind == 'output' and module in {_around(module)!r})"
         children = _any_of(self._children[module])
         both = f"{own} or (kind != 'op' and match({children + '$'!r}, module))"
         return both if self._children[module] and len(both) <= MAX_FILTER_LENGTH else own
@@ -104,6 +109,10 @@ class ModuleTree:
         middle = len(row) // 2
         halves = (row[middle + 1 :], row[:middle])
         return [Piece(tuple(each for each in piece.members if each not in other), piece.parent) for other in halves]
+
+
+def _around(module: str) -> list[str]:
+    return [module[:at] for at, char in enumerate(module) if char == "."]
 
 
 def _any_of(paths: Iterable[str]) -> str:

@@ -36,6 +36,7 @@ class Deployment:
     server: Server
     job: JobState
     replicas: set[str]
+    modules: list[MatchedModule]
     is_compiled: bool = False
     """Whether a capture has shown that it runs compiled code or graphs."""
 
@@ -112,7 +113,7 @@ class Recorder:
                 f"Probe again when that has ended, or end it with `dumpd disable --job {job.job}`.",
             )
         self._progress(f"The {server.role} is the job {job.job}.")
-        return Deployment(server, job, {each.replica for each in seen.replicas})
+        return Deployment(server, job, {each.replica for each in seen.replicas}, (yield from _modules_of(job.job)))
 
     def new_request_id(self) -> str:
         return f"{self._name}-{uuid.uuid4().hex[:12]}x"  # vLLM's own suffixes are all digits, or all hexadecimal.
@@ -188,10 +189,10 @@ class Recorder:
         return True
 
 
-def modules_of(deployment: Deployment) -> Operation[list[MatchedModule]]:
+def _modules_of(job: str) -> Operation[list[MatchedModule]]:
     modules: list[MatchedModule] = []
     while True:
-        page = (yield from operations.preview(job=deployment.job.job, offset=len(modules), limit=_PAGE)).jobs[0]
+        page = (yield from operations.preview(job=job, offset=len(modules), limit=_PAGE)).jobs[0]
         modules += page.modules
         if len(modules) >= page.total or not page.modules:
             return modules

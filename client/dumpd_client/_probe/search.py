@@ -29,20 +29,19 @@ class Search:
     """Remembers what it has learned of the deployments, of which the target is the first."""
 
     def __init__(
-        self,
-        deployments: list[Deployment],
-        tree: ModuleTree,
-        recorder: Recorder,
-        judge: Judge,
-        progress: Callable[[str], None],
+        self, deployments: list[Deployment], recorder: Recorder, judge: Judge, progress: Callable[[str], None]
     ) -> None:
-        self.tree, self.say = tree, progress
+        self.say = progress
+        self.tree = ModuleTree(module for each in deployments for module in each.modules)
+        self.target_modules = {module.path for module in deployments[0].modules}
         self.was_hidden = False
         """Whether compiled code has hidden modules that a capture was to check."""
         self._deployments, self._recorder, self._judge = deployments, recorder, judge
         self._too_large = math.inf
         """The fewest modules that have not fitted into one capture."""
         self._changes_prompt = False
+        self._has_open_sums = False
+        """Whether a piece has ended in partial sums, which the ranks add up only in a later module."""
         self._is_eager = False
         """Whether the compiled servers now run the probe's requests eagerly."""
 
@@ -79,11 +78,12 @@ class Search:
                 continue
             seen.add(piece)
             parts, size = self.tree.split(piece), self.tree.size_of(piece) if piece.parent is None else 0
-            if parts and (size > _LIKELY_TO_FIT * self._too_large or len(piece.filter) > MAX_FILTER_LENGTH):
+            wanted = piece.with_results_around if self._has_open_sums else piece.filter
+            if parts and (size > _LIKELY_TO_FIT * self._too_large or len(wanted) > MAX_FILTER_LENGTH):
                 waiting += reversed(parts)
                 continue
             self.say(f"Capturing {piece}.")
-            sent, recordings = yield from self.record(prompt, count, may_give_up=bool(parts), filter=piece.filter)
+            sent, recordings = yield from self.record(prompt, count, may_give_up=bool(parts), filter=wanted)
             is_too_large = bool(parts) and recordings[-1].overflowed
             is_unneeded = piece != WHOLE and all(each.ran_nothing for each in recordings)
             if is_too_large or is_unneeded or any(each.wants_eager and not each.capture.tensors for each in recordings):
@@ -94,7 +94,12 @@ class Search:
                     waiting += reversed(parts)
                 continue
             finding = yield from self.compare(sent, count, recordings)
-            if (cause := finding.summary.cause) is None:
+            if finding.has_open_sums and wanted != piece.with_results_around:
+                self._has_open_sums = True
+                seen.remove(piece)
+                waiting.append(piece)
+                yield from self._recorder.discard(finding.captures)
+            elif (cause := finding.summary.cause) is None:
                 agreeing.append(finding)
                 yield from self._recorder.discard(finding.captures if piece != WHOLE else [])
             elif cause.kind in HAS_NO_LINE or (

@@ -8,8 +8,7 @@ from dumpd_client._models import Summary
 from dumpd_client._operations import Operation
 from dumpd_client._probe.findings import HAS_NO_LINE, Finding, merged, with_remarks
 from dumpd_client._probe.lines import look_closer
-from dumpd_client._probe.pieces import ModuleTree
-from dumpd_client._probe.recording import Recorder, modules_of
+from dumpd_client._probe.recording import Recorder
 from dumpd_client._probe.search import Judge, Search
 from dumpd_client._probe.servers import Prompt, Server, with_new_prefix
 
@@ -65,7 +64,7 @@ class Walk:
     def _keep_only(self, summary: Summary | None) -> Operation[None]:
         """Each job's newest capture is then the one that the report is about."""
         # Comparisons go first, since a capture cannot be deleted while one reads it.
-        yield from self._judge.keep_only(summary and summary.id)
+        yield from self._judge.keep_only(summary.id if summary else None)
         yield from self._recorder.undo(kept=[summary.baseline, summary.target] if summary else [])
 
     def _find_jobs(self, model: str | None, prompt: str) -> Operation[Search]:
@@ -81,10 +80,7 @@ class Walk:
             raise InvalidRequestError(
                 400, f"Both URLs lead to the same replica of {target.job.job}. Give another server as the baseline."
             )
-        modules = []
-        for deployment in deployments:
-            modules += yield from modules_of(deployment)
-        return Search(deployments, ModuleTree(modules), self._recorder, self._judge, self._say)
+        return Search(deployments, self._recorder, self._judge, self._say)
 
     def _decide(self, search: Search, prompt: Prompt, count: int) -> Operation[Outcome]:
         """Checks what the servers really run, and goes eager only where that leaves a question open."""

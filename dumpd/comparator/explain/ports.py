@@ -33,6 +33,7 @@ def across_a_port(cause: Cause, first: Result, lone: Sequence[Lone], port: Port)
         cause.baseline_name = origin.name
         cause.evidence += _left_out_before(origin, lone, port)
     elif port.keeps_names:
+        cause.target_name, cause.target_module = origin.name, origin.maker
         cause.evidence += f" The target holds it in {origin.name}." * (origin.name != cause.name)
     else:
         cause.evidence += f" The baseline makes it in {cause.module or 'its root'}." * (origin.module is None)

@@ -73,7 +73,7 @@ class Excuses:
             self._as_setup(value)
             or (GATHERED if self._has_other_rows(value) and self._may_be_gathered(value) else None)
             or batching.for_difference(value, self._flow, self._round)
-            or shards.for_difference(value, decision, self._flow)
+            or shards.for_difference(value, decision, self._flow, is_replay=self._context.is_replay)
             or (_OTHER_OPERATORS if value.entry.op and value.entry.module in self._written_differently else None)
         )
 

@@ -27,13 +27,15 @@ def for_agreement(value: Measurement, round: Round) -> Excuse | None:
     return Excuse(gap, "impossible") if gap else None
 
 
-def for_difference(value: Measurement, decision: Decision, flow: Dataflow) -> Excuse | None:
+def for_difference(value: Measurement, decision: Decision, flow: Dataflow, *, is_replay: bool) -> Excuse | None:
     entry = value.entry
     gap = None if entry.role else next(filter(None, map(_spans_stages, value.pair.bundles)), None)
     if gap is None and not (entry.is_of_root("output") or entry.is_backward or value.reading):
+        # A reference goes on from the captured result, so the enclosing output agrees however wrong that is.
+        was_fed = is_replay and entry.kind == "output" and value.tensor is not None and not value.tensor.figures.exact
         if _may_be_a_part(value, flow):
             gap = _MAYBE_A_PART
-        elif entry.module != "" and _is_rank_local(value, decision, flow):
+        elif entry.module != "" and not was_fed and _is_rank_local(value, decision, flow):
             gap = _RANK_LOCAL
     return Excuse(gap, "impossible") if gap else None
 

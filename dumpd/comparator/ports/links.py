@@ -16,7 +16,7 @@ from dumpd.comparator.ports.arrangements import Arrangement
 from dumpd.comparator.ports.calls import Key
 from dumpd.comparator.ports.matches import Match
 from dumpd.comparator.ports.samples import Sample, shards_in
-from dumpd.comparator.ports.views import View, added
+from dumpd.comparator.ports.views import View, added, are_alike
 from dumpd.store.format.dtypes import Array
 from dumpd.store.readers.interface import Stored
 
@@ -39,6 +39,8 @@ class Recipe:
     parts: tuple[tuple[Key, ...], ...]
     form: _Form | None = None
     """None if it is compared as it is."""
+    is_partial: bool = False
+    """Whether the ranks hold parts of a sum."""
 
     @classmethod
     def of_sources(cls, match: Match) -> "Recipe":
@@ -46,10 +48,10 @@ class Recipe:
         arrangement, first = match.arrangement, match.sources[0][1]
         is_whole = arrangement.width == own.width
         if arrangement.is_identity and is_whole and _has_the_same_axes(own, first):
-            return cls(parts)
+            return cls(parts, is_partial=first.view.is_summed)
         views = tuple(each.view for _, each in match.sources)
         columns = own.column_shape if is_whole else (arrangement.width,)
-        return cls(parts, _Form(views, arrangement, own.view, own.row_shape, columns))
+        return cls(parts, _Form(views, arrangement, own.view, own.row_shape, columns), first.view.is_summed)
 
     @classmethod
     def of_the_frame(cls, match: Match) -> "Recipe":
@@ -67,7 +69,7 @@ class Recipe:
         """They are empty if the side lacks a part in these steps."""
         if not all(key in bundles for keys in self.parts for key in keys):
             return []
-        parts = [_summed([bundles[key] for key in keys]) for keys in self.parts]
+        parts = [_summed([bundles[key] for key in keys], is_partial=self.is_partial) for keys in self.parts]
         if self.form is None or not all(each.shards for each in parts):
             return parts[0].shards if self.form is None else []
         found: list[Stored] = []
@@ -89,12 +91,20 @@ def _has_the_same_axes(own: Sample, theirs: Sample) -> bool:
     return lead and None not in fit
 
 
-def _summed(terms: Sequence[Bundle]) -> Bundle:
+def _summed(terms: Sequence[Bundle], *, is_partial: bool) -> Bundle:
     if len(terms) == 1:
         return terms[0]
     second = {(it.step, it.rank, it.entry.shape): it for it in terms[1].shards if it.entry.key}
     both = ((it, second.get((it.step, it.rank, it.entry.shape))) for it in terms[0].shards)
-    return replace(terms[0], shards=[derived([it, other], "+", _add, it.entry.shape) for it, other in both if other])
+    # A residual that every rank holds goes to the first rank's part alone.
+    by_step = terms[1].by_step.values() if is_partial else ()
+    repeats = {(it.step, it.rank) for own in by_step if are_alike(own) for it in own[1:]}
+    shards = [
+        it if (it.step, it.rank) in repeats else derived([it, other], "+", _add, it.entry.shape)
+        for it, other in both
+        if other
+    ]
+    return replace(terms[0], shards=shards)
 
 
 def _add(*arrays: Array) -> Array:

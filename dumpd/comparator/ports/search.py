@@ -77,6 +77,10 @@ class Search:
 
     def _of_template(self, values: list[Value]) -> Iterator[Proposal]:
         options = {value: list(self._nearest.get(value, ())) for value in values}
+        # A namesake's parts may be summed only later, in another module, which is then as near and looks plainer.
+        for value in (each for each in values if each in self._namesakes and options[each]):
+            if (named := best_plain(value, self._namesakes[value])) and named.sources[0][1].view.is_summed:
+                options[value].append(named)
         self._add_arranged(options)
         fitting = {value: self._fitting(own) for value, own in options.items()}
         support = Counter(each.rule for own in fitting.values() for each in own)

@@ -41,7 +41,8 @@ class View:
 
     def needed(self, shards: Sequence[Stored]) -> Sequence[Stored]:
         if self.joined is None:
-            return shards if self.is_summed else shards[:1]
+            # Beside the parts of a sum, a residual that every rank holds counts once.
+            return shards if self.is_summed and not are_alike(shards) else shards[:1]
         # Where there are more ranks than key-value heads, neighbours hold the same shard.
         runs = [list(run) for _, run in itertools.groupby(shards, lambda each: each.entry.checksum)]
         return [run[0] for run in runs] if len(runs) > 1 and len(set(map(len, runs))) == 1 else shards
@@ -67,6 +68,10 @@ class View:
         return whole.transpose(*self.rows, *self.columns) if self.ndim else whole
 
 
+def are_alike(shards: Sequence[Stored]) -> bool:
+    return len({each.entry.checksum for each in shards}) == 1
+
+
 def added(arrays: Sequence[Array]) -> Array:
     """Adds in high precision and rounds once, as a fused kernel does."""
     if len(arrays) == 1:
@@ -79,7 +84,7 @@ def added(arrays: Sequence[Array]) -> Array:
 def views_of(bundle: Bundle, shards: Sequence[Stored], batch: Batch | None) -> list[View]:
     """The views that fit one step's shards, likeliest first. Without a batch, they go by the shape alone."""
     ndim, forms = len(shards[0].entry.shape), list[tuple[int | None, bool]]()
-    if len({each.entry.checksum for each in shards}) > 1:
+    if not are_alike(shards):
         forms = [*((axis, False) for axis in reversed(range(ndim))), (None, True)]
     found: list[View] = []
     for has_tokens in (True, False) if batch and not bundle.is_encoders else (False,):

@@ -5,6 +5,8 @@ import torch
 from torch.nn import Sequential, Tanh
 
 import dumpd
+from dumpd.analysis.replay.replay import replay
+from dumpd.comparator.model.options import Options
 from tests.support.captures import compared, new_folder
 from tests.support.models import Function
 
@@ -51,6 +53,15 @@ def test_a_ranks_own_working_is_a_gap_and_no_false_alarm(tmp_path, build):
     report = against_one_rank(tmp_path, build, IDS if build is vocabulary_parallel_embedding else HIDDEN)
     assert (report.verdict, report.of("output").status) == ("incomplete", "passed")
     assert "each rank's own working" in report.gaps
+
+
+def test_in_a_replay_a_wrong_part_of_a_sum_is_not_taken_for_a_ranks_own_working(tmp_path):
+    def build(rank, size):
+        linear = Function(lambda x: part(rank, size, 1.1 if rank else 1))
+        return Function(lambda x: linear(x) if size == 1 else (linear(x), PARTS[0] + 1.1 * PARTS[1])[1], linear=linear)
+
+    *_, summary = replay(run(tmp_path, build, 2), build(0, 1), Options())
+    assert (summary.verdict, summary.cause.module) == ("diverged", "linear")
 
 
 @pytest.mark.parametrize("wrong_ranks", [[0, 1], [1]], ids=str)
