@@ -46,7 +46,9 @@ def test_a_terminal_gets_colour(folders):
 def test_long_work_shows_progress_on_stderr(folders, monkeypatch, capsys):
     monkeypatch.setattr(reporting, "_LOG_EVERY_SECONDS", 0)
     with pytest.raises(command.typer.Exit):
-        command.compare(str(folders["baseline"]), str(folders["match"]))
+        command.compare(
+            str(folders["baseline"]), str(folders["match"]), flags=command.CompareFlags(), output=command.ReportFlags()
+        )
     printed = capsys.readouterr()
     assert printed.err.splitlines()[-1] == "Comparing: 100%"
     assert "Comparing" not in printed.out
@@ -70,7 +72,12 @@ def test_comparing_right_after_the_last_request_waits_for_its_files(controller, 
     controller.client.step(job=job)
     model(prompt())
     with pytest.raises(command.typer.Exit) as ended:
-        command.compare(str(folders["baseline"]), str(controller.folder / job))
+        command.compare(
+            str(folders["baseline"]),
+            str(controller.folder / job),
+            flags=command.CompareFlags(),
+            output=command.ReportFlags(),
+        )
     assert ended.value.exit_code == 0
 
 
