@@ -220,8 +220,8 @@ class RoundingRound:
         excuses = [self._if_too_far(value, tensor, trial.measure, limit) for trial in tensor.trials]
         if limit.aside is not None:
             excuses.append(BEYOND_A_TIE if self._ties.is_beyond_a_tie(value, operation, limit) else TIED)
-        if operation and operation.joins_modules and tensor.figures.median_error > _FAR:
-            excuses.append(_JUMP_IN_FUSED_CODE if limit.median_gain(tensor.figures) > _SUM_GAIN else None)
+        if operation and operation.joins_modules and _has_jumped(tensor.figures, limit):
+            excuses.append(_JUMP_IN_FUSED_CODE)
         excuses.append(None if operation else self._unknown.excuse_of(value, limit))
         excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
         return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)
@@ -289,6 +289,13 @@ def _for_replicas(operation: Operation | None, limit: Limit) -> Limit:
     tensors = [each.tensor for each in operation.sources if each.entry.is_tensor]
     were_equal = all(each and not each.replica_trials for each in tensors)
     return replace(limit, inherited=(), mixing=None) if were_equal else limit
+
+
+def _has_jumped(found: Measure, limit: Limit) -> bool:
+    """Whether it is far off, in most tokens or in any one, and by more than a sum would have passed on."""
+    if found.median_error > _FAR and limit.median_gain(found) > _SUM_GAIN:
+        return True
+    return found.worst_error > _FAR and bool((limit.unit_gains(found)[found.errors > _FAR] > _SUM_GAIN).any())
 
 
 def _is_within(tensor: TensorMeasurement, limit: Limit) -> bool:
