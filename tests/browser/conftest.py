@@ -1,4 +1,5 @@
 import contextlib
+import functools
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -9,16 +10,16 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="session")
-def playwright():
-    with sync_playwright() as running:
-        yield running
+def running_browser():
+    """Gives the browser of a name. Each starts once, however the tests are ordered."""
+    with sync_playwright() as playwright, contextlib.ExitStack() as running:
+        yield functools.cache(lambda name: running.enter_context(contextlib.closing(launch(playwright, name))))
 
 
-@pytest.fixture(scope="session", params=PROGRAMS)
-def browser(playwright, request):
+@pytest.fixture(params=PROGRAMS)
+def browser(running_browser, request):
     """Each test runs in each browser. `-k firefox` chooses one."""
-    with contextlib.closing(launch(playwright, request.param)) as running:
-        yield running
+    return running_browser(request.param)
 
 
 @pytest.fixture

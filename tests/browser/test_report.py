@@ -1,6 +1,5 @@
 """The HTML report, opened from a file. It opens on the fault, and its pictures agree with its verdict."""
 
-import contextlib
 import random
 import re
 from functools import partial
@@ -20,7 +19,7 @@ from dumpd.comparator.pipeline.comparison import compare
 from dumpd.report.html import HtmlReport
 from dumpd.report.json_lines import json_line
 from tests.support import serving
-from tests.support.browsers import PROGRAMS, in_chromium_only, launch, new_page
+from tests.support.browsers import in_chromium_only, new_page
 from tests.support.captures import compared, dumped, new_folder, recorded
 from tests.support.models import Function, llama, prompt
 from tests.support.processes import run_dumpd
@@ -124,9 +123,8 @@ def test_it_opens_on_the_fault_and_every_picture_leads_to_a_tensor(page, long_re
     assert page.locator("b").count() == 0
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_on_a_dark_phone_the_fault_stands_out_and_the_panel_is_at_hand(playwright, name, long_report):
-    with contextlib.closing(launch(playwright, name, dark=True)) as browser, new_page(browser, width=400) as page:
+def test_on_a_dark_phone_the_fault_stands_out_and_the_panel_is_at_hand(browser, long_report):
+    with new_page(browser, width=400, dark=True) as page:
         page.goto(long_report)
         harmless, failed = (pixels(page, "#heat .scrolls canvas", tone) for tone in ("accent", "bad"))
         assert page.evaluate("matchMedia('(prefers-color-scheme: dark)').matches")
@@ -309,10 +307,11 @@ def test_each_verdict_is_shown_and_names_stay_text(page, tmp_path, target, headl
 
 
 @in_chromium_only
-def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path):
+def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path, pytestconfig):
+    count = 10_000 if pytestconfig.getoption("--short") else 100_000
     real = compared(dumped(tmp_path, {"x": torch.ones(2, 3)}), dumped(tmp_path, {"x": torch.ones(2, 3) * 2}))
     record, report, noise = msgspec.to_builtins(real.of("x")), HtmlReport(), random.Random(0)
-    for number in range(100_000):
+    for number in range(count):
         record.update(
             name=f"layers.{number // 50}.part{number % 50}.output", status="failed" if number % 2 else "passed"
         )
@@ -322,9 +321,9 @@ def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path):
     report.add(msgspec.json.encode(real.records[-1]))
     (file := tmp_path / "report.html").write_text(report.render(Figures(), ("a", "b")))
 
-    assert file.stat().st_size < 10_000_000
+    assert file.stat().st_size < 90 * count + 100_000  # The page itself takes the rest.
     page.goto(file.as_uri())
-    page.get_by_label("Search names").fill("layers.1999.part49")
+    page.get_by_label("Search names").fill(record["name"])
     page.locator("#tree .tensor").click()
     expect(page.locator("#tensor")).to_contain_text("Relative L2")
     expect(page.locator(".verdict")).not_to_contain_text("leaves out")
