@@ -18,7 +18,7 @@ from tests.support.models import Function, llama, prompt
 class Rank:
     def __init__(self):
         self.mesh = init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("tp",))
-        self.agent = self.model = self.spinner = None
+        self.agent = self.model = self.spinner = self.spun = None
         self.stopping = False
 
     def build(self, kind="built-in", dtype="float32"):
@@ -34,21 +34,20 @@ class Rank:
 
         self.model = Function(reduce)
 
-    def build_compiled_counter(self):
+    def build_compiled_counter(self, is_in_a_function):
+        """Either the model calls a compiled part, or a compiled function calls the model."""
         self.build_counter()
-        part, reduce, self.eager = (
-            torch.compile(Function(lambda x: x + torch.compiler.is_compiling()), backend="eager"),
-            self.model,
-            [],
-        )
+        inner, reduce, self.eager = Function(lambda x: x + torch.compiler.is_compiling()), self.model, []
+        part = torch.compile((lambda x: inner(x)) if is_in_a_function else inner, backend="eager")
 
         def run(numbers):
             self.was_eager = not part(torch.zeros(()))
             self.eager += [int(numbers[0])] * self.was_eager
             return reduce(numbers)
 
-        self.model = Function(run, part=part, reduce=reduce)
-        self.model(torch.zeros(2))
+        self.model = inner if is_in_a_function else Function(run, part=part, reduce=reduce)
+        self.spun = run if is_in_a_function else self.model
+        self.spun(torch.zeros(2))
 
     def build_trainer(self, wrong=None):
         from tests.support.training_styles import DataParallelTrainer
@@ -87,7 +86,7 @@ class Rank:
     def spin(self):
         def loop():
             step = 0
-            while not self.model(torch.tensor([float(step), self.stopping]))[1]:
+            while not (self.spun or self.model)(torch.tensor([float(step), self.stopping]))[1]:
                 step += 1
 
         self.stopping, self.spinner = False, threading.Thread(target=loop, daemon=True)

@@ -141,9 +141,10 @@ def test_a_checkpointed_pass_is_recomputed_as_eagerly_as_it_ran(controller):
 
 
 @pytest.mark.faults
-def test_busy_ranks_leave_and_rejoin_compiled_code_on_the_same_steps(controller, tmp_path):
+@pytest.mark.parametrize("is_in_a_function", [False, True])
+def test_busy_ranks_leave_and_rejoin_compiled_code_on_the_same_steps(controller, tmp_path, is_in_a_function):
     with Ranks(2, tmp_path) as ranks:
-        ranks.call("build_compiled_counter")
+        ranks.call("build_compiled_counter", is_in_a_function=is_in_a_function)
         job = ranks.attach(controller)
         ranks.call("spin")
         for _ in range(3):
