@@ -142,11 +142,13 @@ class _Sequel:
 
     def _witnesses(self, match: Match) -> list[Match]:
         """The next few new tensors, up to the result of the call that the value goes into."""
-        value, found = match.value, dict[Hashable, Match]()
+        value, fed, found = match.value, match.value.fed, dict[Hashable, Match]()
         for each in (it for it in reversed(self._later) if it.sample.holders[0].position > value.position):
-            if len(found) == WITNESSES or (found and value.fed and each.value.position > value.fed[-1].position):
+            if len(found) == WITNESSES or (found and fed and each.value.position > fed[-1].position):
                 break
-            # A copy with other axes is no witness of itself.
+            # A copy with other axes is no witness of itself. If the call returns one, the difference goes on outside.
             if each.contents != match.contents or not math.isclose(each.error, match.error, rel_tol=0.2):
                 found.setdefault(each.value.content, each)
+            elif each.value in fed:
+                fed = each.value.fed or fed
         return list(found.values())

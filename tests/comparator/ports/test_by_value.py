@@ -167,6 +167,17 @@ def test_a_scale_of_the_last_layer_alone_is_no_convention_of_the_final_norm(tmp_
     assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.module == "0.model.layers.1"
 
 
+def test_a_fault_that_its_caller_returns_with_other_axes_is_its_own(tmp_path):
+    theirs = reference(attn_implementation="eager")
+    model = nested(theirs)
+    for attention in (each.self_attn for each in model[0].model.layers):
+        linear = attention.wo = attention._modules.pop("o_proj")
+        attention.o_proj = lambda x, linear=linear: linear(x.transpose(0, 1)).transpose(0, 1).contiguous()
+        linear.register_forward_hook(lambda module, given, made: made + 0.1 * made.roll(1, -1))
+    cause = compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, model, TOKENS)).cause
+    assert cause.module == "0.model.layers.0.self_attn.wo"
+
+
 def test_a_right_head_is_not_blamed_for_what_the_root_leaves_out(tmp_path):
     theirs = reference("Granite", logits_scaling=3.0, attention_multiplier=0.3)
     assert compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, port(theirs), TOKENS)).cause.module == ""
