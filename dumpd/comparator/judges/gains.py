@@ -90,7 +90,7 @@ def _ceiling(tensor: TensorMeasurement, operation: Operation) -> tuple[float, fl
     """The most gain of the median unit, and how many times that any one unit may have."""
     gain = _CEILINGS["opaque" if operation.has_unseen_parts else operation.kind]
     if operation.kind == "handed_on":
-        (source,) = (each.tensor for each in operation.sources)
+        source = operation.sources[0].tensor
         is_regrouped = source and source.figures.rows != tensor.figures.rows
         return _CEILINGS["sum"] if is_regrouped else gain, 2.0
     gain = max(gain, 2 + _SCORE_GAIN * operation.score_size)

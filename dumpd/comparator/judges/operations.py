@@ -58,6 +58,8 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
     measured = [each for each in sources if each.is_activation and (each.tensor or each.reading)]
     if same := next((each for each in reversed(measured) if _is_handed_on(each, value)), None):
         return Operation("handed_on", [same])
+    if parts := _parts_of(value, measured):
+        return Operation("handed_on", parts)
     if flow.is_leaf(maker):
         return _leaf(value, sources, measured)
     if value.tensor and (total := _as_a_sum(value, measured)):
@@ -124,6 +126,15 @@ def _is_handed_on(source: Measurement, value: Measurement) -> bool:
     if ours[0].entry.checksum != theirs[0].entry.checksum:
         return False
     return [shard.entry.checksum for shard in ours] == [shard.entry.checksum for shard in theirs]
+
+
+def _parts_of(value: Measurement, sources: list[Measurement]) -> list[Measurement]:
+    """Where a port has split a tensor, the parts that it only joins again. All pair with one tensor of the baseline."""
+    if value.tensor is None or (origin := value.pair.bundles[1].origin) is None:
+        return []
+    alike = (each for each in sources if each.tensor and each.pair.bundles[1].origin == origin)
+    parts = [each for each in alike if each.entry.kind == "output" and each.tensor and not each.tensor.summed_sides]
+    return parts if len(parts) > 1 and sum(map(_count, parts)) == _count(value) else []
 
 
 def _as_a_sum(value: Measurement, sources: list[Measurement]) -> Operation | None:

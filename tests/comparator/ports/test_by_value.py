@@ -178,6 +178,23 @@ def test_a_fault_that_its_caller_returns_with_other_axes_is_its_own(tmp_path):
     assert cause.module == "0.model.layers.0.self_attn.wo"
 
 
+def test_code_that_joins_a_split_result_may_change_no_token(tmp_path, theirs):
+    def in_one_token(x):
+        return x + 0.03 * x.roll(1, -1) * (torch.arange(x.shape[1]) == 5)[:, None]
+
+    model = nested(whole := copy.deepcopy(theirs).bfloat16())
+    for mlp in (each.mlp for each in model[0].model.layers):
+        halves = [copy.deepcopy(mlp.down_proj) for _ in range(2)]
+        for half, weight in zip(halves, mlp._modules.pop("down_proj").weight.chunk(2), strict=True):
+            half.weight.data = weight.data
+        mlp.halves = torch.nn.ModuleList(halves)
+        mlp.down_proj = lambda x, halves=halves: torch.cat([half(x) for half in halves], -1)
+    baseline = recorded(tmp_path, whole, TOKENS)
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).verdict == "match"
+    changing("1.mlp", in_one_token)(model[0].model.layers)
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.module == "0.model.layers.1.mlp"
+
+
 def test_a_right_head_is_not_blamed_for_what_the_root_leaves_out(tmp_path):
     theirs = reference("Granite", logits_scaling=3.0, attention_multiplier=0.3)
     assert compared(recorded(tmp_path, theirs, TOKENS), recorded(tmp_path, port(theirs), TOKENS)).cause.module == ""
