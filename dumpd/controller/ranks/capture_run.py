@@ -65,17 +65,18 @@ class CaptureRun(BaseModel):
             ranks.setdefault(member.replica, []).append(member.rank)
         return CaptureManifest(FORMAT_VERSION, self.token, self.created, ranks, list(self.problems))
 
-    def order_for(self, boot_id: str) -> CaptureOrder | None:
+    def has_order_for(self, boot_id: str) -> bool:
         member = self.members.get(boot_id)
-        if member is None or member.replica in self.withdrawn or not member.capturing:
-            return None
+        return member is not None and member.capturing and member.replica not in self.withdrawn
+
+    def order_for(self, boot_id: str) -> CaptureOrder:
         return CaptureOrder(
             token=self.token,
             name=self.name,
             folder=self.folder,
             settings=self.settings.model_dump(exclude_defaults=True),
             seal_within=2 * self.rank_timeout,
-            start=self.starts.get(member.replica),
+            start=self.starts.get(self.members[boot_id].replica),
         )
 
     def call_off(self, replicas: set[str]) -> None:

@@ -214,7 +214,7 @@ class Commands:
             # We stop before taking the locks, since an earlier command may be waiting for a frozen rank or a slow disk.
             for job in targets:
                 self._jobs.withdraw(job)
-                await self._hub.publish(self._roster.stoppable(job.name))
+                self._hub.publish(self._roster.stoppable(job.name))
         async with contextlib.AsyncExitStack() as held:
             for job in targets:
                 await held.enter_async_context(self._jobs.locks[job.name])

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import zmq
 import zmq.asyncio
@@ -34,12 +34,17 @@ from dumpd.protocol.topics import Arguments, Topic
 
 logger = logging.getLogger("dumpd")
 
+Item = TypeVar("Item")
+Collect = Callable[[Chunk, bytes], Awaitable[Receipt]]
+
 _TICK_SECONDS = HEARTBEAT_SECONDS / 2
 _REJECTION_SECONDS = 30.0
 _MAX_REJECTIONS = 8
 _MESSAGES_A_TURN = 32
+_QUEUED_A_PEER = 16
 _MAX_CHUNKS_IN_MEMORY = 256
 _HANDSHAKE_FAILED = zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+_NO_WAIT, _FIRST_FRAME = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 class Hub:
@@ -47,7 +52,8 @@ class Hub:
 
     def __init__(self, host: str, port: int, rank_timeout: float, token: str | None) -> None:
         self.roster = Roster(rank_timeout)
-        self.desired_for: Callable[[Rank, int], Desired] = lambda rank, serial: Desired(serial=serial)
+        self.desired_for: Callable[[Iterable[Rank], int], Iterable[tuple[Desired, list[Rank]]]] = lambda *_: ()
+        """Given ranks and a serial, it gives each desired state with the ranks that share it."""
         self.on_change: Callable[[Rank | None], None] = lambda rank: None
         """Called with the rank that spoke, or with None as time passes."""
         self.rejections: dict[str, float] = {}
@@ -58,13 +64,15 @@ class Hub:
         self._questions = Questions()
         self._chunks: set[asyncio.Task[None]] = set()
         self._context = zmq.asyncio.Context()
-        self._socket = self._context.socket(zmq.ROUTER)
-        self._failures = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
+        # This socket never waits, and an asyncio one would spend more on each message's future than on the message.
+        self._socket: zmq.Socket[bytes] = zmq.Socket(self._context, zmq.ROUTER)
+        self._may_have_messages = asyncio.Event()
+        self._failures: Any = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
         self._authenticator = AsyncioAuthenticator(self._context)
         self._socket.setsockopt(zmq.ROUTER_MANDATORY, 1)
         self._socket.setsockopt(zmq.ROUTER_HANDOVER, 1)
         self._socket.setsockopt(zmq.MAXMSGSIZE, MAX_WIRE_BYTES)
-        self._socket.setsockopt(zmq.RCVHWM, 16)
+        self._socket.setsockopt(zmq.RCVHWM, _QUEUED_A_PEER)
         self._socket.setsockopt(zmq.BACKLOG, 4096)
         self._socket.setsockopt(zmq.TCP_KEEPALIVE, 1)
         self._socket.setsockopt(zmq.IPV6, ":" in host)
@@ -82,21 +90,28 @@ class Hub:
             ) from None
         self.address = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
 
-    async def run(self, collect: Callable[[Chunk, bytes], Awaitable[Receipt]]) -> None:
-        await asyncio.gather(self._listen(collect), self._beat(), self._watch_handshakes())
+    async def run(self, collect: Collect) -> None:
+        loop, descriptor = asyncio.get_running_loop(), self._socket.fileno()
+        loop.add_reader(descriptor, self._may_have_messages.set)
+        self._may_have_messages.set()
+        try:
+            await asyncio.gather(self._listen(collect), self._beat(), self._watch_handshakes())
+        finally:
+            loop.remove_reader(descriptor)
 
     def close(self) -> None:
         for task in self._chunks:
             task.cancel()
         self._socket.disable_monitor()
         self._authenticator.stop()
+        self._socket.close(linger=0)
         self._context.destroy(linger=0)
 
     async def sync(self, ranks: list[Rank], timeout: float | None = None) -> list[Rank]:
         """Send these ranks their desired state and wait for their answers. Returns those that gave none."""
         self._serial += 1
         serial = self._serial
-        await self.publish(ranks)
+        self.publish(ranks)
         await self.until(
             lambda: all(rank.status.serial >= serial or not rank.alive for rank in ranks),
             timeout or self.roster.rank_timeout,
@@ -108,7 +123,7 @@ class Hub:
     ) -> list[Reply[Result]]:
         """Asks each rank a question, and returns their replies in order. A rank that did not answer gets a reason."""
         with self._questions.posed(ranks, topic, arguments) as inquiry:
-            await self.publish([rank for rank in ranks if rank.alive])
+            self.publish([rank for rank in ranks if rank.alive])
             await self.until(inquiry.is_over, self.roster.rank_timeout)
         # Unpacking runs on FastAPI's threads, because a hung disk can use up asyncio's.
         return await run_in_threadpool(inquiry.replies)
@@ -122,49 +137,70 @@ class Hub:
                 await asyncio.wait_for(self._changed.wait(), left)
         return True
 
-    async def publish(self, ranks: Iterable[Rank]) -> None:
-        for rank in ranks:
-            desired = self.desired_for(rank, self._serial)
-            if questions := self._questions.open_for(rank):
-                desired = desired.model_copy(update={"questions": questions})
-            rank.connected &= await self._send(bytes.fromhex(rank.boot_id), desired)
+    def publish(self, ranks: Iterable[Rank]) -> None:
+        for desired, alike in self.desired_for(ranks, self._serial):
+            plain = desired.encode()
+            for rank in alike:
+                questions = self._questions.open_for(rank)
+                message = desired.model_copy(update={"questions": questions}).encode() if questions else plain
+                rank.connected &= self._send(bytes.fromhex(rank.boot_id), message)
 
-    async def _send(self, peer: bytes, message: Desired | Receipt) -> bool:
+    def _send(self, peer: bytes, message: bytes) -> bool:
         """Returns False if the peer's connection has closed.
 
         A full queue drops the message, which costs nothing, since the next one repeats the whole state.
         """
+        self._may_have_messages.set()  # Sending uses up the signal that a message has arrived.
         try:
-            await self._socket.send_multipart([peer, message.encode()], zmq.NOBLOCK)
+            self._socket.send(peer, _FIRST_FRAME)
+            self._socket.send(message, _NO_WAIT)
         except zmq.ZMQError as error:
             return error.errno != zmq.EHOSTUNREACH
         return True
 
-    async def _listen(self, collect: Callable[[Chunk, bytes], Awaitable[Receipt]]) -> None:
-        async def answer(peer: bytes, chunk: Chunk, data: bytes) -> None:
-            with contextlib.suppress(DumpdError):  # The disk is slow, and the rank will ask again.
-                await self._send(peer, await collect(chunk, data))
+    async def _listen(self, collect: Collect) -> None:
+        """Takes in only each rank's newest status, so that a controller that is short of CPU time still keeps up."""
+        while True:
+            await self._may_have_messages.wait()
+            newest: dict[bytes, zmq.Frame] = {}
+            async for sender, message, *data in _in_turns(self._waiting_messages()):
+                if not data and sender.bytes.hex() in self.roster.ranks:
+                    newest[sender.bytes] = message
+                else:
+                    self._take(sender.bytes, message, data, collect)
+            async for peer, message in _in_turns(newest.items()):
+                self._take(peer, message, [], collect)
 
-        for count in itertools.count(1):
-            sender, message, *data = await self._socket.recv_multipart(copy=False)
+    def _waiting_messages(self) -> Iterator[list[zmq.Frame]]:
+        """It ends even if messages keep coming."""
+        for _ in range(_QUEUED_A_PEER * (len(self.roster.ranks) + 1)):
             try:
-                if not data:
-                    status = decode(Status, message.bytes)
-                    if not _was_handed_over(sender.bytes):
-                        self._notify(self.roster.hear(sender.bytes.hex(), status, time.monotonic()))
-                elif isinstance(header := decode_header(message.bytes), Answer):
-                    self._questions.hear(sender.bytes.hex(), header, data[0].bytes)
-                    self._wake_waiters()
-                elif len(self._chunks) < _MAX_CHUNKS_IN_MEMORY:
-                    task = asyncio.create_task(answer(sender.bytes, header, data[0].bytes))
-                    self._chunks.add(task)
-                    task.add_done_callback(self._chunks.discard)
-            except ProtocolError as error:
-                self._note_rejection(f"Ignoring an agent at {_address_of(message)}. {error}")
-                if isinstance(error, VersionError):
-                    await self._send(sender.bytes, Desired(serial=self._serial))  # The agent then warns too.
-            if count % _MESSAGES_A_TURN == 0:
-                await asyncio.sleep(0)  # A steady stream of messages must not starve HTTP.
+                yield self._socket.recv_multipart(_NO_WAIT, copy=False)
+            except zmq.Again:
+                self._may_have_messages.clear()
+                return
+
+    def _take(self, peer: bytes, message: zmq.Frame, data: list[zmq.Frame], collect: Collect) -> None:
+        try:
+            if not data:
+                status = decode(Status, message.bytes)
+                if not _was_handed_over(peer):
+                    self._notify(self.roster.hear(peer.hex(), status, time.monotonic()))
+            elif isinstance(header := decode_header(message.bytes), Answer):
+                self._questions.hear(peer.hex(), header, data[0].bytes)
+                self._wake_waiters()
+            elif len(self._chunks) < _MAX_CHUNKS_IN_MEMORY:
+                task = asyncio.create_task(self._deliver(peer, header, data[0].bytes, collect))
+                self._chunks.add(task)
+                task.add_done_callback(self._chunks.discard)
+        except ProtocolError as error:
+            self._note_rejection(f"Ignoring an agent at {_address_of(message)}. {error}")
+            if isinstance(error, VersionError):
+                self._send(peer, Desired(serial=self._serial).encode())  # The agent then warns too.
+
+    async def _deliver(self, peer: bytes, chunk: Chunk, data: bytes, collect: Collect) -> None:
+        with contextlib.suppress(DumpdError):  # The disk is slow, and the rank will ask again.
+            self._send(peer, (await collect(chunk, data)).encode())
 
     async def _beat(self) -> None:
         while True:
@@ -173,7 +209,7 @@ class Hub:
             if (overslept := time.monotonic() - slept_at - _TICK_SECONDS) > _TICK_SECONDS:
                 self.roster.discount_pause(overslept, time.monotonic())
             # Sending is also how a closed connection comes to light.
-            await self.publish(self.roster.to_address(time.monotonic()))
+            self.publish(self.roster.to_address(time.monotonic()))
             self.roster.age(now := time.monotonic())
             self.rejections = {text: at for text, at in self.rejections.items() if now - at < _REJECTION_SECONDS}
             self._notify(None)
@@ -203,6 +239,14 @@ class Hub:
     def _wake_waiters(self) -> None:
         changed, self._changed = self._changed, asyncio.Event()
         changed.set()
+
+
+async def _in_turns(items: Iterable[Item]) -> AsyncIterator[Item]:
+    """Lets other tasks run first, and now and then, since a steady stream of messages must not starve HTTP."""
+    for count, item in enumerate(items):
+        if count % _MESSAGES_A_TURN == 0:
+            await asyncio.sleep(0)
+        yield item
 
 
 def _was_handed_over(sender: bytes) -> bool:

@@ -7,7 +7,7 @@ import logging
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from pydantic import BaseModel
@@ -171,7 +171,7 @@ class Jobs:
             self._reconcile(None)
         finally:
             self._arming.pop(run.id, None)
-            await self._hub.publish(self._hub.roster.live(job.name))
+            self._hub.publish(self._hub.roster.live(job.name))
         await self._housekeeping.make_room()
 
     async def stop(self, job: JobRecord, settings: Settings, *, forget: bool) -> None:
@@ -234,14 +234,20 @@ class Jobs:
             pass
         return number
 
-    def _desired_for(self, rank: Rank, serial: int) -> Desired:
+    def _desired_for(self, ranks: Iterable[Rank], serial: int) -> Iterable[tuple[Desired, list[Rank]]]:
+        """A replica's ranks usually share one message, which is then built once."""
         runs = [*self._arming.values(), *reversed(self._sealed.values())]
-        order = next((order for run in runs if (order := run.order_for(rank.boot_id))), None)
-        job = self.by_name.get(rank.identity.job)
-        stopped = (
-            [token for token, replicas in job.called_off.items() if rank.identity.replica in replicas] if job else []
-        )
-        return Desired(serial=serial, order=order, called_off=stopped)
+        groups: dict[object, tuple[Desired, list[Rank]]] = {}
+        for rank in ranks:
+            name, replica = rank.identity.job, rank.identity.replica
+            run = next((run for run in runs if run.has_order_for(rank.boot_id)), None)
+            if (key := (name, replica, run and (run.token, run.members[rank.boot_id].replica))) not in groups:
+                called_off = self.by_name[name].called_off if name in self.by_name else {}
+                stopped = [token for token, replicas in called_off.items() if replica in replicas]
+                order = run.order_for(rank.boot_id) if run else None
+                groups[key] = Desired(serial=serial, order=order, called_off=stopped), []
+            groups[key][1].append(rank)
+        return groups.values()
 
     def _reconcile(self, rank: Rank | None) -> None:
         if rank is not None and (name := rank.identity.job) not in self.by_name:

@@ -38,7 +38,9 @@ def guarded(guarded_process):
 
 
 def ask(controller, method, path, **options):
-    return httpx.request(method, controller.url + path, trust_env=False, **options)
+    """It gives plain HTTP no certificates, since loading them takes longer than the request."""
+    no_certificates = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    return httpx.request(method, controller.url + path, trust_env=False, verify=no_certificates, **options)
 
 
 def test_any_address_but_loopback_needs_a_token():
