@@ -1,7 +1,7 @@
 """Starts the controller's worker processes, and carries JSON Lines to and from them.
 
 Work that is heavy, or that needs torch, runs in a worker so that the controller stays small and keeps answering.
-`Worker` is the controller's end of the pipe. `requests` and `reply` are the worker's end.
+`Worker` is the controller's end of the pipe. `requests`, `request_in_a_fork` and `reply` are the worker's end.
 """
 
 import asyncio
@@ -9,8 +9,10 @@ import contextlib
 import json
 import os
 import queue
+import signal
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,19 +63,68 @@ class Worker:
 
     async def stop(self) -> None:
         self._stdin.close()
-        with contextlib.suppress(ProcessLookupError):
-            self._process.kill()
+        if self.exit_code is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)  # Its fork too.
         await self._process.wait()
+
+
+class WorkerPool:
+    """Keeps the workers that have finished a task, since starting one takes longer than a small comparison does."""
+
+    def __init__(self, module: str, folder: Path) -> None:
+        self._module, self._folder = module, folder
+        self._idle_since: dict[Worker, float] = {}
+
+    @contextlib.asynccontextmanager
+    async def lend(self) -> AsyncIterator[Worker]:
+        """The worker is stopped if the block raises or is cancelled."""
+        worker = self._idle_since.popitem()[0] if self._idle_since else None
+        if worker is None or worker.exit_code is not None:
+            worker = await Worker.start(self._module, self._folder)
+        try:
+            yield worker
+        except BaseException:
+            await worker.stop()
+            raise
+        self._idle_since[worker] = time.monotonic()
+
+    async def stop_idle(self, seconds: float) -> None:
+        """Stops those that have been idle for that long, which gives their memory back."""
+        while worker := next((each for each, at in self._idle_since.items() if time.monotonic() - at >= seconds), None):
+            del self._idle_since[worker]
+            await worker.stop()
 
 
 def requests() -> Iterator[Message]:
     """Sets this process up as a worker, and yields what the controller sends."""
-    os.nice(10)  # A sidecar shares its cores with the served model.
-    sys.stdout = sys.stderr  # A reference model may print, and the controller must read nothing but replies.
+    _become_worker()
     lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     exit_with_parent(lines.put)
     while True:
         yield json.loads(lines.get())
+
+
+def request_in_a_fork() -> Message:
+    """Sets this process up as a worker that forks for each request in turn, and returns only in such a fork.
+
+    So the imports are done once, and no request leaves memory or state to the next. The last reply to each request is
+    its fork's `exit_code`, and the controller must send nothing before that.
+    """
+    _become_worker()
+    with contextlib.suppress(BrokenPipeError):
+        while line := sys.stdin.buffer.readline():
+            if not (fork := os.fork()):
+                exit_with_parent()  # Only now, since a process with threads cannot fork safely.
+                request: Message = json.loads(line)
+                return request
+            reply(exit_code=os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+    os._exit(0)
+
+
+def _become_worker() -> None:
+    os.nice(10)  # A sidecar shares its cores with the served model.
+    sys.stdout = sys.stderr  # A reference model may print, and the controller must read nothing but replies.
 
 
 def reply(**message: Any) -> None:

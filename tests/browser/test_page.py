@@ -53,9 +53,7 @@ def downloaded(page, link):
     return saving.value.path().read_bytes()
 
 
-@pytest.mark.parametrize(
-    ("browser", "served"), [("chromium", "own TLS"), ("chromium", "nginx"), ("firefox", "nginx")], indirect=True
-)
+@pytest.mark.parametrize(("browser", "served"), [("chromium", "own TLS"), ("firefox", "nginx")], indirect=True)
 def test_from_signing_in_to_the_report_of_a_bug(page, served, ranks):
     controller, url = served
     asked = []

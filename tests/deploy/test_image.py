@@ -29,6 +29,7 @@ def build(folder, compiler):
         tool.chmod(0o755)
     offline = {"PIP_NO_INDEX": "1", "PIP_NO_DEPS": "1", "PIP_NO_BUILD_ISOLATION": "0"}
     environment = {**os.environ, **offline, "PATH": f"{tools}:{os.defpath}", "PIP_TARGET": str(folder / "site")}
+    environment |= {"PIP_COMPILE": "0", "CFLAGS": "-g0"}  # Nothing here reads bytecode or debugging symbols.
     for verb, rest in re.findall(r"^(FROM|COPY|RUN) (.*)$", (ROOT / "deploy" / "Dockerfile").read_text(), re.M):
         if verb == "FROM":
             (stage := folder / (rest.partition(" AS ")[2] or "image")).mkdir()

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from dumpd_client import DumpClient
-from tests.support.processes import wait_until
+from tests.support.processes import has_ended, wait_until
 
 
 def start_demo(folder, *flags, **environment):
@@ -24,12 +24,6 @@ def read_until(demo, text):
 
 
 def have_ended(processes):
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     return all(map(has_ended, processes))
 
 

@@ -13,7 +13,7 @@ from dumpd.protocol.messages import REDIAL_SECONDS
 from dumpd_client import ConflictError, DumpClient, InvalidRequestError
 from tests.support.cable import Cable
 from tests.support.models import mlp
-from tests.support.processes import wait_until
+from tests.support.processes import has_ended, wait_until
 from tests.support.servers import inputs, serve
 
 pytestmark = pytest.mark.faults
@@ -144,10 +144,11 @@ def test_an_interrupted_comparison_is_marked_and_leaves_no_worker(own_controller
     request = {"json": {"baseline": "stuck/c1", "target": "stuck/c2", "wait": 0}, "headers": {"Idempotency-Key": "k"}}
     first, again = (own_controller.http.post("/compare", **request).json()["id"] for _ in range(2))
     (worker,) = wait_until(psutil.Process(own_controller.process.pid).children)
+    (fork,) = wait_until(worker.children)
 
     own_controller.process.send_signal(ending)
     assert own_controller.process.wait() == (0 if ending == signal.SIGTERM else -9)
-    wait_until(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: has_ended(worker) and has_ended(fork))
     own_controller.kill()
     own_controller.start()
     assert first == again

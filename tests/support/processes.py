@@ -44,6 +44,14 @@ def wait_until(condition, timeout=180):
     return result
 
 
+def has_ended(process):
+    """An orphan stays a zombie where nothing reaps it, as in a container."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def new_job():
     return f"job{next(_job_numbers)}"
 

@@ -19,7 +19,7 @@ from dumpd.controller.comparisons.bodies import CompareBody
 from dumpd.controller.comparisons.results import read_page, read_report
 from dumpd.controller.state.database import Database
 from dumpd.controller.state.retries import Retry
-from dumpd.controller.workers import Worker
+from dumpd.controller.workers import WorkerPool
 from dumpd.core.errors import ConflictError, InvalidValueError, NotFoundError, UnreadableError
 from dumpd.core.wording import listing, shortened
 from dumpd.store.comparison_inputs import ComparisonInput, check_inputs
@@ -29,6 +29,7 @@ from dumpd_client import ComparisonInfo, PendingComparison, RecordPage, Summary
 _WORKERS = min(4, allowed_cores())
 _MAX_RUNNING = 32
 _RESULTS_KEPT = 100
+_IDLE_SECONDS = 30.0
 _NOT_OPTIONS = {"baseline", "target", "wait"}
 _INTERRUPTED = "it was interrupted, because the controller stopped. Start it again."
 
@@ -63,6 +64,7 @@ class Comparisons:
         self._database = database
         self._until_written = until_written
         self._folder = database.folder / "comparisons"
+        self._workers = WorkerPool("dumpd.controller.comparisons.worker", self._folder)
         self._known = {each.id: each for each in database.load("comparisons", _Comparison)}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._slots = asyncio.Semaphore(_WORKERS)
@@ -148,6 +150,7 @@ class Comparisons:
         self._database.disk.later(lambda: self._remove_files(comparison_id))
 
     async def expire(self, retention_seconds: float | None) -> None:
+        await self._workers.stop_idle(_IDLE_SECONDS)
         ended = sorted((each for each in self._known.values() if each.id not in self._tasks), key=lambda c: -c.created)
         for place, comparison in enumerate(ended):
             if place >= _RESULTS_KEPT or time.time() - comparison.created > (retention_seconds or math.inf):
@@ -158,6 +161,7 @@ class Comparisons:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
+        await self._workers.stop_idle(0)
 
     def _info(self, comparison: _Comparison) -> ComparisonInfo:
         summary, baseline = comparison.summary or {}, comparison.baseline
@@ -235,15 +239,11 @@ class Comparisons:
         await self._database.disk.catch_up()
 
     async def _work(self, comparison: _Comparison, task: dict[str, Any]) -> None:
-        worker = await Worker.start("dumpd.controller.comparisons.worker", self._folder)
-        try:
+        async with self._workers.lend() as worker:
             worker.send(task)
-            while update := await worker.receive():
+            while (update := await worker.receive()) and "exit_code" not in update:
                 for key, value in update.items():
                     setattr(comparison, key, value)
-        finally:
-            await worker.stop()
         if comparison.summary is None and comparison.error is None:
-            comparison.error = (
-                f"its worker exited with code {worker.exit_code}. If memory ran out, narrow it with a filter."
-            )
+            code = update["exit_code"] if update else worker.exit_code
+            comparison.error = f"its worker exited with code {code}. If memory ran out, narrow it with a filter."

@@ -1,4 +1,4 @@
-"""The worker process of one comparison or scan. It writes the records to a file, and replies with its progress."""
+"""The worker of comparisons and scans. A fork of it runs each one, writes its records and replies with progress."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from dumpd.comparator.measure.rounds import Progress
 from dumpd.comparator.model.options import Options
 from dumpd.comparator.model.records import Record
 from dumpd.comparator.pipeline.comparison import compare
-from dumpd.controller.workers import reply, requests
+from dumpd.controller.workers import reply, request_in_a_fork
 from dumpd.core.errors import DumpdError
 from dumpd.report.json_lines import json_line
 from dumpd.store.capture import load
@@ -30,7 +30,7 @@ _ELEMENT_BUDGET = 2**24
 
 def main() -> None:
     collect_seldom()
-    task = next(requests())
+    task = request_in_a_fork()
     reported_at = 0.0
 
     def progress(fraction: float) -> None:

@@ -9,20 +9,13 @@ import torch
 
 from dumpd.store.archive import pack
 from dumpd_client import InvalidRequestError
-from tests.support.processes import wait_until
+from tests.support.processes import has_ended, wait_until
 
 
 def archive_of_sglang_dumps(folder, **meta):
     folder.mkdir()
     torch.save({"value": torch.arange(3.0), "meta": meta}, folder / "step=0___rank=0___dump_index=0___name=x.pt")
     return io.BytesIO(b"".join(pack(folder)))
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_one_worker_reads_them_is_replaced_when_it_dies_and_ends_with_the_controller(own_controller, tmp_path):
@@ -40,4 +33,4 @@ def test_one_worker_reads_them_is_replaced_when_it_dies_and_ends_with_the_contro
 
     (second,) = process.children()
     process.kill()
-    wait_until(lambda: is_gone(second))
+    wait_until(lambda: has_ended(second))

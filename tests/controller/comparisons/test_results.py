@@ -9,7 +9,7 @@ import torch
 import dumpd
 from dumpd_client import ConflictError, NotFoundError
 from tests.support.models import mlp
-from tests.support.processes import new_job, wait_until
+from tests.support.processes import has_ended, new_job, wait_until
 
 
 @pytest.fixture
@@ -39,8 +39,9 @@ def stuck(controller):
 
 
 def workers(controller):
-    children = psutil.Process(controller.process.pid).children()
-    return [child for child in children if "dumpd.controller.captures.reading_worker" not in child.cmdline()]
+    """Those that are comparing. Each is a fork of one of the controller's children."""
+    processes = psutil.Process(controller.process.pid)
+    return list(set(processes.children(recursive=True)) - set(processes.children()))
 
 
 def test_compare_right_after_the_last_request(controller, jobs):
@@ -69,21 +70,32 @@ def test_compare_right_after_the_last_request(controller, jobs):
 def test_a_long_comparison_answers_202_blocks_no_command_and_can_be_cancelled(controller, stuck):
     answer = controller.http.post("/compare", json={**stuck, "wait": 0})
     assert (answer.status_code, answer.json()["type"]) == (202, "progress")
-    wait_until(lambda: workers(controller))
+    (worker,) = wait_until(lambda: workers(controller))
 
     assert controller.client.enable(job=controller.attach(mlp())).jobs
     assert controller.http.get(answer.headers["Location"]).status_code == 202
     assert controller.client.comparisons(limit=1).comparisons[0].status == "running"
     assert controller.http.delete(answer.headers["Location"]).status_code == 200
     assert (workers(controller), controller.http.get(answer.headers["Location"]).status_code) == ([], 404)
+    wait_until(lambda: has_ended(worker))
 
 
-def test_a_crashed_worker_fails_only_its_own_comparison(controller, stuck):
+def test_a_crashed_worker_fails_only_its_own_comparison(controller, stuck, jobs):
     with pytest.raises(TimeoutError, match="goes on") as pending:
         controller.client.compare(**stuck, timeout=0)
-    wait_until(lambda: workers(controller))[0].kill()
+    (worker,) = wait_until(lambda: workers(controller))
+    parent = worker.parent()
+    worker.kill()
     with pytest.raises(ConflictError, match="worker exited with code -9"):
         controller.client.get_comparison(str(pending.value).split()[1], wait=60)
+
+    children = psutil.Process(controller.process.pid).children
+    before = set(children())
+    assert controller.client.compare(*jobs).verdict == "diverged"
+    assert parent in set(children()) <= before, "The worker that was there serves it."
+    parent.kill()
+    wait_until(lambda: parent not in children())
+    assert controller.client.compare(*jobs).verdict == "diverged"
 
 
 @pytest.mark.parametrize(
