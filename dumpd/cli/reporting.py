@@ -80,13 +80,15 @@ def report_and_exit(
                 if drawings:
                     drawings.add(json_line(record))
         assert isinstance(record, Summary)
-        if not is_json:
-            report.show(record, console)
-        sys.stdout.flush()
-        if drawings:
-            drawings.write()
-        if pairs_file:
-            pairs_file.write_text(pairs_as_yaml(record.pairs.rules if record.pairs else []), encoding="utf-8")
+        try:
+            if not is_json:
+                report.show(record, console)
+            sys.stdout.flush()
+        finally:  # The files are written even if the report's reader has left.
+            if drawings:
+                drawings.write()
+            if pairs_file:
+                pairs_file.write_text(pairs_as_yaml(record.pairs.rules if record.pairs else []), encoding="utf-8")
     except BrokenPipeError:
         # The reader left early, as `head` does. Left to click, this would exit 1, which means `diverged`.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -14,7 +14,7 @@ from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.comparator.ports.calls import Key, key_of
 from dumpd.comparator.ports.confirmation import confirmed, is_a_convention
 from dumpd.comparator.ports.engines import check_statistics, takes_the_baselines_names
-from dumpd.comparator.ports.matches import Match
+from dumpd.comparator.ports.matches import Claims, Match
 from dumpd.comparator.ports.modules import module_links
 from dumpd.comparator.ports.nearest import best_plain
 from dumpd.comparator.ports.permutations import first_permuted
@@ -151,7 +151,10 @@ def _port(
     tensors = [each for each in frame.values if not each.is_a_sum]
     label = frame.side.label
     found = sum(each.keys[0] in used[0].links for each in tensors)
-    record = Pairs(found, len(tensors), rules_of(skeleton.matches, label), _examples(skeleton, label))
+    # After a fault, a value may be compared with another's counterpart. That shows the fault, but is no rule to keep.
+    claims = Claims(search.floor, skeleton.matches)
+    sure = [each for each in skeleton.matches if not claims.has_a_rival(each, times=1)]
+    record = Pairs(found, len(tensors), rules_of(sure, label), _examples(sure, label))
     trees = copy.copy(frame.side.tree), other.side.tree
     if other.side.tree.fused:
         trees[0].fused = trees[0].fused | skeleton.inlined
@@ -200,9 +203,9 @@ def _has_a_matrix(tree: ModuleTree, entry: Entry) -> bool:
     return any(len(shape) > 1 for shape in tree.weights_of(entry))
 
 
-def _examples(skeleton: Skeleton, frame: Label) -> list[str]:
+def _examples(matches: Sequence[Match], frame: Label) -> list[str]:
     """A factor comes first, since it is the convention that a user is least likely to have meant."""
-    made = rules_of([each for each in skeleton.matches if each.value is each.sample.holders[0]], frame)
+    made = rules_of([each for each in matches if each.value is each.sample.holders[0]], frame)
     made.sort(key=lambda rule: ("scale" not in rule, list not in map(type, rule.values()), "layers" not in rule))
     return [in_words(rule, frame) for rule in made if rule["baseline"] != rule["target"]][:_EXAMPLES]
 

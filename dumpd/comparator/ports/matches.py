@@ -163,9 +163,9 @@ class Claims:
         errors = self._parts.get(sample, np.full(sample.width, np.inf))
         return np.flatnonzero(np.isinf(np.minimum(errors, self._whole[sample.content])))
 
-    def has_a_rival(self, match: Match) -> bool:
-        """Whether another value is clearly nearer to one of its sources."""
+    def has_a_rival(self, match: Match, times: float = _RIVAL) -> bool:
+        """Whether another value is so many times nearer to one of its sources."""
         if match.error <= self._floor:
             return False
         parts = zip(match.sources, match.arrangement.by_source(), strict=True)
-        return any(_RIVAL * self.best_on(it, at) + self._floor < match.error for (_, it), (_, at) in parts if len(at))
+        return any(times * self.best_on(it, at) + self._floor < match.error for (_, it), (_, at) in parts if len(at))

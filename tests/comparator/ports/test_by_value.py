@@ -405,6 +405,23 @@ def test_saved_arrays_pair_and_the_cause_names_the_array(tmp_path, theirs, kind)
     assert compared(baseline, early).verdict == "incomplete"
 
 
+def test_pairs_that_were_written_after_a_fault_hold_for_the_mended_port(tmp_path):
+    def arrays(name, model):
+        capture, names = recorded(tmp_path, model, TOKENS[:1]), [f"model.layers.{at}.output" for at in range(3)]
+        layers = {f"layers.{at}": capture.tensor(each).numpy() for at, each in enumerate(names)}
+        np.savez(tmp_path / name, **layers, logits=capture.tensor("output.logits").numpy())
+        return tmp_path / name
+
+    model, file = reference(num_hidden_layers=3), tmp_path / "pairs.yaml"
+    # The last norm then changes little, and after a fault its output is about as near to the last layer's array.
+    last = recorded(tmp_path, model, TOKENS[:1]).tensor("model.layers.2.output")
+    model.model.norm.weight.data.fill_(1.05 * last.square().mean().sqrt())
+    baseline, mended = recorded(tmp_path, model, TOKENS[:1]), arrays("mended.npz", model)
+    model.model.layers[1].register_forward_hook(lambda *call: call[2] + 0.1 * call[2].flip(-1))
+    assert run_dumpd("compare", baseline.path, arrays("wrong.npz", model), "--write-pairs", file).returncode == 1
+    assert dumpd.compare(baseline, mended, pairs=file).verdict == "match"
+
+
 def test_an_array_after_the_one_that_equals_the_result_is_not_covered_by_it(tmp_path, theirs, baseline):
     logits = baseline.tensor("output.logits").numpy()
     np.savez(tmp_path / "capped.npz", raw=logits, logits=np.tanh(logits))
