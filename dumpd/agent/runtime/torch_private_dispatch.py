@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from dumpd.agent.runtime import torch_private
+from dumpd.agent.runtime.torch_private_frames import never_compiled
 
 _Key = torch._C.DispatchKey
 _keys_of_the_call = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
@@ -32,6 +33,15 @@ class QuietMode(TorchDispatchMode):
     """A dispatch mode that changes no result. Compiled code still runs compiled under it, and so rounds as before."""
 
     supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.__torch_dispatch__ = never_compiled(cls.__torch_dispatch__)  # type: ignore[method-assign]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's own way to keep a mode from being compiled imports Dynamo, which takes seconds."""
+        return False
 
     def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Is told the result of an operator that had to run with the mode off. It must not raise."""
@@ -104,12 +114,7 @@ def _as_at_the_call(func: Any) -> Any:
 
 
 def prepare_modes() -> None:
-    """Does the slow work that a mode's first operator would otherwise do on the serving thread: importing Dynamo.
-
-    It also registers the kernels that hide some operators from modes.
-    """
-    import torch._dynamo  # noqa: F401
-
+    """Registers the kernels that hide some operators from modes."""
     # The agents of several models may be armed at the same moment, and torch warns of a second registration.
     with _registering:
         _register_kernels()

@@ -22,6 +22,20 @@ def never_compiled_alone(function: _Function) -> _Function:
     return function
 
 
+def never_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo compiles neither the function nor what it calls. Unlike `torch.compiler.disable`, this imports nothing."""
+
+    @never_compiled_alone
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        compiler = _frames.set_eval_frame(None)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _frames.set_eval_frame(compiler)
+
+    return plain if CAN_STEP_OUT else function
+
+
 class CompiledRest:
     """A call that goes back under Dynamo, and so runs the code that was compiled for it."""
 
