@@ -3,7 +3,8 @@ import importlib.util
 import pytest
 
 import dumpd
-from tests.support.processes import Ranks
+from tests.support.forks import fork
+from tests.support.megatron import record_on_four_ranks
 
 pytestmark = [
     pytest.mark.engines,
@@ -13,9 +14,8 @@ pytestmark = [
 
 
 def test_ranks_layer_numbers_and_packed_bounds_are_megatrons_own(tmp_path):
-    with Ranks(4, tmp_path) as ranks:
-        ranks.call("record_megatron", path=tmp_path / "tp-pp", tp=2, pp=2)
-        ranks.call("record_megatron", path=tmp_path / "tp-dp", tp=2)
+    (job := fork(record_on_four_ranks, tmp_path)).join()
+    assert job.exitcode == 0
 
     for name, other in (("tp-pp", "pp"), ("tp-dp", "dp")):
         capture = dumpd.load(tmp_path / name)

@@ -6,10 +6,11 @@ import sys
 import pytest
 
 from dumpd_client._probe.servers import Server
-from tests.benchmarks.probe import serving
+from tests.benchmarks.probe import SERVE
 from tests.support.probes import probe_here
 from tests.support.programs import TOOLS, needs_tool
 from tests.support.served_models import load_model, other_users, save_model
+from tests.support.transformers_server import transformers_server
 from tests.support.vllm_server import Deployment, vllm_server
 
 pytestmark = pytest.mark.timeout(1800)
@@ -20,7 +21,10 @@ PROMPT = " ".join(f"t{token}" for token in range(10, 19))
 @pytest.mark.engines
 def test_the_line_is_found_in_a_busy_continuous_batch(controller, tmp_path):
     model, flags = save_model(tmp_path / "model", "llama"), ["--continuous-batching", "--cb-num-blocks", 32]
-    with serving(tmp_path, controller, "canary", model, flags) as url, other_users(url, model):
+    with (
+        transformers_server(tmp_path, controller, "canary", model, flags, SERVE.format(has_bug=True)) as url,
+        other_users(url, model),
+    ):
         cause = probe_here(controller, url, PROMPT, reference=str(model)).cause
     assert (cause.module, cause.code) == ("model.layers.1.self_attn", "return (output[0] * 0.9, *output[1:])")
 

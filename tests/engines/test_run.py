@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +10,7 @@ import textwrap
 import pytest
 
 from tests.support.processes import new_job, run_dumpd, wait_until
-from tests.support.programs import Program
+from tests.support.programs import ForkedProgram, Program, launcher_under_dumpd, variables_of_dumpd_run
 
 SERVER = """
 import sys, torch
@@ -34,10 +33,16 @@ def serve(run):
         print("done", flush=True)
 """
 
+LAUNCHER = launcher_under_dumpd("torch", "dumpd.agent.control.agent")
+
 
 def script(folder, code):
     (path := folder / "script.py").write_text(SERVER + textwrap.dedent(code))
     return [sys.executable, path]
+
+
+def forked(folder, code, controller, job, *flags):
+    return ForkedProgram(LAUNCHER, script(folder, code)[1:], controller, job, *flags)
 
 
 def captured_step(controller, job, program, ranks=1, **settings):
@@ -86,7 +91,7 @@ def test_a_server_is_attached_before_its_first_request_and_left_as_it_was(contro
     ],
 )
 def test_the_root_is_found(controller, tmp_path, code, flags, root, warning):
-    with Program(script(tmp_path, code), controller, job := new_job(), *flags) as program:
+    with forked(tmp_path, code, controller, job := new_job(), *flags) as program:
         program.expect("ready")
         for _ in range(4):
             program.ask()
@@ -108,12 +113,27 @@ def test_a_compiled_script_compiles_once_and_is_captured_eagerly(controller, tmp
         run(torch.ones(1, 2))
     print(counter.frame_count)
     """
-    with Program(script(tmp_path, code), controller, job := new_job()) as program:
+    with forked(tmp_path, code, controller, job := new_job()) as program:
         program.expect("ready")
         program.ask()
         capture = captured_step(controller, job, program, eager=True)
         assert program.finish() == "1\n"
     assert (capture.problems, capture.tensor("body.0.output").shape) == ([], (1, 4))
+
+
+@pytest.mark.engines
+def test_following_operators_does_not_import_dynamo_which_would_hold_up_the_command(controller, tmp_path):
+    code = """
+    import dumpd
+    with dumpd.context(request_id="a"):
+        serve(Net().eval())
+    print("torch._dynamo" in sys.modules)
+    """
+    with forked(tmp_path, code, controller, job := new_job()) as program:
+        program.expect("ready")
+        capture = captured_step(controller, job, program, ops=True, request_id="a")
+        assert program.finish() == "False\n"
+    assert (capture.problems, capture.tensor("body.1.op.aten.relu.output").shape) == ([], (1, 4))
 
 
 @pytest.mark.engines
@@ -142,8 +162,7 @@ def test_workers_of_torchrun_and_spawn_attach_and_their_parents_do_not(controlle
 
 @pytest.mark.engines
 def test_the_printed_variables_are_enough(controller, tmp_path):
-    printed = run_dumpd("run", "--print-env", "--job", job := new_job(), "--controller", controller.address).stdout
-    variables = dict(word.split("=", 1) for word in shlex.split(printed))
+    variables = variables_of_dumpd_run(controller, job := new_job())
     command = script(tmp_path, "serve(Net().eval())")
     with subprocess.Popen(command, stdin=-1, stdout=-1, env=os.environ | variables) as process:
         wait_until(lambda: controller.live_ranks(job) == 1)
@@ -177,7 +196,7 @@ def test_transforms_and_a_wrapped_watcher_start_no_search(controller, tmp_path):
         model(torch.ones(2))
     print(len(searches))
     """
-    with Program(script(tmp_path, code), controller, new_job()) as program:
+    with forked(tmp_path, code, controller, new_job()) as program:
         assert program.finish() == "16\n"
 
 

@@ -11,7 +11,7 @@ from tests.support.programs import needs_tool
 from tests.support.served_models import complete, load_model, other_users, tokens_of
 from tests.support.vllm_server import Deployment, vllm_server
 
-IN_CI = [Deployment("llama", by_plugin_alone=True), Deployment("qwen3", tp=2, is_compiled=True)]
+IN_CI = [Deployment("llama", by_plugin_alone=True), Deployment("qwen3", tp=2, is_compiled=True, forks=True)]
 FURTHER = [
     Deployment("llama", has_drafts=True),
     Deployment("llama", tp=2),

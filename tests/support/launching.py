@@ -33,8 +33,9 @@ def _fixed_at_start(environment):
 class Launcher:
     """Starts its server when it is first needed. The server ends when this process does."""
 
-    def __init__(self, *imports):
-        self._imports, self._server, self._lock = imports, None, threading.Lock()
+    def __init__(self, *imports, under=()):
+        """`under` is a command that starts the server."""
+        self._imports, self._under, self._server, self._lock = imports, under, None, threading.Lock()
 
     def start(self, *arguments, environment, mounts=None, cwd=None, stderr=None):
         """Gives a process with text pipes as its stdin and stdout. `stderr` is a file.
@@ -61,7 +62,7 @@ class Launcher:
         with self._lock:
             if self._server is None:
                 self._socket, theirs = _messages()
-                command = [sys.executable, "-m", "tests.support.launch_server", *self._imports]
+                command = [*self._under, sys.executable, "-m", "tests.support.launch_server", *self._imports]
                 with theirs:
                     options = {"cwd": Path(__file__).parents[2], "env": _usual_environment}
                     self._server = subprocess.Popen(command, stdin=theirs, stdout=-1, **options)

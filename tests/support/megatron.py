@@ -1,6 +1,7 @@
 """Megatron-Core's own GPT model over gloo. Only what asks for a CUDA device has a stand-in."""
 
 import contextlib
+import multiprocessing
 import warnings
 
 import torch
@@ -11,8 +12,23 @@ import dumpd
 LAYERS, HIDDEN, TOKENS = 4, 16, 6
 
 
-def record_a_pass(path, tp=1, pp=1):
+def record_on_four_ranks(folder):
+    """Runs in a process of its own. That imports Megatron, and the ranks are its forks."""
     warnings.simplefilter("ignore")
+    import megatron.core.models.gpt  # noqa: F401
+
+    multiprocessing.current_process().daemon = False  # A daemon may have no children.
+    torch.multiprocessing.start_processes(_run_rank, (folder,), 4, start_method="fork")
+
+
+def _run_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/rendezvous", world_size=4, rank=rank)
+    _record_a_pass(folder / "tp-pp", tp=2, pp=2)
+    _record_a_pass(folder / "tp-dp", tp=2)
+    dist.barrier()
+
+
+def _record_a_pass(path, tp=1, pp=1):
     from megatron.core import parallel_state, tensor_parallel
     from megatron.core.models.gpt import GPTModel
     from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec

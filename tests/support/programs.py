@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -11,7 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.support.processes import ROOT, wait_until
+from tests.support.launching import Launcher
+from tests.support.processes import ROOT, run_dumpd, wait_until
 
 TOOLS = ROOT / ".tools"
 
@@ -41,8 +43,9 @@ class Program:
         self.expect("done")
 
     def finish(self):
-        output, _ = self.process.communicate()
-        assert self.process.returncode == 0
+        self.process.stdin.close()
+        output = self.process.stdout.read()
+        assert self.process.wait() == 0
         return output
 
     def wait_for_http(self, url):
@@ -65,6 +68,33 @@ class Program:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.__exit__(None, None, None)
+
+
+def launcher_under_dumpd(*imports):
+    return Launcher(*imports, under=["env", "HF_HUB_OFFLINE=1", sys.executable, "-m", "dumpd", "run", "--"])
+
+
+class ForkedProgram(Program):
+    """A script that is spared its imports, as a fork of a `launcher_under_dumpd`. Its log holds only stderr."""
+
+    def __init__(self, launcher, command, controller, job, *flags, log=None):
+        (script, *arguments), self.log = command, log
+        variables = variables_of_dumpd_run(controller, job, *flags)
+        del variables["PYTHONPATH"]  # The launcher has started with it.
+        with log.open("w") if log else contextlib.nullcontext() as file:
+            options = {"environment": os.environ | variables, "cwd": script.parent, "stderr": file}
+            self.process = launcher.start(script.stem, *arguments, **options)
+
+    def __exit__(self, *exception):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+def variables_of_dumpd_run(controller, job, *flags):
+    printed = run_dumpd("run", "--print-env", "--job", job, "--controller", controller.address, *flags).stdout
+    return dict(word.split("=", 1) for word in shlex.split(printed))
 
 
 def free_port():

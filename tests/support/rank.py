@@ -115,11 +115,6 @@ class Rank:
             unused = model(float(rounds))
         return [was_pending, unused.wait()[0, 0].item(), "dumpd" in type(unused).wait.__module__]
 
-    def record_megatron(self, path, **sizes):
-        from tests.support.megatron import record_a_pass
-
-        return record_a_pass(path, **sizes)
-
     def record_dtensors(self, path):
         whole = torch.arange(35.0).reshape(5, 7)
         part = whole * (1.0 if dist.get_rank() == 0 else 0.0) + (dist.get_rank() - (dist.get_world_size() - 1) / 2)

@@ -11,13 +11,12 @@ from tests.support.served_models import save_eagle, save_model
 
 FLAGS = [
     *("--host", "127.0.0.1", "--dtype", "float32", "--max-model-len", 256, "--max-num-batched-tokens", 256),
-    *("--max-num-seqs", 4, "--no-enable-prefix-caching", '-cc.custom_ops=["none"]'),
+    *("--max-num-seqs", 4, "--kv-cache-memory-bytes", 2**24, "--no-enable-prefix-caching", '-cc.custom_ops=["none"]'),
     *("--kernel-config", '{"enable_jit_warmup": false}'),  # Triton's interpreter has nothing to warm up.
 ]
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
     # vLLM accepts a Triton without a driver only while no device is visible.
     "TRITON_INTERPRET": "1",
     "CUDA_VISIBLE_DEVICES": "",
@@ -45,6 +44,8 @@ class Deployment:
     has_biases: bool = False
     has_drafts: bool = False
     by_plugin_alone: bool = False
+    forks: bool = False
+    """Whether its processes are forked, and not spawned."""
 
     def __str__(self):
         way = "pieces" if self.in_pieces else "compiled" if self.is_compiled else "eager"
@@ -63,9 +64,8 @@ def vllm_server(deployment, folder):
         command += ["--speculative-config", json.dumps(draft)]
     if deployment.by_plugin_alone:
         command = ["env", "-u", "PYTHONPATH", *command]
-    # The servers share a cache, since vLLM starts one more process to inspect each family that is not in it.
-    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder.parent / "vllm-cache"), **ENVIRONMENT}
-    options["COMPILE_AS_ON_A_GPU"] = "1" * deployment.in_pieces
+    options = {"log": folder / "log", "VLLM_CACHE_ROOT": str(folder / "cache"), **ENVIRONMENT}
+    options |= {"COMPILE_AS_ON_A_GPU": "1" * deployment.in_pieces, "FORK_AS_ON_A_GPU": "1" * deployment.forks}
     with Controller(folder / "dumps") as controller, Program(command, controller, "vllm", **options) as program:
         program.wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/health")
         wait_until(lambda: controller.live_ranks("vllm") == deployment.tp)

@@ -80,6 +80,19 @@ def compile_as_on_a_gpu():
     )
 
 
+def spare_the_cpu():
+    from vllm import envs
+    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.model_executor.models import registry
+
+    # Each worker would spin for a second after every message.
+    SpinCondition.__init__.__defaults__ = (0,)
+    # vLLM inspects a model's class in a new process, only so that CUDA does not start in this one.
+    registry._run_in_subprocess = lambda inspect: inspect()
+    if os.environ.get("FORK_AS_ON_A_GPU"):  # On a CPU vLLM always spawns, and each process imports it all again.
+        envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+
+
 def register():
     """vLLM calls this in each of its processes."""
     import vllm
@@ -97,5 +110,6 @@ def register():
     torch.ops._C.gelu_new = lambda out, x: out.copy_(functional.gelu(x, approximate="tanh"))
     torch.ops._C.prepack_moe_weight = lambda weight, out, _: out.copy_(weight)
     torch.ops._C.cpu_fused_moe = mix_experts
+    spare_the_cpu()
     if os.environ.get("COMPILE_AS_ON_A_GPU"):
         compile_as_on_a_gpu()
