@@ -44,7 +44,8 @@ pytestmark = [pytest.mark.engines, pytest.mark.timeout(1800), needs_tool("vllm")
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory):
+def served(tmp_path_factory, pytestconfig):
+    environment = ENVIRONMENT | {"FORK_WORKERS": "1" * pytestconfig.getoption("--short")}
     folder, port = tmp_path_factory.mktemp("sglang"), free_port()
     model = save_model(folder / "model", "llama")
     command = [TOOLS / "vllm/bin/python", "-m", "tests.support.sglang_server", "--model-path", model, "--port", port]
@@ -59,7 +60,7 @@ def served(tmp_path_factory):
 
     with (
         Controller(folder / "dumps") as controller,
-        Program([*command, *FLAGS], controller, "sglang", log=folder / "log", **ENVIRONMENT) as program,
+        Program([*command, *FLAGS], controller, "sglang", log=folder / "log", **environment) as program,
     ):
         program.wait_for_http(f"{(url := f'http://127.0.0.1:{port}')}/model_info")
         wait_until(lambda: controller.live_ranks("sglang") == 2)
