@@ -250,13 +250,14 @@ def _verify(pair: Pair) -> None:
 
 def _bytes_of(bundle: Bundle) -> Hashable:
     """A key that is equal for two bundles that are stored as the same bytes, and that have the same dims."""
+    # A path is slow to hash, and its text is not.
     if bundle.shards[0].step == bundle.shards[-1].step:
-        return bundle.dims, *[(shard.file.path, shard.entry.key, shard.entry.placements) for shard in bundle.shards]
-    # Paths are slow to hash. Over many steps, one file and all the checksums tell as much.
+        return bundle.dims, *[(str(it.file.path), it.entry.key, it.entry.placements) for it in bundle.shards]
+    # Over many steps, one file and all the checksums tell as much.
     first = bundle.shards[0]
     return (
         bundle.dims,
-        first.file.path,
+        str(first.file.path),
         first.entry.key,
         first.entry.placements,
         *[it.step for it in bundle.shards],

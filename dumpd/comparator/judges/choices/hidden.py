@@ -28,10 +28,11 @@ class HiddenChoices:
         """The tokens that flip, if the top k of some captured scores flips in just about the wrong ones."""
         if (maker := self._maker_of(value)) is None:
             return None
+        shows_picks = self._shows_picks(maker, value)
         for scores in self._scores.near(value):
             # A router may return its first choice alone.
             is_weights = self._is_thinned_to(scores, value) and not self._choices.follows_the_scores(value)
-            if not is_weights and self._shows_picks(maker, value):
+            if shows_picks and not is_weights:
                 continue
             is_router = is_weights or (
                 self._scores.are_of_experts(scores, maker) and width_of(scores) != width_of(value)
@@ -79,15 +80,20 @@ class HiddenChoices:
     def _flips_of(
         self, scores: Measurement, value: Measurement, wrong: Array, *, is_router: bool, is_weights: bool
     ) -> Array | None:
-        if (rows := rows_of(scores)) is None:
+        # Any tensor's top k flip now and then. So it must be shown to be a router's, or chance must be ruled out.
+        error = self._scores.error_of(scores)
+        if not (is_router or FLIP_RATE * error < UNLIKELY) or (rows := rows_of(scores)) is None:
             return None
         assert value.tensor is not None
         (numbers, *sides), found = rows, value.tensor.figures
+        if not np.isin(wrong, numbers).all():
+            return None
         # Under a wide limit, most tokens that a flip has moved are still within it.
         moved = np.union1d(wrong, found.tokens[found.errors > _STANDS_OUT * found.median_error] if is_router else wrong)
+        is_wrong, is_moved = np.isin(numbers, wrong), np.isin(numbers, moved)
         orders = [np.argsort(-each, axis=1, kind="stable") for each in sides]
         margins = np.minimum(*(-np.diff(-np.sort(-each, axis=1)) for each in sides))
-        error, slack = self._scores.error_of(scores), self._scores.slack(scores, sides[1]) / 2 * is_router
+        slack = self._scores.slack(scores, sides[1]) / 2 * is_router
         if is_weights:
             # A router may weigh its picks by which scores lie close, so its weights can jump where no pick flips.
             margins = np.minimum.accumulate(margins, axis=1)
@@ -98,10 +104,8 @@ class HiddenChoices:
         for k in [each for each in self._stated_counts(scores) if each in counts] or counts:
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
-            # Any tensor's top k flip now and then. So it must be shown to be a router's, or chance must be ruled out.
-            is_credible = _are_few_enough(value, wrong, rate) if is_router else rate < UNLIKELY
-            is_borne_out = 3 * np.isin(moved, numbers[may_flip]).sum() >= is_flipped.sum()
-            if is_credible and is_borne_out and np.isin(wrong, numbers[may_flip]).all():
+            is_borne_out = may_flip[is_wrong].all() and 3 * may_flip[is_moved].sum() >= is_flipped.sum()
+            if is_borne_out and (_are_few_enough(value, wrong, rate) if is_router else rate < UNLIKELY):
                 return np.union1d(wrong, numbers[is_flipped])
         return None
 

@@ -69,7 +69,9 @@ def _readings(baseline: Bundle, target: Bundle, known: StatisticsCache) -> list[
         pairs = zip(left, right, strict=True)
         found = [Reading(ours, theirs, [([rank], distance(a, b)) for (_, a), (rank, b) in pairs])]
         # One run may reduce here, and the other further on.
-        return found + [each for each in _across_layouts(baseline, target, left, right) if each.is_partial]
+        may_be_partial = len(right) > 1 and found[0].worst.error != 0
+        others = _across_layouts(baseline, target, left, right) if may_be_partial else ()
+        return found + [each for each in others if each.is_partial]
     if baseline.lacks_ranks or target.lacks_ranks:
         raise UnalignedError("sharded over ranks of which some are missing")
     if found := list(_across_layouts(baseline, target, left, right)):
