@@ -56,6 +56,9 @@ class Architecture:
             weight.data = (weight.data + noise * (1 if "bias" in name or "norm" in name else 0)).to(dtype)
         return model.eval()
 
+    def with_layers(self, count):
+        return replace(self, config={**self.config, "num_hidden_layers": count})
+
     def samples(self, first, length=48):
         """Three inputs, of which each is shorter than the last where that is possible."""
         generator = torch.Generator().manual_seed(first)

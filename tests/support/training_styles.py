@@ -20,6 +20,7 @@ SIZE = 3
 BATCHES = (torch.arange(4 * SIZE * 12) * 37 % 251).view(4, SIZE, 12)
 WRONG_BACKWARD = ("model.layers.1.post_attention_layernorm", "model.layers.0.self_attn.k_proj")
 STYLES = ("tensor", "data", "sharded")
+LAYERS = {"float32": 2, "bfloat16": 1}
 
 
 class Leaky(torch.autograd.Function):
@@ -54,9 +55,9 @@ def shard_by_hand(model, forgets=None):
             mlp.register_forward_pre_hook(lambda _, given: SumsBackward.apply(*given))
 
 
-def train(path, style=None, mesh=None, dtype="float32", wrong=None):
-    """Two optimizer steps, of two micro-batches each."""
-    model = called = SmallLlama(2).to(getattr(torch, dtype))
+def train(path, style=None, mesh=None, dtype="float32", wrong=None, steps=2):
+    """Each of the optimizer's steps has two micro-batches."""
+    model = called = SmallLlama(LAYERS[dtype]).to(getattr(torch, dtype))
     if wrong:
         model.get_submodule(wrong).register_forward_pre_hook(lambda _, given: Leaky.apply(*given), prepend=True)
     if style == "tensor":
@@ -72,7 +73,7 @@ def train(path, style=None, mesh=None, dtype="float32", wrong=None):
     splits_data = style in ("data", "sharded", "mixed")
     optimizer = torch.optim.AdamW(model.parameters(), foreach=False)
     with dumpd.record(path, model, grads=True, params=True) if path else contextlib.nullcontext():
-        for number, batch in enumerate(BATCHES[:, [dist.get_rank()]] if splits_data else BATCHES):
+        for number, batch in enumerate(BATCHES[: 2 * steps, [dist.get_rank()] if splits_data else slice(None)]):
             with called.no_sync() if style == "data" and not number % 2 else contextlib.nullcontext():
                 nn.functional.cross_entropy(called(batch)["logits"].flatten(0, 1).float(), batch.flatten()).backward()
             if number % 2:
@@ -134,9 +135,10 @@ if __name__ == "__main__":
         assert all(map(torch.equal, bare, train(folder / name / "float32", name, ranks)))
         train(folder / name / "bfloat16", name, ranks, "bfloat16")
         for module in WRONG_BACKWARD:
-            train(folder / name / module, name, ranks, wrong=module)
-    for name in ("mixed", "by hand", "forgetful"):
+            train(folder / name / module, name, ranks, wrong=module, steps=1)
+    for name in ("mixed", "by hand"):
         train(folder / name, name, ranks)
+    train(folder / "forgetful", "forgetful", ranks, steps=1)
     split_tokens(folder / "reduced", ranks=SIZE)
     split_tokens(folder / "unreduced", ranks=SIZE, reduces=False)
     padded(folder / "padded", pads_with=torch.nan, masks=number != 1)

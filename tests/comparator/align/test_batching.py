@@ -13,7 +13,7 @@ FIRST, SECOND, THIRD = (torch.arange(length) * stride % 251 + 1 for length, stri
 
 @pytest.fixture(scope="module", params=["sdpa", "eager"])
 def model(request):
-    return llama("transformers", attention=request.param)
+    return llama("transformers", attention=request.param, layers=2)
 
 
 def in_chunks(ids, *sizes, shift=0):
@@ -69,10 +69,10 @@ def test_the_same_tokens_match_and_a_bug_is_still_located(tmp_path, model, case)
         assert (report.verdict, report.problems, report.cause) == ("match", [], None)
         assert report.tokens.target_compared == report.tokens.baseline_total
 
-    hook = model.model.layers[2].mlp.register_forward_hook(lambda module, args, out: out * 1.01)
+    hook = model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out * 1.01)
     broken = during(tmp_path, model, SAME_TOKENS[case][1])
     hook.remove()
-    assert compared(left, broken).cause.module == "model.layers.2.mlp"
+    assert compared(left, broken).cause.module == "model.layers.1.mlp"
 
 
 def test_generate_against_one_pass_over_its_result(tmp_path, model):

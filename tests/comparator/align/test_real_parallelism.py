@@ -19,11 +19,16 @@ def runs(tmp_path_factory):
     return run_ranks("parallel_styles", SIZE, tmp_path_factory.mktemp("styles"))
 
 
+@pytest.fixture(scope="module")
+def one_rank(tmp_path_factory):
+    return recorded(tmp_path_factory.mktemp("one-rank"), llama(), BATCH)
+
+
 @pytest.mark.parametrize("style", [style.__name__ for style in STYLES])
-def test_it_matches_one_rank_and_every_other_style_until_a_rank_is_wrong(runs, tmp_path, style):
+def test_it_matches_one_rank_and_every_other_style_until_a_rank_is_wrong(runs, one_rank, style):
     clean, broken = (dumpd.load(runs / style / state) for state in ("clean", "broken"))
     others = [dumpd.load(runs / other.__name__ / "clean") for other in STYLES]
-    for baseline in (recorded(tmp_path, llama(), BATCH), *others):
+    for baseline in (one_rank, *others):
         report = compared(baseline, clean)
         assert (report.verdict, report.problems, report.cause) == ("match", [], None), baseline.path
         cause = compared(baseline, broken).cause
@@ -31,10 +36,10 @@ def test_it_matches_one_rank_and_every_other_style_until_a_rank_is_wrong(runs, t
 
 
 @pytest.mark.parametrize("style", [style.__name__ for style in STYLES])
-def test_its_weights_are_put_together_and_the_wrong_rank_is_named(runs, tmp_path, style):
+def test_its_weights_are_put_together_and_the_wrong_rank_is_named(runs, one_rank, style):
     clean, broken = (dumpd.load(runs / style / state) for state in ("clean", "broken"))
     others = [dumpd.load(runs / other.__name__ / "clean") for other in STYLES]
-    for baseline in (recorded(tmp_path, llama(), BATCH), *others):
+    for baseline in (one_rank, *others):
         assert Judged(baseline, clean).all_agree, baseline.path
         found = Judged(baseline, broken).difference
         assert (found.module, found.ranks) == (BROKEN, [1]), baseline.path

@@ -37,20 +37,20 @@ def both_ways(baseline, target):
 
 
 WRONG_POSITIONS = {
-    "one step far ahead": (lambda own: own + 40 * (own == 20), 20),
-    "one step at 0": (lambda own: own * (own != 20), 20),
-    "one too low": (lambda own: own - 1 * (own >= 18), 18),
+    "one step far ahead": (lambda own: own + 40 * (own == 22), 22),
+    "one step at 0": (lambda own: own * (own != 22), 22),
+    "one too low": (lambda own: own - 1 * (own >= 21), 21),
     "one too high in the last step": (lambda own: own + (own == 23), 23),
-    "always 0": (lambda own: own * (own < 18), 18),
-    "stuck": (lambda own: own.clamp(max=19), 20),
+    "always 0": (lambda own: own * (own < 21), 21),
+    "stuck": (lambda own: own.clamp(max=21), 22),
 }
 
 
 @pytest.mark.parametrize("case", WRONG_POSITIONS)
 def test_a_decoded_token_at_a_wrong_position_is_paired_and_is_the_cause(tmp_path, model, one_pass, case):
     positions, first = WRONG_POSITIONS[case]
-    report = both_ways(one_pass, during(tmp_path, model, decoded(IDS, 18, positions)))
-    assert (report.cause.name.rpartition(".")[2], report.cause.step) == ("position_ids", first - 17)
+    report = both_ways(one_pass, during(tmp_path, model, decoded(IDS, 21, positions)))
+    assert (report.cause.name.rpartition(".")[2], report.cause.step) == ("position_ids", first - 20)
     assert (report.cause.tokens, report.tokens.target_compared) == ([first], len(IDS))
 
 
@@ -109,14 +109,12 @@ def test_rejected_drafts_have_no_counterpart_and_accepted_ones_pair(tmp_path, mo
     with scaled(model, "lm_head", calls=[3] * has_bug):
         target = during(tmp_path, model, lambda it: results.append(generated(it, 14, ids, assistant_model=draft)))
     assert torch.equal(*results)
-    for report in (both_ways(baseline, target), compared(target, baseline)):
+    reports = both_ways(baseline, target), compared(target, baseline)
+    for report in reports:
         assert (report.verdict, report.tokens.partings) == ("diverged" if has_bug else "match", [])
         assert "rejected draft tokens" in report.scope.left_out
         assert report.tokens.baseline_compared == 14 + 13
-    assert not has_bug or (compared(baseline, target).cause.module, compared(baseline, target).cause.step) == (
-        "lm_head",
-        3,
-    )
+    assert not has_bug or (reports[0].cause.module, reports[0].cause.step) == ("lm_head", 3)
 
 
 @pytest.mark.parametrize("lost", [0, 2])

@@ -27,17 +27,18 @@ pytestmark = pytest.mark.models
 IDS, OTHER = prompt(20), prompt(13, seed=1)
 
 
-def check(tmp_path, model, plain, served, path, calls=None, measured=(), **settings):
-    """The clean runs match either way round, with these tensors compared, and a bug in the module is located."""
+def check(tmp_path, model, plain, served, *paths, calls=None, measured=(), **settings):
+    """The clean runs match either way round, with these tensors compared, and a bug in each module is located."""
     baseline, target = (during(tmp_path, model, run, **settings) for run in (plain, served))
     for report in (compared(baseline, target), compared(target, baseline)):
         assert (report.verdict, report.problems, report.cause) == ("match", [], None)
         for name in measured:
             assert {each.status for each in report.comparisons if each.name == name} == {"passed"}, name
-    with scaled(model, path, calls):
-        broken = during(tmp_path, model, served, **settings)
-    cause = compared(baseline, broken, common_tokens=True).cause
-    assert cause.module == path
+    for path in paths:
+        with scaled(model, path, calls):
+            broken = during(tmp_path, model, served, **settings)
+        cause = compared(baseline, broken, common_tokens=True).cause
+        assert cause.module == path
     return cause
 
 
@@ -171,18 +172,15 @@ VISION_LANGUAGE = {
 
 
 @pytest.mark.parametrize("kind", VISION_LANGUAGE)
-@pytest.mark.parametrize("where", [1, 2], ids=["tower", "projector"])
-def test_a_vision_language_model_alone_against_a_batch_in_the_other_order(tmp_path, kind, where):
-    model, path, inputs = (
-        VISION_LANGUAGE[kind][0](),
-        VISION_LANGUAGE[kind][where],
-        functools.partial(_with_images, kind),
-    )
+def test_a_vision_language_model_alone_against_a_batch_in_the_other_order(tmp_path, kind):
+    build, *paths = VISION_LANGUAGE[kind]
+    model, inputs = build(), functools.partial(_with_images, kind)
 
     def singly(model):
         return [generated(model, 3, **inputs(row)) for row in (1, 0)]
 
-    check(tmp_path, model, singly, lambda it: generated(it, 3, **inputs(0, 1)), path, measured=[f"{path}.output"])
+    measured = [f"{path}.output" for path in paths]
+    check(tmp_path, model, singly, lambda it: generated(it, 3, **inputs(0, 1)), *paths, measured=measured)
 
 
 @pytest.mark.parametrize("text", ["", "layer_id >= 0"])

@@ -1,7 +1,5 @@
 """Planted bugs are located and named, and runs without one raise no alarm."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from torch import nn
@@ -16,17 +14,19 @@ from tests.support.trials import Bench, Trial, bug_trials, clean_trials
 
 pytestmark = pytest.mark.models
 
+MODELS = {"llama": RANDOM["llama"].with_layers(3), "mixtral": RANDOM["mixtral"]}
+"""Mixtral needs its four layers for a near-tie in routing."""
 BELOW_BFLOAT16_NOISE = ("norm epsilon, middle layer", "rope theta x 1.1", "decode positions + 1")
 PLANTED = [
     ("llama", each)
     for dtype in ("float32", "bfloat16")
-    for each in bug_trials(RANDOM["llama"], dtype, 4)
+    for each in bug_trials(MODELS["llama"], dtype, 3)
     if dtype == "float32" or each.bug not in BELOW_BFLOAT16_NOISE
 ]
 PLANTED += [
     ("mixtral", each)
     for dtype in ("float32", "bfloat16")
-    for each in bug_trials(RANDOM["mixtral"], dtype, 4)
+    for each in bug_trials(MODELS["mixtral"], dtype, 4)
     if "router" in each.bug
 ]
 CLEAN = [(name, each) for name in RANDOM for each in clean_trials(RANDOM[name]) if each.target.dtype == "bfloat16"]
@@ -45,7 +45,7 @@ HIDDEN = torch.randn(64, 32)
 
 @pytest.fixture(scope="module")
 def benches(tmp_path_factory):
-    return {name: Bench(tmp_path_factory.mktemp(name), parts) for name, parts in RANDOM.items()}
+    return {name: Bench(tmp_path_factory.mktemp(name), parts) for name, parts in MODELS.items()}
 
 
 def named(value):
@@ -158,11 +158,8 @@ def test_a_clean_run_widens_the_limit_for_a_noisy_kernel_and_narrows_it_for_a_qu
 
 
 def test_one_token_of_1024_in_bfloat16(tmp_path):
-    parts = replace(RANDOM["llama"], config={**RANDOM["llama"].config, "num_hidden_layers": 2})
-    bench, trial = (
-        Bench(tmp_path, parts, length=1024),
-        Trial("", Deployment(), Deployment("bfloat16"), "one token zeroed", 1),
-    )
+    bench = Bench(tmp_path, RANDOM["llama"].with_layers(2), length=1024)
+    trial = Trial("", Deployment(), Deployment("bfloat16"), "one token zeroed", 1)
     cause = bench.judged(trial, bench.target(trial)).cause
     assert (cause.module, cause.tokens) == ("model.layers.1.mlp", [TOKEN])
 

@@ -35,10 +35,11 @@ def with_one(tensor, value):
 @pytest.mark.parametrize("modes", [("stats", "stats"), ("tensors", "stats"), ("stats", "tensors")])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_equal_runs_match_and_a_small_change_is_located(tmp_path, modes, dtype):
-    (broken := llama(dtype=dtype)).model.layers[1].mlp.up_proj.weight.data *= 1.03
+    model, broken = llama(dtype=dtype, layers=2), llama(dtype=dtype, layers=2)
+    broken.model.layers[1].mlp.up_proj.weight.data *= 1.03
     baseline, clean, wrong = (
-        recorded(tmp_path, model, prompt(), settings={"mode": mode})
-        for model, mode in ((llama(dtype=dtype), modes[0]), (llama(dtype=dtype), modes[1]), (broken, modes[1]))
+        recorded(tmp_path, each, prompt(), settings={"mode": mode})
+        for each, mode in ((model, modes[0]), (model, modes[1]), (broken, modes[1]))
     )
     report = compared(baseline, clean)
     assert (report.verdict, "Only statistics were compared" in report.notes[0]) == ("match", True)
@@ -113,7 +114,7 @@ def test_every_nth_step_is_compared_and_a_lacking_step_is_a_gap(tmp_path):
 
 def test_a_wrong_backward_is_located(tmp_path):
     def capture(attention="sdpa", is_wrong=False):
-        model = llama("transformers", attention=attention).train()
+        model = llama("transformers", attention=attention, layers=2).train()
         optimizer, norm = torch.optim.SGD(model.parameters(), 0.01, 0.9), model.model.layers[1].input_layernorm
         if is_wrong:
             norm.forward = lambda x, plain=norm.forward: plain(Leaky.apply(x))
@@ -141,7 +142,7 @@ def test_rounding_in_16_bits_matches_only_by_a_rule_of_the_users(tmp_path):
 
 @pytest.fixture(scope="module")
 def benches(tmp_path_factory):
-    return {name: Bench(tmp_path_factory.mktemp(name), parts, **STATS) for name, parts in RANDOM.items()}
+    return {name: Bench(tmp_path_factory.mktemp(name), parts.with_layers(2), **STATS) for name, parts in RANDOM.items()}
 
 
 def fed_alike(trial):

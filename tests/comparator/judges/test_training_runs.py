@@ -42,7 +42,7 @@ def test_mixed_precision_and_plain_shards_match_one_rank(run, style):
 @models
 @pytest.mark.parametrize(("baseline", "module"), [("float32", "mlp.up_proj"), ("by hand", "mlp")])
 def test_an_all_reduce_that_the_backward_pass_lacks(run, baseline, module):
-    cause = compared(run(baseline), run("forgetful")).cause
+    cause = compared(run(baseline), run("forgetful"), end_step=1).cause
     assert (cause.module, cause.kind, cause.step) == (f"model.layers.1.{module}", "missing_reduction", 0), cause
 
 
@@ -68,7 +68,7 @@ def test_live_ranks_switch_gradients_on_and_the_one_with_a_wrong_backward_is_nam
 @pytest.mark.parametrize("module", styles.WRONG_BACKWARD)
 @pytest.mark.parametrize("style", styles.STYLES)
 def test_a_wrong_backward_behind_a_right_forward_is_located(run, style, module):
-    cause = compared(run("float32"), run(style, module)).cause
+    cause = compared(run("float32"), run(style, module), end_step=1).cause
     assert (cause.module, cause.step) == (module, 0), cause
 
 

@@ -59,8 +59,8 @@ def baseline(tmp_path_factory):
 @pytest.mark.parametrize("kind", _CONFIGS)
 def test_two_attention_back_ends_train_alike(tmp_path, kind, precision):
     dtype = torch.bfloat16 if precision == "bfloat16" else torch.float32
-    target = trained(tmp_path, build(kind, "eager", dtype), autocast=precision == "autocast")
-    report = compared(trained(tmp_path, build(kind, dtype=dtype)), target)
+    target = trained(tmp_path, build(kind, "eager", dtype), steps=2, autocast=precision == "autocast")
+    report = compared(trained(tmp_path, build(kind, dtype=dtype), steps=2), target)
     assert (report.verdict, report.problems, report.cause) == ("match", [], None)
     assert any(note.startswith("In a typical gradient") for note in report.notes)
 
@@ -107,7 +107,7 @@ def test_a_mistake_in_the_backward_pass_is_located_though_gradients_are_clipped(
     tmp_path, baseline, plant, module, words
 ):
     plant(model := build())
-    cause = compared(baseline, trained(tmp_path, model, steps=1)).cause
+    cause = compared(baseline, trained(tmp_path, model, steps=1), end_step=0).cause
     assert (cause.module, cause.step, words in cause.evidence) == (module, 0, True), cause
 
 
@@ -120,9 +120,8 @@ def test_a_mistake_in_the_backward_pass_is_located_though_gradients_are_clipped(
     ],
 )
 def test_another_optimizer_is_no_drift(tmp_path, baseline, change, name, step):
-    cause = compared(
-        baseline, trained(tmp_path, build(), optimizer=functools.partial(torch.optim.AdamW, **change))
-    ).cause
+    target = trained(tmp_path, build(), steps=2, optimizer=functools.partial(torch.optim.AdamW, **change))
+    cause = compared(baseline, target, end_step=1).cause
     assert (cause.name, cause.step) == (name, step), cause
 
 

@@ -13,8 +13,12 @@ from tests.support.captures import during, new_folder, recorded
 from tests.support.models import llama, mlp, prompt
 from tests.support.weights import Judged, held, holder, quantized, sides
 
-DOWN, QUERY = "model.layers.2.mlp.down_proj", "model.layers.1.self_attn.q_proj"
+DOWN, QUERY = "model.layers.1.mlp.down_proj", "model.layers.0.self_attn.q_proj"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+
+
+def small_llama(dtype=FP32):
+    return llama("transformers", dtype, layers=2)
 
 
 def random(*shape, seed=0):
@@ -36,7 +40,7 @@ def pair(tmp_path, baseline, *ranks, **options):
 
 @pytest.mark.parametrize(("left", "right"), [(FP32, FP32), (FP32, BF16), (FP16, FP32), (BF16, FP16)])
 def test_the_same_model_agrees_in_any_dtype(tmp_path, left, right):
-    judged = Judged(*(recorded(tmp_path, llama("transformers", each), prompt()) for each in (left, right)))
+    judged = Judged(*(recorded(tmp_path, small_llama(each), prompt()) for each in (left, right)))
     assert judged.all_agree
     assert "model.rotary_emb.inv_freq" in judged.by_name
     decision = judged.by_name[f"{DOWN}.weight"]
@@ -236,7 +240,7 @@ def test_ones_are_not_taken_for_rounded(tmp_path):
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("keeps_one_wide", [False, True])
 def test_the_reference_of_a_replay_agrees(tmp_path, dtype, keeps_one_wide):
-    served, precise = llama("transformers", dtype), llama("transformers")
+    served, precise = small_llama(dtype), small_llama()
     if keeps_one_wide:
         served.lm_head = copy.deepcopy(precise.lm_head)
     target = held(tmp_path, served)
@@ -275,7 +279,7 @@ SCHEMES = [("fp8", "tensor"), ("fp8", "row"), ("int8", "tensor"), ("int8", "row"
 @pytest.mark.parametrize("stores", [False, True])
 @pytest.mark.parametrize(("kind", "group"), SCHEMES)
 def test_quantized_weights_agree_and_a_wrong_scale_differs(tmp_path, kind, group, stores):
-    baseline, model = held(tmp_path, built := llama("transformers", BF16)), quantized(built, kind, group, stores=stores)
+    baseline, model = held(tmp_path, built := small_llama(BF16)), quantized(built, kind, group, stores=stores)
     judged = Judged(baseline, clean := held(tmp_path, model), quantized=not stores)
     assert (judged.all_agree, judged.weights.is_quantized, judged.weights.looks_rounded) == (True, True, False)
     assert judged.by_name[f"{DOWN}.weight"].error == pytest.approx(
@@ -304,12 +308,12 @@ def test_quantized_weights_agree_and_a_wrong_scale_differs(tmp_path, kind, group
 )
 @pytest.mark.parametrize(("kind", "group"), [("fp8", "row"), ("int4", 32)])
 def test_quantization_excuses_nothing_else(tmp_path, kind, group, name, edit):
-    edit((model := quantized(built := llama("transformers", BF16), kind, group)).get_parameter(name).data)
+    edit((model := quantized(built := small_llama(BF16), kind, group)).get_parameter(name).data)
     assert Judged(held(tmp_path, built), held(tmp_path, model), quantized=True).difference.name == name
 
 
 def test_further_training_does_not_look_rounded_and_never_agrees(tmp_path):
-    baseline = held(tmp_path, model := llama("transformers", BF16))
+    baseline = held(tmp_path, model := small_llama(BF16))
     for seed, weight in enumerate(each for each in model.model.layers.parameters() if each.ndim == 2):
         weight.data += 0.0005 * random(*weight.shape, seed=seed)
     assert not Judged(baseline, tuned := held(tmp_path, model)).weights.looks_rounded
@@ -317,7 +321,7 @@ def test_further_training_does_not_look_rounded_and_never_agrees(tmp_path):
 
 
 def test_packed_weights_imply_quantization_and_have_a_nominal_error(tmp_path):
-    baseline = held(tmp_path, model := llama("transformers", BF16))
+    baseline = held(tmp_path, model := small_llama(BF16))
     for linear in (each for each in model.model.layers.modules() if isinstance(each, nn.Linear)):
         linear.weight = nn.Parameter(torch.ones(linear.out_features, linear.in_features // 2, dtype=torch.uint8), False)
     judged = Judged(baseline, held(tmp_path, model))

@@ -13,12 +13,18 @@ import pytest
 
 from dumpd.comparator.measure.executors.choice import open_executor
 from dumpd.core.errors import DumpdError
+from tests.support.launching import Launcher
 from tests.support.measuring import report_lines, zero_some_bytes
 from tests.support.processes import Controller, run_dumpd, wait_until
 
+dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
 cluster_module = pytest.importorskip("dumpd.comparator.measure.executors.cluster")
+worker_module = pytest.importorskip("tests.support.dask_worker")
 pytestmark = pytest.mark.faults
+
+
+_workers = Launcher(worker_module.__name__, cluster_module.__name__)
 
 
 @contextlib.contextmanager
@@ -26,9 +32,16 @@ def dask_cluster(workers=2):
     """With any other settings, Dask listens beyond loopback or probes a public address."""
     addresses = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
     with (
-        distributed.LocalCluster(n_workers=workers, threads_per_worker=1, processes=True, **addresses) as cluster,
+        dask.config.set(worker_module.QUIET),
+        distributed.LocalCluster(n_workers=0, processes=True, **addresses) as cluster,
         distributed.Client(cluster, set_as_default=False) as client,
+        contextlib.ExitStack() as cleanup,
     ):
+        for _ in range(workers):
+            worker = _workers.start(worker_module.__name__, cluster.scheduler_address, environment=os.environ)
+            for end in (worker.stdout.close, worker.stdin.close, worker.wait, worker.kill):
+                cleanup.callback(end)
+        client.wait_for_workers(workers)
         yield cluster.scheduler_address, client
 
 
@@ -94,12 +107,17 @@ def test_a_worker_is_killed_while_it_holds_batches(folders, run_here):
 def test_the_comparison_fails_when_the_cluster_is_lost(folders, run_here, monkeypatch, lost):
     monkeypatch.setattr(cluster_module, "_WORKER_TIMEOUT_SECONDS", 1)
     with dask_cluster(1) as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
-        blows = [(lambda: client.cluster.scale(0)) if lost == "every worker" else client.cluster.close]
+        (pid,) = client.run(os.getpid).values()
+
+        def kill_the_worker():
+            os.kill(pid, signal.SIGKILL)
+            wait_until(lambda: not client.nthreads())
+
+        blows = [kill_the_worker if lost == "every worker" else client.cluster.close]
 
         def strike(fraction):
             if blows:
                 blows.pop()()
-                wait_until(lambda: not client.cluster.workers)
 
         with pytest.raises(DumpdError, match=r"The Dask cluster at .* failed: .* leave out --scheduler"):
             report_lines(folders, executor, strike)

@@ -151,7 +151,8 @@ def test_a_dropped_bias_and_a_trip_through_float8_are_named(tmp_path):
         return recorded(tmp_path, model, IDS)
 
     changes = lambda module, out: out - module.bias, lambda module, out: out.to(torch.float8_e4m3fn).to(out)
-    causes = [compared(run("eager"), run("sdpa", change)).cause for change in changes]
+    baseline = run("eager")
+    causes = [compared(baseline, run("sdpa", change)).cause for change in changes]
     assert [each.kind for each in causes] == ["constant_offset", "lost_precision"]
     assert {each.module for each in causes} == {"model.layers.3.self_attn.o_proj"}
 
@@ -187,21 +188,22 @@ def quantized(model, scheme):
 @pytest.mark.parametrize("method", ["comparison", "replay"])
 @pytest.mark.parametrize("scheme", ["fp8", "int8", "int4"])
 def test_quantized_weights_match_and_one_wrong_scale_is_the_cause(tmp_path, scheme, method):
-    def judged(model, **options):
-        target = recorded(tmp_path, model, IDS)
+    def judged(target, **options):
         if method == "replay":
-            return Report(list(replay(target, built(dtype=torch.float32), Options(**options))))
-        return compared(recorded(tmp_path, built(), IDS), target, **options)
+            return Report(list(replay(target, built(dtype=torch.float32, num_hidden_layers=3), Options(**options))))
+        return compared(baseline, target, **options)
 
-    model, wrong = quantized(built(), scheme), "model.layers.2.mlp.down_proj"
-    unasked = judged(model)
+    unquantized = built(num_hidden_layers=3)
+    baseline = recorded(tmp_path, unquantized, IDS)
+    model, wrong = quantized(unquantized, scheme), "model.layers.2.mlp.down_proj"
+    unasked = judged(clean := recorded(tmp_path, model, IDS))
     assert (unasked.cause.kind, "--quantized" in unasked.notes[0]) == ("different_weights", True)
-    assert judged(model, quantized=True).verdict == "match"
+    assert judged(clean, quantized=True).verdict == "match"
     hook = model.get_submodule(wrong).register_forward_hook(lambda module, args, out: out * 2)
-    assert judged(model, quantized=True).cause.module == wrong
+    assert judged(recorded(tmp_path, model, IDS), quantized=True).cause.module == wrong
     hook.remove()
     model.get_submodule(wrong).weight.data *= 1.1
-    cause = judged(model, quantized=True).cause
+    cause = judged(recorded(tmp_path, model, IDS), quantized=True).cause
     assert (cause.module, cause.kind) == (wrong, "different_weights")
 
 

@@ -116,6 +116,11 @@ def wrong_weight(model):
     model.model.layers[3].self_attn.v_proj.weight.data[:16] *= 1.01
 
 
+@pytest.fixture(scope="module")
+def long_baseline(tmp_path_factory):
+    return recorded(tmp_path_factory.mktemp("long"), llama("transformers"), prompt(1024))
+
+
 @pytest.mark.parametrize(
     ("plant", "module", "name", "tokens"),
     [
@@ -125,10 +130,10 @@ def wrong_weight(model):
         (wrong_weight, "model.layers.3.self_attn.v_proj", "weight", []),
     ],
 )
-def test_a_planted_bug_is_located(tmp_path, plant, module, name, tokens):
+def test_a_planted_bug_is_located(tmp_path, long_baseline, plant, module, name, tokens):
     broken = llama("transformers")
     plant(broken)
-    cause = compared(*(recorded(tmp_path, model, prompt(1024)) for model in (llama("transformers"), broken))).cause
+    cause = compared(long_baseline, recorded(tmp_path, broken, prompt(1024))).cause
     assert (cause.module, cause.name) == (module, f"{module}.{name}")
     assert tokens in (None, cause.tokens)
 

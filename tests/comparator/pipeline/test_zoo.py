@@ -3,6 +3,7 @@
 import pytest
 
 from tests.support.zoo.catalog import architectures
+from tests.support.zoo.mutants import FAULTS
 from tests.support.zoo.verdicts import judged
 
 pytestmark = pytest.mark.models
@@ -27,12 +28,14 @@ SERVED = ("deepseek_v3", "bamba", "qwen3_vl")
 @pytest.mark.parametrize(
     ("name", "group"), [*((it, "same-batch") for it in DEPTHS), *((it, "served") for it in SERVED)]
 )
-def test_no_clean_pair_alarms_and_every_mutant_is_located(tmp_path, name, group):
+def test_no_clean_pair_alarms_and_every_mutant_is_located(tmp_path, pytestconfig, name, group):
     from tests.support.zoo.pairs import capture_pairs  # It loads transformers, which collecting need not.
 
     architecture = next(each for each in architectures() if each.name == name)
     assert architecture.half == "tuning"
-    index = capture_pairs(tmp_path, architecture, DEPTHS[name], SEED, group=group)
+    # In a short run, the architectures take turns with two halves of the faults.
+    faults = FAULTS[list(DEPTHS).index(name) % 2 :: 2] if pytestconfig.getoption("--short") else None
+    index = capture_pairs(tmp_path, architecture, DEPTHS[name], SEED, group=group, faults=faults)
     assert index.failure is None
     assert {pair.expected is None for pair in index.pairs} == {True, False}
     verdicts = [judged(tmp_path, pair) for pair in index.pairs]

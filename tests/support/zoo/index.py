@@ -31,6 +31,8 @@ class Index(msgspec.Struct):
     depth: int
     seed: int
     clean_only: bool = False
+    faults: tuple[str, ...] | None = None
+    """The kinds of fault that a same-batch group is limited to."""
     cast: str = ""
     """How the bf16 model got its dtypes: `from_pretrained` or `to`."""
     pairs: list[Pair] = []

@@ -12,9 +12,9 @@ from tests.support.zoo.specimen import Specimen
 _ADDERS = {SAME_BATCH: add_same_batch_pairs, SERVED: add_served_pairs, PORTED: add_ported_pairs}
 
 
-def capture_pairs(folder, architecture, depth, seed, clean_only=False, group=SAME_BATCH):
+def capture_pairs(folder, architecture, depth, seed, clean_only=False, group=SAME_BATCH, faults=None):
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
-    index = Index(architecture.name, architecture.kind, depth, seed, clean_only)
+    index = Index(architecture.name, architecture.kind, depth, seed, clean_only, faults)
     try:
         specimen = Specimen(architecture, depth, seed)
     except Exception as error:

@@ -65,7 +65,7 @@ class _Runs:
         clean = trace(model, run)
         places = Places(model, clean)
         chance = random.Random(f"{self._index.name} {self._index.depth} {self._index.seed}")
-        for turn, fault in enumerate(FAULTS, chance.randrange(2)):
+        for turn, fault in enumerate(self._index.faults or FAULTS, chance.randrange(2)):
             baseline = baselines[turn % len(baselines)]
             mutants = filter(None, (places.draw(fault, chance) for _ in range(TRIES)))
             if not any(self._add_if_it_counts(fault, mutant, baseline, clean) for mutant in mutants):
