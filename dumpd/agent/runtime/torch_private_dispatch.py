@@ -35,7 +35,7 @@ class QuietMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+        super().__init_subclass__()  # type: ignore[no-untyped-call]
         cls.__torch_dispatch__ = never_compiled(cls.__torch_dispatch__)  # type: ignore[method-assign]
 
     @classmethod
