@@ -1,7 +1,9 @@
 """Starts and stops the demo's processes: a controller, and the ranks of each job."""
 
+import json
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
@@ -33,14 +35,10 @@ class DemoCluster:
         self._environment["DUMPD_CONTROLLER"] = agents
         return url
 
-    def start_job(self, job: str, size: int, model: str | None) -> None:
-        for rank in range(size):
-            place = ("--job", job, "--rank", rank, "--size", size, "--rendezvous", self._folder / f"{job}.rendezvous")
-            self._start(f"{job}-{rank}", "dumpd.demo.rank", *place, *(("--model", model) if model else ()))
-
-    def url_of(self, job: str) -> str:
-        """Waits until the job serves."""
-        return self._wait_for(f"{job}-0", r"ready (http://\S+)\n")[0]
+    def start_jobs(self, sizes: dict[str, int], model: str | None) -> dict[str, str]:
+        """Waits until the jobs serve, and returns each one's URL."""
+        self._start("ranks", "dumpd.demo.ranks", json.dumps(sizes), *(("--model", model) if model else ()))
+        return {job: self._wait_for("ranks", rf"{job} is ready at (http://[\d.]+:\d+)\.")[0] for job in sizes}
 
     def check(self) -> None:
         for name, process in self._processes.items():
@@ -49,9 +47,11 @@ class DemoCluster:
                 raise DumpdError(f"The demo's process {name} exited with code {process.returncode}:\n{tail}")
 
     def close(self) -> None:
+        for name, process in self._processes.items():
+            # The ranks' parent must end them, and wait for them.
+            process.send_signal(signal.SIGTERM if name == "ranks" else signal.SIGKILL)
         for process in self._processes.values():
-            process.kill()
-        for process in self._processes.values():
+            process.wait()
             process.communicate()
 
     def _log(self, name: str) -> Path:

@@ -80,9 +80,7 @@ class _Demo:
         name = _MODEL if model else "a small built-in Llama"
         self._say(f"Starting a controller, and {name} twice: stable on 1 rank, canary on 3 with tensor parallelism.")
         self._controller = self._cluster.start_controller(captures)
-        for job, size in _JOBS.items():
-            self._cluster.start_job(job, size, model)
-        self._servers = {job: self._cluster.url_of(job) for job in _JOBS}
+        self._servers = self._cluster.start_jobs(_JOBS, model)
         deadline = time.monotonic() + _ATTACH_SECONDS
         while self._live_ranks() < sum(_JOBS.values()):
             self._cluster.check()

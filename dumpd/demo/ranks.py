@@ -1,16 +1,22 @@
-"""One rank of a serving job. Rank 0 answers completions on loopback, and passes each request on to the others."""
+"""The ranks of the serving jobs. Rank 0 of each answers completions on loopback, and passes them on to the others."""
 
 import argparse
 import json
+import multiprocessing
+import signal
+import sys
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from multiprocessing.connection import wait
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-import dumpd
+from dumpd import attach, context
+from dumpd.core.parent_watchdog import exit_with_parent
 from dumpd.demo.models import TextGenerator, load_generator
 from dumpd.demo.tensor_parallel import plant_bug, shard
 
@@ -20,24 +26,41 @@ _USAGE = 'POST /v1/completions takes {"prompt": text, "max_tokens": 1 to 256}. P
 
 
 def main() -> None:
+    """Loads torch and the model once, and forks every rank. It ends them all if one ends, or on SIGTERM."""
     parser = argparse.ArgumentParser()
-    for flag, kind in (("--job", str), ("--rank", int), ("--size", int), ("--rendezvous", str), ("--model", str)):
-        parser.add_argument(flag, type=kind)
+    parser.add_argument("sizes", type=json.loads, help="each job's number of ranks")
+    parser.add_argument("--model")
     options = parser.parse_args()
     torch.set_num_threads(1)
     generator = load_generator(options.model)
-    if options.size > 1:
+    torch.compiler.reset()  # It imports Dynamo, which DTensor would otherwise do in every rank.
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [
+        fork(target=_serve, args=(generator, job, rank, size), name=f"Rank {rank} of {job}", daemon=True)
+        for job, size in options.sizes.items()
+        for rank in range(size)
+    ]
+    for rank in ranks:
+        rank.start()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    ended = wait([rank.sentinel for rank in ranks])
+    sys.exit(next(f"{rank.name} has ended." for rank in ranks if rank.sentinel in ended))
+
+
+def _serve(generator: TextGenerator, job: str, rank: int, size: int) -> None:
+    exit_with_parent()
+    if size > 1:
         # The other ranks wait in a broadcast for as long as no request comes.
         forever = timedelta(days=20)
-        dist.init_process_group("gloo", f"file://{options.rendezvous}", forever, options.size, options.rank)
-        shard(generator.model, init_device_mesh("cpu", (options.size,), mesh_dim_names=("tp",)))
+        dist.init_process_group("gloo", f"file://{Path.cwd() / job}.rendezvous", forever, size, rank)
+        shard(generator.model, init_device_mesh("cpu", (size,), mesh_dim_names=("tp",)))
 
-    dumpd.attach(generator.model, job=options.job)
+    attach(generator.model, job=job)
 
-    while options.rank:
+    while rank:
         _execute(generator, _share({}))
     server = HTTPServer(("127.0.0.1", 0), _handler_for(generator))
-    print(f"ready http://127.0.0.1:{server.server_port}", flush=True)
+    print(f"{job} is ready at http://127.0.0.1:{server.server_port}.", flush=True)
     server.serve_forever()
 
 
@@ -52,7 +75,7 @@ def _share(request: dict[str, Any]) -> dict[str, Any]:
 def _execute(generator: TextGenerator, request: dict[str, Any]) -> dict[str, Any]:
     if "prompt" not in request:
         return {"planted": plant_bug(generator.model)}
-    with dumpd.context(request_id=request["id"]):  # This and `attach` are all that a server needs.
+    with context(request_id=request["id"]):  # This and `attach` are all that a server needs.
         text = generator.generate(request["prompt"], request["max_tokens"])
     return {"choices": [{"index": 0, "text": text, "finish_reason": "length"}]}
 
