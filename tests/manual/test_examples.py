@@ -53,14 +53,19 @@ def in_shell(examples, folder):
     return " ".join(printed.split())
 
 
-def test_the_tutorial_prints_what_it_says(tmp_path):
-    printed = in_shell(blocks("docs/tutorial.md", "sh", "python"), tmp_path)
+def test_the_tutorial_prints_what_it_says_and_the_readme_finds_its_bug(tmp_path):
+    *tutorial, stopping = blocks("docs/tutorial.md", "sh", "python")
+    readme = block("README.md", "sh", "7460/compare")[1].replace("# send both jobs the same request", "ask; ask; ask")
+    output = in_shell([*tutorial, ("sh", f"echo README\n{readme}"), stopping], tmp_path)
+    printed, _, by_readme = output.partition(" README ")
 
     shown = " ... ".join(text for _, text in blocks("docs/tutorial.md", "text"))
     for piece in shown.split("..."):
         _, found, printed = printed.partition(" ".join(piece.split()))
         assert found, piece
     assert "layers.2.attention" in (tmp_path / "report.html").read_text()
+    assert '"module":"layers.2.attention"' in by_readme
+    assert "diverged at layers.2.attention" in by_readme
 
 
 def test_the_readme_probes_two_servers(tmp_path):
@@ -76,16 +81,6 @@ def test_the_readme_captures_a_live_model(tmp_path):
 
     assert "default/c1: complete" in printed
     assert dumpd.load(tmp_path / "dumps/default/c1").names() == ["0.input.0", "0.output", "1.input.0", "1.output"]
-
-
-def test_the_readme_finds_the_bug_of_the_tutorial(tmp_path):
-    comparing = block("README.md", "sh", "7460/compare")[1].replace(
-        "# send both jobs the same request", "ask; ask; ask"
-    )
-    printed = in_shell([blocks("docs/tutorial.md", "sh")[0], ("sh", comparing)], tmp_path)
-
-    assert '"module":"layers.2.attention"' in printed
-    assert "diverged at layers.2.attention" in printed
 
 
 def test_the_capture_guide_records_and_reads_what_it_says(tmp_path, monkeypatch, capsys):
