@@ -9,8 +9,10 @@ from tests.support.processes import Controller, new_job, wait_until
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 
 WARM_UP, CYCLES, CYCLES_PER_READING = 100, 1000, 100
-SHORT_CYCLES = 100
+SHORT_WARM_UP, SHORT_CYCLES = 20, 100
 """With `--short`. Readings are as noisy then, so the limits stay the same in all, and only a larger leak shows."""
+PAUSE, SHORT_PAUSE = 0.03, 0.12
+"""The seconds between a rank's requests. Under tracemalloc, serving them takes more CPU time than the captures do."""
 MIB = 2**20
 QUOTA = 20 * MIB
 LIVE_BYTES_PER_CYCLE = 100
@@ -61,7 +63,8 @@ def at_rest(owner):
 
 
 def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsys, pytestconfig):
-    cycles = SHORT_CYCLES if pytestconfig.getoption("--short") else CYCLES
+    is_short = pytestconfig.getoption("--short")
+    warm_up, cycles, pause = (SHORT_WARM_UP, SHORT_CYCLES, SHORT_PAUSE) if is_short else (WARM_UP, CYCLES, PAUSE)
     token = {"DUMPD_TOKEN": "a-token-for-the-soak"}
     gauge = memory.environment_for_asking(tmp_path / "gauge")
     with Controller(tmp_path / "dumps", "--quota", str(QUOTA), log=tmp_path / "log", **token, **gauge) as controller:
@@ -71,11 +74,11 @@ def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsy
             spool = {"DUMPD_SPOOL": str(replica == "spools"), "DUMPD_DIR": tmp_path / replica}
             rank.call("trace_memory")
             rank.join(controller.address, job, DUMPD_REPLICA=replica, **spool, **token)
-            rank.call("spin", width=2048, pause=0.03)
+            rank.call("spin", width=2048, pause=pause)
         wait_until(lambda: controller.live_ranks(job) == 2)
         processes = {"controller": controller, "rank that shares": ranks[0], "rank that spools": ranks[1]}
         readings = []
-        for count in (WARM_UP, *[CYCLES_PER_READING] * (cycles // CYCLES_PER_READING)):
+        for count in (warm_up, *[CYCLES_PER_READING] * (cycles // CYCLES_PER_READING)):
             run_cycles(controller, count)
             crowd_out_captures(controller)
             readings.append({name: at_rest(owner) for name, owner in processes.items()})

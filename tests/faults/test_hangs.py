@@ -152,10 +152,10 @@ def test_a_stage_that_waited_for_its_input_is_not_blamed(controller, replica):
 @pytest.mark.parametrize(
     "program", [hangs.under_load, hangs.slow_steps, hangs.slow_transfers, hangs.leaves_a_barrier_open]
 )
-def test_a_job_that_moves_is_healthy(controller, replica, program):
+def test_a_job_that_moves_is_healthy(controller, replica, program, pytestconfig):
     job = replica()
     job.start(program)
-    for _ in range(8):
+    for _ in range(3 if pytestconfig.getoption("--short") else 8):
         assert diagnosis(controller, job.job, stuck_after=2).findings == []
     assert all(rank.step for rank in controller.job(job.job).ranks)
 
@@ -270,7 +270,7 @@ def test_each_job_has_its_verdict_and_only_the_hung_replica_is_blamed(replica, t
         def command(*flags):
             return run_dumpd("diagnose", *flags, DUMPD_URL=own.url, **own.environment)
 
-        done = command("--output-format", "json")
+        done = command("--output-format", "json", "--stuck-after", 1)
         verdicts = [
             [job[key] for key in ("job", "verdict", "replica", "ranks")] for job in json.loads(done.stdout)["jobs"]
         ]

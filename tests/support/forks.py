@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import runpy
 import sys
+import tempfile
 import threading
 
 _context = multiprocessing.get_context("forkserver")
@@ -40,6 +41,18 @@ def run_ranks(program, size, folder):
         for rank in ranks:
             rank.kill()
     return folder
+
+
+def run_module(module, *arguments):
+    """Gives the exit code and the output of `python -m MODULE`, for a program that would import transformers."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        (process := fork(_print_to, output.name, module, *map(str, arguments))).join()
+        return process.exitcode, output.read()
+
+
+def _print_to(path, *command):
+    os.dup2(os.open(path, os.O_WRONLY), sys.stdout.fileno())
+    _run_script(*command)
 
 
 def _run_script(module, *arguments):

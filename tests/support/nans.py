@@ -1,6 +1,7 @@
 """Programs for the ranks of gloo_jobs.py, in which NaN arises on one rank and collectives carry it to the others."""
 
 import itertools
+import time
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,7 @@ import dumpd
 from dumpd.demo.tensor_parallel import shard
 from tests.support.models import Function, llama, mlp, prompt
 
-NAN_AT = "model.layers.2.mlp.act_fn"
+NAN_AT = "model.layers.1.mlp.act_fn"
 
 
 def _summed(part):
@@ -103,7 +104,7 @@ def data_parallel(rank, _, path, **settings):
 
 def serve_until_told(rank, model, flags, nan_rank, nan_step):
     """A sharded Llama whose first token counts its steps. NaN comes `nan_step` steps after the file `armed` does."""
-    served, since = llama(), 0
+    served, since = llama(layers=2), 0
     shard(served, init_device_mesh("cpu", (dist.get_world_size(),), mesh_dim_names=("tp",)))
     plain = (activation := served.get_submodule(NAN_AT)).forward
     activation.forward = lambda x: plain(x) * (torch.nan if (rank, since) == (nan_rank, nan_step) else 1)
@@ -116,3 +117,5 @@ def serve_until_told(rank, model, flags, nan_rank, nan_step):
         since += bool(armed)
         if done:
             return
+        if not 0 < since <= nan_step:
+            time.sleep(0.05)  # The test is waiting for the controller, which needs the cores.

@@ -13,6 +13,12 @@ from tests.support.processes import Ranks, wait_until
 EVERYTHING = "nonfinite,min,max,mean,norm,zeros"
 
 
+@pytest.fixture
+def layers(pytestconfig):
+    """Each layer gives a trigger the same chances of a false alarm again."""
+    return 1 if pytestconfig.getoption("--short") else 4
+
+
 def test_every_nth_step_shares_a_few_files(tmp_path):
     with torch.no_grad(), dumpd.record(tmp_path, model := mlp(), mode="stats", filter="step % 10 == 0"):
         for step in range(205):
@@ -102,7 +108,7 @@ def test_a_full_ring_keeps_the_newest_values_and_says_what_it_shed(tmp_path, mon
 
 
 @pytest.mark.models
-def test_no_statistic_fires_on_a_healthy_server(tmp_path):
+def test_no_statistic_fires_on_a_healthy_server(tmp_path, layers):
     def serve(model):
         torch.manual_seed(0)
         for length in torch.randint(1, 60, (30,)).tolist():
@@ -112,13 +118,13 @@ def test_no_statistic_fires_on_a_healthy_server(tmp_path):
                 ids = result.logits[:, -1].softmax(-1).multinomial(1)
                 cache = {key: result[key] for key in result if key != "logits"}
 
-    model = llama("transformers", attention="eager")
+    model = llama("transformers", attention="eager", layers=layers)
     assert during(tmp_path, model, serve, mode="stats", trigger=EVERYTHING).fired is None
 
 
 @pytest.mark.models
-def test_healthy_training_fires_nothing_until_its_gradients_explode(tmp_path):
-    model, text = llama().train(), torch.tensor(list(" ".join(TEXTS).encode()))
+def test_healthy_training_fires_nothing_until_its_gradients_explode(tmp_path, layers):
+    model, text = llama(layers=layers).train(), torch.tensor(list(" ".join(TEXTS).encode()))
     optimizer, _ = torch.optim.AdamW(model.parameters(), 1e-3), torch.manual_seed(0)
     with dumpd.record(tmp_path, model, mode="stats", grads=True, params=True, trigger=EVERYTHING):
         for step in range(70):

@@ -20,6 +20,7 @@ from dumpd.engines import Adapter, EngineStep, Packing
 from dumpd.engines.sglang import SglangAdapter
 from tests.support.captures import compared, during, new_folder, recorded
 from tests.support.continuous import PROMPTS, generate_together
+from tests.support.examples import examples
 from tests.support.models import Function
 
 MARKER, WORD, WIDTH = 7_654_321, "hunter2", 4
@@ -193,7 +194,7 @@ def assert_no_marker(capture):
             assert not isinstance(value, torch.Tensor) or (value.float().abs() < MARKER / 100).all(), tags["name"]
 
 
-@settings(max_examples=40)
+@settings(max_examples=examples(40))
 @given(
     lengths=st.lists(st.integers(1, 4), min_size=2, max_size=4),
     padding=st.integers(0, 2),

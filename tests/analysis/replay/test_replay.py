@@ -15,8 +15,9 @@ from tests.support.architectures import RANDOM
 from tests.support.bugs import fitting_kinds
 from tests.support.captures import Report, during, in_steps, recorded
 from tests.support.deployments import Deployment
+from tests.support.forks import run_module
 from tests.support.models import Function, llama, mlp, prompt
-from tests.support.processes import ROOT, Controller, run_dumpd
+from tests.support.processes import ROOT, Controller
 from tests.support.trials import Bench, Trial, bug_trials
 
 pytestmark = pytest.mark.models
@@ -130,9 +131,10 @@ def test_the_command_takes_a_folder_that_transformers_saved(tmp_path):
     (model := llama("transformers")).save_pretrained(tmp_path / "model")
     model.model.layers[1].mlp.up_proj.weight.data *= 1.02
     capture = recorded(tmp_path, model.bfloat16(), prompt())
-    done = run_dumpd("replay", capture.path, "--reference", tmp_path / "model", "--output-format", "json")
-    cause = json.loads(done.stdout.splitlines()[-1])["cause"]
-    assert (done.returncode, cause["module"], cause["kind"]) == (1, "model.layers.1.mlp.up_proj", "different_weights")
+    words = "replay", capture.path, "--reference", tmp_path / "model", "--output-format", "json"
+    code, output = run_module("dumpd", *words)
+    cause = json.loads(output.splitlines()[-1])["cause"]
+    assert (code, cause["module"], cause["kind"]) == (1, "model.layers.1.mlp.up_proj", "different_weights")
 
 
 def test_over_http_only_a_declared_reference_is_loaded(tmp_path, monkeypatch):
@@ -141,14 +143,11 @@ def test_over_http_only_a_declared_reference_is_loaded(tmp_path, monkeypatch):
         shutil.copytree(recorded(tmp_path, model, prompt()).path, tmp_path / "dumps" / name / "c1")
     with Controller(tmp_path / "dumps", "--reference", f"small={FACTORY}") as controller:
         client = controller.client
-        summary = client.compare(target="bad", reference="small")
+        summary = client.compare(target="bad", reference="small", effects=True)
         assert (summary.baseline, summary.cause.module) == ("small", "model.layers.0.mlp.gate_proj")
         assert "calibrated nothing" in " ".join(client.compare("good", "bad", noise="good").notes)
-        ranked, exact = (
-            client.compare(target="bad", reference="small", effects=True),
-            client.compare("good", "bad", exact=True),
-        )
-        assert ranked.effects[0]["module"] == exact.inexact[0]["modules"][0] == summary.cause.module
+        exact = client.compare("good", "bad", exact=True)
+        assert summary.effects[0]["module"] == exact.inexact[0]["modules"][0] == summary.cause.module
         assert exact.outputs["kl_mean"] == pytest.approx(summary.outputs["kl_mean"])
         refusals = {
             "goes with a replay": {"baseline": "good", "effects": True},

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import dumpd
 from dumpd.analysis.scan.scan import scan
 from dumpd_client import NotFoundError
-from tests.support import nans
+from tests.support import examples, nans
 from tests.support.captures import Report, dumped, during, new_folder, recorded
 from tests.support.gloo_jobs import Replica
 from tests.support.models import Function, llama, mlp, prompt
@@ -285,7 +285,7 @@ class TestAcrossRanks:
         found = cause(nans.data_parallel, grads=True, params=True, mode=mode, trigger=trigger)
         assert (found.module, found.ranks, found.step) == ("1", [2], 1)
 
-    @pytest.mark.parametrize("seed", range(3))
+    @pytest.mark.parametrize("seed", range(1 if examples.is_short else 3))
     def test_a_live_jobs_nan_is_caught_with_what_led_to_it(self, replica, tmp_path, seed):
         client, draw = replica.controller.client, random.Random(seed)
         rank, step = draw.randrange(3), draw.randrange(6, 40)
