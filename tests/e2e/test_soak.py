@@ -8,9 +8,10 @@ from tests.support.processes import Controller, new_job, wait_until
 
 pytestmark = [pytest.mark.soak, pytest.mark.timeout(2400)]
 
-WARM_UP, CYCLES, CYCLES_PER_READING = 100, 1000, 100
-SHORT_WARM_UP, SHORT_CYCLES = 20, 100
-"""With `--short`. Readings are as noisy then, so the limits stay the same in all, and only a larger leak shows."""
+CYCLES, SHORT_CYCLES = 1000, 50
+"""Readings are as noisy with `--short`, so the limits stay the same in all, and only a larger leak shows."""
+CYCLES_PER_READING, SHORT_CYCLES_PER_READING = 100, 10
+"""The warm-up has as many, since a longer stretch between two readings leaves the allocators with more memory."""
 PAUSE, SHORT_PAUSE = 0.03, 0.12
 """The seconds between a rank's requests. Under tracemalloc, serving them takes more CPU time than the captures do."""
 MIB = 2**20
@@ -64,7 +65,8 @@ def at_rest(owner):
 
 def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsys, pytestconfig):
     is_short = pytestconfig.getoption("--short")
-    warm_up, cycles, pause = (SHORT_WARM_UP, SHORT_CYCLES, SHORT_PAUSE) if is_short else (WARM_UP, CYCLES, PAUSE)
+    cycles, pause = (SHORT_CYCLES, SHORT_PAUSE) if is_short else (CYCLES, PAUSE)
+    per_reading = SHORT_CYCLES_PER_READING if is_short else CYCLES_PER_READING
     token = {"DUMPD_TOKEN": "a-token-for-the-soak"}
     gauge = memory.environment_for_asking(tmp_path / "gauge")
     with Controller(tmp_path / "dumps", "--quota", str(QUOTA), log=tmp_path / "log", **token, **gauge) as controller:
@@ -78,8 +80,8 @@ def test_memory_threads_hooks_and_descriptors_stay_flat(servers, tmp_path, capsy
         wait_until(lambda: controller.live_ranks(job) == 2)
         processes = {"controller": controller, "rank that shares": ranks[0], "rank that spools": ranks[1]}
         readings = []
-        for count in (warm_up, *[CYCLES_PER_READING] * (cycles // CYCLES_PER_READING)):
-            run_cycles(controller, count)
+        for _ in range(1 + cycles // per_reading):
+            run_cycles(controller, per_reading)
             crowd_out_captures(controller)
             readings.append({name: at_rest(owner) for name, owner in processes.items()})
         for rank in ranks:

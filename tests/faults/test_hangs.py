@@ -262,8 +262,8 @@ def test_replicas_that_share_one_process_group(controller, replica):
 def test_each_job_has_its_verdict_and_only_the_hung_replica_is_blamed(replica, tmp_path):
     with Controller(tmp_path / "dumps", DUMPD_TOKEN="a-token-of-some-length") as own:
         options = {"controller": own, "DUMPD_TOKEN": own.environment["DUMPD_TOKEN"]}
-        replica(job="stable", **options).run(hangs.steps)
-        replica(job="canary", DUMPD_REPLICA="a", **options).run(hangs.steps, count=7)
+        replica(job="stable", size=2, **options).run(hangs.steps)
+        replica(job="canary", DUMPD_REPLICA="a", size=2, **options).run(hangs.steps, count=7)
         replica(job="canary", DUMPD_REPLICA="b", **options).start(hangs.no_tokens)
         finding(own, "canary")
 

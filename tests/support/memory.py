@@ -10,14 +10,20 @@ import tracemalloc
 from pathlib import Path
 
 _MORE_THAN_THE_TABLE_HOLDS = 500_000
+_NAMES_AT_A_TIME = 1000
+_SMALLEST_TABLE_BYTES = 2**18
 
 
 def trace():
     tracemalloc.start()
     # pathlib interns each new name, and sooner or later Python rebuilds its table of interned strings, once at a
     # larger size. That step of some MiB is taken now, so that it falls into no measurement.
-    for number in range(_MORE_THAN_THE_TABLE_HOLDS):
-        sys.intern(f"name {number}")
+    for first in range(0, _MORE_THAN_THE_TABLE_HOLDS, _NAMES_AT_A_TIME):
+        before = tracemalloc.get_traced_memory()[0]
+        for number in range(first, first + _NAMES_AT_A_TIME):
+            sys.intern(f"name {number}")
+        if tracemalloc.get_traced_memory()[0] - before > _SMALLEST_TABLE_BYTES:
+            return
 
 
 def in_use():

@@ -11,6 +11,8 @@ from dumpd.engines import Adapter, EngineStep, Packing, graphs
 from tests.support.captures import compared, during
 from tests.support.gpu.decoder import capture_graph
 
+pytestmark = pytest.mark.models
+
 
 class Block(nn.Module):
     def __init__(self):

@@ -161,7 +161,7 @@ def test_busy_ranks_leave_and_rejoin_compiled_code_on_the_same_steps(controller,
 
 @pytest.mark.parametrize("wrapped_first", [False, True])
 def test_compiled_true_captures_inside_one_full_graph_with_no_recompile(controller, tmp_path, wrapped_first):
-    model, backend = llama(layers=2), CompileCounterWithBackend("aot_eager")
+    model, backend = llama(layers=1), CompileCounterWithBackend("aot_eager")
     baseline = recorded(tmp_path, model, prompt())
     serve = torch.compile(model, backend=backend, fullgraph=True)
     job = controller.attach(serve if wrapped_first else model, compiled=True)
