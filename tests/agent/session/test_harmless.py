@@ -23,7 +23,7 @@ import dumpd
 from dumpd.agent.session.capture import RankCapture
 from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.models import Function, llama, mlp, prompt
-from tests.support.processes import run_python, wait_until
+from tests.support.processes import run_with_torch, wait_until
 
 
 def footprint(model):
@@ -335,7 +335,7 @@ if (child := os.fork()) == 0:
     sys.exit(7)
 print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 """
-    assert run_python(code) == "7\n"
+    assert run_with_torch(code) == "7\n"
 
 
 @pytest.mark.parametrize(
