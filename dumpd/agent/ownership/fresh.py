@@ -24,10 +24,14 @@ class FreshMemory:
             self._pins.pop(address := dispatch.storage_address(tensor), None)
             self._handed_on.discard(address)
 
+    def is_unused(self, tensor: Tensor) -> bool:
+        return dispatch.storage_address(tensor) in self._pins
+
     def may_be_unfilled(self, tensor: Tensor, kind: str) -> bool:
         """`kind` is that of its entry."""
-        if (address := dispatch.storage_address(tensor)) not in self._pins:
+        if not self.is_unused(tensor):
             return False
+        address = dispatch.storage_address(tensor)
         if kind == "op":  # Only a view can be an operator's result and still be unused.
             return True
         if kind == "input":

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dumpd.agent.ownership.evidence import OrderedMemory
+from dumpd.agent.ownership.extents import Extent, bounds
 from dumpd.agent.ownership.marks import CONSTANT, Flags, Marks
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 
@@ -25,6 +27,20 @@ class _Region:
     marks: Marks
     is_lent: bool = False
     """The engine's own memory, which it will fill with the next batch."""
+    between_gaps: Extent | None = None
+    """Its own bytes, if others lie between them, as a cache's other slots do between one slot's heads."""
+    unwritten: NDArray[np.float64] | None = None
+    """For each row of a new buffer, how many bytes still hold what lay there before."""
+
+    @property
+    def shown(self) -> Marks:
+        if self.unwritten is None:
+            return self.marks
+        return self.marks._replace(foreign=self.marks.foreign | (self.unwritten >= 1))
+
+    def mark_unwritten(self) -> None:
+        count = len(self.marks.foreign)
+        self.unwritten = np.full(count, (self.end - self.start) / count)
 
     def rows_of(self, tensor: Tensor) -> tuple[int | None, Any, Any]:
         """A view's outermost axis that crosses rows, and the first and last row that each index of it touches."""
@@ -40,7 +56,7 @@ class _Region:
         return axis, starts // self.stride, (starts + reach - step * (shape[axis] - 1)) // self.stride
 
     def read(self, tensor: Tensor) -> Marks:
-        marks = self.marks
+        marks = self.shown
         if marks.is_constant:
             return CONSTANT
         if marks.axis is None:
@@ -54,23 +70,33 @@ class _Region:
             return marks.mixed()
         seen = np.concatenate([[0], marks.foreign.cumsum()])
         found = Marks(seen[last + 1] > seen[first], axis, False, marks.columns)
-        is_whole = tensor.nbytes == self.end - self.start and _bounds(tensor) == (self.start, self.end)
+        is_whole = tensor.nbytes == self.end - self.start and bounds(tensor) == (self.start, self.end)
         return found if is_whole else found.with_columns_moved()
 
     def add(self, tensor: Tensor, written: Marks | None) -> None:
         """The rest of each row stays as it was, so a row that was foreign stays so."""
+        self._count_written(tensor)
         if written is not None and written.is_constant:
             return
+        foreign = self.marks.foreign | self._rows_hit(tensor, written)
+        columns = written.columns.joined(self.marks.columns) if written and written.columns else self.marks.columns
+        self.marks = Marks(foreign, self.marks.axis, False, columns)
+
+    def _count_written(self, tensor: Tensor) -> None:
+        """It trusts that a model does not write the same bytes twice before it has filled their row."""
+        if self.unwritten is not None:
+            rows = self._rows_hit(tensor, None)
+            self.unwritten[rows] -= tensor.nbytes / rows.sum()
+
+    def _rows_hit(self, tensor: Tensor, written: Marks | None) -> Flags:
+        """The rows that a view's foreign rows touch. Without marks, all of the view counts."""
         axis, first, last = self.rows_of(tensor)
         count = len(self.marks.foreign)
         hit = np.ones(len(first), bool) if written is None else written.along(-1 if axis is None else axis, len(first))
         if last.max() >= count:
-            foreign: Flags = np.full(count, hit.any())
-        else:
-            edges = np.bincount(first[hit], minlength=count + 1) - np.bincount(last[hit] + 1, minlength=count + 1)
-            foreign = edges.cumsum()[:count] > 0
-        columns = written.columns.joined(self.marks.columns) if written and written.columns else self.marks.columns
-        self.marks = Marks(self.marks.foreign | foreign, self.marks.axis, False, columns)
+            return np.full(count, hit.any())
+        edges = np.bincount(first[hit], minlength=count + 1) - np.bincount(last[hit] + 1, minlength=count + 1)
+        return edges.cumsum()[:count] > 0
 
 
 class Ledger:
@@ -99,7 +125,7 @@ class Ledger:
                 region.add(tensor, marks)
                 return
             if (known := self._storages.get(dispatch.storage_address(tensor))) is not None:
-                start, end = _bounds(tensor)
+                start, end = bounds(tensor)
                 known[1][:] = [each for each in known[1] if each.end <= start or each.start >= end]
         else:
             self._storages.pop(dispatch.storage_address(tensor), None)
@@ -115,15 +141,27 @@ class Ledger:
             return False
         (axis, first, count), regions, end = place, self._regions_of(tensor), tensor.untyped_storage().nbytes()
         stride = tensor.stride(axis) * tensor.element_size()
-        foreign = np.ones(count, bool)
-        for region in regions:
-            if (region.start, region.end) != (0, end) or region.marks.columns or region.is_lent:
-                return False
-            is_same_axis = (region.stride, region.period) == (stride, stride * count)
-            foreign[:] = region.marks.foreign if is_same_axis else region.marks.foreign.any()
-        foreign[first : first + tensor.shape[axis]] = marks.along(axis, tensor.shape[axis])
-        regions[:] = [_Region(0, end, stride, stride * count, Marks(foreign, axis))]
+        if any((it.start, it.end) != (0, end) or it.between_gaps or it.marks.columns or it.is_lent for it in regions):
+            return False
+        rows = slice(first, first + tensor.shape[axis])
+        new = _Region(0, end, stride, stride * count, Marks(foreign := np.ones(count, bool), axis))
+        for old in regions[:1]:  # The first is the one that is read.
+            if (old.stride, old.period) == (new.stride, new.period):
+                foreign[:], new.unwritten = old.marks.foreign, old.unwritten
+            else:
+                foreign[:] = old.marks.foreign.any()
+                if old.unwritten is not None and (old.unwritten >= 1).any():
+                    new.mark_unwritten()
+        foreign[rows] = marks.along(axis, tensor.shape[axis])
+        if new.unwritten is not None:
+            new.unwritten[rows] = 0
+        regions[:] = [new]
         return True
+
+    def note_unwritten(self, tensor: Tensor) -> None:
+        """The buffer around it got its marks from its shape alone, and still holds what lay there before."""
+        if (region := self._region_of(tensor)) is not None and region.unwritten is None:
+            region.mark_unwritten()
 
     def has_rows_around(self, tensor: Tensor) -> bool:
         return self._region_of(tensor) is not None
@@ -156,7 +194,7 @@ class Ledger:
     def in_order(self, tokens: Flags) -> Iterator[OrderedMemory]:
         for pin, regions in self._storages.values():
             for region in regions:
-                marks, is_one_block = region.marks, region.end - region.start <= region.stride * len(tokens)
+                marks, is_one_block = region.shown, region.end - region.start <= region.stride * len(tokens)
                 has_rows = is_one_block and not marks.is_constant and marks.columns is None
                 if has_rows and np.array_equal(marks.foreign, tokens) and (base := dispatch.memory_behind(pin)):
                     yield OrderedMemory(base + region.start, region.stride, len(tokens))
@@ -169,16 +207,9 @@ class Ledger:
     def _region_of(self, tensor: Tensor) -> _Region | None:
         if (known := self._storages.get(dispatch.storage_address(tensor))) is None:
             return None
-        start, end = _bounds(tensor)
-        return next((region for region in known[1] if region.start <= start and end <= region.end), None)
-
-
-def _bounds(tensor: Tensor) -> tuple[int, int]:
-    start, size = int(tensor.storage_offset()), tensor.element_size()
-    if tensor.is_contiguous():
-        return start * size, start * size + tensor.nbytes
-    reach = sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * size, (start + reach + 1) * size
+        start, end = bounds(tensor)
+        around = (region for region in known[1] if region.start <= start and end <= region.end)
+        return next((each for each in around if each.between_gaps is None or each.between_gaps.holds(tensor)), None)
 
 
 def _slice_of_rows(tensor: Tensor, axis: int | None) -> tuple[int, int, int] | None:
@@ -200,8 +231,9 @@ def _slice_of_rows(tensor: Tensor, axis: int | None) -> tuple[int, int, int] | N
 
 
 def _region(tensor: Tensor, marks: Marks) -> _Region:
-    start, end = _bounds(tensor)
+    start, end = bounds(tensor)
     axis, size = marks.axis, tensor.element_size()
+    own = Extent.of(tensor) if tensor.nbytes < end - start else None
     if axis is not None and tensor.layout is torch.strided and tensor.shape[axis] == len(marks.foreign) > 1:
         stride = tensor.stride(axis)
         others = [(step, count) for at, (step, count) in enumerate(zip(tensor.stride(), tensor.shape, strict=True))
@@ -210,5 +242,5 @@ def _region(tensor: Tensor, marks: Marks) -> _Region:
         period = min(outer, default=stride * len(marks.foreign))
         inner_reach = sum(step * (count - 1) for step, count in others if step < stride)
         if inner_reach < stride and period >= stride * len(marks.foreign) and not any(step % period for step in outer):
-            return _Region(start, end, stride * size, period * size, marks)
-    return _Region(start, end, end - start, end - start, marks.mixed())
+            return _Region(start, end, stride * size, period * size, marks, between_gaps=own)
+    return _Region(start, end, end - start, end - start, marks.mixed(), between_gaps=own)

@@ -180,12 +180,20 @@ class Watch(dispatch.QuietMode):
             return
         is_lost = marks is not None and bool(marks.foreign.any()) and not self._can_keep_marks(tensor, is_in_place)
         is_copy = dispatch.operator_name(call.func) == "aten::copy_" and dispatch.has_plain_storage(tensor)
+        if self.fresh.is_unused(tensor) and self._begins_to_fill(call):
+            self._ledger.note_unwritten(tensor)
         if is_older or is_outside or is_lost or not (is_copy and marks and self._ledger.replace_rows(tensor, marks)):
             self._ledger.write(tensor, None if is_outside else marks)
         if is_outside or is_lost:
             origins.note_outside(tensor)
         elif not is_in_place:
             origins.note_inside(tensor)
+
+    def _begins_to_fill(self, call: OperatorCall) -> bool:
+        """Whether it puts the step's rows into new memory, which is then no unseen kernel's result."""
+        sources = call.inputs[1:] if dispatch.operator_name(call.func) == "aten::copy_" else call.inputs
+        has_rows = any((marks := call.marks(each)) and not marks.is_constant for each in sources)
+        return has_rows and not any(map(self.fresh.is_unused, sources))
 
     def _can_keep_marks(self, tensor: Tensor, is_in_place: bool) -> bool:
         """A sparse tensor cannot, nor can a table of which this is a part. Either would then pass for a table."""

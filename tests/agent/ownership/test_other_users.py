@@ -309,6 +309,53 @@ def test_a_chunk_that_is_padded_to_its_whole_prompt_is_kept(tmp_path, length, pr
     assert capture.tensor("anything.output")[:, 0].tolist() == [-1, -2, -3][:length]
 
 
+@pytest.mark.parametrize(
+    "write", [torch.Tensor.copy_, lambda part, rows: torch.neg(rows, out=part)], ids=["copied", "as a result"]
+)
+@pytest.mark.parametrize("rows", [slice(3), slice(3, 5), slice(1)], ids=["its own", "another's", "one"])
+def test_the_unwritten_rows_of_a_buffer_that_is_as_long_as_the_batch_are_left_out(tmp_path, write, rows):
+    def padded(x):
+        write((buffer := left_over(x))[-len(x[rows]) :], x[rows])
+        return buffer * 1
+
+    with torch.no_grad():
+        capture = handed_on(tmp_path, padded, [request_of(0, 3), request_of(1, 2)])
+    assert_no_marker(capture)
+    assert "dropped 2 tensors" in capture.problems[0]
+
+
+def test_a_row_that_is_written_only_in_part_is_left_out(tmp_path):
+    def half(x):
+        (buffer := left_over(x))[:, :2] = x[:, :2]
+        return buffer
+
+    assert_no_marker(handed_on(tmp_path, half, [request_of(0, 3), request_of(1, 2)]))
+
+
+@pytest.mark.parametrize("length", [1, 2])
+def test_a_cache_with_heads_first_keeps_only_the_slots_that_the_request_has_written(tmp_path, length):
+    def between_its_heads(x):
+        cache[:, :length] = x.view(-1, 2, 2).transpose(0, 1)
+        dumpd.dump("own", cache[1, :length, 1:])
+        return cache[0, 4:6]
+
+    cache = torch.full((2, 8, 2), float(MARKER))
+    assert_no_marker(capture := handed_on(tmp_path, between_its_heads, [request_of(0, length)]))
+    assert capture.tensor("own").tolist() == [[1], [2]][:length]
+
+
+def test_a_buffer_whose_rows_are_filled_in_different_ways_is_kept(tmp_path):
+    def piecemeal(x):
+        result = left_over(x)
+        result[3:] = x[3:]
+        result[0] = x[0]
+        result[1:3, :2], result[1:3, 2:] = x[1:3, :2], x[1:3, 2:] * 0
+        return result
+
+    capture = handed_on(tmp_path, piecemeal, [request_of(0, 3), request_of(1, 2)])
+    assert capture.tensor("anything.output").tolist() == [[1, 1, 1, 1], [2, 2, 0, 0], [3, 3, 0, 0]]
+
+
 def test_a_buffer_for_a_modules_result_is_not_read_before_it_is_filled(tmp_path):
     assert_no_marker(capture := handed_on(tmp_path, left_over, [request_of(1, 2), request_of(0, 2)]))
     assert "dropped 2 tensors" in capture.problems[0]
