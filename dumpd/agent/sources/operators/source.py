@@ -130,6 +130,7 @@ class _Mode(dispatch.QuietMode):
             self.guarded(self._add_all, given.inputs if given else ())
             result = dispatch.run_as_called(func, args, kwargs)
             self.guarded(self._follow_caches, name, (args, kwargs), result)
+            self.guarded(self._note_filled, given.buffers if given else ())
             self.guarded(self.collectives.follow, given, result, self._is_selected)
         else:
             result = dispatch.run_as_called(func, args, kwargs)
