@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from dumpd.agent.runtime.interception import Call
-from dumpd.agent.runtime.torch_private_frames import compiler_of_this_thread, never_compiled_alone
+from dumpd.agent.runtime.torch_private_frames import compiler_of_this_thread, never_compiled_alone, step_out
 from dumpd.core.imports import when_imported
 
 Listener = Callable[[Call, Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -102,7 +102,11 @@ class AttributePatch(_ClassPatch[Reader]):
 
 
 class MethodPatch(_ClassPatch[Listener]):
-    """Stands around each call of a method."""
+    """Stands around each call of a method. Calls inside a compiled function count only with `in_compiled_code`."""
+
+    def __init__(self, module: str, owner: str, name: str, *, in_compiled_code: bool = False) -> None:
+        super().__init__(module, owner, name)
+        self._in_compiled_code = in_compiled_code
 
     def through(self, call: Call, instance: object, /, *args: Any, **kwargs: Any) -> Any:
         """Runs `call` as if it were the method."""
@@ -110,15 +114,22 @@ class MethodPatch(_ClassPatch[Listener]):
             call = functools.partial(_through, listener, call)
         return call(instance, *args, **kwargs)
 
+    def _through_packed(self, call: Call, instance: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return self.through(call, instance, *args, **kwargs)
+
     def _wrap(self) -> Call:
         plain = getattr(self._class, self._name)
 
         @functools.wraps(plain)
         @never_compiled_alone
         def wrapper(instance: object, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or compiler_of_this_thread() is not None:  # Dynamo would compile the listeners.
+            if is_dynamo_compiling():
                 return plain(instance, *args, **kwargs)
-            return self.through(plain, instance, *args, **kwargs)
+            if compiler_of_this_thread() is None:
+                return self.through(plain, instance, *args, **kwargs)
+            if self._in_compiled_code:  # Dynamo would compile the listeners.
+                return step_out(self._through_packed, plain, instance, args, kwargs)
+            return plain(instance, *args, **kwargs)
 
         return wrapper
 

@@ -4,6 +4,7 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
@@ -144,6 +145,49 @@ def test_a_graph_that_fails_to_begin_leaves_the_gate_open(simulated_gpu):
         graph.capture_begin()
     with gate.held():
         assert gate.is_held()
+
+
+def test_a_thread_that_holds_the_gate_does_not_wait_for_itself(simulated_gpu):
+    gate.follow_graphs()
+    with gate.held(), capturing_a_graph(simulated_gpu):
+        assert len(gate._gate.graphs) == 1
+
+
+def test_a_graph_may_begin_or_end_inside_a_compiled_function(simulated_gpu):
+    def is_open():
+        with contextlib.suppress(gate.GraphCaptureError), gate.held():
+            return True
+        return False
+
+    def inside_a_compiled_function(call):
+        """Sets Dynamo's hook as `torch._dynamo.run` does, since compiling takes seconds."""
+        frames = torch._C._dynamo.eval_frame
+        before = frames.set_eval_frame(False)
+        try:
+            call()
+        finally:
+            frames.set_eval_frame(before)
+
+    gate.follow_graphs()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        inside_a_compiled_function(graph.capture_begin)
+        was_open = is_open()
+        inside_a_compiled_function(graph.capture_end)
+    assert (was_open, is_open()) == (False, True)
+
+
+def test_the_flag_of_a_wait_that_failed_does_not_pass_for_the_next(simulated_gpu, monkeypatch):
+    def fail(awaited):
+        flags.append(awaited._flag)
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    flags, value = [], simulated_gpu.put(torch.ones(2))
+    monkeypatch.setattr(arrival.Arrival, "wait", fail)
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="not permitted"), gate.held():
+            arrival.to_host(value)
+    assert not np.shares_memory(*flags)
 
 
 def test_the_recorder_of_nccl_is_not_read_meanwhile(simulated_gpu, monkeypatch):

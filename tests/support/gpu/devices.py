@@ -219,10 +219,9 @@ class SimulatedGpu(RealGpu):
         patch.setattr(torch.cuda, "CUDAGraph", graphs.CUDAGraph)
         patch.setattr(torch.cuda, "graph", graphs.graph)
         # Each of dumpd's patches remembers its class.
-        fresh = functools.partial(MethodPatch, "torch.cuda", "CUDAGraph")
-        patch.setattr(gate, "BEGINNINGS", [fresh("capture_begin")])
-        patch.setattr(gate, "ENDINGS", [fresh("capture_end")])
-        patch.setattr(untapped, "REPLAYS", fresh("replay"))
+        patch.setattr(gate, "BEGINNINGS", [_afresh(gate.BEGINNINGS[0])])
+        patch.setattr(gate, "ENDINGS", [_afresh(gate.ENDINGS[0])])
+        patch.setattr(untapped, "REPLAYS", _afresh(untapped.REPLAYS))
 
     def _replace_tensor_methods(self, patch):
         mode, tolist = self.mode, Tensor.tolist
@@ -242,3 +241,7 @@ class SimulatedGpu(RealGpu):
         patch.setattr(Tensor, "cpu", cpu, raising=False)
         patch.setattr(Tensor, "tolist", lambda tensor: tolist(cpu(tensor)), raising=False)
         patch.setattr(Tensor, "record_stream", record_stream, raising=False)
+
+
+def _afresh(patch):
+    return MethodPatch(patch._module, patch._owner, patch._name, in_compiled_code=patch._in_compiled_code)

@@ -51,12 +51,15 @@ def to_host(tensor: Tensor) -> Tensor:
         return tensor.cpu()
     data = tensor.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
     end = _FLAG_BYTES + len(data)
-    if _thread.pinned is None or len(_thread.pinned) < end:
-        _thread.pinned = torch.empty(max(end, 2**20), dtype=torch.uint8, device="cpu", pin_memory=True)
-    copy = _thread.pinned[_FLAG_BYTES:end].copy_(data, non_blocking=True)
-    arrival = Arrival(_thread.pinned[:1], data.new_ones(1))
+    # After a wait that failed, the flag may yet be set, and would pass for the next one. So that memory is not reused.
+    pinned, _thread.pinned = _thread.pinned, None
+    if pinned is None or len(pinned) < end:
+        pinned = torch.empty(max(end, 2**20), dtype=torch.uint8, device="cpu", pin_memory=True)
+    copy = pinned[_FLAG_BYTES:end].copy_(data, non_blocking=True)
+    arrival = Arrival(pinned[:1], data.new_ones(1))
     with gate.let_go():
         arrival.wait()
+    _thread.pinned = pinned
     return torch.from_numpy(copy.numpy().copy()).view(tensor.dtype).view(tensor.shape)
 
 

@@ -20,8 +20,8 @@ from dumpd.agent.runtime.method_patch import MethodPatch
 from dumpd.agent.staging.snapshot import UncapturableError
 
 _CLASSES = ("torch.cuda", "CUDAGraph"), ("torch.accelerator", "Graph")
-BEGINNINGS = [MethodPatch(*each, "capture_begin") for each in _CLASSES]
-ENDINGS = [MethodPatch(*each, "capture_end") for each in _CLASSES]
+BEGINNINGS = [MethodPatch(*each, "capture_begin", in_compiled_code=True) for each in _CLASSES]
+ENDINGS = [MethodPatch(*each, "capture_end", in_compiled_code=True) for each in _CLASSES]
 
 
 class GraphCaptureError(UncapturableError):
@@ -112,7 +112,8 @@ def _begin(call: Call, graph: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
         _gate.graphs.add(graph)
     try:
         with _gate.changed:
-            _gate.changed.wait_for(lambda: not _gate.holders)
+            # This thread is among them only in a finalizer or a signal's handler, or after an interrupt.
+            _gate.changed.wait_for(lambda: _gate.holders.keys() <= {threading.get_ident()})
         return call(graph, *args, **kwargs)
     except BaseException:
         if is_new:
