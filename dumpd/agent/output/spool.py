@@ -99,14 +99,12 @@ class SpooledCapture:
         journal_bytes, file_bytes = self._journal_bytes, 0
         for line, line_end in itertools.islice(read_lines(self._files / JOURNAL_FILE, journal_bytes), _LINES_PER_ROUND):
             # A damaged line is delivered like any other, so that readers can report it.
-            if isinstance(line, Segment | End) and line.file:
-                file = self._files / Path(line.file).name
-                file_bytes += file.stat().st_size if file.exists() else 0
-                if file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
-                    break
-                files.append(file)
-            if isinstance(line, End):
-                files.append(self._files / TOKENIZER_FILE)
+            names = [line.file] if isinstance(line, Segment | End) and line.file else []
+            own = [self._files / Path(name).name for name in names + [TOKENIZER_FILE] * isinstance(line, End)]
+            file_bytes += (size := sum(file.stat().st_size for file in own if file.exists()))
+            if size and file_bytes > _BYTES_PER_ROUND and journal_bytes > self._journal_bytes:
+                break
+            files += own
             journal_bytes = line_end
         return files, journal_bytes
 

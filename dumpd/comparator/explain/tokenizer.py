@@ -10,6 +10,7 @@ from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import first_line
 from dumpd.store.capture import Capture
 from dumpd.store.format.tokenizer import Vocabulary, tokenizer_on_this_machine
+from dumpd.store.readers.interface import RankReader
 
 
 def load_decoder(name: str) -> Decode:
@@ -32,10 +33,15 @@ def own_decoder(*captures: Capture) -> Decode | None:
     """That of the first capture which carries its model's tokenizer, or whose model's is on this machine."""
     for capture in captures:
         ranks = [rank for replica in capture.replicas for rank in replica.ranks]
-        readers: list[Callable[[], bytes | None]] = [rank.read_tokenizer for rank in ranks]
+        readers: list[Callable[[], bytes | None]] = [partial(_first_copy, ranks)]
         readers += [partial(tokenizer_on_this_machine, rank.manifest) for rank in ranks[:1]]
         for read in readers:
             with contextlib.suppress(Exception):  # Ids will do, where the file is damaged or the name is no model's.
                 if data := read():
                     return Vocabulary(data).decode
     return None
+
+
+def _first_copy(ranks: list[RankReader]) -> bytes | None:
+    """Only one is read, since each of a thousand ranks could bring a small file that takes a second to refuse."""
+    return next((data for rank in ranks if (data := rank.read_tokenizer()) is not None), None)

@@ -76,6 +76,15 @@ def test_a_cut_around_a_large_file_leaves_every_earlier_step_readable(spooled, w
     assert arrived() == ([], list(range(len(widths))))
 
 
+def test_no_step_waits_behind_a_large_tokenizer(spooled):
+    parcel, files = spooled([4])
+    (parcel.lease.folder / files.name / "tokenizer.json.gz").write_bytes(bytes(4 * LARGE))
+    sent = []
+    while parcel.deliver_more(lambda path, *span: sent.append(path.suffix)):
+        pass
+    assert sent == [".json", ".safetensors", ".jsonl", ".msgpack", ".gz", ".jsonl"]
+
+
 def test_small_files_share_one_delivery_of_the_journal(spooled):
     parcel, _ = spooled([4] * 10)
     sent = []

@@ -1,5 +1,6 @@
 """Tokens are shown as text by the captured model's own tokenizer, which a capture with logits carries."""
 
+import io
 import os
 import shutil
 from types import SimpleNamespace
@@ -8,9 +9,12 @@ import pytest
 import tokenizers
 import torch
 
+import dumpd
 from dumpd.analysis.replay.replay import replay
+from dumpd.comparator.explain.tokenizer import own_decoder
 from dumpd.comparator.model.options import Options
-from dumpd.store.format.tokenizer import TOKENIZER_FILE, Vocabulary
+from dumpd.store import archive
+from dumpd.store.format.tokenizer import TOKENIZER_FILE, Vocabulary, packed
 from tests.support.captures import compared, recorded
 from tests.support.models import llama, prompt
 
@@ -78,6 +82,22 @@ def test_only_a_capture_with_logits_and_room_carries_it_and_a_damaged_copy_leave
         copy.write_bytes(copy.read_bytes()[:100])
     report = compared(*captures)
     assert (report.verdict, {each.next_text for each in report.outputs.worst}) == ("match", {None})
+
+
+def test_a_copy_travels_in_an_archive_and_a_huge_one_does_no_harm(tmp_path):
+    save_tokenizer(folder := tmp_path / "checkpoint")
+    baseline, target = two_runs(tmp_path, folder)
+    shutil.rmtree(folder)
+    next(baseline.path.rglob(TOKENIZER_FILE)).unlink()
+    archive.unpack(io.BytesIO(b"".join(archive.pack(target.path))).read, tmp_path / "copy", 2**30, tmp_path)
+    assert_as_text(compared(baseline, target := dumpd.load(tmp_path / "copy")).outputs.worst)
+
+    def spelled(vocab):
+        next(target.path.rglob(TOKENIZER_FILE)).write_bytes(packed(b'{"model": {"vocab": %b}}' % vocab))
+        return (decode := own_decoder(target)) and decode([0])
+
+    assert spelled(b'{"%b": 0}' % (b"x" * 2**20)) == "x" * 256
+    assert spelled(b'[["x", 0]%b]' % (b',["",0]' * 2**20)) is None
 
 
 @pytest.mark.parametrize(
