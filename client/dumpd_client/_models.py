@@ -75,6 +75,12 @@ class CaptureInfo(_Answer):
     """Why a rank kept no fingerprints of its weights, where they were asked for."""
     fused: int = 0
     """How many of the selected modules a compiler has fused, so that their own values are absent."""
+    overflowed: bool = False
+    """Whether `max_bytes` or a rank's queue had no room for something."""
+    ran_nothing: bool = False
+    """Whether its only problem is that none of the selected modules ran."""
+    wants_eager: bool = False
+    """Whether `eager` might show what compiled code or a graph has hidden."""
     pinned: bool = False
     outdated: bool = False
     """Its job has missed a command to capture since, so a comparison must name it in full."""
@@ -157,6 +163,12 @@ class Cause(_Answer):
     """The target's own name for it, where `name` is transformers' and the target is an engine."""
     target_module: str | None = None
     """The target's module that makes `target_name`."""
+    may_start_earlier: bool = False
+    """Whether something before it was not compared, or hints at the same fault."""
+    only_in: str | None = None
+    """`baseline` or `target`, if only that run has the operator at `source`."""
+    unlike_input: str | None = None
+    """An input of the module that the runs pass in different ways, and that could not be compared."""
 
 
 class Summary(_Answer):
@@ -193,6 +205,10 @@ class Summary(_Answer):
     """With `exact`: each `module_class` that turns equal inputs into other bits, with those `modules`."""
     effects: list[dict[str, Any]] | None = None
     """With `effects`: each `module` with its `share` in the change of the result, largest first."""
+    detection_note: str | None = None
+    """The one of `notes` that states `detection_limit`."""
+    has_open_sums: bool = False
+    """Whether some ranks' parts agree only as a sum, and nothing that was captured shows that the model sums them."""
 
 
 class PendingComparison(_Answer):

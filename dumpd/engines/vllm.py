@@ -10,6 +10,7 @@ from typing import Any
 
 from dumpd.agent.runtime.engine_modules import OpaqueOperator, Product
 from dumpd.agent.runtime.packing import EngineStep, Packing
+from dumpd.core.phrases import EAGER
 from dumpd.engines import graphs, vllm_layers
 from dumpd.engines.adapter import Adapter, Hook
 
@@ -21,7 +22,7 @@ _OBSTACLES = {
 }
 _IN_MICROBATCHES = (
     "vLLM ran it as microbatches on other threads, which dumpd does not follow. "
-    'Set "eager": true, or serve without --enable-dbo.'
+    f"Set {EAGER}, or serve without --enable-dbo."
 )
 # A route numbers the prompts of one request, or takes only one.
 _NUMBERED = re.compile(r"((?:cmpl|embd|pool|pooling|score|classify|rerank|decision|generative-scoring)-(.+))-\d+")

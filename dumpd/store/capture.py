@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from dumpd.core.errors import AmbiguousError, InvalidValueError, NotFoundError, UnreadableError
+from dumpd.core.phrases import MATCHED_NOTHING
 from dumpd.core.wording import listing, suggestion
 from dumpd.store.completeness import Replica
 from dumpd.store.endings import Ending, Reason, ending_of
@@ -129,7 +130,7 @@ class Capture:
             )
         elif self.replicas and not any(part.selected for replica in self.replicas for _, part in replica.segments()):
             wanted = self.replicas[0].ranks[0].manifest.settings.get("filter")
-            found.append(f"The filter {wanted!r} matched nothing." if wanted else "Nothing was captured.")
+            found.append(f"The filter {wanted!r} {MATCHED_NOTHING}." if wanted else "Nothing was captured.")
         return found
 
     def names(self) -> list[str]:

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from dumpd.core.phrases import REACHED_MAX_BYTES
 from dumpd.core.wording import counted
 from dumpd.store.completeness import Replica
 
@@ -16,7 +17,7 @@ _WORDS: dict[Reason, str] = {
     "steps": "it had all its steps",
     "closed": "its block ended",
     "triggered": "its trigger fired",
-    "max_bytes": "it reached max_bytes",
+    "max_bytes": f"it {REACHED_MAX_BYTES}",
     "max_seconds": "it reached max_seconds",
     "detached": "its process ended or dumpd was detached",
     "failed": "of a fault",

@@ -8,7 +8,6 @@ from dumpd_client._probe.recording import Recording
 from dumpd_client._probe.servers import Prompt
 
 HAS_NO_LINE = ("different_weights", "different_inputs")
-_OPEN_SUM = "nothing captured shows that the model sums them"
 _COUNTS = ("total", "passed", "failed", "skipped", "errored")
 _SENTENCES = ("problems", "notes", "setup_differences")
 
@@ -42,7 +41,7 @@ class Finding:
 
     @property
     def has_open_sums(self) -> bool:
-        return self.summary.cause is None and any(_OPEN_SUM in problem for problem in self.summary.problems)
+        return self.summary.cause is None and self.summary.has_open_sums
 
     @property
     def notes(self) -> list[str]:
@@ -83,7 +82,9 @@ def merged(summaries: list[Summary]) -> Summary:
         key: list(dict.fromkeys(text for each in summaries for text in getattr(each, key))) for key in _SENTENCES
     }
     widest = max(summaries, key=lambda each: (each.detection_limit or {}).get("worst") or 0)
-    joined["notes"] = [it for it in joined["notes"] if it in widest.notes or not it.startswith("Detection limit")]
+    narrower = {each.detection_note for each in summaries} - {widest.detection_note}
+    joined["notes"] = [note for note in joined["notes"] if note not in narrower]
+    joined |= {"detection_note": widest.detection_note, "has_open_sums": any(it.has_open_sums for it in summaries)}
     joined["verdict"] = "match" if all(each.verdict == "match" for each in summaries) else "incomplete"
     joined["effects"] = None  # Each piece ranks only its own modules.
     if limits := [each.detection_limit for each in summaries if each.detection_limit]:

@@ -42,16 +42,20 @@ def _find_line(search: Search, finding: Finding, cause: Cause, module: str) -> O
         return ["No line is named, since the fault did not show when the request was sent again."]
     if (closer := again and again.cause) and closer.module == module and closer.source:
         cause.source, cause.code = closer.source, closer.code
-        if "Only the baseline runs" in closer.evidence:
+        cause.only_in = closer.only_in
+        if closer.only_in == "baseline":
             return ["That line is the baseline's, and the target runs nothing like it."]
-        if "may start earlier" in closer.evidence and any(each.capture.dropped for each in recordings):
+        if closer.may_start_earlier and any(each.capture.dropped for each in recordings):
             return ["The fault may lie just before that line, since some operators could not be captured."]
         return []
     if maker := (yield from _operator_that_made(cause, module, recordings[0].capture.id)):
         operator, is_alone = maker
         cause.source, cause.code = operator.tags["source"], operator.tags["code"]
         alone = f" Only rank {operator.rank} runs it." * is_alone
-        return [f"That line makes the tensor.{alone} The fault may lie before it, as the runs' operators do not pair."]
+        return [
+            f"That line makes the tensor's values.{alone} As the runs' operators do not pair, the fault may lie before "
+            "it, or in a later line that only reorders them."
+        ]
     if any(each.overflowed for each in recordings):
         return ["No line is named, since that module's operators do not fit. Raise --max-bytes."]
     return ["No line is named, since none of that module's operators is seen to make the difference."]
@@ -66,13 +70,14 @@ def _operator_that_made(cause: Cause, module: str, capture: str) -> Operation[tu
     names = [cause.target_name or cause.name, cause.name, f"{cause.name}.0"]
     place = f"step == {cause.step} and rank in {cause.ranks or [0]}"
     wanted = f"{place} and (name in {names!r} or kind == 'op' and module == {module!r})"
-    found = (yield from operations.tensors(capture, filter=wanted, limit=_PAGE)).tensors
+    page = yield from operations.tensors(capture, filter=wanted, limit=_PAGE)
+    found = [each for each in page.tensors if each.error is None]  # Without statistics, any two would be alike.
     operators = [each for each in found if each.tags.get("source")]
     makers: dict[int, TensorInfo] = {}
     for wrong in sorted((each for each in found if each.name in names), key=lambda it: names.index(it.name)):
         if maker := next((it for it in operators if it.rank == wrong.rank and _hold_the_same(it, wrong)), None):
             makers.setdefault(wrong.rank, maker)
-    for maker in makers.values() if len(makers) > 1 else ():
+    for maker in makers.values() if len(makers) > 1 and page.total <= _PAGE else ():
         if {each.rank for each in operators if each.tags["source"] == maker.tags["source"]} == {maker.rank}:
             return maker, True
     return (makers[min(makers)], False) if makers else None

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -24,9 +23,6 @@ _EAGER_SWITCH_SECONDS = 1.5
 _FILES_SECONDS = 600.0
 _PAGE = 1000
 _TOKEN_METADATA = r'match("(input[.])?(0|input_ids|token_ids|positions|position_ids|cache_position)$", name)'
-_WANTS_EAGER = '"eager": true'
-_HAD_NO_ROOM = re.compile("max_bytes|DUMPD_QUEUE_BYTES")
-_NOTHING_RAN = re.compile("stayed silent: (it was|they were) not needed|matched nothing")
 
 
 @dataclass(eq=False)
@@ -54,18 +50,17 @@ class Recording:
 
     @property
     def overflowed(self) -> bool:
-        reasons = (self.capture.stop_reason, self.capture.no_fingerprints, *self.capture.problems)
-        return any(_HAD_NO_ROOM.search(reason) for reason in reasons if reason)
+        return self.capture.overflowed
 
     @property
     def ran_nothing(self) -> bool:
         """Whether the request needs none of the selected modules, as a text needs no image encoder."""
-        return bool(self.capture.problems) and all(map(_NOTHING_RAN.search, self.capture.problems))
+        return self.capture.ran_nothing
 
     @property
     def wants_eager(self) -> bool:
         """Whether compiled code or a graph has kept the capture from seeing some modules."""
-        return not self.is_eager and any(_WANTS_EAGER in problem for problem in self.capture.problems)
+        return not self.is_eager and self.capture.wants_eager
 
 
 class Recorder:

@@ -171,4 +171,4 @@ class Search:
 
 def _closeness(cause: Cause) -> tuple[int, bool]:
     """A cause in a deeper module says more, as does one whose inputs were seen."""
-    return len(cause.module.split(".")) if cause.module else 0, "may start earlier" not in cause.evidence
+    return len(cause.module.split(".")) if cause.module else 0, not cause.may_start_earlier

@@ -13,6 +13,7 @@ from dumpd.agent.runtime.source_lines import with_code
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging.batch import StagedBatch
 from dumpd.core.errors import DumpdError
+from dumpd.core.phrases import NO_ROOM_LEFT, REACHED_MAX_BYTES
 from dumpd.store.format.records import End, Segment, StopReason
 from dumpd.store.format.roles import is_of_head
 from dumpd.store.format.segments import Item, Payload
@@ -77,7 +78,7 @@ class RankOutput:
         """Returns the journal's last line, which lists their file or says why there is none."""
         assert self.folder is not None
         if len(data) > min(self._max_bytes, self.folder.spare_bytes(self._min_free_bytes)):
-            return msgspec.structs.replace(end, no_fingerprints="max_bytes or the disk left no room for them")
+            return msgspec.structs.replace(end, no_fingerprints=f"{NO_ROOM_LEFT} for them")
         return self.folder.with_fingerprints(end, data)
 
     def close(self, end: End) -> None:
@@ -116,7 +117,7 @@ class RankOutput:
         for entry, data in items:
             if data is not None and id(data) not in counted:
                 if size + len(data) > self._max_bytes:
-                    entry.dropped, data = "the capture reached max_bytes. Raise it, or narrow the filter", None
+                    entry.dropped, data = f"the capture {REACHED_MAX_BYTES}. Raise it, or narrow the filter", None
                     self._halt("max_bytes", next_step)
                 elif size + len(data) > fits_disk:
                     entry.dropped, data = "the disk had no room for it", None

@@ -14,11 +14,10 @@ from dumpd.agent.runtime.engine_modules import OpaqueOperator
 from dumpd.agent.runtime.module_state import can_be_called
 from dumpd.agent.runtime.plain_data import plain_text
 from dumpd.core.errors import InvalidValueError
+from dumpd.core.phrases import EAGER
 from dumpd.store.format.records import ModuleInfo
 
-HOW_TO_SEE_COMPILED = (
-    'Set "eager": true to run the captured steps eagerly, or attach with compiled=True before compiling'
-)
+HOW_TO_SEE_COMPILED = f"Set {EAGER} to run the captured steps eagerly, or attach with compiled=True before compiling"
 IN_COMPILED_CODE = f"they run inside compiled code. {HOW_TO_SEE_COMPILED}"
 
 

@@ -20,9 +20,10 @@ from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager, is_unchanged
 from dumpd.agent.staging.snapshot import NoRoomError, dtype_name, memory_at
 from dumpd.agent.staging.stager import Slot, Stager
+from dumpd.core.phrases import RAISE_QUEUE
 from dumpd.store.format.records import Entry
 
-QUEUE_FULL = "the queue was full. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
+QUEUE_FULL = f"the queue was full. Narrow the filter, or {RAISE_QUEUE}"
 
 _BATCH_BYTES = 32 * 2**20
 _SMALL_BYTES = 2**14

@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import pickle
-import re
 import shutil
 import subprocess
 import sys
@@ -36,7 +35,6 @@ from dumpd.store.capture import Capture, load
 from dumpd.store.format.as_torch import to_tensor
 
 _BETWEEN_RANKS = ("missing_reduction", "doubled_reduction", "replicas_disagree", "permuted_shards")
-_MASKS_DIFFER = re.compile(r"differ in how they pass \S*mask")
 _QUANTIZED_ROUNDING = 2**-5
 _FLOAT32_ROUNDING = 1e-6
 
@@ -240,7 +238,7 @@ class _Case:
                 f"{self._name} has no module {path}.{suggestion(path, sites)} Give the model that the target served."
             )
         # A mask is saved as the model makes it. So where it may be the fault, its maker outside the layers must run.
-        if _MASKS_DIFFER.search(self._cause.evidence) and not self._schedule.matches:
+        if "mask" in (self._cause.unlike_input or "") and not self._schedule.matches:
             while path and (path not in sites or sites[path].info.layer_id is not None):
                 path = path.rpartition(".")[0]
         return sites[path]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from typing import NamedTuple
 
 from dumpd.comparator.align.tokens.locating import place_of
 from dumpd.comparator.align.tokens.rounds import Round
@@ -20,6 +21,7 @@ from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.judges.weights.judge import WeightDecision
+from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.rounds import MeasuredRound
 from dumpd.comparator.model.names import in_any_layer
 from dumpd.comparator.model.records import Cause
@@ -28,7 +30,21 @@ from dumpd.store.format.roles import role_by_name
 from dumpd.store.readers.interface import Order
 
 _MAX_CAUSES = 5
-_FILTERED = " It may start earlier, in something that the filter left out."
+
+
+class _Before(NamedTuple):
+    """What is known of the values before a cause: the sentence that says it, and the same for programs."""
+
+    sentence: str = ""
+    may_start_earlier: bool = False
+    unlike_input: str | None = None
+
+
+def _earlier(how: str) -> _Before:
+    return _Before(f" It may start earlier{how}.", may_start_earlier=True)
+
+
+_FILTERED = _earlier(", in something that the filter left out")
 
 
 class Causes:
@@ -128,25 +144,28 @@ class Causes:
         # An input with nothing before it came from the caller, as an encoder's does ahead of the root.
         is_first = all((each.entry.kind, each.entry.module) == ("input", entry.module) for each in earlier)
         is_given = entry.is_of_root("input") or entry.role or _is_given_to_one_run(first, setup)
-        line = None
+        line, before = None, _Before()
         if is_given or (entry.kind == "input" and is_first and not flow.is_filtered):
             module: str | None = ""
             kind = kind if kind == "shifted_positions" and tensor and tensor.figures.exact else "different_inputs"
             evidence = f"The two runs were not given the same input. {evidence}"
         elif entry.is_backward:
             module, reason = blame_gradient(results, index)
-            evidence += reason + self._before_a_gradient(earlier)
+            before = self._before_a_gradient(earlier)
+            evidence += reason + before.sentence
         elif enclosing := flow.fused.around(first.measurement):
             module = enclosing.module
             evidence += _in_fused_code(first, earlier, flow)
         else:
             module, line = entry.maker, line_at_fault(first, earlier, entry.maker)
-            evidence += self._before(first, earlier, setup, flow) + (line.sentence if line else "")
+            before = self._before(first, earlier, setup, flow)
+            evidence += before.sentence + (line.sentence if line else "")
             evidence += _rivals(first, results[index + 1 :])
         ranks = wrong_ranks(first.measurement, first.decision)
         cause = Cause(module, entry.name, kind, step, where.replica, ranks, tokens, sequences, evidence, 0, where.tags)
+        cause.may_start_earlier, cause.unlike_input = before.may_start_earlier, before.unlike_input
         if line and line.operator.file:
-            cause.source, cause.code = line.operator.source, line.operator.code
+            cause.source, cause.code, cause.only_in = line.operator.source, line.operator.code, line.only_in
         if (port := self._context.port) is None:
             return cause
         cause = across_a_port(cause, first, measured.lone, port)
@@ -155,24 +174,28 @@ class Causes:
             return cause
         return with_its_layer(cause, made[0].module or "", made[1].module or "", self._context, call=made[0].call)
 
-    def _before_a_gradient(self, earlier: Sequence[Result]) -> str:
+    def _before_a_gradient(self, earlier: Sequence[Result]) -> _Before:
         if unchecked := sum(each.is_gap for each in earlier if each.entry.is_backward and len(each.pair.bundles) > 1):
-            return f" It may start earlier: {counted(unchecked, 'gradient')} before it could not be compared."
-        return _FILTERED * self._context.is_filtered
+            return _earlier(f": {counted(unchecked, 'gradient')} before it could not be compared")
+        return _FILTERED if self._context.is_filtered else _Before()
 
-    def _before(self, first: Result, earlier: Sequence[Result], setup: list[Result], flow: Dataflow) -> str:
+    def _before(self, first: Result, earlier: Sequence[Result], setup: list[Result], flow: Dataflow) -> _Before:
         entry, maker = first.entry, flow.maker_of(first.measurement)
         if entry.kind == "param":
-            return self._what_moved(first)
+            return _Before(self._what_moved(first))
         if unchecked := sum(each.is_gap for each in earlier):
-            return f" It may start earlier: {counted(unchecked, 'tensor')} before it could not be compared."
+            return _earlier(f": {counted(unchecked, 'tensor')} before it could not be compared")
         if flow.is_filtered and not (maker and maker.inputs and not flow.unseen_children(maker)):
             return _FILTERED
         if first.measurement.reading:
-            return next(_earlier_signs(earlier), " The statistics before it agree.")
+            return next(_earlier_signs(earlier), _Before(" The statistics before it agree."))
         sources = set(flow.sources_of(first.measurement))
         if unlike := [each.entry.name for each in setup if each.measurement in sources and each.entry.kind == "input"]:
-            return f" The runs also differ in how they pass {unlike[0]}."
+            return _Before(f" The runs also differ in how they pass {unlike[0]}.", unlike_input=unlike[0])
+        return _Before(self._of_its_sources(first, earlier, sources))
+
+    def _of_its_sources(self, first: Result, earlier: Sequence[Result], sources: set[Measurement]) -> str:
+        entry = first.entry
         if unchecked_names := [
             it.entry.name for it in earlier if it.measurement in sources and it.record.status == "skipped"
         ]:
@@ -249,7 +272,7 @@ def _checksums(result: Result) -> list[object]:
     return [{(each.rank, each.entry.checksum or each.entry.stats) for each in side} for side in shards]
 
 
-def _earlier_signs(earlier: Sequence[Result]) -> Iterator[str]:
+def _earlier_signs(earlier: Sequence[Result]) -> Iterator[_Before]:
     """Yields hints that the cause lies earlier.
 
     Statistics can miss a difference by chance, and do not show the order of a sharded tensor's values.
@@ -259,11 +282,9 @@ def _earlier_signs(earlier: Sequence[Result]) -> Iterator[str]:
     for result, reading in readings:
         error = reading.worst.error if reading else 0.0
         if result.decision.limit and error > max(5 * noise, result.decision.limit.whole / 8):
-            jumps.append(
-                f" It may start earlier: the error jumps within its limit, to {error:.2g}, at {result.entry.name}."
-            )
+            jumps.append(_earlier(f": the error jumps within its limit, to {error:.2g}, at {result.entry.name}"))
         noise = max(noise, error)
     yield from reversed(jumps)
     for result, reading in readings[-1:]:
         if reading and not reading.worst.checks_order:
-            yield f" It may start earlier, in the order of the values of a sharded tensor such as {result.entry.name}."
+            yield _earlier(f", in the order of the values of a sharded tensor such as {result.entry.name}")

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from dumpd.comparator.judges.excuses import FUSED
+from dumpd.comparator.judges.partial_sums import UNPROVEN
 from dumpd.comparator.model.records import Comparison
 from dumpd.core.wording import counted, listing, numbered, tagged
 
@@ -32,6 +33,10 @@ class Gaps:
         group.names[tagged(record.name, record.location.tags)] = None
         group.plain_names[record.name] = None
         group.steps.update(range(record.location.step, (record.location.last_step or record.location.step) + 1))
+
+    @property
+    def has_open_sums(self) -> bool:
+        return UNPROVEN.reason in self._groups
 
     def lines(self) -> Iterator[str]:
         # Fused values are a gap mostly because of another, which comes first.

@@ -61,17 +61,22 @@ class Sensitivity:
             _median(self._typical), _value(max(self._typical)), _median(self._token) if self._token else math.inf
         )
 
-    def lines(self) -> Iterator[str]:
-        if (limit := self.limit) and not self._token:
-            yield (
+    @property
+    def limit_in_words(self) -> str | None:
+        if (limit := self.limit) is None:
+            return None
+        if not self._token:
+            return (
                 f"Detection limit: a relative L2 error above {limit.typical:.2g} can show in a typical tensor, and "
                 f"above {limit.worst:.2g} in any. One that changes no norm or mean may take {_SURE} times that."
             )
-        elif limit:
-            yield (
-                f"Detection limit: a relative L2 error above {limit.typical:.2g} shows in a typical tensor, above "
-                f"{limit.worst:.2g} in any, and above {limit.one_token:.2g} in a single token. Less passes as rounding."
-            )
+        return (
+            f"Detection limit: a relative L2 error above {limit.typical:.2g} shows in a typical tensor, above "
+            f"{limit.worst:.2g} in any, and above {limit.one_token:.2g} in a single token. Less passes as rounding."
+        )
+
+    def lines(self) -> Iterator[str]:
+        yield from filter(None, [self.limit_in_words])
         if self._gradient:
             yield f"In a typical gradient, a relative L2 error above {_median(self._gradient):.2g} shows."
         if self.near_ties:

@@ -13,6 +13,8 @@ class LineAtFault(NamedTuple):
 
     operator: Operator
     sentence: str
+    only_in: str | None = None
+    """The side that alone runs it."""
 
 
 def line_at_fault(first: Result, earlier: Sequence[Result], module: str | None) -> LineAtFault | None:
@@ -44,8 +46,10 @@ def line_at_fault(first: Result, earlier: Sequence[Result], module: str | None) 
     blamed = differing if is_edited else lone.get("target") or lone.get("baseline") or differing
     if blamed is None or (operator := blamed.entry.op) is None:
         return None
-    what = "It first shows in" if blamed is differing else f"Only the {blamed.pair.bundles[0].side.label} runs"
-    return _worded(what, operator)
+    if blamed is differing:
+        return _worded("It first shows in", operator)
+    side = blamed.pair.bundles[0].side.label
+    return _worded(f"Only the {side} runs", operator)._replace(only_in=side)
 
 
 def _worded(what: str, operator: Operator) -> LineAtFault:

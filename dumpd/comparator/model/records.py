@@ -221,6 +221,12 @@ class Cause(Struct):
     """The target's own name for it, where `name` is transformers' and the target is an engine."""
     target_module: str | None = None
     """The target's module that makes `target_name`."""
+    may_start_earlier: bool = False
+    """Whether something before it was not compared, or hints at the same fault."""
+    only_in: str | None = None
+    """`baseline` or `target`, if only that run has the operator at `source`."""
+    unlike_input: str | None = None
+    """An input of the module that the runs pass in different ways, and that could not be compared."""
 
 
 class DetectionLimit(Struct):
@@ -389,6 +395,10 @@ class Summary(Struct, tag="summary"):
     inexact: list[Inexact] = []
     effects: list[Effect] | None = None
     pairs: Pairs | None = None
+    detection_note: str | None = None
+    """The one of `notes` that states `detection_limit`."""
+    has_open_sums: bool = False
+    """Whether some ranks' parts agree only as a sum, and nothing that was captured shows that the model sums them."""
 
 
 Record = Config | RankInfo | InputIds | Comparison | Summary

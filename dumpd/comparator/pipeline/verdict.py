@@ -143,6 +143,7 @@ class VerdictBuilder:
             bitwise=None if self._is_by_statistics else self._bitwise,
             inexact=self._inexact.found if self._inexact else (),
         )
+        summary.detection_note, summary.has_open_sums = self._sensitivity.limit_in_words, self._gaps.has_open_sums
         summary.pairs = context.port.record if context.port else None
         return summary
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from dumpd.controller.captures.catalog import PIN_FILE, refuse_symlinks
 from dumpd.controller.captures.long_captures import state_if_long, totals_so_far
+from dumpd.core import phrases
 from dumpd.core.errors import NotFoundError, UnreadableError
 from dumpd.protocol.filter_operators import UNKNOWN
 from dumpd.protocol.filters import Filter
@@ -60,6 +61,7 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
     segments = [segment for replica in capture.replicas for _, segment in replica.segments()]
     settings = capture.replicas[0].ranks[0].manifest.settings if capture.replicas else {}
     ranks = [rank for replica in capture.replicas for rank in replica.ranks]
+    no_fingerprints = next(filter(None, (rank.end.no_fingerprints for rank in ranks if rank.end)), None)
     return {
         "status": "recording" if is_recording else capture.status,
         "steps": capture.steps,
@@ -72,8 +74,21 @@ def _read_facts(folder: Path, is_recording: bool) -> dict[str, Any]:
         "problems": [] if is_recording else capture.problems,
         "filter": settings.get("filter") or "",
         "settings": settings,
-        "no_fingerprints": next(filter(None, (rank.end.no_fingerprints for rank in ranks if rank.end)), None),
+        "no_fingerprints": no_fingerprints,
         "fused": len(fused_modules(ranks)),
+        **({} if is_recording else _kinds_of_problem(capture, no_fingerprints)),
+    }
+
+
+def _kinds_of_problem(capture: Capture, no_fingerprints: str | None) -> dict[str, bool]:
+    problems = capture.problems
+    texts = " ".join([*problems, no_fingerprints or ""])
+    no_room = phrases.RAISE_QUEUE, phrases.REACHED_MAX_BYTES, phrases.NO_ROOM_LEFT
+    are_of_silence = (phrases.NOT_NEEDED in each or phrases.MATCHED_NOTHING in each for each in problems)
+    return {
+        "overflowed": capture.stop_reason == "max_bytes" or any(each in texts for each in no_room),
+        "ran_nothing": bool(problems) and all(are_of_silence),
+        "wants_eager": phrases.EAGER in texts,
     }
 
 

@@ -19,7 +19,7 @@ def test_a_view_that_pairs_with_another_lines_by_chance_is_not_blamed(tmp_path):
     x, settings = torch.linspace(0, 3, 128), {"ops": True}
     models = [torch.nn.Sequential(Function(each)) for each in (plain, rewritten)]
     cause = compared(*(recorded(tmp_path, model, x, settings=settings) for model in models)).cause
-    assert (cause.module, cause.code) == ("0", "return x.sin().view(4, 32) * 0.9")
+    assert (cause.module, cause.code, cause.only_in) == ("0", "return x.sin().view(4, 32) * 0.9", "target")
 
 
 def test_a_wrong_view_of_a_buffer_that_a_collective_has_filled_is_blamed(tmp_path):

@@ -5,8 +5,9 @@ import time
 from dataclasses import dataclass, field
 
 from dumpd.agent.staging.batch import ENTRY_BYTES, StagedBatch
+from dumpd.core.phrases import RAISE_QUEUE
 
-NO_ROOM = "the trigger's ring had no room for its values. Narrow the filter, or raise DUMPD_QUEUE_BYTES"
+NO_ROOM = f"the trigger's ring had no room for its values. Narrow the filter, or {RAISE_QUEUE}"
 
 
 @dataclass

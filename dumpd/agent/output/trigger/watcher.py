@@ -15,6 +15,7 @@ from dumpd.agent.planning.plan import Plan
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime.agreement import Agreement
 from dumpd.agent.staging.batch import StagedBatch
+from dumpd.core.phrases import RAISE_QUEUE
 from dumpd.core.wording import counted
 from dumpd.store.format.records import End, Firing
 
@@ -103,9 +104,7 @@ class TriggerWatcher:
         numbers = list(itertools.islice(wanted, self._keep))[::-1]
         for saved, number in enumerate(numbers):
             if not (batches := self._ring.take(number)) and number < end.steps:
-                problems.append(
-                    f"the ring had no room for step {saved}. Narrow the filter, or raise DUMPD_QUEUE_BYTES."
-                )
+                problems.append(f"the ring had no room for step {saved}. Narrow the filter, or {RAISE_QUEUE}.")
             for batch in batches:
                 self._output.write(batch, saved)
         self._ring.clear()

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.flatten import Lost, stored_items
+from dumpd.core.phrases import EAGER
 
 HIDDEN = Lost(
-    'it exists only inside a compiled function that calls the model. Set "eager": true, or compile the model itself'
+    f"it exists only inside a compiled function that calls the model. Set {EAGER}, or compile the model itself"
 )
 
 _MAX_STAND_INS = 5000

@@ -14,8 +14,9 @@ from dumpd.agent.sources.compiled.rehearsal import HIDDEN, RootCall, rehearse
 from dumpd.agent.sources.modules.observers import CallObserver, HiddenObserver, RootObserver
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.sources.training.source import TrainingSource
+from dumpd.core.phrases import EAGER
 
-_NO_GRADIENTS = 'a compiled function ran the model, and shows no gradients or operators. Set "eager": true.'
+_NO_GRADIENTS = f"a compiled function ran the model, and shows no gradients or operators. Set {EAGER}."
 _CALLED_AGAIN = "a compiled function ran the model more than once, so the root's input may be another call's."
 
 

@@ -20,11 +20,11 @@ from dumpd.agent.staging.cuda.places import GraphPlace
 from dumpd.agent.staging.cuda.ring import aligned
 from dumpd.agent.staging.cuda.splice import Copy
 from dumpd.agent.staging.snapshot import UncapturableError, dtype_name
+from dumpd.core.phrases import RAISE_QUEUE
 from dumpd.store.format.records import Entry
 
 HOW_TO_MAKE_ROOM = (
-    f"Narrow the filter, or raise DUMPD_QUEUE_BYTES to {SHARE} times what a replay needs, "
-    "and leave twice that free on the device"
+    f"Narrow the filter, or {RAISE_QUEUE} to {SHARE} times what a replay needs, and leave twice that free on the device"
 )
 _FREED = "its memory has been freed since the CUDA graph was captured, so the graph does not use it"
 _LAYOUTS_KEPT = 16

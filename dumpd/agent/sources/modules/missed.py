@@ -10,6 +10,7 @@ from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site
 from dumpd.agent.session.step import Step
+from dumpd.core.phrases import EAGER, NOT_NEEDED
 from dumpd.core.wording import counted, listing
 from dumpd.store.format.records import End
 
@@ -66,7 +67,7 @@ class MissedModules:
             self._report(
                 step,
                 silent,
-                'a CUDA graph or a compiled one ran in {} place. Set "eager": true, or start with `dumpd run --graphs`',
+                f"a CUDA graph or a compiled one ran in {{}} place. Set {EAGER}, or start with `dumpd run --graphs`",
             )
         elif is_all_compiled and self._needs_eager:
             self._report(
@@ -120,8 +121,8 @@ class MissedModules:
             if len(never_ran) == 1:
                 which, they_were = "the only selected module", "it was"
             yield (
-                f"{which} ({listing(never_ran, 4)}) stayed silent: {they_were} not needed, or ran inside a fused "
-                f"kernel or a graph. For a graph: {HOW_TO_SEE_COMPILED}."
+                f"{which} ({listing(never_ran, 4)}) stayed silent: {they_were} {NOT_NEEDED}. "
+                f"For a graph: {HOW_TO_SEE_COMPILED}."
             )
 
 

@@ -18,6 +18,7 @@ from dumpd.agent.runtime.module_state import tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.session.step import Step
 from dumpd.agent.staging.snapshot import is_on_host
+from dumpd.core.phrases import EAGER
 from dumpd.store.format.records import Entry
 
 _Weight = tuple[Site, str, Tensor]
@@ -68,7 +69,7 @@ class WeightReader:
         entries = (_entry(site, f"{name}.optimizer.exp_avg", "optimizer") for site, name, _ in _weights_of(self._sites))
         if any(self._selects(entry, self._step) for entry in entries):
             self._step.note_problem(
-                'the optimizer ran compiled, which hides its state. Set "eager": true, or filter `kind != "optimizer"`.'
+                f'the optimizer ran compiled, which hides its state. Set {EAGER}, or filter `kind != "optimizer"`.'
             )
 
     def at_end(self) -> None:

@@ -15,6 +15,7 @@ from dumpd.agent.staging.cuda.arrival import Arrival
 from dumpd.agent.staging.cuda.ring import ALIGNMENT, Block, Ring, aligned
 from dumpd.agent.staging.cuda.streams import beside_the_model
 from dumpd.agent.staging.snapshot import NoRoomError
+from dumpd.core.phrases import RAISE_QUEUE
 
 _BLOCK_BYTES = 64 * 2**20
 """A batch is handed over before it outgrows this, so it needs one block and one transfer."""
@@ -134,5 +135,5 @@ def _abandon(lanes: list[Lane]) -> None:
 def _why_full(ring: Ring) -> str:
     return (
         f"the {ring.size / 2**20:.3g} MiB that dumpd has on the device had no room for it. "
-        "Narrow the filter, or raise DUMPD_QUEUE_BYTES and leave twice that free on the device"
+        f"Narrow the filter, or {RAISE_QUEUE} and leave twice that free on the device"
     )
