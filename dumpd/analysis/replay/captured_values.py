@@ -62,14 +62,15 @@ class CapturedValues:
         has_padding = not all(batch.is_real.all() for batch in round.target_batches)
         self._may_reorder = bool(round.blocks) or has_padding or round.place.replica.size > 1
 
-    def in_place_of(self, entry: Entry, own: Tensor) -> Tensor | None:
+    def in_place_of(self, entry: Entry, own: Tensor, *, unless_rank_local: bool = False) -> Tensor | None:
         """The captured value in the layout of `own`.
 
         It is None if the capture lacks the value or it does not line up, and the comparison that follows says which.
+        With `unless_rank_local` it is also None for what may be a rank's own working, such as shifted token ids.
         """
-        return found[0] if (found := self.with_mask(entry, own)) else None
+        return found[0] if (found := self.with_mask(entry, own, unless_rank_local=unless_rank_local)) else None
 
-    def with_mask(self, entry: Entry, own: Tensor) -> tuple[Tensor, Tensor] | None:
+    def with_mask(self, entry: Entry, own: Tensor, *, unless_rank_local: bool = False) -> tuple[Tensor, Tensor] | None:
         """Also marks the elements that the capture has. The others are as in `own`."""
         entry.dtype, entry.shape, entry.key = str(own.dtype).removeprefix("torch."), tuple(own.shape), entry.name
         memory = _InMemory(np.zeros(0))
@@ -99,6 +100,8 @@ class CapturedValues:
         except (UnalignedError, NoCommonRowsError, DumpdError):
             return None
         self.found += 1
+        if unless_rank_local and tensor.may_be_rank_local:
+            return None
         # Rows that belong to no known token, as an expert's, may be in another order.
         if self._may_reorder and trial.tokens is None and trial.measure.worst_row > _SAME_ROWS:
             return None

@@ -181,7 +181,7 @@ class _Replay:
 
         def lookup_in(values: CapturedValues) -> Lookup:
             def lookup(entry: Entry, own: Tensor) -> Tensor | None:
-                value = values.in_place_of(entry, own)
+                value = values.in_place_of(entry, own, unless_rank_local=True)
                 if value is None or not (is_perturbed and value.is_floating_point()):
                     return value
                 factors = 1 + spacing * (torch.rand(value.shape, generator=noise, dtype=value.dtype) - 0.5)

@@ -16,7 +16,6 @@ _RANK_LOCAL = (
     "different, but the enclosing module's output agrees, so it seems to be each rank's own working. "
     "Leave it out with a filter if it is"
 )
-_GROSS_ERROR = 0.01
 _VANISHES = 10
 """How many times smaller a difference must have become in the enclosing output, for it not to have been a bug."""
 
@@ -31,11 +30,9 @@ def for_difference(value: Measurement, decision: Decision, flow: Dataflow, *, is
     entry = value.entry
     gap = None if entry.role else next(filter(None, map(_spans_stages, value.pair.bundles)), None)
     if gap is None and not (entry.is_of_root("output") or entry.is_backward or value.reading):
-        # A reference goes on from the captured result, so the enclosing output agrees however wrong that is.
-        was_fed = is_replay and entry.kind == "output" and value.tensor is not None and not value.tensor.figures.exact
         if _may_be_a_part(value, flow):
             gap = _MAYBE_A_PART
-        elif entry.module != "" and not was_fed and _is_rank_local(value, decision, flow):
+        elif entry.module != "" and _is_rank_local(value, decision, flow, is_replay=is_replay):
             gap = _RANK_LOCAL
     return Excuse(gap, "impossible") if gap else None
 
@@ -121,7 +118,7 @@ def _may_be_a_part(value: Measurement, flow: Dataflow) -> bool:
     return not enclosing or any(tensor.is_near for tensor in enclosing)
 
 
-def _is_rank_local(value: Measurement, decision: Decision, flow: Dataflow) -> bool:
+def _is_rank_local(value: Measurement, decision: Decision, flow: Dataflow, *, is_replay: bool) -> bool:
     """Such as token ids shifted into a rank's part of the vocabulary, its number of heads, or a bias added later."""
     if len({bundle.topology for bundle in value.pair.bundles}) == 1 or not _could_be_local(value):
         return False
@@ -139,7 +136,11 @@ def _is_rank_local(value: Measurement, decision: Decision, flow: Dataflow) -> bo
         map(_is_apart, flow.siblings_of(main))
     ):
         return False
-    return not tensor or tensor.figures.exact or main.tensor.figures.mean_abs < tensor.figures.mean_abs / _VANISHES
+    if not tensor or tensor.figures.exact:
+        return True
+    # A reference goes on from each captured value that is no rank's own, so a bug may show only in the next of those.
+    fed = [each.tensor for each in between if is_replay and each.tensor and not _could_be_local(each)]
+    return all(each.figures.mean_abs < tensor.figures.mean_abs / _VANISHES for each in (*fed, main.tensor))
 
 
 def _is_apart(value: Measurement) -> bool:
@@ -147,10 +148,4 @@ def _is_apart(value: Measurement) -> bool:
 
 
 def _could_be_local(value: Measurement) -> bool:
-    if (tensor := value.tensor) is None:
-        return value.entry.kind == "input"
-    # What every rank holds alike, or what joins up into one tensor, has a counterpart.
-    if not (tensor.replica_trials or tensor.summed_sides):
-        return False
-    found = tensor.figures
-    return found.exact or (max(found.rel_l2, found.worst_row) > _GROSS_ERROR and not found.mismatches)
+    return value.entry.kind == "input" if value.tensor is None else value.tensor.may_be_rank_local

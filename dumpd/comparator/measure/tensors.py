@@ -11,6 +11,7 @@ from dumpd.comparator.model.records import TensorInfo
 from dumpd.store.format.dtypes import Array
 
 _ROW_FACTOR = 4
+_GROSS_ERROR = 0.01
 
 
 class TensorMeasurement:
@@ -36,6 +37,14 @@ class TensorMeasurement:
     def has_equal_bits(self) -> bool:
         is_alike = self.is_equal and self.dtypes[0] == self.dtypes[1]
         return is_alike and not any(trial.measure.has_other_bits for trial in self.trials)
+
+    @property
+    def may_be_rank_local(self) -> bool:
+        """What every rank holds alike, or what joins up into one tensor, has a counterpart in any other run."""
+        if not (self.replica_trials or self.summed_sides):
+            return False
+        found = self.figures
+        return found.exact or (max(found.rel_l2, found.worst_row) > _GROSS_ERROR and not found.mismatches)
 
     @property
     def held(self) -> tuple[TensorInfo, TensorInfo]:

@@ -35,12 +35,14 @@ def part(rank, size, scale=1):
 def vocabulary_parallel_embedding(rank, size):
     rows = TABLE.chunk(size)[rank]
     table = Function(lambda ids: rows[ids])
+    if size == 1:
+        return Function(lambda ids: table(ids), table=table)
     return Function(lambda ids: (table((ids - rank * len(rows)).clamp(0, len(rows) - 1)), TABLE[ids])[1], table=table)
 
 
 def bias_added_by_the_parent(rank, size):
     linear = Function(lambda x: part(rank, size) + (BIAS if size == 1 else 0))
-    return Function(lambda x: (linear(x), sum(PARTS) + BIAS)[1], linear=linear)
+    return Function(lambda x: linear(x) if size == 1 else (linear(x), sum(PARTS) + BIAS)[1], linear=linear)
 
 
 def own_number_of_heads(rank, size):
@@ -50,15 +52,30 @@ def own_number_of_heads(rank, size):
 
 @pytest.mark.parametrize("build", [vocabulary_parallel_embedding, bias_added_by_the_parent, own_number_of_heads])
 def test_a_ranks_own_working_is_a_gap_and_no_false_alarm(tmp_path, build):
-    report = against_one_rank(tmp_path, build, IDS if build is vocabulary_parallel_embedding else HIDDEN)
+    report = against_one_rank(tmp_path, build, given := IDS if build is vocabulary_parallel_embedding else HIDDEN)
     assert (report.verdict, report.of("output").status) == ("incomplete", "passed")
     assert "each rank's own working" in report.gaps
+    *_, replayed = replay(run(tmp_path, build, 2, given), build(0, 1), Options())
+    assert (replayed.verdict, "each rank's own working" in replayed.problems[0]) == ("incomplete", True)
 
 
 def test_in_a_replay_a_wrong_part_of_a_sum_is_not_taken_for_a_ranks_own_working(tmp_path):
     def build(rank, size):
         linear = Function(lambda x: part(rank, size, 1.1 if rank else 1))
         return Function(lambda x: linear(x) if size == 1 else (linear(x), PARTS[0] + 1.1 * PARTS[1])[1], linear=linear)
+
+    *_, summary = replay(run(tmp_path, build, 2), build(0, 1), Options())
+    assert (summary.verdict, summary.cause.module) == ("diverged", "linear")
+
+
+def test_in_a_replay_a_wrong_part_is_blamed_though_the_reference_is_put_right_before_the_enclosing_output(tmp_path):
+    def build(rank, size):
+        def layer(x):
+            own = linear(x)
+            return last(1e5 * x + (own if size == 1 else PARTS[0] + 1.1 * PARTS[1]))
+
+        linear, last = Function(lambda x: part(rank, size, 1.1 if rank else 1)), Function(torch.neg)
+        return Function(layer, linear=linear, last=last)
 
     *_, summary = replay(run(tmp_path, build, 2), build(0, 1), Options())
     assert (summary.verdict, summary.cause.module) == ("diverged", "linear")
