@@ -357,6 +357,15 @@ def test_a_model_that_does_not_fit_is_compared_in_pieces_that_miss_nothing(contr
 
 
 @pytest.mark.models
+def test_a_probe_in_pieces_names_the_line_of_a_fault_in_decoding(controller, serve):
+    path, said = "model.layers.2.mlp.act_fn", []
+    good, bad = serve(llama("transformers", layers=3)), serve(with_bug(path, loud_when_decoding, layers=3))
+    cause = probed(controller, bad, good, max_tokens=2, max_bytes=150_000, progress=said.append).cause
+    assert (cause.module, cause.step, cause.source) == (path, 1, line_in(loud_when_decoding))
+    assert "Capturing model.layers.2." in said
+
+
+@pytest.mark.models
 def test_a_budget_that_nothing_fits_is_no_match(controller, serve):
     good, bad = (serve(llama("transformers", layers=1)) for _ in range(2))
     summary = probed(controller, bad, good, max_tokens=1, max_bytes=1000)
