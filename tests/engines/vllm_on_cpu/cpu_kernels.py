@@ -91,6 +91,9 @@ def spare_the_cpu():
     registry._run_in_subprocess = lambda inspect: inspect()
     if os.environ.get("FORK_AS_ON_A_GPU"):  # On a CPU vLLM always spawns, and each process imports it all again.
         envs.environment_variables["VLLM_WORKER_MULTIPROC_METHOD"] = lambda: "fork"
+        # Each worker would otherwise import these.
+        importlib.import_module("vllm.v1.worker.cpu_worker")
+        importlib.import_module("torch._inductor.compile_fx")
 
 
 def register():
