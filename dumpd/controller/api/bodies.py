@@ -99,4 +99,16 @@ def _parse(raw: bytearray) -> dict[str, Any]:
 
 def documented(model: type[UserInput], example: dict[str, Any]) -> dict[str, Any]:
     """The body for OpenAPI, which FastAPI cannot see since it does not parse it."""
-    return {"requestBody": {"content": {"application/json": {"schema": model.model_json_schema(), "example": example}}}}
+    schema = model.model_json_schema(ref_template="{model}")
+    body = {"schema": _inlined(schema, schema.pop("$defs", {})), "example": example}
+    return {"requestBody": {"content": {"application/json": body}}}
+
+
+def _inlined(schema: Any, definitions: dict[str, Any]) -> Any:
+    """Replaces references with what they name, since OpenAPI would look for that at the root of the whole spec."""
+    if isinstance(schema, list):
+        return [_inlined(each, definitions) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    whole = definitions.get(schema.get("$ref", ""), {}) | schema
+    return {key: _inlined(value, definitions) for key, value in whole.items() if key != "$ref"}

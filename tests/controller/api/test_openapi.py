@@ -1,6 +1,7 @@
 """Schemathesis sends every route what its spec allows and what it forbids, with a live job and a real capture."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -40,3 +41,10 @@ def test_no_request_gets_a_server_error(tmp_path, pytestconfig, names):
         assert done.returncode == 0, done.stderr
         assert "Traceback" not in controller.log.read_text()
         assert controller.logged("job/c1 started")
+
+
+def test_every_reference_in_the_spec_can_be_followed(controller):
+    """Schemathesis leaves out what it cannot follow, and passes."""
+    spec = controller.http.get("/openapi.json")
+    known = {f"#/components/schemas/{name}" for name in spec.json()["components"]["schemas"]}
+    assert set() < set(re.findall(r'"\$ref": ?"(.*?)"', spec.text)) <= known
