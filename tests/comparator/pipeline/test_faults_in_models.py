@@ -83,9 +83,9 @@ def test_a_router_that_loses_its_bias_in_decoding_is_no_tie(tmp_path, dtype):
     def forget(model):
         model.model.layers[2].mlp.gate.e_score_correction_bias.zero_()
 
-    baseline = during(tmp_path, with_router_biases(dtype, "eager"), decoding(32))
-    assert compared(baseline, during(tmp_path, with_router_biases(dtype), decoding(32))).verdict == "match"
-    cause = compared(baseline, during(tmp_path, with_router_biases(dtype), decoding(32, forget))).cause
+    baseline = during(tmp_path, with_router_biases(dtype, "eager"), decoding(39))
+    assert compared(baseline, during(tmp_path, with_router_biases(dtype), decoding(39))).verdict == "match"
+    cause = compared(baseline, during(tmp_path, with_router_biases(dtype), decoding(39, forget))).cause
     assert (cause.module, cause.kind) == ("model.layers.2.mlp.gate", "changed_routing")
 
 

@@ -215,7 +215,7 @@ class Choices:
     def _router(self, picks: Measurement, scores: Measurement) -> Router:
         block = (picks.entry.module or "").rpartition(".")[0]
         names = picks.entry.name, scores.entry.name
-        return self._count.routers.get(names, self._context.sides[1], block, width_of(scores))
+        return self._count.routers.get(names, self._context.sides, block, width_of(scores))
 
     def _has_the_width_of_an_input(self, value: Measurement | None, picks: Measurement) -> bool:
         inputs = filter(has_tokens, self._flow.sources_of(picks))

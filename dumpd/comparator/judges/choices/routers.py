@@ -122,11 +122,11 @@ class Routers:
         self._strays: dict[tuple[str, str], float] = defaultdict(float)
         self._vectors: dict[int, list[tuple[str, Array]]] | None = None
 
-    def get(self, names: tuple[str, str], side: Side, block: str, width: int) -> Router:
+    def get(self, names: tuple[str, str], sides: Sequence[Side], block: str, width: int) -> Router:
         """`block` is the module within which its bias may be kept."""
         if names not in self._known:
             if self._vectors is None:
-                self._vectors = _vectors_of(side)
+                self._vectors = _vectors_of(sides)
             near = (values for module, values in self._vectors.get(width, ()) if f"{module}.".startswith(f"{block}."))
             everywhere = (values for _, values in self._vectors.get(width, ()))
             self._known[names] = Router(width, list(near if block else everywhere) if self._vectors else None)
@@ -157,10 +157,13 @@ def _follows(baseline: Routing, rule: Rule) -> bool:
     return not any(baseline.shortfall(rule, rows).any() for rows in parts)
 
 
-def _vectors_of(side: Side) -> dict[int, list[tuple[str, Array]]]:
+def _vectors_of(sides: Sequence[Side]) -> dict[int, list[tuple[str, Array]]]:
     """By length, the weights and buffers that could be a bias, with their modules. It is empty without fingerprints."""
     found: dict[int, list[tuple[str, Array]]] = {}
-    for weight in ReplicaWeights(side, side.replicas[0]).by_name.values():
+    baseline, target = (ReplicaWeights(side, side.replicas[0]).by_name for side in sides)
+    # The target has no values of a buffer that changed, or in a capture of one request. The baseline's stand in.
+    unread = (name for name, weight in target.items() if not weight.first.data and name in baseline)
+    for weight in (target | {name: baseline[name] for name in unread}).values():
         alike = found.setdefault(size := math.prod(weight.first.shape), [])
         if weight.first.data and size <= MAX_SCORES and weight.first.shape[-1:] == (size,):
             # Of a single row, the columns' sums are the values.
