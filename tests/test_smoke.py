@@ -7,6 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import dumpd
+from dumpd.agent.runtime.torch_private_frames import CAN_STEP_OUT
 from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.captures import compared, recorded
 from tests.support.models import Function, llama, mlp, prompt
@@ -65,3 +66,17 @@ def test_a_compiled_model_is_captured(controller, is_tapped):
         with controller.client.capture(job=job, eager=not is_tapped):
             result = compiled(torch.ones(4))
     assert controller.finished(job).tensor("2.output").equal(result)
+
+
+def test_a_compiled_functions_steps_are_captured_or_said_to_be_missing(tmp_path):
+    model, given = mlp(), torch.ones(4)
+    step = torch.compile(lambda x: model(x), fullgraph=True, backend="eager")
+    with torch.no_grad():
+        expected = step(given)
+        with dumpd.record(tmp_path, model, filter="module == ''"):
+            assert [model(given).equal(expected), step(given).equal(expected)] == [True, True]
+    capture = dumpd.load(tmp_path)
+    if CAN_STEP_OUT:
+        assert (capture.steps, capture.problems) == (2, [])
+    else:
+        assert "shows none of those steps" in capture.problems[0]

@@ -49,25 +49,27 @@ class Interception:
     def remove(self) -> None:
         # Another library may have wrapped this object since. It then stays, and only passes calls on.
         self._around = None
-        attributes = vars(self._module)
-        outer = attributes.get(self._attribute)
-        if outer is self:
-            self._uncover(attributes)
-        while isinstance(outer, Interception):
-            if outer._inner is self:
-                outer._inner = outer._default if self._inner is self._default else self._inner
-            outer = outer._inner
+        self.lift()
         for guard in self._guards:
             guard.remove()
 
     def lift(self) -> bool:
-        """Takes it off for a while, unless something has wrapped it since. Returns whether `lower` must follow."""
-        if is_outermost := vars(self._module).get(self._attribute) is self:
-            self._uncover(vars(self._module))
-        return is_outermost
+        """Takes it off for a while, unless another library has wrapped it. Returns whether `lower` must follow."""
+        attributes = vars(self._module)
+        if (outer := attributes.get(self._attribute)) is self:
+            self._uncover(attributes)
+            return True
+        while isinstance(outer, Interception):
+            if outer._inner is self:
+                outer._inner = outer._default if self._inner is self._default else self._inner
+                return True
+            outer = outer._inner
+        return False
 
     def lower(self) -> None:
+        """Goes around whatever is there now, since the program may have set the attribute meanwhile."""
         if self._around is not None:
+            self._inner = vars(self._module).get(self._attribute) or self._default
             vars(self._module)[self._attribute] = self
 
     def _uncover(self, attributes: dict[str, Any]) -> None:

@@ -3,7 +3,8 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator
+import weakref
+from collections.abc import Container, Iterable, Iterator
 from types import CodeType, FrameType
 from typing import Any
 
@@ -46,8 +47,8 @@ class WrappedCall:
         return self.frame.f_locals.get("result", default)
 
 
-def guards_of_graph(call: WrappedCall) -> list[str] | None:
-    """Gives the guards of the compiled code that makes this call, or None unless that code calls its graph."""
+def code_of_graph(call: WrappedCall) -> CodeType | None:
+    """Gives the compiled code that makes this call, or None unless that code calls its graph."""
     caller = call.frame.f_back
     while caller is not None and original_code(caller.f_code) is caller.f_code:
         caller = caller.f_back
@@ -55,10 +56,61 @@ def guards_of_graph(call: WrappedCall) -> list[str] | None:
         return None
     graphs = (caller.f_globals.get(name) for name in caller.f_code.co_names if name.startswith("__compiled_fn"))
     wrappers = (getattr(each, "forward", each) for each in graphs)  # A back end may return a module.
-    if not any(getattr(each, "_torchdynamo_orig_callable", None) is call.function for each in wrappers):
-        return None
-    entries = _cache_entries(original_code(caller.f_code))
-    return next((each.guard_manager.code_parts for each in entries if each.code is caller.f_code), [])
+    is_its_graph = any(getattr(each, "_torchdynamo_orig_callable", None) is call.function for each in wrappers)
+    return caller.f_code if is_its_graph else None
+
+
+def guards_of(code: CodeType) -> list[str]:
+    managers = (each.guard_manager for each in _cache_entries(original_code(code)) if each.code is code)
+    return [guard for each in managers for guard in _guards_under(each.root)]
+
+
+def _compiled_frames() -> list[CodeType]:
+    made = getattr(sys.modules.get("torch._dynamo.convert_frame"), "output_codes", None)
+    return [code for each in list(made.seen if made else ()) if (code := each()) is not None]
+
+
+class ForwardTraces:
+    """Tells which compiled frames have the `forward` of some classes inside. It reads each frame's guards once."""
+
+    def __init__(self, classes: Iterable[type[Any]], *, but_for: Container[str] = ()) -> None:
+        self._classes, self._but_for = set(classes), but_for
+        self._known: weakref.WeakKeyDictionary[object, bool] = weakref.WeakKeyDictionary()
+
+    def are_in(self, guards: list[str]) -> bool:
+        """Dynamo guards what it has found as a module's `forward`: the class's, the instance's or a bound method."""
+        marks = [
+            mark
+            for kind in self._classes
+            for each in instances_in(guards, kind)
+            if each not in self._but_for
+            for mark in (f"'forward', {each}.__dict__", f"({each}.forward,", f", {id(forward_code(kind))})")
+        ]
+        return any(mark in guard for mark in marks for guard in guards)
+
+    def are_in_a_version_of(self, code: CodeType) -> bool:
+        """Dynamo compiles a frame once for each branch that it takes."""
+        managers = [each.guard_manager for each in _cache_entries(original_code(code))]
+        for each in (each for each in managers if each not in self._known):
+            self._known[each] = self.are_in(list(_guards_under(each.root)))
+        return any(self._known[each] for each in managers)
+
+    def are_anywhere(self) -> bool:
+        return any(map(self.are_in_a_version_of, _compiled_frames()))
+
+
+def is_in_a_compiled_function(model: object) -> bool:
+    """Whether a frame has its code, other than the one through which `torch.compile(model)` calls it."""
+    return ForwardTraces([type(model)], but_for=["L['fn']"]).are_anywhere()
+
+
+def _guards_under(manager: Any) -> Iterator[str]:
+    """torch's own list, `code_parts`, lacks whatever is in an ordered dict, such as the modules of a `Sequential`."""
+    for guard in manager.get_leaf_guards():
+        yield from (each.partition("#")[0] for each in guard.verbose_code_parts())
+    members = manager.get_key_value_managers().values() if hasattr(manager, "get_key_value_managers") else ()
+    for child in (*manager.get_child_managers(), *(value for _, value in members if value is not None)):
+        yield from _guards_under(child)
 
 
 def is_invalid_already(compiled: Any, frame: Any) -> bool:
@@ -67,23 +119,10 @@ def is_invalid_already(compiled: Any, frame: Any) -> bool:
     return guarded is not None and not guarded.guard_manager.check(frame.f_locals)
 
 
-def guards_of_all_code() -> Iterator[list[str]]:
-    for reference in list(sys.modules["torch._dynamo.convert_frame"].input_codes.seen):
-        if (code := reference()) is not None:
-            yield from (each.guard_manager.code_parts for each in _cache_entries(code))
-
-
 def instances_in(guards: list[str], module_class: type[Any]) -> list[str]:
     """Dynamo guards the type of each object that it has used. This gives the expressions for those of one class."""
     typed = re.compile(rf"___check_type_id\((.*), {id(module_class)}\)")
     return [found[1] for found in map(typed.match, guards) if found]
-
-
-def traces_forward_of(guards: list[str], module_class: type[Any]) -> bool:
-    """Dynamo also guards what it has found as a module's `forward`: the class's, the instance's or a bound method."""
-    code = f", {id(forward_code(module_class))})"
-    marks = ((f"'forward', {each}.__dict__", f"({each}.forward,", code) for each in instances_in(guards, module_class))
-    return any(mark in guard for each in marks for mark in each for guard in guards)
 
 
 def forward_code(module_class: type[Any]) -> object:

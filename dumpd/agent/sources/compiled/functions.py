@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_functions as dynamo
@@ -61,6 +61,7 @@ class CompiledFunctions:
         self._roots = list(map(weakref.ref, roots))
         self._classes = {type(torch_private.unwrapped(each)) for each in roots}
         self._forwards = {id(dynamo.forward_code(each)) for each in self._classes}
+        self._traces = dynamo.ForwardTraces(self._classes)
         self._uses: weakref.WeakKeyDictionary[object, _Use] = weakref.WeakKeyDictionary()
         self._hides: weakref.WeakKeyDictionary[object, str | None] = weakref.WeakKeyDictionary()
         self._has_root: weakref.WeakKeyDictionary[object, bool | None] = weakref.WeakKeyDictionary()
@@ -129,7 +130,7 @@ class CompiledFunctions:
         """For a function that is new to dumpd. It may have been compiled before, and its frames are not known."""
         if any(torch_private.is_its_call(root, call.wrapped.function) for root in self._live_roots()):
             return False
-        return any(map(self._traces_a_root, dynamo.guards_of_all_code()))
+        return self._traces.are_anywhere()
 
     def _around_compilation(self, run: Call, compiler: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if (call := self._thread.call) is None or call.is_hidden or self._tracker.thread.is_in_pass:
@@ -183,10 +184,7 @@ class CompiledFunctions:
     @contained
     def _before_graph(self, call: _FunctionCall, graph: object, wrapped: WrappedCall) -> None:
         if graph not in self._has_root:
-            guards = dynamo.guards_of_graph(wrapped)
-            self._has_root[graph] = (
-                None if guards is None else self._traces_a_root(guards) or self._runs_unguarded(call, guards, wrapped)
-            )
+            self._has_root[graph] = self._study(call, wrapped)
         if (has_root := self._has_root[graph]) is None or backward_task() >= 0:
             return
         if has_root:
@@ -204,6 +202,15 @@ class CompiledFunctions:
                 self._hides[call.function] = call.traced.what_is_hidden(call.wrapped if is_first else None)
             self._tracker.compiled_function_hides = self._hides[call.function]
 
+    def _study(self, call: _FunctionCall, graph: WrappedCall) -> bool | None:
+        """Whether a new graph has the root's code. If another branch has, its guards must not meet dumpd either."""
+        if (code := dynamo.code_of_graph(graph)) is None:
+            return None
+        if self._traces.are_in_a_version_of(code):
+            self._uses[call.function] = _Use.TRACES
+        guards = dynamo.guards_of(code)
+        return self._traces.are_in(guards) or self._runs_unguarded(call, guards, graph)
+
     @contained
     def _end_traced_pass(self, call: _FunctionCall) -> None:
         traced, call.traced = call.traced, None
@@ -218,9 +225,6 @@ class CompiledFunctions:
                 found = caller
             caller = caller.f_back
         return found
-
-    def _traces_a_root(self, guards: list[str]) -> bool:
-        return any(dynamo.traces_forward_of(guards, each) for each in self._classes)
 
     def _runs_unguarded(self, call: _FunctionCall, guards: list[str], graph: WrappedCall) -> bool:
         """A program may have Dynamo leave out its guards on modules. Only the function's own code can tell then."""
@@ -237,7 +241,13 @@ class CompiledFunctions:
             return False
         if dynamo.freezes_weights() or next(nn.Module.named_parameters(model), None) is None:
             return True
-        return not set(map(id, inputs)).isdisjoint(id(each) for _, each in nn.Module.named_parameters(model))
+        weights = (each for _, each in nn.Module.named_parameters(model))
+        if nn.Parameter in map(type, inputs):
+            return not set(map(id, inputs)).isdisjoint(map(id, weights))
+        # `functional_call` puts plain tensors in their place.
+        given, shapes = set(map(id, inputs)), {each.shape for each in inputs if type(each) is Tensor}
+        own = list(weights)
+        return not given.isdisjoint(map(id, own)) or shapes >= {each.shape for each in own}
 
     def _live_roots(self) -> list[nn.Module]:
         return [root for reference in self._roots if (root := reference()) is not None]

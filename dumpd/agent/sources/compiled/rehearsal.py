@@ -8,7 +8,7 @@ import dataclasses
 import dis
 import functools
 import inspect
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -27,6 +27,8 @@ _MAX_MEMBERS = 256
 _MAX_DEPTH = 8
 _CONSTANTS = (type(None), bool, int, float, str)
 _KEEP_VALUES = ("detach", "clone", "contiguous")
+_BARE_EXCEPT = ("PUSH_EXC_INFO POP_TOP", "POP_TOP POP_TOP POP_TOP POP_EXCEPT JUMP_ABSOLUTE")
+"""The second is Python 3.10's, where it goes straight back to a loop."""
 _OF_THE_RESULT = 0
 """Stands among the ids of real objects for the model's result."""
 
@@ -137,11 +139,13 @@ class _Stage:
         self.has_failed = False
         self._roots = [torch_private.unwrapped(each) for each in roots]
         self._made = self._depth = 0
+        self._copies: dict[int, tuple[object, Any]] = {}
+        """Each list, dict, cell and set of globals is copied once, so that a change shows wherever it is read."""
+        self._is_blind = False
+        """Whether code that was not followed may have set a global, or a variable of a closure."""
 
     def new(self, origins: frozenset[int], **known: Any) -> _StandIn:
-        self._made += 1
-        if self._made > _MAX_STAND_INS:
-            raise LookupError
+        self._count()
         return _StandIn(_Fact(self, origins, **known))
 
     def wrap(self, value: Any, origins: frozenset[int] = frozenset()) -> Any:
@@ -149,10 +153,10 @@ class _Stage:
             return value
         origins |= {id(value)}
         if held in (tuple, list) and len(value) <= _MAX_MEMBERS:
-            return held(self.wrap(each, origins) for each in value)
+            return self._copy(value, lambda: held(self.wrap(each, origins) for each in value))
         items = stored_items(value) if issubclass(held, Mapping) else None
         if items is not None and len(items) <= _MAX_MEMBERS and all(type(key) in _CONSTANTS for key, _ in items):
-            return {key: self.wrap(each, origins) for key, each in items}
+            return self._copy(value, lambda: {key: self.wrap(each, origins) for key, each in items})
         return self.new(origins, value=value)
 
     def attribute(self, owner: _StandIn, name: str) -> Any:
@@ -168,6 +172,7 @@ class _Stage:
         return self.wrap(found, frozenset() if type(fact.value) is ModuleType else fact.origins)
 
     def call(self, callee: _StandIn, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self._count()
         fact = _fact(callee)
         if (root := self._root_of(fact.value)) is not None:
             return self._call_root(root, args, kwargs)
@@ -193,11 +198,23 @@ class _Stage:
         origins = _origins((owner, own, args, kwargs))
         if _may_change_operands(fact.value, name, kwargs):
             self.changed |= origins
+            self._is_blind |= function is not None and _writes_shared_names(function.__code__)
         return self.new(origins)
+
+    def _count(self) -> None:
+        """A loop may wait for something that never happens to a stand-in."""
+        self._made += 1
+        if self._made > _MAX_STAND_INS:
+            raise LookupError
+
+    def _copy(self, real: object, make: Callable[[], Any]) -> Any:
+        if id(real) not in self._copies:
+            self._copies[id(real)] = real, make()  # Holding it keeps its id from being reused.
+        return self._copies[id(real)][1]
 
     def _call_root(self, root: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _StandIn:
         changes_input, changes_output = torch_private.has_hooks(root)
-        is_known = not (changes_input or self.has_failed)
+        is_known = not (changes_input or self.has_failed or self._is_blind)
         self.calls.append(RootCall(self._real(args), self._real(kwargs), is_known=True) if is_known else RootCall())
         return self.new(frozenset({_OF_THE_RESULT}), part=None if changes_output else ())
 
@@ -229,12 +246,15 @@ class _Stage:
     def _copy_of(self, function: FunctionType) -> FunctionType:
         code, known = function.__code__, function.__globals__
         names = {each.argval for each in _instructions(code) if each.opname == "LOAD_GLOBAL"}
-        scope = {name: self.wrap(known.get(name, HIDDEN)) for name in names}
-        scope["__builtins__"] = {}
-        cells = tuple(CellType(self.wrap(each.cell_contents)) for each in function.__closure__ or ())
+        scope = self._copy(known, lambda: {"__builtins__": {}})
+        scope |= {name: self.wrap(known.get(name, HIDDEN)) for name in names - scope.keys()}
+        cells = tuple(map(self._cell, function.__closure__ or ()))
         copy = FunctionType(code, scope, None, self.wrap(function.__defaults__), cells)
         copy.__kwdefaults__ = self.wrap(function.__kwdefaults__)
         return copy
+
+    def _cell(self, real: CellType) -> Any:
+        return self._copy(real, lambda: CellType(self.wrap(real.cell_contents)))
 
 
 def _fact(stand_in: _StandIn) -> _Fact:
@@ -280,6 +300,18 @@ def _instructions(code: CodeType) -> tuple[dis.Instruction, ...]:
 
 
 def _is_followable(code: CodeType) -> bool:
-    """`is` and `match` would go by the stand-in itself, which cannot refuse them."""
-    names = (each.opname for each in _instructions(code))
-    return not any(name == "IS_OP" or name.startswith("MATCH_") or name.endswith("_NONE") for name in names)
+    """`is` and `match` would go by the stand-in itself, which cannot refuse them.
+
+    A bare `except` would catch the error that ends a rehearsal, and a loop that retries would then never end.
+    """
+    names = [each.opname for each in _instructions(code)]
+    if any(name == "IS_OP" or name.startswith("MATCH_") or name.endswith("_NONE") for name in names):
+        return False
+    return not any(start in " ".join(names) for start in _BARE_EXCEPT)
+
+
+def _writes_shared_names(code: CodeType) -> bool:
+    return any(
+        each.opname == "STORE_GLOBAL" or (each.opname == "STORE_DEREF" and each.argval in code.co_freevars)
+        for each in _instructions(code)
+    )

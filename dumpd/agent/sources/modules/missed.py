@@ -3,12 +3,15 @@
 import enum
 from collections.abc import Container, Iterator
 
+import torch
 from torch import nn
 
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.sites import HOW_TO_SEE_COMPILED, Site
+from dumpd.agent.runtime.torch_private_frames import CAN_STEP_OUT
+from dumpd.agent.runtime.torch_private_functions import is_in_a_compiled_function
 from dumpd.agent.session.step import Step
 from dumpd.core.phrases import EAGER, NOT_NEEDED
 from dumpd.core.wording import counted, listing
@@ -129,6 +132,15 @@ class MissedModules:
 def _stayed_silent(paths: list[str], why: str) -> str:
     whose = "its" if len(paths) == 1 else "their"
     return f"{counted(len(paths), 'selected module')} ({listing(paths, 4)}) stayed silent, since {why.format(whose)}."
+
+
+def report_unseen_steps(root: nn.Module) -> Iterator[str]:
+    """Older releases of torch let dumpd see that a compiled function has the model's code, but not when it runs."""
+    if not (CAN_STEP_OUT or torch_private.is_compiled(root)) and is_in_a_compiled_function(root):
+        yield (
+            f"a compiled function calls the model, and torch {torch.__version__} shows none of those steps. "
+            'Set "eager": true, or compile the model itself.'
+        )
 
 
 def report_displaced(root: nn.Module, ceased: list[Site], *, sees_compiled: bool) -> Iterator[str]:

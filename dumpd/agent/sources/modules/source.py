@@ -19,7 +19,7 @@ from dumpd.agent.session.passes import CallContext
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.modules.missed import MissedModules, report_displaced
+from dumpd.agent.sources.modules.missed import MissedModules, report_displaced, report_unseen_steps
 from dumpd.agent.sources.modules.observers import (
     CallObserver,
     DeepObserver,
@@ -184,6 +184,9 @@ class ModuleSource(Source):
         if end.steps and capture.has_captured:
             keeps_first_step = capture.settings.trigger is None and not capture.selector.skips(0)
             end.problems += self._missed.at_the_end(end, keeps_first_step=keeps_first_step)
+        tracker = self._tracker
+        if self.root is not None and not (capture.settings.eager or tracker.is_tapped or tracker.only_engine_steps):
+            end.problems += report_unseen_steps(self.root.values.site.module)
         if self.root is not None and (last := capture.last_step) is not None:
             ceased = [each.site for each in every if each.was_called and each.site.info.path not in last.calls]
             sees_compiled = capture.settings.eager or not self._needs_hooks

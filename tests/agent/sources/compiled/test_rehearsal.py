@@ -17,7 +17,8 @@ class Unrunnable(nn.Module):
 
 
 MODEL, X, Y = Unrunnable(), torch.ones(2), torch.zeros(2)
-ENGINE = types.SimpleNamespace(model=MODEL, positions=Y, log=[])
+STATE, TURNS = {"x": X}, 0
+ENGINE = types.SimpleNamespace(model=MODEL, positions=Y, log=[], state=STATE)
 
 
 def clear(tensor):
@@ -56,6 +57,40 @@ def asks_for_none(x):
     return output.logits if output.loss is None else output.loss
 
 
+def replaces_the_input(x):
+    ENGINE.state["x"] = x * 2
+    return MODEL(STATE["x"])
+
+
+def turn():
+    global TURNS
+    TURNS += 1
+
+
+def waits_for_a_turn(x):
+    while TURNS < 2:
+        turn()
+    return MODEL(x, turns=TURNS)
+
+
+def turn_unless(x):
+    global TURNS
+    TURNS += x is not None
+
+
+def turns_unseen(x):
+    turn_unless(x)
+    return MODEL(x, turns=TURNS)
+
+
+def retries(x):
+    while True:
+        try:
+            return MODEL(x) if x.any() else None
+        except:  # noqa: E722
+            continue
+
+
 @pytest.mark.parametrize(
     ("function", "args", "kwargs", "places"),
     [
@@ -69,6 +104,10 @@ def asks_for_none(x):
         (changes_the_output, [X], {}, {}),
         (branches, [HIDDEN], {}, {}),
         (asks_for_none, [HIDDEN], {}, {}),
+        (replaces_the_input, [HIDDEN], {}, {(): ()}),
+        (waits_for_a_turn, [X], {"turns": 2}, {(): ()}),
+        (turns_unseen, [HIDDEN], {}, {(): ()}),
+        (retries, [HIDDEN], {}, {}),
     ],
 )
 def test_only_what_is_passed_on_untouched_is_named(function, args, kwargs, places):
