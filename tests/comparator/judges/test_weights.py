@@ -68,6 +68,24 @@ def test_rounding_agrees_whatever_the_values(tmp_path, weight, dtype):
     assert pair(tmp_path, weight, weight.to(dtype)).all_agree
 
 
+def test_what_an_optimizer_rounded_differently_agrees_and_a_step_more_does_not(tmp_path):
+    def trained(order, steps=3):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(32, 32), nn.BatchNorm1d(32), nn.Tanh(), nn.Linear(32, 32))
+        nn.init.zeros_(model[0].bias)  # The norm cancels its gradient, so it gathers nothing but rounding.
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(steps):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(random(64, 32)[order]), random(64, 32, seed=1)[order]).backward()
+            optimizer.step()
+        return recorded(tmp_path, model.eval(), random(8, 32))
+
+    rows = torch.arange(64)
+    judged = Judged(baseline := trained(rows), trained(rows.flip(0)))
+    assert (judged.all_agree, judged.by_name["0.bias"].error > 0.1) == (True, True)
+    assert Judged(baseline, trained(rows, steps=4)).by_name["3.bias"].outcome == "differs"
+
+
 EDITS = {
     "It is the baseline's times 1.1.": lambda w: w.mul_(1.1),
     "It is the baseline's times -1.": lambda w: w.neg_(),

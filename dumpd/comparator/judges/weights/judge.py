@@ -1,5 +1,6 @@
 """Decides, from their fingerprints, whether the two runs had the same weights and buffers."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -14,6 +15,7 @@ from dumpd.comparator.judges.weights.limits import (
     Marks,
     beyond_quantization,
     beyond_rounding,
+    drift_of,
     rounding_between,
 )
 from dumpd.comparator.measure.marginals import Marginals, WeightDistance, distance
@@ -119,6 +121,9 @@ class _Judge:
         )
         taken = [each for run in runs for each in run.taken.values()]
         self.is_in_training = any(each.is_training and (self._is_later or not each.is_of_first_step) for each in taken)
+        self._matrices_of: dict[str, list[Weight]] = defaultdict(list)
+        for weight in (each for each in baseline.by_name.values() if not each.first.is_vector):
+            self._matrices_of[weight.module].append(weight)
         # The filter narrows what is reported. Every matrix still counts towards what is usual.
         self._found = {name: self._measure(name) for name in {**target.by_name, **baseline.by_name}}
         matrices = [self._found[name] for name, weight in target.by_name.items() if not weight.first.is_vector]
@@ -177,6 +182,7 @@ class _Judge:
             shapes = f"{list(baseline.first.shape)} and {list(target.first.shape)}"
             return self._undecided(target, baseline, f"No layout explains its shapes, {shapes}.")
         rounding = rounding_between(baseline, target, models_match=self.baseline.main_dtype == self.target.main_dtype)
+        rounding = replace(rounding, drift=drift_of(baseline, self._matrices_of[baseline.module]))
         found = Discrepancy(baseline, target, lined, rounding, [beyond_rounding(x, rounding) for x in lined.pairings])
         if not (any(found.marks) or _odd_copies(lined)):
             return self._agreeing(baseline, target, lined.pairings, is_narrowed=rounding.is_narrowed)

@@ -2,11 +2,12 @@
 
 import functools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
-from dumpd.comparator.measure.marginals import common_axes
+from dumpd.comparator.measure.marginals import Marginals, common_axes
 from dumpd.comparator.measure.weight_layouts import Pairing
 from dumpd.comparator.pairing.weights import Weight
 from dumpd.store.format.dtypes import Array
@@ -47,6 +48,8 @@ class Rounding:
     """The share of that error which the whole norm may show, as it does where many elements are equal.
     None where the dtypes differ: values that were once on the coarser grid all round back one way."""
     is_narrowed: bool
+    drift: float = 0.0
+    """How far apart any element of a vector may be, whatever its own size."""
 
 
 NO_ROUNDING = Rounding(0.0, 0.0, None, False)
@@ -66,6 +69,19 @@ def rounding_between(baseline: Weight, target: Weight, *, models_match: bool) ->
     is_narrowed = models_match and (fewer < more or len({_SIGNIFICANDS.get(each, 0) for each in dtypes}) > 1)
     coherence = 3 * repeats**0.5 if is_alike else None
     return Rounding(relative + _COMPUTED * is_computed, underflow, coherence, is_narrowed)
+
+
+def drift_of(vector: Weight, matrices: Iterable[Weight]) -> float:
+    """An optimizer leaves its rounding in each weight, so a vector is held no closer than a matrix's sums are.
+
+    A bias whose gradient cancels, as that of keys does, is nothing but such rounding. So its module's matrices count.
+    """
+    if not vector.first.is_vector or vector.first.dtype not in _SIGNIFICANDS:
+        return 0.0
+    alike = (each.first for each in matrices if each.first.dtype == vector.first.dtype and not each.first.unread)
+    beside = 0.0 if vector.first.is_buffer else min((Marginals.of(each, 0).size for each in alike), default=0.0)
+    typical = float(np.median(np.abs(vector.first.numbers()))) if math.prod(vector.first.shape) else 0.0
+    return max(_OWN_DRIFT / 2 * typical, _OWN_SUM * beside)
 
 
 def _bits(weight: Weight, *, trusts_round_numbers: bool) -> int:
@@ -90,7 +106,8 @@ def _beyond_rounding(pairing: Pairing, rounding: Rounding) -> Marks:
     baseline, target, unit = pairing.baseline, pairing.target, rounding.relative
     if len(baseline.axes) == 1:
         left, right = baseline.axes[0][0], target.axes[0][0]
-        return _any({0: np.abs(left - right) > unit * np.maximum(np.abs(left), np.abs(right)) + rounding.absolute})
+        limit = unit * np.maximum(np.abs(left), np.abs(right)) + rounding.absolute + rounding.drift
+        return _any({0: np.abs(left - right) > limit})
     marks: Marks = {}
     for at in common_axes(baseline, target) if baseline.count else ():
         left, right, root = baseline.axes[at], target.axes[at], math.sqrt(baseline.count / baseline.shape[at])
