@@ -43,6 +43,8 @@ class Operation:
     """Some of its maker's children were filtered out, or their values could not be compared."""
     joins_modules: bool = False
     """It is fused code that leads from one module to another, as a residual sum and a norm do."""
+    is_fused_sum: bool = False
+    """It is fused code that starts from no result of its maker's own linears, so is no activation and no product."""
 
     @property
     def is_leaf(self) -> bool:
@@ -70,7 +72,8 @@ def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
     # One result can hold both factors only if it is wider than what is made of it, as fused queries and keys are.
     is_fused = len(fresh) == 1 and _count(fresh[0]) > _count(value)
     score_size = max(_product(fresh * (1 + is_fused)), _exponent_size(value))
-    return Operation("own_code", sources, score_size=score_size, joins_modules=around not in (None, maker))
+    joins, is_sum = around not in (None, maker), around is not None and not (fresh or score_size)
+    return Operation("own_code", sources, score_size=score_size, joins_modules=joins, is_fused_sum=is_sum)
 
 
 def _leaf(value: Measurement, sources: list[Measurement], measured: list[Measurement]) -> Operation:

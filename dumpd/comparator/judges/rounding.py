@@ -25,7 +25,7 @@ from dumpd.comparator.judges.training.updates import Updates
 from dumpd.comparator.judges.unknown_inputs import UNSEEN_INPUTS, UnknownInputs
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import Measure, median
-from dumpd.comparator.measure.precision import rounding
+from dumpd.comparator.measure.precision import is_coarse, rounding
 from dumpd.comparator.measure.tensors import TensorMeasurement
 from dumpd.store.format.dtypes import Array
 
@@ -44,12 +44,13 @@ _MAYBE_PADDING = Excuse(
     "different in rows that are padding if its rows are tokens. If they are, say so with override_dims, as in 't h'"
 )
 _JUMP_IN_FUSED_CODE = Excuse(
-    "far apart after fused code, which may have amplified the rounding before it. Set eager, or run both in float32",
+    "much further apart after fused code than before it, by a bug or by rounding. Set eager, or run both in float32",
     "impossible",
     is_noise=True,
 )
 _FAR, _SUM_GAIN = 0.1, 2.5
 """Fused code may have more gain than a sum, since it is unknown. That must not let a large error pass."""
+_JUMP, _MANY_ROWS = 2, 8
 _MOST_ROUNDINGS = 4096
 """A bug that adds a little in every module must not pass as noise for ever."""
 _MOST_QUANTIZED, _MOST_SIZE_RATIO = 0.9, 1.5
@@ -220,11 +221,21 @@ class RoundingRound:
         excuses = [self._if_too_far(value, tensor, trial.measure, limit) for trial in tensor.trials]
         if limit.aside is not None:
             excuses.append(BEYOND_A_TIE if self._ties.is_beyond_a_tie(value, operation, limit) else TIED)
-        if operation and operation.joins_modules and _has_jumped(tensor.figures, limit):
+        if operation and self._has_jumped_in_fused_code(value, tensor.figures, operation, limit):
             excuses.append(_JUMP_IN_FUSED_CODE)
         excuses.append(None if operation else self._unknown.excuse_of(value, limit))
         excuse = max(filter(None, excuses), key=lambda each: each.severity, default=None)
         return Decision("undecided" if excuse else "agrees", excuse, limit, replicas_agree=replicas)
+
+    def _has_jumped_in_fused_code(self, value: Measurement, found: Measure, operation: Operation, limit: Limit) -> bool:
+        """A sum and a norm only mix the errors before them, so most tokens cannot be much worse than all of those."""
+        if operation.joins_modules and _has_jumped(found, limit):
+            return True
+        if not (operation.is_fused_sum and is_coarse(limit.dtype) and found.rows >= _MANY_ROWS):
+            return False
+        if self._context.is_replay or self._context.calibration.of(value):
+            return False
+        return median(found.errors[limit.is_counted(found)]) > _JUMP * max(self._inheritance.agreed[0], limit.expected)
 
     def _is_given_its_picks(self, value: Measurement) -> bool:
         maker = self._flow.maker_of(value)

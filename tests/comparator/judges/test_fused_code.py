@@ -30,3 +30,24 @@ def test_a_token_that_jumps_between_two_modules_does_not_pass_as_a_deep_models_r
     for model[10].fault in (0, 0.11, 0.3):
         verdicts.append(compared(baseline, as_if_compiled(recorded(tmp_path, model.bfloat16(), IDS))).verdict)
     assert (verdicts[0], verdicts[1] == "match", verdicts[2]) == ("match", False, "diverged")
+
+
+class PostNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mixer, self.first, self.second = Block(), nn.LayerNorm(WIDTH), nn.LayerNorm(WIDTH)
+        self.out, self.fault = nn.Linear(WIDTH, WIDTH), 0
+
+    def forward(self, x):
+        x = self.first(x + self.mixer(x))
+        x = x + self.fault * x.roll(1, -1)
+        return self.second(x + self.out(x))
+
+
+def test_a_few_percent_that_a_fused_norm_adds_do_not_pass_as_rounding(tmp_path):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(32, WIDTH), PostNorm(), PostNorm(), nn.Linear(WIDTH, 32))
+    baseline, verdicts = recorded(tmp_path, model.bfloat16().float(), IDS), []
+    for model[2].fault in (0, 0.04):
+        verdicts.append(compared(baseline, as_if_compiled(recorded(tmp_path, model.bfloat16(), IDS))).verdict)
+    assert verdicts == ["match", "incomplete"]
