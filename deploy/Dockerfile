@@ -19,7 +19,7 @@ COPY --from=build /wheels /wheels
 COPY constraints.txt /wheels/
 RUN pip install --no-cache-dir --constraint /wheels/constraints.txt "$(echo /wheels/dumpd-*.whl)[dask]" && rm -r /wheels
 # setuptools leaves out kernels that fail to compile, and such an image must not be built.
-RUN python -c "import dumpd.kernels._pair, dumpd.kernels._softmax, dumpd.kernels._summary"
+RUN python -c "from dumpd.kernels import _memory, _pair, _softmax, _summary"
 RUN install --directory --owner 10001 --group 10001 --mode 2770 /dumps
 
 # By number, so that Kubernetes can check runAsNonRoot.

@@ -1,4 +1,4 @@
-"""Compiled loops that go over a tensor's memory once. Each is None where dumpd was installed with no C compiler."""
+"""Compiled code that finds and reads tensors' memory. Each is None where dumpd was installed with no C compiler."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,13 +15,17 @@ Only the total and the squares are sure to show a NaN."""
 PairExtremes = tuple[tuple[float, float], tuple[float, float], float, int]
 """Both sides' lowest values, both highest, the largest gap, and the first place that has it."""
 
+PlainMemory = tuple[int, memoryview, str, tuple[int, ...]]
+"""A tensor's address, a view of its bytes that does not keep them alive, its dtype's name and its shape."""
+
+memory_finder: Callable[..., Callable[[Any], PlainMemory | None] | None] | None
 summary_sums: Callable[[memoryview, int, NDArray[Any], int], SummarySums] | None
 pair_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], PairExtremes | None] | None
 softmax_sums: Callable[[NDArray[Any], int, NDArray[Any], int, NDArray[Any]], None] | None
 
 try:
-    from dumpd.kernels import _pair, _softmax, _summary
+    from dumpd.kernels import _memory, _pair, _softmax, _summary
 except ImportError:
-    pair_sums = softmax_sums = summary_sums = None
+    memory_finder = pair_sums = softmax_sums = summary_sums = None
 else:
-    pair_sums, softmax_sums, summary_sums = _pair.sums, _softmax.sums, _summary.sums
+    memory_finder, pair_sums, softmax_sums, summary_sums = _memory.finder, _pair.sums, _softmax.sums, _summary.sums

@@ -105,4 +105,4 @@ static PyObject *sums(PyObject *Py_UNUSED(module), PyObject *arguments)
     return sum_two_sides(arguments, ROW_SUMS, summed);
 }
 
-MODULE_WITH_SUMS(_pair)
+MODULE(_pair)

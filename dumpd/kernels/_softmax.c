@@ -133,4 +133,4 @@ static PyObject *sums(PyObject *Py_UNUSED(module), PyObject *arguments)
     return sum_two_sides(arguments, ROW_SUMS, summed);
 }
 
-MODULE_WITH_SUMS(_softmax)
+MODULE(_softmax)

@@ -96,4 +96,4 @@ static PyObject *sums(PyObject *Py_UNUSED(module), PyObject *arguments)
     return result;
 }
 
-MODULE_WITH_SUMS(_summary)
+MODULE(_summary)

@@ -99,14 +99,5 @@ static inline PyObject *sum_two_sides(PyObject *arguments, int row_sums, RowSumm
 static PyObject *sums(PyObject *module, PyObject *arguments);
 
 static PyMethodDef methods[] = {{"sums", sums, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL}};
-static PyModuleDef_Slot slots[] = {
-#ifdef Py_GIL_DISABLED
-    /* Or the import would turn the served process's GIL on. */
-    {Py_mod_gil, Py_MOD_GIL_NOT_USED},
-#endif
-    {0, NULL},
-};
 
-#define MODULE_WITH_SUMS(name)                                                                                    \
-    static PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = #name, .m_methods = methods, .m_slots = slots}; \
-    PyMODINIT_FUNC PyInit_##name(void) { return PyModuleDef_Init(&module); }
+#include "module.h"

@@ -56,9 +56,9 @@ def copy(source: Path, target: Path):
 
 def test_the_image_gets_the_kernels_from_its_build_stage(tmp_path):
     assert build(tmp_path, "cc") is None
-    assert len(list(tmp_path.glob("site/dumpd/kernels/*.so"))) == 3
+    assert len(list(tmp_path.glob("site/dumpd/kernels/*.so"))) == 4
     assert (tmp_path / "site/dumpd/controller/api/page/index.html").is_file()
 
 
 def test_the_build_fails_if_the_kernels_do_not_compile(tmp_path):
-    assert "import dumpd.kernels" in build(tmp_path, "false")
+    assert "from dumpd.kernels import" in build(tmp_path, "false")

@@ -22,7 +22,7 @@ from dumpd.agent.staging import async_collectives, devices
 from dumpd.agent.staging.batch import BackwardNotes, StagedBatch
 from dumpd.agent.staging.buffer import StagingBuffer, StagingOptions
 from dumpd.agent.staging.cuda.landing import LandedValues
-from dumpd.agent.staging.snapshot import UncapturableError, dtype_name, is_plain_memory
+from dumpd.agent.staging.snapshot import PLAIN_TYPES, UncapturableError, dtype_name, usual_plain_memory
 from dumpd.store.format.records import Entry, Role
 
 
@@ -76,10 +76,12 @@ class Step:
         try:
             if is_any_autocast_on() and (autocast := torch_private.autocast_dtype()) is not None:
                 entry.autocast = dtype_name(autocast)
-            if self.rows is None and is_plain_memory(value):
-                self._buffer.add_plain_memory(entry, value, may_block)
-            elif isinstance(self.rows, RequestRows) and not self._screen(self.rows, entry, value):
+            if self.rows is None and type(value) in PLAIN_TYPES and (plain := usual_plain_memory(value)):
+                self._buffer.add_plain_memory(entry, value, plain, may_block)
+            elif self.rows is not None and not self._screen(entry, value):
                 return
+            elif value is None:
+                self._buffer.add_entry(entry, may_block)
             elif isinstance(value, Tensor):
                 self._add_tensor(entry, value, may_block)
             elif isinstance(value, np.ndarray):
@@ -205,8 +207,10 @@ class Step:
             for tag in sorted(tags.keys() - {*(entry.tags or ()), "request_id"}):
                 self.note_problem(f"the tag {tag!r} may be another request's. To keep a value, name it in the filter.")
 
-    def _screen(self, rows: RequestRows, entry: Entry, value: Any) -> bool:
+    def _screen(self, entry: Entry, value: Any) -> bool:
         """Returns whether the entry is to be stored."""
+        if not isinstance(rows := self.rows, RequestRows):
+            return True
         self._screen_tags(entry)
         if rows.is_claimed:
             return True

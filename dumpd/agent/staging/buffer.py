@@ -18,9 +18,10 @@ from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.cuda.landing import LandedValues
 from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager, is_unchanged
-from dumpd.agent.staging.snapshot import NoRoomError, dtype_name, memory_at
+from dumpd.agent.staging.snapshot import NoRoomError, dtype_name
 from dumpd.agent.staging.stager import Slot, Stager
 from dumpd.core.phrases import RAISE_QUEUE
+from dumpd.kernels import PlainMemory
 from dumpd.store.format.records import Entry
 
 QUEUE_FULL = f"the queue was full. Narrow the filter, or {RAISE_QUEUE}"
@@ -70,8 +71,8 @@ class StagingBuffer:
 
     def add_tensor(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
         """Stages a tensor of any device and layout, or raises `UncapturableError`."""
-        if snapshot.is_plain_memory(tensor):
-            self.add_plain_memory(entry, tensor, may_block)
+        if plain := snapshot.plain_memory(tensor):
+            self.add_plain_memory(entry, tensor, plain, may_block)
             return
         with torch_private.unobserved():
             may_wait = self._options.make_room is not None
@@ -84,10 +85,9 @@ class StagingBuffer:
             else:
                 self._add_through(stager, entry, tensor, may_block)
 
-    def add_plain_memory(self, entry: Entry, tensor: Tensor, may_block: bool) -> None:
-        """Stages a tensor that `is_plain_memory`. On a CPU nearly every tensor comes this way, so it is kept short."""
-        memory = memory_at(tensor, address := tensor.data_ptr())
-        entry.dtype, entry.shape = dtype_name(tensor.dtype), tuple(tensor.shape)
+    def add_plain_memory(self, entry: Entry, tensor: Tensor, plain: PlainMemory, may_block: bool) -> None:
+        """Stages a tensor that is plain memory. On a CPU nearly every tensor comes this way, so it is kept short."""
+        address, memory, entry.dtype, entry.shape = plain
         if self._keeps_statistics:
             self._host.summarize_memory(entry, tensor, memory)
             if not (self._options.keeps_values or entry.role):

@@ -4,9 +4,13 @@ import ctypes
 import functools
 import math
 import sys
+from collections.abc import Callable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+
+from dumpd import kernels
+from dumpd.kernels import PlainMemory
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 FREED = "its storage was freed"
@@ -20,7 +24,8 @@ _READ_ONLY = 0x100
 # refuses a null pointer. A tagged pointer lies beyond its end, and gives an empty slice.
 _ADDRESS_SPACE: memoryview = _view_memory(1, sys.maxsize, _READ_ONLY)
 _STRIDED = torch.strided
-_REAL_DTYPES = {torch.float32, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.bool}
+_REAL_DTYPES = {torch.float32: 2, torch.bfloat16: 4, torch.float16: 2, torch.int64: 0, torch.int32: 0, torch.bool: 6}
+"""The usual dtypes, each with DLPack's code for its kind of number."""
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -58,17 +63,32 @@ def is_plain_memory(tensor: Tensor) -> bool:
     )
 
 
+def plain_memory(tensor: Tensor) -> PlainMemory | None:
+    """Describes a tensor that `is_plain_memory`."""
+    if not is_plain_memory(tensor):
+        return None
+    return tensor.data_ptr(), memory_of(tensor), dtype_name(tensor.dtype), tuple(tensor.shape)
+
+
+def _compiled_plain_memory() -> Callable[[Tensor], PlainMemory | None] | None:
+    exchange = getattr(Tensor, "__dlpack_c_exchange_api__", None)
+    if exchange is None or kernels.memory_finder is None:
+        return None
+    names = {code << 8 | 8 * dtype.itemsize: dtype_name(dtype) for dtype, code in _REAL_DTYPES.items()}
+    storage_methods = Tensor.untyped_storage, UntypedStorage.data_ptr, UntypedStorage.nbytes
+    return kernels.memory_finder(exchange, names, Tensor.is_neg, *storage_methods)
+
+
+usual_plain_memory = _compiled_plain_memory() or plain_memory
+"""A quicker `plain_memory` for tensors of `PLAIN_TYPES`. It may give None for a rare dtype, or in place of an error."""
+
+
 def memory_of(tensor: Tensor) -> memoryview:
     """Views the bytes of a contiguous tensor on the host. The view does not keep them alive."""
-    return memory_at(tensor, tensor.data_ptr())
-
-
-def memory_at(tensor: Tensor, address: int) -> memoryview:
-    """Does the same as `memory_of`, for a caller that has the tensor's address already."""
     if not (size := tensor.nbytes):
         return memoryview(b"")
     # FSDP frees and shrinks storages, and reading past the end of one would crash the process.
-    storage = tensor.untyped_storage()
+    address, storage = tensor.data_ptr(), tensor.untyped_storage()
     if not (base := storage.data_ptr()) or address + size > base + storage.nbytes():
         raise UncapturableError(FREED)
     return _ADDRESS_SPACE[address - 1 : address - 1 + size] or _view_memory(address, size, _READ_ONLY)
