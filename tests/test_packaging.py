@@ -67,7 +67,7 @@ def test_each_wheel_holds_its_packages_and_nothing_else(tmp_path, fast_math_whee
     assert {name.split("/")[0] for name in names if ".dist-info" not in name} == packages
     assert {f"{package}/py.typed" for package in packages} < set(names)
     assert ("Requires-Dist: torch" in metadata) == (project == ".")
-    assert sum(name.endswith(".so") for name in names) == (3 if project == "." else 0)
+    assert sum(name.endswith(".so") for name in names) == (4 if project == "." else 0)
     served = ("page/vendor/preact.js", "page/vendor/LICENSE-preact", "routes/docs.html")
     assert {f"dumpd/controller/api/{name}" in names for name in served} == {project == "."}
 

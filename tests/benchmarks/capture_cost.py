@@ -159,7 +159,7 @@ def measure(row, controller, model, *, alone):
     if alone:
         turns = {"dumpd": turns["dumpd"]}
     bare, multiples = [contenders.turn(contenders.bare, row.steps)], defaultdict(lambda: defaultdict(list))
-    for number in range(row.rounds):
+    for number in range(row.rounds * (4 if alone else 1)):
         # SGLang is far enough from the others for half the rounds to tell.
         for name in (name for name in turns if name != "SGLang" or number % 2 == 0):
             seconds = contenders.turn(turns[name], -(-row.steps // 3) if name == "SGLang" else row.steps)
@@ -207,7 +207,7 @@ def sealing(controller):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help='Part of a row\'s label, "Memory" or "Sealing".')
-    parser.add_argument("--alone", action="store_true", help="Time dumpd against the bare model, and nothing else.")
+    parser.add_argument("--alone", action="store_true", help="Time only dumpd, in four times as many rounds.")
     only, alone = (arguments := parser.parse_args()).only, arguments.alone
     os.environ.update(GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
     torch.set_num_threads(1)
