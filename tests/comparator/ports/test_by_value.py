@@ -16,7 +16,7 @@ from tests.support.captures import compared, during, recorded
 from tests.support.models import Function
 from tests.support.processes import run_dumpd
 from tests.support.rewritten_llama import Rewritten, on_ranks
-from tests.support.vllm_shaped import reference
+from tests.support.vllm_shaped import HEAD, reference
 from tests.support.zoo.ports import Adapted
 
 TOKENS = (torch.arange(24) * 37 % 100).view(2, 12)
@@ -257,6 +257,28 @@ def test_where_every_name_pairs_a_permutation_is_a_convention_if_what_follows_ag
     assert compared(baseline, right, exact=True).verdict == "diverged"
     cause = compared(baseline, with_heads_in_another_order(*"qkv")).cause
     assert (cause.name, cause.kind) == ("model.layers.0.self_attn.q_proj.weight", "different_weights")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_wrong_rotary_order_is_no_convention_where_attention_is_nearly_even(tmp_path, theirs, dtype):
+    model = copy.deepcopy(theirs).to(dtype)
+    weights = [each for name, each in model.named_parameters() if "q_proj" in name or "k_proj" in name]
+    for weight in weights:
+        weight.data *= 0.25
+    baseline = recorded(tmp_path, model, TOKENS)
+    for weight in weights:
+        weight.data = weight.data.unflatten(0, (-1, 2, HEAD // 2)).transpose(1, 2).flatten(0, 2)
+    assert compared(baseline, recorded(tmp_path, model, TOKENS)).cause.name == "model.layers.0.self_attn.q_proj.weight"
+
+
+def test_another_branch_does_not_show_that_a_permutation_is_a_convention(tmp_path):
+    torch.manual_seed(0)
+    table, first, second = torch.nn.Embedding(100, 32), torch.nn.Linear(32, 16, bias=False), torch.nn.Linear(32, 32)
+    model = Function(lambda ids: (first(table(ids)), second(table(ids))), table=table, first=first, second=second)
+    heads = {"filter": "search('^(first|second)', name)"}
+    baseline = recorded(tmp_path, model, TOKENS, settings=heads)
+    first.weight.data = first.weight.data.roll(3, 0)
+    assert compared(baseline, recorded(tmp_path, model, TOKENS, settings=heads)).cause.module == "first"
 
 
 def test_a_convention_that_no_captured_value_follows_from_is_a_gap(tmp_path, theirs):
