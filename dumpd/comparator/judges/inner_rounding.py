@@ -50,8 +50,8 @@ def _begins_on_a_grid(values: Array) -> bool:
 
 
 def _distinct_share(values: Array) -> float:
-    fractions, exponents = np.frexp(np.abs(values))
-    _, counts = np.unique(np.ldexp(np.round(fractions * 256), exponents), return_counts=True)
+    # Only equal sizes count. Heads that share their values and attend almost alike give sizes that are merely near.
+    _, counts = np.unique(np.abs(values), return_counts=True)
     # Small heads that share their keys and values repeat them.
     count = len(values) // math.gcd(*counts.tolist())
     return len(counts) / count if count >= _FEWEST else 1.0

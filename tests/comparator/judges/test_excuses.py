@@ -304,3 +304,20 @@ def test_a_float8_cache_in_both_runs_is_noise_and_in_one_run_is_not(tmp_path, dt
     assert compared(baseline, run(dtype, torch.float8_e4m3fn, scale=0.5)).verdict == "diverged"
     assert compared(baseline, run(dtype, torch.float8_e5m2)).verdict == "diverged"
     assert compared(run(torch.float32, torch.float32), run(dtype, torch.float8_e5m2)).verdict == "diverged"
+
+
+def test_heads_that_share_their_values_and_attend_almost_alike_show_no_float8_cache(tmp_path):
+    def run(scale):
+        torch.manual_seed(0)
+        table, qkv, out = nn.Embedding(200, 64), nn.Linear(64, 96, bias=False), nn.Linear(64, 64)
+        # The first token gives zeros, like padding, and the heads weigh the second almost alike.
+        table.weight.data[IDS[0, :2]] *= torch.tensor([[0], [0.05]])
+
+        def attend(input_ids):
+            heads = qkv(table(input_ids)).unflatten(-1, (6, 16)).transpose(1, 2).split([4, 1, 1], 1)
+            made = F.scaled_dot_product_attention(*heads, is_causal=True, scale=scale, enable_gqa=True)
+            return out(made.transpose(1, 2).flatten(2))
+
+        return recorded(tmp_path, Function(attend, table=table, qkv=qkv, out=out).eval(), input_ids=IDS)
+
+    assert compared(run(0.02), run(0.025)).verdict == "diverged"
