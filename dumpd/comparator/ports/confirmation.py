@@ -59,17 +59,6 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     ]
 
 
-def is_a_convention(difference: Match, matches: Sequence[Match], floor: float) -> bool:
-    """Whether two namesakes that are far apart leave no trace in the values that follow.
-
-    Nothing else suggests a second implementation, so the call that it goes into must be seen to agree within the noise.
-    """
-    sequel = _Sequel(Noise(floor, matches))
-    for match in (each for each in reversed(matches) if each.value.position > difference.value.position):
-        sequel.prepend(match)
-    return bool(difference.value.fed) and sequel.shows_nothing_of(difference) and sequel.is_noise_after(difference)
-
-
 def _may_share_its_source(match: Match, returned: Counter[Hashable], sequel: "_Sequel") -> bool:
     """Two values have one counterpart if a bug changes what the other side only hands on, as a wrapper or dropout does.
 
@@ -127,11 +116,6 @@ class _Sequel:
             return False
         shown = max(each.error for each in witnesses)
         return shown * (_VANISHED if shown <= self.noise.limit_at(match.value) else _SURELY_VANISHED) < match.error
-
-    def is_noise_after(self, match: Match) -> bool:
-        """Attention that is nearly even makes a wrong rotation far smaller, but leaves more of it than rounding."""
-        witnesses = self._witnesses(match)
-        return all(each.error <= self.noise.limit_at(witnesses[0].value) for each in witnesses)
 
     def cannot_tell(self, match: Match) -> bool:
         """Two values that are not even near, with nothing that follows from them, may as well be different things."""

@@ -12,12 +12,10 @@ from dumpd.comparator.pairing.bundles import Bundle, Place, Side
 from dumpd.comparator.pairing.matching import pair_bundles
 from dumpd.comparator.pairing.tree import ModuleTree
 from dumpd.comparator.ports.calls import Key, key_of
-from dumpd.comparator.ports.confirmation import confirmed, is_a_convention
+from dumpd.comparator.ports.confirmation import confirmed
 from dumpd.comparator.ports.engines import check_statistics, takes_the_baselines_names
 from dumpd.comparator.ports.matches import Claims, Match
 from dumpd.comparator.ports.modules import module_links
-from dumpd.comparator.ports.nearest import best_plain
-from dumpd.comparator.ports.permutations import first_permuted
 from dumpd.comparator.ports.port import Lone, Port
 from dumpd.comparator.ports.rules import in_words, pinned, rules_of
 from dumpd.comparator.ports.samples import MOST_ROWS, Probe, Tokens, evenly
@@ -38,41 +36,24 @@ _MOST_HIDDEN = 12
 def find_port(
     sides: tuple[Side, Side], rounds: Sequence[Round], options: Options, *, is_replay: bool = False
 ) -> Port | None:
-    """Returns None where names pair the two, unless one of them permutes a tensor by a convention.
-
-    A replay's frame is its reference, whose values it has to replace.
-    """
+    """Returns None where names pair the two. A replay's frame is its reference, whose values it has to replace."""
     if options.preset == "raw":
         return None
     if any(side.capture.holds_only_statistics for side in sides):
         check_statistics(*sides)
         return None
-    may_differ = bool(options.pairs) or _may_differ(*sides)
-    # Equal bits and the user's own thresholds leave no room for a convention.
-    may_be_permuted = not (options.exact or options.diff_threshold)
-    if not (may_differ or may_be_permuted) or (sampled := _sampled(rounds)) is None:
+    if not (options.pairs or _may_differ(*sides)) or (sampled := _sampled(rounds)) is None:
         return None
     places, tokens = sampled
     bundles = [[it for it in side.preview(own) if not it.is_handoff] for side, own in zip(sides, places, strict=True)]
-    names_pair = not (options.pairs or (may_differ and _names_fail(bundles, sides)))
-    permuted = first_permuted(sides, bundles, tokens) if names_pair and may_be_permuted else None
-    if names_pair and not permuted:
+    if not (options.pairs or _names_fail(bundles, sides)):
         return None
     probes = [Probe(*each) for each in zip(sides, bundles, tokens, strict=True)]
     keeps_names = takes_the_baselines_names(*sides, options)
     is_baseline = is_replay or keeps_names or _says_more(*sides)
-    order = slice(None, None, 1 if is_baseline else -1)
-    own, theirs = probes[order]
+    own, theirs = probes[:: 1 if is_baseline else -1]
     named = [(it.bundles[is_baseline], it.bundles[not is_baseline]) for it in pair_bundles(*bundles) if it.bundles[1:]]
-    values = ((own.by_keys.get((key_of(left),)), theirs.by_keys.get((key_of(right),))) for left, right in named)
-    search = Search(own, theirs, {a: b for a, b in values if a and b}, pinned(options.pairs, own, theirs))
-    matches = confirmed(search.proposals(), search.floor)
-    if permuted:
-        value, namesake = [probe.by_keys.get((key,)) for probe, key in zip(probes, permuted, strict=True)][order]
-        difference = value and namesake and best_plain(value, namesake)
-        if not (difference and is_a_convention(difference, matches, search.floor)):
-            return None
-    port = _port(own, theirs, named, search, matches)
+    port = _port(own, theirs, named, options)
     port.keeps_names, port.longest_sequence = keeps_names, _longest_sequence(rounds)
     left, right = ([batch for batch, _ in each] for each in tokens)
     _hide(port, port.pairs(bundles[0], bundles[1], Round(places[0], places[1], left, right))[1])
@@ -137,10 +118,10 @@ def _longest_sequence(rounds: Sequence[Round]) -> int:
     return max((int(each.target.position[each.target_tokens].max(initial=-1)) + 1 for each in blocks), default=0)
 
 
-def _port(
-    frame: Probe, other: Probe, named: Sequence[tuple[Bundle, Bundle]], search: Search, matches: Sequence[Match]
-) -> Port:
-    skeleton = Skeleton(frame, other, matches, search.floor)
+def _port(frame: Probe, other: Probe, named: Sequence[tuple[Bundle, Bundle]], options: Options) -> Port:
+    values = ((frame.by_keys.get((key_of(own),)), other.by_keys.get((key_of(theirs),))) for own, theirs in named)
+    search = Search(frame, other, {a: b for a, b in values if a and b}, pinned(options.pairs, frame, other))
+    skeleton = Skeleton(frame, other, confirmed(search.proposals(), search.floor), search.floor)
     is_found = {it.value.keys[0] for it in skeleton.matches}
     extra = [each for each in named if _pairs_by_name(*each) and key_of(each[0]) not in is_found]
     links: dict[Key, list[Link]] = {}

@@ -245,7 +245,7 @@ def test_a_cap_that_is_smaller_than_the_noise_is_found_on_either_side(tmp_path, 
         assert (report.cause.module, "look for a cap" in report.cause.evidence) == ("", True)
 
 
-def test_where_every_name_pairs_a_permutation_is_a_convention_if_what_follows_agrees(tmp_path, theirs, baseline):
+def test_where_every_name_pairs_a_permutation_differs_until_pairs_are_asked_for(tmp_path, theirs, baseline):
     def with_heads_in_another_order(*names):
         model = copy.deepcopy(theirs).bfloat16()
         for layer, name in itertools.product(model.model.layers, names):
@@ -253,10 +253,11 @@ def test_where_every_name_pairs_a_permutation_is_a_convention_if_what_follows_ag
             weight.data = weight.data.roll(weight.shape[axis] // 2, axis)
         return recorded(tmp_path, model, TOKENS)
 
-    assert compared(baseline, right := with_heads_in_another_order(*"qkvo")).verdict == "match"
-    assert compared(baseline, right, exact=True).verdict == "diverged"
-    cause = compared(baseline, with_heads_in_another_order(*"qkv")).cause
+    right, one_rule = with_heads_in_another_order(*"qkvo"), [{"baseline": "output.logits", "target": "output.logits"}]
+    cause = compared(baseline, right).cause
     assert (cause.name, cause.kind) == ("model.layers.0.self_attn.q_proj.weight", "different_weights")
+    assert compared(baseline, right, pairs=one_rule).verdict == "match"
+    assert compared(baseline, with_heads_in_another_order(*"qkv"), pairs=one_rule).verdict == "diverged"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
