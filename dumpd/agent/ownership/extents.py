@@ -1,16 +1,16 @@
 """Which bytes of its storage a view covers."""
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from torch import Tensor
 
+from dumpd.agent.staging.snapshot import span_of
+
 
 def bounds(tensor: Tensor) -> tuple[int, int]:
     start, size = int(tensor.storage_offset()), tensor.element_size()
-    if tensor.is_contiguous():
-        return start * size, start * size + tensor.nbytes
-    reach = sum((count - 1) * step for count, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return start * size, (start + reach + 1) * size
+    return start * size, (start + (tensor.numel() if tensor.is_contiguous() else span_of(tensor))) * size
 
 
 class Extent(NamedTuple):
@@ -20,8 +20,8 @@ class Extent(NamedTuple):
     axes: list[tuple[int, int]]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Extent":
-        (start, axes), joined = _own_axes(tensor), list[tuple[int, int]]()
+    def of(cls, tensor: Tensor, without: Container[int] = ()) -> "Extent":
+        (start, axes), joined = _own_axes(tensor, without), list[tuple[int, int]]()
         for step, count in sorted(axes):
             if joined and step == joined[-1][0] * joined[-1][1]:
                 joined[-1] = joined[-1][0], joined[-1][1] * count
@@ -40,7 +40,10 @@ class Extent(NamedTuple):
         return not any(distance for distance, _ in moves)
 
 
-def _own_axes(tensor: Tensor) -> tuple[int, list[tuple[int, int]]]:
+def _own_axes(tensor: Tensor, without: Container[int] = ()) -> tuple[int, list[tuple[int, int]]]:
     size = tensor.element_size()
-    axes = [(1, size), *((step * size, count) for step, count in zip(tensor.stride(), tensor.shape, strict=True))]
+    axes = [
+        (1, size),
+        *((step * size, tensor.shape[at]) for at, step in enumerate(tensor.stride()) if at not in without),
+    ]
     return int(tensor.storage_offset()) * size, [(step, count) for step, count in axes if step and count > 1]

@@ -10,7 +10,7 @@ from torch import Tensor
 from dumpd.agent.ownership import rules
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.evidence import Evidence, OrderedMemory
-from dumpd.agent.ownership.marks import OUTSIDE, Marks, of_requests
+from dumpd.agent.ownership.marks import OUTSIDE, Flags, Marks, of_requests
 from dumpd.agent.ownership.own_step import OwnStep
 from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.tables import Tables
@@ -30,9 +30,13 @@ class _StrictWatch(Watch):
     treats one token differently from the next, so what holds for the first holds for all.
     """
 
-    def _read(self, tensor: Tensor) -> Marks | None:
-        marks = super()._read(tensor)
+    def _read_written(self, tensor: Tensor) -> Marks | None:
+        marks = super()._read_written(tensor)
         return marks if marks is None or not self._is_out_of_order(marks) else _all_foreign(marks)
+
+    def _old_rows(self, tensor: Tensor, axis: int | None) -> Flags | None:
+        """Old memory in a later token's row would not show, since that row is foreign already."""
+        return None if (old := super()._old_rows(tensor, axis)) is None else np.ones_like(old)
 
     def _write(self, call: OperatorCall, tensor: Tensor, marks: Marks | None, *, has_own: bool) -> None:
         if marks is not None and not marks.is_constant and self._may_move_rows(call, marks):
@@ -105,7 +109,7 @@ class GraphProbe(RequestRows):
             return found
         has_marks = self._graph_keeps_rows is None and self._watch.marks_of(tensor) is not None
         if is_of_head(entry) and self._has_the_engines_word(entry) and not has_marks:
-            return found._replace(is_handed_out=not self._watch.fresh.may_be_unfilled(tensor, "input"))
+            return found._replace(is_handed_out=not self._watch.unwritten.still_awaits_kernel(tensor, "input"))
         try:
             kept = self.cut(entry, tensor).shape
         except UncapturableError:

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from dumpd.agent.ownership.evidence import OrderedMemory
@@ -29,18 +28,6 @@ class _Region:
     """The engine's own memory, which it will fill with the next batch."""
     between_gaps: Extent | None = None
     """Its own bytes, if others lie between them, as a cache's other slots do between one slot's heads."""
-    unwritten: NDArray[np.float64] | None = None
-    """For each row of a new buffer, how many bytes still hold what lay there before."""
-
-    @property
-    def shown(self) -> Marks:
-        if self.unwritten is None:
-            return self.marks
-        return self.marks._replace(foreign=self.marks.foreign | (self.unwritten >= 1))
-
-    def mark_unwritten(self) -> None:
-        count = len(self.marks.foreign)
-        self.unwritten = np.full(count, (self.end - self.start) / count)
 
     def rows_of(self, tensor: Tensor) -> tuple[int | None, Any, Any]:
         """A view's outermost axis that crosses rows, and the first and last row that each index of it touches."""
@@ -56,7 +43,7 @@ class _Region:
         return axis, starts // self.stride, (starts + reach - step * (shape[axis] - 1)) // self.stride
 
     def read(self, tensor: Tensor) -> Marks:
-        marks = self.shown
+        marks = self.marks
         if marks.is_constant:
             return CONSTANT
         if marks.axis is None:
@@ -75,18 +62,11 @@ class _Region:
 
     def add(self, tensor: Tensor, written: Marks | None) -> None:
         """The rest of each row stays as it was, so a row that was foreign stays so."""
-        self._count_written(tensor)
         if written is not None and written.is_constant:
             return
         foreign = self.marks.foreign | self._rows_hit(tensor, written)
         columns = written.columns.joined(self.marks.columns) if written and written.columns else self.marks.columns
         self.marks = Marks(foreign, self.marks.axis, False, columns)
-
-    def _count_written(self, tensor: Tensor) -> None:
-        """It trusts that a model does not write the same bytes twice before it has filled their row."""
-        if self.unwritten is not None:
-            rows = self._rows_hit(tensor, None)
-            self.unwritten[rows] -= tensor.nbytes / rows.sum()
 
     def _rows_hit(self, tensor: Tensor, written: Marks | None) -> Flags:
         """The rows that a view's foreign rows touch. Without marks, all of the view counts."""
@@ -146,22 +126,11 @@ class Ledger:
         rows = slice(first, first + tensor.shape[axis])
         new = _Region(0, end, stride, stride * count, Marks(foreign := np.ones(count, bool), axis))
         for old in regions[:1]:  # The first is the one that is read.
-            if (old.stride, old.period) == (new.stride, new.period):
-                foreign[:], new.unwritten = old.marks.foreign, old.unwritten
-            else:
-                foreign[:] = old.marks.foreign.any()
-                if old.unwritten is not None and (old.unwritten >= 1).any():
-                    new.mark_unwritten()
+            is_alike = (old.stride, old.period) == (new.stride, new.period)
+            foreign[:] = old.marks.foreign if is_alike else old.marks.foreign.any()
         foreign[rows] = marks.along(axis, tensor.shape[axis])
-        if new.unwritten is not None:
-            new.unwritten[rows] = 0
         regions[:] = [new]
         return True
-
-    def note_unwritten(self, tensor: Tensor) -> None:
-        """The buffer around it got its marks from its shape alone, and still holds what lay there before."""
-        if (region := self._region_of(tensor)) is not None and region.unwritten is None:
-            region.mark_unwritten()
 
     def has_rows_around(self, tensor: Tensor) -> bool:
         return self._region_of(tensor) is not None
@@ -191,10 +160,10 @@ class Ledger:
             if address not in addresses:
                 regions[:] = [region for region in regions if region.marks.is_constant]
 
-    def in_order(self, tokens: Flags) -> Iterator[OrderedMemory]:
-        for pin, regions in self._storages.values():
-            for region in regions:
-                marks, is_one_block = region.shown, region.end - region.start <= region.stride * len(tokens)
+    def in_order(self, tokens: Flags, left_out: Container[int]) -> Iterator[OrderedMemory]:
+        for address, (pin, regions) in self._storages.items():
+            for region in () if address in left_out else regions:
+                marks, is_one_block = region.marks, region.end - region.start <= region.stride * len(tokens)
                 has_rows = is_one_block and not marks.is_constant and marks.columns is None
                 if has_rows and np.array_equal(marks.foreign, tokens) and (base := dispatch.memory_behind(pin)):
                     yield OrderedMemory(base + region.start, region.stride, len(tokens))

@@ -131,6 +131,11 @@ def _rows_named(indices: dict[int, Tensor], axis: int) -> Any:
     return rows.nonzero()[axis - min(at for at, other in indices.items() if other is index)]
 
 
+def values_on_host(index: Tensor) -> Any:
+    """An index as an array, or None if it is on a device."""
+    return _values(index)
+
+
 def _values(index: Tensor) -> Any:
     if not snapshot.is_on_host(index) or index.dtype is torch.uint8:
         return None

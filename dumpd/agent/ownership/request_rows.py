@@ -148,11 +148,13 @@ class RequestRows(Rows):
         """Raises `NotShownError` for a tensor that must be left out."""
         if entry.kind == "param" or (not tensor.numel() and self.screen.safe_name(entry) == entry.name):
             return tensor
-        is_unfilled = self._watch.fresh.may_be_unfilled(tensor, entry.kind)
+        is_unfilled = self._watch.unwritten.still_awaits_kernel(tensor, entry.kind)
         if is_unfilled or self.screen.names_another(entry):
             raise NotShownError
         # A graph reuses its inputs' memory, whose marks then say nothing.
         marks = self._watch.marks_of(tensor) if tensor.numel() and self._graph_keeps_rows is None else None
+        if marks is None and self._watch.unwritten.lies_in(tensor):
+            raise NotShownError
         if marks is None and self.is_claimed:
             return tensor
         if self._packing is None or tensor.layout is not torch.strided or is_inside_experts(entry):

@@ -38,6 +38,12 @@ class Rows:
     def is_bookkeeping(self, parameter: object) -> bool:
         return parameter in self.described.bookkeeping
 
+    def begin_pass(self) -> None:
+        """On the thread that runs the pass."""
+
+    def end_pass(self) -> None:
+        """On the same thread."""
+
     def read_packing(self, arguments: dict[str, Any]) -> None:
         """As the root starts, with its arguments by name."""
         if self.described.packing is None:

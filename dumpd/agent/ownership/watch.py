@@ -8,11 +8,12 @@ import numpy as np
 from torch import Tensor, nn
 
 from dumpd.agent.ownership import attention, picks, rules
+from dumpd.agent.ownership.accesses import Access, Kind
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.evidence import OrderedMemory
-from dumpd.agent.ownership.fresh import FreshMemory
 from dumpd.agent.ownership.ledger import Ledger
 from dumpd.agent.ownership.marks import OUTSIDE, Flags, Marks, is_all_foreign
+from dumpd.agent.ownership.operator_watch import OperatorWatch
 from dumpd.agent.ownership.origins import Origins
 from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.runtime import torch_private
@@ -23,7 +24,7 @@ _OF_EXPERTS = re.compile(r"moe|expert")
 _MAX_LITERAL = 1024
 
 
-class Watch(dispatch.QuietMode):
+class Watch(OperatorWatch):
     """Marks, for each operator's result, the rows that hold something of another request.
 
     It reads shapes, and indices that are on the host, and runs nothing on a device.
@@ -37,15 +38,14 @@ class Watch(dispatch.QuietMode):
         *,
         may_run_compiled: bool,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._token_axis = token_axis
         self._ledger = Ledger()
         self._tables, self._vocabulary = tables, vocabulary
         self.origins = Origins(tables)
-        self.fresh = FreshMemory()
         self._tokens: Flags | None = None
         self._known_values: list[Tensor] = []
-        self._has_failed = self._has_mixed_channels = False
+        self._has_mixed_channels = False
         self._replayed: Sequence[OrderedMemory] = ()
         self._awaits_lookup = may_run_compiled
 
@@ -55,7 +55,7 @@ class Watch(dispatch.QuietMode):
         self._tokens, self._known_values = foreign, [each for each in known_values if is_on_host(each)]
 
     def end(self) -> None:
-        self._known_values, self.fresh, self.origins = [], FreshMemory(), Origins(self._tables)
+        self._known_values, self.origins = [], Origins(self._tables)
         self._ledger.give_back()
         self._replayed = ()
 
@@ -84,7 +84,9 @@ class Watch(dispatch.QuietMode):
 
     def ordered_memory(self) -> list[OrderedMemory]:
         """Lists the memory that now holds a row for each token, in their order."""
-        return [] if self._tokens is None or self._has_failed else list(self._ledger.in_order(self._tokens))
+        if self._tokens is None or self._has_failed:
+            return []
+        return list(self._ledger.in_order(self._tokens, self.unwritten.partly_written()))
 
     def note_replay(self, ordered: Sequence[OrderedMemory]) -> None:
         """A graph can write only to memory that is older than the step."""
@@ -96,6 +98,19 @@ class Watch(dispatch.QuietMode):
         return None if (marks := self._read(tensor)) is OUTSIDE else marks
 
     def _read(self, tensor: Tensor) -> Marks | None:
+        """A row that holds old memory may hold any request's."""
+        if (marks := self._read_written(tensor)) is OUTSIDE:
+            return marks
+        axis = None if marks is None else marks.axis
+        if (old := self._old_rows(tensor, axis)) is None:
+            return marks
+        return Marks(old) if marks is None else marks._replace(foreign=marks.foreign | old, is_constant=False)
+
+    def _old_rows(self, tensor: Tensor, axis: int | None) -> Flags | None:
+        return self.unwritten.rows_of(tensor, axis)
+
+    def _read_written(self, tensor: Tensor) -> Marks | None:
+        """The marks of what has been written, which are those that a further write adds to."""
         if self._has_failed or self.origins.was_table(tensor):
             return OUTSIDE
         if (marks := self._ledger.read(tensor)) is not None:
@@ -106,34 +121,27 @@ class Watch(dispatch.QuietMode):
             return marks
         return None if self.origins.is_inside(tensor) else OUTSIDE
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(map(dispatch.runs_local_operators, types)):
-            return NotImplemented
-        if self._tokens is None or dispatch.is_faking():
-            return dispatch.run_as_called(func, args, kwargs)
-        if dispatch.has_parts(func) and dispatch.are_plain(types, args):
-            return dispatch.run_in_parts(self, func, args, kwargs)
-        result = dispatch.run_as_called(func, args, kwargs)
-        self.note_result(func, args, kwargs, result)
-        return result
+    @property
+    def _is_ready(self) -> bool:
+        return self._tokens is not None
 
-    def note_result(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        if self._tokens is None:
-            return
-        try:
-            with torch_private.without_overrides():
-                if not dispatch.only_makes_a_view(func):
-                    facts = len(self._tokens), self.origins, self._has_mixed_channels
-                    self._follow(OperatorCall(func, args, kwargs, self._read, self._by_shape, *facts), result)
-                elif isinstance(args[0], nn.Parameter):
-                    self._ledger.read(args[0])
-                elif dispatch.operator_name(func) == "aten::lift_fresh" and self._is_literal(result):
-                    self.origins.note_inside(result)
-        except Exception:  # Marks that it should have changed would be wrong from here on.
-            self._has_failed = True
+    def _note(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any, access: Access | None) -> None:
+        def read(tensor: Tensor) -> Marks | None:
+            return self._read(tensor) if access is None or access.reads(tensor) else self._read_written(tensor)
 
-    def _follow(self, call: OperatorCall, result: Any) -> None:
+        assert self._tokens is not None
+        if not dispatch.only_makes_a_view(func):
+            facts = len(self._tokens), self.origins, self._has_mixed_channels
+            call = OperatorCall(func, args, kwargs, read, self._by_shape, *facts)
+            self._follow(call, result, allocates=access is not None and access.kind is Kind.ALLOCATES)
+        elif isinstance(args[0], nn.Parameter):
+            self._ledger.read(args[0])
+        elif dispatch.operator_name(func) == "aten::lift_fresh" and self._is_literal(result):
+            self.origins.note_inside(result)
+        if access is not None:
+            self.unwritten.after(access, result)
+
+    def _follow(self, call: OperatorCall, result: Any, *, allocates: bool) -> None:
         # Engines mask a sharded vocabulary's ids in compiled code, which cannot be followed.
         if self._awaits_lookup and dispatch.operator_name(call.func) == "aten::embedding":
             self._awaits_lookup, ids = False, call.args[1]
@@ -143,19 +151,14 @@ class Watch(dispatch.QuietMode):
         every = [(each, call.marks(each)) for each in call.inputs]
         own = [each for each, marks in every if marks and marks is not OUTSIDE and not marks.is_constant]
         is_drawn = _draws_from_a_cache(call, rule, has_own=bool(own))
-        is_unwritten = dispatch.operator_name(call.func).startswith(("aten::empty", "aten::new_empty"))
         is_given_rows = rule is not rules.filled and (bool(own) or any(map(call.is_unordered, call.inputs)))
         for tensor, marks in [(each, rules.marks_for(call, rule, each)) for each in call.results if each.numel()]:
             self._write(call, tensor, marks, has_own=bool(own))
-            if marks is None and (is_given_rows or is_unwritten):
+            if marks is None and (is_given_rows or allocates):
                 self.origins.note_unordered(tensor)
             if is_drawn and not any(tensor is each for each in call.inputs):
                 self.origins.note_drawn(tensor)
         self._has_mixed_channels |= bool(own) and isinstance(rule, attention.ProductRule)
-        if is_unwritten:
-            self.fresh.note_made(call.results)
-        else:
-            self.fresh.note_used((*call.inputs, *call.results))
 
     def _write(self, call: OperatorCall, tensor: Tensor, marks: Marks | None, *, has_own: bool) -> None:
         origins, is_in_place = self.origins, any(tensor is each for each in (*call.inputs, *call.kwargs.values()))
@@ -180,20 +183,12 @@ class Watch(dispatch.QuietMode):
             return
         is_lost = marks is not None and bool(marks.foreign.any()) and not self._can_keep_marks(tensor, is_in_place)
         is_copy = dispatch.operator_name(call.func) == "aten::copy_" and dispatch.has_plain_storage(tensor)
-        if self.fresh.is_unused(tensor) and self._begins_to_fill(call):
-            self._ledger.note_unwritten(tensor)
         if is_older or is_outside or is_lost or not (is_copy and marks and self._ledger.replace_rows(tensor, marks)):
             self._ledger.write(tensor, None if is_outside else marks)
         if is_outside or is_lost:
             origins.note_outside(tensor)
         elif not is_in_place:
             origins.note_inside(tensor)
-
-    def _begins_to_fill(self, call: OperatorCall) -> bool:
-        """Whether it puts the step's rows into new memory, which is then no unseen kernel's result."""
-        sources = call.inputs[1:] if dispatch.operator_name(call.func) == "aten::copy_" else call.inputs
-        has_rows = any((marks := call.marks(each)) and not marks.is_constant for each in sources)
-        return has_rows and not any(map(self.fresh.is_unused, sources))
 
     def _can_keep_marks(self, tensor: Tensor, is_in_place: bool) -> bool:
         """A sparse tensor cannot, nor can a table of which this is a part. Either would then pass for a table."""

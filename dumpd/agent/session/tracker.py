@@ -14,7 +14,6 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
@@ -201,7 +200,7 @@ class Tracker:
             if thread.captured is not None:
                 captures.hold(step := thread.captured.step)
                 thread.captured.capture.steps_by_thread[thread] = step
-                if isinstance(step.rows, RequestRows):
+                if step.rows is not None:
                     step.rows.begin_pass()
         return True
 
@@ -212,7 +211,7 @@ class Tracker:
             self.steps.end_pass(thread.left_pass_at)
             if (captured := thread.captured) is not None:
                 captures.note_tokens(captured)
-                if isinstance(rows := captured.step.rows, RequestRows):
+                if (rows := captured.step.rows) is not None:
                     rows.end_pass()
                 if not captured.step.is_kept_open:
                     captures.end_forward(captured)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dumpd.agent.ownership.cache_reads import CacheReads
 from dumpd.agent.ownership.own_step import OwnStep
+from dumpd.agent.ownership.unwritten import Unwritten
 from dumpd.agent.planning.plan import Plan
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
@@ -24,7 +25,6 @@ from dumpd.agent.sources.operators.collectives import CollectiveReader, is_colle
 from dumpd.agent.staging.snapshot import dtype_name
 from dumpd.store.format.records import End, Entry, Operator
 
-_ALLOCATES = ("aten::empty", "aten::new_empty")
 _NO_VALUES = ("empty", "new_empty", "resize_", "set_", "detach", "alias", "record_stream", "_record_function")
 """These give memory that nothing has written yet, or are autograd's own bookkeeping."""
 _REAL_RESULTS = {
@@ -68,6 +68,9 @@ class OperatorSource(Source):
             return False
         if (mode := self._thread.mode) is None:
             mode = self._thread.mode = _Mode(self, step)
+            if isinstance(rows := step.rows, OwnStep) and not rows.is_watching:  # The module runs outside the root.
+                mode.watched = rows
+                rows.begin_pass()
             dispatch.push_mode(mode)
         mode.sites.append(site)
         mode.autocasts.append(torch_private.autocast_dtype())
@@ -80,6 +83,8 @@ class OperatorSource(Source):
             if not mode.sites:
                 self._thread.mode = None
                 dispatch.remove_mode(mode)
+                if mode.watched is not None:
+                    mode.watched.end_pass()
             mode.guarded(mode.collectives.read_finished if mode.sites else mode.collectives.read_rest)
 
 
@@ -106,12 +111,13 @@ class _Mode(dispatch.QuietMode):
         """The autocast dtype at each of those modules' calls. Autocast is off by the time that an operator gets
         here."""
         self.is_paused = False
+        self.watched: OwnStep | None = None
+        """The rows whose watch this mode has started, and must end."""
         self.collectives = CollectiveReader(step)
         self._operators = operators
         self._step = step
         self._weights: set[int] = set()
-        self._unfilled: dict[int, object] = {}
-        """The pins of allocated storages that no operator has written whole. They hold what lay there before."""
+        self._unwritten = Unwritten()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -119,21 +125,17 @@ class _Mode(dispatch.QuietMode):
             self.guarded(self._note_weights, args)
             return NotImplemented  # The call comes back as the operators and collectives that this rank really runs.
         if self.is_paused or not self.sites or (name := _name_of(func)) is None or dispatch.is_faking():
-            result = dispatch.run_as_called(func, args, kwargs)
-            if not self.is_paused and dispatch.operator_name(func).startswith(_ALLOCATES):
-                self.guarded(self._note_unfilled, result)
-            return result
+            return self._run(func, args, kwargs)
         if self.collectives.is_any_pending:
             self.guarded(self.collectives.before_use, func, (args, kwargs))
         if is_collective(func):
             given = self.guarded(self.collectives.begin, func, args, kwargs, self._entry(name))
             self.guarded(self._add_all, given.inputs if given else ())
-            result = dispatch.run_as_called(func, args, kwargs)
+            result = self._run(func, args, kwargs)
             self.guarded(self._follow_caches, name, (args, kwargs), result)
-            self.guarded(self._note_filled, given.buffers if given else ())
             self.guarded(self.collectives.follow, given, result, self._is_selected)
         else:
-            result = dispatch.run_as_called(func, args, kwargs)
+            result = self._run(func, args, kwargs)
             self.guarded(self._add_result, func, name, args, kwargs, result)
         return result
 
@@ -149,15 +151,21 @@ class _Mode(dispatch.QuietMode):
             self._step.note_failure("capturing an operator", error)
             return None
 
+    def _run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_followed = not (self.is_paused or getattr(func, "is_view", False) or dispatch.is_faking())
+        access = self.guarded(self._unwritten.before, func, args, kwargs) if is_followed else None
+        result = dispatch.run_as_called(func, args, kwargs)
+        if access is not None:
+            self.guarded(self._unwritten.after, access, result)
+        return result
+
     def _add_result(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if getattr(func, "is_view", False):
             self._note_weights(args[:1])
             if dispatch.storage_address(args[0]) in self._weights:  # Views of weights are left to `params`.
                 return
-            if dispatch.storage_address(args[0]) in self._unfilled:
+            if self._unwritten.lies_in(args[0]):  # No operator has computed what such a view shows.
                 return
-        elif self._unfilled:
-            self._note_filled((args, kwargs) if result is None else result)
         entry = self._entry(name)
         if result is None and args and name.endswith("_"):
             result = args[0]
@@ -188,16 +196,6 @@ class _Mode(dispatch.QuietMode):
         place = info.path, info.module_class, info.layer_id, info.path, call, current_tags()
         autocast = dtype_name(dtype) if (dtype := self.autocasts[-1]) else None
         return Entry(stem, "op", 0, *place, autocast=autocast, op=Operator(name, *calling_line()))
-
-    def _note_unfilled(self, tensor: Tensor) -> None:
-        if dispatch.has_plain_storage(tensor):
-            self._unfilled[dispatch.storage_address(tensor)] = dispatch.pin_address(tensor)
-
-    def _note_filled(self, written: Any) -> None:
-        for _, each in flatten("", written):
-            is_unfilled = isinstance(each, Tensor) and dispatch.storage_address(each) in self._unfilled
-            if is_unfilled and each.nbytes == dispatch.local_part(each).untyped_storage().nbytes():
-                del self._unfilled[dispatch.storage_address(each)]
 
     def _note_weights(self, args: Any) -> None:
         self._weights.update(dispatch.storage_address(each) for each in args if isinstance(each, nn.Parameter))
