@@ -91,7 +91,7 @@ class Unwritten:
             return None
         count, step = (1, 0) if axis is None else (tensor.shape[axis], tensor.stride(axis) * tensor.element_size())
         runs = Runs.of(tensor, () if axis is None else (axis,)).at_each(np.arange(count) * step)
-        flags = ~buffer.written.holds(runs).reshape(count, -1).all(1)
+        flags: Flags = np.asarray(~buffer.written.holds(runs).reshape(count, -1).all(1))
         return flags if flags.any() else None
 
     def still_awaits_kernel(self, tensor: Tensor, kind: str) -> bool:
