@@ -12,7 +12,7 @@ X = torch.linspace(-2, 2, 6 * 32).reshape(6, 32).sin()
 
 def model():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(32, 64), nn.Identity(), nn.Linear(64, 32, bias=False), nn.Linear(32, 32)).eval()
+    return nn.Sequential(nn.Linear(32, 64), nn.Identity(), nn.Linear(64, 32), nn.Linear(32, 32)).eval()
 
 
 def main(folder, rank):

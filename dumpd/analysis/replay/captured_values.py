@@ -86,7 +86,7 @@ class CapturedValues:
         partners = (
             index.get((name(ours), entry.call)) for name, index in zip(self._namings, self._by_name, strict=True)
         )
-        if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry) or theirs.entry.is_product:
+        if (theirs := next(filter(None, partners), None)) is None or is_an_address(entry) or theirs.entry.is_presumed:
             return None
         if own.is_complex() or own.layout is not torch.strided:
             return None

@@ -9,7 +9,7 @@ from dumpd.comparator.judges.choices.picks import Choices
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse
-from dumpd.comparator.judges.fused_code import is_a_presumed_result
+from dumpd.comparator.judges.fused_code import is_presumed
 from dumpd.comparator.judges.operator_pairs import is_paired_by_chance
 from dumpd.comparator.judges.positions import holds_slots
 from dumpd.comparator.measure.measurement import Measurement, Obstacle
@@ -59,7 +59,7 @@ class Excuses:
     def for_difference(self, value: Measurement, decision: Decision) -> Excuse | None:
         if is_paired_by_chance(value.pair):
             return _OTHER_OPERATORS
-        if is_a_presumed_result(value) or self._flow.fused.hides(value):
+        if is_presumed(value) or self._flow.fused.hides(value):
             return FUSED
         if value.entry.of == "buffer" and not self._is_a_wrong_buffer(value):
             return _BUFFER

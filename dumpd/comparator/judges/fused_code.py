@@ -12,9 +12,9 @@ from dumpd.store.format.records import Entry
 _Node = TypeVar("_Node")
 
 
-def is_a_presumed_result(value: Measurement) -> bool:
-    """Whether one run has only its module's product, which need not be what the module returns."""
-    return [each.entry.is_product for each in value.pair.bundles].count(True) == 1
+def is_presumed(value: Measurement) -> bool:
+    """Whether one run has only a side of its module's product, which need not be what the module takes or returns."""
+    return [each.entry.is_presumed for each in value.pair.bundles].count(True) == 1
 
 
 def enclosing(maker: _Node, last_checked: _Node | None, parent_of: Callable[[_Node], _Node | None]) -> _Node:
@@ -45,7 +45,7 @@ class FusedCode:
             if (value.tensor or value.reading) and value.is_activation and not self.hides(value):
                 self._measured.append(value)
             # A module may have run eagerly in these steps, or only not have been needed in others.
-            is_own = value.entry.kind == "output" and not any(each.entry.is_product for each in value.pair.bundles)
+            is_own = value.entry.kind == "output" and not any(each.entry.is_presumed for each in value.pair.bundles)
             if is_own and not value.obstacle:
                 self._modules.discard(value.entry.module)
 
@@ -54,7 +54,7 @@ class FusedCode:
 
     def hides(self, value: Measurement) -> bool:
         """Whether a run lacks it because its module was fused with the neighbours."""
-        if is_a_presumed_result(value) or self._may_be_another_calls(value):
+        if is_presumed(value) or self._may_be_another_calls(value):
             return not (value.tensor and value.tensor.is_near)
         if len(value.pair.bundles) > 1 or value not in self._call_of:
             return False
@@ -71,7 +71,7 @@ class FusedCode:
 
     def last_checked(self, value: Measurement) -> Measurement | None:
         """The last activation before it that shows how far the run was still right."""
-        return next((each for each in self._before(value) if not is_a_presumed_result(each)), None)
+        return next((each for each in self._before(value) if not is_presumed(each)), None)
 
     def around(self, value: Measurement) -> Call | None:
         """The innermost call that holds all the fused code which has run since then. None if none has."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.dataflow import Dataflow
-from dumpd.comparator.judges.fused_code import is_a_presumed_result
+from dumpd.comparator.judges.fused_code import is_presumed
 from dumpd.comparator.measure.bands import MASKED_BELOW
 from dumpd.comparator.measure.measurement import Measurement
 from dumpd.comparator.measure.metrics import median, widened
@@ -56,7 +56,7 @@ class Operation:
 
 
 def operation_of(value: Measurement, maker: Call, flow: Dataflow) -> Operation:
-    sources = [each for each in flow.sources_of(value) if not is_a_presumed_result(each)]
+    sources = [each for each in flow.sources_of(value) if not is_presumed(each)]
     measured = [each for each in sources if each.is_activation and (each.tensor or each.reading)]
     if same := next((each for each in reversed(measured) if _is_handed_on(each, value)), None):
         return Operation("handed_on", [same])

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from dumpd.comparator.pairing.bundles import Bundle, encoded, merge_orders
-from dumpd.store.format.records import PRODUCT_SUFFIX, Entry
+from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import last_word, role_by_name
 
 _MAX_CHOICES = 64
@@ -86,8 +86,8 @@ def _by_meaning(bundle: Bundle) -> str:
     if entry.role in ("token_ids", "positions") and last_word(name) != "cache_position":
         return f"<{entry.role}>" if role_by_name(name) or entry.is_of_root("input") else name
     name = _as_passed(bundle)
-    if entry.is_product:  # It often is the module's first result. The judge minds only if it agrees.
-        return f"{name.removesuffix(PRODUCT_SUFFIX)}.output"
+    if entry.is_presumed:  # It often is the module's first argument or result. The judge minds only if it agrees.
+        return name.rpartition(".")[0] + (".input.0" if entry.kind == "input" else ".output")
     return name.removesuffix(".0") if entry.kind == "output" and name.endswith("output.0") else name
 
 

@@ -10,7 +10,7 @@ MANIFEST_FILE = "manifest.json"
 JOURNAL_FILE = "journal.jsonl"
 OWN_SUFFIX = ".own"
 """Ends the name of a module's own share in the gradient of an input that others use too."""
-PRODUCT_SUFFIX = ".product"
+PRESUMED_SUFFIXES = {"input": ".operand", "output": ".product"}
 
 Role = Literal["token_ids", "positions", "bounds", "requests"]
 StopReason = Literal["steps", "disabled", "max_bytes", "max_seconds", "failed", "detached", "closed", "triggered"]
@@ -158,9 +158,9 @@ class Entry(Struct, omit_defaults=True, gc=False):
         return self.kind == "output" and (key == "0" or not key.isdecimal())
 
     @property
-    def is_product(self) -> bool:
-        """What compiled code made with the weight of a module that may do more, as a router does with its scores."""
-        return self.kind == "output" and self.name == f"{self.module}{PRODUCT_SUFFIX}"
+    def is_presumed(self) -> bool:
+        """What compiled code multiplied by a module's weight, or the product. The module may do more than that."""
+        return self.kind in PRESUMED_SUFFIXES and self.name == f"{self.module}{PRESUMED_SUFFIXES[self.kind]}"
 
     def of_operator(self, name: str, side: str) -> "Entry":
         return structs.replace(self, name=name, of=side)

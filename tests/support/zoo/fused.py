@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from msgspec import structs
 
+from dumpd.store.format.records import PRESUMED_SUFFIXES
+
 _LINEARS = {"Linear", "Conv1D", "FalconLinear"}
 _CONVOLUTIONS = {"Conv1d", "Conv2d", "Conv3d"}
 
 
 def as_if_compiled(capture):
-    """It keeps the root's values, the linears' and the routers' scores."""
+    """It keeps the root's values, the linears' and the routers'."""
     for rank in (rank for replica in capture.replicas for rank in replica.ranks):
         modules = {each.path: each for each in rank.manifest.modules}
         called = {each.entry.module for step in rank.segments for each in rank.read_step(step)[0]}
@@ -31,16 +33,19 @@ def _is_seen(module):
 
 
 def _shown(entry, module):
-    is_scores = entry.name in (f"{module.path}.output", f"{module.path}.output.0") and _is_a_product(entry, module)
-    if not (_is_seen(module) or is_scores):
+    is_scores = entry.name in (f"{module.path}.output", f"{module.path}.output.0") and _fits_the_weight(
+        entry, module, 0
+    )
+    is_operand = entry.name == f"{module.path}.input.0" and _fits_the_weight(entry, module, 1)
+    if not (_is_seen(module) or is_scores or is_operand):
         return None
     shape = entry.shape
     if module.path and module.module_class not in _CONVOLUTIONS and len(shape) > 2:
         shape = (math.prod(shape[:-1]), shape[-1])
-    name = entry.name if _is_seen(module) else f"{module.path}.product"
+    name = entry.name if _is_seen(module) else module.path + PRESUMED_SUFFIXES[entry.kind]
     return structs.replace(entry, name=name, shape=shape, parent=module.parent)
 
 
-def _is_a_product(entry, module):
+def _fits_the_weight(entry, module, axis):
     weight = module.weights.get("weight", ())
-    return len(weight) == 2 and entry.shape[-1:] == weight[:1] and "Embedding" not in module.module_class
+    return len(weight) == 2 and entry.shape[-1:] == weight[axis : axis + 1] and "Embedding" not in module.module_class

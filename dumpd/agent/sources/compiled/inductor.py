@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,11 +22,11 @@ from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
-from dumpd.agent.sources.compiled.linears import Linear, Owners, linears_among
+from dumpd.agent.sources.compiled.linears import Linear, linears_among
+from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.products import Products, Value
-from dumpd.agent.sources.compiled.sums import PendingSums
 from dumpd.agent.sources.modules.values import OpenCalls
-from dumpd.store.format.records import PRODUCT_SUFFIX, Entry
+from dumpd.store.format.records import PRESUMED_SUFFIXES, Entry
 
 _UNSEEN_PASS = (
     "a compiled function ran the model's modules again after it, and was not seen to call the model. Compile the model "
@@ -60,18 +60,22 @@ class CompiledValues:
             (name, alias), call = site.names_of(key), self._step.calls[site.info.path] - 1
             self._add(site, "output" if key is None else "input", name + ".0" * is_first_member, alias, call, value)
 
+    def take_turn(self, holders: Sequence[Linear]) -> Linear:
+        return holders[self._step.count_call((holders[0].site.info.path, "shared weight")) % len(holders)]
+
     def enter(self, linear: Linear, given: Tensor) -> None:
         if not linear.does_more:
             self.begin_call(linear.site)
         if linear.product.shows_input:
             self.add(linear.site, 0, given)
+        else:
+            self._add_presumed(linear.site, "input", given)
 
     def leave(self, linear: Linear, result: Value) -> None:
         if linear.product.shows_output:
             self.add(linear.site, None, result, is_first_member=linear.product.returns_tuple)
-        elif linear.does_more and self._is_wanted(site := linear.site):
-            name = site.info.path + PRODUCT_SUFFIX
-            self._add(site, "output", name, None, self._step.count_call((site.info.path, name)), result)
+        else:
+            self._add_presumed(linear.site, "output", result)
 
     def fail(self, error: Exception) -> None:
         self._step.note_failure("following compiled code", error)
@@ -83,6 +87,11 @@ class CompiledValues:
                 yield
         except Exception as error:
             self.fail(error)
+
+    def _add_presumed(self, site: Site, kind: str, value: Value) -> None:
+        if self._is_wanted(site):
+            path, suffix = site.info.path, PRESUMED_SUFFIXES[kind]
+            self._add(site, kind, path + suffix, None, self._step.count_call((path, suffix)), value)
 
     def _add(self, site: Site, kind: str, name: str, alias: str | None, call: int, value: Value) -> None:
         step, info = self._step, site.info
@@ -101,7 +110,7 @@ class CompiledValues:
 
 
 class _Running(threading.local):
-    sums: PendingSums | None = None
+    products: Products | None = None
     """Those of the graph that this thread is running."""
 
 
@@ -121,12 +130,14 @@ class InductorSource(Source):
 
     def install(self) -> None:
         compiler.GRAPH_RUNS.add(self._around_graph)
+        compiler.KERNEL_RUNS.add(self._around_kernel)
         for site, each in () if self._hooks else self._operators:
             around = functools.partial(self._around_operator, site, each)
             self._hooks.append(Interception(each.owner, each.method, getattr(each.owner, each.method), around))
 
     def remove(self) -> None:
         compiler.GRAPH_RUNS.discard(self._around_graph)
+        compiler.KERNEL_RUNS.discard(self._around_kernel)
         while self._hooks:
             self._hooks.pop().remove()
 
@@ -154,16 +165,22 @@ class InductorSource(Source):
             try:
                 if isinstance(step.rows, RequestRows):
                     stack.enter_context(step.rows.in_a_graph(args[0], compiler.listing_of(graph), outputs))
-                self._owners.begin_graph()
+                self._owners.begin_graph(step.counter)
                 dispatch.push_mode(mode := Products(self._owners, self.values_of(step), args[0]))
                 stack.callback(dispatch.remove_mode, mode)
-                stack.callback(setattr, self._running, "sums", self._running.sums)
-                self._running.sums = mode.sums
+                stack.callback(setattr, self._running, "products", self._running.products)
+                self._running.products = mode
                 step.ran_inductor = True
             except Exception as error:
                 step.note_failure("following compiled code", error)
             outputs.append(result := run(graph, *args, **kwargs))
             return result
+
+    def _around_kernel(self, run: Call, kernel: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = run(kernel, *args, **kwargs)
+        if (products := self._running.products) is not None:
+            products.note_kernel(kernel, args)
+        return result
 
     def _around_operator(
         self, site: Site, operator: OpaqueOperator, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -182,6 +199,6 @@ class InductorSource(Source):
                 pass
             elif not operator.is_summed:
                 values.add(site, None, output)
-            elif (sums := self._running.sums) is not None:
-                sums.expect(output, functools.partial(values.add, site, None), may_move=True)
+            elif (products := self._running.products) is not None:
+                products.sums.expect(output, functools.partial(values.add, site, None), may_move=True)
         return result

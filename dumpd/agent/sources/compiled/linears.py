@@ -1,11 +1,12 @@
-"""Tells which module a matrix product or a convolution in compiled code belongs to, by the weight that it is given."""
+"""Finds the modules that multiply by a weight, and tells whether that product is all that they do."""
 
 import dis
 import functools
 import inspect
 import itertools
-from collections.abc import Container, Hashable, Iterable, Iterator
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from types import CodeType
 from typing import Any
 
@@ -16,12 +17,11 @@ from dumpd.agent.runtime import adapters, torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.runtime.engine_modules import Product
 from dumpd.agent.runtime.sites import Site
-from dumpd.agent.staging.snapshot import is_on_host
 
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _PRODUCT_WORDS = {"torch", "nn", "functional", "F", "linear", "matmul", "mm", "addmm", "weight", "bias", "T", "t"}
 _WORDS_OF_A_LINEAR = _PRODUCT_WORDS | {"size", "shape", "view", "reshape", "nf", "out_features"}
-_SAMPLE = 64
+_PACKED = (torch.int8, torch.uint8, torch.int16, torch.int32)
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,12 +40,31 @@ class Linear:
         """Whether the product is only a part of what the module does, as a router's is."""
         return not (self.product.shows_input or self.product.shows_output)
 
+    def presumed(self) -> "Linear":
+        """The same module, for a product that may not be all of its work, or may be another module's."""
+        return replace(self, product=replace(self.product, shows_input=False, shows_output=False))
+
     def operand(self) -> Tensor | None:
         """The weight as the product takes it. It is None while the weight has no memory."""
-        weight = self.own("weight")
-        if weight is None or not (dispatch.has_plain_storage(weight) and weight.untyped_storage().nbytes()):
+        if (weight := self.own("weight")) is None or not _has_memory(weight):
             return None
         return weight.T if self.is_transposed and weight.ndim == 2 else weight
+
+    def matrices(self) -> list[Tensor]:
+        """The weight, or what holds it in quantized form."""
+        weight = self.operand()
+        return _quantized_matrices(self.module) if weight is None else [weight]
+
+    def tensors(self) -> dict[str, Tensor]:
+        return _tensors_of(self.module)
+
+    def count_parts(self) -> int:
+        """How many ranks' products add up to the whole, if DTensor splits the weight. Each adds its share of a bias."""
+        weight: Any = torch_private.own_parameter(self.module, "weight")
+        if not torch_private.is_dtensor(weight):
+            return 1
+        axes = [axis for axis, each in enumerate(weight.placements) if each.is_shard(int(self.is_transposed))]
+        return math.prod(map(weight.device_mesh.size, axes))
 
     def own(self, name: str) -> Tensor | None:
         """Reads the weight or the bias anew, since sharding and offloading replace them."""
@@ -68,8 +87,38 @@ def linears_among(sites: Iterable[Site]) -> list[Linear]:
 
 
 def _has_its_own_matrix(module: nn.Module, taken: set[int]) -> bool:
-    weight = torch_private.own_parameter(module, "weight")
-    return weight is not None and weight.ndim == 2 and id(weight) not in taken and not isinstance(module, nn.Embedding)
+    if (weight := torch_private.own_parameter(module, "weight")) is None:
+        return bool(_quantized_matrices(module))
+    return weight.ndim == 2 and id(weight) not in taken and not isinstance(module, nn.Embedding)
+
+
+def is_quantized(tensor: Tensor) -> bool:
+    return tensor.dtype in _PACKED or (tensor.is_floating_point() and tensor.element_size() == 1)
+
+
+def _quantized_matrices(module: nn.Module) -> list[Tensor]:
+    return [each for each in _tensors_of(module).values() if each.ndim >= 2 and is_quantized(each)]
+
+
+def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
+    """A graph is given the tensors inside a subclass, such as a quantized weight's integers and scales."""
+    found, waiting = {}, [each for kind in torch_private.own_tensors(module) for each in kind]
+    while waiting:
+        name, tensor = waiting.pop()
+        if _has_memory(tensor):
+            found[name] = tensor
+        else:
+            waiting += [(name, each) if name == "bias" else (f"{name}.{at}", each) for at, each in _inside(tensor)]
+    return found
+
+
+def _inside(tensor: Any) -> list[tuple[str, Tensor]]:
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
+    return [(name, each) for name in names if isinstance(each := getattr(tensor, name), Tensor)]
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    return dispatch.has_plain_storage(tensor) and bool(tensor.numel() and tensor.untyped_storage().nbytes())
 
 
 def _product_of(module: nn.Module) -> Product:
@@ -90,9 +139,8 @@ def _product_of(module: nn.Module) -> Product:
     # The output may have to be worked out, which takes a bias that is the module's own parameter.
     other_bias = dict(torch_private.own_tensors(module)[1]).get("bias", inspect.getattr_static(module, "bias", None))
     is_known = not adds_bias or other_bias is None
-    if torch_private.is_dtensor(weight):  # Its hooks only change layouts. Split by rows, it makes partial sums.
-        is_partial = any(each.is_shard(1) for each in weight.placements)  # type: ignore[attr-defined]
-        return Product(True, is_known and not is_partial, adds_bias=adds_bias)
+    if torch_private.is_dtensor(weight):  # Its hooks only change layouts, which the comparator works out.
+        return Product(True, is_known, adds_bias=adds_bias)
     changes_input, changes_output = torch_private.has_hooks(module)
     return Product(not changes_input, is_known and not changes_output, adds_bias=adds_bias)
 
@@ -116,64 +164,3 @@ def _is_only_a_product(code: CodeType) -> bool:
 
 def _is_a_subscript(instruction: dis.Instruction) -> bool:
     return instruction.opname in ("BINARY_SUBSCR", "BINARY_SLICE") or instruction.argrepr == "[]"
-
-
-class Owners:
-    """Finds the module that holds a weight. A weight that two of them share names neither."""
-
-    def __init__(self, linears: list[Linear]) -> None:
-        self._linears = linears
-        self._by_address: dict[int, Linear | None] = {}
-        self._by_value: dict[torch.dtype, dict[Hashable, Linear | None]] = {}
-        self._is_current = False
-
-    def begin_graph(self) -> None:
-        """Weights may have moved, or been trained, since the last graph ran."""
-        self._is_current = False
-
-    def of(self, operand: Tensor, given: Container[int]) -> Linear | None:
-        """`given` has the addresses of the graph's inputs. Another model's graph may have equal weights."""
-        if (found := self._known(operand)) is None and not self._is_current:
-            self._by_address = _unique((weight.data_ptr(), each) for each, weight in self._weights())
-            self._by_value, self._is_current = {}, True
-            found = self._known(operand)
-        weight = found.operand() if found else None
-        return found if weight is not None and (weight.data_ptr() in given or _is_at(weight, operand)) else None
-
-    def _known(self, operand: Tensor) -> Linear | None:
-        if (address := operand.data_ptr()) in self._by_address:
-            found = self._by_address[address]
-            weight = found.operand() if found else None
-            return found if weight is not None and _is_at(weight, operand) else None
-        # Autocast and channels-last layouts copy a weight. Reading a copy on a device would make the model wait.
-        if not (is_on_host(operand) and operand.is_floating_point()):
-            return None
-        if (known := self._by_value.get(dtype := operand.dtype)) is None:
-            weights = (each for each in self._weights() if is_on_host(each[1]))
-            known = self._by_value[dtype] = _unique((_sample(weight, dtype), each) for each, weight in weights)
-        weight = found.operand() if (found := known.get(_sample(operand, dtype))) else None
-        return found if weight is not None and is_on_host(weight) and torch.equal(weight.to(dtype), operand) else None
-
-    def _weights(self) -> Iterator[tuple[Linear, Tensor]]:
-        return ((each, weight) for each in self._linears if (weight := each.operand()) is not None and weight.numel())
-
-
-def _is_at(weight: Tensor, operand: Tensor) -> bool:
-    return _place_of(weight) == _place_of(operand)
-
-
-def _place_of(tensor: Tensor) -> Hashable:
-    steps = [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
-    return tensor.data_ptr(), tensor.shape, tuple(steps)
-
-
-def _sample(weight: Tensor, dtype: torch.dtype) -> Hashable:
-    lines = weight[-1].flatten()[:_SAMPLE], weight[:_SAMPLE, -1].flatten()[:_SAMPLE]
-    return weight.shape, tuple(torch.cat(lines).to(dtype).tolist())
-
-
-def _unique(pairs: Iterable[tuple[Hashable, Linear]]) -> dict[Any, Linear | None]:
-    found: dict[Hashable, Linear | None] = {}
-    for key, linear in pairs:
-        found[key] = None if key in found else linear
-    return found

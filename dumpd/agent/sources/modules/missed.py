@@ -15,7 +15,7 @@ from dumpd.agent.runtime.torch_private_functions import is_in_a_compiled_functio
 from dumpd.agent.session.step import Step
 from dumpd.core.phrases import EAGER, NOT_NEEDED
 from dumpd.core.wording import counted, listing
-from dumpd.store.format.records import End
+from dumpd.store.format.records import PRESUMED_SUFFIXES, End
 
 _NOT_INDUCTOR = f"compiled code ran in {{}} place that is not Inductor's, or is a CUDA graph. {HOW_TO_SEE_COMPILED}"
 _ALL_FUSED = f"the compiler fused {{}} code with its neighbours'. Select linears too. Or: {HOW_TO_SEE_COMPILED}"
@@ -63,7 +63,8 @@ class MissedModules:
         """
         compiled = list(self._ways) if is_all_compiled else self._compiled_in(step)
         self._ran_inductor |= step.ran_inductor
-        self._seen_compiled.update(path for path in compiled if step.calls[path])
+        product = PRESUMED_SUFFIXES["output"]
+        self._seen_compiled.update(path for path in compiled if step.calls[path] or step.calls[path, product])
         if step.replayed_a_graph or not step.calls[""]:
             uncalled = [path for path in self.expected_paths if not step.calls[path]]
             silent = uncalled or ([] if step.calls[""] else ["the root"])
@@ -139,7 +140,7 @@ def report_unseen_steps(root: nn.Module) -> Iterator[str]:
     if not (CAN_STEP_OUT or torch_private.is_compiled(root)) and is_in_a_compiled_function(root):
         yield (
             f"a compiled function calls the model, and torch {torch.__version__} shows none of those steps. "
-            'Set "eager": true, or compile the model itself.'
+            f"Set {EAGER}, or compile the model itself."
         )
 
 

@@ -134,9 +134,10 @@ def test_every_linear_is_captured_with_no_recompile_and_the_same_bits(controller
     capture = controller.finished(job)
     assert [each.equal(expected) for each in (*outputs, capture.tensor("output"))] == [True] * 3
     assert_as_eager(capture, eager, [*LINEARS, "head"], atol=1e-4, rtol=1e-4)
-    assert (capture.problems, len(capture.names())) == ([], 2 * len(LINEARS) + 5)
+    assert (capture.problems, len(capture.names())) == ([], 2 * len(LINEARS) + 6)
+    found = capture.tensor("squash.operand"), capture.tensor("squash.product").tanh()
     torch.testing.assert_close(
-        capture.tensor("squash.product").tanh(), eager.tensor("squash.output"), atol=1e-4, rtol=0
+        found, (eager.tensor("squash.input.0"), eager.tensor("squash.output")), atol=1e-4, rtol=0
     )
     assert {"layers.0", "layers.1.norm", "squash"} <= set(capture.replicas[0].ranks[0].end.fused)
     assert [compared(*pair).verdict for pair in [(eager, capture), (capture, eager), (capture, capture)]] == [

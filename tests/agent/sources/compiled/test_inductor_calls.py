@@ -264,7 +264,8 @@ def test_an_output_has_just_the_bias_that_its_module_adds(tmp_path):
     model.second.register_buffer("bias", bias)
     eager, compiled = (recorded(tmp_path, each, X) for each in (model, torch.compile(model)))
     assert compiled.tensor("first.output").equal(eager.tensor("first.output"))
-    assert ("second.output" in compiled.names(), compared(eager, compiled).verdict) == (False, "match")
+    assert {"second.output", "second.product"} & set(compiled.names()) == {"second.product"}
+    assert compared(eager, compiled).verdict == "match"
 
 
 def test_two_ranks_that_dtensor_splits_match_one_eager_rank(tmp_path):
@@ -272,4 +273,60 @@ def test_two_ranks_that_dtensor_splits_match_one_eager_rank(tmp_path):
     eager, compiled = recorded(tmp_path, compiled_shards.model(), X), dumpd.load(tmp_path / "compiled")
     for rank, part in enumerate(eager.tensor("0.output").chunk(2, -1)):
         torch.testing.assert_close(compiled.tensor("0.output", rank=rank), part)
+    parts = [compiled.tensor("2.output", rank=rank) for rank in (0, 1)]
+    torch.testing.assert_close(sum(parts), eager.tensor("2.output"))
     assert (compiled.problems, compared(eager, compiled).verdict) == ([], "match")
+    (other := compiled_shards.model())[2].bias += 1
+    assert compared(recorded(tmp_path, other, X), compiled).cause.module == "2"
+
+
+@pytest.mark.parametrize(("has_bias", "names"), [(True, ("input.0", "output")), (False, ("operand", "product"))])
+def test_linears_that_share_a_weight_each_have_their_values(tmp_path, has_bias, names):
+    model = Net()
+    model.second.weight = model.first.weight
+    if has_bias:  # They run in the reverse of their order, which only the biases show.
+        model._modules = dict(reversed(model._modules.items()))
+    else:
+        model.first.bias = model.second.bias = None
+    eager, compiled = (recorded(tmp_path, each, X) for each in (model, torch.compile(model)))
+    for module in ("first", "second"):
+        for name, usual in zip(names, ("input.0", "output"), strict=True):
+            assert compiled.tensor(f"{module}.{name}").equal(eager.tensor(f"{module}.{usual}"))
+    assert compared(eager, compiled).verdict == "match"
+    model._modules = dict(reversed(model._modules.items()))
+    assert compared(eager, recorded(tmp_path, torch.compile(model), X)).verdict == "match"
+
+
+@torch.library.custom_op("engine::scaled_product", mutates_args=["out"])
+def scaled_product(out: torch.Tensor, x: torch.Tensor, packed: torch.Tensor, scale: torch.Tensor) -> None:
+    out.copy_(x @ packed.float().T * scale)
+
+
+class Quantized(nn.Module):
+    def __init__(self, linear, *, has_own_kernel):
+        super().__init__()
+        self.register_buffer("scale", linear.weight.abs().amax(1) / 127)
+        self.register_buffer("packed", (linear.weight / self.scale[:, None]).round().to(torch.int8))
+        self.has_own_kernel = has_own_kernel
+
+    def forward(self, x):
+        if not self.has_own_kernel:
+            return torch._weight_int8pack_mm(x, self.packed, self.scale)
+        scaled_product(out := torch.empty_like(x), x, self.packed, self.scale)
+        return out
+
+
+def test_a_kernel_that_takes_a_quantized_weight_and_its_scales_shows_its_operand_and_product(tmp_path):
+    model = Net()
+    model.first, model.second = (
+        Quantized(model.first, has_own_kernel=True),
+        Quantized(model.second, has_own_kernel=False),
+    )
+    eager, clean = (recorded(tmp_path, each, X) for each in (model, torch.compile(model)))
+    for module in ("first", "second"):
+        assert clean.tensor(f"{module}.operand").equal(eager.tensor(f"{module}.input.0"))
+        assert clean.tensor(f"{module}.product").equal(eager.tensor(f"{module}.output"))
+    assert compared(eager, clean).verdict == "match"
+    model.first.scale *= 1.1
+    spoiled = recorded(tmp_path, torch.compile(model), X)
+    assert [compared(each, spoiled).cause.module for each in (clean, eager)] == ["first"] * 2

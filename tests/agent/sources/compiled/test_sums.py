@@ -8,7 +8,8 @@ from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.runtime.engine_modules import Product
 from dumpd.agent.runtime.sites import find_sites
-from dumpd.agent.sources.compiled.linears import Linear, Owners
+from dumpd.agent.sources.compiled.linears import Linear
+from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.products import Products
 
 X = torch.ones(2, 3)
