@@ -25,6 +25,9 @@ def main(folder, rank):
         expected = compiled(X)
         with torch.compiler.set_stance("fail_on_recompile"), dumpd.record(f"{folder}/compiled", compiled):
             assert compiled(X).equal(expected)
+        compiled.get_submodule("2").register_forward_hook(lambda *_: None)  # For all that dumpd knows, it does more.
+        with dumpd.record(f"{folder}/hooked", compiled):
+            compiled(X)
     torch.distributed.destroy_process_group()
 
 

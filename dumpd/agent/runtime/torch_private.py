@@ -48,6 +48,11 @@ def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 
 
+def hooks_of(module: nn.Module) -> tuple[list[object], list[object]]:
+    """Those that run before its `forward`, and those that run after it."""
+    return list(module._forward_pre_hooks.values()), list(module._forward_hooks.values())
+
+
 def has_hooks(module: nn.Module) -> tuple[bool, bool]:
     """Whether a hook may change its input, and whether one may change its output."""
     return bool(module._forward_pre_hooks), bool(module._forward_hooks)

@@ -196,7 +196,7 @@ class _Replay:
                 with forcing.during_a_pass(lookup_in(values := self._captured_values(own, each))):
                     call(each)
                 found, sought = found + values.found, sought + values.sought
-        if 4 * found <= sought:
+        if sought and 4 * found <= sought:  # Operands and products are never sought, and may be all that there is.
             raise InvalidValueError(
                 "The reference has the capture's module names, but few of its tensors have shapes that fit. "
                 "Give the very model that was served."

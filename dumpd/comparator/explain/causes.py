@@ -19,6 +19,7 @@ from dumpd.comparator.explain.steps import first_wrong_step
 from dumpd.comparator.explain.weight_gradients import culprit_first
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
+from dumpd.comparator.judges.fused_code import is_presumed
 from dumpd.comparator.judges.positions import is_positions
 from dumpd.comparator.judges.weights.judge import WeightDecision
 from dumpd.comparator.measure.measurement import Measurement
@@ -236,14 +237,22 @@ def _rivals(first: Result, later: Sequence[Result]) -> str:
 
 def _in_fused_code(first: Result, earlier: Sequence[Result], flow: Dataflow) -> str:
     last = flow.fused.last_checked(first.measurement)
-    since = itertools.takewhile(lambda each: each.measurement is not last, earlier[::-1])
-    results = (each for each in list(since)[::-1] if each.entry.kind == "output" and flow.fused.hides(each.measurement))
+    since = list(itertools.takewhile(lambda each: each.measurement is not last, earlier[::-1]))
+    results = (each for each in since[::-1] if each.entry.kind == "output" and flow.fused.hides(each.measurement))
     modules = dict.fromkeys(it.entry.module for it in results if not flow.call_of[it.measurement].children)
     return (
         " It arises in code that the compiler fused: this module's own"
         + (f", or that of {listing(modules, 3)}." if modules else ", or a child's.")
+        + _lead_among_products([each.measurement for each in since])
         + " If a capture with eager matches, only the compiled code has the bug."
     )
+
+
+def _lead_among_products(latest_first: Sequence[Measurement]) -> str:
+    """Operands and products prove no fault, but in a quantized model there is little else to go by."""
+    measured = (each for each in latest_first if each.tensor and is_presumed(each))
+    far = list(itertools.takewhile(lambda each: each.tensor and not each.tensor.is_near, measured))
+    return f" Operands and products are far apart from {far[-1].entry.name} on, so look there first." if far else ""
 
 
 def _is_given_to_one_run(result: Result, setup: list[Result]) -> bool:

@@ -11,7 +11,7 @@ from dumpd.comparator.judges.choices.ties import TIED
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import AGREES, Decision, Decisions, Excuse, by_trials, undecided
-from dumpd.comparator.judges.excuses import Excuses
+from dumpd.comparator.judges.excuses import FUSED, Excuses
 from dumpd.comparator.judges.partial_sums import as_a_partial_sum
 from dumpd.comparator.judges.rounding import RoundingJudge, RoundingRound
 from dumpd.comparator.judges.statistics import StatisticsJudge, StatisticsRound
@@ -144,7 +144,8 @@ class _Round:
         """
         if (before := self._flow.previous_place_of(value)) is None or before not in self._decisions:
             return None
-        decision = self._decisions[before]
+        if (decision := self._decisions[before]).excuse == FUSED:  # That doubts its name there, and not its values.
+            return None
         if decision.excuse and not (
             decision.excuse.is_noise or decision.is_measured_alike or value.entry.kind == "input"
         ):

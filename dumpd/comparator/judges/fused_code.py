@@ -13,8 +13,12 @@ _Node = TypeVar("_Node")
 
 
 def is_presumed(value: Measurement) -> bool:
-    """Whether one run has only a side of its module's product, which need not be what the module takes or returns."""
-    return [each.entry.is_presumed for each in value.pair.bundles].count(True) == 1
+    """Whether one run has only a side of its module's product, which need not be what the module takes or returns.
+
+    Where the module itself is a guess, two such runs may have guessed differently.
+    """
+    entries = [each.entry for each in value.pair.bundles]
+    return sum(each.is_presumed for each in entries) == 1 or any(each.guessed for each in entries)
 
 
 def enclosing(maker: _Node, last_checked: _Node | None, parent_of: Callable[[_Node], _Node | None]) -> _Node:

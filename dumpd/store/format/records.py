@@ -115,6 +115,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
     stats: Statistics | None = None
     replaces: Literal["optimizer", "step"] | None = None
     """A weight's gradient that was read again, as an optimizer took it or as the step ended. Readers see only it."""
+    guessed: bool = False
+    """An operand or a product that may belong to another module with the same weight."""
 
     @property
     def is_statistics_only(self) -> bool:

@@ -32,6 +32,7 @@ _UNSEEN_PASS = (
     "a compiled function ran the model's modules again after it, and was not seen to call the model. Compile the model "
     "itself, or attach with compiled=True before compiling."
 )
+_TURN = "turn at a shared weight"
 
 
 class CompiledValues:
@@ -61,7 +62,12 @@ class CompiledValues:
             self._add(site, "output" if key is None else "input", name + ".0" * is_first_member, alias, call, value)
 
     def take_turn(self, holders: Sequence[Linear]) -> Linear:
-        return holders[self._step.count_call((holders[0].site.info.path, "shared weight")) % len(holders)]
+        """Prefers those inside the call that is open, since the others may run eagerly or in graphs of their own."""
+        step, around = self._step, "".join(f"{path}." for path in self._open_calls.paths[-1:] if path)
+        inside = [each for each in holders if each.site.prefix.startswith(around)] or holders
+        chosen = min(inside, key=lambda each: step.calls[each.site.info.path, _TURN])
+        step.count_call((chosen.site.info.path, _TURN))
+        return chosen
 
     def enter(self, linear: Linear, given: Tensor) -> None:
         if not linear.does_more:
@@ -69,13 +75,13 @@ class CompiledValues:
         if linear.product.shows_input:
             self.add(linear.site, 0, given)
         else:
-            self._add_presumed(linear.site, "input", given)
+            self._add_presumed(linear, "input", given)
 
     def leave(self, linear: Linear, result: Value) -> None:
         if linear.product.shows_output:
             self.add(linear.site, None, result, is_first_member=linear.product.returns_tuple)
         else:
-            self._add_presumed(linear.site, "output", result)
+            self._add_presumed(linear, "output", result)
 
     def fail(self, error: Exception) -> None:
         self._step.note_failure("following compiled code", error)
@@ -88,15 +94,18 @@ class CompiledValues:
         except Exception as error:
             self.fail(error)
 
-    def _add_presumed(self, site: Site, kind: str, value: Value) -> None:
-        if self._is_wanted(site):
+    def _add_presumed(self, linear: Linear, kind: str, value: Value) -> None:
+        if self._is_wanted(site := linear.site):
             path, suffix = site.info.path, PRESUMED_SUFFIXES[kind]
-            self._add(site, kind, path + suffix, None, self._step.count_call((path, suffix)), value)
+            call = self._step.count_call((path, suffix))
+            self._add(site, kind, path + suffix, None, call, value, is_guessed=linear.is_guessed)
 
-    def _add(self, site: Site, kind: str, name: str, alias: str | None, call: int, value: Value) -> None:
+    def _add(
+        self, site: Site, kind: str, name: str, alias: str | None, call: int, value: Value, *, is_guessed: bool = False
+    ) -> None:
         step, info = self._step, site.info
         place = info.path, info.module_class, info.layer_id, info.parent, call, current_tags()
-        entry = Entry(name, kind, next(step.order), *place, alias)
+        entry = Entry(name, kind, next(step.order), *place, alias, guessed=is_guessed)
         decision = self._capture.selector.decide(site, kind, name)
         if self._capture.selects(entry, step) if decision is None else decision:
             if isinstance(value, Tensor):

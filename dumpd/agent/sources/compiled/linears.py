@@ -34,15 +34,23 @@ class Linear:
     product: Product
     is_transposed: bool
     """Whether the product takes the weight's transpose, as nn.Linear's does."""
+    is_guessed: bool = False
+    """Whether the product may be that of another module with the same weight."""
 
     @property
     def does_more(self) -> bool:
         """Whether the product is only a part of what the module does, as a router's is."""
         return not (self.product.shows_input or self.product.shows_output)
 
-    def presumed(self) -> "Linear":
+    @property
+    def multiplies(self) -> bool:
+        """Whether it is known to. Another holder of a weight may only look rows up, as an embedding does."""
+        return not self.does_more or isinstance(self.module, nn.Linear) or _has_a_product(_code_of(self.module))
+
+    def presumed(self, *, is_guessed: bool = False) -> "Linear":
         """The same module, for a product that may not be all of its work, or may be another module's."""
-        return replace(self, product=replace(self.product, shows_input=False, shows_output=False))
+        product = replace(self.product, shows_input=False, shows_output=False)
+        return replace(self, product=product, is_guessed=is_guessed)
 
     def operand(self) -> Tensor | None:
         """The weight as the product takes it. It is None while the weight has no memory."""
@@ -78,18 +86,30 @@ def linears_among(sites: Iterable[Site]) -> list[Linear]:
         module = torch_private.unwrapped(site.module)
         if (product := adapters.ask(lambda engine: engine.product_of(module), engines)) is None:  # noqa: B023
             product = _product_of(module)
-        words = getattr(getattr(type(module).forward, "__code__", None), "co_names", ())
+        words = getattr(_code_of(module), "co_names", ())
         is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
         found.append(Linear(site, module, product, not is_direct))
     # A head may share its weight with an embedding, which must not make it nameless.
     taken = {id(torch_private.own_parameter(each.module, "weight")) for each in found if not each.does_more}
-    return [each for each in found if not each.does_more or _has_its_own_matrix(each.module, taken)]
+    return [each for each in found if not each.does_more or _may_use_a_matrix(each, taken)]
 
 
-def _has_its_own_matrix(module: nn.Module, taken: set[int]) -> bool:
-    if (weight := torch_private.own_parameter(module, "weight")) is None:
+def _may_use_a_matrix(linear: Linear, taken: set[int]) -> bool:
+    if (weight := torch_private.own_parameter(module := linear.module, "weight")) is None:
         return bool(_quantized_matrices(module))
-    return weight.ndim == 2 and id(weight) not in taken and not isinstance(module, nn.Embedding)
+    return weight.ndim == 2 and not isinstance(module, nn.Embedding) and (id(weight) not in taken or linear.multiplies)
+
+
+def _code_of(module: nn.Module) -> CodeType | None:
+    return getattr(type(module).forward, "__code__", None)
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_a_product(code: CodeType | None) -> bool:
+    if code is None:
+        return False
+    is_called = not {"linear", "matmul", "mm", "addmm", "einsum"}.isdisjoint(code.co_names)
+    return is_called or any(map(_is_the_product_sign, dis.get_instructions(code)))
 
 
 def is_quantized(tensor: Tensor) -> bool:
@@ -139,10 +159,20 @@ def _product_of(module: nn.Module) -> Product:
     # The output may have to be worked out, which takes a bias that is the module's own parameter.
     other_bias = dict(torch_private.own_tensors(module)[1]).get("bias", inspect.getattr_static(module, "bias", None))
     is_known = not adds_bias or other_bias is None
-    if torch_private.is_dtensor(weight):  # Its hooks only change layouts, which the comparator works out.
-        return Product(True, is_known, adds_bias=adds_bias)
-    changes_input, changes_output = torch_private.has_hooks(module)
-    return Product(not changes_input, is_known and not changes_output, adds_bias=adds_bias)
+    is_split = torch_private.is_dtensor(weight)
+    keeps_input, keeps_output = (
+        all(is_split and _only_changes_layouts(each) for each in hooks) for hooks in torch_private.hooks_of(module)
+    )
+    return Product(keeps_input, is_known and keeps_output, adds_bias=adds_bias)
+
+
+def _only_changes_layouts(hook: Any) -> bool:
+    """The hooks of torch's parallel styles do, and the comparator works layouts out. One may wrap a user's function."""
+    if not (getattr(hook, "__module__", None) or "").startswith("torch.distributed."):
+        return False
+    held = inspect.getclosurevars(hook).nonlocals.values() if inspect.isfunction(hook) else ()
+    functions = [each.func if isinstance(each, functools.partial) else each for each in held]
+    return all((each.__module__ or "").startswith("torch.") for each in functions if inspect.isroutine(each))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -153,13 +183,17 @@ def _is_only_a_product(code: CodeType) -> bool:
     for before, each in itertools.pairwise(dis.get_instructions(code)):
         is_of_a_shape = _is_a_subscript(each) and not {"size", "shape"}.isdisjoint(code.co_names)
         is_arithmetic = each.opname.startswith(("BINARY_", "INPLACE_", "UNARY_")) and not is_of_a_shape
-        if is_arithmetic and each.argrepr != "@" and each.opname != "BINARY_MATRIX_MULTIPLY":
+        if is_arithmetic and not _is_the_product_sign(each):
             is_a_sum = each.argrepr in ("+", "+=") or each.opname.endswith("_ADD")
             if not (is_a_sum and (before.argval == "bias" or before.opname == "BUILD_TUPLE")):
                 return False
         elif each.opname == "BUILD_TUPLE" and each.arg != 1:  # It returns or picks more than the product.
             return False
     return True
+
+
+def _is_the_product_sign(instruction: dis.Instruction) -> bool:
+    return instruction.argrepr == "@" or instruction.opname == "BINARY_MATRIX_MULTIPLY"
 
 
 def _is_a_subscript(instruction: dis.Instruction) -> bool:

@@ -40,11 +40,11 @@ class Owners:
 
     def of_copy(self, operand: Tensor, address: int) -> list[Linear]:
         """The operand is a view of a copy of the tensor at that address. A convolution's may be in another layout."""
-        if address not in self._by_address:
+        if not self._holding(address):
             self._refresh()
         return [
             each
-            for each, weight in _weights(self._by_address.get(address, ()))
+            for each, weight in self._holding(address)
             if weight.shape == operand.shape and (weight.ndim > 2 or _steps(weight) == _steps(operand))
         ]
 
@@ -73,8 +73,11 @@ class Owners:
         return was_stale
 
     def _at(self, operand: Tensor) -> list[Linear]:
-        holders = _weights(self._by_address.get(operand.data_ptr(), ()))
-        return [each for each, weight in holders if _place_of(weight) == _place_of(operand)]
+        return [each for each, weight in self._holding(operand.data_ptr()) if _place_of(weight) == _place_of(operand)]
+
+    def _holding(self, address: int) -> list[tuple[Linear, Tensor]]:
+        """Offloading and sharding give one layer's memory to the next, so the index may be out of date."""
+        return [it for it in _weights(self._by_address.get(address, ())) if it[1].data_ptr() == address]
 
     def _with_values_of(self, operand: Tensor) -> list[tuple[Linear, Tensor]]:
         """Autocast and channels-last layouts copy a weight. Reading a copy on a device would make the model wait."""

@@ -28,7 +28,7 @@ class ProductListener(Protocol):
     """Hears of each call of a linear. The graph reuses its memory, so a value must be copied at once."""
 
     def take_turn(self, holders: Sequence[Linear]) -> Linear:
-        """Gives the next of the linears that share a weight, in the model's order."""
+        """Gives the one whose turn it is among linears that share a weight, and counts that turn."""
 
     def enter(self, linear: Linear, given: Tensor) -> None: ...
 
@@ -46,6 +46,8 @@ class _Places(NamedTuple):
 
 
 _CONVOLUTION = _Places(0, 1, 2)
+_IS_TRANSPOSED = 6
+"""A decoder may run a convolution's weight backwards, which is no call of that module."""
 _PRODUCTS = {
     torch.ops.aten.mm: _Places(0, 1, None),
     torch.ops.aten.bmm: _Places(0, 1, None),
@@ -103,7 +105,7 @@ class Products(dispatch.QuietMode):
             if len(weight) != 1 and weight.stride(0):
                 return None
             weight = weight[0]
-        if not weight.numel():
+        if not weight.numel() or (places is _CONVOLUTION and args[_IS_TRANSPOSED]):
             return None
         source = self._casts.source_of(weight)
         holders = self._owners.of(weight, self._given) if source is None else self._owners.of_copy(weight, source)
@@ -115,12 +117,12 @@ class Products(dispatch.QuietMode):
         """Only a bias tells apart the linears that share a weight. Otherwise they are presumed to run in order."""
         if len(holders) < 2:
             return holders[0] if holders else None
-        if any(each.does_more for each in holders):  # It may only look rows up, as an embedding does.
+        if not all(each.multiplies for each in holders):
             return None
-        in_turn = self._listener.take_turn(holders)
         address = None if addend is None else self._casts.source_of(addend) or addend.data_ptr()
         biased = [each for each in holders if (bias := each.own("bias")) is not None and bias.data_ptr() == address]
-        return biased[0] if len(biased) == 1 else in_turn.presumed()
+        in_turn = self._listener.take_turn(biased or holders)
+        return in_turn if len(biased) == 1 else in_turn.presumed(is_guessed=True)
 
     def _enter_kernel(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Linear, int, list[Tensor]] | None:
         """Any other operator that takes a module's matrix and one more is presumed to multiply them."""

@@ -10,6 +10,9 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 import dumpd
+from dumpd.agent.runtime.sites import find_sites
+from dumpd.agent.sources.compiled.linears import linears_among
+from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
 from tests.support import compiled_shards
@@ -278,6 +281,8 @@ def test_two_ranks_that_dtensor_splits_match_one_eager_rank(tmp_path):
     assert (compiled.problems, compared(eager, compiled).verdict) == ([], "match")
     (other := compiled_shards.model())[2].bias += 1
     assert compared(recorded(tmp_path, other, X), compiled).cause.module == "2"
+    hooked = dumpd.load(tmp_path / "hooked")
+    assert {name for name in hooked.names() if name.startswith("2.")} == {"2.input.0", "2.product"}
 
 
 @pytest.mark.parametrize(("has_bias", "names"), [(True, ("input.0", "output")), (False, ("operand", "product"))])
@@ -294,7 +299,59 @@ def test_linears_that_share_a_weight_each_have_their_values(tmp_path, has_bias, 
             assert compiled.tensor(f"{module}.{name}").equal(eager.tensor(f"{module}.{usual}"))
     assert compared(eager, compiled).verdict == "match"
     model._modules = dict(reversed(model._modules.items()))
-    assert compared(eager, recorded(tmp_path, torch.compile(model), X)).verdict == "match"
+    reordered = recorded(tmp_path, torch.compile(model), X)
+    assert [compared(each, reordered).verdict for each in (eager, compiled)] == ["match"] * 2
+
+
+class Sliced(nn.Linear):
+    def forward(self, x):
+        return nn.functional.linear(x, self.weight)[:, :32]
+
+
+class Holder(nn.Sequential):
+    def forward(self, x):
+        return self[0](x)
+
+
+def test_a_product_that_differs_is_no_excuse_for_the_input_that_it_becomes(tmp_path):
+    model = Holder(net := Net())
+    net.first = Sliced(32, 32, bias=False)
+    compiled = recorded(tmp_path, torch.compile(model), X)
+    net.first.register_forward_hook(lambda _, given, result: 2 * result)
+    assert compared(recorded(tmp_path, model, X), compiled).cause.name == "0.second.input.0"
+
+
+def test_a_shared_weight_gives_no_module_the_values_of_another(tmp_path):
+    (model := Net()).first = Sliced(32, 32, bias=False)
+    model.second.weight, model.second.bias = model.first.weight, None
+    eager, whole = (recorded(tmp_path, each, X) for each in (model, torch.compile(model)))
+    assert list(replay(whole, model, Options()))[-1].verdict == "match"
+    model.second = Holder(model.second)
+    model.second.compile()  # The first of the two runs eagerly.
+    part = recorded(tmp_path, model, X)
+    for capture, name in [(whole, "second.product"), (part, "second.0.product")]:
+        assert capture.tensor(name).equal(eager.tensor("second.output"))
+
+
+def test_a_cast_of_memory_that_has_passed_to_another_weight_names_the_new_owner():
+    first, second = linears = linears_among(find_sites(model := Net()))
+    (owners := Owners(linears)).begin_graph(0)
+    weight = model.first.weight.data
+    assert owners.of_copy(weight.half().T, weight.data_ptr()) == [first]
+    model.first.weight.data, model.second.weight.data = model.second.weight.data, weight
+    owners.begin_graph(0)
+    assert owners.of_copy(weight.half().T, weight.data_ptr()) == [second]
+
+
+def test_a_transposed_convolution_is_no_call_of_the_module_whose_weight_it_takes(tmp_path):
+    class Tied(nn.Sequential):
+        def forward(self, x):
+            return self[0](nn.functional.conv_transpose1d(x, self[0].weight))
+
+    model, x = Tied(nn.Conv1d(6, 6, 3, bias=False)), X[None]
+    capture = recorded(tmp_path, torch.compile(model), x)
+    assert calls_of(capture, "0.output") == [(0, 0)]
+    assert capture.tensor("0.output").equal(capture.tensor("output"))
 
 
 @torch.library.custom_op("engine::scaled_product", mutates_args=["out"])
@@ -326,7 +383,10 @@ def test_a_kernel_that_takes_a_quantized_weight_and_its_scales_shows_its_operand
     for module in ("first", "second"):
         assert clean.tensor(f"{module}.operand").equal(eager.tensor(f"{module}.input.0"))
         assert clean.tensor(f"{module}.product").equal(eager.tensor(f"{module}.output"))
-    assert compared(eager, clean).verdict == "match"
+    assert [compared(eager, clean).verdict, list(replay(clean, model, Options()))[-1].verdict] == ["match"] * 2
+    model.between = nn.Threshold(0, 1)
+    assert "far apart from second.operand on" in compared(recorded(tmp_path, model, X), clean).cause.evidence
+    model.between = nn.Identity()
     model.first.scale *= 1.1
     spoiled = recorded(tmp_path, torch.compile(model), X)
     assert [compared(each, spoiled).cause.module for each in (clean, eager)] == ["first"] * 2
