@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 import sys
 
@@ -46,6 +47,12 @@ def _failed_if_skipped(report, node):
     if report.skipped and node.config.getoption("--strict-skips") and not is_expected:
         report.outcome, report.longrepr = "failed", f"--strict-skips allows no skip here. {report.longrepr[-1]}"
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    """pytest gives this logger its handlers, and torch would then print every graph that it compiles."""
+    logging.getLogger("torch.__trace").handlers.clear()
 
 
 def pytest_runtest_setup(item):

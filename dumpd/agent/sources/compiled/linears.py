@@ -54,14 +54,23 @@ class Linear:
 
     def operand(self) -> Tensor | None:
         """The weight as the product takes it. It is None while the weight has no memory."""
-        if (weight := self.own("weight")) is None or not _has_memory(weight):
+        if len(matrices := self.matrices()) != 1:
             return None
-        return weight.T if self.is_transposed and weight.ndim == 2 else weight
+        return matrices[0].T if self.is_transposed and matrices[0].ndim == 2 else matrices[0]
 
     def matrices(self) -> list[Tensor]:
         """The weight, or what holds it in quantized form."""
-        weight = self.operand()
-        return _quantized_matrices(self.module) if weight is None else [weight]
+        weight = self.own("weight")
+        return [weight] if weight is not None and _has_memory(weight) else _quantized_matrices(self.module)
+
+    @property
+    def is_quantized(self) -> bool:
+        return any(map(is_quantized, self.matrices()))
+
+    def scale(self, width: int) -> Tensor | None:
+        """The one scale of a quantized weight, if it can be applied to a product of that width."""
+        scales = [each for name, each in self.tensors().items() if name != "bias" and is_wide(each)]
+        return scales[0].flatten() if len(scales) == 1 and scales[0].numel() in (1, width) else None
 
     def tensors(self) -> dict[str, Tensor]:
         return _tensors_of(self.module)
@@ -116,8 +125,14 @@ def is_quantized(tensor: Tensor) -> bool:
     return tensor.dtype in _PACKED or (tensor.is_floating_point() and tensor.element_size() == 1)
 
 
+def is_wide(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and not is_quantized(tensor)
+
+
 def _quantized_matrices(module: nn.Module) -> list[Tensor]:
-    return [each for each in _tensors_of(module).values() if each.ndim >= 2 and is_quantized(each)]
+    """A single row or column holds zero points."""
+    tensors = _tensors_of(module).values()
+    return [each for each in tensors if is_quantized(each) and sum(size > 1 for size in each.shape) > 1]
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:

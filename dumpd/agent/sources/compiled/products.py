@@ -16,7 +16,7 @@ from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_compiler as compiler
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.sources.compiled.casts import Casts
-from dumpd.agent.sources.compiled.linears import Linear, is_quantized
+from dumpd.agent.sources.compiled.linears import Linear, is_wide
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.sums import PendingSums
 
@@ -110,6 +110,7 @@ class Products(dispatch.QuietMode):
         source = self._casts.source_of(weight)
         holders = self._owners.of(weight, self._given) if source is None else self._owners.of_copy(weight, source)
         if linear := self._choose(holders, None if places.addend is None else args[places.addend]):
+            linear = linear.presumed(is_guessed=linear.is_guessed) if linear.is_quantized else linear
             self._listener.enter(linear, args[places.given])
         return linear
 
@@ -131,20 +132,24 @@ class Products(dispatch.QuietMode):
             return None
         linear, own = found[0].presumed(), found[1]
         others = (each for each in read if each.ndim > 1 and each.data_ptr() not in own)
-        if (given := next(others, None)) is None or not (_is_wide(given) or given.element_size() == 1):
+        if (given := next(others, None)) is None or not (is_wide(given) or given.element_size() == 1):
             return None
-        if _is_wide(given):  # Quantized numbers mean nothing without their scales.
+        if is_wide(given):  # Quantized numbers mean nothing without their scales.
             self._listener.enter(linear, given)
         return linear, _count_rows(given), written
 
     def _leave_kernel(self, linear: Linear, rows: int, written: list[Tensor], result: Any) -> None:
         made = next((each for each in (result, *written) if isinstance(each, Tensor)), None)
-        if made is not None and _is_wide(made) and _count_rows(made) == rows:
+        if made is not None and is_wide(made) and _count_rows(made) == rows:
             self._listener.leave(linear, made)
 
     def _leave(self, linear: Linear, places: _Places, args: Any, kwargs: dict[str, Any], result: Tensor) -> None:
         bias = linear.own("bias") if linear.product.adds_bias else None
         addend = None if places.addend is None else args[places.addend]
+        if linear.is_quantized:  # The graph has only cast its integers, and the next kernel scales the product.
+            if addend is None and (scale := linear.scale(result.shape[-1])) is not None:
+                self._listener.leave(linear, lambda: _with_bias((result * scale).to(result.dtype), linear, 0))
+            return
         if linear.product.is_summed:
             deliver = functools.partial(self._listener.leave, linear)
             self.sums.expect(result, deliver, may_move=addend is None and bias is not None)
@@ -196,10 +201,6 @@ def _arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[list[Tenso
     }
     written = [tensors.pop(name) for name in dispatch.written_arguments(func) if name in tensors]
     return list(tensors.values()), written
-
-
-def _is_wide(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and not is_quantized(tensor)
 
 
 def _count_rows(tensor: Tensor) -> int:

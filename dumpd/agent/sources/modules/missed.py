@@ -35,6 +35,10 @@ def _way_to(site: Site) -> _Way:
     return _Way.INSIDE if site.obstacle else _Way.ENTRY if site.is_compiled else _Way.PLAIN
 
 
+def _has_values(step: Step, path: str) -> bool:
+    return any(step.calls[series] for series in (path, *((path, suffix) for suffix in PRESUMED_SUFFIXES.values())))
+
+
 class MissedModules:
     """Compares the modules that a capture expects with those that its steps called."""
 
@@ -63,8 +67,7 @@ class MissedModules:
         """
         compiled = list(self._ways) if is_all_compiled else self._compiled_in(step)
         self._ran_inductor |= step.ran_inductor
-        product = PRESUMED_SUFFIXES["output"]
-        self._seen_compiled.update(path for path in compiled if step.calls[path] or step.calls[path, product])
+        self._seen_compiled.update(path for path in compiled if _has_values(step, path))
         if step.replayed_a_graph or not step.calls[""]:
             uncalled = [path for path in self.expected_paths if not step.calls[path]]
             silent = uncalled or ([] if step.calls[""] else ["the root"])
