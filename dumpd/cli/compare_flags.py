@@ -33,7 +33,10 @@ class CauseFlags:
         flag("The largest rel_diff that passes, or pairs of a regex and a predicate. Replaces the default.", "RULE..."),
     ] = None
     quantized: Annotated[
-        bool | None, flag("The target's weights are a rounding of the baseline's.", None, "--quantized")
+        bool | None,
+        flag(
+            "The target's weights are a rounding of the baseline's, or both quantize activations.", None, "--quantized"
+        ),
     ] = None
     allow_failed_pattern: Annotated[str | None, flag("Whole names that may differ.", "REGEX")] = None
     config: Annotated[

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -58,11 +58,38 @@ def tensors_of(module: nn.Module) -> list[ModuleTensor]:
     return []
 
 
+def stored_tensors_of(module: nn.Module) -> list[ModuleTensor]:
+    """The same, with a subclass that wraps a quantized weight, as torchao's do, replaced by its codes and scales."""
+    return [part for held in tensors_of(module) for part in _unpacked(held)]
+
+
+def is_quantized(module: nn.Module) -> bool:
+    """Codes come with a scale, which tells them from a mask, a table of indices or a cache."""
+    tensors = stored_tensors_of(module)
+    has_codes = any(_holds_codes(each.tensor) and len(each.shape) > 1 and not each.may_be_a_cache for each in tensors)
+    return has_codes and any("scale" in each.key for each in tensors)
+
+
+def _holds_codes(tensor: Tensor) -> bool:
+    return tensor.dtype is torch.int32 or (tensor.dtype.itemsize == 1 and tensor.dtype is not torch.bool)
+
+
+def _unpacked(held: ModuleTensor) -> list[ModuleTensor]:
+    if type(held.tensor) not in (Tensor, nn.Parameter) and not torch_private.is_dtensor(held.tensor):
+        with contextlib.suppress(Exception), torch_private.unobserved():
+            inner = torch_private.inner_tensors(held.tensor)
+            codes = inner.pop(max(inner, key=lambda name: inner[name].numel()))
+            if _holds_codes(codes):
+                others = (replace(held, key=f"{held.key}_{name}", tensor=each) for name, each in inner.items())
+                return [replace(held, tensor=codes), *others]
+    return [held]
+
+
 def scale_of(held: ModuleTensor, module: nn.Module) -> ModuleTensor | None:
     """Finds the scale that dequantizes an int8 or fp8 weight, unless a zero point is needed too."""
     if (dtype := held.tensor.dtype) is not torch.int8 and not (dtype.is_floating_point and dtype.itemsize == 1):
         return None
-    beside = {each.key: each for each in tensors_of(module)}
+    beside = {each.key: each for each in stored_tensors_of(module)}
     if any("zero" in key for key in beside):
         return None
     keys = [f"{held.key}_{word}" for word in ("scale", "scales", "scale_inv")] + ["scale", "scales", "w_scale"]

@@ -44,6 +44,12 @@ def own_tensors(module: nn.Module) -> list[list[tuple[str, Tensor]]]:
     return [[(name, each) for name, each in list(kind.items()) if isinstance(each, Tensor)] for kind in kinds]
 
 
+def inner_tensors(tensor: Any) -> dict[str, Tensor]:
+    """What a subclass that wraps other tensors is made of."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
+    return {name: each for name in names if isinstance(each := getattr(tensor, name), Tensor)}
+
+
 def own_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters.get(name)
 

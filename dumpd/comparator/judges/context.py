@@ -56,6 +56,12 @@ class Context:
         error = max((each.error for each in weights if each.outcome != "differs"), default=0.0)
         return (error or ASSUMED_QUANTIZATION_ERROR) if self.weights.is_quantized else 0.0
 
+    @cached_property
+    def quantized_modules(self) -> frozenset[str]:
+        """The paths of the target's, if the baseline has such modules too."""
+        theirs, own = ([path for path, each in side.tree.modules.items() if each.quantized] for side in self.sides)
+        return frozenset(own if theirs else ())
+
     def weights_of(self, module: str | None) -> list[WeightDecision]:
         return self._weights_by_module.get(module, [])
 

@@ -17,6 +17,7 @@ from dumpd.comparator.judges.excuses import GATHERED
 from dumpd.comparator.judges.gains import Gains, by_a_clean_run
 from dumpd.comparator.judges.inheritance import History, Inheritance
 from dumpd.comparator.judges.inner_rounding import InnerRounding
+from dumpd.comparator.judges.input_quantizers import MAY_QUANTIZE_INPUTS, limit_with_quantized_inputs
 from dumpd.comparator.judges.limits import MOST_OF_A_TOKEN, MOST_TYPICAL, Limit
 from dumpd.comparator.judges.operations import Operation, operation_of
 from dumpd.comparator.judges.own_errors import own_error_in_other_rows, own_error_of, size_ratio
@@ -85,12 +86,19 @@ class RoundingRound:
         """The coarsest dtype in which the runs have differed so far."""
 
     def decide(self, value: Measurement, tensor: TensorMeasurement, dtype: str) -> Decision:
-        operation, found = self._operation_of(value), tensor.figures
+        operation = self._operation_of(value)
         limit = self._limit(value, operation, dtype)
         if operation and operation.score_size:
             self._judge.inner_rounding.note(value, tensor)
             if not _is_within(tensor, limit) and self._judge.inner_rounding.is_shown(value):
                 limit = self._limit(value, operation, "float8_e4m3fn" if dtype == "bfloat16" else "bfloat16")
+        decision = self._decide(value, tensor, operation, limit)
+        return (decision.differs and self._if_inputs_are_quantized(value, tensor, operation, limit)) or decision
+
+    def _decide(
+        self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit
+    ) -> Decision:
+        found = tensor.figures
         excuse = self._inheritance.excuse_of_inputs(value) if operation and operation.is_leaf else None
         is_rerouted = self._has_other_experts(value, operation)
         has_other_rows = is_rerouted or excuse is GATHERED or (excuse and operation and operation.kind == "elementwise")
@@ -115,7 +123,7 @@ class RoundingRound:
             if (ties := self._ties.find_hidden(value, wrong)) is not None:
                 decision = self._against(value, tensor, operation, limit.without(ties))
                 return decision if decision.differs else replace(decision, tokens=ties)
-            error = limit.expected if operation else rounding(dtype)
+            error = limit.expected if operation else rounding(limit.dtype)
             if self._ties.hidden.may_explain(value, wrong, error, has_unknown_inputs=operation is None):
                 return Decision("undecided", _UNSEEN_CHOICE, limit)
         return self._against(value, tensor, operation, limit)
@@ -134,6 +142,18 @@ class RoundingRound:
             # A coarse tensor that both runs rounded alike has added no noise.
             if not tensor.is_equal and value.entry.kind != "manual":
                 self.activations = self._context.precision.carried(self.activations, limit.dtype)
+
+    def _if_inputs_are_quantized(
+        self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit
+    ) -> Decision | None:
+        if operation and operation.kind in ("handed_on", "sum"):
+            return None
+        wider = limit_with_quantized_inputs(value, limit, self._flow, self._context, has_known_inputs=bool(operation))
+        if wider is None or _is_within(tensor, limit) or not _is_within(tensor, wider):
+            return None
+        decision = self._against(value, tensor, operation, wider)
+        is_settled = decision.differs or self._context.options.quantized
+        return decision if is_settled else replace(decision, outcome="undecided", excuse=MAY_QUANTIZE_INPUTS)
 
     def _as_a_later_tie(
         self, value: Measurement, tensor: TensorMeasurement, operation: Operation | None, limit: Limit

@@ -36,6 +36,12 @@ _JUMP, _TOKEN_JUMP, _STANDS_OUT = 5, 3, 12
 _LEAN_SHARE, _LEAN_OF_ERROR, _SIGNIFICANCE = 1 / 5, 0.35, 10
 
 
+def widened_for_quantization(limit: Limit, error: float) -> Limit:
+    """A fixed limit, for a model in which each matrix product may add that error."""
+    most = max(limit.gain, _QUANTIZED_MODEL_GAIN * error)
+    return replace(limit, gain=most, token_gain=max(limit.token_gain, 3 * most), whole=max(limit.whole, most))
+
+
 class UnknownInputs:
     """Gives the limits and excuses of one round's values whose inputs were not captured."""
 
@@ -56,8 +62,7 @@ class UnknownInputs:
             limit = replace(limit, token_gain=_NARROW_ROWS * limit.token_gain)
         if value.entry.is_of_root("input") or not self._context.quantization_error:
             return limit
-        most = max(limit.gain, _QUANTIZED_MODEL_GAIN * self._context.quantization_error)
-        return replace(limit, gain=most, token_gain=max(limit.token_gain, 3 * most), whole=max(limit.whole, most))
+        return widened_for_quantization(limit, self._context.quantization_error)
 
     def learn(self, value: Measurement, decision: Decision) -> None:
         self._has_begun |= value.entry.kind == "output"

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.support.captures import compared, dumped, during, recorded
 from tests.support.models import Function
+from tests.support.weights import codes_and_scale
 
 BF16 = torch.bfloat16
 IDS = torch.randint(0, 200, (2, 40), generator=torch.Generator().manual_seed(1))
@@ -304,6 +305,35 @@ def test_a_float8_cache_in_both_runs_is_noise_and_in_one_run_is_not(tmp_path, dt
     assert compared(baseline, run(dtype, torch.float8_e4m3fn, scale=0.5)).verdict == "diverged"
     assert compared(baseline, run(dtype, torch.float8_e5m2)).verdict == "diverged"
     assert compared(run(torch.float32, torch.float32), run(dtype, torch.float8_e5m2)).verdict == "diverged"
+
+
+class W8A8(nn.Module):
+    def __init__(self, nudge):
+        """`nudge` tips a few elements to the next step, as another kernel's rounding does in a larger model."""
+        super().__init__()
+        self._nudge = nudge
+        self.weight, self.weight_scale = (
+            nn.Parameter(each, False) for each in codes_and_scale(torch.randn(64, 64) / 8, "fp8", "row")
+        )
+
+    def forward(self, x):
+        codes, scale = codes_and_scale(x + self._nudge, "fp8", "row")
+        return F.linear(codes.float() * scale, self.weight.float() * self.weight_scale).view_as(x)
+
+
+@pytest.mark.parametrize("settings", [{}, {"filter": "name == '2.output' or module == ''"}])
+def test_activations_that_both_runs_quantize_raise_no_alarm_and_excuse_no_large_error(tmp_path, settings):
+    def run(nudge, spoil=lambda x: x):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Embedding(200, 64), W8A8(nudge), nn.Tanh(), W8A8(nudge)).eval()
+        model[1].register_forward_hook(lambda module, given, made: spoil(made))
+        return recorded(tmp_path, model, IDS, settings=settings)
+
+    baseline, clean = run(0), run(1e-4)
+    assert compared(baseline, clean).verdict == "incomplete"
+    assert settings or compared(baseline, clean, quantized=True).verdict == "match"
+    for spoil in [lambda x: x.roll(1, 1), lambda x: x * 1.1]:
+        assert compared(baseline, run(1e-4, spoil)).cause.module == ("2" if settings else "1")
 
 
 def test_heads_that_share_their_values_and_attend_almost_alike_show_no_float8_cache(tmp_path):

@@ -11,7 +11,7 @@ from dumpd.analysis.replay.reference import hold_in
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
 from tests.support.captures import during, new_folder, recorded
 from tests.support.models import llama, mlp, prompt
-from tests.support.weights import Judged, held, holder, quantized, sides
+from tests.support.weights import Judged, codes_and_scale, held, holder, quantized, sides
 
 DOWN, QUERY = "model.layers.1.mlp.down_proj", "model.layers.0.self_attn.q_proj"
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -336,6 +336,30 @@ def test_further_training_does_not_look_rounded_and_never_agrees(tmp_path):
         weight.data += 0.0005 * random(*weight.shape, seed=seed)
     assert not Judged(baseline, tuned := held(tmp_path, model)).weights.looks_rounded
     assert Judged(baseline, tuned, quantized=True).by_name[f"{DOWN}.weight"].outcome == "undecided"
+
+
+class Wrapped(torch.Tensor):
+    def __new__(cls, codes, scale):
+        tensor = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scale.dtype)
+        tensor.codes, tensor.scale = codes, scale
+        return tensor
+
+    def __tensor_flatten__(self):
+        return ["codes", "scale"], None
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        return cls(args[0].codes, args[0].scale)
+
+
+def test_a_subclass_that_wraps_a_quantized_weight_is_read_as_its_codes_and_scale(tmp_path):
+    codes, scale = codes_and_scale(
+        weight := torch.randn(64, 64, generator=torch.Generator().manual_seed(0)), "int8", "row"
+    )
+    plain, right, wrong = (
+        held(tmp_path, holder(weight=each)) for each in (weight, Wrapped(codes, scale), Wrapped(codes, scale * 1.2))
+    )
+    assert [Judged(plain, right).named("differs"), Judged(plain, wrong).named("differs")] == [[], ["weight"]]
 
 
 def test_packed_weights_imply_quantization_and_have_a_nominal_error(tmp_path):

@@ -143,13 +143,9 @@ def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
         if _has_memory(tensor):
             found[name] = tensor
         else:
-            waiting += [(name, each) if name == "bias" else (f"{name}.{at}", each) for at, each in _inside(tensor)]
+            inner = torch_private.inner_tensors(tensor).items()
+            waiting += [(name if name == "bias" else f"{name}.{key}", each) for key, each in inner]
     return found
-
-
-def _inside(tensor: Any) -> list[tuple[str, Tensor]]:
-    names = tensor.__tensor_flatten__()[0] if hasattr(type(tensor), "__tensor_flatten__") else ()
-    return [(name, each) for name in names if isinstance(each := getattr(tensor, name), Tensor)]
 
 
 def _has_memory(tensor: Tensor) -> bool:

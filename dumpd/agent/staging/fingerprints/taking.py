@@ -12,8 +12,9 @@ from torch import Tensor
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime.meshes import placements_of
-from dumpd.agent.runtime.module_state import ModuleTensor, scale_of, tensors_of
+from dumpd.agent.runtime.module_state import ModuleTensor, scale_of, stored_tensors_of
 from dumpd.agent.runtime.sites import Site
+from dumpd.agent.runtime.torch_private_dispatch import local_part
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging import devices, snapshot
 from dumpd.agent.staging.cuda import gate
@@ -123,7 +124,7 @@ class Fingerprinter:
         return replace(taken if is_true else replace(_outline(site, held), unread=_CHANGED), changed=True)
 
     def _tensors(self) -> Iterator[tuple[Site, ModuleTensor]]:
-        return ((site, held) for site in self._sites for held in tensors_of(site.module))
+        return ((site, held) for site in self._sites for held in stored_tensors_of(site.module))
 
     def _fingerprint(self, site: Site, held: ModuleTensor, shared: dict[Hashable, Fingerprint]) -> Fingerprint:
         outline = _outline(site, held)
@@ -172,7 +173,7 @@ class Fingerprinter:
         with torch_private.unobserved():
             if held.may_be_a_cache:
                 raise UncapturableError("a buffer of this many dimensions may be a cache")
-            local = _local(held.tensor)
+            local = local_part(held.tensor)
             is_beside = local.is_cuda and threading.current_thread() is not self._serving_thread
             with self._beside_the_model(local.device) if is_beside else contextlib.nullcontext():
                 yield self._readable(local)
@@ -184,7 +185,7 @@ class Fingerprinter:
             yield
 
     def _readable(self, tensor: Tensor) -> Tensor:
-        tensor = _local(tensor)
+        tensor = local_part(tensor)
         if torch.nn.parameter.is_lazy(tensor):
             raise UncapturableError("it has no values yet")
         if tensor.layout is not torch.strided or tensor.is_quantized or tensor.is_nested:
@@ -203,13 +204,9 @@ def _outline(site: Site, held: ModuleTensor) -> Fingerprint:
     return Fingerprint(site.info.path, held.key, shape=held.shape, **fields)
 
 
-def _local(tensor: Tensor) -> Tensor:
-    return torch_private.local_tensor(tensor) if torch_private.is_dtensor(tensor) else tensor
-
-
 def _version(tensor: Tensor) -> Hashable:
     with contextlib.suppress(Exception):
-        return id(tensor), torch_private.version_of(tensor), torch_private.version_of(_local(tensor))
+        return id(tensor), torch_private.version_of(tensor), torch_private.version_of(local_part(tensor))
     return None
 
 
