@@ -89,7 +89,8 @@ tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .to
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
 .tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
 	$(BIN)/python -m venv --clear --without-pip $(@D)
-	$(PIP) --python $(@D)/bin/python install --no-compile --no-deps $(TORCH)
+	@# Hard links bring the bytecode along, which would take longer to compile again than the packages to install.
+	cp --archive --link $(foreach name,torch functorch sympy mpmath networkx transformers,.venv/lib/python*/site-packages/$(name)*) $(@D)/lib/python*/site-packages
 	@# vLLM pins a later torch, whose build on PyPI takes 5 GB.
 	echo $(TORCH) | $(UV) --python $(@D)/bin/python --overrides - --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
 	@# Each of vLLM's processes imports thousands of modules, and collecting garbage less often makes that quicker.
