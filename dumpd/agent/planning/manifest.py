@@ -13,7 +13,8 @@ import torch
 from msgspec.structs import replace
 
 from dumpd.agent.runtime import adapters
-from dumpd.agent.runtime.module_state import attributes_of, is_quantized, tensors_of
+from dumpd.agent.runtime.module_state import attributes_of, tensors_of
+from dumpd.agent.runtime.quantized_inputs import may_quantize_inputs
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.runtime.torch_private_autograd import computing_dtypes
 from dumpd.agent.staging.snapshot import dtype_name
@@ -51,7 +52,7 @@ def _origin(sites: list[Site]) -> dict[str, Any]:
 def _described(site: Site, *, has_attributes: bool) -> ModuleInfo:
     weights = {each.key: each.shape for each in tensors_of(site.module) if not each.is_buffer}
     attributes = attributes_of(site.module) if has_attributes else {}
-    return replace(site.info, weights=weights, attributes=attributes, quantized=is_quantized(site.module))
+    return replace(site.info, weights=weights, attributes=attributes, may_quantize=may_quantize_inputs(site.module))
 
 
 def _setup(model: Any) -> dict[str, Any]:

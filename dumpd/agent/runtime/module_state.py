@@ -25,6 +25,8 @@ class ModuleTensor:
     tensor: Tensor
     is_buffer: bool
     is_computed: bool
+    is_unwrapped: bool = False
+    """Whether it is the codes inside a subclass."""
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -63,14 +65,7 @@ def stored_tensors_of(module: nn.Module) -> list[ModuleTensor]:
     return [part for held in tensors_of(module) for part in _unpacked(held)]
 
 
-def is_quantized(module: nn.Module) -> bool:
-    """Codes come with a scale, which tells them from a mask, a table of indices or a cache."""
-    tensors = stored_tensors_of(module)
-    has_codes = any(_holds_codes(each.tensor) and len(each.shape) > 1 and not each.may_be_a_cache for each in tensors)
-    return has_codes and any("scale" in each.key for each in tensors)
-
-
-def _holds_codes(tensor: Tensor) -> bool:
+def holds_codes(tensor: Tensor) -> bool:
     return tensor.dtype is torch.int32 or (tensor.dtype.itemsize == 1 and tensor.dtype is not torch.bool)
 
 
@@ -79,21 +74,29 @@ def _unpacked(held: ModuleTensor) -> list[ModuleTensor]:
         with contextlib.suppress(Exception), torch_private.unobserved():
             inner = torch_private.inner_tensors(held.tensor)
             codes = inner.pop(max(inner, key=lambda name: inner[name].numel()))
-            if _holds_codes(codes):
+            if holds_codes(codes):
                 others = (replace(held, key=f"{held.key}_{name}", tensor=each) for name, each in inner.items())
-                return [replace(held, tensor=codes), *others]
+                return [replace(held, tensor=codes, is_unwrapped=True), *others]
     return [held]
 
 
 def scale_of(held: ModuleTensor, module: nn.Module) -> ModuleTensor | None:
-    """Finds the scale that dequantizes an int8 or fp8 weight, unless a zero point is needed too."""
+    """Finds the scale that dequantizes an int8 or fp8 weight as it lies in memory, unless it needs a zero point too."""
     if (dtype := held.tensor.dtype) is not torch.int8 and not (dtype.is_floating_point and dtype.itemsize == 1):
         return None
     beside = {each.key: each for each in stored_tensors_of(module)}
     if any("zero" in key for key in beside):
         return None
     keys = [f"{held.key}_{word}" for word in ("scale", "scales", "scale_inv")] + ["scale", "scales", "w_scale"]
-    return next((beside[key] for key in keys if key in beside and beside[key] is not held and key != held.key), None)
+    found = next((beside[key] for key in keys if key in beside and beside[key] is not held and key != held.key), None)
+    return found and _in_memory_order(found, held)
+
+
+def _in_memory_order(scale: ModuleTensor, held: ModuleTensor) -> ModuleTensor:
+    """vLLM transposes a weight and leaves its scale as it was. A subclass, and `_scaled_mm`, have both transposed."""
+    if len(held.shape) != 2 or len(scale.shape) != 2 or held.tensor.stride(0) >= held.tensor.stride(1):
+        return scale
+    return replace(scale, tensor=scale.tensor.T) if held.is_unwrapped or scale.shape == (1, held.shape[1]) else scale
 
 
 def attributes_of(module: nn.Module) -> dict[str, Any]:

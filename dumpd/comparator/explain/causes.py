@@ -12,11 +12,13 @@ from dumpd.comparator.explain.evidence import diagnose
 from dumpd.comparator.explain.layers import with_its_layer
 from dumpd.comparator.explain.notes import in_words
 from dumpd.comparator.explain.ports import across_a_port
+from dumpd.comparator.explain.products import narrowed_by_products
 from dumpd.comparator.explain.ranks import wrong_ranks, wrong_tokens
 from dumpd.comparator.explain.results import Result
 from dumpd.comparator.explain.source_line import line_at_fault
 from dumpd.comparator.explain.steps import first_wrong_step
 from dumpd.comparator.explain.weight_gradients import culprit_first
+from dumpd.comparator.judges.calls import Call
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.fused_code import is_presumed
@@ -155,8 +157,10 @@ class Causes:
             before = self._before_a_gradient(earlier)
             evidence += reason + before.sentence
         elif enclosing := flow.fused.around(first.measurement):
-            module = enclosing.module
-            evidence += _in_fused_code(first, earlier, flow)
+            narrowed = narrowed_by_products(first.measurement, [each.measurement for each in earlier], flow)
+            blamed = narrowed if narrowed and enclosing in narrowed.lineage() else enclosing
+            module = blamed.module
+            evidence += _in_fused_code(first, earlier, flow, blamed)
         else:
             module, line = entry.maker, line_at_fault(first, earlier, entry.maker)
             before = self._before(first, earlier, setup, flow)
@@ -235,11 +239,14 @@ def _rivals(first: Result, later: Sequence[Result]) -> str:
     return ""
 
 
-def _in_fused_code(first: Result, earlier: Sequence[Result], flow: Dataflow) -> str:
+def _in_fused_code(first: Result, earlier: Sequence[Result], flow: Dataflow, blamed: Call) -> str:
     last = flow.fused.last_checked(first.measurement)
     since = list(itertools.takewhile(lambda each: each.measurement is not last, earlier[::-1]))
     results = (each for each in since[::-1] if each.entry.kind == "output" and flow.fused.hides(each.measurement))
-    modules = dict.fromkeys(it.entry.module for it in results if not flow.call_of[it.measurement].children)
+    calls = (flow.call_of[each.measurement] for each in results)
+    modules = dict.fromkeys(
+        it.module for it in calls if not it.children and it is not blamed and blamed in it.lineage()
+    )
     return (
         " It arises in code that the compiler fused: this module's own"
         + (f", or that of {listing(modules, 3)}." if modules else ", or a child's.")

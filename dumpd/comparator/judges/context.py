@@ -57,9 +57,9 @@ class Context:
         return (error or ASSUMED_QUANTIZATION_ERROR) if self.weights.is_quantized else 0.0
 
     @cached_property
-    def quantized_modules(self) -> frozenset[str]:
-        """The paths of the target's, if the baseline has such modules too."""
-        theirs, own = ([path for path, each in side.tree.modules.items() if each.quantized] for side in self.sides)
+    def quantizing_modules(self) -> frozenset[str]:
+        """The paths of the target's that may quantize their inputs, if the baseline has such modules too."""
+        theirs, own = ([path for path, it in side.tree.modules.items() if it.may_quantize] for side in self.sides)
         return frozenset(own if theirs else ())
 
     def weights_of(self, module: str | None) -> list[WeightDecision]:

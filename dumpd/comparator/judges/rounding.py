@@ -76,7 +76,7 @@ class RoundingRound:
         self, judge: RoundingJudge, flow: Dataflow, choices: Choices, decisions: Decisions, round: Round
     ) -> None:
         self._judge, self._context, self._flow, self._choices = judge, judge.context, flow, choices
-        self._decisions = decisions
+        self._decisions, self._round = decisions, round
         self._inheritance = Inheritance(judge.context, judge.history, judge.updates, flow, decisions, round)
         self._peers, self._ties = Peers(flow, inherits=not judge.context.is_replay), Ties(flow, choices)
         self._has_differed_before = judge.has_differed
@@ -148,10 +148,13 @@ class RoundingRound:
     ) -> Decision | None:
         if operation and operation.kind in ("handed_on", "sum"):
             return None
-        wider = limit_with_quantized_inputs(value, limit, self._flow, self._context, has_known_inputs=bool(operation))
-        if wider is None or _is_within(tensor, limit) or not _is_within(tensor, wider):
+        wider = limit_with_quantized_inputs(value, operation, limit, self._flow, self._context, self._round)
+        if wider is None or _is_within(tensor, limit):
             return None
-        decision = self._against(value, tensor, operation, wider)
+        # The steps may have tipped a choice as well, so ties are looked for again.
+        decision = self._decide(value, tensor, operation, wider)
+        if decision.differs and not _is_within(tensor, wider):
+            return None
         is_settled = decision.differs or self._context.options.quantized
         return decision if is_settled else replace(decision, outcome="undecided", excuse=MAY_QUANTIZE_INPUTS)
 

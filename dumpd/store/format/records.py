@@ -197,8 +197,8 @@ class ModuleInfo(Struct, omit_defaults=True):
     """The shapes of its own parameters, as this rank holds them."""
     attributes: dict[str, Any] = {}
     """A selected module's plain attributes, such as an epsilon."""
-    quantized: bool = False
-    """Whether it holds a matrix in 8 bits or fewer."""
+    may_quantize: bool = False
+    """Whether it holds a matrix in 8 bits or fewer, and may round its inputs to as few."""
 
 
 class Manifest(Struct):

@@ -336,6 +336,52 @@ def test_activations_that_both_runs_quantize_raise_no_alarm_and_excuse_no_large_
         assert compared(baseline, run(1e-4, spoil)).cause.module == ("2" if settings else "1")
 
 
+class WeightOnly(nn.Module):
+    def __init__(self):
+        super().__init__()
+        codes, scale = codes_and_scale(torch.randn(64, 64) / 8, "int8", "row")
+        self.register_buffer("weight", codes)
+        self.register_buffer("scales", scale.flatten())
+
+    def forward(self, x):
+        return F.linear(x, self.weight.to(x.dtype)) * self.scales
+
+
+class OneScale(WeightOnly):
+    def forward(self, x):
+        codes, scale = codes_and_scale(x, "int8", "tensor")
+        return super().forward((codes * scale).view_as(x))
+
+
+class QuantizedExperts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(64, 2), nn.ModuleList([OneScale(), OneScale()])
+
+    def forward(self, x):
+        picks, made = self.gate(x).argmax(-1), torch.zeros_like(x)
+        for number, expert in enumerate(self.experts):
+            made[picks == number] = expert(x[picks == number])
+        return made
+
+
+@pytest.mark.parametrize(("kind", "with_the_flag"), [(OneScale, "match"), (QuantizedExperts, "incomplete")])
+def test_one_scale_for_all_the_tokens_of_a_step_raises_no_alarm_where_the_batches_differ(tmp_path, kind, with_the_flag):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(200, 64), kind()).eval()
+    together, apart = recorded(tmp_path, model, IDS), during(tmp_path, model, lambda it: [*map(it, IDS.split(1))])
+    assert compared(together, apart).verdict == "incomplete"
+    assert compared(together, apart, quantized=True).verdict == with_the_flag
+
+
+def test_a_weight_only_linear_is_allowed_no_steps_of_a_grid(tmp_path):
+    torch.manual_seed(0)
+    model, settings = nn.Sequential(nn.Embedding(200, 64), WeightOnly()).eval(), {"filter": "name == '1.output'"}
+    baseline = recorded(tmp_path, model, IDS, settings=settings)
+    model[1].register_forward_hook(lambda module, given, made: made + 0.02 * made.roll(1, 1))
+    assert compared(baseline, recorded(tmp_path, model, IDS, settings=settings)).cause.module == "1"
+
+
 def test_heads_that_share_their_values_and_attend_almost_alike_show_no_float8_cache(tmp_path):
     def run(scale):
         torch.manual_seed(0)

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import dumpd
+from dumpd.agent.runtime.quantized_inputs import may_quantize_inputs
 from dumpd.analysis.replay.reference import hold_in
 from dumpd.comparator.pairing.attributes import AttributeDifference, attribute_differences
 from tests.support.captures import during, new_folder, recorded
@@ -360,6 +361,37 @@ def test_a_subclass_that_wraps_a_quantized_weight_is_read_as_its_codes_and_scale
         held(tmp_path, holder(weight=each)) for each in (weight, Wrapped(codes, scale), Wrapped(codes, scale * 1.2))
     )
     assert [Judged(plain, right).named("differs"), Judged(plain, wrong).named("differs")] == [[], ["weight"]]
+
+
+def test_a_scale_is_applied_along_the_right_axis_of_codes_that_lie_transposed(tmp_path):
+    weight = torch.randn(64, 64, generator=torch.Generator().manual_seed(0)) * torch.linspace(1, 3, 64)[:, None]
+    codes, scale = codes_and_scale(weight, "fp8", "row")
+    for plain, stored in [
+        (weight, holder(weight=Wrapped(codes.T.contiguous().T, scale))),
+        (weight.T, holder(weight=codes.T, weight_scale=scale.T)),
+        (weight.T, holder(weight=codes.T, weight_scale=scale)),
+    ]:
+        assert Judged(held(tmp_path, holder(weight=plain)), held(tmp_path, stored)).named("agrees") == ["weight"]
+
+
+@pytest.mark.parametrize(("kind", "error"), [("int8", 0.01), ("int4", 0.12)])
+def test_codes_that_cannot_be_lined_up_have_the_error_of_the_bits_that_they_use(tmp_path, kind, error):
+    codes, scale = codes_and_scale(weight := torch.randn(64, 64), kind, "row")
+    stored = holder(weight=codes, weight_scale=scale, weight_zero_point=torch.ones_like(scale, dtype=torch.int8))
+    judged = Judged(held(tmp_path, holder(weight=weight)), held(tmp_path, stored))
+    assert [judged.by_name[name].error for name in ("weight", "weight_zero_point")] == [error, 0.01]
+
+
+def test_a_subclass_may_quantize_its_inputs_at_any_depth_unless_it_says_otherwise():
+    codes, scale = codes_and_scale(torch.ones(4, 4), "int8", "row")
+    (weight_only := Wrapped(codes, scale)).act_quant_kwargs = None
+    linear, found = nn.Linear(4, 4), []
+    for weight in (linear.weight, weight_only, Wrapped(codes, scale), Wrapped(weight_only, scale), codes):
+        linear._parameters["weight"] = weight
+        found.append(may_quantize_inputs(linear))
+    assert found == [False, False, True, True, False]
+    linear.register_forward_pre_hook(lambda *_: None)
+    assert may_quantize_inputs(linear)
 
 
 def test_packed_weights_imply_quantization_and_have_a_nominal_error(tmp_path):

@@ -13,6 +13,7 @@ _NARROW = ("int8", "uint8", "int32", "float8", "float4", "qint", "quint", "bits"
 _REPEATS = 0.0022
 """Neighbours in bfloat16 are equal about once in 1,000 times, and in int8 at least once in 255."""
 _INT8_ERROR, _FLOAT8_ERROR, _INT4_ERROR = 0.01, 0.03, 0.12
+_INT8_PEAK = 127
 _PEERS = 3.0
 _ERROR_PER_REPEAT = 4.0
 """On an even grid the relative error is about the chance of a repeat. In float8 it is twice that."""
@@ -48,7 +49,11 @@ def nominal_error(own: Weight, other: Weight | None) -> float:
     if own.first.dtype.startswith("float8"):
         return _FLOAT8_ERROR
     is_unpacked = own.first.dtype in ("int8", "qint8") or (other is not None and other.first.shape == own.first.shape)
-    return _INT8_ERROR if is_unpacked else _INT4_ERROR
+    if not is_unpacked:
+        return _INT4_ERROR
+    # A byte may hold one code of fewer bits. Zero points are small too, and the other run has none.
+    peak = max(shard.peak for shard in own.shards) if other is not None and is_in_codes(own) else 0.0
+    return min(_INT8_ERROR * max(1.0, _INT8_PEAK / peak), _INT4_ERROR) if peak else _INT8_ERROR
 
 
 def repeats_of(weight: Weight) -> float:

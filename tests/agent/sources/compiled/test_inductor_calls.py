@@ -385,8 +385,13 @@ def test_a_kernel_that_takes_a_quantized_weight_and_its_scales_shows_its_operand
         assert clean.tensor(f"{module}.product").equal(eager.tensor(f"{module}.output"))
     assert [compared(eager, clean).verdict, list(replay(clean, model, Options()))[-1].verdict] == ["match"] * 2
     model.between = nn.Threshold(0, 1)
-    assert "far apart from second.operand on" in compared(recorded(tmp_path, model, X), clean).cause.evidence
+    cause = compared(recorded(tmp_path, model, X), clean).cause
+    assert (cause.module, "far apart from second.operand on" in cause.evidence) == ("", True)
     model.between = nn.Identity()
+    # The first product may differ in any run, since no other has agreed. The second's shows where the fault lies.
+    for module, blamed in [(model.first, ""), (model.second, "second")]:
+        with module.register_forward_hook(lambda _, given, result: 2 * result):
+            assert compared(recorded(tmp_path, model, X), clean).cause.module == blamed
     model.first.scale *= 1.1
     spoiled = recorded(tmp_path, torch.compile(model), X)
     assert [compared(each, spoiled).cause.module for each in (clean, eager)] == ["first"] * 2
