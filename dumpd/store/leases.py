@@ -3,6 +3,7 @@
 import fcntl
 import os
 import time
+import weakref
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,9 @@ class Lease:
     def __init__(self, folder: Path, *, alone: bool = False) -> None:
         self.folder = folder
         descriptor = os.open(folder, os.O_RDONLY | os.O_NONBLOCK)
-        self._descriptor: int | None = descriptor
+        # A request that is cancelled may never reach its own `close`. The process's end releases the lock anyway.
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
         deadline = time.monotonic() + (0 if alone else _READER_WAITS_SECONDS)
         while not _lock(descriptor, fcntl.LOCK_EX if alone else fcntl.LOCK_SH):
             if time.monotonic() >= deadline:
@@ -35,20 +38,13 @@ class Lease:
         return Lease, (self.folder.absolute(),)
 
     def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, None
-        if descriptor is not None:
-            os.close(descriptor)
+        self._close()
 
     def __enter__(self) -> Path:
         return self.folder
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-    def __del__(self) -> None:
-        # A request that is cancelled may never reach its own `close`.
-        if hasattr(self, "_descriptor"):
-            self.close()
 
 
 def _lock(descriptor: int, kind: int) -> bool:
