@@ -21,17 +21,18 @@ Modules = dict[str, list[Weight]]
 def with_its_layer(cause: Cause, module: str, paired: str, context: Context, *, call: int = 0) -> Cause:
     """The cause lies in the target's `module`, which runs where the baseline runs `paired`."""
     baseline, target = (by_module(ReplicaWeights(side, side.replicas[0])) for side in context.sides)
-    found = sorted(_holders(module, baseline, target, context), key=lambda each: each[0])
-    if not found or found[0][0] > _SAME or any(error <= _NEARER * found[0][0] for error, _ in found[1:2]):
-        return cause
-    if paired in (holders := found[0][1]):
+    if not (holders := _sure_holders(module, baseline, target, context)) or paired in holders:
         return cause
     holder = next((each for each in holders if in_any_layer(each) == in_any_layer(paired)), holders[0])
     words = f"{module} has the weights of the baseline's {holder}, and runs where the baseline runs {paired}."
     counts = [_layers(*each) for each in zip((paired, module), (baseline, target), context.sides, strict=True)]
+    # Where another layer has either one's weights, they were misloaded, and it is a second fault that lacks a layer.
+    # Each is put in this module's place, since a port has no links behind its first fault.
+    moved = (target | {module: target[each]} for each in _siblings(module, target) if each != module)
+    others = (_sure_holders(module, baseline, each, context) for each in moved)
     if call:
         words += " The target calls it again, so it repeats a layer."
-    elif counts[1] < counts[0]:
+    elif counts[1] < counts[0] and not any({paired, holder} & set(each) for each in others):
         words += " The target leaves out that layer."
     elif counts[1] > counts[0]:
         words += " The two do not run the same layers."
@@ -40,6 +41,14 @@ def with_its_layer(cause: Cause, module: str, paired: str, context: Context, *, 
         return cause
     cause.kind, cause.evidence = "different_layers", words
     return cause
+
+
+def _sure_holders(module: str, baseline: Modules, target: Modules, context: Context) -> list[str]:
+    """The baseline's modules whose weights it holds. There are none where another layer's would fit as well."""
+    found = sorted(_holders(module, baseline, target, context), key=lambda each: each[0])
+    if not found or found[0][0] > _SAME or any(error <= _NEARER * found[0][0] for error, _ in found[1:2]):
+        return []
+    return found[0][1]
 
 
 def _holders(module: str, baseline: Modules, target: Modules, context: Context) -> Iterator[tuple[float, list[str]]]:

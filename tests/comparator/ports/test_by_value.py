@@ -237,6 +237,18 @@ def test_under_the_same_names_a_missing_layer_is_told_from_another_layers_weight
     assert all("has the weights of the baseline's model.layers.2.input_layernorm" in it.evidence for it in causes)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 1), (0, 2, 2)], ids=["swapped", "loaded twice"])
+@pytest.mark.parametrize("build", [copy.deepcopy, port], ids=["same names", "port"])
+def test_a_misloaded_layer_is_not_said_to_be_the_one_that_is_left_out(tmp_path, deep, build, order):
+    misloaded = copy.deepcopy(deep[0])
+    for layer, source in zip(misloaded.model.layers, order, strict=False):
+        layer.load_state_dict(deep[0].model.layers[source].state_dict())
+    model = build(misloaded)
+    del (model.blocks if build is port else model.model.layers)[3]
+    cause = compared(deep[1], recorded(tmp_path, model, TOKENS)).cause
+    assert (cause.kind, ".1." in cause.module, "leaves out" in cause.evidence) == ("different_weights", True, False)
+
+
 def test_a_cap_that_is_smaller_than_the_noise_is_found_on_either_side(tmp_path, deep):
     model = port(deep[0], dtype=torch.bfloat16)
     capture = recorded(tmp_path, Function(lambda ids: 10 * torch.tanh(model(ids)[..., :100] / 10), net=model), TOKENS)
