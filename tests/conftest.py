@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--short", action="store_true", help="soak and fuzz only briefly")
+    parser.addoption("--short", action="store_true", help="fewer rounds and random examples, as in CI")
     parser.addoption("--strict-skips", action="store_true", help="fail a test that skips, unless a marker allows it")
 
 

@@ -16,7 +16,7 @@ from dumpd.agent.planning.window import Window
 from dumpd.agent.runtime.warning_log import describe
 from dumpd.agent.staging.batch import StagedBatch
 from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.cuda.memory import hold_device_memory
+from dumpd.agent.staging.devices import hold_memory
 from dumpd.agent.staging.fingerprints.taking import Fingerprinter
 from dumpd.protocol.filter_operators import SlowFilterError
 from dumpd.store.format.fingerprints import encode_fingerprints
@@ -53,7 +53,7 @@ class Writer:
         self._window = window
         self._selector = plan.selector
         self._budget = budget
-        self._device_memory: object = hold_device_memory(budget)
+        self._device_memory: object = hold_memory(budget)
         self._fingerprinter = fingerprinter
         self._queue: queue.SimpleQueue[StagedBatch | End] = queue.SimpleQueue()
         self._is_accepting = True

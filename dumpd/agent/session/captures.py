@@ -21,8 +21,8 @@ from dumpd.agent.session.late_activity import LateActivity
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.step_counter import QUIET_SECONDS, StepCounter
+from dumpd.agent.staging import devices
 from dumpd.agent.staging.budget import Budget
-from dumpd.agent.staging.cuda.memory import hold_device_memory
 from dumpd.agent.staging.fingerprints.taking import Fingerprinter
 from dumpd.protocol.messages import SETTLE_SECONDS
 from dumpd.store.format.records import StopReason
@@ -70,9 +70,9 @@ class ActiveCaptures:
     ) -> RankCapture:
         """Captures provisionally from the next step on. Without `may_hook_now`, hooks wait for that step to begin."""
         # These take time, so they come before the lock, which steps need.
-        device_memory = hold_device_memory(self.budget)
+        _memory = devices.hold_memory(self.budget)  # Until the writer holds it.
         if plan.root is not None:
-            device_memory.prepare(plan.root.module, for_statistics=plan.keeps_statistics)
+            devices.prepare(plan.root.module, self.budget, for_statistics=plan.keeps_statistics)
         fingerprinter = _fingerprinter_for(plan)
         earliest = self._steps.safe_step() if plan.eager_key else 0
 

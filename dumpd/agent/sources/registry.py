@@ -18,7 +18,7 @@ from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.agent.sources.operators.source import OperatorSource
 from dumpd.agent.sources.root import RootCalls
 from dumpd.agent.sources.training.source import TrainingSource
-from dumpd.agent.staging.cuda import gate
+from dumpd.agent.staging import devices
 
 
 def track(
@@ -31,7 +31,7 @@ def track(
     graphs: bool = False,
 ) -> Tracker:
     """Starts counting a model's steps, and installs what must stay in place between captures."""
-    gate.follow_graphs()
+    devices.follow_graphs()
     if graphs and model is not None:
         patches.watch(model)
     tracker = Tracker(model, _sources_of_capture, auto_step=auto_step, offline=offline, queue_bytes=queue_bytes)

@@ -1,11 +1,12 @@
-"""Chooses the stager for a tensor's device. A new kind of device needs one file and one line here."""
+"""What the rest of the agent needs of devices. A new kind of device gets a stager, which is chosen here."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot
-from dumpd.agent.staging.cuda import gate
+from dumpd.agent.staging.budget import Budget
+from dumpd.agent.staging.cuda import gate, memory
 from dumpd.agent.staging.cuda.stager import CudaStager
 from dumpd.agent.staging.host import HostStager
 from dumpd.agent.staging.snapshot import UncapturableError
@@ -14,6 +15,21 @@ from dumpd.agent.staging.stager import Stager
 
 def stager_class_for(tensor: Tensor) -> type[Stager]:
     return CudaStager if tensor.is_cuda else HostStager
+
+
+def hold_memory(budget: Budget) -> object:
+    """What a model's captures have allocated on its devices stays while anyone holds the result."""
+    return memory.hold_device_memory(budget)
+
+
+def prepare(model: nn.Module, budget: Budget, *, for_statistics: bool) -> None:
+    """Does the slow work for the model's devices ahead of its first step. Hold their memory first."""
+    memory.hold_device_memory(budget).prepare(model, for_statistics=for_statistics)
+
+
+def follow_graphs() -> None:
+    """From now on dumpd knows when a device's graph is being captured, and keeps its own calls out of it."""
+    gate.follow_graphs()
 
 
 def check_outside_graph() -> None:

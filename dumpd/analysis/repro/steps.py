@@ -25,7 +25,7 @@ _PLAIN = (Tensor, bool, int, float, str, bytes, type(None), torch.dtype, torch.d
 
 
 @dataclass(frozen=True)
-class Step:
+class ModelPass:
     """One pass of the model. Each round has that pass as its target, and one of the captures as its baseline."""
 
     number: int
@@ -47,7 +47,7 @@ class Steps:
         """What the model has been given or has returned, and a capture holds only the class of, such as a cache."""
         self._cache: dict[str, object] = {}
 
-    def __iter__(self) -> Iterator[Step]:
+    def __iter__(self) -> Iterator[ModelPass]:
         if self._match is not None and self._goes_by_tokens():
             return self._by_tokens(self._match)
         return map(self._as_it_was_called, self._places())
@@ -81,7 +81,7 @@ class Steps:
     def _is_of_transformers(self) -> bool:
         return any(base.__name__ == "PreTrainedModel" for base in type(self._model).__mro__)
 
-    def _by_tokens(self, match: SequenceMatch) -> Iterator[Step]:
+    def _by_tokens(self, match: SequenceMatch) -> Iterator[ModelPass]:
         own = Sequence(match.target.start)
         for chunk in (each for each in match.target.chunks if each.batch.place.step <= self._place.step):
             place, tokens = chunk.batch.place, np.arange(len(chunk.tokens))
@@ -96,7 +96,7 @@ class Steps:
                 return Round(places, [batch.place], [each for it in places for each in held[it]], [batch], blocks)
 
             start, end = max(chunk.start, match.start), min(chunk.end, match.end)
-            yield Step(
+            yield ModelPass(
                 place.step,
                 lambda ids=ids: self._feed(ids),  # type: ignore[misc]
                 round_with(match.baseline, start, end) if start < end else None,
@@ -117,7 +117,7 @@ class Steps:
             places = [each for each in self._side.places if each.replica is self._place.replica and has_state]
         return [*dict.fromkeys(each for each in places if each.step < self._place.step), self._place]
 
-    def _as_it_was_called(self, place: Place) -> Step:
+    def _as_it_was_called(self, place: Place) -> ModelPass:
         given = self._given(place)
         if not any(it.entry.is_tensor for it in given) or any(it.entry.dropped or it.call for it in given):
             raise InvalidValueError(
@@ -135,7 +135,7 @@ class Steps:
 
         batches = self._schedule.batches[1].get(place, [])
         paired = next((each for each in self._schedule.rounds if place in each.target and each.baseline), None)
-        return Step(place.step, run, paired, Round([place], [place], batches, batches))
+        return ModelPass(place.step, run, paired, Round([place], [place], batches, batches))
 
     def _object(self, class_name: str) -> object:
         """An earlier step's object of that class, or else a new one if the model's own file has the class."""

@@ -16,7 +16,7 @@ _CANCELLED = 4
 
 @dataclass(frozen=True, eq=False)
 class Noise:
-    """Relative L2 errors, of one value."""
+    """How much error one value carries into what is computed from it, as relative L2 errors."""
 
     typical: float = 0.0
     worst: float = 0.0

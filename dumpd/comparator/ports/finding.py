@@ -18,7 +18,7 @@ from dumpd.comparator.ports.matches import Claims, Match
 from dumpd.comparator.ports.modules import module_links
 from dumpd.comparator.ports.port import Lone, Port
 from dumpd.comparator.ports.rules import in_words, pinned, rules_of
-from dumpd.comparator.ports.samples import MOST_ROWS, Probe, Tokens, evenly
+from dumpd.comparator.ports.samples import MOST_ROWS, SampledRun, Tokens, evenly
 from dumpd.comparator.ports.search import Search
 from dumpd.comparator.ports.skeleton import Link, Skeleton
 from dumpd.comparator.ports.usage import usages
@@ -48,10 +48,10 @@ def find_port(
     bundles = [[it for it in side.preview(own) if not it.is_handoff] for side, own in zip(sides, places, strict=True)]
     if not (options.pairs or _names_fail(bundles, sides)):
         return None
-    probes = [Probe(*each) for each in zip(sides, bundles, tokens, strict=True)]
+    runs = [SampledRun(*each) for each in zip(sides, bundles, tokens, strict=True)]
     keeps_names = takes_the_baselines_names(*sides, options)
     is_baseline = is_replay or keeps_names or _says_more(*sides)
-    own, theirs = probes[:: 1 if is_baseline else -1]
+    own, theirs = runs[:: 1 if is_baseline else -1]
     named = [(it.bundles[is_baseline], it.bundles[not is_baseline]) for it in pair_bundles(*bundles) if it.bundles[1:]]
     port = _port(own, theirs, named, options)
     port.keeps_names, port.longest_sequence = keeps_names, _longest_sequence(rounds)
@@ -118,7 +118,7 @@ def _longest_sequence(rounds: Sequence[Round]) -> int:
     return max((int(each.target.position[each.target_tokens].max(initial=-1)) + 1 for each in blocks), default=0)
 
 
-def _port(frame: Probe, other: Probe, named: Sequence[tuple[Bundle, Bundle]], options: Options) -> Port:
+def _port(frame: SampledRun, other: SampledRun, named: Sequence[tuple[Bundle, Bundle]], options: Options) -> Port:
     values = ((frame.by_keys.get((key_of(own),)), other.by_keys.get((key_of(theirs),))) for own, theirs in named)
     search = Search(frame, other, {a: b for a, b in values if a and b}, pinned(options.pairs, frame, other))
     skeleton = Skeleton(frame, other, confirmed(search.proposals(), search.floor), search.floor)
@@ -153,14 +153,16 @@ def _pairs_by_name(own: Bundle, theirs: Bundle) -> bool:
     return bool(entry.role or theirs.entry.role) or is_plain or (entry.is_backward and entry.is_per_weight)
 
 
-def _batch_pairs(frame: Probe, other: Probe, known: Sequence[tuple[Bundle, Bundle]]) -> Iterator[tuple[Bundle, Bundle]]:
+def _batch_pairs(
+    frame: SampledRun, other: SampledRun, known: Sequence[tuple[Bundle, Bundle]]
+) -> Iterator[tuple[Bundle, Bundle]]:
     """The ids, wherever the frame passes them on, and the positions that each side's first module is given."""
     paired = {own for own, _ in known}
     for ids, theirs in (each for each in known if each[0].entry.role == "token_ids"):
         contents = [each.entry.checksum for each in ids.shards]
         copies = (it for it in frame.bundles if it.entry.kind == "input" and it.entry.module and it not in paired)
         yield from ((it, theirs) for it in copies if [each.entry.checksum for each in it.shards] == contents)
-    own, others = (next(filter(_is_positions, probe.bundles), None) for probe in (frame, other))
+    own, others = (next(filter(_is_positions, run.bundles), None) for run in (frame, other))
     if own and others and own not in paired:
         yield own, others
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dumpd.comparator.ports.arrangements import Arrangement
-from dumpd.comparator.ports.samples import Probe, Sample, Value, sketch_columns
+from dumpd.comparator.ports.samples import Sample, SampledRun, Value, sketch_columns
 from dumpd.store.format.dtypes import Array, epsilon
 
 NEAR = 0.5
@@ -85,7 +85,7 @@ class Match:
     def contents(self) -> tuple[Hashable, ...]:
         return tuple(each.content for each, _ in self.sources)
 
-    def for_layer(self, value: Value, other: Probe) -> "Match | None":
+    def for_layer(self, value: Value, other: SampledRun) -> "Match | None":
         """What the same rule gives for another value of the template."""
         if value is self.value:
             return self
@@ -105,8 +105,8 @@ class Match:
         return Match(value, own, tuple(sources), self.arrangement) if is_as_wide else None
 
 
-class Noise:
-    """The error that the runs have reached at each place of the frame."""
+class NoiseProfile:
+    """Tells a jump in error from noise, by the error that the two runs have reached at each point of the pass."""
 
     def __init__(self, floor: float, matches: Sequence[Match]) -> None:
         """`matches` are in order. An error counts once the following values have it too."""
@@ -126,11 +126,11 @@ class Noise:
         return match.error <= self.limit_at(match.value)
 
 
-def least_noise(probes: Sequence[Probe]) -> float:
+def least_noise(runs: Sequence[SampledRun]) -> float:
     """The error of one rounding to the coarsest dtype that either run uses."""
-    dtypes = {value.entry.dtype or "" for probe in probes for value in probe.values}
-    for probe in probes:
-        dtypes.update(probe.side.replicas[0].ranks[0].manifest.setup.get("dtypes", ())[:1])
+    dtypes = {value.entry.dtype or "" for run in runs for value in run.values}
+    for run in runs:
+        dtypes.update(run.side.replicas[0].ranks[0].manifest.setup.get("dtypes", ())[:1])
     return max([_LEAST_NOISE, *(min(epsilon(each) or 0.0, 2.0**-7) / 2 for each in dtypes)])
 
 

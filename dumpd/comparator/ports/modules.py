@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from dumpd.comparator.ports.arrangements import Arrangement
 from dumpd.comparator.ports.matches import Match
 from dumpd.comparator.ports.nearest import best_plain
-from dumpd.comparator.ports.samples import Probe, Value
+from dumpd.comparator.ports.samples import SampledRun, Value
 from dumpd.comparator.ports.skeleton import Skeleton
 
 
@@ -21,7 +21,7 @@ class ModuleLink:
     """Of its own result, which may be padded beyond the arrangement's columns."""
 
 
-def module_links(frame: Probe, other: Probe, skeleton: Skeleton, floor: float) -> Iterator[ModuleLink]:
+def module_links(frame: SampledRun, other: SampledRun, skeleton: Skeleton, floor: float) -> Iterator[ModuleLink]:
     for match in skeleton.matches:
         value, makers = match.value, [sample.holders[0] for _, sample in match.sources]
         if (
@@ -42,8 +42,8 @@ def module_links(frame: Probe, other: Probe, skeleton: Skeleton, floor: float) -
             )
 
 
-def _has_weights(probe: Probe, value: Value) -> bool:
-    return value.entry.is_main_output and not value.is_a_sum and bool(probe.side.tree.weights_of(value.entry))
+def _has_weights(run: SampledRun, value: Value) -> bool:
+    return value.entry.is_main_output and not value.is_a_sum and bool(run.side.tree.weights_of(value.entry))
 
 
 def _may_be_adapted(match: Match, floor: float) -> bool:

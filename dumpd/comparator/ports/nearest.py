@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from dumpd.comparator.ports.matches import NEAR, Match
-from dumpd.comparator.ports.samples import Probe, Sample, Value
+from dumpd.comparator.ports.samples import Sample, SampledRun, Value
 from dumpd.store.format.dtypes import Array
 
 _TIE, _EXACT = 1.1, 1e-6
@@ -15,11 +15,11 @@ _UNUSUAL, _PARTIAL = 1.3, 3.0
 """How much nearer a match has to be, if it needs an unusual view or has fewer rows."""
 
 
-def nearest_matches(frame: Probe, other: Probe) -> dict[Value, list[Match]]:
+def nearest_matches(frame: SampledRun, other: SampledRun) -> dict[Value, list[Match]]:
     """For each value that has a near one: a match with each value that is as near. Most are one tensor, passed on."""
     families: dict[Hashable, tuple[list[Sample], list[Sample]]] = defaultdict(lambda: ([], []))
-    for side, probe in enumerate((frame, other)):
-        for sample in filter(_is_telling, probe.samples):
+    for side, run in enumerate((frame, other)):
+        for sample in filter(_is_telling, run.samples):
             families[sample.family][side].append(sample)
     found: dict[Hashable, list[tuple[float, Sample, Sample]]] = defaultdict(list)
     for own, theirs in (each for each in families.values() if all(each)):

@@ -15,7 +15,7 @@ from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.ports.arrangements import Arrangement
 from dumpd.comparator.ports.matches import Match
 from dumpd.comparator.ports.nearest import cost_of
-from dumpd.comparator.ports.samples import Probe, Value
+from dumpd.comparator.ports.samples import SampledRun, Value
 from dumpd.core.errors import InvalidValueError
 from dumpd.core.wording import shortened, suggestion, tagged
 
@@ -48,10 +48,10 @@ def in_words(rule: dict[str, Any], frame: Label) -> str:
     return f"{rule[frame]} is the {_other(frame)}'s {words}{scales}."
 
 
-def pinned(rules: Sequence[PairRule], frame: Probe, other: Probe) -> dict[Value, Match | None]:
+def pinned(rules: Sequence[PairRule], frame: SampledRun, other: SampledRun) -> dict[Value, Match | None]:
     """What the user's rules say of the frame's values. None is for one that is to have no counterpart."""
     label, found = frame.side.label, dict[Value, Match | None]()
-    indexes = [{_spelled(value): value for value in probe.values} for probe in (frame, other)]
+    indexes = [{_spelled(value): value for value in run.values} for run in (frame, other)]
     for rule in rules:
         own, theirs = getattr(rule, label), getattr(rule, _other(label))
         if not isinstance(own, str):
@@ -70,11 +70,11 @@ def pinned(rules: Sequence[PairRule], frame: Probe, other: Probe) -> dict[Value,
     return found
 
 
-def _looked_up(text: str, layer: int | None, index: dict[str, Value], probe: Probe) -> Value | None:
+def _looked_up(text: str, layer: int | None, index: dict[str, Value], run: SampledRun) -> Value | None:
     name = text if layer is None else _PLACEHOLDER.sub(lambda found: str(layer + int(found[1] or 0)), text)
-    if name not in index and not probe.side.is_filtered:
+    if name not in index and not run.side.is_filtered:
         raise InvalidValueError(
-            f"A pair names {shortened(name, 200)}, and the {probe.side.label} has no such tensor."
+            f"A pair names {shortened(name, 200)}, and the {run.side.label} has no such tensor."
             f"{suggestion(name, index)} Correct the pair, or take it out."
         )
     return index.get(name)

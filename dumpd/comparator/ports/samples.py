@@ -105,7 +105,7 @@ class Value:
         return next((each for each in self.samples if each.view == view), None)
 
 
-class Probe:
+class SampledRun:
     """The values that one side computed for the sampled tokens, in execution order."""
 
     def __init__(self, side: Side, bundles: list[Bundle], tokens: Tokens) -> None:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from dumpd.comparator.ports.arrangements import Arrangement
 from dumpd.comparator.ports.columns import FEWEST_ROWS, Columns, arrangement_of
-from dumpd.comparator.ports.matches import NEAR, Claims, Match, Noise, least_noise
+from dumpd.comparator.ports.matches import NEAR, Claims, Match, NoiseProfile, least_noise
 from dumpd.comparator.ports.nearest import best_plain, cost_of, nearest_matches
-from dumpd.comparator.ports.samples import Probe, Sample, Value
+from dumpd.comparator.ports.samples import Sample, SampledRun, Value
 from dumpd.store.readers.interface import Order
 
 _NEIGHBOURS, _MOST_AHEAD = 8, 160
@@ -32,10 +32,14 @@ class Proposal:
 
 
 class Search:
-    """Proposes the pairs of two probes. `namesakes` are those that names suggest, and `pinned` the user's."""
+    """Proposes the pairs of two runs. `namesakes` are those that names suggest, and `pinned` the user's."""
 
     def __init__(
-        self, frame: Probe, other: Probe, namesakes: Mapping[Value, Value], pinned: Mapping[Value, Match | None]
+        self,
+        frame: SampledRun,
+        other: SampledRun,
+        namesakes: Mapping[Value, Value],
+        pinned: Mapping[Value, Match | None],
     ) -> None:
         self._frame, self._other, self._namesakes, self._pinned = frame, other, namesakes, pinned
         self.floor = least_noise((frame, other))
@@ -44,7 +48,7 @@ class Search:
         self._nearest = nearest_matches(frame, other)
         self._claims = Claims(self.floor, (each[0] for each in self._nearest.values()))
         anchors = [each[0] for each in self._nearest.values() if not self._claims.has_a_rival(each[0])]
-        self._noise = Noise(self.floor, anchors)
+        self._noise = NoiseProfile(self.floor, anchors)
         self._anchors = self._distinct(anchors)
         # Of values without modules, the last is the result. A guess at that needs something else to have paired.
         last = [each for each in frame.values if each.samples[0].is_float and not any(frame.side.tree.modules)][-1:]
@@ -297,7 +301,7 @@ class Search:
         if value.entry.module is None or source.entry.module is None:
             return True
         sides = (self._frame, value.entry), (self._other, source.entry)
-        return len({(entry.kind, bool(probe.side.tree.weights_of(entry))) for probe, entry in sides}) == 1
+        return len({(entry.kind, bool(run.side.tree.weights_of(entry))) for run, entry in sides}) == 1
 
 
 def _is_returned(sample: Sample) -> bool:

@@ -11,7 +11,7 @@ from dumpd.comparator.pairing.bundles import Bundle
 from dumpd.comparator.ports.calls import Key, key_of
 from dumpd.comparator.ports.links import Recipe
 from dumpd.comparator.ports.matches import Match
-from dumpd.comparator.ports.samples import Probe, Value
+from dumpd.comparator.ports.samples import SampledRun, Value
 from dumpd.store.format.records import Entry
 
 _SUM_GAIN = 4
@@ -43,7 +43,7 @@ class Link:
 class Skeleton:
     """The frame's calls, as far as the matches let them be checked one by one."""
 
-    def __init__(self, frame: Probe, other: Probe, matches: Sequence[Match], floor: float) -> None:
+    def __init__(self, frame: SampledRun, other: SampledRun, matches: Sequence[Match], floor: float) -> None:
         self._head_inputs: set[Value] = set()
         self.matches = self._with_the_heads_rows(other, _without_idle_sums(matches, floor))
         self._linked = {key for each in self.matches for key in each.value.keys}
@@ -87,7 +87,7 @@ class Skeleton:
         kind = "input" if entry.module in self.inlined and entry.kind == "output" else entry.kind
         return msgspec.structs.replace(entry, kind=kind, parent=self.kept_module(entry.parent))
 
-    def _inlined(self, frame: Probe) -> Iterator[str]:
+    def _inlined(self, frame: SampledRun) -> Iterator[str]:
         callers = {it.entry.parent for it in frame.bundles if it.entry.kind in ("input", "output")}
         layers: dict[Hashable, set[int | None]] = defaultdict(set)
         for value in frame.values:
@@ -103,7 +103,7 @@ class Skeleton:
     def _is_linked(self, value: Value) -> bool:
         return value.keys[0] in self._linked
 
-    def _with_the_heads_rows(self, other: Probe, matches: list[Match]) -> list[Match]:
+    def _with_the_heads_rows(self, other: SampledRun, matches: list[Match]) -> list[Match]:
         """An engine gives its head the last tokens alone. The frame's head is then held to those, input and all."""
         matches = [it for it in matches if not (_lacks_rows(it) and _is_given_only(it))]
         at = next((at for at, each in enumerate(matches) if _lacks_rows(each) and each.value.entry.kind == "output"), 0)
@@ -149,10 +149,10 @@ def _is_part_of(part: Match, whole: Match) -> bool:
     return whole.arrangement.is_identity and math.isclose(0, abs(own.sketch - theirs.sketch)[own.present].max())
 
 
-def _calls_of(probe: Probe) -> dict[tuple[str | None, int], dict[str, list[Value]]]:
+def _calls_of(run: SampledRun) -> dict[tuple[str | None, int], dict[str, list[Value]]]:
     """The floats that each call was given, and those that it returned."""
     calls: dict[tuple[str | None, int], dict[str, list[Value]]] = defaultdict(lambda: defaultdict(list))
-    for value in (each for each in probe.values if not each.is_a_sum):
+    for value in (each for each in run.values if not each.is_a_sum):
         if value.samples[0].is_float or value.entry.kind == "output":
             calls[value.entry.module, value.entry.call][value.entry.kind].append(value)
     return calls

@@ -8,7 +8,7 @@ import numpy as np
 
 from dumpd.comparator.ports.calls import Key
 from dumpd.comparator.ports.matches import Match
-from dumpd.comparator.ports.samples import Probe, Sample, Value
+from dumpd.comparator.ports.samples import Sample, SampledRun, Value
 from dumpd.comparator.ports.skeleton import Link
 from dumpd.store.format.dtypes import Array
 
@@ -24,7 +24,9 @@ class Usage:
     has_padding: bool = False
 
 
-def usages(frame: Probe, other: Probe, matches: Sequence[Match], links: Sequence[Link]) -> tuple[Usage, Usage]:
+def usages(
+    frame: SampledRun, other: SampledRun, matches: Sequence[Match], links: Sequence[Link]
+) -> tuple[Usage, Usage]:
     keys = {each.own.parts[0] for each in links}
     own, theirs = _UsedColumns(frame), _UsedColumns(other)
     for match in (each for each in matches if each.value.keys in keys):
@@ -44,13 +46,13 @@ def usages(frame: Probe, other: Probe, matches: Sequence[Match], links: Sequence
 class _UsedColumns:
     """Collects the columns that the matches take from each tensor of one side."""
 
-    def __init__(self, probe: Probe) -> None:
-        self._probe = probe
+    def __init__(self, run: SampledRun) -> None:
+        self._run = run
         self._links: dict[Hashable, Key] = {}
         self._columns: dict[Hashable, dict[Sample, Array]] = defaultdict(dict)
 
     def add(self, value: Value, sample: Sample, columns: Array, link: Key) -> None:
-        for term in filter(None, (self._probe.by_keys.get((key,)) for key in value.keys)):
+        for term in filter(None, (self._run.by_keys.get((key,)) for key in value.keys)):
             self._links[_bytes_of(term)] = link
             self._columns[_bytes_of(term)].setdefault(sample, np.zeros(sample.width, bool))[columns] = True
 
@@ -60,7 +62,7 @@ class _UsedColumns:
             is_whole[content] = any(each.all() for each in samples.values())
             if not is_whole[content] and any(_is_padded(*each) for each in samples.items()):
                 is_whole[content] = found.has_padding = True
-        for value in (each for each in self._probe.values if not each.is_a_sum and _bytes_of(each) in self._links):
+        for value in (each for each in self._run.values if not each.is_a_sum and _bytes_of(each) in self._links):
             found.links[value.keys[0]] = self._links[_bytes_of(value)]
             found.in_part.update(() if is_whole[_bytes_of(value)] else value.keys)
         return found

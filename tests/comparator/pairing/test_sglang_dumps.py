@@ -203,7 +203,7 @@ def test_a_recompute_is_checked_against_the_first_pass(tmp_path):
 
 
 @pytest.mark.may_skip
-@pytest.mark.skipif(not SHARED.parent.is_dir(), reason="needs the dump pairs that SGLang's own tests made")
+@pytest.mark.skipif(not SHARED.is_dir(), reason="needs the dump pairs that SGLang's own tests made")
 def test_sglangs_own_verdicts(tmp_path, monkeypatch):
     def in_this_process(command, **_):
         result = CliRunner().invoke(app, command)

@@ -9,7 +9,7 @@ from dumpd.agent.session.capture import CapturedStep
 from dumpd.agent.session.tracker import Tracker, trackers
 from dumpd.agent.sources.cuda_graphs.notes import GraphRecord, records
 from dumpd.agent.sources.cuda_graphs.source import GraphTapSource
-from dumpd.agent.sources.cuda_graphs.tap import Tap
+from dumpd.agent.sources.cuda_graphs.tap import GraphTap
 from dumpd.agent.staging.cuda import driver
 
 
@@ -64,11 +64,11 @@ def _replay_with_taps(
         return result
 
 
-def _taps_in(record: GraphRecord | None) -> list[Tap]:
+def _taps_in(record: GraphRecord | None) -> list[GraphTap]:
     return [tap for ref in (record.added if record else ()) if (tap := ref()) is not None]
 
 
-def _instantiate(graph: Any, record: GraphRecord, before: Set[object], kept: list[Tap]) -> bool:
+def _instantiate(graph: Any, record: GraphRecord, before: Set[object], kept: list[GraphTap]) -> bool:
     """Leaves torch's executable with the copies of `kept` alone. It has those of `before`.
 
     torch destroys its executable before it makes the next. If that fails, it keeps the dead handle, and cannot retry.

@@ -15,7 +15,7 @@ from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.sources.cuda_graphs.notes import GraphNotes, GraphRecord, Note, first_place, records
 from dumpd.agent.sources.cuda_graphs.selection import UNSEEN, Selection
-from dumpd.agent.sources.cuda_graphs.tap import Tap
+from dumpd.agent.sources.cuda_graphs.tap import GraphTap
 from dumpd.agent.sources.modules.source import ModuleSource
 from dumpd.agent.staging.budget import Budget
 from dumpd.agent.staging.cuda import driver, gate, splice
@@ -35,8 +35,8 @@ class GraphTapSource(Source):
         self._capture, self._budget, self._model = capture, budget, weakref.ref(model)
         self._selection: Selection | None = Selection(plan)
         self._vocabulary = plan.vocabulary
-        self._taps: weakref.WeakKeyDictionary[GraphRecord, Tap | str] = weakref.WeakKeyDictionary()
-        self._may_vary: weakref.WeakSet[Tap] = weakref.WeakSet()
+        self._taps: weakref.WeakKeyDictionary[GraphRecord, GraphTap | str] = weakref.WeakKeyDictionary()
+        self._may_vary: weakref.WeakSet[GraphTap] = weakref.WeakSet()
         self._areas: dict[torch.device, LandingArea] = {}
         self._pools: tuple[weakref.WeakSet[GraphRecord], Pools] | None = None
         # The area is taken now, before eager steps can break the ring up.
@@ -49,10 +49,10 @@ class GraphTapSource(Source):
         """Each graph loses its copies as it is next replayed, so that only the serving thread ever edits one."""
         self._selection, taps, self._taps, self._areas = None, self._taps, weakref.WeakKeyDictionary(), {}
         for tap in list(taps.values()):
-            if isinstance(tap, Tap):
+            if isinstance(tap, GraphTap):
                 tap.is_closed = True
 
-    def tap(self, step: Step, graph: Any, record: GraphRecord | None) -> Tap | None:
+    def tap(self, step: Step, graph: Any, record: GraphRecord | None) -> GraphTap | None:
         """Gives the graph's tap, and adds its copies if they are missing. The caller then instantiates the graph."""
         selection, model = self._selection, self._model()
         if selection is None or model is None:
@@ -65,14 +65,14 @@ class GraphTapSource(Source):
             except Exception as error:
                 found = str(error) if isinstance(error, UncapturableError) else f"that failed with {describe(error)}"
             self._taps[record] = found
-        if isinstance(found, Tap):
+        if isinstance(found, GraphTap):
             return found
         step.replayed_a_graph = True
         if found != UNSEEN:  # That one may be a sampler's, and the modules that stay silent are reported anyway.
             step.note_problem(f"a CUDA graph could not be tapped: {found}.")
         return None
 
-    def deliver(self, step: Step, tap: Tap | None) -> None:
+    def deliver(self, step: Step, tap: GraphTap | None) -> None:
         """Follows each replay in a captured step."""
         rows = step.rows
         if tap is not None and tap.notes.holds_root and not step.calls[""]:
@@ -92,12 +92,12 @@ class GraphTapSource(Source):
         for problem in notes.problems:
             step.note_problem(problem)
 
-    def _new_tap(self, graph: Any, record: GraphRecord, notes: GraphNotes, selection: Selection) -> Tap:
+    def _new_tap(self, graph: Any, record: GraphRecord, notes: GraphNotes, selection: Selection) -> GraphTap:
         wanted = selection.wanted(notes)
         place = first_place(wanted)
         wanted = [self._checked(note, place and graph.raw_cuda_graph()) for note in wanted]
         area = place and self._area_on(place.device)
-        tap = Tap(notes, wanted, area, lambda each: self._pools_with(record).holds(graph, each))
+        tap = GraphTap(notes, wanted, area, lambda each: self._pools_with(record).holds(graph, each))
         if tap.copies and area is not None:
             _add_copies(graph.raw_cuda_graph(), record, tap, area.ring.device)
         if any(selection.decide(note) is None for note in wanted):
@@ -128,7 +128,7 @@ class GraphTapSource(Source):
         return self._pools[1]
 
 
-def _add_copies(graph: int, record: GraphRecord, tap: Tap, device: torch.device) -> None:
+def _add_copies(graph: int, record: GraphRecord, tap: GraphTap, device: torch.device) -> None:
     """If it raises, the tap is closed, so its nodes are removed before the replay."""
     tap.is_closed = True
     with torch.cuda.device(device), driver.beside_graph_capture():

@@ -44,7 +44,7 @@ def bytes_needed(notes: Iterable[Note]) -> int:
     return sum(aligned(size) for _, _, size in {_key(place) for note in notes for place in note.places})
 
 
-class Tap:
+class GraphTap:
     """Gives each selected value a place in the landing area."""
 
     def __init__(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from dumpd.agent.staging.cuda import gate, kernel
 from dumpd.agent.staging.cuda.ring import Ring
-from dumpd.agent.staging.cuda.transfer import CudaTransfer, Place
+from dumpd.agent.staging.cuda.transfer import CudaTransfer, RingSlice
 from dumpd.store.format.dtypes import Array
 from dumpd.store.format.records import Statistics
 from dumpd.store.format.statistics import ROW
@@ -60,7 +60,7 @@ class FusedStatistics:
 
     def launch(
         self, transfer: CudaTransfer, ring: Ring, table: Table, receive: Callable[[list[Statistics]], None]
-    ) -> Place:
+    ) -> RingSlice:
         """Queues the kernel on the current stream. The writer's thread gives the results to `receive`."""
         count, size = len(table.parts), table.parts.nbytes
         place = transfer.reserve(ring, size + count * _FIGURES * 8)

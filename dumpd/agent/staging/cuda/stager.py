@@ -16,7 +16,7 @@ from dumpd.agent.staging.cuda.landing import LandedValues
 from dumpd.agent.staging.cuda.memory import DeviceMemory, device_memory_of
 from dumpd.agent.staging.cuda.ring import Ring
 from dumpd.agent.staging.cuda.streams import beside_the_model
-from dumpd.agent.staging.cuda.transfer import CudaTransfer, Place
+from dumpd.agent.staging.cuda.transfer import CudaTransfer, RingSlice
 from dumpd.agent.staging.snapshot import NoRoomError, UncapturableError
 from dumpd.agent.staging.stager import PendingSlot, Slot, Stager, Transfer
 from dumpd.store.format.records import Entry, Statistics
@@ -39,9 +39,9 @@ class CudaStager(Stager):
     def __init__(self, budget: Budget) -> None:
         super().__init__(budget)
         self._transfer: CudaTransfer | None = None
-        self._unsummarized: dict[Ring, list[tuple[Entry, Tensor, Place]]] = {}
+        self._unsummarized: dict[Ring, list[tuple[Entry, Tensor, RingSlice]]] = {}
         """The copies that the fused kernel will summarize as the batch ends."""
-        self._latest: tuple[Entry, Place] | None = None
+        self._latest: tuple[Entry, RingSlice] | None = None
         """The copy that `summarize` made last, which `stage` can use too."""
         self._large_bytes = 0
 
@@ -144,7 +144,7 @@ class CudaStager(Stager):
             place.read_with(functools.partial(_summarize_on_host, entry, numbers.dtype))
             self._latest = entry, place
 
-    def _summarize_copies(self, ring: Ring, copies: list[tuple[Entry, Tensor, Place]]) -> None:
+    def _summarize_copies(self, ring: Ring, copies: list[tuple[Entry, Tensor, RingSlice]]) -> None:
         entries, lanes = [entry for entry, _, _ in copies], {place.lane for _, _, place in copies}
         with beside_the_model(ring.device, "transfers") as stream:
             for lane in lanes:
@@ -170,7 +170,7 @@ class CudaStager(Stager):
         for at in set(range(len(entries))).difference(places):
             self.summarize(entries[at], landed.views[at])
 
-    def _launch(self, kernel: "FusedStatistics", ring: Ring, entries: list[Entry], tensors: list[Tensor]) -> Place:
+    def _launch(self, kernel: "FusedStatistics", ring: Ring, entries: list[Entry], tensors: list[Tensor]) -> RingSlice:
         return kernel.launch(self._batch(), ring, kernel.table_of(tensors), functools.partial(_assign, entries))
 
 

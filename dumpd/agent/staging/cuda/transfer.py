@@ -39,7 +39,7 @@ class Lane:
     arrival: Arrival | None = None
 
 
-class Place(NamedTuple):
+class RingSlice(NamedTuple):
     """Where something lies in a ring."""
 
     lane: Lane
@@ -69,7 +69,7 @@ class CudaTransfer:
         self._arena = arena
         weakref.finalize(self, _abandon, self.lanes).atexit = False
 
-    def reserve(self, ring: Ring, size: int, *, goes_to_host: bool = True, is_optional: bool = False) -> Place:
+    def reserve(self, ring: Ring, size: int, *, goes_to_host: bool = True, is_optional: bool = False) -> RingSlice:
         """Finds room for what the current stream is about to write, or raises `NoRoomError`.
 
         What `is_optional` gets no new block of a ring that is half full.
@@ -86,9 +86,9 @@ class CudaTransfer:
             self.lanes.append(lane)
             ring.share_with(stream)
         start, lane.filled = lane.filled, lane.filled + aligned(size)
-        return Place(lane, start, size)
+        return RingSlice(lane, start, size)
 
-    def copy(self, ring: Ring, tensor: Tensor, *, goes_to_host: bool = True, is_optional: bool = False) -> Place:
+    def copy(self, ring: Ring, tensor: Tensor, *, goes_to_host: bool = True, is_optional: bool = False) -> RingSlice:
         """Queues a dense copy in stream order: after the kernel that made the tensor, before any that changes it."""
         source = snapshot.as_copyable(tensor)
         place = self.reserve(ring, source.nbytes, goes_to_host=goes_to_host, is_optional=is_optional)

@@ -114,8 +114,8 @@ def _beyond_rounding(pairing: Pairing, rounding: Rounding) -> Marks:
         norms, others, totals = np.sqrt(left[1]), np.sqrt(right[1]), np.abs(left[0])
         floor = (_DEVIATIONS * rounding.absolute + _SQUARES_UNDERFLOW) * root
         # Errors cancel in a sum, except as far as the values themselves lean one way.
-        leaning = unit + _OWN_DRIFT * totals / (root * norms + floor)
-        in_sums = (unit * min(_DEVIATIONS, root) + _OWN_SUM) * norms + leaning * totals + floor
+        bias = unit + _OWN_DRIFT * totals / (root * norms + floor)
+        in_sums = (unit * min(_DEVIATIONS, root) + _OWN_SUM) * norms + bias * totals + floor
         marks[at] = np.abs(left[0] - right[0]) > in_sums
         marks[at] |= np.abs(norms - others) > (unit + _OWN_DRIFT / 2) * norms + floor
     if (marks := _any(marks)) or rounding.coherence is None:
