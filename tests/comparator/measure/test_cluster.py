@@ -124,6 +124,22 @@ def test_the_comparison_fails_when_the_cluster_is_lost(folders, run_here, monkey
     assert not run_here
 
 
+def test_the_last_worker_is_lost_with_a_result_that_was_ready(folders, monkeypatch):
+    monkeypatch.setattr(cluster_module, "_WORKER_TIMEOUT_SECONDS", 1)
+    with dask_cluster(1) as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
+        (pid,), fetch = client.run(os.getpid).values(), distributed.Future.result
+
+        def kill_and_fetch(future, **options):
+            os.kill(pid, signal.SIGKILL)
+            return fetch(future, **options)
+
+        collect = executor.start([], 0)
+        wait_until(lambda: all(each.status == "finished" for each in list(executor._client.futures.values())))
+        monkeypatch.setattr(distributed.Future, "result", kill_and_fetch)
+        with pytest.raises(DumpdError, match="it has had no worker for 1 s"):
+            collect()
+
+
 def test_a_cluster_that_cannot_do_the_work_is_refused(cluster, tmp_path, monkeypatch):
     with pytest.raises(DumpdError, match=r"cannot read .*unmounted: No such file.* under the same path"):
         open_executor(cluster[0], [tmp_path / "unmounted"])

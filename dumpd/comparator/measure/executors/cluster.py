@@ -84,17 +84,16 @@ class Cluster(Executor):
         return functools.partial(self._answer, future)
 
     def _answer(self, future: Any) -> Any:
-        """Dask itself would wait for ever if no worker is left."""
+        """Dask itself would wait for ever if no worker is left, even for a finished task: its worker has the result."""
+        answer = _on_a_thread(future.result)
         deadline = time.monotonic() + _WORKER_TIMEOUT_SECONDS
         with self._failing_loudly():
-            while not future.done():
+            while not wait([answer], _RECOUNT_SECONDS).done:
                 if self.workers:
                     deadline = time.monotonic() + _WORKER_TIMEOUT_SECONDS
                 elif time.monotonic() > deadline:
                     raise TimeoutError(f"it has had no worker for {_WORKER_TIMEOUT_SECONDS:g} s")
-                with contextlib.suppress(distributed.TimeoutError):
-                    return future.result(timeout=_RECOUNT_SECONDS)
-            return future.result()
+            return answer.result()
 
     @contextlib.contextmanager
     def _failing_loudly(self) -> Iterator[None]:
@@ -124,22 +123,25 @@ class _Client(distributed.Client):
 
 
 def _connect(address: str) -> Any:
-    """Connects on a thread.
-
-    Dask's timeout leaves out the handshake, so it would wait for ever at a web server's port.
-    """
-    client: Future[Any] = Future()
-
-    def connect() -> None:
-        try:
-            client.set_result(_Client(address, timeout=_TIMEOUT_SECONDS, set_as_default=False))  # type: ignore[no-untyped-call]
-        except Exception as error:
-            client.set_exception(error)
-
-    threading.Thread(target=connect, daemon=True).start()
+    """Dask's timeout leaves out the handshake, so it would wait for ever at a web server's port."""
+    client = _on_a_thread(functools.partial(_Client, address, timeout=_TIMEOUT_SECONDS, set_as_default=False))
     if not wait([client], 2 * _TIMEOUT_SECONDS).done:
         raise DumpdError("what listens there does not answer as one")
     return client.result()
+
+
+def _on_a_thread(call: Callable[[], Answer]) -> Future[Answer]:
+    """For a call that may never return. Python would wait for a pool's thread as it exits."""
+    answer: Future[Answer] = Future()
+
+    def run() -> None:
+        try:
+            answer.set_result(call())
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return answer
 
 
 def _is_readable_here(job: MeasureJob) -> bool:
