@@ -25,16 +25,16 @@ def with_its_layer(cause: Cause, module: str, paired: str, context: Context, *, 
         return cause
     holder = next((each for each in holders if in_any_layer(each) == in_any_layer(paired)), holders[0])
     words = f"{module} has the weights of the baseline's {holder}, and runs where the baseline runs {paired}."
-    counts = [_layers(*each) for each in zip((paired, module), (baseline, target), context.sides, strict=True)]
-    # Where another layer has either one's weights, they were misloaded, and it is a second fault that lacks a layer.
+    expected, ran = (_that_ran(*each) for each in zip((paired, module), (baseline, target), context.sides, strict=True))
+    # If another layer runs with the weights of `paired` or `holder`, they are misloaded, whichever layer is missing.
     # Each is put in this module's place, since a port has no links behind its first fault.
-    moved = (target | {module: target[each]} for each in _siblings(module, target) if each != module)
+    moved = (target | {module: target[each]} for each in ran - {module})
     others = (_sure_holders(module, baseline, each, context) for each in moved)
     if call:
         words += " The target calls it again, so it repeats a layer."
-    elif counts[1] < counts[0] and not any({paired, holder} & set(each) for each in others):
+    elif len(ran) < len(expected) and not any({paired, holder} & set(each) for each in others):
         words += " The target leaves out that layer."
-    elif counts[1] > counts[0]:
+    elif len(ran) > len(expected):
         words += " The two do not run the same layers."
     else:
         cause.evidence += f" {words} Weights may be loaded, or layers run, in another order."
@@ -75,7 +75,7 @@ def _siblings(module: str, modules: Modules) -> list[str]:
     return [each for each in modules if in_any_layer(each) == in_any_layer(module)]
 
 
-def _layers(module: str, modules: Modules, side: Side) -> int:
-    """In how many layers it ran. A port's sides share the frame's tree, so that cannot say."""
+def _that_ran(module: str, modules: Modules, side: Side) -> set[str]:
+    """The module in each layer where it ran. A port's sides share the frame's tree, so that cannot say."""
     idle = {path for rank in side.replicas[0].ranks if rank.end for path in rank.end.never_ran}
-    return len(set(_siblings(module, modules)) - idle)
+    return set(_siblings(module, modules)) - idle

@@ -237,6 +237,15 @@ def test_under_the_same_names_a_missing_layer_is_told_from_another_layers_weight
     assert all("has the weights of the baseline's model.layers.2.input_layernorm" in it.evidence for it in causes)
 
 
+def test_a_layer_that_is_loaded_and_never_called_is_left_out(tmp_path, deep):
+    model = port(deep[0])
+    called = [model.blocks[at] for at in (0, 2, 3)]
+    model.blocks.__class__ = type("Skipping", (torch.nn.ModuleList,), {"__iter__": lambda _: iter(called)})
+    cause = compared(deep[1], recorded(tmp_path, model, TOKENS)).cause
+    assert (cause.module, cause.kind) == ("blocks.2.pre", "different_layers")
+    assert cause.evidence.endswith("model.layers.1.input_layernorm. The target leaves out that layer.")
+
+
 @pytest.mark.parametrize("order", [(0, 2, 1), (0, 2, 2)], ids=["swapped", "loaded twice"])
 @pytest.mark.parametrize("build", [copy.deepcopy, port], ids=["same names", "port"])
 def test_a_misloaded_layer_is_not_said_to_be_the_one_that_is_left_out(tmp_path, deep, build, order):
