@@ -70,9 +70,9 @@ class ActiveCaptures:
     ) -> RankCapture:
         """Captures provisionally from the next step on. Without `may_hook_now`, hooks wait for that step to begin."""
         # These take time, so they come before the lock, which steps need.
-        _memory = devices.hold_memory(self.budget)  # Until the writer holds it.
+        device_memory = devices.hold_memory(self.budget)
         if plan.root is not None:
-            devices.prepare(plan.root.module, self.budget, for_statistics=plan.keeps_statistics)
+            device_memory.prepare(plan.root.module, for_statistics=plan.keeps_statistics)
         fingerprinter = _fingerprinter_for(plan)
         earliest = self._steps.safe_step() if plan.eager_key else 0
 

@@ -1,7 +1,7 @@
 """What the rest of the agent needs of devices. A new kind of device gets a stager, which is chosen here."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from dumpd.agent.runtime import torch_private
 from dumpd.agent.staging import snapshot
@@ -17,14 +17,9 @@ def stager_class_for(tensor: Tensor) -> type[Stager]:
     return CudaStager if tensor.is_cuda else HostStager
 
 
-def hold_memory(budget: Budget) -> object:
+def hold_memory(budget: Budget) -> memory.DeviceMemory:
     """What a model's captures have allocated on its devices stays while anyone holds the result."""
     return memory.hold_device_memory(budget)
-
-
-def prepare(model: nn.Module, budget: Budget, *, for_statistics: bool) -> None:
-    """Does the slow work for the model's devices ahead of its first step. Hold their memory first."""
-    memory.hold_device_memory(budget).prepare(model, for_statistics=for_statistics)
 
 
 def follow_graphs() -> None:

@@ -23,30 +23,30 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     claims = Claims(floor, (each.match for each in proposals))
     single_claims = Claims(floor, (each.match for each in proposals if not each.match.value.is_a_sum))
     rivalled = {each for each in proposals if not each.is_certain and claims.has_a_rival(each.match)}
-    following = _LaterMatches(NoiseProfile(floor, [each.match for each in proposals if each not in rivalled]))
+    later = _LaterMatches(NoiseProfile(floor, [each.match for each in proposals if each not in rivalled]))
     returned = Counter[Hashable](
         it.match.contents for it in proposals if it not in rivalled and it.match.value.entry.kind == "output"
     )
     vanished, borne_out, followed = set[Proposal](), set[Hashable](), set[Hashable]()
     for each in reversed(proposals):
-        if each.match.arrangement.is_in_order or not _is_filtered(each.match) or following.follows(each.match):
+        if each.match.arrangement.is_in_order or not _is_filtered(each.match) or later.follows(each.match):
             followed.add(each.match.layers_rule)
         if fallback := each.fallback:
             is_taken = fallback.contents != each.match.contents and (
-                single_claims.has_a_rival(fallback) or not following.follows(fallback)
+                single_claims.has_a_rival(fallback) or not later.follows(fallback)
             )
-            borne_out.update([each.match.layers_rule] * (is_taken or following.shows_nothing_of(fallback)))
-        if each in rivalled and _may_share_its_source(each.match, returned, following):
+            borne_out.update([each.match.layers_rule] * (is_taken or later.shows_nothing_of(fallback)))
+        if each in rivalled and _may_share_its_source(each.match, returned, later):
             rivalled.remove(each)
-        is_a_jump = not each.is_certain and (each in rivalled or not following.noise.explains(each.match))
-        if is_a_jump and (following.shows_nothing_of(each.match) or following.cannot_tell(each.match)):
+        is_a_jump = not each.is_certain and (each in rivalled or not later.noise.explains(each.match))
+        if is_a_jump and (later.shows_nothing_of(each.match) or later.cannot_tell(each.match)):
             vanished.add(each)
         elif each not in rivalled:
-            following.prepend(each.match)
+            later.prepend(each.match)
     layers: dict[Hashable, list[Proposal]] = defaultdict(list)
     for each in proposals:
         layers[each.match.layers_rule].append(each)
-    refuted = {rule for rule, own in layers.items() if _is_refuted(own, vanished, rivalled, following.noise)}
+    refuted = {rule for rule, own in layers.items() if _is_refuted(own, vanished, rivalled, later.noise)}
     refuted |= layers.keys() - followed
     beaten = {each for each in rivalled if each in vanished or each.match.value.is_a_sum}
     kept = [each for each in proposals if not (each.match.layers_rule in refuted or each in beaten)]
@@ -59,7 +59,7 @@ def confirmed(proposals: Sequence[Proposal], floor: float) -> list[Match]:
     ]
 
 
-def _may_share_its_source(match: Match, returned: Counter[Hashable], following: "_LaterMatches") -> bool:
+def _may_share_its_source(match: Match, returned: Counter[Hashable], later: "_LaterMatches") -> bool:
     """Two values have one counterpart if a bug changes what the other side only hands on, as a wrapper or dropout does.
 
     `returned` says how many of the frame's modules return each counterpart unchanged.
@@ -70,7 +70,7 @@ def _may_share_its_source(match: Match, returned: Counter[Hashable], following: 
     is_left_over = match.sample.holders[0].entry.kind == "output" and sum(theirs) > max(
         theirs[0], returned[match.contents]
     )
-    return is_left_over or following.carries(match)
+    return is_left_over or later.carries(match)
 
 
 def _is_filtered(match: Match) -> bool:
