@@ -307,8 +307,8 @@ def test_each_verdict_is_shown_and_names_stay_text(page, tmp_path, target, headl
 
 
 @in_chromium_only
-def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path, pytestconfig):
-    count = 10_000 if pytestconfig.getoption("--short") else 100_000
+def test_a_hundred_thousand_tensors_stay_small_and_searchable(page, tmp_path):
+    count = 100_000
     real = compared(dumped(tmp_path, {"x": torch.ones(2, 3)}), dumped(tmp_path, {"x": torch.ones(2, 3) * 2}))
     record, report, noise = msgspec.to_builtins(real.of("x")), HtmlReport(), random.Random(0)
     for number in range(count):
