@@ -172,5 +172,5 @@ def test_the_token_and_the_audit_log(tmp_path, monkeypatch):
         post(controller, "configure", exp_name="a")
         assert controller.http.post("/dumper/reset").json() == [{}]
         audit = tmp_path / ".dumpd" / "audit.log"
-        entry = json.loads(wait_until(lambda: audit.read_text().splitlines())[0])
+        entry = json.loads(wait_until(lambda: audit.exists() and audit.read_text().splitlines())[0])
         assert (entry["path"], entry["body"]) == ("/dumper/configure", {"exp_name": "a"})
