@@ -250,8 +250,9 @@ def test_commands_are_audited_and_no_log_shows_the_token(guarded, monkeypatch):
     guarded.client.disable(job=job)
 
     def latest():
-        return [json.loads(line) for line in audit.read_text().splitlines()[-4:]] if audit.exists() else []
+        return [json.loads(line) for line in audit.read_text().splitlines()[-4:]]
 
+    wait_until(lambda: audit.exists() and latest())
     wait_until(lambda: latest()[-1]["body"] == {"enable": False, "job": job})
     assert [(each["method"], each["path"], each["status"], each["client"]) for each in latest()] == [
         ("POST", "/configure", 200, "127.0.0.1"),
