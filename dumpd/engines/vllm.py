@@ -201,10 +201,10 @@ def _why_not_eager(runner: Any, tokens: int) -> str | None:
 
     Unfused norms and activations hold more temporaries, so an eager step may be only half as large.
     """
-    from dumpd.agent.staging.snapshot import is_host  # It loads torch, which loading an adapter must not.
+    from dumpd.agent.staging.devices import has_fixed_memory  # It loads torch, which loading an adapter must not.
 
     limit = runner.max_num_tokens // 2
-    if tokens <= limit or is_host(runner.device) or not runner.compilation_config.mode:
+    if tokens <= limit or not has_fixed_memory(runner.device) or not runner.compilation_config.mode:
         return None
     return (
         f"it ran compiled, since an eager step of more than {limit:,} tokens could exhaust the device's memory. "

@@ -14,6 +14,8 @@ def runs_as(module: Any) -> str | None:
 
 def product_of(layer: Any) -> Product | None:
     kind = runs_as(layer)
+    if kind in ("MoERunner", "TransformersMoERunner"):  # On a CPU it is no operator, and only its kernel can be seen.
+        return Product(shows_input=False, shows_output=False, holder=layer.routed_experts)
     if kind not in ("ReplicatedLinear", "ColumnParallelLinear", "RowParallelLinear"):
         return None
     if type(layer.quant_method).__name__ != "UnquantizedLinearMethod":  # Its product may be scaled afterwards.

@@ -20,6 +20,7 @@ FURTHER = [
     Deployment("qwen3"),
     Deployment("qwen3", tp=2),
     Deployment("qwen3", is_compiled=True),
+    Deployment("qwen3_moe", is_compiled=True),
     Deployment("qwen3_moe", tp=2, is_compiled=True, in_pieces=True),
 ]
 CHANGED = "model.layers.1.self_attn.v_proj"
@@ -93,7 +94,9 @@ def test_the_example_of_the_manual_matches_with_eager_and_without(served):
     member = "" if served.family == "llama" else ".0"
     summed = "mlp.experts.output" if "moe" in served.family else f"mlp.down_proj.output{member}"
     for name in ("self_attn.attn.input.0", "self_attn.attn.output", f"self_attn.o_proj.output{member}", summed):
-        sides = [each.tensor(f"model.layers.1.{name}", step=0, rank=served.tp - 1).flatten() for each in captures]
+        names = name if served.in_pieces else name.replace("experts.output", "experts.product"), name
+        place = {"step": 0, "rank": served.tp - 1}
+        sides = [it.tensor(f"model.layers.1.{own}", **place).flatten() for it, own in zip(captures, names, strict=True)]
         torch.testing.assert_close(*sides, atol=1e-4, rtol=1e-4)
 
 

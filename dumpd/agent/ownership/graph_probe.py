@@ -16,7 +16,8 @@ from dumpd.agent.ownership.request_rows import RequestRows
 from dumpd.agent.ownership.tables import Tables
 from dumpd.agent.ownership.watch import Watch
 from dumpd.agent.runtime.packing import EngineStep, Packing
-from dumpd.agent.staging.snapshot import UncapturableError, is_on_host
+from dumpd.agent.staging import peek
+from dumpd.agent.staging.snapshot import UncapturableError
 from dumpd.store.format.records import Entry
 from dumpd.store.format.roles import is_of_head, role_by_name
 
@@ -55,7 +56,7 @@ class _StrictWatch(Watch):
         """Whether the result could have the tokens' marks by chance, as a row of zeros ahead of shifted rows has."""
         if self._tokens is None or len(self._tokens) == 1:
             return False
-        if any(is_on_host(each) and each.ndim for each in call.inputs):  # The rules would follow such an index.
+        if any(each.ndim and peek.values(each) is not None for each in call.inputs):  # The rules would follow it.
             return True
         if rules.rule_for(call.func) is rules.joined and call.named.get("dim", 0) % call.results[0].ndim == marks.axis:
             return True

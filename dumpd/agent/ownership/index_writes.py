@@ -49,7 +49,7 @@ class IndexWrites:
             return self._indexed(target, [*[None] * dim, index])
         if index.shape == target.shape and self._is_order(index, dim):
             return Runs.of(target)
-        if index.ndim != target.ndim or (places := picks.values_on_host(index)) is None:
+        if index.ndim != target.ndim or (places := picks.index_values(index)) is None:
             return None
         offsets = _offsets(target, [1 if axis == dim else size for axis, size in enumerate(index.shape)])
         step = target.stride(dim) * target.element_size()
@@ -60,7 +60,7 @@ class IndexWrites:
         axis, index = given[0]
         if len(given) == 1 and index.shape == (target.shape[axis],) and self._is_order(index, 0):
             return Runs.of(target)
-        keys = [slice(None) if index is None else picks.values_on_host(index) for index in indices]
+        keys = [slice(None) if index is None else picks.index_values(index) for index in indices]
         if any(key is None for key in keys):
             return None
         count = sum(index.ndim if index is not None and index.dtype is torch.bool else 1 for index in indices)
@@ -73,7 +73,7 @@ class IndexWrites:
 
 
 def _masked(target: Tensor, mask: Tensor) -> Runs | None:
-    if (flags := picks.values_on_host(mask)) is None:
+    if (flags := picks.index_values(mask)) is None:
         return None
     flags = flags.reshape((1,) * (target.ndim - flags.ndim) + flags.shape)
     count = max((axis + 1 for axis, size in enumerate(flags.shape) if size > 1), default=1)

@@ -11,8 +11,7 @@ from torch import Tensor
 
 from dumpd.agent.ownership.call import OperatorCall
 from dumpd.agent.ownership.marks import CONSTANT, OUTSIDE, Flags, Marks, merged, of_requests
-from dumpd.agent.runtime import torch_private
-from dumpd.agent.staging import snapshot
+from dumpd.agent.staging import peek
 
 
 def indexed(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -41,7 +40,7 @@ def gathered(call: OperatorCall, result: Tensor) -> Marks | None:
     marks, dim = call.marks(source), dim % max(1, source.ndim)
     if marks is None or marks.axis != dim:
         return merged([marks, call.marks(index)])
-    rows = _values(index)
+    rows = index_values(index)
     return None if rows is None else marks._replace(foreign=_any_but(marks.foreign[rows], dim))
 
 
@@ -50,7 +49,7 @@ def sorted_values(call: OperatorCall, result: Tensor) -> Marks | None:
     marks = call.marks(call.args[0])
     if marks is None or marks.axis is None or result.ndim != 1 or result is not call.results[0]:
         return None
-    return None if (rows := _values(call.results[1])) is None else marks._replace(foreign=marks.foreign[rows])
+    return None if (rows := index_values(call.results[1])) is None else marks._replace(foreign=marks.foreign[rows])
 
 
 def put(call: OperatorCall, result: Tensor) -> Marks | None:
@@ -88,7 +87,7 @@ def scattered(call: OperatorCall, result: Tensor) -> Marks | None:
         return merged([marks.mixed() if marks and marks.axis == dim else marks for marks in (before, key, given)])
     if given is not None and given.is_constant:  # Only the index says anything.
         return merged([before, key and key.mixed()])
-    if (rows := _values(index)) is None:
+    if (rows := index_values(index)) is None:
         return None
     rows = np.moveaxis(rows, dim, 0) if index.ndim == target.ndim else rows.reshape(-1)
     return _with_rows(before, target, dim, rows, _moved(given, dim, len(rows)).reshape(-1, *[1] * (rows.ndim - 1)))
@@ -126,22 +125,14 @@ def _place_of(indices: dict[int, Tensor], source: Tensor, result_ndim: int) -> t
 
 def _rows_named(indices: dict[int, Tensor], axis: int) -> Any:
     index = indices[axis]
-    if (rows := _values(index)) is None or index.dtype is not torch.bool:
+    if (rows := index_values(index)) is None or index.dtype is not torch.bool:
         return rows
     return rows.nonzero()[axis - min(at for at, other in indices.items() if other is index)]
 
 
-def values_on_host(index: Tensor) -> Any:
-    """An index as an array, or None if it is on a device."""
-    return _values(index)
-
-
-def _values(index: Tensor) -> Any:
-    if not snapshot.is_on_host(index) or index.dtype is torch.uint8:
-        return None
-    with torch_private.unobserved():
-        dense = index.contiguous()
-    return np.frombuffer(snapshot.memory_of(dense), snapshot.dtype_name(index.dtype)).reshape(index.shape).copy()
+def index_values(index: Tensor) -> Any:
+    """An index as an array, or None if it cannot be followed."""
+    return None if index.dtype is torch.uint8 else peek.values(index)
 
 
 def _any_but(flags: Flags, axis: int | None) -> Flags:

@@ -1,20 +1,17 @@
 """Memory from `torch.empty` holds whatever lay there before, which may be another request's rows."""
 
-import zlib
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from dumpd.agent.ownership.accesses import Access, Kind, access_of
 from dumpd.agent.ownership.byte_sets import ByteSet, Runs
 from dumpd.agent.ownership.index_writes import IndexWrites
 from dumpd.agent.ownership.marks import Flags
-from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
-from dumpd.agent.staging import snapshot
+from dumpd.agent.staging import peek
 
 _PRUNED_ABOVE = 4096
 
@@ -127,7 +124,7 @@ class Unwritten:
         if not bytes_kept:
             self._add(tensor, ByteSet.below(0)).awaits_kernel = True
         if (buffer := self._buffer_of(tensor) or self._add(tensor, ByteSet.below(bytes_kept))).awaits_kernel:
-            buffer.checksum = _checksum(tensor)
+            buffer.checksum = peek.checksum(tensor)
 
     def _add(self, tensor: Tensor, written: ByteSet) -> _Buffer:
         if len(self._buffers) > self._pruned_above:
@@ -160,21 +157,12 @@ class Unwritten:
         if buffer.written.holds_all_below(tensor.untyped_storage().nbytes()):
             self._buffers.pop(dispatch.storage_address(tensor), None)
         elif buffer.awaits_kernel:
-            buffer.checksum = _checksum(tensor)
+            buffer.checksum = peek.checksum(tensor)
 
 
 def _may_be_filled(buffer: _Buffer, tensor: Tensor) -> bool:
-    return buffer.awaits_kernel and (buffer.checksum is None or buffer.checksum != _checksum(tensor))
-
-
-def _checksum(tensor: Tensor) -> int | None:
-    """Of its whole storage. Zeros have none: they are nobody's data, and a kernel may well write them again."""
-    if not snapshot.is_on_host(tensor) or not tensor.untyped_storage().nbytes():
-        return None
-    with torch_private.unobserved():
-        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
-    memory = snapshot.memory_of(whole)
-    return zlib.crc32(memory) if np.frombuffer(memory, np.uint8).any() else None
+    """Zeros have no checksum: they are nobody's data, and a kernel may well write them again."""
+    return buffer.awaits_kernel and (buffer.checksum is None or buffer.checksum != peek.checksum(tensor))
 
 
 def _layout(tensor: Tensor) -> tuple[object, ...]:

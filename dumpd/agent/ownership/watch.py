@@ -16,9 +16,8 @@ from dumpd.agent.ownership.marks import OUTSIDE, Flags, Marks, is_all_foreign
 from dumpd.agent.ownership.operator_watch import OperatorWatch
 from dumpd.agent.ownership.origins import Origins
 from dumpd.agent.ownership.tables import Tables
-from dumpd.agent.runtime import torch_private
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
-from dumpd.agent.staging.snapshot import is_on_host
+from dumpd.agent.staging import peek
 
 _OF_EXPERTS = re.compile(r"moe|expert")
 _MAX_LITERAL = 1024
@@ -52,7 +51,7 @@ class Watch(OperatorWatch):
     def begin(self, foreign: Flags, known_values: list[Tensor]) -> None:
         """A tensor that equals one of `known_values` is in the tokens' order, however the model came by it."""
         self.origins.begin()
-        self._tokens, self._known_values = foreign, [each for each in known_values if is_on_host(each)]
+        self._tokens, self._known_values = foreign, known_values
 
     def end(self) -> None:
         self._known_values, self.origins = [], Origins(self._tables)
@@ -199,11 +198,10 @@ class Watch(OperatorWatch):
 
     def _is_literal(self, tensor: Tensor) -> bool:
         """Whether `torch.tensor` made it of one number, as an operator takes, or of the model's configuration."""
-        if tensor.numel() == 1 or not is_on_host(tensor) or tensor.numel() > _MAX_LITERAL:
+        if tensor.numel() == 1 or tensor.numel() > _MAX_LITERAL or (values := peek.values(tensor)) is None:
             return tensor.numel() == 1
         known = [each for each in self._vocabulary if type(each) in (int, float) and abs(each) < 2**63]  # type: ignore[arg-type]
-        with torch_private.unobserved():
-            return bool(np.isin(tensor.float().numpy(), np.array(known, np.float32)).all())
+        return bool(np.isin(values.astype(np.float32), np.array(known, np.float32)).all())
 
     def _by_shape(self, tensor: Tensor) -> Marks | None:
         axis = None if self._tokens is None or not dispatch.has_plain_storage(tensor) else self._token_axis(tensor)
@@ -213,11 +211,10 @@ class Watch(OperatorWatch):
         return any(each.holds_rows_of(tensor, marks.axis or 0) for each in self._replayed)
 
     def _is_known(self, tensor: Tensor) -> bool:
-        if not is_on_host(tensor) or self._tokens is None or tensor.numel() != len(self._tokens):
+        if self._tokens is None or tensor.numel() != len(self._tokens) or (values := peek.values(tensor)) is None:
             return False
-        with torch_private.unobserved():
-            alike = (each for each in self._known_values if each.numel() == tensor.numel())
-            return any(bool((tensor.flatten() == each.flatten()).all()) for each in alike)
+        alike = (peek.values(each) for each in self._known_values if each.numel() == tensor.numel())
+        return any(each is not None and np.array_equal(values.flatten(), each.flatten()) for each in alike)
 
 
 def _has_anothers_data(call: OperatorCall) -> bool:

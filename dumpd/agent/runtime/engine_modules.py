@@ -21,6 +21,8 @@ class Product:
     """Whether this rank adds the module's bias, if it has one."""
     returns_tuple: bool = False
     """Whether the output is the first member of the module's result."""
+    holder: "nn.Module | None" = None
+    """The submodule that holds the weights, if that is never called itself."""
 
 
 @dataclass(frozen=True)

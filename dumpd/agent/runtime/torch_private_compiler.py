@@ -1,9 +1,10 @@
 """The private torch APIs that following compiled code needs."""
 
+import itertools
+import sys
+import traceback
 from collections.abc import Sequence
-from typing import Any
-
-from torch import Tensor
+from typing import Any, NamedTuple
 
 from dumpd.agent.runtime.method_patch import MethodPatch
 
@@ -17,15 +18,41 @@ RECORDINGS = MethodPatch("torch._inductor.cudagraph_trees", "CUDAGraphNode", "_r
 """Inductor's captures of a CUDA graph. Each takes the compiled code, and then its list of inputs."""
 
 
+class RunningLine(NamedTuple):
+    """Where a thread is in a graph's wrapper."""
+
+    line: int
+    entry: str
+    """The function that was given the inputs. It is a partition's if only that is being recorded as a CUDA graph."""
+
+
 def makes_cuda_graphs(graph: Any) -> bool:
     """Whether Inductor records it as a CUDA graph, as `mode="reduce-overhead"` has it do."""
     return getattr(graph, "cudagraph_info", None) is not None
 
 
-def describe_kernel(kernel: Any, args: Sequence[Any]) -> tuple[str, dict[str, Tensor]]:
-    """Gives a Triton kernel's source, and its tensors by the names of its parameters."""
-    named = zip(kernel.triton_meta["signature"], args, strict=False)
-    return getattr(kernel.fn, "src", ""), {name: each for name, each in named if isinstance(each, Tensor)}
+def describe_kernel(kernel: Any, args: Sequence[Any]) -> tuple[str, dict[str, Any]]:
+    """Gives a Triton kernel's source, and its arguments by their names."""
+    return getattr(kernel.fn, "src", ""), dict(zip(kernel.triton_meta["signature"], args, strict=False))
+
+
+def calling_graph() -> Any:
+    """The graph that this thread is running, if any."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    calls = (each for each in frames if each.f_globals.get("__name__") == "torch._inductor.output_code")
+    return next((each.f_locals.get("self") for each in calls if each.f_code.co_name == "__call__"), None)
+
+
+def wrapper_of(graph: Any) -> str:
+    """The Python module that Inductor wrote, which defines the graph's kernels and launches them."""
+    return getattr(graph, "source_code", None) or ""
+
+
+def running_line(graph: Any) -> RunningLine | None:
+    file = f"{getattr(graph, 'cache_key', None)}.py"
+    stack = itertools.groupby(traceback.walk_stack(sys._getframe()), lambda it: it[0].f_code.co_filename.endswith(file))
+    frames = next((list(each) for is_wrapper, each in stack if is_wrapper), None)
+    return RunningLine(frames[0][1], frames[-1][0].f_code.co_name) if frames else None
 
 
 def listing_of(graph: Any) -> str:

@@ -17,6 +17,16 @@ def stager_class_for(tensor: Tensor) -> type[Stager]:
     return CudaStager if tensor.is_cuda else HostStager
 
 
+def needs_the_models_thread(tensor: Tensor) -> bool:
+    """Whether its copy must follow the model's work on a stream, which no other thread knows."""
+    return not tensor.is_cpu
+
+
+def has_fixed_memory(device: torch.device) -> bool:
+    """Whether an engine shares out all of the memory as it starts, so that none is left for a larger step."""
+    return device.type != "cpu"
+
+
 def hold_memory(budget: Budget) -> memory.DeviceMemory:
     """What a model's captures have allocated on its devices stays while anyone holds the result."""
     return memory.hold_device_memory(budget)

@@ -42,15 +42,6 @@ def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def is_host(device: torch.device) -> bool:
-    return device.type == "cpu"
-
-
-def is_on_host(tensor: Tensor) -> bool:
-    """Whether any thread can read the tensor at once, with no stream to follow and no device to wait for."""
-    return tensor.is_cpu
-
-
 def is_plain_memory(tensor: Tensor) -> bool:
     """Whether the tensor's own bytes are on the host, and spell out its value in row-major order."""
     return (

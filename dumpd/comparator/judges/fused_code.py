@@ -15,10 +15,15 @@ _Node = TypeVar("_Node")
 def is_presumed(value: Measurement) -> bool:
     """Whether one run has only a side of its module's product, which need not be what the module takes or returns.
 
-    Where the module itself is a guess, two such runs may have guessed differently.
+    Where the module itself is a guess, two such runs may have guessed differently. Quantized numbers are stored without
+    their scales, which two right runs may choose differently.
     """
-    entries = [each.entry for each in value.pair.bundles]
-    return sum(each.is_presumed for each in entries) == 1 or any(each.guessed for each in entries)
+    presumed = [each.entry for each in value.pair.bundles if each.entry.is_presumed]
+    return len(presumed) == 1 or any(each.guessed or _lacks_scales(each) for each in presumed)
+
+
+def _lacks_scales(entry: Entry) -> bool:
+    return (entry.dtype or "").startswith(("int", "uint", "float8", "float4"))
 
 
 def enclosing(maker: _Node, last_checked: _Node | None, parent_of: Callable[[_Node], _Node | None]) -> _Node:

@@ -1,13 +1,13 @@
 """What lay in a buffer before `torch.empty` handed it out is never stored for a request."""
 
 import contextlib
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dumpd
-from dumpd.agent.staging import snapshot
 from dumpd.engines import Adapter, EngineStep, Packing
 from tests.support.models import Function
 
@@ -143,9 +143,9 @@ def test_only_what_has_been_written_is_stored(tmp_path, monkeypatch, is_shared, 
     stale, filled = PARTLY_FILLED | NEVER_FILLED, FILLED | FILLED_BY_A_HOSTS_INDEX
     if not is_on_host:
         stale, filled = PARTLY_FILLED, FILLED
-        device = type("Snapshot", (), vars(snapshot) | {"is_on_host": lambda tensor: False})
+        device = SimpleNamespace(values=lambda _: None, checksum=lambda _: None)
         for module in ("picks", "unwritten"):
-            monkeypatch.setattr(f"dumpd.agent.ownership.{module}.snapshot", device)
+            monkeypatch.setattr(f"dumpd.agent.ownership.{module}.peek", device)
     with mode():
         stored = captured(tmp_path, stale | filled, is_shared=is_shared, ops=ops)
     assert sorted({name for (name, _), value in stored.items() if (value.float().abs() > MARKER / 2).any()}) == []

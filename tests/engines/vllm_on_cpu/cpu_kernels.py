@@ -8,6 +8,7 @@ import itertools
 import os
 
 import torch
+from torch import Tensor
 from torch.nn import functional
 
 
@@ -47,8 +48,9 @@ def silu_and_mul(out, x):
     out.copy_(functional.silu(gate) * up)
 
 
-def mix_experts(out, hidden, gate_up, down, gate_up_bias, down_bias, weights, picks, *_):
-    """Experts with SiLU and no biases."""
+@torch.library.custom_op("cpu_kernels::mix_experts", mutates_args=["out"])
+def mix_experts(out: Tensor, hidden: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, picks: Tensor) -> None:
+    """Experts with SiLU and no biases. The compiler cannot see into it, as it cannot into vLLM's kernel."""
     gate, up = torch.einsum("th,tkih->tki", hidden, gate_up[picks.long()]).chunk(2, -1)
     out.copy_(torch.einsum("tk,tki,tkhi->th", weights.to(out.dtype), functional.silu(gate) * up, down[picks.long()]))
 
@@ -112,7 +114,7 @@ def register():
     torch.ops._C.silu_and_mul = silu_and_mul
     torch.ops._C.gelu_new = lambda out, x: out.copy_(functional.gelu(x, approximate="tanh"))
     torch.ops._C.prepack_moe_weight = lambda weight, out, _: out.copy_(weight)
-    torch.ops._C.cpu_fused_moe = mix_experts
+    torch.ops._C.cpu_fused_moe = lambda *args: torch.ops.cpu_kernels.mix_experts(*args[:4], *args[6:8])
     spare_the_cpu()
     if os.environ.get("COMPILE_AS_ON_A_GPU"):
         compile_as_on_a_gpu()

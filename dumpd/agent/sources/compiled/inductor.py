@@ -22,9 +22,11 @@ from dumpd.agent.session.capture import RankCapture
 from dumpd.agent.session.source import Source
 from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
+from dumpd.agent.sources.compiled.linear_calls import Value
 from dumpd.agent.sources.compiled.linears import Linear, linears_among
+from dumpd.agent.sources.compiled.origins.graph import Origins
 from dumpd.agent.sources.compiled.owners import Owners
-from dumpd.agent.sources.compiled.products import Products, Value
+from dumpd.agent.sources.compiled.products import Products
 from dumpd.agent.sources.modules.values import OpenCalls
 from dumpd.store.format.records import PRESUMED_SUFFIXES, Entry
 
@@ -69,10 +71,12 @@ class CompiledValues:
         step.count_call((chosen.site.info.path, _TURN))
         return chosen
 
-    def enter(self, linear: Linear, given: Tensor) -> None:
+    def enter(self, linear: Linear, given: Tensor | None) -> None:
         if not linear.does_more:
             self.begin_call(linear.site)
-        if linear.product.shows_input:
+        if given is None:
+            pass
+        elif linear.product.shows_input:
             self.add(linear.site, 0, given)
         else:
             self._add_presumed(linear, "input", given)
@@ -175,7 +179,9 @@ class InductorSource(Source):
                 if isinstance(step.rows, RequestRows):
                     stack.enter_context(step.rows.in_a_graph(args[0], compiler.listing_of(graph), outputs))
                 self._owners.begin_graph(step.counter)
-                dispatch.push_mode(mode := Products(self._owners, self.values_of(step), args[0]))
+                with torch_private.unobserved():
+                    origins = Origins(graph or compiler.calling_graph(), args[0])
+                dispatch.push_mode(mode := Products(self._owners, self.values_of(step), origins))
                 stack.callback(dispatch.remove_mode, mode)
                 stack.callback(setattr, self._running, "products", self._running.products)
                 self._running.products = mode

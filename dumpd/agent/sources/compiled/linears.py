@@ -30,7 +30,7 @@ class Linear:
 
     site: Site
     module: nn.Module
-    """Inside any wrappers."""
+    """The one that holds the weight, inside any wrappers."""
     product: Product
     is_transposed: bool
     """Whether the product takes the weight's transpose, as nn.Linear's does."""
@@ -59,9 +59,34 @@ class Linear:
         return matrices[0].T if self.is_transposed and matrices[0].ndim == 2 else matrices[0]
 
     def matrices(self) -> list[Tensor]:
-        """The weight, or what holds it in quantized form."""
-        weight = self.own("weight")
-        return [weight] if weight is not None and _has_memory(weight) else _quantized_matrices(self.module)
+        """The weight, what it is worked out of, or what holds it in quantized form."""
+        weight = None if (stored := _stored_weight(self.module)) is None else dispatch.local_part(stored)
+        return [weight] if weight is not None and _has_memory(weight) else _other_matrices(self.module)
+
+    @property
+    def is_a_convolution(self) -> bool:
+        return isinstance(self.module, _CONVOLUTIONS)
+
+    @property
+    def is_of_experts(self) -> bool:
+        """Whether it keeps stacks of matrices, with one for each expert."""
+        return bool(_stacks(self.module))
+
+    @property
+    def computes_its_weight(self) -> bool:
+        """Whether `weight` is worked out for each call, as by a parametrization."""
+        return torch_private.own_parameter(self.module, "weight") is None and _stored_weight(self.module) is not None
+
+    @property
+    def sides(self) -> tuple[object, object]:
+        return vars(self.module).get("in_features"), vars(self.module).get("out_features")
+
+    def addresses_within(self) -> set[int]:
+        """Those of its tensors, and of its submodules', such as an adapter's."""
+        return {each.data_ptr() for part in nn.Module.modules(self.module) for each in _tensors_of(part).values()}
+
+    def addresses_of_integers(self) -> set[int]:
+        return {each.data_ptr() for each in self.tensors().values() if is_quantized(each)}
 
     @property
     def is_quantized(self) -> bool:
@@ -97,16 +122,29 @@ def linears_among(sites: Iterable[Site]) -> list[Linear]:
             product = _product_of(module)
         words = getattr(_code_of(module), "co_names", ())
         is_direct = {"T", "t", "linear"}.isdisjoint(words) and _WORDS_OF_A_LINEAR.issuperset(words)
-        found.append(Linear(site, module, product, not is_direct))
+        found.append(Linear(site, product.holder or module, product, not is_direct))
+    held = {id(each.product.holder) for each in found}
+    found = [each for each in found if each.product.holder or id(each.module) not in held]
     # A head may share its weight with an embedding, which must not make it nameless.
     taken = {id(torch_private.own_parameter(each.module, "weight")) for each in found if not each.does_more}
     return [each for each in found if not each.does_more or _may_use_a_matrix(each, taken)]
 
 
 def _may_use_a_matrix(linear: Linear, taken: set[int]) -> bool:
-    if (weight := torch_private.own_parameter(module := linear.module, "weight")) is None:
-        return bool(_quantized_matrices(module))
+    if (weight := _stored_weight(module := linear.module)) is None:
+        return bool(_other_matrices(module))
     return weight.ndim == 2 and not isinstance(module, nn.Embedding) and (id(weight) not in taken or linear.multiplies)
+
+
+def _stored_weight(module: nn.Module) -> Tensor | None:
+    """A parametrization keeps it in a submodule. The hooks that normalize or prune it keep it under another name."""
+    if (weight := torch_private.own_parameter(module, "weight")) is not None:
+        return weight
+    parametrizations = dict(torch_private.children(module)).get("parametrizations")
+    if parametrizations is not None and (holder := dict(torch_private.children(parametrizations)).get("weight")):
+        return max((each for _, each in torch_private.own_tensors(holder)[0]), key=Tensor.numel, default=None)
+    renamed = (torch_private.own_parameter(module, name) for name in ("weight_v", "weight_orig"))
+    return next((each for each in renamed if each is not None), None)
 
 
 def _code_of(module: nn.Module) -> CodeType | None:
@@ -129,10 +167,19 @@ def is_wide(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and not is_quantized(tensor)
 
 
-def _quantized_matrices(module: nn.Module) -> list[Tensor]:
-    """A single row or column holds zero points."""
+def _other_matrices(module: nn.Module) -> list[Tensor]:
+    """Those of experts, or quantized ones. A single row or column holds zero points."""
     tensors = _tensors_of(module).values()
-    return [each for each in tensors if is_quantized(each) and sum(size > 1 for size in each.shape) > 1]
+    return _stacks(module) or [each for each in tensors if is_quantized(each) and _count_axes(each) > 1]
+
+
+def _stacks(module: nn.Module) -> list[Tensor]:
+    stacks = [each for each in _tensors_of(module).values() if each.ndim == 3 == _count_axes(each)]
+    return stacks if len(stacks) > 1 and _stored_weight(module) is None else []
+
+
+def _count_axes(tensor: Tensor) -> int:
+    return sum(size > 1 for size in tensor.shape)
 
 
 def _tensors_of(module: nn.Module) -> dict[str, Tensor]:
@@ -153,7 +200,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _product_of(module: nn.Module) -> Product:
-    weight, forward = torch_private.own_parameter(module, "weight"), inspect.getattr_static(module, "forward")
+    weight, forward = _stored_weight(module), inspect.getattr_static(module, "forward")
     if weight is None or not inspect.isfunction(forward) or "forward" in vars(module):
         return Product(False, False)
     if weight.ndim == 2:

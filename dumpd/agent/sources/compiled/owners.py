@@ -1,15 +1,13 @@
 """Tells which modules hold the weight that an operator in compiled code is given."""
 
+import weakref
 from collections import defaultdict
-from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
-import torch
 from torch import Tensor
 
 from dumpd.agent.sources.compiled.linears import Linear, is_quantized
-from dumpd.agent.staging.snapshot import is_on_host
-
-_SAMPLE = 64
+from dumpd.agent.sources.compiled.origins.graph import Origin, Place
 
 _Index = dict[Hashable, list[Linear]]
 
@@ -20,7 +18,7 @@ class Owners:
     def __init__(self, linears: list[Linear]) -> None:
         self._linears = linears
         self._by_address: _Index = {}
-        self._by_value: dict[torch.dtype, _Index] = {}
+        self._by_packed: dict[int, tuple[weakref.ref[Tensor], Linear | None]] = {}
         self._is_current = False
         self._step = self._indexed_in = -1
 
@@ -28,83 +26,71 @@ class Owners:
         """Weights may have moved, or been trained, since the last graph ran."""
         self._is_current, self._step = False, step
 
-    def of(self, operand: Tensor, given: Container[int]) -> list[Linear]:
-        """`given` has the addresses of the graph's inputs. Another model's graph may have equal weights."""
-        found = self._at(operand)
-        if not found and self._refresh():
-            found = self._at(operand)
-        if found or operand.data_ptr() in self._by_address:
-            return found
-        equal = [(each, weight) for each, weight in self._with_values_of(operand) if weight.data_ptr() in given]
-        return [each for each, _ in equal] if len({weight.data_ptr() for _, weight in equal}) == 1 else []
+    def at(self, place: Place) -> list[Linear]:
+        """The linears whose weight lies there, as a product takes it."""
+        found = self._at(place)
+        return self._at(place) if not found and self._refresh() else found
 
-    def of_copy(self, operand: Tensor, address: int) -> list[Linear]:
-        """The operand is a view of a copy of the tensor at that address. A convolution's may be in another layout."""
-        if not self._holding(address):
-            self._refresh()
-        return [
-            each
-            for each, weight in self._holding(address)
-            if weight.shape == operand.shape and (weight.ndim > 2 or _steps(weight) == _steps(operand))
-        ]
+    def that_compute(self, origin: Origin, shape: tuple[int, int] | None) -> list[Linear]:
+        """The linears that work their weight out of tensors of their own, as by dequantizing or normalizing it."""
+        self._refresh()
+        holders = dict.fromkeys(each for address in origin.weight for each in self._by_address.get(address, ()))
+        found = []
+        for linear in (each for each in holders if each.does_more or each.is_quantized or each.computes_its_weight):
+            own = linear.addresses_within()
+            # Some libraries keep a quantized weight's scales in attributes that are neither parameter nor buffer.
+            is_its_own = origin.weight <= own or (len(holders) == 1 and linear.is_quantized and linear.sides == shape)
+            if is_its_own and not origin.given <= own:  # A product of its own tensors only makes the weight.
+                found.append(linear)
+        return found
 
-    def among(self, arguments: Sequence[Tensor]) -> tuple[Linear, set[int]] | None:
+    def of_packed(self, packed: Tensor) -> Linear | None:
+        """Freezing gives a graph its own copy of each weight, packed for oneDNN. Only the values tell whose it is."""
+        if (known := self._by_packed.get(id(packed))) is None or known[0]() is not packed:
+            dense = packed.to_dense()
+            operand = dense.T if dense.ndim == 2 else dense
+            equal = [each for each, weight in _weights(self._linears) if _is_a_copy(operand, weight)]
+            known = self._by_packed[id(packed)] = weakref.ref(packed), equal[0] if len(equal) == 1 else None
+        return known[1]
+
+    def among(self, arguments: Sequence[Tensor]) -> tuple[Linear | None, set[int]]:
         """Finds the one module whose matrix a kernel takes, and the addresses of all that module's tensors.
 
-        A quantized matrix counts only with its scales, since the product is otherwise not on the module's scale.
+        A quantized matrix counts only with its scales, since the product is otherwise not on the module's scale. A
+        kernel that takes only one of the experts' stacks does only a part of their work, on rows in another order.
         """
         if self._indexed_in != self._step:  # Most kernels take no weight, so a miss is no reason to look again.
             self._refresh()
         addresses = {each.data_ptr() for each in arguments}
         holders = {each for address in addresses for each in self._by_address.get(address, ())}
         if len(holders) != 1:
-            return None
+            return None, set()
         own = (linear := holders.pop()).tensors()
         taken = [each for name, each in own.items() if each.data_ptr() in addresses and name != "bias"]
-        if all(map(is_quantized, taken)):
-            return None
+        if all(map(is_quantized, taken)) or (linear.is_of_experts and sum(each.ndim == 3 for each in taken) < 2):
+            return None, set()
         return linear, {each.data_ptr() for each in own.values()}
 
     def _refresh(self) -> bool:
         was_stale, self._is_current = not self._is_current, True
         if was_stale:
             matrices = ((matrix.data_ptr(), each) for each in self._linears for matrix in each.matrices())
-            self._by_address, self._by_value, self._indexed_in = _index(matrices), {}, self._step
+            self._by_address, self._indexed_in = _index(matrices), self._step
         return was_stale
 
-    def _at(self, operand: Tensor) -> list[Linear]:
-        return [each for each, weight in self._holding(operand.data_ptr()) if _place_of(weight) == _place_of(operand)]
-
-    def _holding(self, address: int) -> list[tuple[Linear, Tensor]]:
+    def _at(self, place: Place) -> list[Linear]:
         """Offloading and sharding give one layer's memory to the next, so the index may be out of date."""
-        return [it for it in _weights(self._by_address.get(address, ())) if it[1].data_ptr() == address]
-
-    def _with_values_of(self, operand: Tensor) -> list[tuple[Linear, Tensor]]:
-        """Autocast and channels-last layouts copy a weight. Reading a copy on a device would make the model wait."""
-        if not (is_on_host(operand) and operand.is_floating_point()):
-            return []
-        if (known := self._by_value.get(dtype := operand.dtype)) is None:
-            weights = (each for each in _weights(self._linears) if is_on_host(each[1]))
-            known = self._by_value[dtype] = _index((_sample(weight, dtype), each) for each, weight in weights)
-        alike = _weights(known.get(_sample(operand, dtype), ()))
-        return [(each, weight) for each, weight in alike if is_on_host(weight) and operand.equal(weight.to(dtype))]
+        return [each for each, weight in _weights(self._by_address.get(place.address, ())) if place.is_that_of(weight)]
 
 
 def _weights(linears: Iterable[Linear]) -> Iterator[tuple[Linear, Tensor]]:
     return ((each, weight) for each in linears if (weight := each.operand()) is not None)
 
 
-def _place_of(tensor: Tensor) -> Hashable:
-    return tensor.data_ptr(), tensor.shape, _steps(tensor)
-
-
-def _steps(tensor: Tensor) -> tuple[int, ...]:
-    return tuple(stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1)
-
-
-def _sample(weight: Tensor, dtype: torch.dtype) -> Hashable:
-    lines = weight[-1].flatten()[:_SAMPLE], weight[:_SAMPLE, -1].flatten()[:_SAMPLE]
-    return weight.shape, tuple(torch.cat(lines).to(dtype).tolist())
+def _is_a_copy(copy: Tensor, weight: Tensor) -> bool:
+    if copy.shape != weight.shape or copy.device != weight.device:
+        return False
+    return copy[-1].equal(weight[-1].to(copy.dtype)) and copy.equal(weight.to(copy.dtype))  # Most fail the quick test.
 
 
 def _index(pairs: Iterable[tuple[Hashable, Linear]]) -> _Index:

@@ -17,7 +17,7 @@ from dumpd.agent.runtime.flatten import flatten
 from dumpd.agent.runtime.module_state import tensors_of
 from dumpd.agent.runtime.sites import Site
 from dumpd.agent.session.step import Step
-from dumpd.agent.staging.snapshot import is_on_host
+from dumpd.agent.staging.devices import needs_the_models_thread
 from dumpd.core.phrases import EAGER
 from dumpd.store.format.records import Entry
 
@@ -73,13 +73,9 @@ class WeightReader:
             )
 
     def at_end(self) -> None:
-        """Reads the gradients that no optimizer took.
-
-        It must not wait, since the captures' lock is held. On another thread it skips devices, whose stream it does not
-        know.
-        """
+        """Reads the gradients that no optimizer took. It must not wait, since the captures' lock is held."""
         is_own_thread = threading.current_thread() is self._thread
-        weights = [each for each in self._last_first() if is_own_thread or is_on_host(each[2])]
+        weights = [each for each in self._last_first() if is_own_thread or not needs_the_models_thread(each[2])]
         self._read_gradients(weights, "step", may_block=False)
 
     def _read_applied(self, weights: list[_Weight]) -> None:

@@ -12,6 +12,7 @@ from torch._dynamo.testing import CompileCounter
 import dumpd
 from dumpd.agent.runtime.sites import find_sites
 from dumpd.agent.sources.compiled.linears import linears_among
+from dumpd.agent.sources.compiled.origins.graph import Place
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
@@ -333,14 +334,14 @@ def test_a_shared_weight_gives_no_module_the_values_of_another(tmp_path):
         assert capture.tensor(name).equal(eager.tensor("second.output"))
 
 
-def test_a_cast_of_memory_that_has_passed_to_another_weight_names_the_new_owner():
+def test_memory_that_has_passed_to_another_weight_names_the_new_owner():
     first, second = linears = linears_among(find_sites(model := Net()))
     (owners := Owners(linears)).begin_graph(0)
     weight = model.first.weight.data
-    assert owners.of_copy(weight.half().T, weight.data_ptr()) == [first]
+    assert owners.at(Place.of(weight.T)) == [first]
     model.first.weight.data, model.second.weight.data = model.second.weight.data, weight
     owners.begin_graph(0)
-    assert owners.of_copy(weight.half().T, weight.data_ptr()) == [second]
+    assert owners.at(Place.of(weight.T)) == [second]
 
 
 def test_a_transposed_convolution_is_no_call_of_the_module_whose_weight_it_takes(tmp_path):

@@ -1,0 +1,37 @@
+"""Reads a tensor's numbers on the model's thread, for decisions that cannot wait for the writer.
+
+Each function gives None where that would make the model wait for a device.
+"""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dumpd.agent.runtime import torch_private
+from dumpd.agent.staging import snapshot
+
+
+def values(tensor: Tensor) -> Any:
+    """A copy as an array. Floating-point numbers come as float32, since NumPy lacks some of their dtypes."""
+    if not _is_at_hand(tensor):
+        return None
+    with torch_private.unobserved():
+        dense = snapshot.as_dense(tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+    return np.frombuffer(snapshot.memory_of(dense), snapshot.dtype_name(dense.dtype)).reshape(dense.shape).copy()
+
+
+def checksum(tensor: Tensor) -> int | None:
+    """Of its whole storage. Zeros have none."""
+    if not _is_at_hand(tensor) or not tensor.untyped_storage().nbytes():
+        return None
+    with torch_private.unobserved():
+        whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
+    memory = snapshot.memory_of(whole)
+    return zlib.crc32(memory) if np.frombuffer(memory, np.uint8).any() else None
+
+
+def _is_at_hand(tensor: Tensor) -> bool:
+    return tensor.is_cpu
