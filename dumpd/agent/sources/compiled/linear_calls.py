@@ -71,6 +71,7 @@ class LinearCalls:
         padding = Padding()
         if origin:
             given, weight = _cut(operands.given, origin.given_padding), _cut(weight, origin.weight_padding)
+            weight = linear.operand() if weight is None and origin.copied else weight
             operands = operands._replace(given=given, weight=weight)
             padding = Padding(origin.given_padding.rows, origin.weight_padding.columns)
         if linear.is_quantized or (origin and not origin.copied and not linear.computes_its_weight):
@@ -118,13 +119,13 @@ def _cut_shape(weight: Tensor, origin: Origin) -> tuple[int, int]:
 
 
 def _scaled(call: LinearCall, result: Tensor | None) -> Value | None:
-    linear, (given, _, addend, *_) = call.linear, call.operands
-    if result is None or addend is not None:
-        return None
-    if not result.is_floating_point():  # The operand's scales are in no place that can be named.
+    linear, (given, weight, addend, *_) = call.linear, call.operands
+    if result is not None and not result.is_floating_point():  # The operand's scales are in no place that has a name.
         return result
-    if given is None or is_quantized(given) or linear.scale(result.shape[-1]) is None:
+    if given is None or is_quantized(given) or weight is None or linear.scale(weight.shape[-1]) is None:
         return None
+    if result is None or addend is not None:
+        return functools.partial(_scaled_product, given, weight, linear)
     return functools.partial(_with_scale, result, linear)
 
 
@@ -137,8 +138,6 @@ def _output(call: LinearCall, result: Tensor | None) -> Value | None:
     if result is not None and addend is not None and bias is not None and _is_a_row(addend) and not is_scaled:
         return result
     # The graph has folded a residual, or more, into the product. Taking that off again would cancel most digits.
-    if weight is None and not (linear.does_more or linear.computes_its_weight):
-        weight = linear.operand()
     if is_a_convolution or given is None or weight is None:
         return None
     return functools.partial(_product, given, weight, linear)
@@ -167,6 +166,10 @@ def _with_scale(product: Tensor, linear: Linear) -> Tensor:
     scale = linear.scale(product.shape[-1])
     assert scale is not None
     return _with_bias((product * scale).to(product.dtype), linear, 0)
+
+
+def _scaled_product(given: Tensor, weight: Tensor, linear: Linear) -> Tensor:
+    return _with_scale(torch.mm(given, weight.to(given.dtype)), linear)
 
 
 def _product(given: Tensor, weight: Tensor, linear: Linear) -> Tensor:

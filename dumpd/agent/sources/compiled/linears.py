@@ -92,9 +92,13 @@ class Linear:
     def is_quantized(self) -> bool:
         return any(map(is_quantized, self.matrices()))
 
+    def scales(self) -> list[Tensor]:
+        """Those of a quantized weight. It misses any in plain attributes, where bitsandbytes keeps them."""
+        return [each for name, each in self.tensors().items() if name != "bias" and is_wide(each)]
+
     def scale(self, width: int) -> Tensor | None:
         """The one scale of a quantized weight, if it can be applied to a product of that width."""
-        scales = [each for name, each in self.tensors().items() if name != "bias" and is_wide(each)]
+        scales = self.scales()
         return scales[0].flatten() if len(scales) == 1 and scales[0].numel() in (1, width) else None
 
     def tensors(self) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from torch import Tensor
 
-from dumpd.agent.sources.compiled.linears import Linear, is_quantized
+from dumpd.agent.sources.compiled.linears import Linear, is_wide
 from dumpd.agent.sources.compiled.origins.graph import Origin, Place
 
 _Index = dict[Hashable, list[Linear]]
@@ -38,8 +38,8 @@ class Owners:
         found = []
         for linear in (each for each in holders if each.does_more or each.is_quantized or each.computes_its_weight):
             own = linear.addresses_within()
-            # Some libraries keep a quantized weight's scales in attributes that are neither parameter nor buffer.
-            is_its_own = origin.weight <= own or (len(holders) == 1 and linear.is_quantized and linear.sides == shape)
+            keeps_scales_apart = linear.is_quantized and not linear.scales()
+            is_its_own = origin.weight <= own or (keeps_scales_apart and len(holders) == 1 and linear.sides == shape)
             if is_its_own and not origin.given <= own:  # A product of its own tensors only makes the weight.
                 found.append(linear)
         return found
@@ -67,7 +67,9 @@ class Owners:
             return None, set()
         own = (linear := holders.pop()).tensors()
         taken = [each for name, each in own.items() if each.data_ptr() in addresses and name != "bias"]
-        if all(map(is_quantized, taken)) or (linear.is_of_experts and sum(each.ndim == 3 for each in taken) < 2):
+        scales = taken if linear.scales() else [each for each in arguments if each.ndim < 2]
+        has_scales = not linear.is_quantized or any(map(is_wide, scales))
+        if not has_scales or (linear.is_of_experts and sum(each.ndim == 3 for each in taken) < 2):
             return None, set()
         return linear, {each.data_ptr() for each in own.values()}
 
