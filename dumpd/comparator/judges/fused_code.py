@@ -15,7 +15,7 @@ _Node = TypeVar("_Node")
 def is_presumed(value: Measurement) -> bool:
     """Whether one run has only a side of its module's product, which need not be what the module takes or returns.
 
-    Where the module itself is a guess, two such runs may have guessed differently. Quantized numbers are stored without
+    Where the value itself is a guess, two such runs may have guessed differently. Quantized numbers are stored without
     their scales, which two right runs may choose differently.
     """
     presumed = [each.entry for each in value.pair.bundles if each.entry.is_presumed]

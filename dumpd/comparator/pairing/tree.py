@@ -43,6 +43,10 @@ class ModuleTree:
     def is_in_a_layer(self, path: str) -> bool:
         return path in self.modules and self.modules[path].layer_id is not None
 
+    def is_a_mixture(self, path: str) -> bool:
+        """Whether it holds experts. A list of layers looks like one of experts, but lies in no layer."""
+        return bool(self.expert_counts(path)) and (self.is_in_a_layer(path) or not self._holds_layers(path))
+
     def info_of(self, entry: Entry) -> ModuleInfo | None:
         path = entry.module or ""
         return self.modules.get(path) or self._in_any_layer.get((in_any_layer(path), entry.module_class or ""))
@@ -66,6 +70,9 @@ class ModuleTree:
             return True
         dims = [len(shape) for shape in info.weights.values()]
         return 0 < len(dims) <= 2 and max(dims) <= 2 and dims.count(2) <= 1
+
+    def _holds_layers(self, path: str) -> bool:
+        return any(self.is_in_a_layer(each) or self._holds_layers(each) for each in self.children.get(path, ()))
 
     def _holds_matrices(self, path: str) -> bool:
         own = any(len(shape) == 2 for shape in self.modules[path].weights.values()) or not self.weight_shapes

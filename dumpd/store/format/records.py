@@ -116,7 +116,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
     replaces: Literal["optimizer", "step"] | None = None
     """A weight's gradient that was read again, as an optimizer took it or as the step ended. Readers see only it."""
     guessed: bool = False
-    """An operand or a product that may belong to another module with the same weight."""
+    """An operand or a product that right runs may differ in, such as one of a module that shares its weight."""
 
     @property
     def is_statistics_only(self) -> bool:

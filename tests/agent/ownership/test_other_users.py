@@ -552,7 +552,7 @@ def test_weights_and_position_tables_count_wherever_the_model_keeps_them(tmp_pat
 
 @pytest.mark.parametrize("is_clean", [True, False])
 def test_rows_that_a_device_has_routed_are_kept_once_they_join_the_residual(tmp_path, monkeypatch, is_clean):
-    monkeypatch.setattr("dumpd.agent.ownership.picks._values", lambda index: None)
+    monkeypatch.setattr("dumpd.agent.ownership.picks.index_values", lambda index: None)
     order, cache = torch.tensor([3, 2, 1, 0]), torch.full((4, WIDTH), float(MARKER))
 
     def mixture(x):
@@ -704,7 +704,7 @@ def test_sglangs_rows_are_not_divided_evenly(tmp_path, mode, ids, fields, kept):
 
 
 def test_anothers_prompt_logprobs_are_not_cut_as_if_they_were_logits(tmp_path, monkeypatch):
-    monkeypatch.setattr("dumpd.agent.ownership.picks._values", lambda index: None)  # As on a device.
+    monkeypatch.setattr("dumpd.agent.ownership.picks.index_values", lambda index: None)  # As on a device.
     last, asked = torch.tensor([2, 3]), torch.tensor([0, 1])
     head = Function(lambda x: {"next_token_logits": x[last], "input_token_logprobs": x[asked]})
     model = Function(lambda ids: head(ids.float()), logits_processor=head)

@@ -58,11 +58,16 @@ class LinearCalls:
     def __init__(self, owners: Owners, listener: ProductListener, origins: Origins, sums: PendingSums) -> None:
         self._owners, self._listener, self._origins, self._sums = owners, listener, origins, sums
 
-    def enter(self, operands: Operands) -> LinearCall | None:
+    def enter(self, operands: Operands, *, is_batched: bool = False) -> LinearCall | None:
+        """With `is_batched`, the weight is the first of a batch of matrices, which only padding makes of a linear's."""
+        if is_batched and not self._origins.may_pad:
+            return None
         weight = operands.weight
         holders = [] if weight is None else self._owners.at(Place.of(weight))
         origin = None if holders and not self._origins.may_pad else self._origins.of_running_product()
         if origin and origin.is_a_convolution != operands.is_a_convolution:  # Its operands are in another order then.
+            return None
+        if is_batched and not (origin and origin.copied):
             return None
         holders = holders or self._holders_of_a_source(weight, origin)
         if (linear := self._choose(holders, operands.addend, origin)) is None:
@@ -74,7 +79,9 @@ class LinearCalls:
             weight = linear.operand() if weight is None and origin.copied else weight
             operands = operands._replace(given=given, weight=weight)
             padding = Padding(origin.given_padding.rows, origin.weight_padding.columns)
-        if linear.is_quantized or (origin and not origin.copied and not linear.computes_its_weight):
+        if not _fits_its_bias(linear, operands):
+            return None
+        if linear.is_quantized:
             linear = linear.presumed(is_guessed=linear.is_guessed)
         self._listener.enter(linear, operands.given)
         return LinearCall(linear, operands, padding, lacks_scale)
@@ -116,6 +123,13 @@ def _cut(matrix: Tensor | None, padding: Padding) -> Tensor | None:
 
 def _cut_shape(weight: Tensor, origin: Origin) -> tuple[int, int]:
     return weight.shape[-2] - origin.weight_padding.rows, weight.shape[-1] - origin.weight_padding.columns
+
+
+def _fits_its_bias(linear: Linear, operands: Operands) -> bool:
+    """Otherwise the product takes a part of the weight, or takes it the other way round, and is no call."""
+    if operands.weight is None or not linear.does_more or (bias := _own_bias(linear)) is None:
+        return True
+    return bias.numel() == operands.weight.shape[0 if operands.is_a_convolution else -1]
 
 
 def _scaled(call: LinearCall, result: Tensor | None) -> Value | None:
@@ -169,9 +183,8 @@ def _with_scale(product: Tensor, linear: Linear) -> Tensor:
 
 
 def _scaled_product(given: Tensor, weight: Tensor, linear: Linear) -> Tensor:
-    return _with_scale(torch.mm(given, weight.to(given.dtype)), linear)
+    return _with_scale(torch.matmul(given, weight.to(given.dtype)), linear)
 
 
 def _product(given: Tensor, weight: Tensor, linear: Linear) -> Tensor:
-    bias, weight = _bias_of(linear, given.dtype), weight.to(given.dtype)
-    return torch.mm(given, weight) if bias is None else torch.addmm(bias, given, weight)
+    return torch.nn.functional.linear(given, weight.to(given.dtype).T, _bias_of(linear, given.dtype))

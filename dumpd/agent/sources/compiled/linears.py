@@ -35,7 +35,7 @@ class Linear:
     is_transposed: bool
     """Whether the product takes the weight's transpose, as nn.Linear's does."""
     is_guessed: bool = False
-    """Whether the product may be that of another module with the same weight."""
+    """Whether the product may differ between right runs, as where modules share the weight."""
 
     @property
     def does_more(self) -> bool:
@@ -71,11 +71,6 @@ class Linear:
     def is_of_experts(self) -> bool:
         """Whether it keeps stacks of matrices, with one for each expert."""
         return bool(_stacks(self.module))
-
-    @property
-    def computes_its_weight(self) -> bool:
-        """Whether `weight` is worked out for each call, as by a parametrization."""
-        return torch_private.own_parameter(self.module, "weight") is None and _stored_weight(self.module) is not None
 
     @property
     def sides(self) -> tuple[object, object]:
@@ -137,6 +132,8 @@ def linears_among(sites: Iterable[Site]) -> list[Linear]:
 def _may_use_a_matrix(linear: Linear, taken: set[int]) -> bool:
     if (weight := _stored_weight(module := linear.module)) is None:
         return bool(_other_matrices(module))
+    if weight is not torch_private.own_parameter(module, "weight") and linear.is_a_convolution:
+        return True
     return weight.ndim == 2 and not isinstance(module, nn.Embedding) and (id(weight) not in taken or linear.multiplies)
 
 
@@ -204,7 +201,7 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _product_of(module: nn.Module) -> Product:
-    weight, forward = _stored_weight(module), inspect.getattr_static(module, "forward")
+    weight, forward = torch_private.own_parameter(module, "weight"), inspect.getattr_static(module, "forward")
     if weight is None or not inspect.isfunction(forward) or "forward" in vars(module):
         return Product(False, False)
     if weight.ndim == 2:

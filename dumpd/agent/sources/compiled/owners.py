@@ -36,7 +36,7 @@ class Owners:
         self._refresh()
         holders = dict.fromkeys(each for address in origin.weight for each in self._by_address.get(address, ()))
         found = []
-        for linear in (each for each in holders if each.does_more or each.is_quantized or each.computes_its_weight):
+        for linear in (each for each in holders if each.does_more or each.is_quantized):
             own = linear.addresses_within()
             keeps_scales_apart = linear.is_quantized and not linear.scales()
             is_its_own = origin.weight <= own or (keeps_scales_apart and len(holders) == 1 and linear.sides == shape)

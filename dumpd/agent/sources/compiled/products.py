@@ -83,35 +83,41 @@ class Products(dispatch.QuietMode):
             return None
 
     def _enter(self, func: Any, places: _Places, args: Any, kwargs: dict[str, Any]) -> LinearCall | None:
-        weight = args[places.weight]
-        if func.overloadpacket is torch.ops.aten.bmm:  # A linear repeats its weight for rows that it cannot fold.
-            if len(weight) != 1 and weight.stride(0):
-                return None
-            weight = weight[0]
+        weight, is_batched = args[places.weight], False
         if not weight.numel() or (places is _CONVOLUTION and args[_IS_TRANSPOSED]):
             return None
+        if func.overloadpacket is torch.ops.aten.bmm:  # A linear repeats its weight for rows that it cannot fold.
+            weight, is_batched = weight[0], len(weight) > 1 and weight.stride(0) > 0
         addend = None if places.addend is None else args[places.addend]
         is_scaled = kwargs.get("alpha", 1) != 1 or kwargs.get("beta", 1) != 1
-        return self._calls.enter(Operands(args[places.given], weight, addend, places is _CONVOLUTION, is_scaled))
+        operands = Operands(args[places.given], weight, addend, places is _CONVOLUTION, is_scaled)
+        return self._calls.enter(operands, is_batched=is_batched)
 
     def _follow_template(self, kernel: Any, args: Sequence[Any]) -> None:
-        matrices = matrices_of(*compiler.describe_kernel(kernel, args))
-        if matrices and (call := self._calls.enter(Operands(matrices.given, matrices.weight, matrices.addend))):
+        if (matrices := matrices_of(*compiler.describe_kernel(kernel, args))) is None:
+            return
+        operands = Operands(matrices.given, matrices.weight, matrices.addend)
+        if call := self._calls.enter(operands, is_batched=matrices.is_batched):
             self._calls.leave(call, matrices.result)
 
     def _enter_kernel(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Linear, int, list[Tensor]] | None:
         """Any other operator that takes a module's matrix and one more is presumed to multiply them."""
         read, written = _arguments(func, args, kwargs)
         packed = next((each for each in args if isinstance(each, Tensor) and each.is_mkldnn), None)
-        holder, own = (self._owners.of_packed(packed), set()) if packed is not None else self._owners.among(read)
-        if holder is None:
+        holder, own = self._owners.among(read)
+        if (holder := holder or (None if packed is None else self._owners.of_packed(packed))) is None:
             return None
         linear = holder.presumed()
         others = (each for each in read if each.ndim > 1 and each.data_ptr() not in own)
         if (given := next(others, None)) is None or not (is_wide(given) or given.element_size() == 1):
             return None
         self._listener.enter(linear, given)
-        return linear, _count_rows(given, linear), written
+        # Right runs may differ here: oneDNN takes in what follows at some shapes, and a tie may change the experts.
+        return (
+            linear.presumed(is_guessed=packed is not None or linear.is_of_experts),
+            _count_rows(given, linear),
+            written,
+        )
 
     def _leave_kernel(self, linear: Linear, rows: int, written: list[Tensor], result: Any) -> None:
         made = next((each for each in (result, *written) if isinstance(each, Tensor)), None)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dumpd.agent.sources.compiled.origins.kernels import is_a_product
 
-_SIZE = re.compile(r"^ *([MNK]|stride_[ab][mnk]) = (.*)$", re.MULTILINE)
+_SIZE = re.compile(r"^ *([MNK]|stride_[ab][mnkq]) = (.*)$", re.MULTILINE)
 _START = re.compile(r"^ *([AB]) = arg_\1(?: \+ (.*))?$", re.MULTILINE)
 _EPILOGUE = "# inductor generates a suffix"
 _TO_FLOAT = r"(?:\.to\(tl\.b?float(?:16|32)\))?"
@@ -27,6 +27,8 @@ class Matrices(NamedTuple):
     weight: Tensor | None
     addend: Tensor | None
     result: Tensor | None
+    is_batched: bool
+    """Whether the kernel has a second operand for each of a batch, of which `weight` is the first."""
 
 
 class _Template(NamedTuple):
@@ -42,8 +44,13 @@ def matrices_of(code: str, arguments: Mapping[str, Any]) -> Matrices | None:
         return None
     sizes = {name: _number(text, arguments) for name, text in template.sizes.items()}
 
-    def operand(name: str, *sides: str) -> Tensor | None:
-        shape, strides = [sizes.get(it) for it in sides], [sizes.get(f"stride_{name}{it}".lower()) for it in sides]
+    sides = ["M", "K"]
+    if "stride_aq" in sizes:  # Only the launch's grid says how large the batch is.
+        stored = [each.numel() for name, each in arguments.items() if "out_ptr" in name]
+        sizes["Q"], sides = max(stored) // ((sizes["M"] or 1) * (sizes["N"] or 1)), ["Q", *sides]
+
+    def operand(name: str, axes: list[str]) -> Tensor | None:
+        shape, strides = [sizes.get(it) for it in axes], [sizes.get(f"stride_{name}{it}".lower()) for it in axes]
         start = _number(template.starts[name] or "0", arguments) if name in template.starts else None
         if start is None or None in shape or None in strides:
             return None
@@ -51,12 +58,14 @@ def matrices_of(code: str, arguments: Mapping[str, Any]) -> Matrices | None:
         view: Tensor = buffer.as_strided(shape, strides, buffer.storage_offset() + start)
         return view
 
-    result, shape = arguments.get(template.result), (sizes.get("M"), sizes.get("N"))
-    if result is not None and result.shape != shape:
+    if None in (shape := tuple(sizes.get(each) for each in (*sides[:-1], "N"))):
+        return None
+    if (result := arguments.get(template.result)) is not None and result.shape != shape:
         is_dense = result.is_contiguous() and result.numel() == math.prod(each or 0 for each in shape)
         result = result.view(shape) if is_dense else None
     addend = None if result is None else arguments.get(template.addend)
-    return Matrices(operand("A", "M", "K"), operand("B", "K", "N"), addend, result)
+    is_batched = sizes.get("Q", 1) != 1 and sizes["stride_bq"] != 0
+    return Matrices(operand("A", sides), operand("B", ["K", "N"]), addend, result, is_batched)
 
 
 @functools.lru_cache(maxsize=4096)

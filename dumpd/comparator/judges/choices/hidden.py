@@ -67,9 +67,7 @@ class HiddenChoices:
 
     def _fused_mixture_before(self, value: Measurement) -> Call | None:
         left = self._flow.fused.calls_left(value) if self._flow.fused.around(value) else []
-        # A list of layers looks like one of experts, but lies in no layer.
-        holders = ((call, tree) for call in left for tree in self._flow.trees if tree.expert_counts(call.module))
-        return next((call for call, tree in holders if tree.is_in_a_layer(call.module)), None)
+        return next((call for call in left if any(tree.is_a_mixture(call.module) for tree in self._flow.trees)), None)
 
     def _stated_counts(self, scores: Measurement) -> set[int]:
         """How many a fused router picks, where it or its parent says so. Some k would explain any one token."""
@@ -105,7 +103,9 @@ class HiddenChoices:
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
             is_borne_out = may_flip[is_wrong].all() and 3 * may_flip[is_moved].sum() >= is_flipped.sum()
-            if is_borne_out and (_are_few_enough(value, wrong, rate) if is_router else rate < UNLIKELY):
+            # Where flips are rare, one that the scores show in just the wrong tokens is no coincidence.
+            is_proven = rate < UNLIKELY and (not is_router or is_flipped[is_wrong].all())
+            if is_borne_out and (is_proven or (is_router and _are_few_enough(value, wrong, rate))):
                 return np.union1d(wrong, numbers[is_flipped])
         return None
 

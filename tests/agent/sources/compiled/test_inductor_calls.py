@@ -396,3 +396,45 @@ def test_a_kernel_that_takes_a_quantized_weight_and_its_scales_shows_its_operand
     model.first.scale *= 1.1
     spoiled = recorded(tmp_path, torch.compile(model), X)
     assert [compared(each, spoiled).cause.module for each in (clean, eager)] == ["first"] * 2
+
+
+@torch.library.custom_op("engine::experts", mutates_args=())
+def mixed(x: torch.Tensor, up: torch.Tensor, down: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    picks = scores.argmax(-1)
+    return torch.einsum("ti,toi->to", torch.einsum("ti,toi->to", x, up[picks]).relu(), down[picks])
+
+
+mixed.register_fake(lambda x, *_: torch.empty_like(x))
+
+
+class Experts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(4, 32, 32) / 6) for _ in range(2))
+
+    def forward(self, x, scores):
+        return mixed(x, self.up, self.down, scores)
+
+
+class Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gate, self.experts = nn.Linear(32, 4, bias=False), Experts()
+        self.gate.weight.data = torch.eye(4, 32)
+
+    def forward(self, x):
+        return self.experts(x, self.gate(x))
+
+
+def test_a_kernel_that_takes_all_the_experts_shows_their_product_and_a_tie_in_it_is_no_fault(tmp_path):
+    (model := Net()).first = Mixture()
+    x, run = torch.randn(24, 32), torch.compile(model)
+    x[3, :4] = torch.tensor([2, 2, 0, 0])
+    tipped = [x + 1e-6 * torch.eye(32)[at] for at in (0, 1)]
+    eager, compiled, flipped = (
+        recorded(tmp_path, *each) for each in zip((model, run, run), tipped[:1] + tipped, strict=True)
+    )
+    assert compiled.tensor("first.experts.product").equal(eager.tensor("first.experts.output"))
+    assert "diverged" not in [compared(each, flipped).verdict for each in (eager, compiled)]
+    model.first.experts.down *= 1.1
+    assert compared(compiled, recorded(tmp_path, run, tipped[0])).cause.module == "first.experts"

@@ -48,22 +48,24 @@ class Worked(nn.Module):
 
     def forward(self, x):
         keys, values = self.keys(x), self.values(x)
-        mixed = self.merged(x @ keys.T @ values)  # These depend on weights, and are none.
-        return self.normed(mixed * self.gain if torch.compiler.is_compiling() else mixed)
+        mixed = self.merged(x @ keys.mT @ values)  # These depend on weights, and are none.
+        mixed = self.normed(mixed * self.gain if torch.compiler.is_compiling() else mixed)
+        return functional.linear(mixed, self.normed.weight[:8])  # Nor is this a call.
 
 
 def test_a_weight_that_is_worked_out_of_a_modules_tensors_names_that_module(tmp_path):
-    run = torch.compile(model := Worked())
-    eager, compiled = (recorded(tmp_path, each, X) for each in (model, run))
-    names = {"normed.input.0": "normed.input.0", "normed.output": "normed.output"}
-    for module in ("keys", "values", "merged"):
+    run, x, names = torch.compile(model := Worked(), dynamic=True), X[:12].view(3, 4, 16), {}
+    eager, compiled = (recorded(tmp_path, each, x) for each in (model, run))
+    for module in ("keys", "values", "merged", "normed"):
         names |= {f"{module}.operand": f"{module}.input.0", f"{module}.product": f"{module}.output"}
     assert sorted(tags["name"] for tags in compiled.tags()) == sorted(["input.0", *names, "output"])
     for name, usual in names.items():
-        torch.testing.assert_close(compiled.tensor(name), eager.tensor(usual), msg=name, atol=1e-4, rtol=1e-4)
+        expected = eager.tensor(usual).flatten(0, 1)
+        torch.testing.assert_close(compiled.tensor(name), expected, msg=name, atol=1e-4, rtol=1e-4)
     assert [compared(eager, compiled).verdict, list(replay(compiled, Worked(), Options()))[-1].verdict] == ["match"] * 2
     model.gain.fill_(1.02)
-    assert compared(eager, recorded(tmp_path, run, X)).cause.name == "normed.input.0"
+    spoiled = recorded(tmp_path, run, x)
+    assert (compared(eager, spoiled).verdict, compared(compiled, spoiled).cause.name) == ("diverged", "normed.operand")
 
 
 class Odd(nn.Module):
@@ -71,11 +73,12 @@ class Odd(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.even, self.odd, self.last = nn.Linear(16, 16), nn.Linear(16, 15), nn.Linear(15, 16, bias=False)
-        self.padded = nn.Linear(16, 16)
+        self.padded, self.batched = nn.Linear(16, 16), nn.Linear(16, 15).requires_grad_(False)
 
     def forward(self, x):
+        batch = self.batched(x[:12].view(4, 3, 16).transpose(0, 1))  # Its rows cannot be folded.
         x = self.last(self.odd(self.even(x)))
-        return self.padded(functional.pad(x, (0, 0, 0, 3)))[:-3]
+        return self.padded(torch.constant_pad_nd(x, (0, 0, 0, 3)))[:-3], batch
 
 
 def test_the_padding_that_inductor_adds_is_cut_and_the_models_own_is_kept(tmp_path, monkeypatch):
@@ -83,7 +86,7 @@ def test_the_padding_that_inductor_adds_is_cut_and_the_models_own_is_kept(tmp_pa
     monkeypatch.setattr(pad_mm, "has_triton", lambda: True)
     with torch._inductor.config.patch(force_shape_pad=True):
         eager, compiled = (recorded(tmp_path, each, X) for each in (Odd(), torch.compile(Odd())))
-    assert compiled.names() == eager.names()
+    assert sorted(compiled.names()) == sorted(eager.names())
     for name in eager.names():
         torch.testing.assert_close(compiled.tensor(name), eager.tensor(name), msg=name)
     assert compared(eager, compiled).verdict == "match"
@@ -110,12 +113,19 @@ def test_quantized_numbers_are_stored_as_they_are_and_prove_no_fault(tmp_path):
     assert [compared(*pair).verdict for pair in [(coarse, fine), (eager, fine)]] == ["match"] * 2
 
 
-def test_a_weight_that_freezing_has_packed_is_known_by_its_values(tmp_path):
+class Rectified(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def test_weights_that_freezing_has_packed_name_their_modules_and_raise_no_alarm(tmp_path):
     torch.manual_seed(0)
-    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Conv2d(4, 4, 3)).eval(), X.view(1, 4, 13, 4).repeat(1, 1, 1, 2)
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3), nn.Flatten(), Rectified(88, 16)).eval(), X.view(1, 4, 13, 4)
+    eager, unfrozen = (recorded(tmp_path, each, x) for each in (model, torch.compile(model)))
+    torch.compiler.reset()
     with torch._inductor.config.patch(freezing=True):
-        eager, frozen = (recorded(tmp_path, each, x) for each in (model, torch.compile(model)))
-    for module in "01":
-        torch.testing.assert_close(frozen.tensor(f"{module}.operand"), eager.tensor(f"{module}.input.0"))
-        torch.testing.assert_close(frozen.tensor(f"{module}.product"), eager.tensor(f"{module}.output"))
-    assert compared(eager, frozen).verdict == "match"
+        frozen = recorded(tmp_path, torch.compile(model), x)
+    for name, usual in {"0.operand": "0.input.0", "0.product": "0.output", "2.operand": "2.input.0"}.items():
+        torch.testing.assert_close(frozen.tensor(name), eager.tensor(usual), msg=name)
+    assert not frozen.tensor("2.product").allclose(unfrozen.tensor("2.product"))
+    assert [compared(each, frozen).verdict for each in (eager, unfrozen)] == ["match"] * 2

@@ -54,10 +54,12 @@ class Gated(nn.Module):
         torch.manual_seed(0)
         self.plain, self.biased = nn.Linear(16, 32, bias=False), nn.Linear(16, 16)
         self.up, self.down = nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
+        self.batched = nn.Linear(8, 16).requires_grad_(False)
 
     def forward(self, x):
         x = self.biased(self.plain(x)[:, 16:])
-        return x + self.down(self.up(x).relu())
+        x = x + self.down(self.up(x).relu())
+        return self.batched(x.view(-1, 2, 8).transpose(0, 1))  # Its rows cannot be folded.
 
 
 TEMPLATES = {"max_autotune": True, "max_autotune_gemm_backends": "TRITON", "test_configs.max_mm_configs": 1}

@@ -23,6 +23,16 @@ class Block(nn.Module):
         return x + self.down(self.act(self.up(x)))
 
 
+class Scaled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randint(-8, 8, (8, 8), dtype=torch.int8))
+        self.register_buffer("scale", torch.rand(8) / 8)
+
+    def forward(self, x):
+        return x @ self.codes.float().T * self.scale
+
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
@@ -39,7 +49,8 @@ LINEARS = [f"block.{path}.{side}" for path in ("up", "down") for side in ("input
 
 @pytest.mark.parametrize("mode", ["own graph", "reduce-overhead"])
 def test_each_linear_is_named_and_nothing_is_compiled_again(gpu, controller, tmp_path, mode):
-    model, ids = gpu.put(Model()), gpu.put(torch.tensor([3, 1, 4, 1]))
+    (model := Model()).block.act = nn.Sequential(nn.SiLU(), nn.Unflatten(1, (2, 8)), Scaled(), nn.Flatten())
+    model, ids = gpu.put(model), gpu.put(torch.tensor([3, 1, 4, 1]))
     job = controller.attach(model, graphs=True)
     with gpu.compiling(records_graphs=mode != "own graph") as options:
         compiled = torch.compile(model, **options)
@@ -56,6 +67,7 @@ def test_each_linear_is_named_and_nothing_is_compiled_again(gpu, controller, tmp
     assert (capture.problems, controller.job(job).warnings) == ([], [])
     for name in (*LINEARS, "input.0", "output"):
         torch.testing.assert_close(capture.tensor(name), eager.tensor(name))
+    torch.testing.assert_close(capture.tensor("block.act.2.product"), eager.tensor("block.act.2.output").flatten(0, 1))
     assert compared(eager, capture).verdict == "match"
 
 

@@ -47,8 +47,8 @@ def read_kernel(code: str) -> Kernel | None:
 
 
 def is_a_product(code: str) -> bool:
-    """Whether it is made from one of the templates for two matrices. The one for batches has a third stride."""
-    return "tl.dot(" in code and "stride_am = " in code and "stride_aq = " not in code
+    """Whether it is made from one of the templates for two matrices, or two batches of them."""
+    return "tl.dot(" in code and "arg_Q" not in code and re.search(r"^ +K = ", code, re.MULTILINE) is not None
 
 
 def _weight_in(body: str) -> frozenset[str] | None:

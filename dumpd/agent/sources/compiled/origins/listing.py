@@ -14,9 +14,11 @@ _NODE = re.compile(r'^ +(\w+)(?:: "(\w+)(?:\[([^\]]*)\])?[^"]*")? = ([\w.]+)([^;
 _WORD = re.compile(r"\b[a-z_]\w*")
 _WEIGHT_PLACES = {"mm": 1, "addmm": 2, "bmm": 1, "_int_mm": 1, "convolution": 1}
 _REPEATS = ("convert_element_type", "clone", "alias", "expand", "view", "reshape", "unsqueeze")
+_QUANTIZES = re.compile(r", torch\.(?:u?int|float[48])")
 _TRANSPOSES = ("[1, 0])", "[0, 2, 1])")
-_OWN_PADDING = re.compile(r"constant_pad_nd\.default\(\w+, \[0, (\d+), 0, (\d+)[, 0]*\]\)")
-"""Inductor pads a matrix's ends to suit the hardware. A model's own padding always names the value to pad with."""
+_OWN_PADDING = re.compile(r"constant_pad_nd_default\w*: [^=]*= [\w.]+\(\w+, \[0, (\d+), 0, (\d+)[, 0]*\]\)")
+"""Inductor pads a matrix's ends to suit the hardware. Only the nodes that it adds are named after their overload."""
+_GRAPH = re.compile(r"^ *def forward\(", re.MULTILINE)
 
 
 class Padding(NamedTuple):
@@ -60,9 +62,10 @@ def has_padding(listing: str) -> bool:
 
 def listed_products(listing: str) -> Iterator[ListedProduct]:
     """Leaves out the graphs inside this one, such as the branches of `torch.cond`."""
-    signature, _, body = "".join(listing.split("def forward(")[1:2]).partition("\n")
+    signature, _, body = "".join(_GRAPH.split(listing)[1:2]).partition("\n")
     values = {name: _Value(frozenset({name}), _sides(sizes), True) for name, sizes in _INPUT.findall(signature)}
-    for name, dtype, sizes, callee, rest in _NODE.findall(body):
+    for node in _NODE.finditer(body):
+        name, dtype, sizes, callee, rest = node.groups("")
         given = [values[each] for each in (callee, *_WORD.findall(rest)) if each in values]
         operator = callee.split(".")[3] if callee.startswith(("torch.ops.aten.", "torch.ops.prims.")) else ""
         if len(given) > (place := _WEIGHT_PLACES.get(operator, len(given))):
@@ -70,11 +73,11 @@ def listed_products(listing: str) -> Iterator[ListedProduct]:
             how = weight.is_a_copy, weight.is_transposed, first.padding, weight.padding
             yield ListedProduct(first.sources, weight.sources, operator == "convolution", *how)
         if dtype != "Sym":  # A size is no value.
-            values[name] = _result_of(operator, callee + rest, given, _sides(sizes))
+            values[name] = _result_of(operator, node[0], given, _sides(sizes))
 
 
 def _result_of(operator: str, text: str, given: list[_Value], sides: list[str]) -> _Value:
-    if given and operator in _REPEATS and given[0].sides == sides:
+    if given and operator in _REPEATS and given[0].sides == sides and not _QUANTIZES.search(text):
         return given[0]
     if given and operator == "permute" and text.endswith(_TRANSPOSES):
         return _Value(given[0].sources, sides, given[0].is_a_copy, not given[0].is_transposed)

@@ -14,6 +14,7 @@ _RUNS_THE_GRAPH = re.compile(r"call|partition_\d+")
 _UNPACKING = re.compile(r"(\w[\w, ]*) = args")
 _STATEMENT = re.compile(r"(?:(\w+) = )?([\w.]+)(.*)")
 _PRODUCT = re.compile(r"extern_kernels\.(?:(bias_addmm|addmm)|mm|bmm|_int_mm|convolution)")
+_SIZE = re.compile(r"[su]\d+")
 _WORD = re.compile(r"\b[a-z_]\w*")
 
 
@@ -75,7 +76,7 @@ class _Reader:
             self._buffers.setdefault(name, _Buffer(frozenset({name})))
 
     def run(self, line: int, target: str | None, callee: str, rest: str) -> None:
-        if callee in ("del", "return") or callee.startswith("assert_"):
+        if callee in ("del", "return") or callee.startswith("assert_") or _SIZE.fullmatch(target or ""):
             return
         names = [each for each in (callee, *_WORD.findall(rest)) if each in self._buffers]
         if kernel := self._kernels.get(callee.removesuffix(".run")):
