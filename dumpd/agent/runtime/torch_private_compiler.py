@@ -6,8 +6,11 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from dumpd.agent.runtime.method_patch import MethodPatch
 
+INTEGER_PRODUCT = torch.ops.aten._int_mm
 WRAPPER_CALLS = MethodPatch("torch._dynamo.eval_frame", "OptimizedModule", "__call__")
 """The calls of what `torch.compile(module)` returns."""
 GRAPH_RUNS = MethodPatch("torch._inductor.output_code", "CompiledFxGraph", "__call__")

@@ -37,7 +37,7 @@ _IS_TRANSPOSED = 6
 _PRODUCTS = {
     torch.ops.aten.mm: _Places(0, 1, None),
     torch.ops.aten.bmm: _Places(0, 1, None),
-    torch.ops.aten._int_mm: _Places(0, 1, None),
+    compiler.INTEGER_PRODUCT: _Places(0, 1, None),
     torch.ops.aten.addmm: _Places(1, 2, 0),
     torch.ops.aten.convolution: _CONVOLUTION,
 }
