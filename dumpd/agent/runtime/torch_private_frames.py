@@ -9,6 +9,7 @@ import torch
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _frames: Any = torch._C._dynamo.eval_frame
 CAN_STEP_OUT = hasattr(_frames, "get_eval_frame_callback") and hasattr(_frames, "set_code_exec_strategy")
+"""torch 2.6 has the first, and `skip_code` in place of the second, but stepping out with those crashes it."""
 
 compiler_of_this_thread: Callable[[], object] = _frames.get_eval_frame_callback if CAN_STEP_OUT else type(None)
 """It is None, unless a compiled function is running code that is in none of its graphs."""
