@@ -14,6 +14,8 @@ _MOVES_ROWS = re.compile(
     r"index|gather|^scatter|_scatter_|take|(?<!in)(?<!out)put|sort|roll|flip|^rev$|permute_|shuffle|all_to_all"
     r"|unfold|_pool|^convolution"
 )
+_ROUTES_ROWS = re.compile(r"permute|reorder|(?<!gemm_)dispatch")
+"""Of an engine's operators. torch's own `permute` only turns axes, and a product's dispatch only chooses a kernel."""
 _ALONG_AXES = re.compile(r"select|slice|split|unbind|(log)?cum|sum|mean|var|prod|(a|arg)?m(ax|in)$|any|topk|.*softmax")
 """These take their axes after their tensors."""
 
@@ -43,7 +45,7 @@ def read_listing(source: str) -> Listing:
             if arguments[0] not in inputs:
                 return Listing(None)
             places.add(inputs.index(arguments[0]))
-        elif _MOVES_ROWS.search(name) and "all_gather" not in name:
+        elif _moves_rows(namespace, name):
             return Listing(None)
         elif namespace in ("aten", "prims"):
             tensors = [shapes[each] for each in (result, *re.findall(r"\w+", text)) if shapes.get(each)]
@@ -53,6 +55,12 @@ def read_listing(source: str) -> Listing:
     # Where a size varies, it is the number of tokens, and a fixed one that happens to equal it is not.
     is_dynamic = not all(size.isdecimal() for each in inputs for size in shapes.get(each, ()))
     return Listing(frozenset(places), frozenset(() if is_dynamic else crossed))
+
+
+def _moves_rows(namespace: str, name: str) -> bool:
+    if namespace not in ("aten", "prims") and _ROUTES_ROWS.search(name):
+        return True
+    return bool(_MOVES_ROWS.search(name)) and "all_gather" not in name
 
 
 def _sizes_crossed(

@@ -15,11 +15,12 @@ from dumpd.agent.staging import snapshot
 
 
 def values(tensor: Tensor) -> Any:
-    """A copy as an array. Floating-point numbers come as float32, since NumPy lacks some of their dtypes."""
+    """A copy as an array. Floating-point numbers come as float32, since NumPy lacks most narrower dtypes."""
     if not _is_at_hand(tensor):
         return None
     with torch_private.unobserved():
-        dense = snapshot.as_dense(tensor.float() if tensor.is_floating_point() else tensor).contiguous()
+        real = snapshot.as_real_numbers(snapshot.as_dense(tensor))
+        dense = (real.float() if real.is_floating_point() else real).contiguous()
     return np.frombuffer(snapshot.memory_of(dense), snapshot.dtype_name(dense.dtype)).reshape(dense.shape).copy()
 
 

@@ -9,6 +9,7 @@ from dumpd.comparator.align.tokens.rounds import Round
 from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse, Fault
+from dumpd.comparator.judges.fused_code import is_presumed
 from dumpd.comparator.judges.limits import fixed_limit, whole_limit
 from dumpd.comparator.judges.operations import operation_of
 from dumpd.comparator.judges.partial_sums import UNPROVEN
@@ -27,6 +28,7 @@ _JUMP_GAIN = 14
 """Times the worst error so far. A fingerprint's estimate is itself noisy, and clean runs reach 4."""
 _SCORE_GAIN = 4
 _NEGLIGIBLE = 8
+_MOST_OF_QUANTIZING = 0.1
 
 
 def _in_doubt(words: str) -> Excuse:
@@ -37,6 +39,7 @@ def _in_doubt(words: str) -> Excuse:
 _TIE = _in_doubt("a near-tie in a top-k choice may have flipped")
 _PADDING = _in_doubt("perhaps only in its padding")
 _DRIFT = _in_doubt("the rounding before it can grow to that")
+_QUANTIZED = _in_doubt("quantizing activations can take it that far")
 _TOO_COARSE = Excuse(
     "apart by what rounding in 16 bits can do, and so can most bugs: statistics cannot tell them apart. Capture with "
     "\"mode\": \"tensors\", or say what you accept, as in --diff-threshold '.*' 'rel_l2 <= 0.1'",
@@ -92,6 +95,8 @@ class StatisticsRound:
             return decision
         if accepts(decision, worst.error):
             decision = self._agreeing(value, reading, dtype, decision)
+        elif is_presumed(value):  # It will be excused, and says nothing of the values that follow.
+            return replace(decision, outcome="differs", is_new=False)
         elif not self._has_differed and not (rule and dtype) and (doubt := self._doubt_about(value, reading, dtype)):
             decision, self._judge.doubt = replace(decision, outcome="undecided", excuse=doubt), doubt
         else:
@@ -172,6 +177,9 @@ class StatisticsRound:
                 return _PADDING
         if worst.is_non_finite or entry.role or entry.is_of_root("input"):
             return None
+        may_round_apart = self._noise or self._flow.fused or not judge.is_set_up_alike
+        if self._context.quantizing_modules and may_round_apart and worst.error <= _MOST_OF_QUANTIZING:
+            return judge.doubt or _QUANTIZED
         if judge.doubt or (not self._noise and judge.is_set_up_alike):
             return judge.doubt
         if self._noise and (dtype is None or (is_coarse(dtype) and self._may_follow_a_choice(value))):

@@ -99,6 +99,9 @@ class CompiledValues:
             self.fail(error)
 
     def _add_presumed(self, linear: Linear, kind: str, value: Value) -> None:
+        # Rows may reach experts in the order of the routing. Only an engine's adapter knows that they do not.
+        if isinstance(self._step.rows, RequestRows) and linear.is_of_experts and not linear.product.holder:
+            return
         if self._is_wanted(site := linear.site):
             path, suffix = site.info.path, PRESUMED_SUFFIXES[kind]
             call = self._step.count_call((path, suffix))

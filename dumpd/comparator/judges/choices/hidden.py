@@ -52,6 +52,8 @@ class HiddenChoices:
         if maker and not self._shows_picks(maker, value):
             near = list(self._scores.near(value))
             scores = [each for each in near if self._scores.are_of_experts(each, maker)]
+            if any(self._are_reordered(each, wrong) for each in scores):
+                return True
             # A few scores for each token may also choose among the tokens, as sparse attention's do.
             most = min(MIN_WIDTH, width_of(value) / 8) if value.entry.kind == "input" else 0
             scores += [each for each in near if self._flow.goes_to_own_code(each) and width_of(each) < most]
@@ -103,11 +105,19 @@ class HiddenChoices:
             is_flipped = (np.sort(orders[0][:, :k]) != np.sort(orders[1][:, :k])).any(axis=1)
             may_flip, rate = is_flipped | (margins[:, k - 1] < slack), FLIP_RATE * k * error
             is_borne_out = may_flip[is_wrong].all() and 3 * may_flip[is_moved].sum() >= is_flipped.sum()
-            # Where flips are rare, one that the scores show in just the wrong tokens is no coincidence.
-            is_proven = rate < UNLIKELY and (not is_router or is_flipped[is_wrong].all())
-            if is_borne_out and (is_proven or (is_router and _are_few_enough(value, wrong, rate))):
+            if is_borne_out and (_are_few_enough(value, wrong, rate) if is_router else rate < UNLIKELY):
                 return np.union1d(wrong, numbers[is_flipped])
         return None
+
+    def _are_reordered(self, scores: Measurement, wrong: Array) -> bool:
+        """Whether the best scores change places in each wrong token, though they are too precise to by chance.
+
+        That suggests ties, and proves none, since a bug may show in just such tokens.
+        """
+        if FLIP_RATE * self._scores.error_of(scores) >= UNLIKELY or (rows := rows_of(scores)) is None:
+            return False
+        ours, theirs = (np.argsort(-each, axis=1, kind="stable")[:, :_MOST_PICKS] for each in rows[1:])
+        return bool(np.isin(wrong, rows[0][(ours != theirs).any(axis=1)]).all())
 
     def _shows_picks(self, maker: Call, value: Measurement) -> bool:
         """As integers, or as a row of weights that is zero for the other experts. A flip would have shown in those."""

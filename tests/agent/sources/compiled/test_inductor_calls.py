@@ -16,6 +16,7 @@ from dumpd.agent.sources.compiled.origins.graph import Place
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
+from tests.agent.ownership.test_other_users import assert_no_marker, request_of, serve
 from tests.support import compiled_shards
 from tests.support.captures import compared, during, recorded
 from tests.support.forks import run_ranks
@@ -435,6 +436,26 @@ def test_a_kernel_that_takes_all_the_experts_shows_their_product_and_a_tie_in_it
         recorded(tmp_path, *each) for each in zip((model, run, run), tipped[:1] + tipped, strict=True)
     )
     assert compiled.tensor("first.experts.product").equal(eager.tensor("first.experts.output"))
-    assert "diverged" not in [compared(each, flipped).verdict for each in (eager, compiled)]
+    assert [compared(each, flipped).verdict for each in (eager, compiled)] == ["incomplete"] * 2
     model.first.experts.down *= 1.1
     assert compared(compiled, recorded(tmp_path, run, tipped[0])).cause.module == "first.experts"
+
+
+@torch.library.custom_op("engine::by_expert", mutates_args=())
+def by_expert(x: torch.Tensor) -> torch.Tensor:
+    return x.flip(0)
+
+
+by_expert.register_fake(torch.empty_like)
+
+
+def test_rows_that_may_be_sorted_for_experts_are_not_kept_for_one_request(tmp_path):
+    class Sorting(Mixture):
+        def forward(self, ids):
+            x = ids[:, None].float().repeat(1, 32)
+            return by_expert(self.experts(by_expert(x), self.gate(x)))
+
+    run, requests = torch.compile(Sorting()), [request_of(1, 2), request_of(0, 2)]
+    capture = during(tmp_path, run, lambda _: serve(run, requests, 1), request_id="probe")
+    assert_no_marker(capture)
+    assert (capture.problems, "gate.output" in capture.names()) == ([], True)

@@ -97,10 +97,11 @@ class Integers(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.register_buffer("codes", torch.randint(-8, 8, (16, 16), dtype=torch.int8))
+        self.register_buffer("scale", torch.ones(16))
         self.step = torch.tensor(0.5**shift)
 
     def forward(self, x):
-        return torch._int_mm((x / self.step).to(torch.int8), self.codes.T) * self.step
+        return torch._int_mm((x / self.step).to(torch.int8), self.codes.T) * self.step * self.scale
 
 
 def test_quantized_numbers_are_stored_as_they_are_and_prove_no_fault(tmp_path):
@@ -111,6 +112,19 @@ def test_quantized_numbers_are_stored_as_they_are_and_prove_no_fault(tmp_path):
     assert fine.tensor("0.product").equal(2 * coarse.tensor("0.product"))
     eager = recorded(tmp_path, nn.Sequential(Integers(3)), x)
     assert [compared(*pair).verdict for pair in [(coarse, fine), (eager, fine)]] == ["match"] * 2
+
+
+def test_statistics_of_quantized_numbers_raise_no_alarm_and_hide_no_bug(tmp_path):
+    model, x = nn.Sequential(Integers(4), nn.Linear(16, 16)), (X * 8).round() / 8
+
+    def statistics(run):
+        return recorded(tmp_path, run, x, settings={"mode": "stats"})
+
+    compiled, verdicts = statistics(torch.compile(model)), []
+    for gain in (1, 1.005, 3):  # The second is as much as a step of the grid can do.
+        with model[0].register_forward_hook(lambda _, given, result: gain * result):  # noqa: B023
+            verdicts.append(compared(statistics(model), compiled).verdict)
+    assert verdicts == ["match", "incomplete", "diverged"]
 
 
 class Rectified(nn.Linear):
