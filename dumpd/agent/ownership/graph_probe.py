@@ -56,7 +56,7 @@ class _StrictWatch(Watch):
         """Whether the result could have the tokens' marks by chance, as a row of zeros ahead of shifted rows has."""
         if self._tokens is None or len(self._tokens) == 1:
             return False
-        if any(each.ndim and peek.values(each) is not None for each in call.inputs):  # The rules would follow it.
+        if any(each.ndim and peek.can_read(each) for each in call.inputs):  # The rules would follow such an index.
             return True
         if rules.rule_for(call.func) is rules.joined and call.named.get("dim", 0) % call.results[0].ndim == marks.axis:
             return True

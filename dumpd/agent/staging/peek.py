@@ -16,7 +16,7 @@ from dumpd.agent.staging import snapshot
 
 def values(tensor: Tensor) -> Any:
     """A copy as an array. Floating-point numbers come as float32, since NumPy lacks most narrower dtypes."""
-    if not _is_at_hand(tensor):
+    if not can_read(tensor):
         return None
     with torch_private.unobserved():
         real = snapshot.as_real_numbers(snapshot.as_dense(tensor))
@@ -26,7 +26,7 @@ def values(tensor: Tensor) -> Any:
 
 def checksum(tensor: Tensor) -> int | None:
     """Of its whole storage. Zeros have none."""
-    if not _is_at_hand(tensor) or not tensor.untyped_storage().nbytes():
+    if not can_read(tensor) or not tensor.untyped_storage().nbytes():
         return None
     with torch_private.unobserved():
         whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(tensor.untyped_storage())
@@ -34,5 +34,5 @@ def checksum(tensor: Tensor) -> int | None:
     return zlib.crc32(memory) if np.frombuffer(memory, np.uint8).any() else None
 
 
-def _is_at_hand(tensor: Tensor) -> bool:
+def can_read(tensor: Tensor) -> bool:
     return tensor.is_cpu

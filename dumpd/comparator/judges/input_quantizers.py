@@ -24,9 +24,9 @@ MAY_QUANTIZE_INPUTS = Excuse(
     "impossible",
     is_noise=True,
 )
-_STEP = 0.1
+GRID_STEP = 0.1
 """The relative spacing of float8_e4m3, and of int8 under one scale for a token that has outliers."""
-_UNRELATED = _STEP / math.sqrt(6)
+_UNRELATED = GRID_STEP / math.sqrt(6)
 """The error between two roundings to that grid which have nothing to do with each other."""
 
 
@@ -47,7 +47,7 @@ def limit_with_quantized_inputs(
     is_alone = holders == [maker.module] and not flow.fused and _has_the_same_scales(round, context)
     # The worst token may be the one that sets a scale for all.
     error = max([limit.expected, *(each.worst for each in limit.inherited)])
-    typical = min(math.sqrt(error * _STEP), _UNRELATED) if is_alone else _UNRELATED
+    typical = min(math.sqrt(error * GRID_STEP), _UNRELATED) if is_alone else _UNRELATED
     return replace(limit, inherited=[*limit.inherited, Noise(typical, _UNRELATED)])
 
 

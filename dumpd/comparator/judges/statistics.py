@@ -10,6 +10,7 @@ from dumpd.comparator.judges.context import Context
 from dumpd.comparator.judges.dataflow import Dataflow
 from dumpd.comparator.judges.decisions import Decision, Excuse, Fault
 from dumpd.comparator.judges.fused_code import is_presumed
+from dumpd.comparator.judges.input_quantizers import GRID_STEP
 from dumpd.comparator.judges.limits import fixed_limit, whole_limit
 from dumpd.comparator.judges.operations import operation_of
 from dumpd.comparator.judges.partial_sums import UNPROVEN
@@ -28,7 +29,6 @@ _JUMP_GAIN = 14
 """Times the worst error so far. A fingerprint's estimate is itself noisy, and clean runs reach 4."""
 _SCORE_GAIN = 4
 _NEGLIGIBLE = 8
-_MOST_OF_QUANTIZING = 0.1
 
 
 def _in_doubt(words: str) -> Excuse:
@@ -178,7 +178,7 @@ class StatisticsRound:
         if worst.is_non_finite or entry.role or entry.is_of_root("input"):
             return None
         may_round_apart = self._noise or self._flow.fused or not judge.is_set_up_alike
-        if self._context.quantizing_modules and may_round_apart and worst.error <= _MOST_OF_QUANTIZING:
+        if self._context.quantizing_modules and may_round_apart and worst.error <= GRID_STEP:
             return judge.doubt or _QUANTIZED
         if judge.doubt or (not self._noise and judge.is_set_up_alike):
             return judge.doubt

@@ -24,7 +24,7 @@ from dumpd.agent.session.step import Step
 from dumpd.agent.session.tracker import Tracker
 from dumpd.agent.sources.compiled.linear_calls import Value
 from dumpd.agent.sources.compiled.linears import Linear, linears_among
-from dumpd.agent.sources.compiled.origins.graph import Origins
+from dumpd.agent.sources.compiled.origins.graph import ProductOrigins
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.products import Products
 from dumpd.agent.sources.modules.values import OpenCalls
@@ -183,7 +183,7 @@ class InductorSource(Source):
                     stack.enter_context(step.rows.in_a_graph(args[0], compiler.listing_of(graph), outputs))
                 self._owners.begin_graph(step.counter)
                 with torch_private.unobserved():
-                    origins = Origins(graph or compiler.calling_graph(), args[0])
+                    origins = ProductOrigins(graph or compiler.calling_graph(), args[0])
                 dispatch.push_mode(mode := Products(self._owners, self.values_of(step), origins))
                 stack.callback(dispatch.remove_mode, mode)
                 stack.callback(setattr, self._running, "products", self._running.products)

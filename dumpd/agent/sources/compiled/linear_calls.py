@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from dumpd.agent.sources.compiled.linears import Linear, is_quantized
-from dumpd.agent.sources.compiled.origins.graph import Origin, Origins, Place
+from dumpd.agent.sources.compiled.origins.graph import Origin, ProductOrigins, TensorPlace
 from dumpd.agent.sources.compiled.origins.listing import Padding
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.sums import PendingSums
@@ -38,6 +38,8 @@ class Operands(NamedTuple):
     addend: Tensor | None
     is_a_convolution: bool = False
     is_scaled: bool = False
+    is_batched: bool = False
+    """Whether the weight is the first of a batch of matrices, which only padding makes of a linear's."""
 
 
 class LinearCall(NamedTuple):
@@ -55,35 +57,33 @@ class LinearCall(NamedTuple):
 class LinearCalls:
     """Belongs to one run of a graph."""
 
-    def __init__(self, owners: Owners, listener: ProductListener, origins: Origins, sums: PendingSums) -> None:
+    def __init__(self, owners: Owners, listener: ProductListener, origins: ProductOrigins, sums: PendingSums) -> None:
         self._owners, self._listener, self._origins, self._sums = owners, listener, origins, sums
 
-    def enter(self, operands: Operands, *, is_batched: bool = False) -> LinearCall | None:
-        """With `is_batched`, the weight is the first of a batch of matrices, which only padding makes of a linear's."""
-        if is_batched and not self._origins.may_pad:
+    def enter(self, operands: Operands) -> LinearCall | None:
+        if operands.is_batched and not self._origins.may_pad:
             return None
-        weight = operands.weight
-        holders = [] if weight is None else self._owners.at(Place.of(weight))
+        given, weight, padding = operands.given, operands.weight, Padding()
+        holders = [] if weight is None else self._owners.at(TensorPlace.of(weight))
         origin = None if holders and not self._origins.may_pad else self._origins.of_running_product()
         if origin and origin.is_a_convolution != operands.is_a_convolution:  # Its operands are in another order then.
             return None
-        if is_batched and not (origin and origin.copied):
+        if operands.is_batched and not (origin and origin.copied):
             return None
-        holders = holders or self._holders_of_a_source(weight, origin)
+        if origin:
+            given, weight = _cut(given, origin.given_padding), _cut(weight, origin.weight_padding)
+            padding = Padding(origin.given_padding.rows, origin.weight_padding.columns)
+            holders = holders or self._owners.of_origin(origin, weight)
         if (linear := self._choose(holders, operands.addend, origin)) is None:
             return None
-        lacks_scale = linear.is_quantized and (origin is None or origin.weight <= linear.addresses_of_integers())
-        padding = Padding()
-        if origin:
-            given, weight = _cut(operands.given, origin.given_padding), _cut(weight, origin.weight_padding)
-            weight = linear.operand() if weight is None and origin.copied else weight
-            operands = operands._replace(given=given, weight=weight)
-            padding = Padding(origin.given_padding.rows, origin.weight_padding.columns)
+        weight = linear.operand() if weight is None and origin and origin.copied else weight
+        operands, lacks_scale = operands._replace(given=given, weight=weight), False
         if not _fits_its_bias(linear, operands):
             return None
         if linear.is_quantized:
+            lacks_scale = origin is None or origin.weight <= linear.addresses_of_integers()
             linear = linear.presumed(is_guessed=linear.is_guessed)
-        self._listener.enter(linear, operands.given)
+        self._listener.enter(linear, given)
         return LinearCall(linear, operands, padding, lacks_scale)
 
     def leave(self, call: LinearCall, result: Tensor | None) -> None:
@@ -95,13 +95,6 @@ class LinearCalls:
                 self._sums.expect(result, functools.partial(self._listener.leave, linear), may_move=may_move)
         elif (value := _scaled(call, result) if call.lacks_scale else _output(call, result)) is not None:
             self._listener.leave(linear, value)
-
-    def _holders_of_a_source(self, weight: Tensor | None, origin: Origin | None) -> list[Linear]:
-        if origin is None:
-            return []
-        if origin.copied:
-            return self._owners.at(origin.copied)
-        return self._owners.that_compute(origin, None if weight is None else _cut_shape(weight, origin))
 
     def _choose(self, holders: list[Linear], addend: Tensor | None, origin: Origin | None) -> Linear | None:
         """Only a bias tells apart the linears that share a weight. Otherwise they are presumed to run in order."""
@@ -119,10 +112,6 @@ def _cut(matrix: Tensor | None, padding: Padding) -> Tensor | None:
     if matrix is None or not any(padding):
         return matrix
     return matrix[..., : matrix.shape[-2] - padding.rows, : matrix.shape[-1] - padding.columns]
-
-
-def _cut_shape(weight: Tensor, origin: Origin) -> tuple[int, int]:
-    return weight.shape[-2] - origin.weight_padding.rows, weight.shape[-1] - origin.weight_padding.columns
 
 
 def _fits_its_bias(linear: Linear, operands: Operands) -> bool:
@@ -144,7 +133,7 @@ def _scaled(call: LinearCall, result: Tensor | None) -> Value | None:
 
 
 def _output(call: LinearCall, result: Tensor | None) -> Value | None:
-    linear, (given, weight, addend, is_a_convolution, is_scaled) = call.linear, call.operands
+    linear, (given, weight, addend, is_a_convolution, is_scaled, _) = call.linear, call.operands
     bias = _own_bias(linear)
     if result is not None and addend is None:  # The next kernel adds any bias.
         later_dims = result.ndim - 2 if is_a_convolution else 0

@@ -2,14 +2,12 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from torch import Tensor
 
 from dumpd.agent.sources.compiled.linears import Linear, is_wide
-from dumpd.agent.sources.compiled.origins.graph import Origin, Place
-
-_Index = dict[Hashable, list[Linear]]
+from dumpd.agent.sources.compiled.origins.graph import Origin, TensorPlace
 
 
 class Owners:
@@ -17,7 +15,7 @@ class Owners:
 
     def __init__(self, linears: list[Linear]) -> None:
         self._linears = linears
-        self._by_address: _Index = {}
+        self._by_address = _by_address([])
         self._by_packed: dict[int, tuple[weakref.ref[Tensor], Linear | None]] = {}
         self._is_current = False
         self._step = self._indexed_in = -1
@@ -26,14 +24,17 @@ class Owners:
         """Weights may have moved, or been trained, since the last graph ran."""
         self._is_current, self._step = False, step
 
-    def at(self, place: Place) -> list[Linear]:
+    def at(self, place: TensorPlace) -> list[Linear]:
         """The linears whose weight lies there, as a product takes it."""
         found = self._at(place)
         return self._at(place) if not found and self._refresh() else found
 
-    def that_compute(self, origin: Origin, shape: tuple[int, int] | None) -> list[Linear]:
-        """The linears that work their weight out of tensors of their own, as by dequantizing or normalizing it."""
+    def of_origin(self, origin: Origin, operand: Tensor | None) -> list[Linear]:
+        """Those whose weight was copied, or worked out of tensors of their own, as by dequantizing or normalizing."""
+        if origin.copied:
+            return self.at(origin.copied)
         self._refresh()
+        shape = None if operand is None else operand.shape[-2:]
         holders = dict.fromkeys(each for address in origin.weight for each in self._by_address.get(address, ()))
         found = []
         for linear in (each for each in holders if each.does_more or each.is_quantized):
@@ -76,11 +77,10 @@ class Owners:
     def _refresh(self) -> bool:
         was_stale, self._is_current = not self._is_current, True
         if was_stale:
-            matrices = ((matrix.data_ptr(), each) for each in self._linears for matrix in each.matrices())
-            self._by_address, self._indexed_in = _index(matrices), self._step
+            self._by_address, self._indexed_in = _by_address(self._linears), self._step
         return was_stale
 
-    def _at(self, place: Place) -> list[Linear]:
+    def _at(self, place: TensorPlace) -> list[Linear]:
         """Offloading and sharding give one layer's memory to the next, so the index may be out of date."""
         return [each for each, weight in _weights(self._by_address.get(place.address, ())) if place.is_that_of(weight)]
 
@@ -95,8 +95,9 @@ def _is_a_copy(copy: Tensor, weight: Tensor) -> bool:
     return copy[-1].equal(weight[-1].to(copy.dtype)) and copy.equal(weight.to(copy.dtype))  # Most fail the quick test.
 
 
-def _index(pairs: Iterable[tuple[Hashable, Linear]]) -> _Index:
-    found: _Index = defaultdict(list)
-    for key, linear in pairs:
-        found[key].append(linear)
+def _by_address(linears: Iterable[Linear]) -> dict[int | None, list[Linear]]:
+    found: dict[int | None, list[Linear]] = defaultdict(list)
+    for linear in linears:
+        for matrix in linear.matrices():
+            found[matrix.data_ptr()].append(linear)
     return found

@@ -17,7 +17,7 @@ from dumpd.agent.runtime import torch_private_compiler as compiler
 from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.sources.compiled.linear_calls import LinearCall, LinearCalls, Operands, ProductListener
 from dumpd.agent.sources.compiled.linears import Linear, is_wide
-from dumpd.agent.sources.compiled.origins.graph import Origins
+from dumpd.agent.sources.compiled.origins.graph import ProductOrigins
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.sums import PendingSums
 from dumpd.agent.sources.compiled.templates import matrices_of
@@ -47,7 +47,7 @@ _TORCHS_OWN = ("aten", "prims", "inductor", "c10d", "_c10d_functional", "higher_
 class Products(dispatch.QuietMode):
     """Is pushed while a graph runs. That is below Dynamo, which would compile anew if it saw a mode."""
 
-    def __init__(self, owners: Owners, listener: ProductListener, origins: Origins) -> None:
+    def __init__(self, owners: Owners, listener: ProductListener, origins: ProductOrigins) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._owners, self._listener = owners, listener
         self.sums = PendingSums()
@@ -90,15 +90,15 @@ class Products(dispatch.QuietMode):
             weight, is_batched = weight[0], len(weight) > 1 and weight.stride(0) > 0
         addend = None if places.addend is None else args[places.addend]
         is_scaled = kwargs.get("alpha", 1) != 1 or kwargs.get("beta", 1) != 1
-        operands = Operands(args[places.given], weight, addend, places is _CONVOLUTION, is_scaled)
-        return self._calls.enter(operands, is_batched=is_batched)
+        operands = Operands(args[places.given], weight, addend, places is _CONVOLUTION, is_scaled, is_batched)
+        return self._calls.enter(operands)
 
     def _follow_template(self, kernel: Any, args: Sequence[Any]) -> None:
         if (matrices := matrices_of(*compiler.describe_kernel(kernel, args))) is None:
             return
-        operands = Operands(matrices.given, matrices.weight, matrices.addend)
-        if call := self._calls.enter(operands, is_batched=matrices.is_batched):
-            self._calls.leave(call, matrices.result)
+        operands, result = matrices
+        if call := self._calls.enter(operands):
+            self._calls.leave(call, result)
 
     def _enter_kernel(self, func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Linear, int, list[Tensor]] | None:
         """Any other operator that takes a module's matrix and one more is presumed to multiply them."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from dumpd.agent.sources.compiled.linear_calls import Operands
 from dumpd.agent.sources.compiled.origins.kernels import is_a_product
 
 _SIZE = re.compile(r"^ *([MNK]|stride_[ab][mnkq]) = (.*)$", re.MULTILINE)
@@ -20,17 +21,6 @@ _SUM = re.compile(r"(\w+) \+ (\w+)")
 _STORE = re.compile(r"tl\.store\((\w*out_ptr\d+) \+ \((?:tl\.broadcast_to\()?xindex\b.*\), (\w+), mask\)")
 
 
-class Matrices(NamedTuple):
-    """Each is None if the kernel has it only in its registers, since other code was fused with the product."""
-
-    given: Tensor | None
-    weight: Tensor | None
-    addend: Tensor | None
-    result: Tensor | None
-    is_batched: bool
-    """Whether the kernel has a second operand for each of a batch, of which `weight` is the first."""
-
-
 class _Template(NamedTuple):
     sizes: dict[str, str]
     starts: dict[str, str]
@@ -38,8 +28,8 @@ class _Template(NamedTuple):
     addend: str = ""
 
 
-def matrices_of(code: str, arguments: Mapping[str, Any]) -> Matrices | None:
-    """None for any other kernel."""
+def matrices_of(code: str, arguments: Mapping[str, Any]) -> tuple[Operands, Tensor | None] | None:
+    """Gives the operands, and the result unless the kernel goes on to compute more of it. None for any other kernel."""
     if (template := _read(code)) is None:
         return None
     sizes = {name: _number(text, arguments) for name, text in template.sizes.items()}
@@ -65,7 +55,7 @@ def matrices_of(code: str, arguments: Mapping[str, Any]) -> Matrices | None:
         result = result.view(shape) if is_dense else None
     addend = None if result is None else arguments.get(template.addend)
     is_batched = sizes.get("Q", 1) != 1 and sizes["stride_bq"] != 0
-    return Matrices(operand("A", sides), operand("B", ["K", "N"]), addend, result, is_batched)
+    return Operands(operand("A", sides), operand("B", ["K", "N"]), addend, is_batched=is_batched), result
 
 
 @functools.lru_cache(maxsize=4096)

@@ -12,7 +12,7 @@ from torch._dynamo.testing import CompileCounter
 import dumpd
 from dumpd.agent.runtime.sites import find_sites
 from dumpd.agent.sources.compiled.linears import linears_among
-from dumpd.agent.sources.compiled.origins.graph import Place
+from dumpd.agent.sources.compiled.origins.graph import TensorPlace
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.analysis.replay.replay import replay
 from dumpd.comparator.model.options import Options
@@ -339,10 +339,10 @@ def test_memory_that_has_passed_to_another_weight_names_the_new_owner():
     first, second = linears = linears_among(find_sites(model := Net()))
     (owners := Owners(linears)).begin_graph(0)
     weight = model.first.weight.data
-    assert owners.at(Place.of(weight.T)) == [first]
+    assert owners.at(TensorPlace.of(weight.T)) == [first]
     model.first.weight.data, model.second.weight.data = model.second.weight.data, weight
     owners.begin_graph(0)
-    assert owners.at(Place.of(weight.T)) == [second]
+    assert owners.at(TensorPlace.of(weight.T)) == [second]
 
 
 def test_a_transposed_convolution_is_no_call_of_the_module_whose_weight_it_takes(tmp_path):

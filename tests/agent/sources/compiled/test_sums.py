@@ -9,7 +9,7 @@ from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.runtime.engine_modules import Product
 from dumpd.agent.runtime.sites import find_sites
 from dumpd.agent.sources.compiled.linears import Linear
-from dumpd.agent.sources.compiled.origins.graph import Origins
+from dumpd.agent.sources.compiled.origins.graph import ProductOrigins
 from dumpd.agent.sources.compiled.owners import Owners
 from dumpd.agent.sources.compiled.products import Products
 
@@ -103,7 +103,7 @@ def test_a_sum_is_named_after_the_linear_whose_part_it_takes(graph, expected):
     for value, each in enumerate(model, 1):
         each.weight.fill_(value)
     linears = [Linear(site, site.module, Product(is_summed=True), True) for site in find_sites(model)[1:]]
-    dispatch.push_mode(mode := Products(Owners(linears), results := Results(), Origins(None, [])))
+    dispatch.push_mode(mode := Products(Owners(linears), results := Results(), ProductOrigins(None, [])))
     try:
         graph(*(torch.mm(X, each.weight.T) for each in model))
     finally:

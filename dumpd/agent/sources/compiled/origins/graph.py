@@ -17,7 +17,7 @@ from dumpd.agent.sources.compiled.origins.listing import ListedProduct, Padding,
 from dumpd.agent.sources.compiled.origins.wrapper import ProductCall, read_wrapper
 
 
-class Place(NamedTuple):
+class TensorPlace(NamedTuple):
     """Where a tensor lies. Unlike the tensor, it keeps no memory from being freed."""
 
     address: int
@@ -25,11 +25,11 @@ class Place(NamedTuple):
     strides: tuple[int, ...]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Place":
+    def of(cls, tensor: Tensor) -> "TensorPlace":
         return cls(tensor.data_ptr(), tensor.shape, tensor.stride())
 
-    def transposed(self) -> "Place":
-        return Place(self.address, self.shape[::-1], self.strides[::-1])
+    def transposed(self) -> "TensorPlace":
+        return TensorPlace(self.address, self.shape[::-1], self.strides[::-1])
 
     def is_that_of(self, tensor: Tensor) -> bool:
         strides = zip(self.shape, self.strides, tensor.stride(), strict=False)
@@ -43,22 +43,23 @@ class Origin(NamedTuple):
     given: set[int | None]
     weight: set[int | None]
     addend: set[int | None]
-    copied: Place | None
+    copied: TensorPlace | None
     """The input as the product would take it, if the weight only repeats that."""
     is_a_convolution: bool
     given_padding: Padding
     weight_padding: Padding
 
 
-class Origins:
+class ProductOrigins:
     """Belongs to one run of a graph."""
 
     def __init__(self, graph: Any, inputs: Sequence[Any]) -> None:
         self._graph, self._listing = graph, compiler.listing_of(graph)
         self._inputs = [
-            Place.of(each) if isinstance(each, Tensor) and dispatch.has_plain_storage(each) else None for each in inputs
+            TensorPlace.of(each) if isinstance(each, Tensor) and dispatch.has_plain_storage(each) else None
+            for each in inputs
         ]
-        self.may_pad = _has_padding(self._listing)
+        self.may_pad = has_padding(self._listing)
 
     def of_running_product(self) -> Origin | None:
         """The first call for a graph reads its code."""
@@ -70,7 +71,7 @@ class Origins:
             return None
         call, listed = found
 
-        def placed(sources: Sources) -> list[Place | None]:
+        def placed(sources: Sources) -> list[TensorPlace | None]:
             return [self._inputs[places[each]] if each in places else None for each in sources]
 
         given, weight, addend = (
@@ -81,9 +82,6 @@ class Origins:
         return Origin(
             given, weight, addend, copied, listed.is_a_convolution, listed.given_padding, listed.weight_padding
         )
-
-
-_has_padding = functools.lru_cache(maxsize=1024)(has_padding)
 
 
 @functools.lru_cache(maxsize=1024)

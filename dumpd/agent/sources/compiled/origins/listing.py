@@ -1,5 +1,6 @@
 """Reads in a graph's listing, its operators before any are fused, what is done to each product's operands first."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,8 +12,8 @@ _MAX_SOURCES = 16
 _TOO_MANY = frozenset({""})
 _INPUT = re.compile(r'(\w+): "\w+\[([^\]]*)\]')
 _NODE = re.compile(r'^ +(\w+)(?:: "(\w+)(?:\[([^\]]*)\])?[^"]*")? = ([\w.]+)([^;\n]*)', re.MULTILINE)
-_WORD = re.compile(r"\b[a-z_]\w*")
-_WEIGHT_PLACES = {"mm": 1, "addmm": 2, "bmm": 1, "_int_mm": 1, "convolution": 1}
+WORD = re.compile(r"\b[a-z_]\w*")
+WEIGHT_PLACES = {"mm": 1, "addmm": 2, "bmm": 1, "_int_mm": 1, "convolution": 1}
 _REPEATS = ("convert_element_type", "clone", "alias", "expand", "view", "reshape", "unsqueeze")
 _QUANTIZES = re.compile(r", torch\.(?:u?int|float[48])")
 _TRANSPOSES = ("[1, 0])", "[0, 2, 1])")
@@ -56,6 +57,7 @@ def joined(parts: Iterable[Sources]) -> Sources:
     return _TOO_MANY if len(sources) > _MAX_SOURCES or sources >= _TOO_MANY else sources
 
 
+@functools.lru_cache(maxsize=1024)
 def has_padding(listing: str) -> bool:
     return _OWN_PADDING.search(listing) is not None
 
@@ -66,9 +68,9 @@ def listed_products(listing: str) -> Iterator[ListedProduct]:
     values = {name: _Value(frozenset({name}), _sides(sizes), True) for name, sizes in _INPUT.findall(signature)}
     for node in _NODE.finditer(body):
         name, dtype, sizes, callee, rest = node.groups("")
-        given = [values[each] for each in (callee, *_WORD.findall(rest)) if each in values]
+        given = [values[each] for each in (callee, *WORD.findall(rest)) if each in values]
         operator = callee.split(".")[3] if callee.startswith(("torch.ops.aten.", "torch.ops.prims.")) else ""
-        if len(given) > (place := _WEIGHT_PLACES.get(operator, len(given))):
+        if len(given) > (place := WEIGHT_PLACES.get(operator, len(given))):
             first, weight = given[place - 1 : place + 1]
             how = weight.is_a_copy, weight.is_transposed, first.padding, weight.padding
             yield ListedProduct(first.sources, weight.sources, operator == "convolution", *how)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from dumpd.agent.sources.compiled.origins.kernels import Kernel, read_kernel
-from dumpd.agent.sources.compiled.origins.listing import Sources, joined
+from dumpd.agent.sources.compiled.origins.listing import WEIGHT_PLACES, WORD, Sources, joined
 
 _KERNEL = re.compile(r"^((?:cpp|triton_[a-z]{3})_\w+) = async_compile\.[^\n]*?'''(.*?)'''", re.MULTILINE | re.DOTALL)
 _CONSTANT = re.compile(r"^(\w+) = None  #", re.MULTILINE)
@@ -13,9 +13,8 @@ _FUNCTION = re.compile(r"def (\w+)\(")
 _RUNS_THE_GRAPH = re.compile(r"call|partition_\d+")
 _UNPACKING = re.compile(r"(\w[\w, ]*) = args")
 _STATEMENT = re.compile(r"(?:(\w+) = )?([\w.]+)(.*)")
-_PRODUCT = re.compile(r"extern_kernels\.(?:(bias_addmm|addmm)|mm|bmm|_int_mm|convolution)")
+_LIBRARY_CALLS = {f"extern_kernels.{name}": at for name, at in (WEIGHT_PLACES | {"bias_addmm": 2}).items()}
 _SIZE = re.compile(r"[su]\d+")
-_WORD = re.compile(r"\b[a-z_]\w*")
 
 
 class ProductCall(NamedTuple):
@@ -56,7 +55,7 @@ def read_wrapper(source: str) -> Wrapper:
         elif not _RUNS_THE_GRAPH.fullmatch(function):
             pass
         elif unpacked := _UNPACKING.fullmatch(line):
-            reader.unpack(function, _WORD.findall(unpacked[1]))
+            reader.unpack(function, WORD.findall(unpacked[1]))
         elif statement := _STATEMENT.match(line):
             reader.run(number, *statement.groups())
     return reader.wrapper
@@ -78,7 +77,7 @@ class _Reader:
     def run(self, line: int, target: str | None, callee: str, rest: str) -> None:
         if callee in ("del", "return") or callee.startswith("assert_") or _SIZE.fullmatch(target or ""):
             return
-        names = [each for each in (callee, *_WORD.findall(rest)) if each in self._buffers]
+        names = [each for each in (callee, *WORD.findall(rest)) if each in self._buffers]
         if kernel := self._kernels.get(callee.removesuffix(".run")):
             self._launch(line, kernel, dict(zip(kernel.parameters, names, strict=False)))
         elif target and callee.startswith(("empty_strided", "alloc_from_pool")):
@@ -99,8 +98,8 @@ class _Reader:
     def _call(self, line: int, target: str | None, callee: str, names: list[str]) -> None:
         """An operator writes what it returns, and any buffer that it is given unwritten."""
         read = [each for each in names if self._buffers[each].is_written]
-        if (product := _PRODUCT.fullmatch(callee)) and len(names) > (place := 2 if product[1] else 1):
-            addend = self._sources_of(names[:1] if product[1] else [])
+        if len(names) > (place := _LIBRARY_CALLS.get(callee, len(names))):
+            addend = self._sources_of(names[: place - 1])
             weight = self._buffers[names[place]].sources
             self.wrapper.products[line] = ProductCall(weight, addend, _number(target or names[-1]))
         sources = self._sources_of(read)
