@@ -92,6 +92,28 @@ def test_the_padding_that_inductor_adds_is_cut_and_the_models_own_is_kept(tmp_pa
     assert compared(eager, compiled).verdict == "match"
 
 
+class Branched(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.low, self.middle, self.high = (nn.Linear(16, 16, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        def positive(x):
+            return torch.cond(x.mean() > 2, lambda x: self.high(x), lambda x: self.middle(x), (x,))
+
+        return torch.cond(x.mean() > 0, positive, lambda x: self.low(x), (x,))
+
+
+def test_a_weight_that_a_branch_casts_names_its_linear(tmp_path):
+    run = torch.compile(model := Branched())
+    for module, x in {"low": -X, "middle": X, "high": X + 3}.items():
+        with torch.autocast("cpu", torch.bfloat16):
+            compiled, expected = recorded(tmp_path, run, x), model.get_submodule(module)(x)
+        assert compiled.names() == ["input.0", f"{module}.input.0", f"{module}.output", "output"]
+        assert compiled.tensor(f"{module}.output").equal(expected)
+
+
 class Integers(nn.Module):
     def __init__(self, shift):
         super().__init__()

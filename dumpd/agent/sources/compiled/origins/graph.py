@@ -16,6 +16,9 @@ from dumpd.agent.runtime import torch_private_dispatch as dispatch
 from dumpd.agent.sources.compiled.origins.listing import ListedProduct, Padding, Sources, has_padding, listed_products
 from dumpd.agent.sources.compiled.origins.wrapper import ProductCall, read_wrapper
 
+_Inputs = tuple[int, dict[str, int]]
+"""How many a function has, and their places by their names."""
+
 
 class TensorPlace(NamedTuple):
     """Where a tensor lies. Unlike the tensor, it keeps no memory from being freed."""
@@ -66,8 +69,8 @@ class ProductOrigins:
         if not self._listing or (running := compiler.running_line(self._graph)) is None:
             return None
         inputs, products = _read(compiler.wrapper_of(self._graph), self._listing)
-        places = inputs.get(running.entry, {})
-        if (found := products.get(running.line)) is None or len(places) != len(self._inputs):
+        count, places = inputs.get(running.entry, (0, {}))
+        if (found := products.get(running.line)) is None or count != len(self._inputs):
             return None
         call, listed = found
 
@@ -85,8 +88,8 @@ class ProductOrigins:
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(source: str, listing: str) -> tuple[dict[str, dict[str, int]], dict[int, tuple[ProductCall, ListedProduct]]]:
-    """Gives the places of each function's inputs by their names, and the products by their lines."""
+def _read(source: str, listing: str) -> tuple[dict[str, _Inputs], dict[int, tuple[ProductCall, ListedProduct]]]:
+    """Gives the inputs of each function, and the products by their lines."""
     wrapper = read_wrapper(source)
     lines, listed = defaultdict[Sources, list[int]](list), defaultdict[Sources, list[ListedProduct]](list)
     for line, call in sorted(wrapper.products.items(), key=lambda item: item[1].number):
@@ -96,4 +99,4 @@ def _read(source: str, listing: str) -> tuple[dict[str, dict[str, int]], dict[in
     # A product that was fused into a kernel has no line, and then the order of the others with its weight says nothing.
     alike = (zip(lines[each], listed[each], strict=True) for each in lines if len(lines[each]) == len(listed[each]))
     products = {line: (wrapper.products[line], each) for pairs in alike for line, each in pairs}
-    return {key: {name: at for at, name in enumerate(names)} for key, names in wrapper.inputs.items()}, products
+    return {key: (len(names), wrapper.places_of_inputs(key)) for key, names in wrapper.inputs.items()}, products

@@ -19,7 +19,7 @@ _QUANTIZES = re.compile(r", torch\.(?:u?int|float[48])")
 _TRANSPOSES = ("[1, 0])", "[0, 2, 1])")
 _OWN_PADDING = re.compile(r"constant_pad_nd_default\w*: [^=]*= [\w.]+\(\w+, \[0, (\d+), 0, (\d+)[, 0]*\]\)")
 """Inductor pads a matrix's ends to suit the hardware. Only the nodes that it adds are named after their overload."""
-_GRAPH = re.compile(r"^ *def forward\(", re.MULTILINE)
+_GRAPH = re.compile(r"^( *)class (\S+)\(.*\n *def forward\((.*)", re.MULTILINE)
 
 
 class Padding(NamedTuple):
@@ -63,9 +63,17 @@ def has_padding(listing: str) -> bool:
 
 
 def listed_products(listing: str) -> Iterator[ListedProduct]:
-    """Leaves out the graphs inside this one, such as the branches of `torch.cond`."""
-    signature, _, body = "".join(_GRAPH.split(listing)[1:2]).partition("\n")
-    values = {name: _Value(frozenset({name}), _sides(sizes), True) for name, sizes in _INPUT.findall(signature)}
+    """An input of a graph inside this one, such as a branch of `torch.cond`, is named as in the wrapper."""
+    parts, around = _GRAPH.split(listing), list[str]()
+    for at in range(1, len(parts), 4):
+        indent, name, signature, body = parts[at : at + 4]
+        around[len(indent) // 4 :] = [name]
+        yield from _products_in(signature, body, "".join(f"{each}_" for each in around[1:]))
+
+
+def _products_in(signature: str, body: str, prefix: str) -> Iterator[ListedProduct]:
+    inputs = _INPUT.findall(signature)
+    values = {name: _Value(frozenset({prefix + name}), _sides(sizes), True) for name, sizes in inputs}
     for node in _NODE.finditer(body):
         name, dtype, sizes, callee, rest = node.groups("")
         given = [values[each] for each in (callee, *WORD.findall(rest)) if each in values]

@@ -10,8 +10,9 @@ from dumpd.agent.sources.compiled.origins.listing import WEIGHT_PLACES, WORD, So
 _KERNEL = re.compile(r"^((?:cpp|triton_[a-z]{3})_\w+) = async_compile\.[^\n]*?'''(.*?)'''", re.MULTILINE | re.DOTALL)
 _CONSTANT = re.compile(r"^(\w+) = None  #", re.MULTILINE)
 _FUNCTION = re.compile(r"def (\w+)\(")
-_RUNS_THE_GRAPH = re.compile(r"call|partition_\d+")
+_RUNS_THE_GRAPH = re.compile(r"call|partition_\d+|\w*graph_?\d+")
 _UNPACKING = re.compile(r"(\w[\w, ]*) = args")
+_PASSING = re.compile(r"(\w*graph_?\d+)_args = \[(.*)\]")
 _STATEMENT = re.compile(r"(?:(\w+) = )?([\w.]+)(.*)")
 _LIBRARY_CALLS = {f"extern_kernels.{name}": at for name, at in (WEIGHT_PLACES | {"bias_addmm": 2}).items()}
 _SIZE = re.compile(r"[su]\d+")
@@ -33,6 +34,16 @@ class Wrapper(NamedTuple):
     """For each function, the names that it gives to its list of inputs."""
     products: dict[int, ProductCall]
     """By the numbers of their lines."""
+    passed: dict[str, list[list[str]]]
+    """For each graph inside this one, such as a branch of `torch.cond`, the arguments of each of its calls."""
+
+    def places_of_inputs(self, function: str) -> dict[str, int]:
+        """Where its inputs are in its list, by their names and by those that inner graphs give to them."""
+        places = {name: at for at, name in enumerate(self.inputs[function])}
+        for graph, calls in reversed(self.passed.items()):  # A graph is defined before the one that calls it.
+            named = zip(self.inputs.get(graph, ()), calls[0], strict=False) if len(calls) == 1 else ()
+            places |= {name: places[given] for name, given in named if given in places}
+        return places
 
 
 @dataclass
@@ -56,16 +67,18 @@ def read_wrapper(source: str) -> Wrapper:
             pass
         elif unpacked := _UNPACKING.fullmatch(line):
             reader.unpack(function, WORD.findall(unpacked[1]))
+        elif passing := _PASSING.fullmatch(line):
+            reader.wrapper.passed.setdefault(passing[1], []).append(passing[2].split(", "))
         elif statement := _STATEMENT.match(line):
             reader.run(number, *statement.groups())
     return reader.wrapper
 
 
 class _Reader:
-    """Follows the statements in their order. There are no branches among them."""
+    """Follows the statements in their order. A branch is a function of its own."""
 
     def __init__(self, source: str) -> None:
-        self.wrapper = Wrapper({}, {})
+        self.wrapper = Wrapper({}, {}, {})
         self._kernels = {name: read_kernel(code) for name, code in _KERNEL.findall(source)}
         self._buffers = {name: _Buffer(frozenset({name})) for name in _CONSTANT.findall(source)}
 
@@ -113,4 +126,4 @@ class _Reader:
 
 
 def _number(buffer: str | None) -> int:
-    return int(found[1]) if (found := re.fullmatch(r"buf(\d+)", buffer or "")) else -1
+    return int(found[1]) if (found := re.fullmatch(r"\w*buf(\d+)", buffer or "")) else -1
