@@ -124,6 +124,8 @@ def _lost_precision(sides: _Sides) -> Iterator[Pattern]:
         spacing = epsilon(name) or 0.0
         if not (spacing > own and sides.tensor.figures.typical < 2 * spacing):
             continue
+        if (np.frexp(sides.y[0])[0] % (spacing / 2)).any():  # A row with more digits spares the import of ml_dtypes.
+            continue
         fits = [bool((each.astype(element_type(name)).astype(np.float64) == each).all()) for each in (sides.x, sides.y)]
         if fits == [False, True]:
             yield "lost_precision", f"Every value of the target's fits in {name}, so it was rounded to that on the way."

@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 BFLOAT16_BITS = np.dtype("V2")
-"""bfloat16 without ml_dtypes, which takes seconds to import. numpy moves such elements, and refuses them arithmetic."""
-_BFLOAT16_EPSILON, _BFLOAT16_LOWEST = 2.0**-7, 2.0**120 - 2.0**128
+"""bfloat16 without ml_dtypes, which is slow to import. numpy moves such elements, and refuses them arithmetic."""
+_BFLOAT16_LOWEST = 2.0**120 - 2.0**128
+_EPSILONS = {"bfloat16": 2.0**-7, "float8_e4m3fn": 2.0**-3, "float8_e5m2": 2.0**-2}
+"""Explaining any divergence asks for these, which should not cost the import of ml_dtypes."""
 
 # Only the codes that every safetensors release reads. Other dtypes are stored as bytes.
 SAFETENSORS_CODES = {
@@ -65,8 +67,8 @@ def is_exact(array: Array) -> bool:
 @functools.cache
 def epsilon(dtype: str) -> float | None:
     """The spacing of `dtype`'s values near 1, or None for a dtype that does not round."""
-    if dtype == "bfloat16":
-        return _BFLOAT16_EPSILON
+    if dtype in _EPSILONS:
+        return _EPSILONS[dtype]
     name = "float16" if dtype == "complex32" else dtype
     if not name.startswith(("float", "bfloat", "complex")) or name.endswith("_x2"):
         return None
