@@ -6,6 +6,7 @@ Each cache has the axes block, head, place in the block, and channel. A slot cou
 import importlib
 import itertools
 import os
+import time
 
 import torch
 from torch import Tensor
@@ -84,11 +85,12 @@ def compile_as_on_a_gpu():
 
 def spare_the_cpu():
     from vllm import envs
-    from vllm.distributed.device_communicators.shm_broadcast import SpinCondition
+    from vllm.distributed.device_communicators import shm_broadcast
     from vllm.model_executor.models import registry
 
-    # Each worker would spin for a second after every message.
-    SpinCondition.__init__.__defaults__ = (0,)
+    # Each worker would spin for a second after every message, and the engine for as long as a step takes.
+    shm_broadcast.SpinCondition.__init__.__defaults__ = (0,)
+    shm_broadcast.sched_yield = lambda: time.sleep(0.002)
     # vLLM inspects a model's class in a new process, only so that CUDA does not start in this one.
     registry._run_in_subprocess = lambda inspect: inspect()
     if os.environ.get("FORK_AS_ON_A_GPU"):  # On a CPU vLLM always spawns, and each process imports it all again.
