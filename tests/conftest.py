@@ -29,6 +29,16 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()
+    gc.set_threshold(50_000)
+    gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _survivors_frozen():
+    """What outlives a file's tests is imports and caches, which each later collection would scan again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(wrapper=True)

@@ -9,7 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 # Inductor would try each of the CPU's vector extensions in a process of its own, and compile kernels that take several
 # times as long. The graphs are the same with scalar kernels.
 os.environ.update(TORCHINDUCTOR_VEC_ISA_OK="0", TORCHINDUCTOR_COMPILE_THREADS="1")
-# At Python's own threshold, a quarter of the time of importing torch and transformers goes to collecting garbage.
-gc.set_threshold(50_000)
+# Collecting the tests imports much and frees little. conftest.py turns the collector on again.
+gc.disable()
 _start_up = str(Path(__file__).parent / "start_up")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _start_up]))
