@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from dumpd_client import ConflictError, ControllerError
-from tests.support.processes import Ranks, wait_until
+from tests.support.processes import Ranks, freeze, wait_until
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_ranks_cover_the_same_steps_in_every_capture(controller, ranks, pytestco
 
 def test_a_frozen_rank_and_a_killed_one_are_named(own_controller, ranks):
     job = ranks.attach(own_controller)
-    ranks.processes[1].send_signal(signal.SIGSTOP)
+    freeze(ranks.processes[1].pid)
     with pytest.raises(ControllerError, match="rank 1 of") as refusal:
         own_controller.client.enable()
     assert refusal.value.status in (409, 504)

@@ -13,7 +13,7 @@ from dumpd.protocol.messages import REDIAL_SECONDS
 from dumpd_client import ConflictError, DumpClient, InvalidRequestError
 from tests.support.cable import Cable
 from tests.support.models import mlp
-from tests.support.processes import has_ended, wait_until
+from tests.support.processes import freeze, has_ended, wait_until
 from tests.support.servers import inputs, serve
 
 pytestmark = pytest.mark.faults
@@ -57,7 +57,7 @@ def test_a_lost_database_ends_the_capture_which_says_so_and_keeps_its_pin(own_co
 def test_a_frozen_controller_blames_no_rank_when_it_wakes(own_controller, servers):
     job, ranks = servers.replica(own_controller)
     own_controller.client.step(2)
-    own_controller.process.send_signal(signal.SIGSTOP)
+    freeze(own_controller.process.pid)
     serve(ranks, 1)
     with pytest.raises(TimeoutError):  # This outlasts --rank-timeout, and the time that a rank gets to come back.
         DumpClient(own_controller.url, timeout=3.5).health()
@@ -70,7 +70,7 @@ def test_a_frozen_controller_blames_no_rank_when_it_wakes(own_controller, server
 def test_a_controller_that_was_frozen_until_its_ranks_dialled_again_knows_each_once(own_controller, servers):
     job, ranks = servers.replica(own_controller)
     own_controller.client.step(2)
-    own_controller.process.send_signal(signal.SIGSTOP)
+    freeze(own_controller.process.pid)
     serve(ranks, 1)
     with pytest.raises(TimeoutError):
         DumpClient(own_controller.url, timeout=2 * REDIAL_SECONDS + 2).health()

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support import hangs
 from tests.support.gloo_jobs import Replica
-from tests.support.processes import Controller, run_dumpd, wait_until
+from tests.support.processes import Controller, freeze, run_dumpd, wait_until
 
 pytestmark = pytest.mark.faults
 
@@ -224,8 +224,10 @@ def test_collectives_and_stacks_answer_while_the_model_is_stuck(controller, repl
 def test_an_unresponsive_rank_is_named_and_the_others_answer(controller, replica, fate, cause):
     job = replica()
     job.start({"holds the GIL": hangs.holds_the_gil, "exits": hangs.survives_an_exit}.get(fate, hangs.no_tokens))
-    if fate in ("frozen", "killed"):
-        os.kill(job.processes[1].pid, signal.SIGSTOP if fate == "frozen" else signal.SIGKILL)
+    if fate == "frozen":
+        freeze(job.processes[1].pid)
+    elif fate == "killed":
+        os.kill(job.processes[1].pid, signal.SIGKILL)
     found = finding(controller, job.job)
     assert (found.verdict, found.ranks) == ("rank_unresponsive", [1])
     assert cause in found.evidence

@@ -8,7 +8,7 @@ import pytest
 import dumpd
 from dumpd_client import ConflictError, ControllerError
 from tests.support.cable import Cable
-from tests.support.processes import Controller, new_job, wait_until
+from tests.support.processes import Controller, freeze, new_job, wait_until
 from tests.support.servers import inputs, serve, wait_for_steps
 
 pytestmark = pytest.mark.faults
@@ -61,7 +61,7 @@ def test_a_server_that_exits_on_sigterm_writes_its_last_step_and_says_what_is_mi
 def test_a_frozen_rank_is_named_and_no_rank_of_its_replica_captures(controller, servers):
     job, (running, frozen) = servers.replica(controller)
     hooks = running.call("footprint")["hooks"]
-    frozen.signal(signal.SIGSTOP)
+    freeze(frozen.process.pid)
     with pytest.raises(ControllerError, match=r"rank 1 of (replica a|2)"):
         controller.client.enable(job=job)
     frozen.signal(signal.SIGCONT)
@@ -78,7 +78,7 @@ def test_stopping_reaches_the_others_while_an_earlier_command_waits_for_a_frozen
     client.enable()
     serve(ranks, 1)
     wait_for_steps(folder, 1, ranks=2)
-    ranks[1].signal(signal.SIGSTOP)
+    freeze(ranks[1].process.pid)
     with ThreadPoolExecutor(2) as pool:
         earlier = pool.submit(client.configure, job=job, filter="layer_id == 0")
         stopping = pool.submit(getattr(client, command), job=job)
@@ -97,7 +97,7 @@ def test_a_rank_that_freezes_for_long_ends_the_capture_which_says_so(controller,
     job, ranks = servers.replica(controller)
     controller.client.step(5, job=job)
     serve(ranks, 1, 2)
-    ranks[1].signal(signal.SIGSTOP)
+    freeze(ranks[1].process.pid)
     controller.finished(job)
     assert f"replica a, rank 1 went away during {job}/c1." in controller.job(job).warnings
     ranks[1].signal(signal.SIGCONT)

@@ -5,6 +5,8 @@ import signal
 
 from playwright.sync_api import expect
 
+from tests.support.processes import freeze
+
 
 def press(within, name):
     within.get_by_role("button", name=name, exact=True).click()
@@ -36,7 +38,7 @@ def sign_in(page, token):
 
 @contextlib.contextmanager
 def frozen(controller):
-    controller.process.send_signal(signal.SIGSTOP)
+    freeze(controller.process.pid)
     try:
         yield
     finally:

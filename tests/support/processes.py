@@ -52,6 +52,13 @@ def has_ended(process):
         return True
 
 
+def freeze(pid):
+    """SIGSTOP takes hold only once one thread has handled it, and until then the others could still answer."""
+    process = psutil.Process(pid)
+    process.suspend()
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+
+
 def new_job():
     return f"job{next(_job_numbers)}"
 

@@ -7,7 +7,7 @@ import sys
 import httpx
 import pytest
 
-from tests.support.processes import new_job, wait_until
+from tests.support.processes import freeze, new_job, wait_until
 from tests.support.programs import Program, free_port
 
 WORKER = """
@@ -66,7 +66,7 @@ def test_a_front_end_that_holds_a_request_is_frozen_or_is_blocked_is_named(contr
         httpx.get(f"http://127.0.0.1:{port}/release", trust_env=False, timeout=60)
         assert diagnosis().findings == []
 
-        server.process.send_signal(signal.SIGSTOP)
+        freeze(server.process.pid)
         assert f"process {server.process.pid} did not answer" in diagnosis().evidence
         server.process.send_signal(signal.SIGCONT)
 

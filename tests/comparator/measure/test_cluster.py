@@ -15,7 +15,7 @@ from dumpd.comparator.measure.executors.choice import open_executor
 from dumpd.core.errors import DumpdError
 from tests.support.launching import Launcher
 from tests.support.measuring import report_lines, zero_some_bytes
-from tests.support.processes import Controller, run_dumpd, wait_until
+from tests.support.processes import Controller, freeze, run_dumpd, wait_until
 
 dask = pytest.importorskip("dask")
 distributed = pytest.importorskip("distributed")
@@ -87,7 +87,7 @@ def test_a_worker_is_killed_while_it_holds_batches(folders, run_here):
     run_here.clear()
     with dask_cluster() as (address, client), contextlib.closing(open_executor(address, folders)) as executor:
         worker, pid = next(iter(client.run(os.getpid).items()))
-        os.kill(pid, signal.SIGSTOP)  # So that it cannot finish them first.
+        freeze(pid)  # So that it cannot finish them first.
 
         def kill_when_it_has_work():
             try:
