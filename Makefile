@@ -6,7 +6,6 @@ TORCH := torch==2.13.0
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 UV := $(BIN)/uv pip install --quiet
 VLLM := tests/engines/vllm_on_cpu
-START_UP := tests/support/start_up/sitecustomize.py
 # Modules are compiled as they are first imported. Without that cache, every process of a test would compile torch.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -88,14 +87,14 @@ bench-zoo: .venv/installed
 tools: .tools/triton/installed .tools/vllm/installed .tools/sglang/installed .tools/msprobe/installed .tools/kubernetes/installed .tools/seaweedfs/installed
 
 # vLLM needs other versions of some libraries than the tests do, so it has an environment of its own.
-.tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt $(START_UP)
+.tools/vllm/installed: .venv/installed $(VLLM)/pyproject.toml $(VLLM)/excluded.txt
 	$(BIN)/python -m venv --clear --without-pip $(@D)
 	@# Hard links bring the bytecode along, which would take longer to compile again than the packages to install.
 	cp --archive --link $(foreach name,torch functorch sympy mpmath networkx transformers,.venv/lib/python*/site-packages/$(name)*) $(@D)/lib/python*/site-packages
 	@# vLLM pins a later torch, whose build on PyPI takes 5 GB.
 	echo $(TORCH) | $(UV) --python $(@D)/bin/python --overrides - --excludes $(VLLM)/excluded.txt --editable $(VLLM) --editable .
-	@# Some tests start vLLM without the PYTHONPATH that brings this file.
-	cd $(@D)/lib/python*/site-packages && cp $(CURDIR)/$(START_UP) fewer_collections.py && echo 'import fewer_collections' > start_up.pth
+	@# Each of vLLM's processes imports thousands of modules, and collecting garbage less often makes that quicker.
+	cd $(@D)/lib/python*/site-packages && echo 'import gc; gc.set_threshold(500_000)' > fewer_collections.pth
 	touch $@
 
 .tools/sglang/installed: | .venv/installed

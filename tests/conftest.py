@@ -35,8 +35,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True, scope="module")
 def _survivors_frozen():
-    """What outlives a file's tests is imports and caches, which each later collection would scan again."""
-    yield
+    """What earlier files' tests have left is imports and caches, which each later collection would scan again."""
     gc.collect()
     gc.freeze()
 

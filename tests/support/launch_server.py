@@ -3,7 +3,6 @@
 launching.py starts it. Its stdin is a socket, and a request brings a socket for the answers and the three streams.
 """
 
-import atexit
 import contextlib
 import ctypes
 import gc
@@ -69,9 +68,6 @@ if __name__ == "__main__":
         importlib.import_module(name)
     gc.freeze()
     asked = serve()
-    # These children test how dumpd's processes run and end, so they do without the savings of sitecustomize.py.
-    atexit.unregister(gc.freeze)
-    gc.callbacks.clear()
     gc.set_threshold(_PYTHONS_OWN_THRESHOLD)
     gc.enable()
     os.chdir(asked["cwd"])
