@@ -437,7 +437,7 @@ def test_a_thread_that_waits_for_the_device_counts_while_the_serving_one_is_idle
     server.requests.put(True)
     server.start(from_a_queue)
     server.start(copy_out)
-    assert "in copy_out" in server.diagnosis().evidence
+    assert "in copy_out" in wait_until(lambda: server.diagnosis().findings)[0].evidence
 
 
 def test_sglangs_scheduler_is_idle_only_while_it_says_so(monkeypatch):
@@ -472,7 +472,7 @@ def test_a_pool_is_healthy_until_one_of_its_workers_is_stuck(server):
     with ThreadPoolExecutor(2) as pool:
         pool.submit(server.model).result()
         assert server.diagnosis().findings == []
-        pool.submit(on_a_reply, server)
+        wait_until(pool.submit(on_a_reply, server).running)
         evidence = server.diagnosis().evidence
         server.replies.put(None)
     assert "on_a_reply" in evidence
