@@ -16,6 +16,8 @@ import httpx
 import pytest
 import torch
 
+from dumpd.agent.runtime.bytecode import names_on_line
+from dumpd.agent.session.step_paths import thread_stacks
 from dumpd.engines.sglang import SglangAdapter
 from tests.support.models import llama, mlp
 from tests.support.processes import wait_until
@@ -437,7 +439,8 @@ def test_a_thread_that_waits_for_the_device_counts_while_the_serving_one_is_idle
     server.requests.put(True)
     server.start(from_a_queue)
     server.start(copy_out)
-    assert "in copy_out" in wait_until(lambda: server.diagnosis().findings)[0].evidence
+    wait_until(lambda: any("synchronize" in names_on_line(*stack[-1]) for stack in thread_stacks().values()))
+    assert "in copy_out" in server.diagnosis().evidence
 
 
 def test_sglangs_scheduler_is_idle_only_while_it_says_so(monkeypatch):
